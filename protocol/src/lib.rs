@@ -1,0 +1,12 @@
+//! The decisions of rdmux's wire protocol, kept apart from its system calls.
+//!
+//! Nothing here owns a socket, a device or a clock. A driver reports what happened through the
+//! `handle_*` methods, asks what to do next through the `poll_*` methods, and passes the time in.
+
+#![forbid(unsafe_code)]
+
+pub mod control;
+pub mod ring;
+mod violation;
+
+pub use violation::Violation;
