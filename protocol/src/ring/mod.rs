@@ -315,6 +315,11 @@ impl Ring {
         self.negotiation.has(SEVERAL_GRANTS | HALF_CLOSE)
     }
 
+    /// What is left of the window that the next bytes will go to.
+    pub fn window(&self) -> Option<Grant> {
+        self.tx.window()
+    }
+
     /// The stream positions.
     pub fn counters(&self) -> Counters {
         Counters {

@@ -51,6 +51,10 @@ impl Tx {
         Ok(())
     }
 
+    pub(super) fn window(&self) -> Option<Grant> {
+        self.grants.front().copied()
+    }
+
     pub(super) fn was_granted(&self) -> bool {
         self.posted > 0 || !self.grants.is_empty()
     }

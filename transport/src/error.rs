@@ -1,0 +1,152 @@
+use std::io;
+use std::net::IpAddr;
+use std::time::Duration;
+
+use rdmux_protocol::Violation;
+
+/// Why a stream or a listener failed. Each message is one line, with the cause and then the cure.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// This host has no RDMA device that the process can open.
+    #[error(
+        "no usable RDMA device: {0}. Check that `ibv_devices` lists one, that ibverbs-providers \
+         is installed, and that /dev/infiniband/rdma_cm can be opened (`modprobe rdma_ucm`). \
+         With no card, use shm:// on one host, or Soft-RoCE: \
+         `rdma link add rxe0 type rxe netdev IFACE`"
+    )]
+    NoDevice(String),
+
+    /// A local address belongs to no RDMA interface.
+    #[error(
+        "{0} is not the address of an RDMA interface of this host. Use the address of an \
+         interface that `rdma link` lists"
+    )]
+    NotRdmaAddress(IpAddr),
+
+    /// No RDMA interface reaches a remote address.
+    #[error(
+        "no RDMA interface reaches {0}. Use the server's address on the RDMA network, and check \
+         that `ip route get {0}` names an interface that `rdma link` lists"
+    )]
+    NoRdmaRoute(IpAddr),
+
+    /// A host name could not be looked up.
+    #[error("cannot resolve {host}: {reason}. Check the name, or use an IP address")]
+    Unresolved {
+        /// The name.
+        host: String,
+        /// What the resolver said.
+        reason: String,
+    },
+
+    /// Nothing listens at the address. The text says what should.
+    #[error("nothing is listening there. {0}")]
+    NothingListening(&'static str),
+
+    /// The connection was not ready in time.
+    #[error(
+        "no answer within {0:?}. Check that the server is up, is not stalled, and listens on \
+         this address with this transport"
+    )]
+    TimedOut(Duration),
+
+    /// The server turned the connection away without a word.
+    #[error(
+        "the server closed the connection as it opened. It may be at its client limit \
+         (maxclients), in protected mode, or out of locked memory (`ulimit -l`); see its log"
+    )]
+    Refused,
+
+    /// Registering a link's memory would pass the locked-memory limit.
+    #[error(
+        "locked memory is exhausted: a link needs {} KiB more, and the limit is {} KiB. Raise it \
+         (`ulimit -l`, or LimitMEMLOCK= under systemd), or use smaller rings",
+        .needed / 1024, .limit / 1024
+    )]
+    LockedMemory {
+        /// The bytes that the link would have pinned.
+        needed: u64,
+        /// The limit in bytes.
+        limit: u64,
+    },
+
+    /// Something else listens at the address.
+    #[error("the address is in use. Stop what holds it, or choose another")]
+    AddressInUse,
+
+    /// The peer broke the ring's protocol.
+    #[error("the peer broke the protocol: {0}")]
+    Violation(#[from] Violation),
+
+    /// The peer's side of a shared-memory link is unsound.
+    #[error("the peer is not a sound shm:// endpoint: {0}")]
+    BadSharedMemory(&'static str),
+
+    /// An open link stopped working.
+    #[error("the link was lost: {0}")]
+    LinkLost(String),
+
+    /// This build or this device cannot do what the address asks.
+    #[error("{0}")]
+    Unsupported(&'static str),
+
+    /// A system call failed.
+    #[error("cannot {step}: {}{}", io::Error::from_raw_os_error(*.code), cure(*.code))]
+    Os {
+        /// What was being done.
+        step: &'static str,
+        /// The value of `errno`.
+        code: i32,
+    },
+}
+
+impl Error {
+    /// For `map_err`: names the step that a system call failed in.
+    pub(crate) fn at<E: Into<io::Error>>(step: &'static str) -> impl Fn(E) -> Self {
+        move |error| match error.into().raw_os_error() {
+            Some(libc::EADDRINUSE) => Self::AddressInUse,
+            code => Self::Os {
+                step,
+                code: code.unwrap_or(libc::EINVAL),
+            },
+        }
+    }
+
+    /// The value of `errno`, if a system call failed.
+    pub(crate) fn code(&self) -> Option<i32> {
+        match self {
+            Self::Os { code, .. } => Some(*code),
+            _ => None,
+        }
+    }
+}
+
+fn cure(code: i32) -> &'static str {
+    match code {
+        libc::EMFILE | libc::ENFILE => ". Raise the limit on open files (`ulimit -n`)",
+        libc::EACCES => ". Check the owner and mode of the socket or device, or the port's number",
+        libc::ENOENT => ". Check that the path's folder exists",
+        libc::EADDRNOTAVAIL => ". Use one of this host's addresses",
+        _ => "",
+    }
+}
+
+impl From<Error> for io::Error {
+    fn from(error: Error) -> Self {
+        let kind = match &error {
+            Error::NothingListening(_) | Error::Refused => io::ErrorKind::ConnectionRefused,
+            Error::TimedOut(_) => io::ErrorKind::TimedOut,
+            Error::AddressInUse => io::ErrorKind::AddrInUse,
+            Error::Violation(_) | Error::BadSharedMemory(_) => io::ErrorKind::InvalidData,
+            Error::LinkLost(_) => io::ErrorKind::ConnectionReset,
+            Error::Unsupported(_) => io::ErrorKind::Unsupported,
+            // A stream that has failed must not look like one to try again.
+            Error::Os { code, .. } if !matches!(*code, libc::EAGAIN | libc::EINTR) => {
+                io::Error::from_raw_os_error(*code).kind()
+            }
+            _ => io::ErrorKind::Other,
+        };
+        Self::new(kind, error)
+    }
+}

@@ -1,0 +1,200 @@
+//! What carries a ring.
+//!
+//! A fabric connects, registers memory, posts SEND and WRITE_WITH_IMM, and reports completions.
+//! It makes no decision of the ring's. To add one, implement [`Fabric`], and give it a [`Kind`] and
+//! a line in each method of [`Fabrics`].
+
+pub(crate) mod shm;
+#[cfg(feature = "verbs")]
+pub(crate) mod verbs;
+
+use std::net::SocketAddr;
+use std::os::fd::OwnedFd;
+use std::path::Path;
+
+use mio::event::Event as Ready;
+use mio::{Registry, Token};
+use rdmux_protocol::control::MESSAGE_SIZE;
+use rdmux_protocol::ring::{Config, Work};
+
+use crate::memory::Region;
+use crate::{Error, Options, StreamId};
+
+#[cfg(not(feature = "verbs"))]
+pub(crate) const NO_VERBS: Error =
+    Error::Unsupported("this build has no RDMA support. Build it with the `verbs` feature");
+
+/// The operations on connections that exist. Each appends what it learns to `events`.
+pub(crate) trait Fabric {
+    /// Posts work requests in order.
+    fn post(&mut self, id: StreamId, work: &[Work], events: &mut Events);
+
+    /// Serves a descriptor that the fabric registered under one of its kind's tokens.
+    fn handle_ready(&mut self, ready: &Ready, registry: &Registry, events: &mut Events);
+
+    /// Collects some completions, with no system call.
+    fn poll(&mut self, events: &mut Events);
+
+    /// Asks to be woken by the next completion, then polls once more. If that adds no event, the
+    /// thread may sleep.
+    fn arm(&mut self, events: &mut Events);
+
+    /// Disconnects and frees a connection, if it is still there. No further event names it.
+    fn remove(&mut self, id: StreamId);
+}
+
+pub(crate) type Events = Vec<(StreamId, Event)>;
+
+/// News of one connection. `Established` comes before any completion, and `Ended` after the last.
+#[derive(Debug)]
+pub(crate) enum Event {
+    Established(Box<Memory>),
+    /// A SEND arrived. The length is the peer's claim.
+    Control([u8; MESSAGE_SIZE], u32),
+    /// A WRITE_WITH_IMM arrived, with this immediate.
+    Immediate(u32),
+    /// A signalled work request of ours completed.
+    Completed(u16),
+    /// The peer disconnected, or the connection failed.
+    Ended(Result<(), Error>),
+}
+
+/// The two rings of an established connection, and what its queues allow.
+#[derive(Debug)]
+pub(crate) struct Memory {
+    pub(crate) send: Region,
+    pub(crate) receive: Region,
+    pub(crate) config: Config,
+}
+
+/// A connection that a listener has taken in.
+#[derive(Debug)]
+pub(crate) enum Request {
+    Shm(OwnedFd),
+    #[cfg(feature = "verbs")]
+    Verbs(verbs::Request),
+}
+
+/// Where to connect, after any name lookup.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Target<'a> {
+    Shm(&'a Path),
+    #[cfg_attr(not(feature = "verbs"), expect(dead_code))]
+    Verbs(SocketAddr),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Kind {
+    Shm = 1,
+    #[cfg(feature = "verbs")]
+    Verbs = 2,
+}
+
+/// A token's low bits say whose descriptor it is: zero for the reactor's own, or a [`Kind`].
+pub(crate) const TOKEN_BITS: u32 = 2;
+
+/// The rest of a token: which of its owner's descriptors it is.
+pub(crate) fn key(token: Token) -> usize {
+    token.0 >> TOKEN_BITS
+}
+
+impl Kind {
+    pub(crate) const ALL: &[Self] = &[
+        Self::Shm,
+        #[cfg(feature = "verbs")]
+        Self::Verbs,
+    ];
+
+    fn token(self, key: usize) -> Token {
+        Token(key << TOKEN_BITS | self as usize)
+    }
+
+    pub(crate) fn of(token: Token) -> Option<Self> {
+        let bits = token.0 % (1 << TOKEN_BITS);
+        Self::ALL
+            .iter()
+            .copied()
+            .find(|&kind| kind as usize == bits)
+    }
+}
+
+/// One thread's fabrics. One that is not in use holds nothing.
+#[derive(Debug, Default)]
+pub(crate) struct Fabrics {
+    shm: shm::Shm,
+    #[cfg(feature = "verbs")]
+    verbs: verbs::Verbs,
+}
+
+impl Fabrics {
+    pub(crate) fn connect(
+        &mut self,
+        id: StreamId,
+        target: Target<'_>,
+        options: &Options,
+        registry: &Registry,
+    ) -> Result<Kind, Error> {
+        match target {
+            Target::Shm(path) => {
+                (self.shm.connect(id, path, options, registry)).map(|()| Kind::Shm)
+            }
+            #[cfg(feature = "verbs")]
+            Target::Verbs(address) => {
+                (self.verbs.connect(id, address, options, registry)).map(|()| Kind::Verbs)
+            }
+            #[cfg(not(feature = "verbs"))]
+            Target::Verbs(_) => Err(NO_VERBS),
+        }
+    }
+
+    pub(crate) fn accept(
+        &mut self,
+        id: StreamId,
+        request: Request,
+        options: &Options,
+        registry: &Registry,
+    ) -> Result<Kind, Error> {
+        match request {
+            Request::Shm(fd) => (self.shm.accept(id, fd, options, registry)).map(|()| Kind::Shm),
+            #[cfg(feature = "verbs")]
+            Request::Verbs(request) => {
+                (self.verbs.accept(id, request, options, registry)).map(|()| Kind::Verbs)
+            }
+        }
+    }
+
+    pub(crate) fn get(&mut self, kind: Kind) -> &mut dyn Fabric {
+        match kind {
+            Kind::Shm => &mut self.shm,
+            #[cfg(feature = "verbs")]
+            Kind::Verbs => &mut self.verbs,
+        }
+    }
+}
+
+/// A fabric's connections, each at the index of its stream.
+#[derive(Debug)]
+struct Table<T>(Vec<Option<Box<T>>>);
+
+impl<T> Table<T> {
+    fn insert(&mut self, id: StreamId, value: T) {
+        if self.0.len() <= id.index() {
+            self.0.resize_with(id.index() + 1, || None);
+        }
+        self.0[id.index()] = Some(Box::new(value));
+    }
+
+    fn get(&mut self, index: usize) -> Option<&mut T> {
+        self.0.get_mut(index)?.as_deref_mut()
+    }
+
+    fn remove(&mut self, index: usize) -> Option<Box<T>> {
+        self.0.get_mut(index)?.take()
+    }
+}
+
+impl<T> Default for Table<T> {
+    fn default() -> Self {
+        Self(Vec::new())
+    }
+}

@@ -1,0 +1,160 @@
+//! One verbs connection: where its handshake stands, and what its completions mean.
+
+use std::ffi::CStr;
+use std::net::SocketAddr;
+
+use rdma_sys::ibv_wc_status::*;
+use rdma_sys::rdma_cm_event_type::*;
+use rdma_sys::{ibv_wc, ibv_wc_opcode, ibv_wc_status_str};
+use rdmux_protocol::ring::Role;
+
+use super::WorkId;
+use super::cm::{CmEvent, CmId};
+use super::queue_pair::QueuePair;
+use crate::fabric::{Event, Events};
+use crate::{Error, Options, StreamId};
+
+/// The InfiniBand CM's reason for rejecting a request to a port that nobody has bound.
+const INVALID_SERVICE_ID: i32 = 8;
+
+const NOT_LISTENING: &str = "Start Valkey with --rdma-port and --rdma-bind, or `rdmux gateway`; \
+                             a TCP port does not answer RDMA";
+
+#[derive(Debug)]
+pub(super) struct Endpoint {
+    pub(super) id: StreamId,
+    pub(super) work: WorkId,
+    pub(super) queue_pair: Option<QueuePair>,
+    pub(super) cm: CmId,
+    /// Where it connects to, if it is a client.
+    pub(super) target: Option<SocketAddr>,
+    pub(super) options: Options,
+    pub(super) state: State,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub(super) enum State {
+    Connecting,
+    Open,
+    /// Its queue pair has stopped. The end is reported after the completions that came before it.
+    Ending(Cause),
+    Ended,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub(super) enum Cause {
+    /// Work was flushed, which only shows that something else went wrong.
+    Flushed,
+    Disconnected,
+    Failed(Error),
+}
+
+impl From<Error> for Cause {
+    fn from(error: Error) -> Self {
+        Self::Failed(error)
+    }
+}
+
+impl Endpoint {
+    pub(super) fn establish(&mut self, events: &mut Events) {
+        if let (State::Connecting, Some(queue_pair)) = (&self.state, &self.queue_pair) {
+            self.state = State::Open;
+            let role = self.target.map_or(Role::Server, |_| Role::Client);
+            let memory = Box::new(queue_pair.memory(role));
+            events.push((self.id, Event::Established(memory)));
+        }
+    }
+
+    /// Turns a completion into an event, or gives the reason for ending the link.
+    pub(super) fn handle_completion(
+        &mut self,
+        wc: &ibv_wc,
+        events: &mut Events,
+    ) -> Result<(), Cause> {
+        // Only `wr_id` and `status` are valid in a failed completion.
+        if wc.status != IBV_WC_SUCCESS {
+            return Err(completion_failure(wc.status, WorkId(wc.wr_id).is_receive()));
+        }
+        if self.state == State::Connecting {
+            self.cm.notify_established();
+            self.establish(events);
+        }
+        let Some(queue_pair) = &mut self.queue_pair else {
+            return Ok(());
+        };
+        let work = WorkId(wc.wr_id);
+        let event = match wc.opcode {
+            _ if !work.is_receive() => Event::Completed(work.number()),
+            ibv_wc_opcode::IBV_WC_RECV_RDMA_WITH_IMM => {
+                // SAFETY: Both members of the union are `u32`.
+                Event::Immediate(u32::from_be(unsafe {
+                    wc.imm_data_invalidated_rkey_union.imm_data
+                }))
+            }
+            _ => Event::Control(queue_pair.message(work.number()), wc.byte_len),
+        };
+        events.push((self.id, event));
+        if work.is_receive() && self.state == State::Open {
+            queue_pair.recycle_receive()?;
+        }
+        Ok(())
+    }
+
+    /// Stops the queue pair. Returns whether that is news. The first real cause is kept.
+    pub(super) fn stop(&mut self, cause: Cause) -> bool {
+        let is_news = matches!(self.state, State::Connecting | State::Open);
+        if is_news && let Some(queue_pair) = &self.queue_pair {
+            queue_pair.stop();
+        }
+        if is_news || self.state == State::Ending(Cause::Flushed) {
+            self.state = State::Ending(cause);
+        }
+        is_news
+    }
+
+    pub(super) fn report_end(&mut self, events: &mut Events) {
+        let outcome = match std::mem::replace(&mut self.state, State::Ended) {
+            State::Ending(Cause::Disconnected) => Ok(()),
+            State::Ending(Cause::Failed(error)) => Err(error),
+            _ => Err(Error::LinkLost("the device stopped its queue pair".into())),
+        };
+        events.push((self.id, Event::Ended(outcome)));
+    }
+
+    /// What an rdma_cm event that ends the connection means to a user.
+    pub(super) fn explain(&self, event: &CmEvent) -> Cause {
+        Cause::Failed(match (event.kind, self.target) {
+            (RDMA_CM_EVENT_DISCONNECTED, _) => return Cause::Disconnected,
+            (RDMA_CM_EVENT_ADDR_ERROR | RDMA_CM_EVENT_ROUTE_ERROR, Some(target)) => {
+                match -event.status {
+                    libc::ETIMEDOUT => Error::TimedOut(self.options.connect_timeout),
+                    _ => Error::NoRdmaRoute(target.ip()),
+                }
+            }
+            (RDMA_CM_EVENT_REJECTED, Some(_)) if event.status == INVALID_SERVICE_ID => {
+                Error::NothingListening(NOT_LISTENING)
+            }
+            (RDMA_CM_EVENT_REJECTED, Some(_)) => Error::Refused,
+            (RDMA_CM_EVENT_UNREACHABLE, Some(_)) => Error::NothingListening(NOT_LISTENING),
+            (RDMA_CM_EVENT_DEVICE_REMOVAL, _) => Error::LinkLost("its device was removed".into()),
+            _ => Error::LinkLost(event.describe()),
+        })
+    }
+}
+
+fn completion_failure(status: rdma_sys::ibv_wc_status::Type, is_receive: bool) -> Cause {
+    let reason = match status {
+        IBV_WC_WR_FLUSH_ERR => return Cause::Flushed,
+        IBV_WC_RETRY_EXC_ERR => {
+            "the peer's device stopped answering. Check the network and its host"
+        }
+        IBV_WC_LOC_LEN_ERR => "the peer sent a control message of more than 32 bytes",
+        IBV_WC_REM_ACCESS_ERR | IBV_WC_LOC_ACCESS_ERR if is_receive => {
+            "the peer wrote outside our ring"
+        }
+        IBV_WC_REM_ACCESS_ERR => "the peer refused a write to the window that it had granted",
+        // SAFETY: It returns a static string for any number.
+        _ => &unsafe { CStr::from_ptr(ibv_wc_status_str(status)) }.to_string_lossy(),
+    };
+    Cause::Failed(Error::LinkLost(reason.into()))
+}

@@ -1,0 +1,262 @@
+//! The ring over InfiniBand and RoCE, as Valkey speaks it.
+
+mod cm;
+mod connect;
+mod device;
+mod endpoint;
+mod ffi;
+mod listener;
+mod objects;
+mod queue_pair;
+mod work_id;
+
+use std::collections::HashMap;
+use std::mem;
+use std::sync::Arc;
+
+use mio::{Registry, Token};
+use rdma_sys::ibv_wc;
+use rdmux_protocol::ring::Work;
+use slab::Slab;
+
+use super::{Events, Fabric, Kind, Ready, Table, key};
+use crate::{Error, StreamId};
+use cm::{CmId, EventChannel};
+use device::Device;
+use endpoint::{Cause, Endpoint, State};
+use ffi::{check, created, set_nonblocking, sockaddr};
+pub(crate) use listener::{Listener, Request};
+use objects::AsyncEvent;
+use queue_pair::QueuePair;
+use work_id::WorkId;
+
+/// How many completions one call takes.
+const BATCH: usize = 32;
+
+/// How many completions one queue may give in an ordinary poll.
+const BUDGET: u32 = 1024;
+
+#[derive(Debug, Default)]
+pub(crate) struct Verbs {
+    endpoints: Table<Endpoint>,
+    /// The index of each endpoint, by the key of its identifier.
+    by_cm: HashMap<usize, usize>,
+    /// Endpoints whose end has yet to be reported.
+    ending: Vec<StreamId>,
+    /// Identifiers that have sent a disconnect. The kernel resends it only while they live.
+    parting: HashMap<usize, CmId>,
+    devices: Slab<Device>,
+    channel: Option<Arc<EventChannel>>,
+    generation: u32,
+    space: CompletionSpace,
+}
+
+impl Fabric for Verbs {
+    fn post(&mut self, id: StreamId, work: &[Work], _: &mut Events) {
+        if let Some(endpoint) = self.endpoints.get(id.index())
+            && let (State::Open, Some(queue_pair)) = (&endpoint.state, &endpoint.queue_pair)
+            && let Err(error) = queue_pair.post(work)
+        {
+            self.stop(id.index(), error.into());
+        }
+    }
+
+    fn handle_ready(&mut self, ready: &Ready, registry: &Registry, events: &mut Events) {
+        match Source::of(ready.token()) {
+            Source::Cm => self.handle_cm_events(registry, events),
+            Source::Completions(key) => self
+                .devices
+                .get_mut(key)
+                .map_or((), Device::handle_wake_ups),
+            Source::Async(key) => self.handle_async_events(key, events),
+        }
+    }
+
+    fn poll(&mut self, events: &mut Events) {
+        if self.devices.is_empty() && self.ending.is_empty() {
+            return;
+        }
+        self.poll_queues(BUDGET, events);
+        while !self.ending.is_empty() {
+            let ending = mem::take(&mut self.ending);
+            // The device's own word gives a better cause than a flush does.
+            for key in 0..self.devices.capacity() {
+                self.handle_async_events(key, events);
+            }
+            self.poll_queues(u32::MAX, events);
+            for id in ending {
+                if let Some(endpoint) = self.endpoints.get(id.index()).filter(|e| e.id == id) {
+                    endpoint.report_end(events);
+                }
+            }
+        }
+    }
+
+    fn arm(&mut self, events: &mut Events) {
+        for (_, device) in &mut self.devices {
+            for shared in device.queues.iter_mut().filter(|shared| !shared.is_armed) {
+                // It fails only on a failed device, which has its own event.
+                shared.is_armed = shared.queue.arm().is_ok();
+            }
+        }
+        // Closed links' completions add no event, so a budget could hide a live link's behind them.
+        self.poll_queues(u32::MAX, events);
+        if !self.ending.is_empty() {
+            self.poll(events);
+        }
+    }
+
+    fn remove(&mut self, id: StreamId) {
+        let Some(endpoint) = self.endpoints.remove(id.index()) else {
+            return;
+        };
+        let key = endpoint.cm.key();
+        self.by_cm.remove(&key);
+        if let Some(queue_pair) = endpoint.queue_pair {
+            self.retire(queue_pair);
+        }
+        let is_sent = endpoint.state != State::Connecting && endpoint.cm.disconnect().is_ok();
+        if is_sent && endpoint.state == State::Open {
+            self.parting.insert(key, endpoint.cm);
+        }
+    }
+}
+
+impl Verbs {
+    /// Takes up to `budget` completions from each queue, and never more than it can hold.
+    fn poll_queues(&mut self, budget: u32, events: &mut Events) {
+        let mut failed = None;
+        for (key, device) in &mut self.devices {
+            for shared in &mut device.queues {
+                for _ in 0..=budget.min(shared.capacity) / BATCH as u32 {
+                    let Some(completions) = shared.queue.poll(&mut self.space.0) else {
+                        failed = Some(key);
+                        break;
+                    };
+                    for completion in completions {
+                        let work = WorkId(completion.wr_id);
+                        if let Some(endpoint) = self.endpoints.get(work.index())
+                            && work.belongs_to(endpoint.work)
+                            && let Err(cause) = endpoint.handle_completion(completion, events)
+                            && endpoint.stop(cause)
+                        {
+                            self.ending.push(endpoint.id);
+                        }
+                    }
+                    if completions.len() < BATCH {
+                        shared.handle_empty();
+                        break;
+                    }
+                }
+            }
+            device.trim();
+        }
+        if let Some(key) = failed {
+            self.abandon(key, "a completion queue failed");
+        }
+    }
+
+    fn handle_async_events(&mut self, key: usize, events: &mut Events) {
+        while let Some(context) = self.devices.get(key).map(|device| &device.context)
+            && let Some(event) = context.next_async_event()
+        {
+            match event {
+                AsyncEvent::QueuePair(index, why) => {
+                    self.stop(index, Error::LinkLost(why.into()).into());
+                }
+                AsyncEvent::Fatal(why) => {
+                    tracing::error!("RDMA device {}: {why}", context.name());
+                    self.poll_queues(u32::MAX, events);
+                    self.abandon(key, why);
+                }
+                AsyncEvent::PortUp => {
+                    tracing::info!("RDMA device {}: a port is up", context.name())
+                }
+                // A link outlives a brief flap, so its retries decide.
+                AsyncEvent::PortDown => {
+                    tracing::warn!("RDMA device {}: a port is down", context.name());
+                }
+                AsyncEvent::Other => {}
+            }
+        }
+    }
+
+    /// Ends every link on a device. The next connection opens it afresh.
+    fn abandon(&mut self, key: usize, why: &str) {
+        let Some(device) = self.devices.try_remove(key) else {
+            return;
+        };
+        let indices: Vec<usize> = self.by_cm.values().copied().collect();
+        for index in indices {
+            let queue_pair = self
+                .endpoints
+                .get(index)
+                .and_then(|e| e.queue_pair.as_ref());
+            if queue_pair.is_some_and(|qp| Arc::ptr_eq(qp.completions().context(), &device.context))
+            {
+                self.stop(index, Error::LinkLost(why.into()).into());
+            }
+        }
+    }
+
+    fn stop(&mut self, index: usize, cause: Cause) {
+        if let Some(endpoint) = self.endpoints.get(index)
+            && endpoint.stop(cause)
+        {
+            self.ending.push(endpoint.id);
+        }
+    }
+
+    /// Destroys a queue pair, and gives back its share of its completion queue.
+    fn retire(&mut self, queue_pair: QueuePair) {
+        let (key, entries) = (
+            queue_pair.completions().key(),
+            queue_pair.shape().completions(),
+        );
+        drop(queue_pair);
+        for (_, device) in &mut self.devices {
+            device.release(key, entries);
+        }
+    }
+}
+
+/// A descriptor of this fabric's. The number is a device's key.
+#[derive(Clone, Copy, Debug)]
+enum Source {
+    Cm,
+    Completions(usize),
+    Async(usize),
+}
+
+impl Source {
+    fn token(self) -> Token {
+        Kind::Verbs.token(match self {
+            Self::Cm => 0,
+            Self::Completions(device) => 2 * device + 1,
+            Self::Async(device) => 2 * device + 2,
+        })
+    }
+
+    fn of(token: Token) -> Self {
+        match key(token) {
+            0 => Self::Cm,
+            key if key % 2 == 1 => Self::Completions(key / 2),
+            key => Self::Async(key / 2 - 1),
+        }
+    }
+}
+
+struct CompletionSpace([ibv_wc; BATCH]);
+
+impl Default for CompletionSpace {
+    fn default() -> Self {
+        // SAFETY: A completion is all integers.
+        unsafe { mem::zeroed() }
+    }
+}
+
+impl std::fmt::Debug for CompletionSpace {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("CompletionSpace")
+    }
+}

@@ -1,0 +1,39 @@
+/// A `wr_id`. From the top: 23 bits of generation, by which a closed link's late completions are
+/// dropped; 24 of the link's index; one for receives; and 16 for the request's number.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct WorkId(pub(super) u64);
+
+const LINK_SHIFT: u32 = 17;
+const INDEX_BITS: u32 = 24;
+const RECEIVE: u64 = 1 << 16;
+
+impl WorkId {
+    /// What all of one link's requests share.
+    pub(super) fn link(index: usize, generation: u32) -> Self {
+        Self((u64::from(generation) << INDEX_BITS | index as u64) << LINK_SHIFT)
+    }
+
+    pub(super) fn send(self, number: u16) -> u64 {
+        self.0 | u64::from(number)
+    }
+
+    pub(super) fn receive(self, slot: u16) -> u64 {
+        self.0 | RECEIVE | u64::from(slot)
+    }
+
+    pub(super) fn index(self) -> usize {
+        (self.0 >> LINK_SHIFT) as usize % (1 << INDEX_BITS)
+    }
+
+    pub(super) fn belongs_to(self, link: Self) -> bool {
+        self.0 >> LINK_SHIFT == link.0 >> LINK_SHIFT
+    }
+
+    pub(super) fn is_receive(self) -> bool {
+        self.0 & RECEIVE != 0
+    }
+
+    pub(super) fn number(self) -> u16 {
+        self.0 as u16
+    }
+}

@@ -1,0 +1,45 @@
+//! One non-blocking byte stream over RDMA, shared memory, TCP and Unix sockets.
+//!
+//! A [`Reactor`] belongs to one thread, and owns that thread's streams and completion queues.
+//! It opens streams to an [`Address`], or adopts those that a [`Listener`] takes in.
+//!
+//! ```no_run
+//! use std::io::{ErrorKind, Read, Write};
+//! use rdmux_transport::{Options, Reactor, Status};
+//!
+//! let mut reactor = Reactor::new()?;
+//! let mut events = Vec::new();
+//! let id = reactor.connect(&"rdma://192.0.2.1".parse()?, &Options::default(), 0);
+//! while reactor.status(id) == Status::Connecting {
+//!     reactor.poll(&mut events, None)?;
+//! }
+//! reactor.stream(id).write_all(b"PING\r\n")?;
+//! let mut reply = [0; 7];
+//! while reactor.stream(id).read(&mut reply).is_err_and(|e| e.kind() == ErrorKind::WouldBlock) {
+//!     reactor.poll(&mut events, None)?;
+//! }
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+
+#![allow(unsafe_code)]
+
+#[cfg(not(target_os = "linux"))]
+compile_error!("rdmux runs on Linux only");
+
+mod address;
+mod error;
+mod fabric;
+mod link;
+mod listener;
+mod memory;
+mod options;
+mod reactor;
+mod socket;
+#[cfg(test)]
+mod tests;
+
+pub use address::{Address, AddressError, HostPort};
+pub use error::Error;
+pub use listener::{Incoming, Listener, Peer};
+pub use options::{Options, RingSize};
+pub use reactor::{Event, Reactor, Status, Stream, StreamId, Waker};

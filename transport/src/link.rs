@@ -1,0 +1,99 @@
+//! A ring and its memory: the byte stream that every fabric carries.
+
+use std::io::{self, IoSlice};
+use std::time::Instant;
+
+use rdmux_protocol::ring::{Phase, Ring, Role};
+
+use crate::Error;
+use crate::fabric::Memory;
+use crate::memory::Region;
+
+#[derive(Debug)]
+pub(crate) struct Link {
+    pub(crate) ring: Ring,
+    role: Role,
+    send: Region,
+    receive: Region,
+    /// How the connection ended. Bytes that arrived before that can still be read.
+    pub(crate) end: Option<Result<(), Error>>,
+    /// Whether a writer is waiting for room.
+    pub(crate) is_full: bool,
+}
+
+impl Link {
+    pub(crate) fn new(memory: Memory, now: Instant) -> Self {
+        Self {
+            ring: Ring::new(&memory.config, now),
+            role: memory.config.role,
+            send: memory.send,
+            receive: memory.receive,
+            end: None,
+            is_full: false,
+        }
+    }
+
+    /// Whether its opening is complete.
+    pub(crate) fn is_usable(&self) -> bool {
+        // Valkey accepts a connection before it decides to refuse it, but then grants nothing.
+        self.role == Role::Server || self.ring.peer_has_granted()
+    }
+
+    pub(crate) fn must_drain(&self) -> bool {
+        self.role == Role::Client && self.end.is_none() && !self.ring.peer_is_extended()
+    }
+
+    pub(crate) fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let mut done = 0;
+        loop {
+            let span = self.ring.receive_span();
+            let count = span.len().min(buffer.len() - done);
+            if count == 0 {
+                break;
+            }
+            self.receive.read(span.start, &mut buffer[done..][..count]);
+            self.ring.consume(count);
+            done += count;
+        }
+        match &self.end {
+            _ if done > 0 || buffer.is_empty() || self.ring.peer_has_ended() => Ok(done),
+            Some(Ok(())) => Ok(0),
+            Some(Err(error)) => Err(error.clone().into()),
+            None => Err(io::ErrorKind::WouldBlock.into()),
+        }
+    }
+
+    pub(crate) fn write(&mut self, slices: &[IoSlice<'_>]) -> io::Result<usize> {
+        match &self.end {
+            Some(Err(error)) => return Err(error.clone().into()),
+            None if self.ring.phase() == Phase::Open => {}
+            _ => return Err(io::ErrorKind::BrokenPipe.into()),
+        }
+        let mut done = 0;
+        for slice in slices {
+            let mut rest = &slice[..];
+            while !rest.is_empty() {
+                let span = self.ring.send_span();
+                if span.is_empty() {
+                    self.is_full = true;
+                    return (done > 0)
+                        .then_some(done)
+                        .ok_or(io::ErrorKind::WouldBlock.into());
+                }
+                let (part, after) = rest.split_at(span.len().min(rest.len()));
+                self.send.write(span.start, part);
+                self.ring.commit(part.len());
+                done += part.len();
+                rest = after;
+            }
+        }
+        Ok(done)
+    }
+
+    /// Throws away what has arrived, so that the peer never waits for a window.
+    pub(crate) fn discard_input(&mut self) {
+        while let count @ 1.. = self.ring.receive_span().len() {
+            self.ring.consume(count);
+        }
+    }
+}

@@ -1,0 +1,56 @@
+use std::net::IpAddr;
+use std::time::Duration;
+
+/// How to open a stream.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Options {
+    /// The size of the receive ring, and of the send ring. On RDMA both are pinned.
+    ///
+    /// To stream at line rate a ring must hold a few round trips of data; requests of any size pass
+    /// through a small one too. The accepting end uses the smaller of its own size and the one
+    /// that an rdmux client asks for.
+    pub ring_size: RingSize,
+    /// How long the name lookup and the handshake may take together.
+    pub connect_timeout: Duration,
+    /// The local address that RDMA connections leave from, which chooses the card.
+    pub source: Option<IpAddr>,
+    /// The traffic class of RDMA packets: DSCP × 4, plus the ECN bits. Lossless RoCE networks pause
+    /// only the class that they were set up for.
+    pub tos: Option<u8>,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self {
+            ring_size: RingSize(1 << 20),
+            connect_timeout: Duration::from_secs(3),
+            source: None,
+            tos: None,
+        }
+    }
+}
+
+/// The size of a ring: a whole number of 4 KiB pages, from 4 KiB to 64 MiB.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct RingSize(u32);
+
+impl RingSize {
+    /// The smallest ring.
+    pub const MIN: Self = Self(4 << 10);
+    /// The largest ring.
+    pub const MAX: Self = Self(64 << 20);
+
+    /// Rounds `bytes` up to whole pages. Returns `None` outside the range.
+    pub const fn new(bytes: u64) -> Option<Self> {
+        if bytes < Self::MIN.0 as u64 || bytes > Self::MAX.0 as u64 {
+            return None;
+        }
+        Some(Self((bytes as u32).next_multiple_of(Self::MIN.0)))
+    }
+
+    /// The size in bytes.
+    pub const fn bytes(self) -> u32 {
+        self.0
+    }
+}

@@ -1,0 +1,131 @@
+//! Driving rings: a fabric's news goes in, and work requests come out.
+
+use std::mem;
+
+use rdmux_protocol::Violation;
+use rdmux_protocol::ring::Phase;
+
+use super::{Io, Reactor, State, StreamId};
+use crate::Error;
+use crate::fabric::Event;
+use crate::link::Link;
+
+impl Reactor {
+    /// Posts all that has been written to links since the last flush, as one work request for each
+    /// contiguous span. [`poll`](Self::poll) does this first.
+    pub fn flush(&mut self) {
+        let mut dirty = mem::take(&mut self.dirty);
+        for id in dirty.drain(..) {
+            self.flush_link(id);
+        }
+        dirty.append(&mut self.dirty);
+        self.dirty = dirty;
+    }
+
+    fn flush_link(&mut self, id: StreamId) {
+        let Some(slot) = self.slots.get_mut(id.index()).filter(|slot| slot.id == id) else {
+            return;
+        };
+        slot.is_dirty = false;
+        let Io::Link(kind, link) = &mut slot.io else {
+            return;
+        };
+        if link.end.is_some() {
+            return;
+        }
+        let limit = match slot.state {
+            State::Closing(deadline) => {
+                link.discard_input();
+                Some(deadline)
+            }
+            _ => None,
+        };
+        self.work.clear();
+        (self.work).extend(std::iter::from_fn(|| link.ring.poll_work(self.now)));
+        if !self.work.is_empty() {
+            (self.fabrics.get(*kind)).post(id, &self.work, &mut self.fabric_events);
+        }
+        match (link.ring.phase(), &slot.state) {
+            (Phase::Closed, _) | (Phase::HalfClosed, State::Closing(_)) => {
+                self.end_link(id, Ok(()))
+            }
+            (_, State::Connecting(_)) => {}
+            _ => {
+                let timer = link.ring.poll_timeout().into_iter().chain(limit).min();
+                self.set_timer(id, timer);
+            }
+        }
+    }
+
+    /// Returns whether there was any news.
+    pub(super) fn handle_fabric_events(&mut self) -> bool {
+        let mut events = mem::take(&mut self.fabric_events);
+        let has_news = !events.is_empty();
+        for (id, event) in events.drain(..) {
+            if let Err(violation) = self.handle_fabric_event(id, event) {
+                self.end_link(id, Err(violation.into()));
+            }
+        }
+        self.fabric_events = events;
+        has_news
+    }
+
+    fn handle_fabric_event(&mut self, id: StreamId, event: Event) -> Result<(), Violation> {
+        let now = self.now;
+        let Some(slot) = self.slot(id) else {
+            return Ok(());
+        };
+        let is_news = match (&mut slot.io, event) {
+            (&mut Io::Handshake(kind), Event::Established(memory)) => {
+                slot.io = Io::Link(kind, Box::new(Link::new(*memory, now)));
+                false
+            }
+            (Io::Link(_, link), _) if link.end.is_some() => return Ok(()),
+            (Io::Link(_, link), Event::Control(message, length)) => {
+                let length = length as usize;
+                let message = message
+                    .get(..length)
+                    .ok_or(Violation::MessageLength(length))?;
+                link.ring.handle_control(message, now)?;
+                link.ring.peer_has_ended()
+            }
+            (Io::Link(_, link), Event::Immediate(length)) => {
+                link.ring.handle_immediate(length)?;
+                true
+            }
+            (Io::Link(_, link), Event::Completed(work)) => {
+                link.ring.handle_completion(work);
+                mem::take(&mut link.is_full)
+            }
+            (Io::Handshake(_) | Io::Link(..), Event::Ended(outcome)) => {
+                self.end_link(id, outcome);
+                return Ok(());
+            }
+            _ => return Ok(()),
+        };
+        match (&slot.state, &slot.io) {
+            (State::Connecting(_), Io::Link(_, link)) if link.is_usable() => self.open(id),
+            (State::Open, _) if is_news => self.requeue(id),
+            _ => {}
+        }
+        self.mark_dirty(id);
+        Ok(())
+    }
+
+    /// Frees the connection beneath a link. Its owner can still read what had arrived.
+    fn end_link(&mut self, id: StreamId, outcome: Result<(), Error>) {
+        let slot = &mut self.slots[id.index()];
+        match (&slot.state, &mut slot.io) {
+            (State::Connecting(_), _) => {
+                self.fail_attempt(id, outcome.err().unwrap_or(Error::Refused))
+            }
+            (State::Open, Io::Link(kind, link)) => {
+                link.end = Some(outcome);
+                self.fabrics.get(*kind).remove(id);
+                self.set_timer(id, None);
+                self.requeue(id);
+            }
+            _ => self.abort(id),
+        }
+    }
+}

@@ -1,0 +1,311 @@
+//! One thread's streams.
+
+mod dial;
+mod links;
+mod resolver;
+mod stream;
+mod wait;
+
+use std::collections::BTreeSet;
+use std::io;
+use std::time::{Duration, Instant};
+
+use mio::Token;
+use rdmux_protocol::ring::Work;
+use slab::Slab;
+
+use crate::Error;
+use crate::fabric::{self, Fabrics};
+use crate::link::Link;
+use crate::socket::Socket;
+use dial::Dial;
+use resolver::Resolver;
+pub use stream::Stream;
+pub use wait::Waker;
+
+/// How long a closed socket waits for the peer's close, so that ours does not become a reset.
+const SOCKET_LINGER: Duration = Duration::from_secs(5);
+
+/// How long a closed link waits for a stalled peer to take its last bytes.
+const LINK_LINGER: Duration = Duration::from_secs(60);
+
+/// Owns a thread's streams, and waits on them all.
+///
+/// Readiness is edge-triggered. [`poll`](Self::poll) names a stream when something about it may
+/// have changed, and not again until a read or a write has returned `WouldBlock` and the stream can
+/// go on. Every stream must be [`close`](Self::close)d, even one that has failed.
+#[derive(Debug)]
+pub struct Reactor {
+    slots: Slab<Slot>,
+    generation: u32,
+    /// Streams to name in the next poll.
+    ready: Vec<StreamId>,
+    /// Links that may have work to post.
+    dirty: Vec<StreamId>,
+    timers: BTreeSet<(Instant, StreamId)>,
+    now: Instant,
+    fabrics: Fabrics,
+    fabric_events: fabric::Events,
+    work: Vec<Work>,
+    resolver: Resolver,
+    waiter: wait::Waiter,
+}
+
+/// Names a stream of one [`Reactor`]. It is never mistaken for a later stream.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct StreamId {
+    index: u32,
+    generation: u32,
+}
+
+/// A stream that is worth trying again.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Event {
+    /// The stream.
+    pub stream: StreamId,
+    /// The number that its owner gave it.
+    pub tag: u64,
+}
+
+/// How a stream's opening has gone. What happens to it later shows in its reads and writes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Status<'a> {
+    /// Reads and writes return `WouldBlock`.
+    Connecting,
+    /// It opened.
+    Open,
+    /// It never opened, so the peer has received nothing.
+    Failed(&'a Error),
+    /// Its owner has closed it.
+    Closed,
+}
+
+#[derive(Debug)]
+struct Slot {
+    id: StreamId,
+    tag: u64,
+    io: Io,
+    state: State,
+    timer: Option<Instant>,
+    is_ready: bool,
+    is_dirty: bool,
+}
+
+#[derive(Debug)]
+enum Io {
+    None,
+    Socket(Socket),
+    /// A fabric is setting the connection up.
+    Handshake(fabric::Kind),
+    Link(fabric::Kind, Box<Link>),
+    /// An open socket was given up on.
+    Lost(Box<Error>),
+}
+
+#[derive(Debug)]
+enum State {
+    Connecting(Box<Dial>),
+    Open,
+    Failed(Box<Error>),
+    /// Closed by its owner, and freed when the peer has everything, or at this time.
+    Closing(Instant),
+}
+
+impl Reactor {
+    /// Makes a reactor. It opens no RDMA device until a stream needs one.
+    pub fn new() -> io::Result<Self> {
+        let waiter = wait::Waiter::new()?;
+        Ok(Self {
+            slots: Slab::new(),
+            generation: 0,
+            ready: Vec::new(),
+            dirty: Vec::new(),
+            timers: BTreeSet::new(),
+            now: Instant::now(),
+            fabrics: Fabrics::default(),
+            fabric_events: Vec::new(),
+            work: Vec::new(),
+            resolver: Resolver::new(waiter.waker.clone()),
+            waiter,
+        })
+    }
+
+    /// Reads and writes a stream.
+    pub fn stream(&mut self, id: StreamId) -> Stream<'_> {
+        Stream::new(self, id)
+    }
+
+    /// How a stream's opening has gone.
+    pub fn status(&self, id: StreamId) -> Status<'_> {
+        match self.get(id).map(|slot| &slot.state) {
+            Some(State::Connecting(_)) => Status::Connecting,
+            Some(State::Open) => Status::Open,
+            Some(State::Failed(error)) => Status::Failed(error),
+            Some(State::Closing(_)) | None => Status::Closed,
+        }
+    }
+
+    /// Changes the number that a stream's events carry.
+    pub fn set_tag(&mut self, id: StreamId, tag: u64) {
+        if let Some(slot) = self.slot(id) {
+            slot.tag = tag;
+        }
+    }
+
+    /// Names a stream in the next poll, which then does not wait. It is for an owner that stops
+    /// before `WouldBlock`, to give other streams their turn.
+    pub fn requeue(&mut self, id: StreamId) {
+        if let Some(slot) = self.slot(id)
+            && !std::mem::replace(&mut slot.is_ready, true)
+        {
+            self.ready.push(id);
+        }
+    }
+
+    /// Whether the peer is a server that spins while it has output and no window, as Valkey does.
+    /// Such a stream should be read promptly, whether or not its bytes can be passed on.
+    pub fn must_drain(&self, id: StreamId) -> bool {
+        matches!(self.get(id), Some(Slot { io: Io::Link(_, link), .. }) if link.must_drain())
+    }
+
+    /// Ends our half of an open stream, after what has been written.
+    ///
+    /// Valkey's protocol has no half-close. Such a peer is given time to read and reply, and then
+    /// the other half ends too.
+    pub fn shutdown(&mut self, id: StreamId) {
+        match self.slot(id).map(|slot| &mut slot.io) {
+            Some(Io::Socket(socket)) => socket.shutdown(),
+            Some(Io::Link(_, link)) => {
+                link.ring.shutdown();
+                self.mark_dirty(id);
+            }
+            _ => {}
+        }
+    }
+
+    /// Gives a stream up. Later polls deliver what was written to it, and discard what arrives.
+    pub fn close(&mut self, id: StreamId) {
+        let now = self.now;
+        let Some(slot) = self.slot(id) else {
+            return;
+        };
+        let linger = match (&slot.state, &mut slot.io) {
+            (State::Closing(_), _) => return,
+            (State::Open, Io::Socket(socket)) => (!socket.discard_input()).then_some(SOCKET_LINGER),
+            (State::Open, Io::Link(_, link)) => link.end.is_none().then_some(LINK_LINGER),
+            _ => None,
+        };
+        let Some(linger) = linger else {
+            return self.abort(id);
+        };
+        slot.state = State::Closing(now + linger);
+        self.set_timer(id, Some(now + linger));
+        self.shutdown(id);
+    }
+
+    /// Frees a stream at once. What was written to it may be lost.
+    pub fn abort(&mut self, id: StreamId) {
+        if self.get(id).is_some() {
+            self.set_timer(id, None);
+            self.drop_io(id);
+            self.slots.remove(id.index());
+        }
+    }
+
+    /// Whether every stream has been freed, so that dropping the reactor loses nothing.
+    pub fn is_empty(&self) -> bool {
+        self.slots.is_empty()
+    }
+
+    /// The time at which the last poll returned.
+    pub fn now(&self) -> Instant {
+        self.now
+    }
+
+    fn insert(&mut self, tag: u64, state: State) -> StreamId {
+        self.generation = self.generation.wrapping_add(1);
+        let id = StreamId {
+            index: self.slots.vacant_key() as u32,
+            generation: self.generation,
+        };
+        self.slots.insert(Slot {
+            id,
+            tag,
+            io: Io::None,
+            state,
+            timer: None,
+            is_ready: false,
+            is_dirty: false,
+        });
+        id
+    }
+
+    fn get(&self, id: StreamId) -> Option<&Slot> {
+        self.slots.get(id.index()).filter(|slot| slot.id == id)
+    }
+
+    fn slot(&mut self, id: StreamId) -> Option<&mut Slot> {
+        self.slots.get_mut(id.index()).filter(|slot| slot.id == id)
+    }
+
+    fn drop_io(&mut self, id: StreamId) {
+        let io = std::mem::replace(&mut self.slots[id.index()].io, Io::None);
+        if let Io::Handshake(kind) | Io::Link(kind, _) = io {
+            self.fabrics.get(kind).remove(id);
+            // A new attempt keeps the stream's id, and must not inherit this one's news.
+            self.fabric_events.retain(|(owner, _)| *owner != id);
+        }
+    }
+
+    fn mark_dirty(&mut self, id: StreamId) {
+        if !std::mem::replace(&mut self.slots[id.index()].is_dirty, true) {
+            self.dirty.push(id);
+        }
+    }
+
+    fn set_timer(&mut self, id: StreamId, deadline: Option<Instant>) {
+        let old = std::mem::replace(&mut self.slots[id.index()].timer, deadline);
+        if old != deadline {
+            if let Some(old) = old {
+                self.timers.remove(&(old, id));
+            }
+            self.timers.extend(deadline.map(|deadline| (deadline, id)));
+        }
+    }
+}
+
+#[cfg(test)]
+impl Reactor {
+    /// Posts behind the ring's back, as a faulty peer would.
+    pub(crate) fn post_raw(&mut self, id: StreamId, operation: rdmux_protocol::ring::Operation) {
+        let Io::Link(kind, _) = self.slots[id.index()].io else {
+            panic!("not a link");
+        };
+        let work = Work {
+            id: u16::MAX,
+            signalled: false,
+            operation,
+        };
+        (self.fabrics.get(kind)).post(id, &[work], &mut self.fabric_events);
+    }
+
+    pub(crate) fn ring(&self, id: StreamId) -> &rdmux_protocol::ring::Ring {
+        match &self.slots[id.index()].io {
+            Io::Link(_, link) => &link.ring,
+            _ => panic!("not a link"),
+        }
+    }
+}
+
+impl StreamId {
+    pub(crate) fn index(self) -> usize {
+        self.index as usize
+    }
+
+    /// The token of the stream's socket.
+    fn token(self) -> Token {
+        Token(self.index() << fabric::TOKEN_BITS)
+    }
+}

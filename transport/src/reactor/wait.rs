@@ -1,0 +1,217 @@
+//! Waiting: spin briefly while traffic flows, and sleep when it stops.
+
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
+
+use mio::{Registry, Token};
+
+use super::dial::TCP_CHECK;
+use super::{Event, Io, Reactor, State, StreamId};
+use crate::Error;
+use crate::fabric::{self, Kind};
+
+const WAKER: Token = Token(usize::MAX << fabric::TOKEN_BITS);
+
+/// About what a sleep and a wake-up cost, so spinning for it at most doubles the price of waiting.
+const DEFAULT_SPIN: Duration = Duration::from_micros(20);
+
+#[derive(Debug)]
+pub(super) struct Waiter {
+    poll: mio::Poll,
+    events: Option<mio::Events>,
+    pub(super) waker: Waker,
+    spin: Duration,
+    /// Whether the last poll found work, so that more is likely.
+    is_busy: bool,
+}
+
+/// Makes a [`Reactor::poll`] return, from any thread.
+#[derive(Clone, Debug)]
+pub struct Waker(Arc<(mio::Waker, AtomicBool)>);
+
+impl Waker {
+    /// Makes the current or the next poll return. Repeated calls cost one system call.
+    pub fn wake(&self) {
+        let (waker, is_woken) = &*self.0;
+        if !is_woken.swap(true, Ordering::AcqRel) {
+            // Writing to an eventfd that we own cannot fail.
+            let _ = waker.wake();
+        }
+    }
+
+    fn take(&self) -> bool {
+        let is_woken = &self.0.1;
+        is_woken.load(Ordering::Relaxed) && is_woken.swap(false, Ordering::AcqRel)
+    }
+}
+
+impl Waiter {
+    pub(super) fn new() -> io::Result<Self> {
+        let poll = mio::Poll::new()?;
+        let waker = mio::Waker::new(poll.registry(), WAKER)?;
+        Ok(Self {
+            poll,
+            events: Some(mio::Events::with_capacity(1024)),
+            waker: Waker(Arc::new((waker, AtomicBool::new(false)))),
+            spin: DEFAULT_SPIN,
+            is_busy: false,
+        })
+    }
+
+    pub(super) fn registry(&self) -> &Registry {
+        self.poll.registry()
+    }
+}
+
+impl Reactor {
+    /// Flushes, then waits until a stream is worth trying, the [`Waker`] is used, `timeout`
+    /// passes, or the last stream has been freed. It replaces the contents of `events`.
+    pub fn poll(&mut self, events: &mut Vec<Event>, timeout: Option<Duration>) -> io::Result<()> {
+        events.clear();
+        self.now = Instant::now();
+        let deadline = timeout.and_then(|timeout| self.now.checked_add(timeout));
+        let mut spin_until = self.waiter.is_busy.then(|| self.now + self.waiter.spin);
+        let had_streams = !self.is_empty();
+        loop {
+            self.flush();
+            let is_spinning = spin_until.is_some_and(|until| self.now < until);
+            let may_sleep = !is_spinning && deadline.is_none_or(|deadline| self.now < deadline);
+            let has_emptied = had_streams && self.is_empty();
+            let wait = match may_sleep && !has_emptied && self.prepare_to_sleep() {
+                true => self.sleep_limit(deadline),
+                false => Some(Duration::ZERO),
+            };
+            self.poll_descriptors(wait)?;
+            for &kind in Kind::ALL {
+                self.fabrics.get(kind).poll(&mut self.fabric_events);
+            }
+            if self.handle_fabric_events() {
+                spin_until = spin_until.map(|_| self.now + self.waiter.spin);
+            }
+            self.handle_timers();
+
+            let is_woken = self.waiter.waker.take();
+            while is_woken && let Some((ids, found)) = self.resolver.poll() {
+                ids.into_iter()
+                    .for_each(|id| self.handle_resolved(id, found.clone()));
+            }
+            self.collect_ready(events);
+            self.waiter.is_busy = !events.is_empty();
+            let is_over = deadline.is_some_and(|deadline| self.now >= deadline);
+            if self.waiter.is_busy || is_woken || is_over || had_streams && self.is_empty() {
+                return Ok(());
+            }
+            if is_spinning {
+                // Where cores are scarce, the peer that we wait for may need this one.
+                std::thread::yield_now();
+            }
+        }
+    }
+
+    /// A handle with which other threads interrupt [`poll`](Self::poll).
+    pub fn waker(&self) -> Waker {
+        self.waiter.waker.clone()
+    }
+
+    /// Sets how long a poll that follows traffic keeps looking for more before it sleeps.
+    pub fn set_spin(&mut self, spin: Duration) {
+        self.waiter.spin = spin;
+    }
+
+    /// Arms the fabrics, and says whether nothing at all is left to do.
+    fn prepare_to_sleep(&mut self) -> bool {
+        if !self.ready.is_empty() || !self.fabric_events.is_empty() {
+            return false;
+        }
+        for &kind in Kind::ALL {
+            self.fabrics.get(kind).arm(&mut self.fabric_events);
+        }
+        self.fabric_events.is_empty()
+    }
+
+    fn sleep_limit(&self, deadline: Option<Instant>) -> Option<Duration> {
+        let timer = self.timers.first().map(|&(at, _)| at);
+        let until = timer.into_iter().chain(deadline).min()?;
+        Some(until.saturating_duration_since(self.now))
+    }
+
+    fn poll_descriptors(&mut self, wait: Option<Duration>) -> io::Result<()> {
+        let mut events =
+            (self.waiter.events.take()).unwrap_or_else(|| mio::Events::with_capacity(1024));
+        match self.waiter.poll.poll(&mut events, wait) {
+            Err(error) if error.kind() != io::ErrorKind::Interrupted => return Err(error),
+            _ => self.now = Instant::now(),
+        }
+        for event in &events {
+            if let Some(kind) = Kind::of(event.token()) {
+                let registry = self.waiter.poll.registry();
+                (self.fabrics.get(kind)).handle_ready(event, registry, &mut self.fabric_events);
+            } else {
+                self.handle_socket_event(event);
+            }
+        }
+        self.waiter.events = Some(events);
+        Ok(())
+    }
+
+    fn handle_socket_event(&mut self, event: &mio::event::Event) {
+        let Some(slot) = self.slots.get_mut(fabric::key(event.token())) else {
+            return;
+        };
+        let (id, Io::Socket(socket)) = (slot.id, &mut slot.io) else {
+            return;
+        };
+        socket.handle_event(event);
+        match slot.state {
+            State::Connecting(_) => match socket.is_connected() {
+                Ok(true) => self.open(id),
+                Ok(false) => {}
+                Err(error) => self.fail_attempt(id, error),
+            },
+            State::Closing(_) if socket.discard_input() => self.abort(id),
+            _ => self.requeue(id),
+        }
+    }
+
+    fn handle_timers(&mut self) {
+        while let Some(&(at, id)) = self.timers.first()
+            && at <= self.now
+        {
+            self.set_timer(id, None);
+            self.handle_timeout(id);
+        }
+    }
+
+    fn handle_timeout(&mut self, id: StreamId) {
+        let slot = &mut self.slots[id.index()];
+        match (&slot.state, &slot.io) {
+            (State::Connecting(_), _) => self.handle_dial_timeout(id),
+            (State::Closing(deadline), _) if *deadline <= self.now => self.abort(id),
+            (_, Io::Socket(socket)) if socket.is_cut_off() => {
+                let reason = "the peer's host stopped answering. Check the network and that host";
+                slot.io = Io::Lost(Box::new(Error::LinkLost(reason.into())));
+                self.requeue(id);
+            }
+            (_, Io::Socket(_)) => self.set_timer(id, Some(self.now + TCP_CHECK)),
+            _ => self.mark_dirty(id),
+        }
+    }
+
+    fn collect_ready(&mut self, events: &mut Vec<Event>) {
+        for stream in self.ready.drain(..) {
+            if let Some(slot) = self
+                .slots
+                .get_mut(stream.index())
+                .filter(|slot| slot.id == stream)
+            {
+                slot.is_ready = false;
+                if !matches!(slot.state, State::Closing(_)) {
+                    let tag = slot.tag;
+                    events.push(Event { stream, tag });
+                }
+            }
+        }
+    }
+}
