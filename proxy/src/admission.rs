@@ -1,0 +1,70 @@
+//! Who may connect.
+//!
+//! The server sees every client as coming from the proxy, often from loopback, which defeats its
+//! protected mode. So that decision is made again here.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use ipnet::IpNet;
+use rdmux_transport::Peer;
+
+pub(crate) const NOT_ALLOWED: &str = "DENIED rdmux does not admit clients from this address. \
+    Restart it with an --allow that covers the address";
+
+pub(crate) const NO_PASSWORD: &str = "DENIED rdmux admits remote clients only while the server \
+    demands a password. Set one (requirepass, or an ACL for the default user), or restart rdmux \
+    with --allow and the clients' network";
+
+/// In Redis's words, which some clients look for.
+pub(crate) const TOO_MANY_CLIENTS: &str = "ERR max number of clients reached";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Admission {
+    Granted,
+    /// Granted if a probe, made now, shows that the server demands a password.
+    IfPasswordIsDemanded,
+    /// Refused with this error.
+    Refused(&'static str),
+}
+
+impl Admission {
+    pub(crate) fn of(peer: Peer, allow: &[IpNet]) -> Self {
+        let is_allowed = peer.address.is_some_and(|address| {
+            let ip = address.ip().to_canonical();
+            allow.iter().any(|network| network.contains(&ip))
+        });
+        if peer.is_local || is_allowed {
+            Self::Granted
+        } else if allow.is_empty() {
+            Self::IfPasswordIsDemanded
+        } else {
+            Self::Refused(NOT_ALLOWED)
+        }
+    }
+}
+
+/// Counts the clients of one worker.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Seats(Arc<AtomicUsize>);
+
+/// One client's place in the count, given back on drop.
+#[derive(Debug)]
+pub(crate) struct Seat(Seats);
+
+impl Seats {
+    pub(crate) fn taken(&self) -> usize {
+        self.0.load(Ordering::Relaxed)
+    }
+
+    pub(crate) fn take(&self) -> Seat {
+        self.0.fetch_add(1, Ordering::Relaxed);
+        Seat(self.clone())
+    }
+}
+
+impl Drop for Seat {
+    fn drop(&mut self) {
+        self.0.0.fetch_sub(1, Ordering::Relaxed);
+    }
+}

@@ -1,0 +1,119 @@
+//! Admitting a client, and opening a link for it.
+
+use std::io::{ErrorKind, Read, Write};
+use std::time::Instant;
+
+use rdmux_transport::{Error, Status, StreamId};
+
+use crate::admission::{Admission, NO_PASSWORD};
+use crate::relay::Relay;
+use crate::worker::Io;
+
+const PROBE: &[u8] = b"*1\r\n$4\r\nPING\r\n";
+
+/// The longest answer to the probe that is read.
+const MAX_ANSWER: usize = 1024;
+
+#[derive(Debug)]
+pub(crate) struct Opening {
+    client: StreamId,
+    admission: Admission,
+    upstream: Option<StreamId>,
+    /// The probe's answer so far, and when to stop waiting for the rest.
+    probe: Option<(Vec<u8>, Instant)>,
+}
+
+#[derive(Debug)]
+pub(crate) enum Progress {
+    Pending,
+    Open(Relay),
+    /// Its streams have been closed.
+    Failed,
+}
+
+impl Opening {
+    pub(crate) fn new(client: StreamId, admission: Admission) -> Self {
+        Self {
+            client,
+            admission,
+            upstream: None,
+            probe: None,
+        }
+    }
+
+    pub(crate) fn run(&mut self, tag: u64, io: &mut Io) -> Progress {
+        match io.reactor.status(self.client) {
+            Status::Connecting => return Progress::Pending,
+            // It hung up during the handshake.
+            Status::Failed(Error::Refused) => {}
+            Status::Failed(error) => tracing::warn!("cannot accept a client: {error}"),
+            _ => match self.open_link(tag, io) {
+                Ok(Some(upstream)) => return Progress::Open(Relay::new(self.client, upstream)),
+                Ok(None) => return Progress::Pending,
+                Err(message) => io.write_error(self.client, &message),
+            },
+        }
+        io.reactor.close(self.client);
+        if let Some(upstream) = self.upstream {
+            io.reactor.close(upstream);
+        }
+        Progress::Failed
+    }
+
+    pub(crate) fn deadline(&self) -> Option<Instant> {
+        self.probe.as_ref().map(|&(_, deadline)| deadline)
+    }
+
+    fn open_link(&mut self, tag: u64, io: &mut Io) -> Result<Option<StreamId>, String> {
+        if let Admission::Refused(message) = self.admission {
+            return Err(message.into());
+        }
+        let settings = &io.settings;
+        let upstream = *(self.upstream).get_or_insert_with(|| {
+            io.reactor
+                .connect(&settings.upstream, &settings.options, tag)
+        });
+        match io.reactor.status(upstream) {
+            Status::Connecting => return Ok(None),
+            Status::Failed(error) => return Err(io.health.report_failure(error)),
+            _ => io.health.report_success(),
+        }
+        let is_admitted = self.admission == Admission::Granted || self.probe(upstream, io)?;
+        Ok(is_admitted.then_some(upstream))
+    }
+
+    /// Returns whether the server has been seen to demand a password. The probe uses the client's
+    /// own link, whose rights a later change of password would not alter.
+    fn probe(&mut self, upstream: StreamId, io: &mut Io) -> Result<bool, String> {
+        const NO_ANSWER: &str = "ERR rdmux cannot tell whether the server demands a password, \
+                                 since it does not answer";
+        let now = io.reactor.now();
+        let mut stream = io.reactor.stream(upstream);
+        if self.probe.is_none() {
+            stream.write_all(PROBE).map_err(|_| NO_ANSWER)?;
+        }
+        let timeout = io.settings.options.connect_timeout;
+        let (answer, deadline) = self.probe.get_or_insert((Vec::new(), now + timeout));
+        while !answer.ends_with(b"\r\n") {
+            match stream.read(&mut io.scratch[..MAX_ANSWER - answer.len()]) {
+                Ok(count @ 1..) => answer.extend_from_slice(&io.scratch[..count]),
+                Err(error) if error.kind() == ErrorKind::WouldBlock && now < *deadline => {
+                    return Ok(false);
+                }
+                _ => return Err(NO_ANSWER.into()),
+            }
+        }
+        if answer.starts_with(b"-NOAUTH") {
+            return Ok(true);
+        }
+        // A server that turns the link away has given the better reason.
+        let text = String::from_utf8_lossy(answer);
+        if text.starts_with("-DENIED") || text.starts_with("-ERR") {
+            return Err(text[1..].trim_end().into());
+        }
+        tracing::warn!(
+            "refused a remote client, since the server demands no password (see --allow)"
+        );
+        Err(NO_PASSWORD.into())
+    }
+}

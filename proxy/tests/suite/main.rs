@@ -1,0 +1,12 @@
+//! The `rdmux` command against real servers and clients.
+//!
+//! The tests in `verbs` need an RDMA device, and those in `two_hosts` need the lab's pair of
+//! guests. They are ignored unless asked for: see lab/README.md.
+
+mod command_line;
+mod relay;
+mod rig;
+#[cfg(feature = "verbs")]
+mod two_hosts;
+#[cfg(feature = "verbs")]
+mod verbs;

@@ -1,0 +1,188 @@
+//! Two guests on a cable. `lab/pair` runs `far_side` in one, and the `near_side` tests in the other.
+//!
+//! These change the settings of the interface `lab0`, so they refuse to run anywhere else.
+
+use std::process::Command;
+use std::time::{Duration, Instant};
+
+use rdmux_testkit::{Client, Process, Rdmux, Server, bulk, eventually, noise, rdma_host, run};
+
+use crate::rig::*;
+
+// The far side's ports. Redis and Valkey are reached by TCP too, to see what they see.
+const OPEN_GATEWAY: u16 = 7001;
+const GUARDED_GATEWAY: u16 = 7002;
+const VALKEY: u16 = 7003;
+const REDIS: u16 = 7004;
+
+const TOS: &str = "106";
+
+fn peer(scheme: &str, port: u16) -> String {
+    format!("{scheme}://{}:{port}", std::env::var("RDMA_PEER").unwrap())
+}
+
+fn netem(settings: &str) {
+    assert_ne!(
+        std::env::var("RDMA_PEER").unwrap(),
+        rdma_host(),
+        "use lab/pair"
+    );
+    let command = format!("qdisc replace dev lab0 root netem {settings}");
+    run(Command::new("tc").args(command.split(' ')), b"");
+}
+
+/// Waits until the far side is up, with no loss in this direction.
+fn far_redis() -> Client {
+    netem("loss 0%");
+    let url = peer("tcp", REDIS);
+    eventually("the far side is up", || {
+        std::net::TcpStream::connect(&url[6..]).is_ok()
+    });
+    Client::connect(&url)
+}
+
+/// Not a test, but the servers for the others. It runs until its guest is stopped.
+#[test]
+#[ignore = "runs under lab/pair"]
+fn far_side() {
+    netem("loss 0%");
+    let (host, redis) = (rdma_host(), Server::redis(&[]));
+    let at = |scheme, port| format!("{scheme}://{host}:{port}");
+    let allow = ["--allow", "192.0.2.0/24"];
+    let _valkey = Server::valkey(&["--rdma-port", &VALKEY.to_string(), "--protected-mode", "no"]);
+    let _open = gateway(
+        &at("rdma", OPEN_GATEWAY),
+        &redis.url(),
+        &[&allow[..], &["--tos", TOS]].concat(),
+    );
+    let _guarded = gateway(&at("rdma", GUARDED_GATEWAY), &redis.url(), &[]);
+    let _door = gateway(&at("tcp", REDIS), &redis.url(), &allow);
+
+    // The near side sets this side's loss through a list.
+    let mut orders = redis.client();
+    orders.socket().set_read_timeout(None).unwrap();
+    while let Some(settings) = orders.call("BLPOP netem 0").lines().nth(4) {
+        netem(settings);
+        assert_eq!(orders.call("RPUSH done 1"), ":1\r\n");
+    }
+    panic!("Redis gave no order");
+}
+
+mod near_side {
+    use super::*;
+
+    fn set_loss(redis: &mut Client, settings: &str) {
+        redis.call_with(&[b"RPUSH", b"netem", settings.as_bytes()]);
+        redis.call("BLPOP done 0");
+        netem(settings);
+    }
+
+    fn retransmissions() -> u64 {
+        let path = "/sys/class/infiniband/rxe0/ports/1/hw_counters/completer_retry_err";
+        std::fs::read_to_string(path)
+            .unwrap()
+            .trim()
+            .parse()
+            .unwrap()
+    }
+
+    #[test]
+    #[ignore = "runs under lab/pair"]
+    fn a_cut_link_is_noticed_at_both_ends() {
+        let mut redis = far_redis();
+        let urls = [
+            peer("rdma", OPEN_GATEWAY),
+            peer("rdma", VALKEY),
+            peer("tcp", REDIS),
+        ];
+        let proxies = urls.map(|url| proxy(&url, DEDICATED));
+        let mut idle = proxies.each_ref().map(served);
+        let mut busy = proxies.each_ref().map(served);
+        assert_eq!(idle[0].call("CLIENT SETNAME doomed"), OK);
+
+        netem("loss 100%");
+        let cut = Instant::now();
+        busy.iter_mut().for_each(|client| client.send("PING"));
+        for client in busy.iter_mut().chain(&mut idle) {
+            assert_eq!(client.rest(), "");
+        }
+        println!("noticed after {:?}", cut.elapsed());
+        assert!(cut.elapsed() < Duration::from_secs(15));
+        assert!(
+            proxies
+                .iter()
+                .all(|proxy| proxy.process.output().contains("lost a link"))
+        );
+
+        netem("loss 0%");
+        eventually("the gateway notices", || {
+            !redis.call("CLIENT LIST").contains("doomed")
+        });
+        for proxy in &proxies {
+            eventually("it recovers", || is_serving(proxy));
+        }
+    }
+
+    #[test]
+    #[ignore = "runs under lab/pair"]
+    fn a_remote_rdma_peer_needs_a_password() {
+        let mut redis = far_redis();
+        let proxy = proxy(&peer("rdma", GUARDED_GATEWAY), DEDICATED);
+        assert!(proxy.client().call("PING").starts_with("-DENIED"));
+        assert_eq!(redis.call("CONFIG SET requirepass secret"), OK);
+        assert_eq!(
+            proxy.client().call("AUTH secret; PING"),
+            [OK, PONG].concat()
+        );
+        redis.call_with(&[b"CONFIG", b"SET", b"requirepass", b""]);
+    }
+
+    #[test]
+    #[ignore = "runs under lab/pair"]
+    fn both_ends_mark_their_packets() {
+        far_redis();
+        let (far, near) = (std::env::var("RDMA_PEER").unwrap(), rdma_host());
+        // The open gateway has --tos, and Valkey has none.
+        let cases: [(_, &[&str], _); 2] =
+            [(OPEN_GATEWAY, &[], far), (VALKEY, &["--tos", TOS], near)];
+        for (port, flags, source) in cases {
+            let proxy: Rdmux = proxy(&peer("rdma", port), &[DEDICATED, flags].concat());
+            let mut client = served(&proxy);
+            // Opcode 11 is a whole WRITE_WITH_IMM.
+            let filter =
+                format!("src {source} and udp port 4791 and udp[8] = 11 and ip[1] = {TOS}");
+            let arguments = [
+                "--immediate-mode",
+                "-Z",
+                "root",
+                "-nc1",
+                "-i",
+                "lab0",
+                &filter,
+            ];
+            let mut capture = Process::spawn(Command::new("tcpdump").args(arguments));
+            capture.await_output("listening on");
+            assert_eq!(client.call("PING"), PONG);
+            capture.await_output("1 packet captured");
+        }
+    }
+
+    #[test]
+    #[ignore = "runs under lab/pair"]
+    fn data_arrives_intact_through_packet_loss() {
+        let mut redis = far_redis();
+        let proxies = [OPEN_GATEWAY, VALKEY].map(|port| proxy(&peer("rdma", port), DEDICATED));
+        let clients = proxies.each_ref().map(served);
+        let before = retransmissions();
+        set_loss(&mut redis, "loss 2%");
+        for mut client in clients {
+            for size in (0..40).map(|n| n * 997).chain([1 << 20, 4 << 20]) {
+                let value = noise(size);
+                assert_eq!(client.call_with(&[b"SET", b"k", &value]), OK.as_bytes());
+                assert!(client.call_with(&[b"GET", b"k"]) == bulk(&value));
+            }
+        }
+        set_loss(&mut redis, "loss 0%");
+        assert!(retransmissions() > before + 10);
+    }
+}

@@ -1,0 +1,297 @@
+//! The main job on real verbs, against Valkey and its own tools.
+
+use std::io::Write;
+use std::process::Command;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use rdmux_testkit::{
+    Client, Process, Rdmux, Server, bulk, encode, eventually, free_port, noise, rdma_host,
+    redis_program, run, valkey_program,
+};
+
+use crate::rig::*;
+
+pub(crate) fn rdma_gateway(server: &Server, flags: &[&str]) -> Rdmux {
+    gateway(&format!("rdma://{}:0", rdma_host()), &server.url(), flags)
+}
+
+pub(crate) fn check_redis_tools(proxy: &Rdmux, server: &Server) {
+    let program = |name| {
+        let mut command = redis_program(name);
+        command.args(proxy.host_and_port());
+        command
+    };
+    check_values(|| program("cli"), server);
+    check_benchmark(|| program("benchmark"), server);
+}
+
+fn valkey_tool(name: &str, gateway: &Rdmux) -> Command {
+    let mut command = valkey_program(name);
+    command.arg("--rdma").args(gateway.host_and_port());
+    command
+}
+
+/// `command`, with a locked-memory limit of `kib` that it cannot ignore even as root.
+pub(crate) fn with_locked_memory(kib: u32, command: &Command) -> Command {
+    let drop_root = "$( ((EUID)) || echo setpriv --bounding-set=-all --inh-caps=-all)";
+    after(&format!("ulimit -l {kib}; exec {drop_root}"), command)
+}
+
+/// Counts a process's objects of one kind, as the kernel lists them.
+fn kernel_objects(kind: &str, process: &Process) -> usize {
+    let list = run(Command::new("rdma").args(["resource", "show", kind]), b"");
+    let owner = format!(" pid {} ", process.id());
+    String::from_utf8(list).unwrap().matches(&owner).count()
+}
+
+#[test]
+#[ignore = "needs an RDMA device"]
+fn redis_tools_reach_valkey() {
+    let valkey = Server::valkey(&[]);
+    let proxy = proxy(&valkey.rdma_url(), DEDICATED);
+    check_redis_tools(&proxy, &valkey);
+    assert!(proxy.process.output().contains("over rdma"));
+}
+
+#[test]
+#[ignore = "needs an RDMA device"]
+fn valkeys_tools_reach_redis() {
+    let redis = Server::redis(&[]);
+    let gateway = rdma_gateway(&redis, &[]);
+    check_values(|| valkey_tool("cli", &gateway), &redis);
+    check_benchmark(|| valkey_tool("benchmark", &gateway), &redis);
+}
+
+#[test]
+#[ignore = "needs an RDMA device"]
+fn redis_tools_reach_redis() {
+    let redis = Server::redis(&[]);
+    let gateway = rdma_gateway(&redis, &["--threads", "2"]);
+    let proxy = proxy(&gateway.url, DEDICATED);
+    check_redis_tools(&proxy, &redis);
+    check_last_commands(&proxy, &redis);
+    check_blocked_client_leaves(&proxy, &redis);
+}
+
+#[test]
+#[ignore = "needs an RDMA device"]
+fn valkey_runs_the_commands_written_just_before_a_close() {
+    let valkey = Server::valkey(&[]);
+    let proxy = proxy(&valkey.rdma_url(), DEDICATED);
+    check_last_commands(&proxy, &valkey);
+    check_blocked_client_leaves(&proxy, &valkey);
+    for _ in 0..20 {
+        let mut client = proxy.client();
+        client.send("QUIT");
+        assert_eq!(client.rest(), OK);
+    }
+}
+
+#[test]
+#[ignore = "needs an RDMA device"]
+fn quit_through_the_gateway_always_gets_its_ok() {
+    let redis = Server::redis(&[]);
+    let gateway = rdma_gateway(&redis, &[]);
+    for _ in 0..200 {
+        assert_eq!(run(valkey_tool("cli", &gateway).arg("QUIT"), b""), b"OK\n");
+    }
+}
+
+/// These three each need half a minute to pass, so they share it.
+#[test]
+#[ignore = "needs an RDMA device"]
+fn a_stalled_valkey_and_an_idle_client_keep_their_links() {
+    let redis = Server::redis(&[]);
+    let gateway = rdma_gateway(&redis, &[]);
+    let mut idle = Process::spawn(&mut valkey_tool("cli", &gateway));
+    idle.feed(b"CLIENT SETNAME patient\n");
+    idle.await_output("OK");
+
+    let valkey = Server::valkey(&[]);
+    let proxy = proxy(&valkey.rdma_url(), DEDICATED);
+    let (mut sleeper, mut client) = (served(&proxy), served(&proxy));
+    sleeper.send("DEBUG SLEEP 30");
+    let start = Instant::now();
+    for _ in 0..5000 {
+        client.send("INCR n");
+        // The pause makes each a work request of its own, to use up Valkey's 1,024 receives.
+        thread::sleep(Duration::from_millis(1));
+    }
+    (1..=5000).for_each(|n| assert_eq!(client.text(), format!(":{n}\r\n")));
+    assert_eq!(sleeper.text(), OK);
+    assert!(start.elapsed() >= Duration::from_secs(30));
+
+    // On a new connection the name would be gone.
+    idle.feed(b"CLIENT GETNAME\n");
+    idle.await_output("patient");
+}
+
+#[test]
+#[ignore = "needs an RDMA device"]
+fn five_hundred_connections_leave_nothing_behind() {
+    let (valkey, redis) = (Server::valkey(&[]), Server::redis(&[]));
+    let gateway = rdma_gateway(&redis, &[]);
+    let proxies = [valkey.rdma_url(), gateway.url.clone()].map(|url| {
+        let mut proxy = proxy(&url, DEDICATED);
+        proxy.process.await_output("connected to");
+        proxy
+    });
+    let hops = [&proxies[0], &proxies[1], &gateway].map(|hop| &hop.process);
+    let holdings = || {
+        hops.map(|hop| {
+            let objects = ["qp", "mr", "pd", "cq", "cm_id"].map(|kind| kernel_objects(kind, hop));
+            (objects, hop.descriptors(), hop.memory("VmPin"))
+        })
+    };
+    // Only the gateway's listener is left once the links that the proxies try at the start close.
+    let is_at_rest = || hops.map(|hop| kernel_objects("cm_id", hop)) == [0, 0, 1];
+    eventually("all is at rest", is_at_rest);
+    let mut direct = redis.client();
+    eventually("the gateway has let go", || {
+        direct.info("connected_clients") == 1
+    });
+    let before = holdings();
+
+    let held = proxies.each_ref().map(served);
+    for (during, before) in holdings().iter().zip(&before) {
+        assert!(during.0[0] > before.0[0] && during.1 > before.1 && during.2 > before.2);
+    }
+    drop(held);
+    for proxy in &proxies {
+        (0..500).for_each(|_| drop(served(proxy)));
+    }
+    eventually("all is as it began", || holdings() == before);
+    let mut direct = valkey.client();
+    eventually("Valkey has let go", || {
+        direct.info("connected_clients") == 1
+    });
+}
+
+#[test]
+#[ignore = "needs an RDMA device"]
+fn each_failure_to_connect_is_named_and_passes() {
+    let nowhere = format!("rdma://{}:{}", rdma_host(), free_port());
+    check_refusal(&proxy(&nowhere, DEDICATED), "--rdma-port");
+    check_refusal(
+        &proxy("rdma://127.0.0.1", DEDICATED),
+        "no RDMA interface reaches",
+    );
+
+    let mut valkey = Server::valkey(&["--maxclients", "1"]);
+    let mut direct = valkey.client();
+    assert_eq!(direct.call("PING"), PONG);
+    let proxy = proxy(&valkey.rdma_url(), DEDICATED);
+    check_refusal(&proxy, "maxclients");
+    assert_eq!(direct.call("CONFIG SET maxclients 100"), OK);
+    let mut client = served(&proxy);
+
+    valkey.process.pause();
+    check_refusal(&proxy, "no answer within 3s");
+    valkey.process.resume();
+    assert_eq!(client.call("PING"), PONG);
+
+    valkey.restart();
+    assert_eq!(client.rest(), "");
+    served(&proxy);
+}
+
+#[test]
+#[ignore = "needs an RDMA device"]
+fn exhausted_locked_memory_refuses_only_the_newcomer() {
+    let valkey = Server::valkey(&[]);
+    let flags = ["--mode", "dedicated", "--ring-size", "256kb"];
+    let command = command("proxy", LOOPBACK, &valkey.rdma_url(), &flags);
+    let mut proxy = Rdmux::start(&mut with_locked_memory(2048, &command));
+    proxy.process.await_output("connected to");
+    eventually("the first link closes", || {
+        proxy.process.memory("VmPin") < 256
+    });
+    let mut clients = [served(&proxy), served(&proxy), served(&proxy)];
+    check_refusal(&proxy, "locked memory is exhausted");
+    assert_eq!(clients[0].call("PING"), PONG);
+    drop(clients);
+    eventually("there is room", || is_serving(&proxy));
+}
+
+#[test]
+#[ignore = "needs an RDMA device"]
+fn a_killed_peer_loses_its_own_links() {
+    let redis = Server::redis(&[]);
+    let mut gateway = rdma_gateway(&redis, &[]);
+    let (mut doomed, survivor) = (
+        proxy(&gateway.url, DEDICATED),
+        proxy(&gateway.url, DEDICATED),
+    );
+    let (_lost, mut kept, mut direct) = (served(&doomed), served(&survivor), redis.client());
+    doomed.process.kill();
+    eventually("its link closes", || direct.info("connected_clients") == 2);
+    assert_eq!(kept.call("PING"), PONG);
+    gateway.process.kill();
+    assert_eq!(kept.rest(), "");
+}
+
+#[test]
+#[ignore = "needs an RDMA device"]
+fn valkey_is_drained_for_a_slow_client_and_freed_from_a_stopped_one() {
+    let valkey = Server::valkey(&[]);
+    let proxy = proxy(
+        &valkey.rdma_url(),
+        &["--mode", "dedicated", "--stall-timeout", "1s"],
+    );
+    let (mut client, mut direct) = (served(&proxy), valkey.client());
+    let value = noise(1 << 20);
+    direct.call_with(&[b"SET", b"k", &value]);
+
+    let has_sent_all = |direct: &mut Client| direct.info("total_net_output_bytes") > 24 << 20;
+    client.write(&encode(&["GET", "k"]).repeat(24));
+    eventually("Valkey has nothing left to send", || {
+        has_sent_all(&mut direct)
+    });
+    (0..24).for_each(|_| assert!(client.reply() == bulk(&value)));
+
+    client.write(&encode(&["GET", "k"]).repeat(80));
+    eventually("the client is closed", || {
+        direct.info("connected_clients") == 1
+    });
+    assert!(proxy.process.output().contains("--stall-timeout"));
+    assert!(proxy.process.memory("VmHWM") < 64 << 10);
+}
+
+/// To a TCP listener, even this host's own address is remote unless it is loopback.
+#[test]
+#[ignore = "needs an RDMA device"]
+fn remote_clients_need_a_password_or_an_allowance() {
+    let (redis, host) = (Server::redis(&[]), rdma_host());
+    let start = |flags: &[&str]| {
+        let flags = [DEDICATED, flags].concat();
+        Rdmux::start(&mut command(
+            "proxy",
+            &format!("{host}:0"),
+            &redis.url(),
+            &flags,
+        ))
+    };
+    let refusal = |proxy: &Rdmux| {
+        let mut client = proxy.client();
+        let _ = client.socket().write(b"SET intruder 1\r\n");
+        client.rest()
+    };
+    let (open, elsewhere) = (start(&[]), start(&["--allow", "203.0.113.0/24"]));
+    assert!(open.process.output().contains("DEBUG and MODULE"));
+    assert!(refusal(&open).starts_with("-DENIED rdmux admits remote clients only while"));
+    served(&start(&["--allow", &format!("203.0.113.0/24,{host}")]));
+
+    let mut direct = redis.client();
+    assert_eq!(direct.call("CONFIG SET requirepass secret"), OK);
+    let replies = open.client().call("PING; AUTH secret; PING");
+    assert_eq!(
+        replies,
+        ["-NOAUTH Authentication required.\r\n", OK, PONG].concat()
+    );
+    assert!(refusal(&elsewhere).starts_with("-DENIED rdmux does not admit"));
+
+    direct.call_with(&[b"CONFIG", b"SET", b"requirepass", b""]);
+    assert!(refusal(&open).starts_with("-DENIED"));
+    assert_eq!(direct.call("EXISTS intruder"), ":0\r\n");
+}

@@ -1,0 +1,97 @@
+//! Redis and Valkey.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use crate::{Client, Process, free_port, rdma_host};
+
+/// A server with no data, on a TCP port of its own.
+#[derive(Debug)]
+pub struct Server {
+    /// Its process.
+    pub process: Process,
+    /// Its TCP port on loopback, and for Valkey its RDMA port too.
+    pub port: u16,
+    command: Command,
+}
+
+impl Server {
+    /// Starts the system's Redis.
+    pub fn redis(arguments: &[&str]) -> Self {
+        Self::start(redis_program("server"), free_port(), arguments)
+    }
+
+    /// Starts Valkey with an RDMA port.
+    pub fn valkey(arguments: &[&str]) -> Self {
+        let (mut command, port) = (valkey_program("server"), free_port());
+        command.args([
+            "--rdma-bind",
+            &rdma_host(),
+            "--rdma-port",
+            &port.to_string(),
+        ]);
+        Self::start(command, port, arguments)
+    }
+
+    fn start(mut command: Command, port: u16, arguments: &[&str]) -> Self {
+        command.args([
+            "--port",
+            &port.to_string(),
+            "--bind",
+            "127.0.0.1",
+            "--save",
+            "",
+        ]);
+        command
+            .args(["--enable-debug-command", "yes"])
+            .args(arguments);
+        Self {
+            process: Self::spawn(&mut command),
+            port,
+            command,
+        }
+    }
+
+    fn spawn(command: &mut Command) -> Process {
+        let mut process = Process::spawn(command);
+        process.await_output("Ready to accept connections");
+        process
+    }
+
+    /// Kills it, and starts it again on the same port.
+    pub fn restart(&mut self) {
+        self.process.kill();
+        self.process = Self::spawn(&mut self.command);
+    }
+
+    /// Its TCP address.
+    pub fn url(&self) -> String {
+        format!("tcp://127.0.0.1:{}", self.port)
+    }
+
+    /// Valkey's RDMA address.
+    pub fn rdma_url(&self) -> String {
+        format!("rdma://{}:{}", rdma_host(), self.port)
+    }
+
+    /// A direct connection.
+    pub fn client(&self) -> Client {
+        Client::connect(&self.url())
+    }
+}
+
+/// One of the system's `redis-*` programs.
+pub fn redis_program(name: &str) -> Command {
+    Command::new(format!("redis-{name}"))
+}
+
+/// One of the `valkey-*` programs that were built with RDMA.
+pub fn valkey_program(name: &str) -> Command {
+    Command::new(valkey_folder().join(format!("src/valkey-{name}")))
+}
+
+fn valkey_folder() -> PathBuf {
+    let folder =
+        std::env::var_os("VALKEY_DIR").expect("VALKEY_DIR must be set; `lab/valkey` prints it");
+    Path::new(&folder).canonicalize().unwrap()
+}
