@@ -4,6 +4,7 @@ use std::io::{self, ErrorKind, Read};
 use std::time::Instant;
 
 use rdmux_transport::StreamId;
+use rustix::io::Errno;
 
 use crate::buffer::Queue;
 use crate::worker::Io;
@@ -80,20 +81,15 @@ impl Relay {
             return true;
         }
 
-        match &self.replies.end {
-            Some(Err(error)) if error.get_ref().is_some() => {
-                let message = format!("lost a link to {}: {error}", io.settings.upstream);
-                tracing::warn!("{message}");
-                // Later, an error could land in the middle of a reply.
-                if self.replies.moved == 0 {
-                    io.write_error(client, &format!("ERR rdmux {message}"));
-                }
+        if let Some(error) = self.replies.fault() {
+            let message = format!("lost a link to {}: {error}", io.settings.upstream);
+            tracing::warn!("{message}");
+            // Later, an error could land in the middle of a reply.
+            if self.replies.moved == 0 {
+                io.write_error(client, &format!("ERR rdmux {message}"));
             }
-            _ => {}
         }
-        if let Some(Err(error)) = &self.requests.end
-            && error.get_ref().is_some()
-        {
+        if let Some(error) = self.requests.fault() {
             tracing::warn!("lost a client: {error}");
         }
         for pipe in [&mut self.requests, &mut self.replies] {
@@ -161,6 +157,12 @@ impl Pipe {
     fn break_off(&mut self, io: &mut Io) {
         self.is_broken = true;
         self.backlog.clear(&mut io.pool);
+    }
+
+    /// How the source failed, unless it was by the reset that a hasty close causes.
+    fn fault(&self) -> Option<&io::Error> {
+        let error = self.end.as_ref()?.as_ref().err()?;
+        (Errno::from_io_error(error) != Some(Errno::CONNRESET)).then_some(error)
     }
 
     fn is_done(&self) -> bool {

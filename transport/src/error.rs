@@ -84,7 +84,7 @@ pub enum Error {
     BadSharedMemory(&'static str),
 
     /// An open link stopped working.
-    #[error("the link was lost: {0}")]
+    #[error("{0}")]
     LinkLost(String),
 
     /// This build or this device cannot do what the address asks.

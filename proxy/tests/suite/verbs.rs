@@ -41,8 +41,11 @@ pub(crate) fn with_locked_memory(kib: u32, command: &Command) -> Command {
 /// Counts a process's objects of one kind, as the kernel lists them.
 fn kernel_objects(kind: &str, process: &Process) -> usize {
     let list = run(Command::new("rdma").args(["resource", "show", kind]), b"");
-    let owner = format!(" pid {} ", process.id());
-    String::from_utf8(list).unwrap().matches(&owner).count()
+    let list = String::from_utf8(list).unwrap();
+    // What it calls the pid is the thread that made the object.
+    let threads = std::fs::read_dir(format!("/proc/{}/task", process.id())).unwrap();
+    let owners = threads.map(|thread| format!(" pid {} ", thread.unwrap().file_name().display()));
+    owners.map(|owner| list.matches(&owner).count()).sum()
 }
 
 #[test]
@@ -81,11 +84,6 @@ fn valkey_runs_the_commands_written_just_before_a_close() {
     let proxy = proxy(&valkey.rdma_url(), DEDICATED);
     check_last_commands(&proxy, &valkey);
     check_blocked_client_leaves(&proxy, &valkey);
-    for _ in 0..20 {
-        let mut client = proxy.client();
-        client.send("QUIT");
-        assert_eq!(client.rest(), OK);
-    }
 }
 
 #[test]

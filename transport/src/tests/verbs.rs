@@ -6,7 +6,7 @@ use super::faults::{RING, suffer, write};
 use super::harness::{Host, Site, rdma_host};
 use crate::{Error, Listener};
 
-const OUTSIDE: &str = "the link was lost: the peer wrote outside our ring";
+const OUTSIDE: &str = "the peer wrote outside our ring";
 
 #[test]
 #[ignore = "needs an RDMA device"]

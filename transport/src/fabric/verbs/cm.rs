@@ -18,8 +18,12 @@ const RDMA_OPTION_ID: c_int = 0;
 const RDMA_OPTION_ID_TOS: c_int = 0;
 const RDMA_OPTION_ID_AFONLY: c_int = 2;
 
-/// The largest retry count. For RNR it means "for ever".
-pub(super) const MAX_RETRIES: u8 = 7;
+/// How often to resend a packet that gets no answer. Soft-RoCE takes the largest count, 7, to mean
+/// "for ever", and would never notice a cut link.
+pub(super) const RETRIES: u8 = 6;
+
+/// How often to resend a packet to a peer that has no receive posted: for ever.
+pub(super) const RNR_RETRIES: u8 = 7;
 
 /// Where the events of many identifiers arrive.
 #[derive(Debug)]
@@ -274,9 +278,9 @@ fn parameters(queue_pair: u32) -> rdma_conn_param {
         responder_resources: 1,
         initiator_depth: 1,
         flow_control: 0,
-        retry_count: MAX_RETRIES,
-        // This one governs the peer's queue pair.
-        rnr_retry_count: MAX_RETRIES,
+        // These govern the peer's queue pair.
+        retry_count: RETRIES,
+        rnr_retry_count: RNR_RETRIES,
         srq: 0,
         qp_num: queue_pair,
     }

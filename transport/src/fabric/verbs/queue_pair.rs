@@ -10,14 +10,14 @@ use rdma_sys::*;
 use rdmux_protocol::control::{Grant, MESSAGE_SIZE};
 use rdmux_protocol::ring::{Config, Operation, Role, Work};
 
-use super::cm::{CmId, MAX_RETRIES};
+use super::cm::{CmId, RETRIES, RNR_RETRIES};
 use super::objects::{CompletionQueue, Limits, MemoryRegion, ProtectionDomain};
 use super::{WorkId, check, created};
 use crate::fabric::Memory;
 use crate::memory::Region;
 use crate::{Error, RingSize};
 
-/// A packet is resent after 4.096 µs × 2¹⁷ = 0.54 s, so eight tries take 4.3 s, or twice that on
+/// A packet is resent after 4.096 µs × 2¹⁷ = 0.54 s, so seven tries take 3.8 s, or twice that on
 /// cards that round up. With a keepalive every 3 s, a cut link is noticed within 15 s.
 const ACK_TIMEOUT: u8 = 17;
 const KEEPALIVE: Duration = Duration::from_secs(3);
@@ -153,9 +153,9 @@ impl QueuePair {
         attributes.max_dest_rd_atomic = 1;
         attributes.min_rnr_timer = RNR_TIMER;
         attributes.timeout = ACK_TIMEOUT;
-        attributes.retry_cnt = MAX_RETRIES;
+        attributes.retry_cnt = RETRIES;
         // Valkey asks for no RNR retries, which would end the link whenever it stalls for long.
-        attributes.rnr_retry = MAX_RETRIES;
+        attributes.rnr_retry = RNR_RETRIES;
         if let Some(tos) = tos {
             attributes.ah_attr.grh.traffic_class = tos;
         }

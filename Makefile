@@ -1,0 +1,27 @@
+.PHONY: help demo demo-rdma test lint
+
+help:
+	@echo 'make demo       Redis behind the proxy and the gateway, over shared memory'
+	@echo 'make demo-rdma  the same over real verbs, in a Soft-RoCE guest'
+	@echo 'make test       the lints and every test, those in the guest included'
+	@echo 'make lint       the lints alone'
+
+demo:
+	@lab/packages demo
+	@lab/demo shm
+
+demo-rdma:
+	@lab/packages demo verbs guest
+	@lab/demo rdma
+
+test: lint
+	@lab/packages demo guest
+	lab/test
+
+lint:
+	@lab/packages demo verbs test
+	cargo fmt --all --check
+	cargo clippy --workspace --all-targets --locked -- -D warnings
+	cargo clippy --workspace --all-targets --locked --no-default-features -- -D warnings
+	RUSTDOCFLAGS='-D warnings' cargo doc --workspace --no-deps --locked
+	shellcheck --external-sources $$(grep -rlE '^#!.*sh$$|^# shellcheck' .ci lab)
