@@ -57,6 +57,9 @@ impl Link {
         }
         match &self.end {
             _ if done > 0 || buffer.is_empty() || self.ring.peer_has_ended() => Ok(done),
+            Some(Ok(())) if self.ring.peer_is_extended() => {
+                Err(Error::LinkLost("the peer stopped, or dropped the link".into()).into())
+            }
             Some(Ok(())) => Ok(0),
             Some(Err(error)) => Err(error.clone().into()),
             None => Err(io::ErrorKind::WouldBlock.into()),

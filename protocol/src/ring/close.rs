@@ -7,7 +7,7 @@
 //! - **To rdmux**, send `EndOfStream` and wait for its completion.
 //! - **To a Valkey server**, send a *fence*: a `GetServerFeature` behind the last byte. Valkey
 //!   answers from the handler that then reads its ring, so the commands will run. Their replies
-//!   come a little later, so fence again until one finds the server with nothing more to say.
+//!   come a little later, so fence again until nothing has moved between two answers.
 //! - **To Valkey's client**, which can be asked nothing, linger after the last completion.
 
 use std::time::{Duration, Instant};
@@ -18,9 +18,12 @@ use super::tx::Tx;
 use super::{Phase, Role, negotiation};
 use crate::control::Message;
 
-/// The silence before a fence, in which a server can run what it has read and reply. It is short
+/// The pause between fences, in which a server can run what it has read and reply. It is short
 /// because a blocked command whose client has left can still take an element meanwhile.
 const SETTLE: Duration = Duration::from_millis(10);
+
+/// On a link that has been idle this long, one fence is enough.
+const IDLE: Duration = Duration::from_millis(100);
 
 /// How long a server may keep sending after the first fence. A subscription never falls silent.
 const FENCING_LIMIT: Duration = Duration::from_secs(5);
@@ -50,13 +53,11 @@ enum State {
 
 #[derive(Debug)]
 struct Fencing {
-    /// When to post the next fence.
-    due: Instant,
-    /// When the unanswered fence was posted, and `progress` at that moment.
-    posted: Option<(Instant, u64)>,
+    /// When to post the next fence. `None` while one is unanswered.
+    due: Option<Instant>,
+    /// If `progress` still has this value at the next answer, the server has no more to say.
+    silence: Option<u64>,
     first_answered_at: Option<Instant>,
-    /// Whether the last fence found silence too.
-    was_quiet: bool,
 }
 
 impl Close {
@@ -91,7 +92,7 @@ impl Close {
 
     fn note_progress(&mut self, tx: &Tx, rx: &Rx, now: Instant) {
         let progress = match self.role {
-            Role::Client => tx.posted + rx.offset,
+            Role::Client => tx.posted + rx.offset + rx.granted,
             Role::Server => tx.completed,
         };
         if progress != self.progress {
@@ -118,23 +119,20 @@ impl Close {
                 return Some(Message::Keepalive);
             }
             self.state = State::Fencing(Fencing {
-                due: self.active_at + SETTLE,
-                posted: None,
+                due: Some(now),
+                silence: (now >= self.active_at + IDLE).then_some(self.progress),
                 first_answered_at: None,
-                was_quiet: false,
             });
         }
-        match &mut self.state {
-            State::Fencing(fencing) if fencing.posted.is_none() && fencing.due <= now => {
-                fencing.posted = Some((now, self.progress));
-                Some(negotiation::question())
-            }
-            _ => None,
-        }
+        let State::Fencing(fencing) = &mut self.state else {
+            return None;
+        };
+        fencing.due.take_if(|due| *due <= now)?;
+        Some(negotiation::question())
     }
 
     pub(super) fn awaits_answer(&self) -> bool {
-        matches!(&self.state, State::Fencing(fencing) if fencing.posted.is_some())
+        matches!(&self.state, State::Fencing(fencing) if fencing.due.is_none())
     }
 
     pub(super) fn handle_answer(&mut self, tx: &Tx, rx: &Rx, now: Instant) {
@@ -142,20 +140,13 @@ impl Close {
         let State::Fencing(fencing) = &mut self.state else {
             return;
         };
-        let Some((posted_at, progress)) = fencing.posted.take() else {
-            return;
-        };
         // A server with no window is not silent by choice.
-        let is_quiet = self.progress == progress && !rx.is_exhausted();
-        // A late answer comes from a server that was busy, and has only now seen our commands.
-        let is_prompt = now < posted_at + SETTLE;
-        let is_overdue = now >= *fencing.first_answered_at.get_or_insert(now) + FENCING_LIMIT;
-
-        if is_overdue || is_quiet && (is_prompt || fencing.was_quiet) {
+        let is_silent = fencing.silence == Some(self.progress) && !rx.is_exhausted();
+        if is_silent || now >= *fencing.first_answered_at.get_or_insert(now) + FENCING_LIMIT {
             self.state = State::Closed;
         } else {
-            fencing.was_quiet = is_quiet;
-            fencing.due = now + SETTLE;
+            fencing.silence = Some(self.progress);
+            fencing.due = Some(now + SETTLE);
         }
     }
 
@@ -164,7 +155,7 @@ impl Close {
             State::Lingering { mark } if queue.has_completed(*mark) => {
                 Some(self.active_at + LINGER)
             }
-            State::Fencing(fencing) if fencing.posted.is_none() => Some(fencing.due),
+            State::Fencing(fencing) => fencing.due,
             _ => None,
         }
     }

@@ -19,7 +19,7 @@ pub(super) struct Rx {
     /// Whether the peer has said that no more follow.
     pub(super) ended: bool,
     /// Bytes that the peer has been given room for.
-    granted: u64,
+    pub(super) granted: u64,
     ring: Grant,
     window: u32,
 }

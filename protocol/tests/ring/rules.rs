@@ -214,8 +214,7 @@ fn a_busy_valkey_is_fenced_until_it_has_replied() {
     let mut bench = Bench::client(0);
     bench.ring.commit(10);
     bench.ring.shutdown();
-    assert_eq!(bench.messages(), []);
-    assert_eq!(bench.wait(10), [QUESTION]);
+    assert_eq!(bench.messages(), [QUESTION]);
     bench.wait(30_000);
     bench.receive(QUESTION).unwrap();
 
@@ -227,6 +226,24 @@ fn a_busy_valkey_is_fenced_until_it_has_replied() {
     assert_eq!(bench.wait(10), [QUESTION]);
     bench.receive(QUESTION).unwrap();
     assert_eq!(bench.ring.phase(), Phase::Closed);
+}
+
+#[test]
+fn a_valkey_that_has_just_been_given_a_window_is_not_taken_for_silent() {
+    let mut bench = Bench::client(0);
+    for _ in 0..4 {
+        bench.messages();
+        bench.ring.handle_immediate(WINDOW).unwrap();
+    }
+    bench.ring.shutdown();
+    for _ in 0..3 {
+        assert_eq!(bench.wait(10), [QUESTION]);
+        bench.receive(QUESTION).unwrap();
+    }
+    bench.ring.consume(WINDOW as usize);
+    assert_eq!(bench.wait(10), [grant(0, WINDOW), QUESTION]);
+    bench.receive(QUESTION).unwrap();
+    assert_eq!(bench.ring.phase(), Phase::Closing);
 }
 
 #[test]

@@ -187,7 +187,12 @@ fn each_failure_to_connect_is_named_and_passes() {
     valkey.process.pause();
     check_refusal(&proxy, "no answer within 3s");
     valkey.process.resume();
-    assert_eq!(client.call("PING"), PONG);
+    // A request that is withdrawn before Valkey accepts it crashes Valkey 3 s later.
+    assert_eq!(client.call("BLPOP nothing 4"), "*-1\r\n");
+    let mut direct = valkey.client();
+    eventually("the late links close", || {
+        direct.info("connected_clients") == 3
+    });
 
     valkey.restart();
     assert_eq!(client.rest(), "");

@@ -1,11 +1,12 @@
 //! Driving rings: a fabric's news goes in, and work requests come out.
 
 use std::mem;
+use std::time::Instant;
 
 use rdmux_protocol::Violation;
 use rdmux_protocol::ring::Phase;
 
-use super::{Io, Reactor, State, StreamId};
+use super::{Io, LINK_LINGER, Reactor, State, StreamId};
 use crate::Error;
 use crate::fabric::Event;
 use crate::link::Link;
@@ -14,6 +15,13 @@ impl Reactor {
     /// Posts all that has been written to links since the last flush, as one work request for each
     /// contiguous span. [`poll`](Self::poll) does this first.
     pub fn flush(&mut self) {
+        if !self.dirty.is_empty() {
+            self.now = Instant::now();
+            self.flush_links();
+        }
+    }
+
+    pub(super) fn flush_links(&mut self) {
         let mut dirty = mem::take(&mut self.dirty);
         for id in dirty.drain(..) {
             self.flush_link(id);
@@ -33,17 +41,21 @@ impl Reactor {
         if link.end.is_some() {
             return;
         }
-        let limit = match slot.state {
-            State::Closing(deadline) => {
-                link.discard_input();
-                Some(deadline)
-            }
-            _ => None,
-        };
+        if let State::Closing(_) = slot.state {
+            link.discard_input();
+        }
+        let posted = link.ring.counters().tx_posted;
         self.work.clear();
         (self.work).extend(std::iter::from_fn(|| link.ring.poll_work(self.now)));
         if !self.work.is_empty() {
             (self.fabrics.get(*kind)).post(id, &self.work, &mut self.fabric_events);
+        }
+        let mut limit = None;
+        if let State::Closing(deadline) = &mut slot.state {
+            if link.ring.counters().tx_posted > posted {
+                *deadline = self.now + LINK_LINGER;
+            }
+            limit = Some(*deadline);
         }
         match (link.ring.phase(), &slot.state) {
             (Phase::Closed, _) | (Phase::HalfClosed, State::Closing(_)) => {

@@ -24,9 +24,10 @@ pub use stream::Stream;
 pub use wait::Waker;
 
 /// How long a closed socket waits for the peer's close, so that ours does not become a reset.
+/// A link waits as long for its first window.
 const SOCKET_LINGER: Duration = Duration::from_secs(5);
 
-/// How long a closed link waits for a stalled peer to take its last bytes.
+/// How long a closed link waits for a peer that takes none of its last bytes.
 const LINK_LINGER: Duration = Duration::from_secs(60);
 
 /// Owns a thread's streams, and waits on them all.
@@ -187,14 +188,19 @@ impl Reactor {
 
     /// Gives a stream up. Later polls deliver what was written to it, and discard what arrives.
     pub fn close(&mut self, id: StreamId) {
-        let now = self.now;
+        let now = Instant::now();
         let Some(slot) = self.slot(id) else {
             return;
         };
         let linger = match (&slot.state, &mut slot.io) {
             (State::Closing(_), _) => return,
             (State::Open, Io::Socket(socket)) => (!socket.discard_input()).then_some(SOCKET_LINGER),
-            (State::Open, Io::Link(_, link)) => link.end.is_none().then_some(LINK_LINGER),
+            (State::Open, Io::Link(_, link)) if link.end.is_none() => {
+                match link.ring.peer_has_granted() {
+                    true => Some(LINK_LINGER),
+                    false => Some(SOCKET_LINGER),
+                }
+            }
             _ => None,
         };
         let Some(linger) = linger else {
@@ -219,7 +225,7 @@ impl Reactor {
         self.slots.is_empty()
     }
 
-    /// The time at which the last poll returned.
+    /// The time as of the last poll or flush.
     pub fn now(&self) -> Instant {
         self.now
     }

@@ -75,7 +75,7 @@ impl Reactor {
         let mut spin_until = self.waiter.is_busy.then(|| self.now + self.waiter.spin);
         let had_streams = !self.is_empty();
         loop {
-            self.flush();
+            self.flush_links();
             let is_spinning = spin_until.is_some_and(|until| self.now < until);
             let may_sleep = !is_spinning && deadline.is_none_or(|deadline| self.now < deadline);
             let has_emptied = had_streams && self.is_empty();

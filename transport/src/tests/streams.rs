@@ -28,6 +28,7 @@ suite!([rdma, shm]:
     a_stalled_peer_gets_thousands_of_separate_writes,
     a_listener_that_never_accepts_times_out,
     a_dropped_request_is_a_refusal,
+    a_stream_that_is_cut_short_is_no_clean_end,
     the_acceptor_takes_the_smaller_ring,
 );
 
@@ -150,7 +151,8 @@ fn many_streams_share_a_reactor_and_outlive_their_neighbours(site: &Site) {
         }
         for (near_id, far_id) in pairs.drain(..10) {
             near.reactor.abort(near_id);
-            assert_eq!(far.blocking(far_id).rest(), []);
+            let ending = far.blocking(far_id).read(&mut [0]).map_err(|e| e.kind());
+            assert!(matches!(ending, Ok(0) | Err(ErrorKind::ConnectionReset)));
             far.reactor.abort(far_id);
         }
     }
@@ -208,6 +210,21 @@ fn a_dropped_request_is_a_refusal(site: &Site) {
         assert!(incoming.peer().is_local);
         drop(incoming);
         assert_eq!(client.join().unwrap(), Err(Error::Refused));
+    });
+}
+
+fn a_stream_that_is_cut_short_is_no_clean_end(site: &Site) {
+    let client = |stream: &mut Blocking<'_>| {
+        stream.expect(b"go");
+        stream.write_all(b"half").unwrap();
+        stream.expect(b"got it");
+        stream.host.reactor.abort(stream.id);
+    };
+    site.converse(SMALL, client, |stream| {
+        stream.write_all(b"go").unwrap();
+        stream.expect(b"half");
+        stream.write_all(b"got it").unwrap();
+        assert!(matches!(stream.failure(), Error::LinkLost(_)));
     });
 }
 

@@ -20,7 +20,7 @@ const RDMA_OPTION_ID_AFONLY: c_int = 2;
 
 /// How often to resend a packet that gets no answer. Soft-RoCE takes the largest count, 7, to mean
 /// "for ever", and would never notice a cut link.
-pub(super) const RETRIES: u8 = 6;
+pub(super) const RETRIES: u8 = 5;
 
 /// How often to resend a packet to a peer that has no receive posted: for ever.
 pub(super) const RNR_RETRIES: u8 = 7;

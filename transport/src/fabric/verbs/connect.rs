@@ -23,6 +23,9 @@ use super::{Request, Source, Verbs, WorkId};
 use crate::fabric::{Events, Fabric};
 use crate::{Error, Options, RingSize, StreamId, socket};
 
+/// How many requests may wait at a stalled server. It pins memory for each when it wakes.
+const MAX_UNANSWERED: usize = 4;
+
 impl Verbs {
     pub(in crate::fabric) fn connect(
         &mut self,
@@ -31,6 +34,10 @@ impl Verbs {
         options: &Options,
         registry: &Registry,
     ) -> Result<(), Error> {
+        let unanswered = self.unanswered.values().filter(|(_, to)| *to == target);
+        if unanswered.count() >= MAX_UNANSWERED {
+            return Err(Error::TimedOut(options.connect_timeout));
+        }
         let cm = CmId::new(&self.channel(registry)?)?;
         if let Some(tos) = options.tos {
             cm.set_tos(tos)
@@ -98,6 +105,7 @@ impl Verbs {
     pub(super) fn handle_cm_events(&mut self, registry: &Registry, events: &mut Events) {
         while let Some(Ok(Some(event))) = self.channel.as_ref().map(EventChannel::next_event) {
             self.parting.remove(&event.key);
+            self.unanswered.remove(&event.key);
             if let Some(&index) = self.by_cm.get(&event.key)
                 && let Err(cause) = self.handle_cm_event(index, &event, registry, events)
             {

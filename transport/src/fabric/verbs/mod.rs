@@ -12,6 +12,7 @@ mod work_id;
 
 use std::collections::HashMap;
 use std::mem;
+use std::net::SocketAddr;
 use std::sync::Arc;
 
 use mio::{Registry, Token};
@@ -45,6 +46,9 @@ pub(crate) struct Verbs {
     ending: Vec<StreamId>,
     /// Identifiers that have sent a disconnect. The kernel resends it only while they live.
     parting: HashMap<usize, CmId>,
+    /// Requests that we gave up on and the server has not answered, with where they went. Valkey
+    /// crashes if one is withdrawn before it has accepted it, so they wait for their answers.
+    unanswered: HashMap<usize, (CmId, SocketAddr)>,
     devices: Slab<Device>,
     channel: Option<Arc<EventChannel>>,
     generation: u32,
@@ -112,12 +116,16 @@ impl Fabric for Verbs {
         };
         let key = endpoint.cm.key();
         self.by_cm.remove(&key);
+        let has_asked = endpoint.queue_pair.is_some();
         if let Some(queue_pair) = endpoint.queue_pair {
             self.retire(queue_pair);
         }
-        let is_sent = endpoint.state != State::Connecting && endpoint.cm.disconnect().is_ok();
-        if is_sent && endpoint.state == State::Open {
-            self.parting.insert(key, endpoint.cm);
+        if endpoint.state != State::Connecting {
+            if endpoint.cm.disconnect().is_ok() && endpoint.state == State::Open {
+                self.parting.insert(key, endpoint.cm);
+            }
+        } else if let (true, Some(target)) = (has_asked, endpoint.target) {
+            self.unanswered.insert(key, (endpoint.cm, target));
         }
     }
 }

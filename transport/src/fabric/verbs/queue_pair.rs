@@ -17,10 +17,13 @@ use crate::fabric::Memory;
 use crate::memory::Region;
 use crate::{Error, RingSize};
 
-/// A packet is resent after 4.096 µs × 2¹⁷ = 0.54 s, so seven tries take 3.8 s, or twice that on
-/// cards that round up. With a keepalive every 3 s, a cut link is noticed within 15 s.
-const ACK_TIMEOUT: u8 = 17;
-const KEEPALIVE: Duration = Duration::from_secs(3);
+/// A packet is resent after 4.096 µs × 2¹⁸ = 1.07 s, so six tries take 6.4 s, or twice that on
+/// cards that round up. With a keepalive every 2 s, a cut link is noticed within 15 s.
+///
+/// It must exceed the 655 ms that a stalled Valkey asks us to wait, or Soft-RoCE counts each of
+/// those waits as a lost packet.
+const ACK_TIMEOUT: u8 = 18;
+const KEEPALIVE: Duration = Duration::from_secs(2);
 
 /// Asks a peer that finds no receive posted to try again in 0.64 ms. The default means 655 ms.
 const RNR_TIMER: u8 = 12;
