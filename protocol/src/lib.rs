@@ -5,7 +5,9 @@
 
 #![forbid(unsafe_code)]
 
+pub mod command;
 pub mod control;
+pub mod resp;
 pub mod ring;
 mod violation;
 

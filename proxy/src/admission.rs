@@ -12,7 +12,7 @@ use rdmux_transport::Peer;
 pub(crate) const NOT_ALLOWED: &str = "DENIED rdmux does not admit clients from this address. \
     Restart it with an --allow that covers the address";
 
-pub(crate) const NO_PASSWORD: &str = "DENIED rdmux admits remote clients only while the server \
+const NO_PASSWORD: &str = "DENIED rdmux admits remote clients only while the server \
     demands a password. Set one (requirepass, or an ACL for the default user), or restart rdmux \
     with --allow and the clients' network";
 
@@ -44,11 +44,50 @@ impl Admission {
     }
 }
 
-/// Counts the clients of one worker.
+/// What the reply to a `PING`, on a link with no login, shows.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum PasswordCheck {
+    Demanded,
+    NotDemanded,
+    /// The link was turned away, and the reply says why.
+    Unclear,
+}
+
+impl PasswordCheck {
+    pub(crate) fn of(reply: &[u8]) -> Self {
+        // The server gives these only to a client that has passed its check for a login.
+        const PASSED: [&str; 6] = [
+            "+PONG",
+            "-BUSY",
+            "-LOADING",
+            "-MASTERDOWN",
+            "-MISCONF",
+            "-NOPERM",
+        ];
+        if reply.starts_with(b"-NOAUTH") {
+            Self::Demanded
+        } else if PASSED
+            .iter()
+            .any(|start| reply.starts_with(start.as_bytes()))
+        {
+            Self::NotDemanded
+        } else {
+            Self::Unclear
+        }
+    }
+}
+
+/// Logs the refusal of a remote client, and returns the error to give it.
+pub(crate) fn refuse_for_want_of_password() -> &'static str {
+    tracing::warn!("refused a remote client, since the server demands no password (see --allow)");
+    NO_PASSWORD
+}
+
+/// Counts one worker's clients, or its links.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Seats(Arc<AtomicUsize>);
 
-/// One client's place in the count, given back on drop.
+/// One place in the count, given back on drop.
 #[derive(Debug)]
 pub(crate) struct Seat(Seats);
 
@@ -60,6 +99,13 @@ impl Seats {
     pub(crate) fn take(&self) -> Seat {
         self.0.fetch_add(1, Ordering::Relaxed);
         Seat(self.clone())
+    }
+}
+
+impl Default for Seat {
+    /// A place that nobody counts.
+    fn default() -> Self {
+        Seats::default().take()
     }
 }
 

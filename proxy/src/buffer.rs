@@ -19,6 +19,7 @@ const SLICES: usize = 64;
 #[derive(Debug)]
 pub(crate) struct Pool {
     free: Vec<BytesMut>,
+    /// The bytes of the chunks that are out, and of the buffers that are counted with them.
     lent: usize,
     limit: usize,
 }
@@ -34,16 +35,21 @@ impl Pool {
 
     /// Whether queues hold more than the limit. It is for their owners to act on that.
     pub(crate) fn is_exhausted(&self) -> bool {
-        self.lent * CHUNK > self.limit
+        self.lent > self.limit
+    }
+
+    /// Counts a buffer that has memory of its own, and has changed size.
+    pub(crate) fn recount(&mut self, before: usize, after: usize) {
+        self.lent = self.lent + after - before;
     }
 
     fn take(&mut self) -> BytesMut {
-        self.lent += 1;
+        self.lent += CHUNK;
         (self.free.pop()).unwrap_or_else(|| BytesMut::with_capacity(CHUNK))
     }
 
     fn give_back(&mut self, mut chunk: BytesMut) {
-        self.lent -= 1;
+        self.lent -= CHUNK;
         chunk.clear();
         if self.free.len() < SPARE_CHUNKS && chunk.try_reclaim(CHUNK) {
             self.free.push(chunk);
@@ -67,6 +73,7 @@ impl Queue {
         self.length == 0
     }
 
+    #[inline]
     pub(crate) fn push(&mut self, mut bytes: &[u8], pool: &mut Pool) {
         self.length += bytes.len();
         while !bytes.is_empty() {

@@ -5,11 +5,13 @@
 mod admission;
 mod buffer;
 mod cli;
-mod health;
+mod guard;
 mod opening;
 mod relay;
 mod server;
 mod settings;
+mod sharing;
+mod upstream;
 mod worker;
 
 use std::process::{self, ExitCode};

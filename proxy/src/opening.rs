@@ -1,13 +1,14 @@
-//! Admitting a client, and opening a link for it.
+//! Admitting a client, and opening a link for it if it is to have its own.
 
 use std::io::{ErrorKind, Read, Write};
 use std::time::Instant;
 
 use rdmux_transport::{Error, Status, StreamId};
 
-use crate::admission::{Admission, NO_PASSWORD};
+use crate::admission::{Admission, PasswordCheck, refuse_for_want_of_password};
 use crate::relay::Relay;
-use crate::worker::Io;
+use crate::settings::Mode;
+use crate::worker::{Io, error_text};
 
 const PROBE: &[u8] = b"*1\r\n$4\r\nPING\r\n";
 
@@ -27,6 +28,8 @@ pub(crate) struct Opening {
 pub(crate) enum Progress {
     Pending,
     Open(Relay),
+    /// The client is open, and is for [`Sharing`](crate::sharing::Sharing) to admit and serve.
+    Share(StreamId, Admission),
     /// Its streams have been closed.
     Failed,
 }
@@ -47,6 +50,11 @@ impl Opening {
             // It hung up during the handshake.
             Status::Failed(Error::Refused) => {}
             Status::Failed(error) => tracing::warn!("cannot accept a client: {error}"),
+            _ if io.settings.mode == Mode::Shared
+                && !matches!(self.admission, Admission::Refused(_)) =>
+            {
+                return Progress::Share(self.client, self.admission);
+            }
             _ => match self.open_link(tag, io) {
                 Ok(Some(upstream)) => return Progress::Open(Relay::new(self.client, upstream)),
                 Ok(None) => return Progress::Pending,
@@ -68,15 +76,13 @@ impl Opening {
         if let Admission::Refused(message) = self.admission {
             return Err(message.into());
         }
-        let settings = &io.settings;
-        let upstream = *(self.upstream).get_or_insert_with(|| {
-            io.reactor
-                .connect(&settings.upstream, &settings.options, tag)
-        });
+        let route = &io.settings.upstream;
+        let upstream = *(self.upstream)
+            .get_or_insert_with(|| io.reactor.connect(&route.address, &route.options, tag));
         match io.reactor.status(upstream) {
             Status::Connecting => return Ok(None),
-            Status::Failed(error) => return Err(io.health.report_failure(error)),
-            _ => io.health.report_success(),
+            Status::Failed(error) => return Err(route.report_failure(error)),
+            _ => route.report_success(),
         }
         let is_admitted = self.admission == Admission::Granted || self.probe(upstream, io)?;
         Ok(is_admitted.then_some(upstream))
@@ -92,7 +98,7 @@ impl Opening {
         if self.probe.is_none() {
             stream.write_all(PROBE).map_err(|_| NO_ANSWER)?;
         }
-        let timeout = io.settings.options.connect_timeout;
+        let timeout = io.settings.upstream.options.connect_timeout;
         let (answer, deadline) = self.probe.get_or_insert((Vec::new(), now + timeout));
         while !answer.ends_with(b"\r\n") {
             match stream.read(&mut io.scratch[..MAX_ANSWER - answer.len()]) {
@@ -103,17 +109,10 @@ impl Opening {
                 _ => return Err(NO_ANSWER.into()),
             }
         }
-        if answer.starts_with(b"-NOAUTH") {
-            return Ok(true);
+        match PasswordCheck::of(answer) {
+            PasswordCheck::Demanded => Ok(true),
+            PasswordCheck::NotDemanded => Err(refuse_for_want_of_password().into()),
+            PasswordCheck::Unclear => Err(error_text(answer)),
         }
-        // A server that turns the link away has given the better reason.
-        let text = String::from_utf8_lossy(answer);
-        if text.starts_with("-DENIED") || text.starts_with("-ERR") {
-            return Err(text[1..].trim_end().into());
-        }
-        tracing::warn!(
-            "refused a remote client, since the server demands no password (see --allow)"
-        );
-        Err(NO_PASSWORD.into())
     }
 }

@@ -6,7 +6,8 @@ use std::time::Instant;
 use rdmux_transport::StreamId;
 use rustix::io::Errno;
 
-use crate::buffer::Queue;
+use crate::buffer::{Pool, Queue};
+use crate::guard::Guard;
 use crate::worker::Io;
 
 /// How many reads one direction gets in a turn.
@@ -14,7 +15,7 @@ const READS_PER_TURN: usize = 4;
 
 /// How much of a client's replies to hold before making Valkey wait. It is what Redis lets a
 /// subscriber fall behind by.
-const DRAIN_LIMIT: usize = 32 << 20;
+pub(crate) const DRAIN_LIMIT: usize = 32 << 20;
 
 #[derive(Debug)]
 pub(crate) struct Relay {
@@ -38,6 +39,7 @@ struct Pipe {
     /// The sink has failed, so what comes is discarded.
     is_broken: bool,
     is_shut: bool,
+    guard: Option<Box<Guard>>,
 }
 
 impl Relay {
@@ -47,6 +49,33 @@ impl Relay {
             replies: Pipe::new(upstream, client),
             stall_deadline: None,
         }
+    }
+
+    /// Takes over a client and a link that have been in use, with what each has yet to be sent.
+    pub(crate) fn resume(
+        client: StreamId,
+        replies: Queue,
+        upstream: StreamId,
+        requests: Queue,
+        guard: Option<Guard>,
+    ) -> Self {
+        let mut relay = Self::new(client, upstream);
+        relay.requests.backlog = requests;
+        relay.requests.guard = guard.map(Box::new);
+        relay.replies.backlog = replies;
+        // The client has had replies, and may be in the middle of one.
+        relay.replies.moved = 1;
+        relay
+    }
+
+    /// Queues input that was read before the relay began.
+    pub(crate) fn take_requests(&mut self, bytes: &[u8], has_ended: bool, io: &mut Io) {
+        self.requests.queue(bytes, &mut io.pool);
+        self.requests.end = has_ended.then_some(Ok(()));
+    }
+
+    pub(crate) fn streams(&self) -> [StreamId; 2] {
+        [self.requests.source, self.requests.sink]
     }
 
     /// Moves what can be moved. Returns whether the relay goes on; if not, it has closed its streams.
@@ -82,7 +111,7 @@ impl Relay {
         }
 
         if let Some(error) = self.replies.fault() {
-            let message = format!("lost a link to {}: {error}", io.settings.upstream);
+            let message = format!("lost a link to {}: {error}", io.settings.upstream.address);
             tracing::warn!("{message}");
             // Later, an error could land in the middle of a reply.
             if self.replies.moved == 0 {
@@ -114,6 +143,7 @@ impl Pipe {
             end: None,
             is_broken: false,
             is_shut: false,
+            guard: None,
         }
     }
 
@@ -143,14 +173,26 @@ impl Pipe {
 
     fn pass_on(&mut self, count: usize, io: &mut Io) {
         self.moved += count as u64;
-        let sink = &mut io.reactor.stream(self.sink);
-        if !self.is_broken
-            && (self
-                .backlog
-                .write_through(&io.scratch[..count], sink, &mut io.pool))
-            .is_err()
-        {
+        let (bytes, sink) = (&io.scratch[..count], &mut io.reactor.stream(self.sink));
+        let result = match self.guard {
+            _ if self.is_broken => Ok(()),
+            None => self.backlog.write_through(bytes, sink, &mut io.pool),
+            Some(_) => {
+                self.queue(bytes, &mut io.pool);
+                self.backlog.flush(sink, &mut io.pool).map(drop)
+            }
+        };
+        if result.is_err() {
             self.break_off(io);
+        }
+    }
+
+    fn queue(&mut self, bytes: &[u8], pool: &mut Pool) {
+        let Some(guard) = &mut self.guard else {
+            return self.backlog.push(bytes, pool);
+        };
+        if !guard.filter(bytes, |part| self.backlog.push(part, pool)) {
+            self.guard = None;
         }
     }
 

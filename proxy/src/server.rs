@@ -15,7 +15,6 @@ use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook_mio::v1_0::Signals;
 
 use crate::admission::{Admission, TOO_MANY_CLIENTS};
-use crate::health::Health;
 use crate::settings::Settings;
 use crate::worker::Handle;
 
@@ -50,7 +49,7 @@ pub(crate) fn run(settings: Settings) -> Result<()> {
     for address in &settings.listen {
         let listener = Listener::bind(address, settings.socket_mode)
             .with_context(|| format!("cannot listen on {address}"))?;
-        if is_same_place(listener.address(), &settings.upstream) {
+        if is_same_place(listener.address(), &settings.upstream.address) {
             bail!(
                 "{address} is the upstream too, so rdmux would connect to itself. Choose another with --listen"
             );
@@ -62,8 +61,7 @@ pub(crate) fn run(settings: Settings) -> Result<()> {
 
     let settings = Arc::new(settings);
     announce(&listeners, &settings);
-    let health = Arc::new(Health::new(settings.upstream.clone()));
-    let workers = (0..settings.threads).map(|number| Handle::spawn(number, &settings, &health));
+    let workers = (0..settings.threads).map(|number| Handle::spawn(number, &settings));
     let mut server = Server {
         workers: workers
             .collect::<Result<_, _>>()
@@ -130,7 +128,7 @@ fn announce(listeners: &[Listener], settings: &Settings) {
         );
     }
     for listener in listeners {
-        let (address, upstream) = (listener.address(), &settings.upstream);
+        let (address, upstream) = (listener.address(), &settings.upstream.address);
         tracing::info!("listening on {address} for {upstream}");
     }
 }

@@ -12,15 +12,45 @@ use slab::Slab;
 
 use crate::admission::{Admission, Seat, Seats};
 use crate::buffer::Pool;
-use crate::health::Health;
 use crate::opening::{Opening, Progress};
 use crate::relay::Relay;
 use crate::settings::Settings;
+use crate::sharing::Sharing;
 
-const SCRATCH_SIZE: usize = 64 << 10;
+pub(crate) const SCRATCH_SIZE: usize = 64 << 10;
 
-/// The tag of the link that is opened at the start, to see whether the upstream is there.
-const FIRST_CONTACT: u64 = u64::MAX;
+/// Whose stream an event is for.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Tag {
+    Session(usize),
+    Client(usize),
+    Link(usize),
+    /// The link that is opened at the start, to see whether the upstream is there.
+    FirstContact,
+}
+
+impl From<Tag> for u64 {
+    fn from(tag: Tag) -> Self {
+        match tag {
+            Tag::Session(key) => (key as u64) << 2,
+            Tag::Client(key) => (key as u64) << 2 | 1,
+            Tag::Link(key) => (key as u64) << 2 | 2,
+            Tag::FirstContact => 3,
+        }
+    }
+}
+
+impl From<u64> for Tag {
+    fn from(number: u64) -> Self {
+        let key = (number >> 2) as usize;
+        match number & 3 {
+            0 => Self::Session(key),
+            1 => Self::Client(key),
+            2 => Self::Link(key),
+            _ => Self::FirstContact,
+        }
+    }
+}
 
 /// The listening thread's end of a worker.
 #[derive(Debug)]
@@ -45,13 +75,13 @@ pub(crate) struct Io {
     /// Where every read lands.
     pub(crate) scratch: Box<[u8]>,
     pub(crate) settings: Arc<Settings>,
-    pub(crate) health: Arc<Health>,
 }
 
 #[derive(Debug)]
 struct Worker {
-    io: Io,
-    /// A session's key is the tag of its streams.
+    /// The clients that share links. It holds the [`Io`] for the sessions too.
+    sharing: Sharing,
+    /// The clients that are being admitted, or have a link of their own.
     sessions: Slab<Session>,
     timers: BTreeSet<(Instant, usize)>,
     arrivals: Receiver<Arrival>,
@@ -61,7 +91,9 @@ struct Worker {
 struct Session {
     stage: Stage,
     deadline: Option<Instant>,
-    _seat: Seat,
+    seat: Seat,
+    /// A pinned client's link still counts against the limit.
+    _link_seat: Option<Seat>,
 }
 
 #[derive(Debug)]
@@ -71,25 +103,26 @@ enum Stage {
 }
 
 impl Handle {
-    pub(crate) fn spawn(
-        number: usize,
-        settings: &Arc<Settings>,
-        health: &Arc<Health>,
-    ) -> io::Result<Self> {
+    pub(crate) fn spawn(number: usize, settings: &Arc<Settings>) -> io::Result<Self> {
         let (sender, arrivals) = mpsc::channel();
         let mut reactor = Reactor::new()?;
         let waker = reactor.waker();
         if number == 0 {
-            reactor.connect(&settings.upstream, &settings.options, FIRST_CONTACT);
+            let upstream = &settings.upstream;
+            reactor.connect(
+                &upstream.address,
+                &upstream.options,
+                Tag::FirstContact.into(),
+            );
         }
+        let io = Io {
+            reactor,
+            pool: Pool::new(settings.share_of(settings.max_total_buffer)),
+            scratch: vec![0; SCRATCH_SIZE].into(),
+            settings: Arc::clone(settings),
+        };
         let worker = Worker {
-            io: Io {
-                reactor,
-                pool: Pool::new(settings.max_total_buffer / settings.threads),
-                scratch: vec![0; SCRATCH_SIZE].into(),
-                settings: Arc::clone(settings),
-                health: Arc::clone(health),
-            },
+            sharing: Sharing::new(io, number),
             sessions: Slab::new(),
             timers: BTreeSet::new(),
             arrivals,
@@ -119,83 +152,122 @@ impl Worker {
     fn run(mut self) {
         let mut events = Vec::new();
         loop {
-            let now = self.io.reactor.now();
-            let timeout = (self.timers.first()).map(|(at, _)| at.saturating_duration_since(now));
-            (self.io.reactor.poll(&mut events, timeout))
-                .expect("epoll fails only if it is misused");
+            let next_timer = self.timers.first().map(|&(at, _)| at);
+            let deadline = next_timer.into_iter().chain(self.sharing.deadline()).min();
+            let reactor = &mut self.sharing.io.reactor;
+            let timeout = deadline.map(|at| at.saturating_duration_since(reactor.now()));
+            (reactor.poll(&mut events, timeout)).expect("epoll fails only if it is misused");
             for event in &events {
-                match event.tag {
-                    FIRST_CONTACT => self.io.report_first_contact(event.stream),
-                    key => self.serve(key as usize),
+                match event.tag.into() {
+                    Tag::Session(key) => self.serve(key),
+                    Tag::Client(key) => self.sharing.handle_client_event(key),
+                    Tag::Link(key) => self.sharing.handle_link_event(key),
+                    Tag::FirstContact => self.sharing.io.report_first_contact(event.stream),
                 }
             }
             while let Some(&(at, key)) = self.timers.first()
-                && at <= self.io.reactor.now()
+                && at <= self.sharing.io.reactor.now()
             {
                 self.serve(key);
             }
             while let Ok(arrival) = self.arrivals.try_recv() {
                 self.welcome(arrival);
             }
+            self.sharing.finish_turn();
+            while let Some(pinned) = self.sharing.pinned.pop() {
+                let tag = Tag::Session(self.sessions.vacant_key()).into();
+                for stream in pinned.relay.streams() {
+                    self.sharing.io.reactor.set_tag(stream, tag);
+                }
+                self.start(
+                    Stage::Relaying(pinned.relay),
+                    pinned.client_seat,
+                    Some(pinned.link_seat),
+                );
+            }
         }
     }
 
     fn welcome(&mut self, arrival: Arrival) {
-        let key = self.sessions.vacant_key();
-        let mut options = self.io.settings.options.clone();
+        let (io, tag) = (
+            &mut self.sharing.io,
+            Tag::Session(self.sessions.vacant_key()),
+        );
+        let mut options = io.settings.upstream.options.clone();
         if let Admission::Refused(_) = arrival.admission {
             options.ring_size = RingSize::MIN;
         }
-        let client = (self.io.reactor).accept(arrival.incoming, &options, key as u64);
-        self.sessions.insert(Session {
-            stage: Stage::Opening(Opening::new(client, arrival.admission)),
+        let client = io.reactor.accept(arrival.incoming, &options, tag.into());
+        let opening = Opening::new(client, arrival.admission);
+        self.start(Stage::Opening(opening), arrival.seat, None);
+    }
+
+    fn start(&mut self, stage: Stage, seat: Seat, _link_seat: Option<Seat>) {
+        let key = self.sessions.insert(Session {
+            stage,
             deadline: None,
-            _seat: arrival.seat,
+            seat,
+            _link_seat,
         });
         self.serve(key);
     }
 
     fn serve(&mut self, key: usize) {
-        let Some(session) = self.sessions.get_mut(key) else {
+        let (Some(session), io) = (self.sessions.get_mut(key), &mut self.sharing.io) else {
             return;
         };
-        let (goes_on, deadline) = loop {
-            match &mut session.stage {
-                Stage::Opening(opening) => match opening.run(key as u64, &mut self.io) {
-                    Progress::Pending => break (true, opening.deadline()),
-                    Progress::Open(relay) => session.stage = Stage::Relaying(relay),
-                    Progress::Failed => break (false, None),
-                },
-                Stage::Relaying(relay) => break (relay.run(&mut self.io), relay.deadline()),
-            }
+        let deadline = match &mut session.stage {
+            Stage::Relaying(relay) => relay.run(io).then(|| relay.deadline()),
+            Stage::Opening(opening) => match opening.run(Tag::Session(key).into(), io) {
+                Progress::Pending => Some(opening.deadline()),
+                Progress::Failed => None,
+                Progress::Open(relay) => {
+                    session.stage = Stage::Relaying(relay);
+                    return self.serve(key);
+                }
+                Progress::Share(client, admission) => {
+                    let seat = self.sessions.remove(key).seat;
+                    return self.sharing.adopt(client, admission, seat);
+                }
+            },
         };
-        let deadline = deadline.filter(|_| goes_on);
-        if deadline != session.deadline {
-            if let Some(old) = std::mem::replace(&mut session.deadline, deadline) {
+        let old = std::mem::replace(&mut session.deadline, deadline.flatten());
+        if old != session.deadline {
+            if let Some(old) = old {
                 self.timers.remove(&(old, key));
             }
-            self.timers.extend(deadline.map(|at| (at, key)));
+            self.timers.extend(session.deadline.map(|at| (at, key)));
         }
-        if !goes_on {
+        if deadline.is_none() {
             self.sessions.remove(key);
         }
     }
 }
 
 impl Io {
-    /// Gives a client that has been sent nothing else its last word.
+    /// Gives a client that is owed nothing else its last word.
     pub(crate) fn write_error(&mut self, client: StreamId, message: &str) {
-        let line = format!("-{}\r\n", message.replace(['\r', '\n'], " "));
         // An empty socket or ring has room for it, and a client that has left needs no reason.
-        let _ = self.reactor.stream(client).write(line.as_bytes());
+        let _ = self.reactor.stream(client).write(&error_line(message));
     }
 
     fn report_first_contact(&mut self, link: StreamId) {
         match self.reactor.status(link) {
             Status::Connecting => return,
-            Status::Failed(error) => drop(self.health.report_failure(error)),
-            _ => self.health.report_success(),
+            Status::Failed(error) => drop(self.settings.upstream.report_failure(error)),
+            _ => self.settings.upstream.report_success(),
         }
         self.reactor.close(link);
     }
+}
+
+/// An error reply. Whatever the message holds, it stays one line.
+pub(crate) fn error_line(message: &str) -> Vec<u8> {
+    format!("-{}\r\n", message.replace(['\r', '\n'], " ")).into_bytes()
+}
+
+/// The message in an error reply.
+pub(crate) fn error_text(reply: &[u8]) -> String {
+    let text = String::from_utf8_lossy(reply);
+    text.trim_start_matches('-').trim_end().to_owned()
 }

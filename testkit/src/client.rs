@@ -13,6 +13,7 @@ impl Client {
     /// Connects to a `tcp://` address.
     #[track_caller]
     pub fn connect(url: &str) -> Self {
+        crate::raise_descriptor_limit();
         let stream = TcpStream::connect(url.strip_prefix("tcp://").unwrap()).unwrap();
         stream.set_nodelay(true).unwrap();
         stream.set_read_timeout(Some(PATIENCE)).unwrap();

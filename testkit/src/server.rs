@@ -18,7 +18,7 @@ pub struct Server {
 impl Server {
     /// Starts the system's Redis.
     pub fn redis(arguments: &[&str]) -> Self {
-        Self::start(redis_program("server"), free_port(), arguments)
+        Self::start(redis_program("server"), arguments)
     }
 
     /// Starts Valkey with an RDMA port.
@@ -30,10 +30,15 @@ impl Server {
             "--rdma-port",
             &port.to_string(),
         ]);
-        Self::start(command, port, arguments)
+        Self::start_on(command, port, arguments)
     }
 
-    fn start(mut command: Command, port: u16, arguments: &[&str]) -> Self {
+    /// Starts any server program.
+    pub fn start(command: Command, arguments: &[&str]) -> Self {
+        Self::start_on(command, free_port(), arguments)
+    }
+
+    fn start_on(mut command: Command, port: u16, arguments: &[&str]) -> Self {
         command.args([
             "--port",
             &port.to_string(),

@@ -78,6 +78,13 @@ pub(super) fn network(text: &str) -> Result<IpNet, String> {
         .ok_or_else(|| "write an address or a network, such as 192.0.2.0/24".into())
 }
 
+pub(super) fn client_name(text: &str) -> Result<String, String> {
+    match !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_graphic()) {
+        true => Ok(text.into()),
+        false => Err("the server takes only printable ASCII, with no spaces".into()),
+    }
+}
+
 pub(super) fn mode(text: &str) -> Result<u32, String> {
     (u32::from_str_radix(text, 8)
         .ok()

@@ -4,8 +4,10 @@
 //! guests. They are ignored unless asked for: see lab/README.md.
 
 mod command_line;
+mod differential;
 mod relay;
 mod rig;
+mod sharing;
 #[cfg(feature = "verbs")]
 mod two_hosts;
 #[cfg(feature = "verbs")]

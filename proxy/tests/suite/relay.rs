@@ -3,20 +3,14 @@
 use std::io::Write;
 use std::time::Duration;
 
-use rdmux_testkit::{Rdmux, Server, bulk, encode, eventually, noise, redis_program};
+use rdmux_testkit::{Rdmux, Server, bulk, encode, eventually, noise};
 
 use crate::rig::*;
 
 #[test]
 fn redis_cli_and_redis_benchmark_go_through() {
     let chain = Chain::new(&["--mode", "dedicated", "--threads", "2"]);
-    let program = |name| {
-        let mut command = redis_program(name);
-        command.args(chain.proxy.host_and_port());
-        command
-    };
-    check_values(|| program("cli"), &chain.server);
-    check_benchmark(|| program("benchmark"), &chain.server);
+    check_redis_tools(&chain.proxy, &chain.server);
 }
 
 #[test]

@@ -2,7 +2,9 @@
 
 use std::process::Command;
 
-use rdmux_testkit::{Client, Process, Rdmux, Server, bulk, encode, eventually, noise, run};
+use rdmux_testkit::{
+    Client, Process, Rdmux, Server, bulk, encode, eventually, noise, redis_program, run,
+};
 use tempfile::TempDir;
 
 pub(crate) const LOOPBACK: &str = "tcp://127.0.0.1:0";
@@ -108,6 +110,16 @@ pub(crate) fn check_benchmark(benchmark: impl Fn() -> Command, server: &Server) 
         server.client().call("STRLEN key:__rand_int__"),
         ":300000\r\n"
     );
+}
+
+pub(crate) fn check_redis_tools(proxy: &Rdmux, server: &Server) {
+    let program = |name| {
+        let mut command = redis_program(name);
+        command.args(proxy.host_and_port());
+        command
+    };
+    check_values(|| program("cli"), server);
+    check_benchmark(|| program("benchmark"), server);
 }
 
 /// Commands written just before a close run, and those before a half-close are answered too.

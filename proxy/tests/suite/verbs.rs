@@ -6,24 +6,14 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use rdmux_testkit::{
-    Client, Process, Rdmux, Server, bulk, encode, eventually, free_port, noise, rdma_host,
-    redis_program, run, valkey_program,
+    Client, Process, Rdmux, Server, bulk, encode, eventually, free_port, noise, rdma_host, run,
+    valkey_program,
 };
 
 use crate::rig::*;
 
 pub(crate) fn rdma_gateway(server: &Server, flags: &[&str]) -> Rdmux {
     gateway(&format!("rdma://{}:0", rdma_host()), &server.url(), flags)
-}
-
-pub(crate) fn check_redis_tools(proxy: &Rdmux, server: &Server) {
-    let program = |name| {
-        let mut command = redis_program(name);
-        command.args(proxy.host_and_port());
-        command
-    };
-    check_values(|| program("cli"), server);
-    check_benchmark(|| program("benchmark"), server);
 }
 
 fn valkey_tool(name: &str, gateway: &Rdmux) -> Command {

@@ -1,20 +1,24 @@
-//! Logging an upstream's troubles once, not once for each client.
+//! A way to reach the server, whose troubles are logged once and not once for each client.
 
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Arc, Mutex, PoisonError};
 
-use rdmux_transport::{Address, Error};
+use rdmux_transport::{Address, Error, Options};
 
-/// Shared by all workers, and touched only when a link opens or fails to.
-#[derive(Debug)]
-pub(crate) struct Health {
-    address: Address,
-    last: Mutex<Option<Result<(), Error>>>,
+#[derive(Clone, Debug)]
+pub(crate) struct Upstream {
+    pub(crate) address: Address,
+    pub(crate) options: Options,
+    /// Shared by all workers, and touched only when a link opens or fails to.
+    last: Arc<Mutex<Option<Result<(), Error>>>>,
 }
 
-impl Health {
-    pub(crate) fn new(address: Address) -> Self {
-        let last = Mutex::new(None);
-        Self { address, last }
+impl Upstream {
+    pub(crate) fn new(address: Address, options: Options) -> Self {
+        Self {
+            address,
+            options,
+            last: Arc::default(),
+        }
     }
 
     pub(crate) fn report_success(&self) {

@@ -1,0 +1,44 @@
+use rdmux_protocol::command::Behaviour::{self, *};
+use rdmux_protocol::resp::encode_inline;
+
+#[test]
+fn commands_are_classified_by_name_and_position() {
+    for (line, expected) in [
+        ("gEt k", Read),
+        ("SET k v", Write),
+        ("JSON.GET k", Unknown),
+        ("client", Read),
+        ("Client SetName x", SetName),
+        ("CLIENT MAINT_NOTIFICATIONS ON", UnknownClient),
+        ("DEBUG protocol push", Pin),
+        ("SCRIPT KILL", Urgent),
+        ("Host: example", Http),
+        ("XREAD COUNT 1 STREAMS BLOCK 0", Read),
+        ("XREAD COUNT 1 BLOCK 0 STREAMS s $", Block),
+        ("XREADGROUP GROUP BLOCK BLOCK NOACK STREAMS s >", Write),
+        ("XREADGROUP GROUP STREAMS c BLOCK 0 STREAMS s >", Block),
+        ("XREAD NEWOPTION STREAMS s 0", Block),
+    ] {
+        let mut request = Vec::new();
+        encode_inline(line.as_bytes(), &mut request).unwrap();
+        assert_eq!(Behaviour::of(&request), expected, "{line}");
+    }
+}
+
+#[test]
+fn the_servers_flags_classify_the_rest() {
+    let info = |flags: &str| {
+        format!("*1\r\n*10\r\n$3\r\nm.x\r\n:2\r\n~2\r\n+module\r\n+{flags}\r\n:1\r\n")
+    };
+    for (reply, expected) in [
+        ("*1\r\n_\r\n".into(), None),
+        ("*1\r\n$-1\r\n".into(), None),
+        ("-NOPERM no\r\n".into(), Some(Block)),
+        (info("blocking"), Some(Block)),
+        (info("pubsub"), Some(Pin)),
+        (info("readonly"), Some(Read)),
+        (info("fast"), Some(Write)),
+    ] {
+        assert_eq!(Behaviour::from_info(reply.as_bytes()), expected, "{reply}");
+    }
+}

@@ -1,0 +1,5 @@
+//! The scanners against redis-protocol, and against what real servers do.
+
+mod commands;
+mod replies;
+mod requests;

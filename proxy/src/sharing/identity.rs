@@ -1,0 +1,47 @@
+//! What clients must have in common to share a link.
+
+use std::fmt;
+use std::sync::Arc;
+
+use rdmux_protocol::resp::encode_command;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub(super) struct Identity {
+    /// `None` for clients that needed no login.
+    pub(super) login: Option<Arc<Login>>,
+    pub(super) is_resp3: bool,
+    pub(super) database: u32,
+}
+
+/// The password is part of an identity. A module may take it for a token that chooses the user, and
+/// a client with an old one must not ride on a link that was opened with the new.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub(crate) struct Login {
+    user: Box<[u8]>,
+    password: Box<[u8]>,
+}
+
+impl Login {
+    pub(crate) fn new(user: Option<&[u8]>, password: &[u8]) -> Arc<Self> {
+        Arc::new(Self {
+            user: user.unwrap_or(b"default").into(),
+            password: password.into(),
+        })
+    }
+
+    pub(super) fn command(&self) -> Vec<u8> {
+        command(&[b"AUTH", &self.user, &self.password])
+    }
+}
+
+impl fmt::Debug for Login {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Login({})", self.user.escape_ascii())
+    }
+}
+
+pub(super) fn command(arguments: &[&[u8]]) -> Vec<u8> {
+    let mut bytes = Vec::new();
+    encode_command(arguments, &mut bytes);
+    bytes
+}

@@ -1,0 +1,150 @@
+//! Choosing a shared link for a request.
+
+use std::time::Duration;
+
+use super::dispatch::Delay;
+use super::link::Duty;
+use super::pool::{BULK, Backoff, DETOUR, FIRST_MAIN};
+use super::{Refusal, Sharing};
+
+/// A request or a reply this large moves its client to the bulk lane, for this many small replies.
+pub(super) const BULK_SIZE: usize = 64 << 10;
+pub(super) const BULK_CREDIT: u8 = 64;
+
+/// After this long without a reply, a lane is taken to be stuck behind one command: a script, or a
+/// write during `CLIENT PAUSE`. The server would still answer another connection.
+pub(super) const STALL: Duration = Duration::from_millis(50);
+
+impl Sharing {
+    /// The link for a client's next ordinary request: its lease if it needs one, or a lane.
+    #[inline]
+    pub(super) fn choose_link(&mut self, key: usize, size: usize) -> Result<usize, Delay> {
+        if self.clients[key].lease.is_some() && !self.release_lease(key) {
+            return self.lease(key);
+        }
+        let client = &mut self.clients[key];
+        if size >= BULK_SIZE {
+            client.bulk_credit = BULK_CREDIT;
+        }
+        let (pool, is_bulk) = (client.pool, client.bulk_credit > 0);
+        if client.in_flight > 0 {
+            let link = client.link;
+            // To change lanes, it must first have all its replies.
+            let is_misplaced = is_bulk
+                && self.pools[pool].lanes[BULK]
+                    .link
+                    .is_some_and(|bulk| bulk != link);
+            return match is_misplaced {
+                true => Err(Delay::Later),
+                false => self.if_ready(key, link),
+            };
+        }
+        let main = self.main_lane(key);
+        let now = self.io.reactor.now();
+        let is_stalled = self.pools[pool].lanes[main].link.is_some_and(|link| {
+            let link = &self.links[link];
+            link.is_ready && !link.expected.is_empty() && now > link.active_at + STALL
+        });
+        // The other two lanes are a courtesy. If one cannot be had, the main lane serves.
+        let other = if is_bulk { BULK } else { DETOUR };
+        if (is_bulk || is_stalled) && self.pools[pool].lanes[other].backoff.is_over(now) {
+            match self.lane(key, pool, other) {
+                Err(Delay::Refused(_)) => {}
+                result => return result,
+            }
+        }
+        self.lane(key, pool, main)
+    }
+
+    pub(super) fn main_lane(&self, key: usize) -> usize {
+        match self.io.settings.sharing.links {
+            1 => FIRST_MAIN,
+            links => FIRST_MAIN + key % links,
+        }
+    }
+
+    /// The link of a lane, opened if need be. A request is refused only when an attempt to open the
+    /// lane has failed since it came, so it never suffers for a failure that has passed.
+    #[inline]
+    pub(super) fn lane(&mut self, key: usize, pool: usize, number: usize) -> Result<usize, Delay> {
+        let lane = &self.pools[pool].lanes[number];
+        if let Some(link) = lane.link.filter(|&link| self.links[link].is_ready) {
+            return self.if_ready(key, link);
+        }
+        let since = *self.clients[key].waiting_since.get_or_insert(self.failures);
+        if let Some((_, refusal)) = lane.failure.as_ref().filter(|(at, _)| *at > since) {
+            return Err(Delay::Refused(refusal.clone()));
+        }
+        match lane
+            .backoff
+            .retry_at
+            .filter(|&at| at > self.io.reactor.now())
+        {
+            _ if lane.link.is_some() => {}
+            Some(at) => self.schedule_upkeep(at),
+            None => self.open_lane(pool, number).map_err(Delay::Refused)?,
+        }
+        self.queue_for_link(key);
+        Err(Delay::Later)
+    }
+
+    #[inline]
+    pub(super) fn if_ready(&mut self, key: usize, link: usize) -> Result<usize, Delay> {
+        if self.links[link].is_ready && !self.links[link].is_full() {
+            return Ok(link);
+        }
+        self.queue_for_link(key);
+        Err(Delay::Later)
+    }
+
+    pub(super) fn open_lane(&mut self, pool: usize, number: usize) -> Result<(), Refusal> {
+        let settings = &self.io.settings;
+        if self.shared_links.taken() >= settings.share_of(settings.sharing.max_shared_links) {
+            return Err(Refusal::NoLink(
+                "ERR rdmux has as many shared links as --max-shared-links allows".into(),
+            ));
+        }
+        let link = self.open_link(Duty::Lane { pool, number });
+        self.pools[pool].lanes[number].link = Some(link);
+        Ok(())
+    }
+
+    pub(super) fn handle_lane_ready(&mut self, pool: usize, number: usize) {
+        let lane = &mut self.pools[pool].lanes[number];
+        (lane.backoff, lane.failure) = (Backoff::default(), None);
+    }
+
+    /// `refusal` is why it never opened, unless it did.
+    pub(super) fn handle_lane_lost(
+        &mut self,
+        pool: usize,
+        number: usize,
+        refusal: Option<Refusal>,
+    ) {
+        let lane = &mut self.pools[pool].lanes[number];
+        lane.link = None;
+        let retry_at = lane.backoff.fail(self.io.reactor.now());
+        let is_revoked = number >= FIRST_MAIN && refusal == Some(Refusal::Revoked);
+        if let Some(refusal) = refusal {
+            self.failures += 1;
+            lane.failure = Some((self.failures, refusal));
+        }
+        self.schedule_upkeep(retry_at);
+        if is_revoked {
+            let members = self
+                .clients
+                .iter()
+                .filter(|(_, client)| client.pool == pool);
+            let doomed: Vec<usize> = (members.filter(|(_, client)| client.has_rights))
+                .map(|(key, _)| key)
+                .collect();
+            if !doomed.is_empty() {
+                tracing::warn!(
+                    "closing {} clients whose login no longer works",
+                    doomed.len()
+                );
+            }
+            doomed.into_iter().for_each(|key| self.dismiss(key));
+        }
+    }
+}

@@ -1,0 +1,214 @@
+//! Links of a client's own: leases, which end, and pins, which do not.
+
+use std::mem;
+
+use rdmux_protocol::command::Behaviour;
+
+use super::client::Head;
+use super::dispatch::{Delay, Step};
+use super::labels::Label;
+use super::link::{Duty, Purpose};
+use super::{Pinned, Refusal, Sharing};
+use crate::guard::Guard;
+use crate::relay::Relay;
+
+#[derive(Debug)]
+pub(super) struct Lease {
+    pub(super) link: usize,
+    pub(super) is_in_multi: bool,
+    is_watching: bool,
+}
+
+impl Lease {
+    pub(super) fn has_state(&self) -> bool {
+        self.is_in_multi || self.is_watching
+    }
+
+    /// Follows the transaction by the server's replies. In doubt the state is kept, since keeping a
+    /// lease is harmless and lending out an open transaction is not.
+    pub(super) fn handle_reply(&mut self, behaviour: Behaviour, reply: &[u8]) {
+        let is_ok = reply == b"+OK\r\n";
+        let has_ended = match behaviour {
+            Behaviour::Exec => !reply.starts_with(b"-") || reply.starts_with(b"-EXECABORT"),
+            Behaviour::Discard => is_ok,
+            _ => false,
+        };
+        match behaviour {
+            _ if has_ended => (self.is_in_multi, self.is_watching) = (false, false),
+            Behaviour::Multi if is_ok => self.is_in_multi = true,
+            Behaviour::Watch if is_ok => self.is_watching = true,
+            Behaviour::Unwatch if is_ok => self.is_watching = false,
+            _ => {}
+        }
+    }
+}
+
+impl Sharing {
+    pub(super) fn send_on_lease(
+        &mut self,
+        key: usize,
+        behaviour: Behaviour,
+        request: &[u8],
+    ) -> Result<Step, Delay> {
+        use Behaviour::*;
+        let link = self.lease(key)?;
+        let purpose = match behaviour {
+            Multi | Exec | Discard | Watch | Unwatch => Purpose::Transaction(behaviour),
+            _ => Purpose::Forward,
+        };
+        if matches!(behaviour, Write | Block | Unknown) {
+            self.note_write(key);
+        }
+        self.send(key, link, request, purpose);
+        Ok(Step::Done)
+    }
+
+    /// The client's lease, taken if it has none, once it is ready.
+    pub(super) fn lease(&mut self, key: usize) -> Result<usize, Delay> {
+        self.lease_from(key, self.clients[key].pool)
+    }
+
+    fn lease_from(&mut self, key: usize, pool: usize) -> Result<usize, Delay> {
+        let client = &self.clients[key];
+        if let Some(lease) = &client.lease {
+            return self.if_ready(key, lease.link);
+        }
+        if client.in_flight > 0 {
+            return Err(Delay::Later);
+        }
+        let duty = Duty::Lease {
+            pool,
+            client: client.id,
+        };
+        let link = match self.pools[pool].spares.pop() {
+            Some(link) => link,
+            None if self.make_room() => self.open_link(duty),
+            None => {
+                let reason =
+                    "ERR rdmux has as many leased and pinned links as --max-side-links allows";
+                return Err(Delay::Refused(Refusal::NoLink(reason.into())));
+            }
+        };
+        self.links[link].duty = duty;
+        self.clients[key].lease = Some(Lease {
+            link,
+            is_in_multi: false,
+            is_watching: false,
+        });
+        self.replay_labels(key, link);
+        self.if_ready(key, link)
+    }
+
+    /// Returns whether one more side link may be opened, at the cost of other pools' spares.
+    fn make_room(&mut self) -> bool {
+        let limit = (self.io.settings).share_of(self.io.settings.sharing.max_side_links);
+        if self.side_links.taken() >= limit {
+            self.close_spares();
+        }
+        self.side_links.taken() < limit
+    }
+
+    pub(super) fn close_spares(&mut self) {
+        let spares: Vec<_> = (self.pools.iter_mut())
+            .flat_map(|(_, pool)| mem::take(&mut pool.spares))
+            .collect();
+        for link in spares {
+            self.remove_link(link);
+        }
+    }
+
+    /// Ends the client's lease if nothing holds it. Returns whether the client is without one.
+    #[inline]
+    pub(super) fn release_lease(&mut self, key: usize) -> bool {
+        let client = &mut self.clients[key];
+        let is_idle = client.in_flight == 0;
+        let Some(Lease { link, .. }) = client.lease.take_if(|lease| is_idle && !lease.has_state())
+        else {
+            return client.lease.is_none();
+        };
+        if let Duty::Lease { pool, .. } = self.links[link].duty {
+            self.links[link].duty = Duty::Spare { pool };
+            self.links[link].active_at = self.io.reactor.now();
+            self.pools[pool].spares.push(link);
+        }
+        // Job queues count their workers by the names in CLIENT LIST.
+        if !self.links[link].labels.get(Label::Name).is_empty() {
+            self.relabel(link, Label::Name, Vec::new());
+        }
+        true
+    }
+
+    /// Ends the client's lease whatever its state. Closing the link is what unblocks a command and
+    /// discards a transaction.
+    pub(super) fn abandon_lease(&mut self, key: usize) {
+        // A client that is closing has stopped following its replies.
+        let is_clean = |link: &super::link::Link| link.expected.is_empty() && link.is_ready;
+        let client = &self.clients[key];
+        if client
+            .lease
+            .as_ref()
+            .is_some_and(|lease| is_clean(&self.links[lease.link]))
+        {
+            self.release_lease(key);
+        }
+        if let Some(lease) = self.clients[key].lease.take() {
+            self.clients[key].in_flight = 0;
+            self.remove_link(lease.link);
+        }
+    }
+
+    /// A server that is running a script refuses `SELECT`, so such a command goes to database 0.
+    pub(super) fn dispatch_urgent(&mut self, key: usize, request: &[u8]) -> Result<Step, Delay> {
+        if self.clients[key].other_pool.is_none() && !self.release_lease(key) {
+            return self.send_on_lease(key, Behaviour::Urgent, request);
+        }
+        let mut identity = self.identity(key);
+        identity.database = 0;
+        let pool = self.visit_pool(key, identity);
+        let link = self.lease_from(key, pool)?;
+        self.send(key, link, request, Purpose::Urgent);
+        self.clients[key].is_suspended = true;
+        Ok(Step::Done)
+    }
+
+    pub(super) fn handle_urgent_reply(&mut self, key: usize) {
+        self.clients[key].is_suspended = false;
+        self.release_lease(key);
+        self.leave_other_pool(key);
+    }
+
+    /// Gets a client's link ready to be pinned to.
+    pub(super) fn try_pin(&mut self, key: usize) -> Result<Step, Delay> {
+        if self.clients[key].in_flight > 0 {
+            return Err(Delay::Later);
+        }
+        let link = self.lease(key)?;
+        self.cover_writes_for_pin(key, link)?;
+        Ok(Step::Pin)
+    }
+
+    /// Hands a client and its lease to the worker, with all that is buffered either way.
+    pub(super) fn pin(&mut self, key: usize) {
+        let Some(lease) = self.clients[key].lease.take() else {
+            return;
+        };
+        let uncovered = self.uncovered_waits(key);
+        let client = self.remove_client(key);
+        let link = self.links.remove(lease.link);
+        let unfinished = matches!(client.head, Head::Streaming).then_some(client.scanner);
+        let guard = uncovered.map(|waits| Guard::new(waits, unfinished));
+        let mut relay = Relay::resume(
+            client.stream,
+            client.output,
+            link.stream,
+            link.output,
+            guard,
+        );
+        relay.take_requests(&client.input, client.has_ended, &mut self.io);
+        self.pinned.push(Pinned {
+            relay,
+            client_seat: client.seat,
+            link_seat: link.seat,
+        });
+    }
+}

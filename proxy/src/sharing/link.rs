@@ -1,0 +1,331 @@
+//! A link to the server: opening it, writing to it, and losing it.
+
+use std::collections::VecDeque;
+use std::mem;
+use std::time::Instant;
+
+use rdmux_protocol::command::Behaviour;
+use rdmux_protocol::resp::ReplyScanner;
+use rdmux_transport::{Error, StreamId};
+
+use super::barrier::Probe;
+use super::client::{ClientId, Head};
+use super::identity::command;
+use super::labels::{Label, Labels};
+use super::pool::FIRST_MAIN;
+use super::{Refusal, Sharing, error_text};
+use crate::admission::{PasswordCheck, Seat};
+use crate::buffer::Queue;
+use crate::worker::Tag;
+
+/// With this much waiting to be written, a link takes no more requests.
+const FULL: usize = 1 << 20;
+
+/// A request this large is offered to the stream at once, which saves copying it.
+const WRITE_THROUGH: usize = 16 << 10;
+
+#[derive(Debug)]
+pub(super) struct Link {
+    pub(super) stream: StreamId,
+    pub(super) seat: Seat,
+    pub(super) duty: Duty,
+    pub(super) is_connected: bool,
+    /// Whether it has its identity and labels. Until then no client's request may follow, or it
+    /// could run with the wrong rights or in the wrong database.
+    pub(super) is_ready: bool,
+    pub(super) labels: Labels,
+
+    pub(super) output: Queue,
+    pub(super) is_dirty: bool,
+    /// One entry for each reply to come.
+    pub(super) expected: VecDeque<Expected>,
+    pub(super) scanner: ReplyScanner,
+    pub(super) incoming: Incoming,
+    /// When it last had a reply, or began to wait for one.
+    pub(super) active_at: Instant,
+}
+
+/// The reply that is arriving.
+#[derive(Debug, Default)]
+pub(super) struct Incoming {
+    pub(super) length: usize,
+    pub(super) is_push: bool,
+    /// All of it, or its first bytes, if its purpose calls for them.
+    pub(super) kept: Vec<u8>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Duty {
+    Lane { pool: usize, number: usize },
+    Lease { pool: usize, client: ClientId },
+    Spare { pool: usize },
+    Checker,
+}
+
+#[derive(Debug)]
+pub(super) struct Expected {
+    /// `None` for the link's own requests.
+    pub(super) client: Option<ClientId>,
+    pub(super) purpose: Purpose,
+}
+
+/// What to do with a reply.
+#[derive(Debug)]
+pub(super) enum Purpose {
+    /// Pass it to the client.
+    Forward,
+    /// Pass it on, and note what it says of the lease's transaction.
+    Transaction(Behaviour),
+    /// Pass it on, and if it is no error, give the client this label.
+    Label(Box<(Label, Vec<u8>)>),
+    /// Pass it on, and if it is no error, move the client to its other pool, with this name.
+    Switch(Option<Box<(Label, Vec<u8>)>>),
+    /// Pass it on, and end the lease.
+    Urgent,
+    /// Pass on an error, or else the client's own name.
+    GetName,
+    Discard,
+    Setup(Setup),
+    Barrier(Probe),
+    /// It describes the command of this name.
+    Describe(Box<Box<[u8]>>),
+    /// It is for the checker.
+    Check,
+}
+
+/// A step in making a link ready.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Setup {
+    Login,
+    /// Shows that no login is needed.
+    Ping,
+    /// `HELLO` or `SELECT`.
+    State,
+    /// An error does not matter.
+    Label,
+}
+
+impl Link {
+    #[inline]
+    pub(super) fn is_full(&self) -> bool {
+        self.output.len() >= FULL
+    }
+}
+
+impl Sharing {
+    /// Starts to open a link, with the commands that give it its pool's identity.
+    pub(super) fn open_link(&mut self, duty: Duty) -> usize {
+        let (settings, key) = (&self.io.settings, self.links.vacant_key());
+        let (route, seats) = match duty {
+            Duty::Lane { .. } => (&settings.upstream, &self.shared_links),
+            _ => (&settings.sharing.side, &self.side_links),
+        };
+        let tag = Tag::Link(key).into();
+        self.links.insert(Link {
+            stream: (self.io.reactor).connect(&route.address, &route.options, tag),
+            // The checker is not counted, so that logins work however many leases there are.
+            seat: if duty == Duty::Checker {
+                Seat::default()
+            } else {
+                seats.take()
+            },
+            duty,
+            is_connected: false,
+            is_ready: duty == Duty::Checker,
+            labels: Labels::default(),
+            output: Queue::default(),
+            is_dirty: false,
+            expected: VecDeque::new(),
+            scanner: ReplyScanner::new(settings.sharing.max_nesting),
+            incoming: Incoming::default(),
+            active_at: self.io.reactor.now(),
+        });
+        let (Duty::Lane { pool, .. } | Duty::Lease { pool, .. }) = duty else {
+            return key;
+        };
+        let identity = self.pools[pool].identity.clone();
+        // First, since some servers do not answer a failed AUTH that is behind another command.
+        match &identity.login {
+            Some(login) => self.set_up(key, &login.command(), Setup::Login),
+            None => self.set_up(key, &command(&[b"PING"]), Setup::Ping),
+        }
+        if identity.is_resp3 {
+            self.set_up(key, &command(&[b"HELLO", b"3"]), Setup::State);
+        }
+        if identity.database != 0 {
+            let database = identity.database.to_string();
+            self.set_up(
+                key,
+                &command(&[b"SELECT", database.as_bytes()]),
+                Setup::State,
+            );
+        }
+        if let Duty::Lane { .. } = duty {
+            self.set_up(
+                key,
+                &Label::Name.command(self.name.as_bytes()),
+                Setup::Label,
+            );
+        }
+        key
+    }
+
+    pub(super) fn set_up(&mut self, key: usize, request: &[u8], step: Setup) {
+        self.links[key].is_ready = false;
+        self.send_own(key, request, Purpose::Setup(step));
+    }
+
+    pub(super) fn handle_setup_reply(&mut self, key: usize, step: Setup, reply: &[u8]) {
+        let failure = || Refusal::NoLink(error_text(reply));
+        let refusal = match step {
+            Setup::Ping => match PasswordCheck::of(reply) {
+                PasswordCheck::NotDemanded => None,
+                PasswordCheck::Demanded => Some(Refusal::Revoked),
+                PasswordCheck::Unclear => Some(failure()),
+            },
+            _ if !reply.starts_with(b"-") => None,
+            Setup::Login if reply.starts_with(b"-WRONGPASS") => Some(Refusal::Revoked),
+            Setup::Login => Some(failure()),
+            Setup::State => Some(Refusal::Server(reply.into())),
+            Setup::Label => None,
+        };
+        let link = &mut self.links[key];
+        if refusal.is_some() {
+            self.lose_link(key, refusal);
+        } else if link.expected.is_empty() {
+            link.is_ready = true;
+            if let Duty::Lane { pool, number } = link.duty {
+                self.handle_lane_ready(pool, number);
+            }
+            self.wake_waiting();
+        }
+    }
+
+    /// Sends a client's request.
+    #[inline]
+    pub(super) fn send(&mut self, client: usize, key: usize, request: &[u8], purpose: Purpose) {
+        self.expect(client, key, purpose);
+        self.write_to_link(key, request);
+    }
+
+    /// Sends a request whose reply is for no client.
+    pub(super) fn send_own(&mut self, key: usize, request: &[u8], purpose: Purpose) {
+        let client = None;
+        (self.links[key].expected).push_back(Expected { client, purpose });
+        self.write_to_link(key, request);
+    }
+
+    #[inline]
+    pub(super) fn expect(&mut self, client: usize, key: usize, purpose: Purpose) {
+        let (client, link) = (&mut self.clients[client], &mut self.links[key]);
+        client.in_flight += 1;
+        client.link = key;
+        client.waiting_since = None;
+        if link.expected.is_empty() {
+            link.active_at = self.io.reactor.now();
+        }
+        let client = Some(client.id);
+        link.expected.push_back(Expected { client, purpose });
+    }
+
+    #[inline]
+    pub(super) fn write_to_link(&mut self, key: usize, bytes: &[u8]) {
+        let (link, io) = (&mut self.links[key], &mut self.io);
+        if bytes.len() < WRITE_THROUGH {
+            link.output.push(bytes, &mut io.pool);
+        } else {
+            // A link that cannot be written to is about to end, which its next read reports.
+            let stream = &mut io.reactor.stream(link.stream);
+            let _ = (link.output.flush(stream, &mut io.pool))
+                .and_then(|_| link.output.write_through(bytes, stream, &mut io.pool));
+        }
+        if !mem::replace(&mut link.is_dirty, true) {
+            self.dirty_links.push(key);
+        }
+    }
+
+    pub(super) fn flush_link(&mut self, key: usize) {
+        let Some(link) = self.links.get_mut(key) else {
+            return;
+        };
+        link.is_dirty = false;
+        let (was_full, io) = (link.is_full(), &mut self.io);
+        if (link
+            .output
+            .flush(&mut io.reactor.stream(link.stream), &mut io.pool))
+        .is_err()
+        {
+            io.reactor.requeue(link.stream);
+        }
+        if was_full && !link.is_full() {
+            self.wake_waiting();
+        }
+    }
+
+    pub(super) fn handle_connect_failure(&mut self, key: usize, error: &Error) {
+        let settings = &self.io.settings;
+        let reason = match self.links[key].duty {
+            Duty::Lane {
+                number: ..FIRST_MAIN,
+                ..
+            } => {
+                tracing::debug!("cannot open a second lane: {error}");
+                String::new()
+            }
+            Duty::Lane { .. } => settings.upstream.report_failure(error),
+            _ => settings.sharing.side.report_failure(error),
+        };
+        if let Error::LockedMemory { .. } = error {
+            self.close_spares();
+        }
+        self.lose_link(key, Some(Refusal::NoLink(reason)));
+    }
+
+    /// Deals with a link that has ended. `refusal` says why, if it was not ready.
+    ///
+    /// Clients that await replies on it are closed, as a direct connection would have been: their
+    /// commands may have run, so they are neither sent again nor reported to have failed.
+    pub(super) fn lose_link(&mut self, key: usize, refusal: Option<Refusal>) {
+        let link = self.remove_link(key);
+        for id in link.expected.iter().filter_map(|expected| expected.client) {
+            if self.client(id).is_some() {
+                self.dismiss(id.key());
+            }
+        }
+        match link.duty {
+            Duty::Lane { pool, number } => {
+                self.losses += u64::from(refusal.is_none());
+                self.handle_lane_lost(pool, number, refusal);
+            }
+            Duty::Spare { pool } => self.pools[pool].spares.retain(|&spare| spare != key),
+            Duty::Lease { client: id, .. } => {
+                if let Some(client) = self.client(id) {
+                    let lease = client.lease.take();
+                    match refusal {
+                        _ if lease.is_some_and(|lease| lease.has_state()) => {
+                            client.is_closing = true
+                        }
+                        Some(refusal) => client.head = Head::Refused(Box::new(refusal)),
+                        // A barrier that was on it must be made again.
+                        None if matches!(client.head, Head::Barrier(_)) => client.head = Head::New,
+                        None => {}
+                    }
+                    self.wake(id.key());
+                }
+            }
+            Duty::Checker => {
+                // While a lane is open, its own fate tells of a restart.
+                self.losses += u64::from(link.is_connected && self.shared_links.taken() == 0);
+                self.handle_checker_lost(refusal);
+            }
+        }
+        self.wake_waiting();
+    }
+
+    pub(super) fn remove_link(&mut self, key: usize) -> Link {
+        let mut link = self.links.remove(key);
+        link.output.clear(&mut self.io.pool);
+        self.io.reactor.close(link.stream);
+        link
+    }
+}

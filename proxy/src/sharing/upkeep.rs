@@ -1,0 +1,82 @@
+//! What happens by the clock: reconnecting, and letting go of what is no longer used.
+
+use std::time::{Duration, Instant};
+
+use super::pool::FIRST_MAIN;
+use super::{Refusal, Sharing};
+
+const SWEEP_INTERVAL: Duration = Duration::from_secs(1);
+
+impl Sharing {
+    pub(super) fn schedule_upkeep(&mut self, at: Instant) {
+        self.next_upkeep = Some(self.next_upkeep.map_or(at, |next| next.min(at)));
+    }
+
+    pub(super) fn schedule_sweep(&mut self) {
+        self.schedule_upkeep(self.io.reactor.now() + SWEEP_INTERVAL);
+    }
+
+    pub(super) fn keep_up(&mut self) {
+        self.next_upkeep = None;
+        let keys: Vec<usize> = self.pools.iter().map(|(key, _)| key).collect();
+        for key in keys {
+            self.reconnect(key);
+            self.sweep(key);
+        }
+        if !self.pools.is_empty() {
+            self.schedule_sweep();
+        }
+        self.wake_waiting();
+    }
+
+    /// Reopens the main lanes that were lost, without waiting for a request. That is how idle
+    /// clients whose user has been deleted come to be closed.
+    fn reconnect(&mut self, key: usize) {
+        for number in FIRST_MAIN..self.pools[key].lanes.len() {
+            let (pool, now) = (&self.pools[key], self.io.reactor.now());
+            let lane = &pool.lanes[number];
+            let is_hopeless = matches!(
+                lane.failure,
+                Some((_, Refusal::Revoked | Refusal::Server(_)))
+            );
+            match lane.backoff.retry_at {
+                _ if lane.link.is_some() || pool.clients == 0 || is_hopeless => {}
+                // At the limit on links, the next request gets the reason.
+                Some(at) if at <= now => drop(self.open_lane(key, number)),
+                Some(at) => self.schedule_upkeep(at),
+                None => {}
+            }
+        }
+    }
+
+    fn sweep(&mut self, key: usize) {
+        let (pool, now) = (&mut self.pools[key], self.io.reactor.now());
+        let timeout = self.io.settings.sharing.spare_timeout;
+        let is_idle = |link: &mut usize| {
+            let link = &self.links[*link];
+            link.expected.is_empty() && now >= link.active_at + timeout
+        };
+        let mut idle: Vec<usize> = pool.spares.extract_if(.., is_idle).collect();
+        let expendable = if pool.clients == 0 {
+            pool.lanes.len()
+        } else {
+            FIRST_MAIN
+        };
+        idle.extend(
+            pool.lanes[..expendable]
+                .iter_mut()
+                .filter_map(|lane| lane.link.take_if(is_idle)),
+        );
+        pool.verdicts.expire(now);
+
+        if pool.clients == 0
+            && pool.spares.is_empty()
+            && pool.lanes.iter().all(|lane| lane.link.is_none())
+        {
+            self.pool_keys.remove(&self.pools.remove(key).identity);
+        }
+        for link in idle {
+            self.remove_link(link);
+        }
+    }
+}
