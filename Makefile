@@ -21,7 +21,9 @@ test: lint
 lint:
 	@lab/packages demo verbs test
 	cargo fmt --all --check
+	rustfmt --check --edition 2024 fuzz/fuzz_targets/*.rs
 	cargo clippy --workspace --all-targets --locked -- -D warnings
 	cargo clippy --workspace --all-targets --locked --no-default-features -- -D warnings
 	RUSTDOCFLAGS='-D warnings' cargo doc --workspace --no-deps --locked
+	folder=$$(lab/clients) && for job in check 'format --check'; do $$folder/venv/bin/ruff $$job --no-cache . || exit; done
 	shellcheck --external-sources $$(grep -rlE '^#!.*sh$$|^# shellcheck' .ci lab)

@@ -5,7 +5,9 @@
 #![no_main]
 
 use rdmux_protocol::command::Behaviour;
-use rdmux_protocol::resp::{Arguments, Limits, ReplyScanner, Request, RequestScanner, encode_command, encode_inline};
+use rdmux_protocol::resp::{
+    Arguments, Limits, ReplyScanner, Request, RequestScanner, encode_command, encode_inline,
+};
 use redis_protocol::resp2::decode::decode;
 
 libfuzzer_sys::fuzz_target!(|data: &[u8]| {

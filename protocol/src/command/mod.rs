@@ -13,6 +13,8 @@ pub enum Behaviour {
     Read,
     /// Like `Read`, but may change data.
     Write,
+    /// Like `Write`, but may run for so long that the server turns to its other connections.
+    Script,
     /// May wait for as long as it likes, and may change data.
     Block,
     /// Changes no data, but looks at, holds up or spares the connection that it comes on.

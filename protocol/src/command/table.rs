@@ -18,7 +18,7 @@ const COMMANDS: &[(Entry, &str)] = &[
     (
         Plain(Read),
         "acl bgrewriteaof bgsave bitcount bitfield_ro bitpos clusterscan command commandlog config \
-         dbsize dump echo eval_ro evalsha_ro exists expiretime fcall_ro geodist geohash geopos \
+         dbsize dump echo exists expiretime geodist geohash geopos \
          georadius_ro georadiusbymember_ro geosearch get getbit getrange hexists hexpiretime hget \
          hgetall hkeys hlen hmget hpexpiretime hpttl hrandfield hscan hstrlen httl hvals info keys \
          lastsave latency lcs lindex llen lolwut lpos lrange memory mget module object pexpiretime \
@@ -31,7 +31,7 @@ const COMMANDS: &[(Entry, &str)] = &[
     ),
     (
         Plain(Write),
-        "append bitfield bitop copy decr decrby del delifeq eval evalsha expire expireat fcall \
+        "append bitfield bitop copy decr decrby del delifeq expire expireat \
          flushall flushdb geoadd georadius georadiusbymember geosearchstore getdel getex getset hdel \
          hexpire hexpireat hgetdel hgetex hincrby hincrbyfloat hmset hpersist hpexpire hpexpireat \
          hset hsetex hsetnx incr incrby incrbyfloat linsert lmove lmpop lpop lpush lpushx lrem lset \
@@ -50,6 +50,10 @@ const COMMANDS: &[(Entry, &str)] = &[
         Plain(Pin),
         "asking monitor psubscribe psync punsubscribe readonly replconf ssubscribe subscribe \
          sunsubscribe sync unsubscribe",
+    ),
+    (
+        Plain(Script),
+        "eval eval_ro evalsha evalsha_ro fcall fcall_ro",
     ),
     (StreamRead(Read), "xread"),
     (StreamRead(Write), "xreadgroup"),

@@ -66,6 +66,8 @@ pub(super) struct Client {
 
     /// Nothing is dispatched until an answer comes that may change what its requests mean.
     pub(super) is_suspended: bool,
+    /// Only a link of its own can hold the state that its head request leads to.
+    pub(super) must_pin: bool,
     pub(super) is_woken: bool,
     pub(super) is_queued: bool,
     /// Reading stopped before the stream would block.
@@ -86,7 +88,7 @@ pub(super) enum Head {
     /// It has had its reply, and only needs taking off the input.
     Answered,
     Refused(Box<Refusal>),
-    /// It is a `HELLO` whose login has been accepted.
+    /// Its login has been accepted.
     LoggedIn,
     Barrier(Barrier),
     /// It is large, and its first bytes have gone to the lease.
@@ -114,6 +116,7 @@ impl Client {
             bulk_credit: 0,
             waiting_since: None,
             is_suspended: false,
+            must_pin: false,
             is_woken: false,
             is_queued: false,
             is_throttled: false,

@@ -59,6 +59,7 @@ impl Sharing {
                 Err(take_refusal(&mut client.head))
             }
             client if !client.has_rights => self.dispatch_without_rights(key, behaviour, request),
+            client if client.must_pin => self.try_pin(key),
             _ => self.route(key, behaviour, request, following),
         };
         result.unwrap_or_else(|delay| self.handle_delay(key, delay, stands_alone(behaviour)))
@@ -76,7 +77,7 @@ impl Sharing {
         let client = &self.clients[key];
         let is_leased = client.lease.is_some();
         match behaviour {
-            Read | Write => self.forward(key, behaviour, request),
+            Read | Write | Script => self.forward(key, behaviour, request),
             Exec | Discard | Unwatch if !is_leased => self.forward(key, Read, request),
             Multi if !is_leased => self.dispatch_multi(key, request, following),
             Block | Apart | Multi | Exec | Discard | Watch | Unwatch => {
@@ -123,8 +124,8 @@ impl Sharing {
         behaviour: Behaviour,
         request: &[u8],
     ) -> Result<Step, Delay> {
-        let link = self.choose_link(key, request.len())?;
-        if behaviour == Behaviour::Write {
+        let link = self.choose_link(key, request.len(), behaviour)?;
+        if behaviour != Behaviour::Read {
             self.note_write(key);
         }
         self.send(key, link, request, Purpose::Forward);
@@ -137,27 +138,30 @@ impl Sharing {
         request: &[u8],
         following: &[u8],
     ) -> Result<Step, Delay> {
-        let Some((length, count)) = self.whole_transaction(key, request, following) else {
+        let Some((length, count, behaviour)) = self.whole_transaction(key, request, following)
+        else {
             return self.send_on_lease(key, Behaviour::Multi, request);
         };
-        let link = self.choose_link(key, request.len() + length)?;
-        self.note_write(key);
+        let link = self.choose_link(key, request.len() + length, behaviour)?;
+        if behaviour != Behaviour::Read {
+            self.note_write(key);
+        }
         self.send(key, link, request, Purpose::Forward);
         self.write_to_link(link, &following[..length]);
         (0..count).for_each(|_| self.expect(key, link, Purpose::Forward));
         Ok(Step::DoneWith(length))
     }
 
-    /// If the rest of a transaction has arrived and can be shared, its length and its count of
-    /// commands. Even if the server refuses `MULTI`, none of them harms a lane.
+    /// If the rest of a transaction has arrived and can be shared, its length, its count of
+    /// commands and their behaviour. Even if the server refuses `MULTI`, none of them harms a lane.
     fn whole_transaction(
         &self,
         key: usize,
         multi: &[u8],
         following: &[u8],
-    ) -> Option<(usize, u32)> {
+    ) -> Option<(usize, u32, Behaviour)> {
         let following = &following[..following.len().min(MAX_SHARED_REQUEST - multi.len())];
-        let (mut used, mut count) = (0, 0);
+        let (mut used, mut count, mut worst) = (0, 0, Behaviour::Read);
         loop {
             let rest = &following[used..];
             let scanned = RequestScanner::default().scan(rest, &self.io.settings.sharing.limits);
@@ -166,9 +170,11 @@ impl Sharing {
             };
             (used, count) = (used + length, count + 1);
             match self.classify(key, &rest[..length]) {
-                Behaviour::Read | Behaviour::Write => {}
+                Behaviour::Read => {}
+                Behaviour::Write if worst == Behaviour::Script => {}
+                behaviour @ (Behaviour::Write | Behaviour::Script) => worst = behaviour,
                 // Even an EXEC that the server refuses ends the transaction.
-                Behaviour::Exec => return Some((used, count)),
+                Behaviour::Exec => return Some((used, count, worst)),
                 _ => return None,
             }
         }
@@ -182,7 +188,7 @@ impl Sharing {
         let result = match behaviour {
             _ if matches!(client.head, Head::Refused(_)) => Err(take_refusal(&mut client.head)),
             _ if client.in_flight > 0 || client.output.len() >= DRAIN_LIMIT => Err(Delay::Later),
-            Read | Write | Block | Apart | Watch | Unknown => {
+            Read | Write | Script | Block | Apart | Watch | Unknown => {
                 self.send_on_lease(key, behaviour, &[]).map(|_| {
                     self.clients[key].head = Head::Streaming;
                     Step::Again
@@ -233,7 +239,7 @@ fn stands_alone(behaviour: Behaviour) -> bool {
     use Behaviour::*;
     matches!(
         behaviour,
-        Read | Write | Block | Apart | Urgent | Wait | WaitAof | Unknown
+        Read | Write | Script | Block | Apart | Urgent | Wait | WaitAof | Unknown
     )
 }
 

@@ -58,7 +58,7 @@ impl Sharing {
         let is = |word: &[u8], expected: &str| word.eq_ignore_ascii_case(expected.as_bytes());
         let (label, value) = match (behaviour, [(); 3].map(|()| arguments.next())) {
             (Behaviour::GetName, _) => {
-                let link = self.choose_link(key, 0)?;
+                let link = self.choose_link(key, 0, Behaviour::Read)?;
                 self.send(key, link, request, Purpose::GetName);
                 return Ok(Step::Done);
             }
@@ -72,7 +72,7 @@ impl Sharing {
             }
             _ => return self.forward(key, Behaviour::Read, request),
         };
-        let link = self.choose_link(key, 0)?;
+        let link = self.choose_link(key, 0, Behaviour::Read)?;
         self.send(
             key,
             link,

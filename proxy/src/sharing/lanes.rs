@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use rdmux_protocol::command::Behaviour;
+
 use super::dispatch::Delay;
 use super::link::Duty;
 use super::pool::{BULK, Backoff, DETOUR, FIRST_MAIN};
@@ -11,14 +13,19 @@ use super::{Refusal, Sharing};
 pub(super) const BULK_SIZE: usize = 64 << 10;
 pub(super) const BULK_CREDIT: u8 = 64;
 
-/// After this long without a reply, a lane is taken to be stuck behind one command: a script, or a
+/// After this long without a reply, a lane is taken to be stuck behind one command, such as a
 /// write during `CLIENT PAUSE`. The server would still answer another connection.
 pub(super) const STALL: Duration = Duration::from_millis(50);
 
 impl Sharing {
     /// The link for a client's next ordinary request: its lease if it needs one, or a lane.
     #[inline]
-    pub(super) fn choose_link(&mut self, key: usize, size: usize) -> Result<usize, Delay> {
+    pub(super) fn choose_link(
+        &mut self,
+        key: usize,
+        size: usize,
+        behaviour: Behaviour,
+    ) -> Result<usize, Delay> {
         if self.clients[key].lease.is_some() && !self.release_lease(key) {
             return self.lease(key);
         }
@@ -26,34 +33,36 @@ impl Sharing {
         if size >= BULK_SIZE {
             client.bulk_credit = BULK_CREDIT;
         }
-        let (pool, is_bulk) = (client.pool, client.bulk_credit > 0);
-        if client.in_flight > 0 {
-            let link = client.link;
-            // To change lanes, it must first have all its replies.
-            let is_misplaced = is_bulk
-                && self.pools[pool].lanes[BULK]
-                    .link
-                    .is_some_and(|bulk| bulk != link);
-            return match is_misplaced {
-                true => Err(Delay::Later),
-                false => self.if_ready(key, link),
-            };
-        }
-        let main = self.main_lane(key);
-        let now = self.io.reactor.now();
-        let is_stalled = self.pools[pool].lanes[main].link.is_some_and(|link| {
-            let link = &self.links[link];
-            link.is_ready && !link.expected.is_empty() && now > link.active_at + STALL
-        });
+        let (pool, current) = (client.pool, (client.in_flight > 0).then_some(client.link));
+        let (is_bulk, main) = (client.bulk_credit > 0, self.main_lane(key));
+        let other = match behaviour {
+            Behaviour::Script => Some(DETOUR).filter(|&detour| !self.is_stalled(pool, detour)),
+            _ if is_bulk => Some(BULK),
+            _ => Some(DETOUR).filter(|_| current.is_none() && self.is_stalled(pool, main)),
+        };
         // The other two lanes are a courtesy. If one cannot be had, the main lane serves.
-        let other = if is_bulk { BULK } else { DETOUR };
-        if (is_bulk || is_stalled) && self.pools[pool].lanes[other].backoff.is_over(now) {
-            match self.lane(key, pool, other) {
-                Err(Delay::Refused(_)) => {}
-                result => return result,
-            }
+        let lanes = &self.pools[pool].lanes;
+        let other = other.filter(|&other| lanes[other].backoff.is_over(self.io.reactor.now()));
+        match (current, other) {
+            // To change lanes, it must first have all its replies.
+            (Some(link), Some(other)) if lanes[other].link != Some(link) => Err(Delay::Later),
+            (Some(link), _) => self.if_ready(key, link),
+            (None, Some(other)) => match self.lane(key, pool, other) {
+                Err(Delay::Refused(_)) => self.lane(key, pool, main),
+                result => result,
+            },
+            (None, None) => self.lane(key, pool, main),
         }
-        self.lane(key, pool, main)
+    }
+
+    #[inline]
+    fn is_stalled(&self, pool: usize, lane: usize) -> bool {
+        self.pools[pool].lanes[lane].link.is_some_and(|link| {
+            let link = &self.links[link];
+            link.is_ready
+                && !link.expected.is_empty()
+                && self.io.reactor.now() > link.active_at + STALL
+        })
     }
 
     pub(super) fn main_lane(&self, key: usize) -> usize {
@@ -100,6 +109,9 @@ impl Sharing {
     pub(super) fn open_lane(&mut self, pool: usize, number: usize) -> Result<(), Refusal> {
         let settings = &self.io.settings;
         if self.shared_links.taken() >= settings.share_of(settings.sharing.max_shared_links) {
+            self.pools[pool].lanes[number]
+                .backoff
+                .fail(self.io.reactor.now());
             return Err(Refusal::NoLink(
                 "ERR rdmux has as many shared links as --max-shared-links allows".into(),
             ));

@@ -56,7 +56,7 @@ impl Sharing {
             Multi | Exec | Discard | Watch | Unwatch => Purpose::Transaction(behaviour),
             _ => Purpose::Forward,
         };
-        if matches!(behaviour, Write | Block | Unknown) {
+        if matches!(behaviour, Write | Script | Block | Unknown) {
             self.note_write(key);
         }
         self.send(key, link, request, purpose);

@@ -14,7 +14,7 @@ use super::dispatch::{Delay, Step};
 use super::identity::{Identity, Login, command};
 use super::labels::{Label, MAX_LABEL};
 use super::link::Purpose;
-use super::{Sharing, error_text};
+use super::{Refusal, Sharing, error_text};
 use crate::admission::{Admission, PasswordCheck, refuse_for_want_of_password};
 
 /// The largest request that a server takes whole from a link with no login.
@@ -31,10 +31,8 @@ pub(super) enum Then {
     Retry(Option<Vec<u8>>),
     /// Give it to the client.
     Conclude,
-    Login {
-        login: Arc<Login>,
-        is_hello: bool,
-    },
+    /// It is to the login in the head request.
+    Login,
 }
 
 impl std::fmt::Debug for Then {
@@ -117,14 +115,7 @@ impl Sharing {
             login.filter(|_| request.len() <= MAX_CHECKED),
             self.clients[key].has_rights,
         ) {
-            (Some(login), _) => {
-                let is_hello = false;
-                self.ask(
-                    key,
-                    Question::Login(request.into()),
-                    Then::Login { login, is_hello },
-                );
-            }
+            (Some(login), _) => return self.log_in(key, login, request),
             (None, true) => return self.try_pin(key),
             (None, false) => {
                 let request = (request.len() <= MAX_CHECKED).then(|| request.to_vec());
@@ -134,6 +125,45 @@ impl Sharing {
         Err(Delay::Later)
     }
 
+    fn log_in(&mut self, key: usize, login: Arc<Login>, request: &[u8]) -> Result<Step, Delay> {
+        self.check_login(key, request)?;
+        let identity = Identity {
+            login: Some(login),
+            ..self.identity(key)
+        };
+        if identity.database != 0 && self.lane_after_login(key, identity.clone())?.is_none() {
+            return Ok(Step::Again);
+        }
+        self.move_to(key, identity);
+        self.leave_other_pool(key);
+        self.clients[key].has_rights = true;
+        self.reply(key, b"+OK\r\n");
+        Ok(Step::Done)
+    }
+
+    /// Succeeds once the server has accepted the head request's login.
+    fn check_login(&mut self, key: usize, auth: &[u8]) -> Result<(), Delay> {
+        if let Head::LoggedIn = self.clients[key].head {
+            return Ok(());
+        }
+        self.ask(key, Question::Login(auth.into()), Then::Login);
+        Err(Delay::Later)
+    }
+
+    /// A connection stays in its database when it logs in as a user who may not `SELECT` it. No
+    /// lane can get there, so this returns `None`, and the client logs in on a link of its own.
+    fn lane_after_login(&mut self, key: usize, identity: Identity) -> Result<Option<usize>, Delay> {
+        let pool = self.visit_pool(key, identity);
+        match self.lane(key, pool, self.main_lane(key)) {
+            Err(Delay::Refused(Refusal::Server(_))) if self.clients[key].has_rights => {
+                self.leave_other_pool(key);
+                self.clients[key].must_pin = true;
+                Ok(None)
+            }
+            result => result.map(Some),
+        }
+    }
+
     pub(super) fn dispatch_hello(&mut self, key: usize, request: &[u8]) -> Result<Step, Delay> {
         let Some(hello) = Hello::parse(request) else {
             return self.try_pin(key);
@@ -141,22 +171,15 @@ impl Sharing {
         let Some(version) = hello.version else {
             return self.forward(key, Behaviour::Read, request);
         };
-        if let (Some((user, password)), false) = (
-            hello.login,
-            matches!(self.clients[key].head, Head::LoggedIn),
-        ) {
-            let (login, is_hello) = (Login::new(Some(user), password), true);
-            self.ask(
-                key,
-                Question::Login(login.command()),
-                Then::Login { login, is_hello },
-            );
-            return Err(Delay::Later);
+        let mut identity = self.identity(key);
+        identity.is_resp3 = version == b"3";
+        if let Some((user, password)) = hello.login {
+            let login = identity.login.insert(Login::new(Some(user), password));
+            self.check_login(key, &login.command())?;
+            if self.lane_after_login(key, identity.clone())?.is_none() {
+                return Ok(Step::Again);
+            }
         }
-        let identity = Identity {
-            is_resp3: version == b"3",
-            ..self.identity(key)
-        };
         let request = match hello.name {
             Some(name) => command(&[b"HELLO", version, b"SETNAME", name]),
             None => command(&[b"HELLO", version]),
@@ -201,6 +224,7 @@ impl Sharing {
         client.is_suspended = false;
         if let (Some(other), false) = (&mut client.other_pool, is_error) {
             std::mem::swap(other, &mut client.pool);
+            client.has_rights = true;
             if let Some(name) = name {
                 client.labels.set(Label::Name, name);
             }
@@ -224,7 +248,7 @@ impl Sharing {
     pub(super) fn handle_answer(&mut self, key: usize, then: Then, reply: &[u8]) {
         self.wake(key);
         let is_demanded = match (&then, PasswordCheck::of(reply)) {
-            (Then::Conclude | Then::Login { .. }, _) => false,
+            (Then::Conclude | Then::Login, _) => false,
             (_, PasswordCheck::Unclear) => return self.dismiss_with(key, &error_text(reply)),
             (_, check) => check == PasswordCheck::Demanded,
         };
@@ -244,24 +268,10 @@ impl Sharing {
                 client.labels.set(Label::Name, Vec::new());
                 self.conclude(key, b"+RESET\r\n");
             }
-            Then::Login { login, is_hello } if reply == b"+OK\r\n" => {
-                let login = Some(login);
-                self.move_to(
-                    key,
-                    Identity {
-                        login,
-                        ..self.identity(key)
-                    },
-                );
-                self.clients[key].has_rights = true;
-                match is_hello {
-                    true => self.clients[key].head = Head::LoggedIn,
-                    false => self.conclude(key, reply),
-                }
-            }
+            Then::Login if reply == b"+OK\r\n" => self.clients[key].head = Head::LoggedIn,
             // The password has just been lifted, and the command has run on the wrong link.
             Then::Conclude if !reply.starts_with(b"-") => self.dismiss(key),
-            Then::Login { .. } | Then::Conclude => self.conclude(key, reply),
+            Then::Login | Then::Conclude => self.conclude(key, reply),
         }
     }
 }

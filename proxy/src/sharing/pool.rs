@@ -29,7 +29,8 @@ pub(super) struct Lane {
     pub(super) failure: Option<(u64, Refusal)>,
 }
 
-/// The lane that takes clients past a main lane that has stalled.
+/// The lane for scripts, which keeps a runaway one off the main lanes. It also takes clients past a
+/// main lane that has stalled all the same.
 pub(super) const DETOUR: usize = 0;
 /// The lane for clients that move large values.
 pub(super) const BULK: usize = 1;

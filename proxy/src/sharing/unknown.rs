@@ -36,7 +36,7 @@ impl Sharing {
         use Behaviour::*;
         let behaviour = Behaviour::of(request);
         let overrides = &self.io.settings.sharing.overrides;
-        if !overrides.is_empty() && matches!(behaviour, Read | Write | Unknown) {
+        if !overrides.is_empty() && matches!(behaviour, Read | Write | Script | Unknown) {
             let name = Arguments::new(request).next().unwrap_or_default();
             let named = overrides
                 .iter()

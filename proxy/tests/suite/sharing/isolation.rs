@@ -83,8 +83,9 @@ fn a_script_can_be_killed_and_a_pause_ended(route: &Route<'_>) {
     let (mut a, mut b, mut direct) = (route.client(), route.client(), route.direct());
     direct.call("CONFIG SET busy-reply-threshold 100");
     assert_eq!(a.call("SELECT 1") + &b.call("SELECT 1"), OK.repeat(2));
+    assert_eq!(a.call("EVAL return(1) 0"), ":1\r\n");
     a.write(&encode(&["EVAL", "while true do end", "0"]));
-    eventually("it is busy", || direct.call("PING").starts_with("-BUSY"));
+    eventually("it is busy", || b.call("PING").starts_with("-BUSY"));
     assert_eq!(b.call("SCRIPT KILL"), OK);
     assert!(a.text().contains("SCRIPT KILL"));
 

@@ -52,6 +52,17 @@ fn each_client_has_its_own_rights(route: &Route<'_>) {
 }
 
 #[test]
+fn a_user_who_may_not_select_stays_in_the_database() {
+    over_shm(&[], |route| {
+        route
+            .direct()
+            .call("ACL SETUSER u on >p ~* +get; SELECT 1; SET k one");
+        route.check_same(&["SELECT 1; AUTH u p; GET k; SELECT 0"]);
+        route.check_same(&["SELECT 1; HELLO 3 AUTH u p; GET k"]);
+    });
+}
+
+#[test]
 fn a_failed_login_shifts_nobodys_replies() {
     over_shm(&[], |route| {
         let [mut a, mut b] = [(); 2].map(|()| route.client());
