@@ -45,6 +45,8 @@ pub(crate) struct SharingSettings {
     pub(crate) side: Upstream,
     /// The main lanes of each pool.
     pub(crate) links: usize,
+    /// How many of each worker's clients keep a link of their own for the sake of their names.
+    pub(crate) named_links: usize,
     pub(crate) spare_timeout: Duration,
     pub(crate) control_login: Option<Arc<Login>>,
     /// Commands that the operator has classified.

@@ -21,6 +21,10 @@ pub enum Behaviour {
     Apart,
     /// Must get through while a script is running. It has no use for a database.
     Urgent,
+    /// `CLIENT PAUSE`, which is otherwise like `Apart`.
+    Pause,
+    /// `CLIENT UNPAUSE`, likewise.
+    Unpause,
     /// `MULTI`
     Multi,
     /// `EXEC`

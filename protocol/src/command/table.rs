@@ -17,30 +17,30 @@ pub(super) enum Entry {
 const COMMANDS: &[(Entry, &str)] = &[
     (
         Plain(Read),
-        "acl bgrewriteaof bgsave bitcount bitfield_ro bitpos clusterscan command commandlog config \
-         dbsize dump echo exists expiretime geodist geohash geopos \
-         georadius_ro georadiusbymember_ro geosearch get getbit getrange hexists hexpiretime hget \
-         hgetall hkeys hlen hmget hpexpiretime hpttl hrandfield hscan hstrlen httl hvals info keys \
-         lastsave latency lcs lindex llen lolwut lpos lrange memory mget module object pexpiretime \
-         pfselftest ping pttl publish pubsub randomkey readwrite replicaof role save scan scard \
-         sdiff sinter sintercard sismember slaveof slowlog smembers smismember sort_ro spublish \
+        "acl bgrewriteaof bgsave bitcount bitfield_ro bitpos clusterscan command commandlog \
+         config dbsize dump echo exists expiretime geodist geohash geopos georadius_ro \
+         georadiusbymember_ro geosearch get getbit getrange hexists hexpiretime hget hgetall \
+         hkeys hlen hmget hpexpiretime hpttl hrandfield hscan hstrlen httl hvals info keys \
+         lastsave latency lcs lindex llen lolwut lpos lrange memory mget module object \
+         pexpiretime pfselftest ping pttl pubsub randomkey readwrite replicaof role save scan \
+         scard sdiff sinter sintercard sismember slaveof slowlog smembers smismember sort_ro \
          srandmember sscan stralgo strlen substr sunion time touch ttl type xinfo xlen xpending \
-         xrange xrevrange zcard zcount zdiff zinter zintercard zlexcount zmscore zrandmember zrange \
-         zrangebylex zrangebyscore zrank zrevrange zrevrangebylex zrevrangebyscore zrevrank zscan \
-         zscore zunion",
+         xrange xrevrange zcard zcount zdiff zinter zintercard zlexcount zmscore zrandmember \
+         zrange zrangebylex zrangebyscore zrank zrevrange zrevrangebylex zrevrangebyscore \
+         zrevrank zscan zscore zunion",
     ),
     (
         Plain(Write),
-        "append bitfield bitop copy decr decrby del delifeq expire expireat \
-         flushall flushdb geoadd georadius georadiusbymember geosearchstore getdel getex getset hdel \
-         hexpire hexpireat hgetdel hgetex hincrby hincrbyfloat hmset hpersist hpexpire hpexpireat \
-         hset hsetex hsetnx incr incrby incrbyfloat linsert lmove lmpop lpop lpush lpushx lrem lset \
+        "append bitfield bitop copy decr decrby del delifeq expire expireat flushall flushdb \
+         geoadd georadius georadiusbymember geosearchstore getdel getex getset hdel hexpire \
+         hexpireat hgetdel hgetex hincrby hincrbyfloat hmset hpersist hpexpire hpexpireat hset \
+         hsetex hsetnx incr incrby incrbyfloat linsert lmove lmpop lpop lpush lpushx lrem lset \
          ltrim migrate move mset msetex msetnx persist pexpire pexpireat pfadd pfcount pfdebug \
-         pfmerge psetex rename renamenx restore restore-asking rpop rpoplpush rpush rpushx sadd \
-         sdiffstore set setbit setex setnx setrange sinterstore smove sort spop srem sunionstore \
-         swapdb unlink xack xadd xautoclaim xclaim xdel xgroup xsetid xtrim zadd zdiffstore zincrby \
-         zinterstore zmpop zpopmax zpopmin zrangestore zrem zremrangebylex zremrangebyrank \
-         zremrangebyscore zunionstore",
+         pfmerge psetex publish spublish rename renamenx restore restore-asking rpop rpoplpush \
+         rpush rpushx sadd sdiffstore set setbit setex setnx setrange sinterstore smove sort spop \
+         srem sunionstore swapdb unlink xack xadd xautoclaim xclaim xdel xgroup xsetid xtrim zadd \
+         zdiffstore zincrby zinterstore zmpop zpopmax zpopmin zrangestore zrem zremrangebylex \
+         zremrangebyrank zremrangebyscore zunionstore",
     ),
     (
         Plain(Block),
@@ -100,8 +100,8 @@ const CLIENT: &[(&str, Behaviour)] = &[
     ("unblock", Read),
     ("kill", Apart),
     ("list", Apart),
-    ("pause", Apart),
-    ("unpause", Urgent),
+    ("pause", Pause),
+    ("unpause", Unpause),
     ("capa", Pin),
     ("id", Pin),
     ("import-source", Pin),

@@ -98,6 +98,11 @@ struct Share {
     #[arg(long, value_name = "N", default_value = "1", value_parser = clap::value_parser!(u16).range(1..=256))]
     links: u16,
 
+    /// How many clients with a name keep a link of their own in each thread, so that CLIENT LIST,
+    /// CLIENT KILL and SLOWLOG know them by it [default: 4, or 0 with --side-upstream]
+    #[arg(long, value_name = "N")]
+    named_links: Option<usize>,
+
     /// How long a link that nobody needs stays open
     #[arg(long, value_name = "TIME", default_value = "10s", value_parser = values::duration)]
     spare_timeout: Duration,
@@ -197,6 +202,10 @@ impl Serve {
 
 impl Share {
     fn into_settings(self, upstream: &Upstream) -> Result<SharingSettings> {
+        // A kept link takes all of its client's traffic, which must not leave RDMA unasked.
+        let named_links =
+            self.named_links
+                .unwrap_or(if self.side_upstream.is_some() { 0 } else { 4 });
         let mut side = match self.side_upstream {
             Some(address) => Upstream::new(address, upstream.options.clone()),
             None => upstream.clone(),
@@ -216,6 +225,7 @@ impl Share {
             name: self.name.unwrap_or_else(default_name),
             side,
             links: self.links.into(),
+            named_links,
             spare_timeout: self.spare_timeout,
             control_login: self.control_login.as_deref().map(read_login).transpose()?,
             overrides: pins.chain(leases).collect(),

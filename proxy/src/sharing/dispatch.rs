@@ -55,7 +55,9 @@ impl Sharing {
         }
         let behaviour = self.classify(key, request);
         let result = match &mut self.clients[key] {
-            client if matches!(client.head, Head::Refused(_)) => {
+            client
+                if matches!(client.head, Head::Refused(_)) && behaviour != Behaviour::SetName =>
+            {
                 Err(take_refusal(&mut client.head))
             }
             client if !client.has_rights => self.dispatch_without_rights(key, behaviour, request),
@@ -77,13 +79,21 @@ impl Sharing {
         let client = &self.clients[key];
         let is_leased = client.lease.is_some();
         match behaviour {
+            Write | Script | Multi if self.would_pause(key) => {
+                self.send_on_lease(key, behaviour, request)
+            }
             Read | Write | Script => self.forward(key, behaviour, request),
             Exec | Discard | Unwatch if !is_leased => self.forward(key, Read, request),
             Multi if !is_leased => self.dispatch_multi(key, request, following),
-            Block | Apart | Multi | Exec | Discard | Watch | Unwatch => {
+            Block | Apart | Pause | Unpause | Multi | Exec | Discard | Watch | Unwatch => {
                 self.send_on_lease(key, behaviour, request)
             }
-            SetName | GetName | SetInfo if !is_leased => {
+            SetName | GetName | SetInfo
+                if client
+                    .lease
+                    .as_ref()
+                    .is_none_or(|lease| client.in_flight == 0 && !lease.has_state()) =>
+            {
                 self.dispatch_label(key, behaviour, request)
             }
             // The rest depend on how the requests before them turn out.
@@ -95,7 +105,7 @@ impl Sharing {
             Urgent => self.dispatch_urgent(key, request),
             Auth | Hello | Select | SetName | GetName | SetInfo if is_leased => {
                 // In a transaction, the server alone knows when and whether they take effect.
-                match self.release_lease(key) {
+                match self.end_lease(key) {
                     true => Ok(Step::Again),
                     false => self.try_pin(key),
                 }
@@ -239,7 +249,7 @@ fn stands_alone(behaviour: Behaviour) -> bool {
     use Behaviour::*;
     matches!(
         behaviour,
-        Read | Write | Script | Block | Apart | Urgent | Wait | WaitAof | Unknown
+        Read | Write | Script | Block | Apart | Pause | Unpause | Urgent | Wait | WaitAof | Unknown
     )
 }
 

@@ -4,6 +4,7 @@ use rdmux_protocol::command::Behaviour;
 use rdmux_protocol::resp::Arguments;
 
 use super::Sharing;
+use super::client::Head;
 use super::dispatch::{Delay, Step};
 use super::identity::command;
 use super::link::{Purpose, Setup};
@@ -47,7 +48,7 @@ impl Labels {
 }
 
 impl Sharing {
-    /// The command goes to a lane like any other, so that the server judges it.
+    /// The command is sent like any other, so that the server judges it.
     pub(super) fn dispatch_label(
         &mut self,
         key: usize,
@@ -62,7 +63,7 @@ impl Sharing {
                 self.send(key, link, request, Purpose::GetName);
                 return Ok(Step::Done);
             }
-            _ if request.len() > MAX_LABEL => return self.try_pin(key),
+            _ if request.len() > MAX_LABEL => return Ok(self.prepare_pin(key)),
             (Behaviour::SetName, [Some(name), None, _]) => (Label::Name, name),
             (Behaviour::SetInfo, [Some(what), Some(value), None]) if is(what, "lib-name") => {
                 (Label::Library, value)
@@ -72,6 +73,15 @@ impl Sharing {
             }
             _ => return self.forward(key, Behaviour::Read, request),
         };
+        // A link of its own is a courtesy. If none can be had, the name is only held here.
+        let was_refused = matches!(self.clients[key].head, Head::Refused(_));
+        if label == Label::Name && !value.is_empty() && !was_refused && self.may_keep_link() {
+            match self.lease(key) {
+                Ok(_) => self.keep_lease(key),
+                Err(Delay::Later) => return Err(Delay::Later),
+                Err(Delay::Refused(_)) => {}
+            }
+        }
         let link = self.choose_link(key, 0, Behaviour::Read)?;
         self.send(
             key,
@@ -79,10 +89,18 @@ impl Sharing {
             request,
             Purpose::Label(Box::new((label, value.into()))),
         );
-        if label == Label::Name {
+        if label == Label::Name && self.clients[key].lease.is_none() {
             self.restore_name(link);
         }
         Ok(Step::Done)
+    }
+
+    /// Notes a label that the server has accepted on `link`.
+    pub(super) fn handle_label(&mut self, key: usize, link: usize, label: Label, value: Vec<u8>) {
+        if self.clients[key].lease.is_some() {
+            self.links[link].labels.set(label, value.clone());
+        }
+        self.clients[key].labels.set(label, value);
     }
 
     /// Gives a lane its own name back, right behind a request that changes it.

@@ -1,27 +1,39 @@
 //! Links of a client's own: leases, which end, and pins, which do not.
 
 use std::mem;
+use std::time::Duration;
 
 use rdmux_protocol::command::Behaviour;
+use rdmux_protocol::resp::{Arguments, parse_integer};
 
 use super::client::Head;
 use super::dispatch::{Delay, Step};
 use super::labels::Label;
 use super::link::{Duty, Purpose};
 use super::{Pinned, Refusal, Sharing};
+use crate::admission::Seat;
 use crate::guard::Guard;
 use crate::relay::Relay;
+
+/// A pause opens no side links beyond this many, since every client may want one at once.
+const PAUSED_LEASES: usize = 16;
 
 #[derive(Debug)]
 pub(super) struct Lease {
     pub(super) link: usize,
     pub(super) is_in_multi: bool,
     is_watching: bool,
+    /// It outlasts its use, so that the server shows the client under its name.
+    kept: Option<Seat>,
 }
 
 impl Lease {
     pub(super) fn has_state(&self) -> bool {
         self.is_in_multi || self.is_watching
+    }
+
+    pub(super) fn is_kept(&self) -> bool {
+        self.kept.is_some()
     }
 
     /// Follows the transaction by the server's replies. In doubt the state is kept, since keeping a
@@ -54,8 +66,20 @@ impl Sharing {
         let link = self.lease(key)?;
         let purpose = match behaviour {
             Multi | Exec | Discard | Watch | Unwatch => Purpose::Transaction(behaviour),
+            Pause => {
+                let millis = Arguments::new(request).nth(2).and_then(parse_integer);
+                Purpose::Pause(Some(
+                    millis
+                        .and_then(|millis| millis.try_into().ok())
+                        .unwrap_or(u32::MAX),
+                ))
+            }
+            Unpause => Purpose::Pause(None),
             _ => Purpose::Forward,
         };
+        if !self.clients[key].labels.get(Label::Name).is_empty() && self.may_keep_link() {
+            self.keep_lease(key);
+        }
         if matches!(behaviour, Write | Script | Block | Unknown) {
             self.note_write(key);
         }
@@ -94,6 +118,7 @@ impl Sharing {
             link,
             is_in_multi: false,
             is_watching: false,
+            kept: None,
         });
         self.replay_labels(key, link);
         self.if_ready(key, link)
@@ -117,9 +142,39 @@ impl Sharing {
         }
     }
 
+    /// Notes a `CLIENT PAUSE`, or with `None` its end.
+    pub(super) fn handle_pause(&mut self, millis: Option<u32>) {
+        let until =
+            millis.map(|millis| self.io.reactor.now() + Duration::from_millis(millis.into()));
+        self.paused_until = until.and(until.max(self.paused_until));
+    }
+
+    /// Whether a write would be paused, and can wait on a lease and not in front of others' reads.
+    #[inline]
+    pub(super) fn would_pause(&self, key: usize) -> bool {
+        self.paused_until
+            .is_some_and(|until| self.io.reactor.now() < until)
+            && (self.side_links.taken() < PAUSED_LEASES || self.clients[key].lease.is_some())
+    }
+
+    pub(super) fn may_keep_link(&self) -> bool {
+        self.kept_links.taken() < self.io.settings.sharing.named_links
+    }
+
+    pub(super) fn keep_lease(&mut self, key: usize) {
+        if let Some(lease) = &mut self.clients[key].lease {
+            lease.kept.get_or_insert_with(|| self.kept_links.take());
+        }
+    }
+
     /// Ends the client's lease if nothing holds it. Returns whether the client is without one.
     #[inline]
     pub(super) fn release_lease(&mut self, key: usize) -> bool {
+        !self.clients[key].lease.as_ref().is_some_and(Lease::is_kept) && self.end_lease(key)
+    }
+
+    /// Like `release_lease`, but ends one that is kept for the client's name too.
+    pub(super) fn end_lease(&mut self, key: usize) -> bool {
         let client = &mut self.clients[key];
         let is_idle = client.in_flight == 0;
         let Some(Lease { link, .. }) = client.lease.take_if(|lease| is_idle && !lease.has_state())
@@ -149,7 +204,7 @@ impl Sharing {
             .as_ref()
             .is_some_and(|lease| is_clean(&self.links[lease.link]))
         {
-            self.release_lease(key);
+            self.end_lease(key);
         }
         if let Some(lease) = self.clients[key].lease.take() {
             self.clients[key].in_flight = 0;

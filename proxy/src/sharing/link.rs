@@ -80,6 +80,8 @@ pub(super) enum Purpose {
     Label(Box<(Label, Vec<u8>)>),
     /// Pass it on, and if it is no error, move the client to its other pool, with this name.
     Switch(Option<Box<(Label, Vec<u8>)>>),
+    /// Pass it on, and if it is no error, note that writes are paused for this many milliseconds.
+    Pause(Option<u32>),
     /// Pass it on, and end the lease.
     Urgent,
     /// Pass on an error, or else the client's own name.
@@ -302,7 +304,7 @@ impl Sharing {
                 if let Some(client) = self.client(id) {
                     let lease = client.lease.take();
                     match refusal {
-                        _ if lease.is_some_and(|lease| lease.has_state()) => {
+                        _ if lease.is_some_and(|lease| lease.has_state() || lease.is_kept()) => {
                             client.is_closing = true
                         }
                         Some(refusal) => client.head = Head::Refused(Box::new(refusal)),

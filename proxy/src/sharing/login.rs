@@ -96,7 +96,7 @@ impl Sharing {
             Reset => return self.dispatch_reset(key, request),
             Quit | Http => return Ok(self.dispatch_farewell(key, behaviour)),
             // Were the password lifted at this very moment, these could hold the checker up.
-            Block | Apart | Urgent | Wait | WaitAof | Pin => None,
+            Block | Apart | Pause | Unpause | Urgent | Wait | WaitAof | Pin => None,
             _ => (request.len() <= MAX_CHECKED && Arguments::new(request).remaining() <= 10)
                 .then(|| request.to_vec()),
         };

@@ -64,6 +64,7 @@ pub(crate) struct Sharing {
 
     shared_links: Seats,
     side_links: Seats,
+    kept_links: Seats,
     /// What lanes are called in `CLIENT LIST`.
     name: String,
     /// Counts clients, so that a late reply never reaches a successor in the same slot.
@@ -72,6 +73,7 @@ pub(crate) struct Sharing {
     failures: u64,
     /// Counts the losses of links that could mean a restarted server.
     losses: u64,
+    paused_until: Option<Instant>,
     next_upkeep: Option<Instant>,
     /// Where reads land, and where inline commands are re-encoded.
     scratch: Vec<u8>,
@@ -102,9 +104,11 @@ impl Sharing {
             pinned: Vec::new(),
             shared_links: Seats::default(),
             side_links: Seats::default(),
+            kept_links: Seats::default(),
             serial: 0,
             failures: 0,
             losses: 0,
+            paused_until: None,
             next_upkeep: None,
             scratch: vec![0; SCRATCH_SIZE],
             encoded: Vec::new(),

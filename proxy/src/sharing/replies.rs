@@ -163,11 +163,12 @@ impl Sharing {
                 }
             }
             (Purpose::Label(label), Some(key)) if !is_error => {
-                self.clients[key].labels.set(label.0, label.1)
+                self.handle_label(key, link, label.0, label.1)
             }
             (Purpose::Switch(name), Some(key)) => {
                 self.handle_switch(key, name.map(|name| name.1), is_error)
             }
+            (Purpose::Pause(time), _) if reply == b"+OK\r\n" => self.handle_pause(time),
             (Purpose::Urgent, Some(key)) => self.handle_urgent_reply(key),
             (Purpose::GetName, Some(key)) if is_error => self.reply(key, reply),
             (Purpose::GetName, Some(key)) => {
@@ -192,7 +193,7 @@ impl Purpose {
         use Purpose::*;
         matches!(
             self,
-            Forward | Transaction(_) | Label(_) | Switch(_) | Urgent
+            Forward | Transaction(_) | Label(_) | Switch(_) | Urgent | Pause(_)
         )
     }
 }

@@ -10,7 +10,7 @@ use crate::rig::*;
 
 #[test]
 fn only_clients_with_something_on_a_dead_link_are_closed() {
-    let mut chain = Chain::new(&[]);
+    let mut chain = Chain::new(&["--named-links", "0"]);
     let [mut idle, mut watcher, mut subscriber, mut waiting] =
         [(); 4].map(|()| served(&chain.proxy));
     idle.call("HELLO 3; SELECT 2; CLIENT SETNAME me; SET k v");

@@ -79,11 +79,45 @@ fn a_blocked_worker_is_listed_by_its_name(route: &Route<'_>) {
     eventually("it is listed", || is_listed(&b.call("CLIENT LIST")));
     assert_eq!(b.call("ZADD q 1 job"), ":1\r\n");
     assert!(a.text().contains("job"));
+    assert!(b.call("CLIENT LIST").contains("name=w1 "));
+    drop(a);
     eventually("its name goes", || {
         !b.call("CLIENT LIST").contains("name=w1 ")
     });
+    assert_eq!(b.call("PING"), PONG);
     let lane = format!(":{}:0 ", route.proxy.process.id());
     assert!(b.call("CLIENT LIST").contains(&lane));
+}
+
+#[test]
+fn named_clients_beyond_the_first_few_share_and_are_listed_while_they_lease() {
+    over_shm(&["--named-links", "1"], |route| {
+        let ([mut first, mut second], mut direct) =
+            ([(); 2].map(|()| route.client()), route.direct());
+        first.call("CLIENT SETNAME first; CLIENT SETNAME renamed");
+        assert_eq!(
+            second.call("CLIENT SETNAME second; CLIENT GETNAME"),
+            "+OK\r\n$6\r\nsecond\r\n"
+        );
+        assert!(!direct.call("CLIENT LIST").contains("name=second "));
+        assert_eq!(second.call("WATCH k"), OK);
+        assert!(direct.call("CLIENT LIST").contains("name=second "));
+        assert_eq!(second.call("UNWATCH"), OK);
+        eventually("its name goes", || {
+            !direct.call("CLIENT LIST").contains("name=second ")
+        });
+
+        let list = direct.call("CLIENT LIST");
+        let line = list
+            .lines()
+            .find(|line| line.contains("name=renamed "))
+            .unwrap();
+        direct.call(&format!(
+            "CLIENT KILL ID {}",
+            &line.split(' ').next().unwrap()[3..]
+        ));
+        assert_eq!(first.rest(), "");
+    });
 }
 
 fn databases_survive_a_killed_link(route: &Route<'_>) {
