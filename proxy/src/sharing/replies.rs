@@ -168,7 +168,7 @@ impl Sharing {
             (Purpose::Switch(name), Some(key)) => {
                 self.handle_switch(key, name.map(|name| name.1), is_error)
             }
-            (Purpose::Pause(time), _) if reply == b"+OK\r\n" => self.handle_pause(time),
+            (Purpose::Pause(time), _) if !is_error => self.handle_pause(time),
             (Purpose::Urgent, Some(key)) => self.handle_urgent_reply(key),
             (Purpose::GetName, Some(key)) if is_error => self.reply(key, reply),
             (Purpose::GetName, Some(key)) => {
