@@ -1,10 +1,11 @@
-.PHONY: help demo demo-rdma test lint
+.PHONY: help demo demo-rdma test lint packaging
 
 help:
 	@echo 'make demo       Redis behind the proxy and the gateway, over shared memory'
 	@echo 'make demo-rdma  the same over real verbs, in a Soft-RoCE guest'
 	@echo 'make test       the lints and every test, those in the guest included'
 	@echo 'make lint       the lints alone'
+	@echo 'make packaging  the committed tree, built from a git URL as a user would'
 
 demo:
 	@lab/packages demo
@@ -18,12 +19,16 @@ test: lint
 	@lab/packages demo guest
 	lab/test
 
+packaging:
+	@lab/packages demo verbs guest libclangs
+	lab/packaging
+
 lint:
 	@lab/packages demo verbs test
 	cargo fmt --all --check
 	rustfmt --check --edition 2024 fuzz/fuzz_targets/*.rs
-	cargo clippy --workspace --all-targets --locked -- -D warnings
+	cargo clippy --workspace --all-targets --locked --all-features -- -D warnings
 	cargo clippy --workspace --all-targets --locked --no-default-features -- -D warnings
-	RUSTDOCFLAGS='-D warnings' cargo doc --workspace --no-deps --locked
+	RUSTDOCFLAGS='-D warnings' cargo doc --workspace --no-deps --locked --all-features
 	folder=$$(lab/clients) && for job in check 'format --check'; do $$folder/venv/bin/ruff $$job --no-cache . || exit; done
 	shellcheck --external-sources $$(grep -rlE '^#!.*sh$$|^# shellcheck' .ci lab)

@@ -33,6 +33,7 @@ mod link;
 mod listener;
 mod memory;
 mod options;
+mod owner;
 mod reactor;
 mod socket;
 #[cfg(test)]
@@ -42,4 +43,5 @@ pub use address::{Address, AddressError, HostPort};
 pub use error::Error;
 pub use listener::{Incoming, Listener, Peer};
 pub use options::{Options, RingSize};
+pub use owner::Owner;
 pub use reactor::{Event, Reactor, Status, Stream, StreamId, Waker};

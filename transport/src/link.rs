@@ -17,7 +17,7 @@ pub(crate) struct Link {
     receive: Region,
     /// How the connection ended. Bytes that arrived before that can still be read.
     pub(crate) end: Option<Result<(), Error>>,
-    /// Whether a writer is waiting for room.
+    /// Whether a writer is waiting for room, or for a window to flush into.
     pub(crate) is_full: bool,
 }
 

@@ -215,7 +215,7 @@ pub struct Arguments<'a> {
 }
 
 impl<'a> Arguments<'a> {
-    /// Reads bytes that a [`RequestScanner`] has accepted.
+    /// Reads bytes that a [`RequestScanner`] has accepted, or the bulk strings that start a push.
     #[inline]
     pub fn new(request: &'a [u8]) -> Self {
         let mut arguments = Self {
@@ -233,7 +233,7 @@ impl<'a> Arguments<'a> {
 
     #[inline]
     fn take_header(&mut self) -> Option<usize> {
-        if !matches!(self.rest, [b'*' | b'$', ..]) {
+        if !matches!(self.rest, [b'*' | b'>' | b'$', ..]) {
             return None;
         }
         let (number, length) = header(self.rest, RequestError::BulkLength).ok()??;

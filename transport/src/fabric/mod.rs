@@ -41,6 +41,11 @@ pub(crate) trait Fabric {
 
     /// Disconnects and frees a connection, if it is still there. No further event names it.
     fn remove(&mut self, id: StreamId);
+
+    /// Whether it has no unfinished business with the peers of connections that were removed.
+    fn is_settled(&self) -> bool {
+        true
+    }
 }
 
 pub(crate) type Events = Vec<(StreamId, Event)>;
@@ -161,6 +166,14 @@ impl Fabrics {
                 (self.verbs.accept(id, request, options, registry)).map(|()| Kind::Verbs)
             }
         }
+    }
+
+    pub(crate) fn are_settled(&self) -> bool {
+        #[cfg(feature = "verbs")]
+        if !self.verbs.is_settled() {
+            return false;
+        }
+        self.shm.is_settled()
     }
 
     pub(crate) fn get(&mut self, kind: Kind) -> &mut dyn Fabric {

@@ -22,6 +22,7 @@ impl Reactor {
     }
 
     pub(super) fn flush_links(&mut self) {
+        self.waiter.is_parked = false;
         let mut dirty = mem::take(&mut self.dirty);
         for id in dirty.drain(..) {
             self.flush_link(id);
@@ -99,7 +100,7 @@ impl Reactor {
                     .get(..length)
                     .ok_or(Violation::MessageLength(length))?;
                 link.ring.handle_control(message, now)?;
-                link.ring.peer_has_ended()
+                link.ring.peer_has_ended() | mem::take(&mut link.is_full)
             }
             (Io::Link(_, link), Event::Immediate(length)) => {
                 link.ring.handle_immediate(length)?;

@@ -222,7 +222,7 @@ impl Reactor {
 
     /// Whether every stream has been freed, so that dropping the reactor loses nothing.
     pub fn is_empty(&self) -> bool {
-        self.slots.is_empty()
+        self.slots.is_empty() && self.fabrics.are_settled()
     }
 
     /// The time as of the last poll or flush.

@@ -6,7 +6,8 @@ use super::{Io, Reactor, State, StreamId};
 
 /// A non-blocking byte stream, borrowed from its [`Reactor`].
 ///
-/// A write to a ring only places the bytes. They leave together at the next poll or flush.
+/// A write to a ring only places the bytes. They leave together at the next poll or flush, which
+/// returns `WouldBlock` while some still wait for the peer to make room.
 #[derive(Debug)]
 pub struct Stream<'a> {
     reactor: &'a mut Reactor,
@@ -64,6 +65,17 @@ impl Write for Stream<'_> {
 
     fn flush(&mut self) -> io::Result<()> {
         self.reactor.flush();
-        Ok(())
+        let Io::Link(_, link) = self.io()? else {
+            return Ok(());
+        };
+        let counters = link.ring.counters();
+        match link.end {
+            _ if counters.tx_posted == counters.tx_offset => Ok(()),
+            Some(_) => Err(ErrorKind::BrokenPipe.into()),
+            None => {
+                link.is_full = true;
+                Err(ErrorKind::WouldBlock.into())
+            }
+        }
     }
 }

@@ -1,6 +1,7 @@
 //! Waiting: spin briefly while traffic flows, and sleep when it stops.
 
 use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
@@ -25,6 +26,8 @@ pub(super) struct Waiter {
     spin: Duration,
     /// Whether the last poll found work, so that more is likely.
     is_busy: bool,
+    /// Whether the fabrics are armed, and nothing has been done since.
+    pub(super) is_parked: bool,
 }
 
 /// Makes a [`Reactor::poll`] return, from any thread.
@@ -57,11 +60,18 @@ impl Waiter {
             waker: Waker(Arc::new((waker, AtomicBool::new(false)))),
             spin: DEFAULT_SPIN,
             is_busy: false,
+            is_parked: false,
         })
     }
 
     pub(super) fn registry(&self) -> &Registry {
         self.poll.registry()
+    }
+}
+
+impl AsFd for Reactor {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.waiter.registry().as_fd()
     }
 }
 
@@ -108,6 +118,23 @@ impl Reactor {
                 std::thread::yield_now();
             }
         }
+    }
+
+    /// For running inside another event loop, after a poll with no timeout. It flushes, and arranges
+    /// for the reactor's descriptor to become readable at the next event. Returns when to poll again
+    /// even if it does not, which may be now.
+    pub fn park(&mut self) -> Option<Instant> {
+        self.flush_links();
+        self.waiter.is_parked = self.prepare_to_sleep();
+        match self.waiter.is_parked {
+            true => self.timers.first().map(|&(at, _)| at),
+            false => Some(self.now),
+        }
+    }
+
+    /// Whether something has been done since [`park`](Self::park) that calls for another poll.
+    pub fn needs_poll(&self) -> bool {
+        !self.waiter.is_parked || !self.dirty.is_empty()
     }
 
     /// A handle with which other threads interrupt [`poll`](Self::poll).

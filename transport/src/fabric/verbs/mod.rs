@@ -110,6 +110,10 @@ impl Fabric for Verbs {
         }
     }
 
+    fn is_settled(&self) -> bool {
+        self.unanswered.is_empty()
+    }
+
     fn remove(&mut self, id: StreamId) {
         let Some(endpoint) = self.endpoints.remove(id.index()) else {
             return;

@@ -1,0 +1,140 @@
+//! The handle that many tasks share.
+
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use bytes::Bytes;
+use rdmux_transport::Owner;
+use tokio::sync::{mpsc, oneshot};
+
+use super::connection::Link;
+use super::pipe::{self, Job, Replies};
+use super::{Connection, within};
+use crate::decode::{decode, decode_reply, decode_transaction};
+use crate::session::{Session, Survey};
+use crate::wire::check;
+use crate::{Command, Config, Error, Frame, IntoConfig, Pipeline, Result, RingSize};
+
+/// How many calls may wait to be sent before callers wait too.
+const QUEUE: usize = 1024;
+
+/// How many links for blocking commands are kept once idle, and the size of their rings.
+const MAX_SPARES: usize = 8;
+const SPARE_RING: Option<RingSize> = RingSize::new(32 << 10);
+
+/// A cheap, cloneable handle that pipelines all its tasks' requests over one link. Requests that are
+/// made together leave as one work request.
+///
+/// - Dropping a call's future is safe: its reply is discarded when it comes.
+/// - A blocking command gets a link of its own, and holds up nobody. For a module's, which the client
+///   cannot recognise, use a [`Connection`].
+/// - A command that would leave state on the shared link is refused with [`Error::Misuse`]. So is a
+///   `WAIT`, unless it is in one pipeline with the writes that it is to wait for.
+/// - After a failure, the next call opens a new link. No request is ever sent twice.
+#[derive(Clone, Debug)]
+pub struct Client(Arc<Shared>);
+
+#[derive(Debug)]
+struct Shared {
+    config: Config,
+    jobs: mpsc::Sender<Job>,
+    spares: Mutex<Vec<Connection>>,
+    owner: Owner,
+}
+
+impl Client {
+    /// Connects, and logs in. The link closes when the last clone is dropped.
+    pub async fn open(config: impl IntoConfig) -> Result<Self> {
+        let config = config.into_config()?;
+        let mut session = Session::new(config.clone());
+        let link = Link::open(&mut session).await?;
+        let (jobs, receiver) = mpsc::channel(QUEUE);
+        tokio::spawn(pipe::run(session, link, receiver));
+        Ok(Self(Arc::new(Shared {
+            config,
+            jobs,
+            spares: Mutex::default(),
+            owner: Owner::current(),
+        })))
+    }
+
+    /// Sends a command and waits for its reply. An error reply is [`Error::Server`].
+    pub async fn call(&self, command: impl Into<Command>) -> Result<Frame> {
+        decode_reply(self.call_raw(command.into().into_bytes()).await?.last)
+    }
+
+    /// Sends commands together, with no other task's between them, and returns a frame for each.
+    /// Error replies are among the frames.
+    pub async fn pipeline(&self, pipeline: &Pipeline) -> Result<Vec<Frame>> {
+        let replies = self
+            .call_raw(Bytes::copy_from_slice(pipeline.as_bytes()))
+            .await?;
+        replies.into_vec().into_iter().map(decode).collect()
+    }
+
+    /// Runs commands between `MULTI` and `EXEC`.
+    pub async fn transaction(&self, pipeline: &Pipeline) -> Result<Vec<Frame>> {
+        let replies = self.call_raw(pipeline.to_transaction().into()).await?;
+        Ok(decode_transaction(replies.into_vec())?.unwrap_or_default())
+    }
+
+    /// Opens a connection with the same settings, for one task's own use.
+    pub async fn connection(&self) -> Result<Connection> {
+        Connection::open(&self.0.config).await
+    }
+
+    /// Its settings.
+    pub fn config(&self) -> &Config {
+        &self.0.config
+    }
+
+    pub(crate) async fn call_raw(&self, batch: Bytes) -> Result<Replies> {
+        check(self.0.owner)?;
+        let survey = Survey::of(&batch, false)?;
+        if survey.is_stateful {
+            return Err(Error::Misuse(
+                "this command needs a connection of its own; get one from Client::connection",
+            ));
+        }
+        if survey.count == 0 {
+            return Ok(Replies::default());
+        }
+        if survey.may_block {
+            // Boxed, to keep the future of an ordinary call small.
+            return Box::pin(self.call_apart(&batch)).await;
+        }
+        let stopped = || Error::Lost("its runtime has shut down".into());
+        let (sender, receiver) = oneshot::channel();
+        let call = async {
+            let job = Job::new(batch, survey.count, sender);
+            self.0.jobs.send(job).await.map_err(|_| stopped())?;
+            receiver.await.map_err(|_| stopped())?
+        };
+        within(self.0.config.reply_timeout, call).await
+    }
+
+    async fn call_apart(&self, batch: &[u8]) -> Result<Replies> {
+        let spare = self.spares().pop();
+        let mut connection = match spare {
+            Some(connection) => connection,
+            None => {
+                let mut config = self.0.config.clone();
+                config.link.ring_size = config
+                    .link
+                    .ring_size
+                    .min(SPARE_RING.unwrap_or(RingSize::MIN));
+                Connection::open(config).await?
+            }
+        };
+        let mut earlier = connection.call_raw(batch).await?;
+        let mut spares = self.spares();
+        if spares.len() < MAX_SPARES {
+            spares.push(connection);
+        }
+        let last = earlier.pop().unwrap_or_default();
+        Ok(Replies { earlier, last })
+    }
+
+    fn spares(&self) -> MutexGuard<'_, Vec<Connection>> {
+        self.0.spares.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}

@@ -1,0 +1,76 @@
+//! One thread for the links that nobody else is polling.
+//!
+//! It finishes the closes of dropped connections. It also looks in on idle RDMA links, whose receives
+//! Valkey's keepalives would use up within the hour; Valkey aborts once its own queue is full too.
+
+use std::sync::mpsc::{self, Receiver, Sender};
+use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use rdmux_transport::{Owner, Reactor};
+
+use crate::wire::Wire;
+
+const CLOSING_INTERVAL: Duration = Duration::from_millis(5);
+const IDLE_INTERVAL: Duration = Duration::from_secs(2);
+
+enum Job {
+    Finish(Box<Reactor>),
+    Watch(Weak<Mutex<Wire>>),
+}
+
+pub(crate) fn finish(reactor: Reactor) {
+    send(Job::Finish(Box::new(reactor)));
+}
+
+pub(crate) fn watch(wire: &Arc<Mutex<Wire>>) {
+    send(Job::Watch(Arc::downgrade(wire)));
+}
+
+fn send(job: Job) {
+    static JOBS: Mutex<Option<(Owner, Sender<Job>)>> = Mutex::new(None);
+    let mut jobs = JOBS.lock().unwrap_or_else(PoisonError::into_inner);
+    // A fork copies no thread but the caller's.
+    std::mem::forget(jobs.take_if(|(owner, _)| !owner.is_current()));
+    if jobs.is_none() {
+        let (sender, receiver) = mpsc::channel();
+        let thread = thread::Builder::new().name("rdmux-caretaker".into());
+        *jobs = (thread.spawn(|| run(receiver)).ok()).map(|_| (Owner::current(), sender));
+    }
+    // With no thread to be had, a close is only abrupt.
+    if let Some((_, sender)) = &*jobs {
+        let _ = sender.send(job);
+    }
+}
+
+fn run(jobs: Receiver<Job>) {
+    let (mut closing, mut watched) = (Vec::new(), Vec::new());
+    let mut next_round = Instant::now();
+    loop {
+        let timeout = match (closing.is_empty(), watched.is_empty()) {
+            (false, _) => CLOSING_INTERVAL,
+            (true, false) => IDLE_INTERVAL,
+            (true, true) => Duration::MAX,
+        };
+        match jobs.recv_timeout(timeout) {
+            Ok(Job::Finish(reactor)) => closing.push(reactor),
+            Ok(Job::Watch(wire)) => watched.push(wire),
+            Err(_) => {}
+        }
+        closing.retain_mut(|reactor| {
+            reactor.poll(&mut Vec::new(), Some(Duration::ZERO)).is_ok() && !reactor.is_empty()
+        });
+        if Instant::now() >= next_round {
+            next_round = Instant::now() + IDLE_INTERVAL;
+            watched.retain(|wire| wire.upgrade().inspect(|wire| look_in(wire)).is_some());
+        }
+    }
+}
+
+fn look_in(wire: &Mutex<Wire>) {
+    // One that is locked is being polled by its owner, who also meets any error.
+    if let Ok(mut wire) = wire.try_lock() {
+        let _ = wire.poll(Some(Duration::ZERO));
+    }
+}

@@ -1,0 +1,56 @@
+//! A Redis and Valkey client that speaks RDMA.
+//!
+//! It reaches Valkey's RDMA port, or an rdmux gateway in front of any Redis, and takes `shm://`,
+//! `redis://` and `unix://` addresses too.
+//!
+//! ```no_run
+//! use rdmux_client::{Connection, Resp3Frame};
+//!
+//! let mut connection = Connection::open("rdma://:secret@192.0.2.1/0")?;
+//! connection.call(["SET", "greeting", "hello"])?;
+//! assert_eq!(connection.call(["GET", "greeting"])?.as_str(), Some("hello"));
+//! # Ok::<(), rdmux_client::Error>(())
+//! ```
+//!
+//! | For | Use | Feature |
+//! |---|---|---|
+//! | One thread | [`Connection`] | |
+//! | Many tasks on one link | `aio::Client` | `tokio` |
+//! | One task with state of its own | `aio::Connection` | `tokio` |
+//! | A program written for redis-rs | Any of those, or `aio::multiplexed` | `redis` |
+//! | Building another client | [`Stream`], `aio::Stream` | |
+
+#![forbid(unsafe_code)]
+
+#[cfg(feature = "tokio")]
+pub mod aio;
+mod caretaker;
+mod command;
+mod config;
+mod connection;
+mod decode;
+mod error;
+mod exchange;
+mod inbox;
+#[cfg(feature = "redis")]
+mod redis_rs;
+mod session;
+mod stream;
+mod wire;
+
+pub use command::{Command, Pipeline};
+pub use config::{Config, IntoConfig, Protocol};
+pub use connection::Connection;
+pub use error::{Error, Side};
+pub use rdmux_transport::{Address, Error as TransportError, Options, RingSize};
+/// A reply. RESP2 replies take the same form, with either kind of nil as `Null`.
+///
+/// The frame type cannot hash an aggregate. So a set that holds one becomes an `Array`, and a map
+/// with one as a key becomes an `Array` of its keys and values in turn.
+pub use redis_protocol::resp3::types::BytesFrame as Frame;
+/// The accessors of a [`Frame`], such as `as_str` and `as_bytes`.
+pub use redis_protocol::resp3::types::Resp3Frame;
+pub use stream::Stream;
+
+/// The result of anything that this crate does.
+pub type Result<T, E = Error> = std::result::Result<T, E>;

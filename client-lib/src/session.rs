@@ -1,0 +1,267 @@
+//! What the server remembers of a connection, followed from its replies.
+
+use std::collections::{HashSet, VecDeque};
+
+use bytes::Bytes;
+use rdmux_protocol::command::Behaviour;
+use rdmux_protocol::resp::{Arguments, parse_integer};
+
+use crate::{Command, Config, Error, Pipeline, Protocol, Result};
+
+/// The commands that subscribe and unsubscribe, by kind of subscription.
+const SUBSCRIBING: [[&str; 2]; 3] = [
+    ["subscribe", "unsubscribe"],
+    ["psubscribe", "punsubscribe"],
+    ["ssubscribe", "sunsubscribe"],
+];
+
+#[derive(Debug)]
+pub(crate) struct Session {
+    /// Its login, database and protocol follow the commands that change them.
+    pub(crate) config: Config,
+    state: State,
+    pushes: VecDeque<Bytes>,
+    pushed_bytes: usize,
+}
+
+/// What a new link would not have.
+#[derive(Debug, Default)]
+struct State {
+    is_in_multi: bool,
+    is_watching: bool,
+    has_flags: bool,
+    subscriptions: [HashSet<Vec<u8>>; 3],
+    /// How many confirmations the current command has had, and needs.
+    confirmations: Option<(usize, usize)>,
+}
+
+/// What a batch of requests involves.
+#[derive(Debug, Default)]
+pub(crate) struct Survey {
+    pub(crate) count: usize,
+    pub(crate) may_block: bool,
+    /// It leaves state on its connection, or depends on some.
+    pub(crate) is_stateful: bool,
+}
+
+impl Survey {
+    /// Refuses the batches whose replies could not be told apart.
+    pub(crate) fn of(mut batch: &[u8], mut is_in_multi: bool) -> Result<Self> {
+        use Behaviour::*;
+        let (mut survey, mut has_written) = (Self::default(), false);
+        while !batch.is_empty() {
+            let request = crate::command::split_request(&mut batch)?;
+            survey.count += 1;
+            match Behaviour::of(request) {
+                Read | SetName | GetName | SetInfo | Unwatch => {}
+                Write | Script | Unknown => has_written = true,
+                Block | Apart | Urgent | Pause | Unpause => survey.may_block |= !is_in_multi,
+                Wait | WaitAof => {
+                    survey.may_block |= !is_in_multi;
+                    survey.is_stateful |= !has_written;
+                }
+                Multi => is_in_multi = true,
+                Exec | Discard => is_in_multi = false,
+                Pin if is_uncountable(request) => {
+                    return Err(Error::Misuse(
+                        "this command does not get one reply; send it on a Stream",
+                    ));
+                }
+                Auth | Hello | Select if is_in_multi => {
+                    return Err(Error::Misuse(
+                        "send AUTH, HELLO and SELECT outside a transaction",
+                    ));
+                }
+                Pin if is_in_multi && subscribing(request).is_some() => {
+                    return Err(Error::Misuse("subscribe outside a transaction"));
+                }
+                _ => survey.is_stateful = true,
+            }
+        }
+        survey.is_stateful |= is_in_multi;
+        Ok(survey)
+    }
+}
+
+impl Session {
+    pub(crate) fn new(config: Config) -> Self {
+        Self {
+            config,
+            state: State::default(),
+            pushes: VecDeque::new(),
+            pushed_bytes: 0,
+        }
+    }
+
+    pub(crate) fn survey(&self, batch: &[u8]) -> Result<Survey> {
+        Survey::of(batch, self.state.is_in_multi)
+    }
+
+    /// The commands that give a new link its login, protocol and database.
+    pub(crate) fn greeting(&self) -> Pipeline {
+        let (config, mut greeting) = (&self.config, Pipeline::new());
+        match (config.user.as_deref(), config.password.as_deref()) {
+            (Some(user), password) => greeting.push(["AUTH", user, password.unwrap_or("")]),
+            (None, Some(password)) => greeting.push(["AUTH", password]),
+            (None, None) => &mut greeting,
+        };
+        if config.protocol == Protocol::Resp3 {
+            greeting.push(["HELLO", "3"]);
+        }
+        if config.database != 0 {
+            greeting.push(Command::new("SELECT").number(config.database));
+        }
+        greeting
+    }
+
+    /// Forgets the link's state, and says whether it had any.
+    pub(crate) fn handle_loss(&mut self) -> bool {
+        let had_subscriptions = self.is_subscribed();
+        let state = std::mem::take(&mut self.state);
+        state.is_in_multi || state.is_watching || state.has_flags || had_subscriptions
+    }
+
+    /// Takes a frame that arrived while `request` awaited its reply. Returns it if it is that reply.
+    pub(crate) fn handle_frame(
+        &mut self,
+        request: Option<&[u8]>,
+        frame: Bytes,
+    ) -> Result<Option<Bytes>> {
+        let asked = request.and_then(subscribing);
+        let is_aside = match frame.first() {
+            Some(b'>') => true,
+            Some(b'*') => {
+                self.config.protocol == Protocol::Resp2 && (self.is_subscribed() || asked.is_some())
+            }
+            _ => false,
+        };
+        let mut words = Arguments::new(&frame);
+        let kind = is_aside.then(|| words.next()).flatten().unwrap_or_default();
+        if let Some((set, action)) = position(kind) {
+            let subscriptions = &mut self.state.subscriptions[set];
+            let named = request.map_or(0, |request| Arguments::new(request).remaining() - 1);
+            let needed = if named == 0 {
+                subscriptions.len().max(1)
+            } else {
+                named
+            };
+            match (words.next(), action) {
+                (Some(name), 0) => subscriptions.insert(name.into()),
+                (name, _) => subscriptions.remove(name.unwrap_or_default()),
+            };
+            if asked == Some((set, action)) {
+                let (had, needed) = self.state.confirmations.take().unwrap_or((0, needed));
+                self.state.confirmations = (had + 1 < needed).then_some((had + 1, needed));
+                return Ok(self.state.confirmations.is_none().then_some(frame));
+            }
+        } else if let (Some(request), false) = (
+            request,
+            is_aside && (frame[0] == b'>' || kind.ends_with(b"message")),
+        ) {
+            self.handle_reply(request, &frame);
+            return Ok(Some(frame));
+        } else if !is_aside {
+            // A server that turns a client away says why, and then closes.
+            return Err(Error::Lost(format!(
+                "the server said {}",
+                frame[..frame.len().min(400)].escape_ascii()
+            )));
+        }
+        self.pushed_bytes += frame.len();
+        self.pushes.push_back(frame);
+        match self.pushed_bytes > self.config.max_reply_size {
+            true => Err(Error::Reply(
+                "unread pushes pass Config::max_reply_size".into(),
+            )),
+            false => Ok(None),
+        }
+    }
+
+    pub(crate) fn take_push(&mut self) -> Option<Bytes> {
+        self.pushes
+            .pop_front()
+            .inspect(|push| self.pushed_bytes -= push.len())
+    }
+
+    pub(crate) fn has_push(&self) -> bool {
+        !self.pushes.is_empty()
+    }
+
+    fn handle_reply(&mut self, request: &[u8], reply: &[u8]) {
+        use Behaviour::*;
+        let (config, state) = (&mut self.config, &mut self.state);
+        let text = |word: &[u8]| String::from_utf8_lossy(word).into_owned();
+        let arguments = || Arguments::new(request).skip(1).collect::<Vec<_>>();
+        match Behaviour::of(request) {
+            Exec if state.is_in_multi => (state.is_in_multi, state.is_watching) = (false, false),
+            _ if reply.starts_with(b"-") => {}
+            Discard => (state.is_in_multi, state.is_watching) = (false, false),
+            Multi => state.is_in_multi = true,
+            Watch => state.is_watching = true,
+            Unwatch if !state.is_in_multi => state.is_watching = false,
+            Pin => state.has_flags |= !matches!(reply, [b':' | b'$' | b'=', ..]),
+            Select => {
+                let number = arguments().first().and_then(|number| parse_integer(number));
+                config.database = number
+                    .and_then(|number| number.try_into().ok())
+                    .unwrap_or(0);
+            }
+            Auth => {
+                let mut words = arguments().into_iter().rev().map(text);
+                (config.password, config.user) = (words.next(), words.next());
+            }
+            Hello => {
+                config.protocol = if reply.starts_with(b"%") {
+                    Protocol::Resp3
+                } else {
+                    Protocol::Resp2
+                };
+                let arguments = arguments();
+                let mut options = arguments.get(1..).unwrap_or_default();
+                while let [option, first, rest @ ..] = options {
+                    options = rest;
+                    if let (true, [password, rest @ ..]) =
+                        (option.eq_ignore_ascii_case(b"auth"), rest)
+                    {
+                        (config.user, config.password, options) =
+                            (Some(text(first)), Some(text(password)), rest);
+                    }
+                }
+            }
+            Reset => {
+                (config.user, config.password) = (None, None);
+                (config.database, config.protocol) = (0, Protocol::Resp2);
+                *state = State::default();
+            }
+            _ => {}
+        }
+    }
+
+    fn is_subscribed(&self) -> bool {
+        self.state
+            .subscriptions
+            .iter()
+            .any(|names| !names.is_empty())
+    }
+}
+
+/// Which kind of subscription a request changes, and how.
+fn subscribing(request: &[u8]) -> Option<(usize, usize)> {
+    position(Arguments::new(request).next()?)
+}
+
+fn position(word: &[u8]) -> Option<(usize, usize)> {
+    let mut names = SUBSCRIBING.as_flattened().iter();
+    let index = names.position(|name| word.eq_ignore_ascii_case(name.as_bytes()))?;
+    Some((index / 2, index % 2))
+}
+
+fn is_uncountable(request: &[u8]) -> bool {
+    const NAMES: [&str; 6] = ["monitor", "sync", "psync", "replconf", "reply", "syncslots"];
+    let is_listed = |word: &[u8]| {
+        NAMES
+            .iter()
+            .any(|name| word.eq_ignore_ascii_case(name.as_bytes()))
+    };
+    subscribing(request).is_none() && Arguments::new(request).take(2).any(is_listed)
+}

@@ -1,0 +1,32 @@
+use std::sync::Once;
+use std::sync::atomic::{AtomicU32, Ordering};
+
+/// How many forks lie between the first process and this one.
+static GENERATION: AtomicU32 = AtomicU32::new(0);
+
+/// The process that made something, checked with no system call.
+///
+/// A forked child has none of a [`Reactor`](crate::Reactor)'s rings, and shares its descriptors with
+/// the parent. It must neither use nor drop one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Owner(u32);
+
+impl Owner {
+    /// This process.
+    pub fn current() -> Self {
+        extern "C" fn count_fork() {
+            GENERATION.fetch_add(1, Ordering::Relaxed);
+        }
+        static REGISTERED: Once = Once::new();
+        REGISTERED.call_once(|| {
+            // SAFETY: The handler only changes an atomic, which is safe in a forked child.
+            unsafe { libc::pthread_atfork(None, None, Some(count_fork)) };
+        });
+        Self(GENERATION.load(Ordering::Relaxed))
+    }
+
+    /// Whether this is still that process.
+    pub fn is_current(self) -> bool {
+        self.0 == GENERATION.load(Ordering::Relaxed)
+    }
+}
