@@ -1,4 +1,4 @@
-.PHONY: help demo demo-rdma test lint packaging
+.PHONY: help demo demo-rdma test lint packaging bench bench-rdma
 
 help:
 	@echo 'make demo       Redis behind the proxy and the gateway, over shared memory'
@@ -6,6 +6,8 @@ help:
 	@echo 'make test       the lints and every test, those in the guest included'
 	@echo 'make lint       the lints alone'
 	@echo 'make packaging  the committed tree, built from a git URL as a user would'
+	@echo 'make bench      rdmux beside HAProxy and twemproxy, on this host'
+	@echo 'make bench-rdma TCP beside RDMA: in the guest, or to SERVER=HOST:PORT'
 
 demo:
 	@lab/packages demo
@@ -18,6 +20,14 @@ demo-rdma:
 test: lint
 	@lab/packages demo guest
 	lab/test
+
+bench:
+	@lab/packages demo verbs
+	lab/bench host $(ARGS)
+
+bench-rdma:
+	@lab/packages demo verbs
+	lab/bench verbs $(if $(SERVER),--server $(SERVER)) $(ARGS)
 
 packaging:
 	@lab/packages demo verbs guest libclangs

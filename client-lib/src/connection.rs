@@ -116,6 +116,10 @@ impl Connection {
             .reply_timeout
             .filter(|_| !survey.may_block);
         let mut link = self.take_link()?;
+        if let Err(error) = self.session.check_wait(&survey) {
+            self.link = Some(link);
+            return Err(error);
+        }
         let result = link.run(&mut exchange, &mut self.session, timeout);
         self.settle(link, result).map(|()| exchange)
     }
@@ -137,11 +141,7 @@ impl Connection {
 
     /// A link that has failed is dropped, so that no late reply is ever read.
     fn settle(&mut self, link: Link, result: Result<()>) -> Result<()> {
-        match result {
-            Ok(()) => self.link = Some(link),
-            Err(_) => drop(self.session.handle_loss()),
-        }
-        result
+        result.map(|()| self.link = Some(link))
     }
 }
 

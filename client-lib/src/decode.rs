@@ -10,6 +10,9 @@ use redis_protocol::resp3::types::VerbatimStringFormat;
 
 use crate::{Error, Frame, Resp3Frame, Result};
 
+/// A frame takes some thirty times the bytes of the shortest element, so size alone is no bound.
+const MAX_ELEMENTS: usize = 1 << 26;
+
 /// An aggregate whose elements are being read.
 struct Open {
     kind: u8,
@@ -42,6 +45,7 @@ pub(crate) fn decode_transaction(mut replies: Vec<Bytes>) -> Result<Option<Vec<F
 
 pub(crate) fn decode(reply: Bytes) -> Result<Frame> {
     let (mut rest, mut stack) = (&reply[..], Vec::<Open>::new());
+    let mut budget = MAX_ELEMENTS;
     loop {
         let (kind, line) = split_line(&mut rest)?;
         let mut frame = match kind {
@@ -59,7 +63,11 @@ pub(crate) fn decode(reply: Bytes) -> Result<Frame> {
                     b'|' => count.saturating_mul(2).saturating_add(1),
                     _ => count,
                 };
-                let elements = Vec::with_capacity(missing.min(rest.len() / 3));
+                budget = budget.checked_sub(missing).ok_or_else(too_many)?;
+                let mut elements = Vec::new();
+                elements
+                    .try_reserve_exact(missing)
+                    .map_err(|_| too_many())?;
                 let open = Open {
                     kind,
                     missing,
@@ -194,6 +202,10 @@ fn parse<T: FromStr>(line: &[u8]) -> Result<T> {
     number.ok_or_else(malformed)
 }
 
+fn too_many() -> Error {
+    Error::Reply("it has too many elements; fetch it in parts".into())
+}
+
 fn malformed() -> Error {
     Error::Reply("it is not valid RESP".into())
 }
@@ -222,6 +234,14 @@ mod tests {
         assert_eq!(frame(b"~1\r\n%0\r\n"), frame(b"*1\r\n%0\r\n"));
         assert_eq!(frame(b"%1\r\n*0\r\n:1\r\n"), frame(b"*2\r\n*0\r\n:1\r\n"));
         assert_eq!(frame(b"|1\r\n*0\r\n:1\r\n:2\r\n"), frame(b":2\r\n"));
+    }
+
+    #[test]
+    fn too_many_elements_are_refused_before_room_is_made_for_them() {
+        assert_eq!(
+            decode(format!("*{}\r\n", MAX_ELEMENTS + 1).into()),
+            Err(too_many())
+        );
     }
 
     #[test]

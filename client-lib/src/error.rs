@@ -28,9 +28,12 @@ pub enum Error {
     #[error("the server did not accept the connection: {0}")]
     Setup(String),
 
-    /// The link ended between calls, and took a transaction, subscription or other state with it.
+    /// The link has ended, and took a transaction, subscriptions or flags with it, or the writes that
+    /// a `WAIT` was to speak for.
     /// The next call opens a new one, without that state.
-    #[error("the link was lost, and with it this connection's transaction, subscriptions or flags")]
+    #[error(
+        "the link was lost, and with it this connection's transaction, subscriptions or other state"
+    )]
     StateLost,
 
     /// The link ended during the call.
@@ -87,6 +90,14 @@ impl Error {
             Self::Lost(_) | Self::Timeout(_) | Self::Reply(_) => true,
             Self::Server(_) | Self::BufferTooSmall(_) => true,
         }
+    }
+
+    /// A server that turns a client away says why, and then closes.
+    pub(crate) fn unasked(reply: &[u8]) -> Self {
+        Self::Lost(format!(
+            "the server said {}",
+            reply[..reply.len().min(400)].escape_ascii()
+        ))
     }
 
     pub(crate) fn lost(error: io::Error) -> Self {

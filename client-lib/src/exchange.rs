@@ -102,7 +102,14 @@ impl<'a> Exchange<'a> {
         accepted.and(result).map_err(|error| match error {
             Error::Timeout(_) => Error::Connect(TransportError::TimedOut(timeout)),
             Error::Lost(_) => Error::Connect(TransportError::Refused),
-            Error::Reply(reason) | Error::Server(reason) => Error::Setup(reason),
+            // A server that does not know AUTH repeats its arguments.
+            Error::Reply(reason) | Error::Server(reason) => Error::Setup(
+                reason
+                    .split(", with args")
+                    .next()
+                    .unwrap_or_default()
+                    .into(),
+            ),
             other => other,
         })
     }

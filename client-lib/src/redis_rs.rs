@@ -53,12 +53,11 @@ impl From<Error> for RedisError {
         match error {
             Error::Url(reason) => (ErrorKind::InvalidClientConfig, "invalid URL", reason).into(),
             Error::Misuse(reason) => (ErrorKind::Client, reason).into(),
-            Error::Setup(reason) => (
-                ErrorKind::AuthenticationFailed,
-                "connection refused",
-                reason,
-            )
-                .into(),
+            Error::Setup(reason)
+                if reason.starts_with("WRONGPASS") || reason.starts_with("NOAUTH") =>
+            {
+                (ErrorKind::AuthenticationFailed, "login refused", reason).into()
+            }
             error => std::io::Error::from(error).into(),
         }
     }

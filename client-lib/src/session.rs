@@ -20,6 +20,8 @@ pub(crate) struct Session {
     /// Its login, database and protocol follow the commands that change them.
     pub(crate) config: Config,
     state: State,
+    /// A link that has ended carried writes that no `WAIT` can now speak for.
+    has_lost_writes: bool,
     pushes: VecDeque<Bytes>,
     pushed_bytes: usize,
 }
@@ -30,6 +32,7 @@ struct State {
     is_in_multi: bool,
     is_watching: bool,
     has_flags: bool,
+    has_written: bool,
     subscriptions: [HashSet<Vec<u8>>; 3],
     /// How many confirmations the current command has had, and needs.
     confirmations: Option<(usize, usize)>,
@@ -39,7 +42,12 @@ struct State {
 #[derive(Debug, Default)]
 pub(crate) struct Survey {
     pub(crate) count: usize,
+    /// It has a timeout of its own.
     pub(crate) may_block: bool,
+    /// It must get through while the server is running a script or is paused.
+    pub(crate) is_urgent: bool,
+    has_wait: bool,
+    has_written: bool,
     /// It leaves state on its connection, or depends on some.
     pub(crate) is_stateful: bool,
 }
@@ -48,20 +56,27 @@ impl Survey {
     /// Refuses the batches whose replies could not be told apart.
     pub(crate) fn of(mut batch: &[u8], mut is_in_multi: bool) -> Result<Self> {
         use Behaviour::*;
-        let (mut survey, mut has_written) = (Self::default(), false);
+        let mut survey = Self::default();
         while !batch.is_empty() {
             let request = crate::command::split_request(&mut batch)?;
             survey.count += 1;
             match Behaviour::of(request) {
-                Read | SetName | GetName | SetInfo | Unwatch => {}
-                Write | Script | Unknown => has_written = true,
-                Block | Apart | Urgent | Pause | Unpause => survey.may_block |= !is_in_multi,
+                Read | SetName | GetName | SetInfo | Unwatch | Apart | Pause => {}
+                Write | Script | Unknown => survey.has_written = true,
+                Block => {
+                    survey.may_block |= !is_in_multi;
+                    survey.has_written = true;
+                }
+                Urgent | Unpause => survey.is_urgent = true,
                 Wait | WaitAof => {
                     survey.may_block |= !is_in_multi;
-                    survey.is_stateful |= !has_written;
+                    survey.is_stateful |= !survey.has_written;
+                    survey.has_wait = true;
                 }
                 Multi => is_in_multi = true,
-                Exec | Discard => is_in_multi = false,
+                Exec => is_in_multi = false,
+                // Unlike EXEC, it leaves the transaction open if it is refused.
+                Discard => (is_in_multi, survey.is_stateful) = (false, true),
                 Pin if is_uncountable(request) => {
                     return Err(Error::Misuse(
                         "this command does not get one reply; send it on a Stream",
@@ -88,6 +103,7 @@ impl Session {
         Self {
             config,
             state: State::default(),
+            has_lost_writes: false,
             pushes: VecDeque::new(),
             pushed_bytes: 0,
         }
@@ -95,6 +111,15 @@ impl Session {
 
     pub(crate) fn survey(&self, batch: &[u8]) -> Result<Survey> {
         Survey::of(batch, self.state.is_in_multi)
+    }
+
+    /// Call just before a batch is sent. A `WAIT` on a new link would vouch for the old one's writes.
+    pub(crate) fn check_wait(&mut self, survey: &Survey) -> Result<()> {
+        if survey.has_wait && std::mem::take(&mut self.has_lost_writes) {
+            return Err(Error::StateLost);
+        }
+        self.state.has_written |= survey.has_written;
+        Ok(())
     }
 
     /// The commands that give a new link its login, protocol and database.
@@ -118,6 +143,7 @@ impl Session {
     pub(crate) fn handle_loss(&mut self) -> bool {
         let had_subscriptions = self.is_subscribed();
         let state = std::mem::take(&mut self.state);
+        self.has_lost_writes |= state.has_written;
         state.is_in_multi || state.is_watching || state.has_flags || had_subscriptions
     }
 
@@ -161,11 +187,7 @@ impl Session {
             self.handle_reply(request, &frame);
             return Ok(Some(frame));
         } else if !is_aside {
-            // A server that turns a client away says why, and then closes.
-            return Err(Error::Lost(format!(
-                "the server said {}",
-                frame[..frame.len().min(400)].escape_ascii()
-            )));
+            return Err(Error::unasked(&frame));
         }
         self.pushed_bytes += frame.len();
         self.pushes.push_back(frame);

@@ -1,6 +1,7 @@
 //! Admitting a client, and opening a link for it if it is to have its own.
 
 use std::io::{ErrorKind, Read, Write};
+use std::sync::Arc;
 use std::time::Instant;
 
 use rdmux_transport::{Error, Status, StreamId};
@@ -8,7 +9,7 @@ use rdmux_transport::{Error, Status, StreamId};
 use crate::admission::{Admission, PasswordCheck, refuse_for_want_of_password};
 use crate::relay::Relay;
 use crate::settings::Mode;
-use crate::worker::{Io, error_text};
+use crate::worker::{Io, Tag, error_text};
 
 const PROBE: &[u8] = b"*1\r\n$4\r\nPING\r\n";
 
@@ -44,7 +45,7 @@ impl Opening {
         }
     }
 
-    pub(crate) fn run(&mut self, tag: u64, io: &mut Io) -> Progress {
+    pub(crate) fn run(&mut self, tag: Tag, io: &mut Io) -> Progress {
         match io.reactor.status(self.client) {
             Status::Connecting => return Progress::Pending,
             // It hung up during the handshake.
@@ -72,13 +73,13 @@ impl Opening {
         self.probe.as_ref().map(|&(_, deadline)| deadline)
     }
 
-    fn open_link(&mut self, tag: u64, io: &mut Io) -> Result<Option<StreamId>, String> {
+    fn open_link(&mut self, tag: Tag, io: &mut Io) -> Result<Option<StreamId>, String> {
         if let Admission::Refused(message) = self.admission {
             return Err(message.into());
         }
-        let route = &io.settings.upstream;
-        let upstream = *(self.upstream)
-            .get_or_insert_with(|| io.reactor.connect(&route.address, &route.options, tag));
+        let settings = Arc::clone(&io.settings);
+        let route = &settings.upstream;
+        let upstream = *(self.upstream).get_or_insert_with(|| io.connect(route, tag));
         match io.reactor.status(upstream) {
             Status::Connecting => return Ok(None),
             Status::Failed(error) => return Err(route.report_failure(error)),

@@ -4,6 +4,7 @@ use std::io::ErrorKind;
 use std::net::IpAddr;
 use std::os::fd::{AsFd, AsRawFd};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
@@ -16,7 +17,7 @@ use signal_hook_mio::v1_0::Signals;
 
 use crate::admission::{Admission, TOO_MANY_CLIENTS};
 use crate::settings::Settings;
-use crate::worker::Handle;
+use crate::worker::{Counters, Handle};
 
 const SIGNALS: Token = Token(0);
 const LISTENERS: Token = Token(1);
@@ -78,7 +79,16 @@ pub(crate) fn run(settings: Settings) -> Result<()> {
             _ => timeout = listeners.iter_mut().filter_map(|l| server.accept(l)).min(),
         }
     }
-    tracing::info!("stopping");
+    let total = |counter: fn(&Counters) -> &AtomicU64| -> u64 {
+        let values = server
+            .workers
+            .iter()
+            .map(|worker| counter(&worker.counters));
+        values.map(|value| value.load(Ordering::Relaxed)).sum()
+    };
+    let work_requests = total(|counters| &counters.work_requests);
+    let completions = total(|counters| &counters.completions);
+    tracing::info!(work_requests, completions, "stopping");
     Ok(())
 }
 

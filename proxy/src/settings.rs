@@ -6,7 +6,7 @@ use std::time::Duration;
 use ipnet::IpNet;
 use rdmux_protocol::command::Behaviour;
 use rdmux_protocol::resp::Limits;
-use rdmux_transport::Address;
+use rdmux_transport::{Address, Polling};
 
 use crate::sharing::Login;
 use crate::upstream::Upstream;
@@ -21,6 +21,9 @@ pub(crate) struct Settings {
     pub(crate) upstream: Upstream,
     pub(crate) mode: Mode,
     pub(crate) threads: usize,
+    pub(crate) polling: Polling,
+    /// The processor for each worker, if they are pinned.
+    pub(crate) cpus: Vec<usize>,
     pub(crate) max_clients: usize,
     /// The most bytes that all clients' buffers may hold together.
     pub(crate) max_total_buffer: usize,

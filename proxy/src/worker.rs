@@ -3,11 +3,13 @@
 use std::collections::BTreeSet;
 use std::io::{self, Write};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::thread;
 use std::time::Instant;
 
-use rdmux_transport::{Incoming, Reactor, RingSize, Status, StreamId, Waker};
+use rdmux_transport::{Event, Incoming, Options, Reactor, RingSize, Status, StreamId, Waker};
+use rustix::thread::{CpuSet, sched_setaffinity};
 use slab::Slab;
 
 use crate::admission::{Admission, Seat, Seats};
@@ -16,6 +18,7 @@ use crate::opening::{Opening, Progress};
 use crate::relay::Relay;
 use crate::settings::Settings;
 use crate::sharing::Sharing;
+use crate::upstream::Upstream;
 
 pub(crate) const SCRATCH_SIZE: usize = 64 << 10;
 
@@ -56,8 +59,17 @@ impl From<u64> for Tag {
 #[derive(Debug)]
 pub(crate) struct Handle {
     pub(crate) seats: Seats,
+    pub(crate) counters: Arc<Counters>,
     arrivals: Sender<Arrival>,
     waker: Waker,
+}
+
+/// What a worker has done. Only it writes them.
+#[derive(Debug, Default)]
+#[repr(align(128))]
+pub(crate) struct Counters {
+    pub(crate) work_requests: AtomicU64,
+    pub(crate) completions: AtomicU64,
 }
 
 #[derive(Debug)]
@@ -75,6 +87,8 @@ pub(crate) struct Io {
     /// Where every read lands.
     pub(crate) scratch: Box<[u8]>,
     pub(crate) settings: Arc<Settings>,
+    /// Which worker this is.
+    pub(crate) number: usize,
 }
 
 #[derive(Debug)]
@@ -85,6 +99,8 @@ struct Worker {
     sessions: Slab<Session>,
     timers: BTreeSet<(Instant, usize)>,
     arrivals: Receiver<Arrival>,
+    events: Vec<Event>,
+    counters: Arc<Counters>,
 }
 
 #[derive(Debug)]
@@ -104,36 +120,22 @@ enum Stage {
 
 impl Handle {
     pub(crate) fn spawn(number: usize, settings: &Arc<Settings>) -> io::Result<Self> {
-        let (sender, arrivals) = mpsc::channel();
-        let mut reactor = Reactor::new()?;
-        let waker = reactor.waker();
-        if number == 0 {
-            let upstream = &settings.upstream;
-            reactor.connect(
-                &upstream.address,
-                &upstream.options,
-                Tag::FirstContact.into(),
-            );
-        }
-        let io = Io {
-            reactor,
-            pool: Pool::new(settings.share_of(settings.max_total_buffer)),
-            scratch: vec![0; SCRATCH_SIZE].into(),
-            settings: Arc::clone(settings),
-        };
-        let worker = Worker {
-            sharing: Sharing::new(io, number),
-            sessions: Slab::new(),
-            timers: BTreeSet::new(),
-            arrivals,
-        };
+        let (mut worker, handle) = Worker::new(number, settings)?;
+        let cpu = settings.cpus.get(number).copied();
         let thread = thread::Builder::new().name(format!("rdmux-worker-{number}"));
-        thread.spawn(move || worker.run())?;
-        Ok(Self {
-            seats: Seats::default(),
-            arrivals: sender,
-            waker,
-        })
+        thread.spawn(move || {
+            if let Some(cpu) = cpu {
+                let mut set = CpuSet::new();
+                set.set(cpu);
+                if let Err(error) = sched_setaffinity(None, &set) {
+                    tracing::warn!("cannot pin a worker to CPU {cpu}: {error}");
+                }
+            }
+            loop {
+                worker.turn();
+            }
+        })?;
+        Ok(handle)
     }
 
     pub(crate) fn hand_over(&self, incoming: Incoming, admission: Admission) {
@@ -149,43 +151,77 @@ impl Handle {
 }
 
 impl Worker {
-    fn run(mut self) {
-        let mut events = Vec::new();
-        loop {
-            let next_timer = self.timers.first().map(|&(at, _)| at);
-            let deadline = next_timer.into_iter().chain(self.sharing.deadline()).min();
-            let reactor = &mut self.sharing.io.reactor;
-            let timeout = deadline.map(|at| at.saturating_duration_since(reactor.now()));
-            (reactor.poll(&mut events, timeout)).expect("epoll fails only if it is misused");
-            for event in &events {
-                match event.tag.into() {
-                    Tag::Session(key) => self.serve(key),
-                    Tag::Client(key) => self.sharing.handle_client_event(key),
-                    Tag::Link(key) => self.sharing.handle_link_event(key),
-                    Tag::FirstContact => self.sharing.io.report_first_contact(event.stream),
-                }
-            }
-            while let Some(&(at, key)) = self.timers.first()
-                && at <= self.sharing.io.reactor.now()
-            {
-                self.serve(key);
-            }
-            while let Ok(arrival) = self.arrivals.try_recv() {
-                self.welcome(arrival);
-            }
-            self.sharing.finish_turn();
-            while let Some(pinned) = self.sharing.pinned.pop() {
-                let tag = Tag::Session(self.sessions.vacant_key()).into();
-                for stream in pinned.relay.streams() {
-                    self.sharing.io.reactor.set_tag(stream, tag);
-                }
-                self.start(
-                    Stage::Relaying(pinned.relay),
-                    pinned.client_seat,
-                    Some(pinned.link_seat),
-                );
+    fn new(number: usize, settings: &Arc<Settings>) -> io::Result<(Self, Handle)> {
+        let (sender, arrivals) = mpsc::channel();
+        let mut reactor = Reactor::new()?;
+        reactor.set_polling(settings.polling);
+        let handle = Handle {
+            seats: Seats::default(),
+            counters: Arc::default(),
+            arrivals: sender,
+            waker: reactor.waker(),
+        };
+        let mut io = Io {
+            reactor,
+            pool: Pool::new(settings.share_of(settings.max_total_buffer)),
+            scratch: vec![0; SCRATCH_SIZE].into(),
+            settings: Arc::clone(settings),
+            number,
+        };
+        if number == 0 {
+            io.connect(&settings.upstream, Tag::FirstContact);
+        }
+        let worker = Self {
+            sharing: Sharing::new(io),
+            sessions: Slab::new(),
+            timers: BTreeSet::new(),
+            arrivals,
+            events: Vec::new(),
+            counters: Arc::clone(&handle.counters),
+        };
+        Ok((worker, handle))
+    }
+
+    fn turn(&mut self) {
+        let mut events = std::mem::take(&mut self.events);
+        let next_timer = self.timers.first().map(|&(at, _)| at);
+        let deadline = next_timer.into_iter().chain(self.sharing.deadline()).min();
+        let reactor = &mut self.sharing.io.reactor;
+        let timeout = deadline.map(|at| at.saturating_duration_since(reactor.now()));
+        (reactor.poll(&mut events, timeout)).expect("epoll fails only if it is misused");
+        for event in &events {
+            match event.tag.into() {
+                Tag::Session(key) => self.serve(key),
+                Tag::Client(key) => self.sharing.handle_client_event(key),
+                Tag::Link(key) => self.sharing.handle_link_event(key),
+                Tag::FirstContact => self.sharing.io.report_first_contact(event.stream),
             }
         }
+        while let Some(&(at, key)) = self.timers.first()
+            && at <= self.sharing.io.reactor.now()
+        {
+            self.serve(key);
+        }
+        while let Ok(arrival) = self.arrivals.try_recv() {
+            self.welcome(arrival);
+        }
+        self.sharing.finish_turn();
+        while let Some(pinned) = self.sharing.pinned.pop() {
+            let tag = Tag::Session(self.sessions.vacant_key()).into();
+            for stream in pinned.relay.streams() {
+                self.sharing.io.reactor.set_tag(stream, tag);
+            }
+            self.start(
+                Stage::Relaying(pinned.relay),
+                pinned.client_seat,
+                Some(pinned.link_seat),
+            );
+        }
+
+        self.events = events;
+        let statistics = self.sharing.io.reactor.statistics();
+        (self.counters.work_requests).store(statistics.work_requests, Ordering::Relaxed);
+        (self.counters.completions).store(statistics.completions, Ordering::Relaxed);
     }
 
     fn welcome(&mut self, arrival: Arrival) {
@@ -193,7 +229,7 @@ impl Worker {
             &mut self.sharing.io,
             Tag::Session(self.sessions.vacant_key()),
         );
-        let mut options = io.settings.upstream.options.clone();
+        let mut options = io.options(&io.settings.upstream);
         if let Admission::Refused(_) = arrival.admission {
             options.ring_size = RingSize::MIN;
         }
@@ -218,7 +254,7 @@ impl Worker {
         };
         let deadline = match &mut session.stage {
             Stage::Relaying(relay) => relay.run(io).then(|| relay.deadline()),
-            Stage::Opening(opening) => match opening.run(Tag::Session(key).into(), io) {
+            Stage::Opening(opening) => match opening.run(Tag::Session(key), io) {
                 Progress::Pending => Some(opening.deadline()),
                 Progress::Failed => None,
                 Progress::Open(relay) => {
@@ -245,6 +281,18 @@ impl Worker {
 }
 
 impl Io {
+    pub(crate) fn connect(&mut self, route: &Upstream, tag: Tag) -> StreamId {
+        let options = self.options(route);
+        self.reactor.connect(&route.address, &options, tag.into())
+    }
+
+    /// Each worker takes the next completion vector, so that their interrupts can be spread.
+    fn options(&self, route: &Upstream) -> Options {
+        let mut options = route.options.clone();
+        options.completion_vector = options.completion_vector.wrapping_add(self.number as u32);
+        options
+    }
+
     /// Gives a client that is owed nothing else its last word.
     pub(crate) fn write_error(&mut self, client: StreamId, message: &str) {
         // An empty socket or ring has room for it, and a client that has left needs no reason.
@@ -270,4 +318,69 @@ pub(crate) fn error_line(message: &str) -> Vec<u8> {
 pub(crate) fn error_text(reply: &[u8]) -> String {
     let text = String::from_utf8_lossy(reply);
     text.trim_start_matches('-').trim_end().to_owned()
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::atomic::AtomicBool;
+
+    use rdmux_testkit::{Client, Server};
+    use rdmux_transport::Listener;
+
+    use super::*;
+
+    fn listen(url: &str) -> Listener {
+        Listener::bind(&url.parse().unwrap(), 0o600).unwrap()
+    }
+
+    fn accept(listener: &mut Listener, handle: &Handle) {
+        if let Some(incoming) = listener.accept().unwrap() {
+            handle.hand_over(incoming, Admission::Granted);
+        }
+    }
+
+    /// Runs a proxy and a gateway on this thread, where allocations are counted.
+    #[test]
+    fn an_ordinary_request_allocates_nothing() {
+        let (server, folder) = (Server::redis(&[]), tempfile::tempdir().unwrap());
+        let ring = format!("shm://{}/ring", folder.path().display());
+        let mut listeners = [listen(":0"), listen(&ring)];
+        let mut workers =
+            [("shared", &ring), ("dedicated", &server.url())].map(|(mode, upstream)| {
+                let settings =
+                    crate::cli::parse(&["proxy", "--mode", mode, "--upstream", upstream]);
+                Worker::new(1, &Arc::new(settings)).unwrap()
+            });
+        let url = listeners[0].address().to_string();
+        let (is_warm, is_done) = (AtomicBool::new(false), AtomicBool::new(false));
+        let mut turn = || {
+            for ((worker, handle), listener) in workers.iter_mut().zip(&mut listeners) {
+                accept(listener, handle);
+                handle.waker.wake();
+                worker.turn();
+            }
+        };
+        thread::scope(|scope| {
+            let load = scope.spawn(|| {
+                let mut client = Client::connect(&url);
+                for round in 0..2000 {
+                    let replies = client.call("SET k value; GET k; DEL k");
+                    assert_eq!(replies, "+OK\r\n$5\r\nvalue\r\n:1\r\n");
+                    is_warm.store(round >= 500, Ordering::Relaxed);
+                }
+                is_done.store(true, Ordering::Relaxed);
+                client
+            });
+            while !is_warm.load(Ordering::Relaxed) && !load.is_finished() {
+                turn();
+            }
+            let counted = allocation_counter::measure(|| {
+                while !load.is_finished() {
+                    turn();
+                }
+            });
+            assert!(is_done.load(Ordering::Relaxed));
+            assert_eq!(counted.count_total, 0);
+        });
+    }
 }

@@ -55,7 +55,7 @@ pub fn free_port() -> u16 {
 }
 
 /// Lets this process open as many descriptors as its hard limit allows.
-fn raise_descriptor_limit() {
+pub fn raise_descriptor_limit() {
     use rustix::process::{Resource, getrlimit, setrlimit};
     let mut limit = getrlimit(Resource::Nofile);
     limit.current = limit.maximum;

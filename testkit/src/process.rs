@@ -137,16 +137,14 @@ impl Process {
         line.split_whitespace().nth(1).unwrap().parse().unwrap()
     }
 
-    /// The processor time that it has used.
+    /// The processor time that its living threads have used.
     pub fn cpu_time(&self) -> Duration {
-        let stat = self.proc_file("stat");
-        let fields = stat.rsplit_once(')').unwrap().1.split_whitespace();
-        let ticks: u64 = fields
-            .skip(11)
-            .take(2)
-            .map(|f| f.parse::<u64>().unwrap())
-            .sum();
-        Duration::from_secs(ticks) / rustix::param::clock_ticks_per_second() as u32
+        let threads = fs::read_dir(format!("/proc/{}/task", self.id())).unwrap();
+        let nanoseconds = threads.filter_map(|thread| {
+            let statistics = fs::read_to_string(thread.ok()?.path().join("schedstat")).ok()?;
+            statistics.split(' ').next()?.parse::<u64>().ok()
+        });
+        Duration::from_nanos(nanoseconds.sum())
     }
 
     fn proc_file(&self, name: &str) -> String {

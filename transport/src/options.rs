@@ -18,6 +18,9 @@ pub struct Options {
     /// The traffic class of RDMA packets: DSCP × 4, plus the ECN bits. Lossless RoCE networks pause
     /// only the class that they were set up for.
     pub tos: Option<u8>,
+    /// Which of the card's interrupts wakes the reactor, modulo how many it has. It applies to the
+    /// completion queues that are made for this stream, which later streams may share.
+    pub completion_vector: u32,
 }
 
 impl Default for Options {
@@ -27,6 +30,7 @@ impl Default for Options {
             connect_timeout: Duration::from_secs(3),
             source: None,
             tos: None,
+            completion_vector: 0,
         }
     }
 }

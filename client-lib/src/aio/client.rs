@@ -98,6 +98,13 @@ impl Client {
         if survey.count == 0 {
             return Ok(Replies::default());
         }
+        if survey.is_urgent && survey.count == 1 {
+            // A server that is running a script refuses SELECT.
+            let mut connection = Box::pin(self.open_apart(0)).await?;
+            return Box::pin(connection.call_raw(&batch))
+                .await
+                .map(Replies::from);
+        }
         if survey.may_block {
             // Boxed, to keep the future of an ordinary call small.
             return Box::pin(self.call_apart(&batch)).await;
@@ -116,22 +123,24 @@ impl Client {
         let spare = self.spares().pop();
         let mut connection = match spare {
             Some(connection) => connection,
-            None => {
-                let mut config = self.0.config.clone();
-                config.link.ring_size = config
-                    .link
-                    .ring_size
-                    .min(SPARE_RING.unwrap_or(RingSize::MIN));
-                Connection::open(config).await?
-            }
+            None => self.open_apart(self.0.config.database).await?,
         };
-        let mut earlier = connection.call_raw(batch).await?;
+        let replies = connection.call_raw(batch).await?;
         let mut spares = self.spares();
         if spares.len() < MAX_SPARES {
             spares.push(connection);
         }
-        let last = earlier.pop().unwrap_or_default();
-        Ok(Replies { earlier, last })
+        Ok(replies.into())
+    }
+
+    async fn open_apart(&self, database: u32) -> Result<Connection> {
+        let mut config = self.0.config.clone();
+        config.database = database;
+        config.link.ring_size = config
+            .link
+            .ring_size
+            .min(SPARE_RING.unwrap_or(RingSize::MIN));
+        Connection::open(config).await
     }
 
     fn spares(&self) -> MutexGuard<'_, Vec<Connection>> {

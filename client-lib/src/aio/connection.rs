@@ -128,6 +128,10 @@ impl Connection {
             Some(link) => link,
             None => Link::reopen(&mut self.session).await?,
         };
+        if let Err(error) = self.session.check_wait(&survey) {
+            self.link = Some(link);
+            return Err(error);
+        }
         let result = link.run(&mut exchange, &mut self.session, timeout).await;
         result.map_err(|error| self.fail(error))?;
         self.link = Some(link);
@@ -137,7 +141,6 @@ impl Connection {
     fn fail(&mut self, error: Error) -> Error {
         if error != Error::Forked {
             self.link = None;
-            self.session.handle_loss();
         }
         error
     }

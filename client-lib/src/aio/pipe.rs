@@ -54,6 +54,13 @@ impl Job {
     }
 }
 
+impl From<Vec<Bytes>> for Replies {
+    fn from(mut earlier: Vec<Bytes>) -> Self {
+        let last = earlier.pop().unwrap_or_default();
+        Self { earlier, last }
+    }
+}
+
 impl Replies {
     pub(crate) fn into_vec(mut self) -> Vec<Bytes> {
         self.earlier
@@ -83,6 +90,10 @@ pub(super) async fn run(mut session: Session, mut link: Link, jobs: mpsc::Receiv
     while let Err(error) = poll_fn(|context| pipe.poll(&mut link, context)).await {
         drop(link);
         pipe.unsent.clear();
+        // A server that turns links away as they open must not be dialled for ever.
+        if let Some(job) = pipe.next.take_if(|_| pipe.in_flight.is_empty()) {
+            job.finish(Err(Error::Setup(error.to_string())));
+        }
         (pipe.in_flight.drain(..)).for_each(|job| job.finish(Err(error.clone())));
         match pipe.reconnect(&mut session).await {
             Some(new) => link = new,
@@ -169,7 +180,7 @@ impl Pipe {
                     continue;
                 }
                 let Some(job) = self.in_flight.front_mut() else {
-                    return Err(Error::Lost("the server spoke out of turn".into()));
+                    return Err(Error::unasked(&reply));
                 };
                 job.missing -= 1;
                 if job.missing > 0 {

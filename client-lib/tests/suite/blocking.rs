@@ -178,7 +178,9 @@ fn a_new_link_gets_the_login_database_and_protocol(route: &mut Route) {
     // A watch cannot be restored, so its loss is never silent.
     connection.call(["WATCH", "k"]).unwrap();
     route.direct().call("AUTH x; CLIENT KILL TYPE normal");
-    eventually("it fails", || connection.call(["PING"]).is_err());
+    eventually("it says so", || {
+        connection.call(["PING"]) == Err(Error::StateLost)
+    });
     check(&mut connection, ["user=admin", "db=5", "resp=3"]);
 }
 
@@ -186,11 +188,13 @@ fn a_late_reply_reaches_nobody(route: &mut Route) {
     let (mut connection, timeout) = (route.connection(), Duration::from_millis(100));
     connection.set_reply_timeout(Some(timeout));
     assert_eq!(connection.call(["BLPOP", "q", "0.3"]), Ok(Frame::Null));
+    connection.call(["WATCH", "k"]).unwrap();
     route.server.process.pause();
     let error = connection.call(["ECHO", "late"]).unwrap_err();
     assert!(error == Error::Timeout(timeout) && error.may_have_run());
     route.server.process.resume();
     connection.set_reply_timeout(None);
+    assert_eq!(connection.call(["GET", "k"]), Err(Error::StateLost));
     assert_eq!(text(connection.call(["ECHO", "next"]).unwrap()), "next");
 }
 
@@ -215,6 +219,7 @@ fn a_server_is_killed_mid_pipeline(route: &mut Route) {
 
     route.server.restart();
     assert_eq!(connection.call(["GET", "n"]), Ok(Frame::Null));
+    assert_eq!(connection.call(["WAIT", "0", "0"]), Err(Error::StateLost));
 }
 
 #[test]

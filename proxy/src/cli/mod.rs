@@ -8,6 +8,7 @@ use clap::{Parser, Subcommand};
 use tracing::Level;
 
 use crate::server;
+use crate::settings::Settings;
 use serve::{Role, Serve};
 
 const ADDRESSES: &str = "\
@@ -46,8 +47,20 @@ pub(crate) fn run() -> Result<()> {
         .with_target(false)
         .with_max_level(cli.log_level)
         .init();
-    server::run(match cli.command {
-        Command::Proxy(serve) => serve.into_settings(Role::Proxy)?,
-        Command::Gateway(serve) => serve.into_settings(Role::Gateway)?,
-    })
+    server::run(cli.command.into_settings()?)
+}
+
+impl Command {
+    fn into_settings(self) -> Result<Settings> {
+        match self {
+            Self::Proxy(serve) => serve.into_settings(Role::Proxy),
+            Self::Gateway(serve) => serve.into_settings(Role::Gateway),
+        }
+    }
+}
+
+#[cfg(test)]
+pub(crate) fn parse(arguments: &[&str]) -> Settings {
+    let cli = Cli::parse_from([&["rdmux"], arguments].concat());
+    cli.command.into_settings().unwrap()
 }

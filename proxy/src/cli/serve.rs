@@ -5,11 +5,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
-use clap::Args;
+use clap::{Args, ValueEnum};
 use ipnet::IpNet;
 use rdmux_protocol::command::Behaviour;
 use rdmux_protocol::resp::Limits;
-use rdmux_transport::{Address, Options, RingSize};
+use rdmux_transport::{Address, Options, Polling, RingSize};
+use rustix::thread::{CpuSet, sched_getaffinity};
 
 use super::values::{self, AddressParser};
 use crate::settings::{Mode, Settings, SharingSettings};
@@ -21,6 +22,16 @@ use crate::upstream::Upstream;
 pub(super) enum Role {
     Proxy,
     Gateway,
+}
+
+#[derive(Clone, Copy, Debug, ValueEnum)]
+enum Poll {
+    /// Sleep whenever there is no work
+    Event,
+    /// Spin briefly while traffic flows and that pays
+    Adaptive,
+    /// Never sleep; for a thread with a processor to itself
+    Busy,
 }
 
 #[derive(Debug, Args)]
@@ -40,6 +51,23 @@ pub(super) struct Serve {
     /// How many event loops to run
     #[arg(long, value_name = "N", default_value = "1", value_parser = values::count)]
     threads: usize,
+
+    /// How a thread waits for work
+    #[arg(long, default_value = "adaptive", help_heading = "Tuning")]
+    poll: Poll,
+
+    /// The processors to pin the threads to, one for each
+    #[arg(
+        long,
+        value_name = "N,...",
+        value_delimiter = ',',
+        help_heading = "Tuning"
+    )]
+    cpus: Vec<usize>,
+
+    /// The card's completion vector for the first thread; the others take those after it
+    #[arg(long, value_name = "N", default_value = "0", help_heading = "Tuning")]
+    completion_vector: u32,
 
     /// Admit remote clients from this network only; may be repeated. Without it, they are admitted
     /// only while the server demands a password
@@ -179,7 +207,22 @@ impl Serve {
                 "--side-upstream is for --mode shared; in dedicated mode every link is a client's own"
             );
         }
+        if !self.cpus.is_empty() && self.cpus.len() != self.threads {
+            bail!(
+                "--cpus must name one processor for each of the {} --threads",
+                self.threads
+            );
+        }
+        let allowed = sched_getaffinity(None)?;
+        if let Some(cpu) = self
+            .cpus
+            .iter()
+            .find(|&&cpu| cpu >= CpuSet::MAX_CPU || !allowed.is_set(cpu))
+        {
+            bail!("this process may not use CPU {cpu}; see `taskset -cp $$` for those that it may");
+        }
         let mut options = Options::default();
+        options.completion_vector = self.completion_vector;
         options.ring_size = self.ring_size.or(ring_size).unwrap_or(options.ring_size);
         options.connect_timeout = self.connect_timeout;
         options.source = self.source;
@@ -193,6 +236,12 @@ impl Serve {
             upstream,
             mode,
             threads: self.threads,
+            polling: match self.poll {
+                Poll::Event => Polling::Event,
+                Poll::Adaptive => Polling::Adaptive,
+                Poll::Busy => Polling::Busy,
+            },
+            cpus: self.cpus,
             max_clients: self.max_clients,
             max_total_buffer: self.max_total_buffer,
             stall_timeout: self.stall_timeout,

@@ -68,7 +68,7 @@ impl Sharing {
                 return self.try_pin(key);
             }
             Writes::Since(losses) if losses != self.losses => {
-                client.writes = Writes::None;
+                client.writes = Writes::Since(self.losses);
                 return refuse(
                     "a link to the server has been lost since, and they may have been too",
                 );

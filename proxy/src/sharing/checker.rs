@@ -87,9 +87,9 @@ impl Sharing {
             Question::Login(request) => (request.clone(), false),
             Question::Anonymous(request) => (request.clone(), true),
         };
-        let is_shareable = !matches!(first.question, Question::Anonymous(_));
+        let is_anonymous = matches!(first.question, Question::Anonymous(_));
         let (same, others): (Vec<_>, Vec<_>) = (checker.waiting.drain(..))
-            .partition(|check| is_shareable && check.question == first.question);
+            .partition(|check| !is_anonymous && check.question == first.question);
         checker.waiting.extend(others);
         checker.asked.push(first);
         checker.asked.extend(same);
@@ -104,13 +104,26 @@ impl Sharing {
         if self.checker.is_resetting {
             self.send_own(link, &command(&[b"RESET"]), Purpose::Check);
         }
-        self.send_own(link, &request, Purpose::Check);
+        if !(self.checker.is_resetting && is_anonymous) {
+            self.send_own(link, &request, Purpose::Check);
+        }
     }
 
     pub(super) fn handle_check_reply(&mut self, reply: &[u8]) {
         let checker = &mut self.checker;
         if mem::take(&mut checker.is_resetting) {
-            if let (Some(link), false) = (checker.link, reply == b"+RESET\r\n") {
+            let Some(link) = checker.link else {
+                return;
+            };
+            if reply == b"+RESET\r\n" {
+                // It may hold a login, so it has waited until the link is idle.
+                if let Some(Question::Anonymous(request)) =
+                    checker.asked.first().map(|check| &check.question)
+                {
+                    let request = request.clone();
+                    self.send_own(link, &request, Purpose::Check);
+                }
+            } else {
                 let refusals = [&b"-ERR unknown command"[..], b"-NOAUTH", b"-NOPERM"];
                 checker.lacks_reset = refusals.iter().any(|start| reply.starts_with(start));
                 let refusal = (!checker.lacks_reset).then(|| Refusal::NoLink(error_text(reply)));

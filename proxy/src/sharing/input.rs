@@ -169,6 +169,7 @@ impl Sharing {
             let client = &mut self.clients[key];
             client.scanner.reset();
             client.head = Head::New;
+            client.must_pin = false;
         }
     }
 

@@ -237,6 +237,7 @@ impl Sharing {
         if self.clients[key].in_flight > 0 {
             return Err(Delay::Later);
         }
+        self.clients[key].must_pin = true;
         let link = self.lease(key)?;
         self.cover_writes_for_pin(key, link)?;
         Ok(Step::Pin)

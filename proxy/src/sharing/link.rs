@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 use std::mem;
+use std::sync::Arc;
 use std::time::Instant;
 
 use rdmux_protocol::command::Behaviour;
@@ -117,14 +118,13 @@ impl Link {
 impl Sharing {
     /// Starts to open a link, with the commands that give it its pool's identity.
     pub(super) fn open_link(&mut self, duty: Duty) -> usize {
-        let (settings, key) = (&self.io.settings, self.links.vacant_key());
+        let (settings, key) = (Arc::clone(&self.io.settings), self.links.vacant_key());
         let (route, seats) = match duty {
             Duty::Lane { .. } => (&settings.upstream, &self.shared_links),
             _ => (&settings.sharing.side, &self.side_links),
         };
-        let tag = Tag::Link(key).into();
         self.links.insert(Link {
-            stream: (self.io.reactor).connect(&route.address, &route.options, tag),
+            stream: self.io.connect(route, Tag::Link(key)),
             // The checker is not counted, so that logins work however many leases there are.
             seat: if duty == Duty::Checker {
                 Seat::default()

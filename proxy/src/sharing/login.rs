@@ -233,9 +233,14 @@ impl Sharing {
     }
 
     pub(super) fn dispatch_reset(&mut self, key: usize, request: &[u8]) -> Result<Step, Delay> {
-        let is_refused = self.checker.lacks_reset || Arguments::new(request).remaining() > 1;
-        match (is_refused, self.clients[key].has_rights) {
-            (true, true) => return self.forward(key, Behaviour::Read, request),
+        let is_malformed = Arguments::new(request).remaining() > 1;
+        match (
+            is_malformed || self.checker.lacks_reset,
+            self.clients[key].has_rights,
+        ) {
+            (true, true) if is_malformed => return self.forward(key, Behaviour::Read, request),
+            // It may work all the same, for this user or after an upgrade.
+            (true, true) => return self.try_pin(key),
             (true, false) => self.ask(key, Question::Probe, Then::Retry(None)),
             (false, _) => {
                 self.abandon_lease(key);

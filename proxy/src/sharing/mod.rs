@@ -89,9 +89,9 @@ pub(crate) struct Pinned {
 }
 
 impl Sharing {
-    pub(crate) fn new(io: Io, worker: usize) -> Self {
+    pub(crate) fn new(io: Io) -> Self {
         Self {
-            name: format!("{}:{worker}", io.settings.sharing.name),
+            name: format!("{}:{}", io.settings.sharing.name, io.number),
             io,
             clients: Slab::new(),
             links: Slab::new(),

@@ -6,6 +6,7 @@ use std::mem;
 use rdmux_protocol::resp::encode_bulk;
 use rdmux_transport::Status;
 
+use super::client::Head;
 use super::lanes::{BULK_CREDIT, BULK_SIZE, STALL};
 use super::link::{Duty, Expected, Purpose};
 use super::{Refusal, Sharing};
@@ -115,7 +116,11 @@ impl Sharing {
                 .and_then(|id| self.client(id))
                 .filter(|client| !client.is_closing);
             let client = client.map(|client| {
-                if ended.is_some() {
+                if ended.is_some() && matches!(client.head, Head::Streaming) {
+                    // The server has refused half a request. The reply stays owed, so that the
+                    // lease is closed with the client, and is not lent again.
+                    client.is_closing = true;
+                } else if ended.is_some() {
                     client.in_flight -= 1;
                     client.bulk_credit = client.bulk_credit.saturating_sub(1);
                 }

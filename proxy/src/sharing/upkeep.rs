@@ -18,10 +18,11 @@ impl Sharing {
 
     pub(super) fn keep_up(&mut self) {
         self.next_upkeep = None;
-        let keys: Vec<usize> = self.pools.iter().map(|(key, _)| key).collect();
-        for key in keys {
-            self.reconnect(key);
-            self.sweep(key);
+        for key in 0..self.pools.capacity() {
+            if self.pools.contains(key) {
+                self.reconnect(key);
+                self.sweep(key);
+            }
         }
         if !self.pools.is_empty() {
             self.schedule_sweep();

@@ -49,6 +49,7 @@ impl Reactor {
         self.work.clear();
         (self.work).extend(std::iter::from_fn(|| link.ring.poll_work(self.now)));
         if !self.work.is_empty() {
+            self.statistics.work_requests += self.work.len() as u64;
             (self.fabrics.get(*kind)).post(id, &self.work, &mut self.fabric_events);
         }
         let mut limit = None;
@@ -75,6 +76,8 @@ impl Reactor {
         let mut events = mem::take(&mut self.fabric_events);
         let has_news = !events.is_empty();
         for (id, event) in events.drain(..) {
+            self.statistics.completions +=
+                u64::from(!matches!(event, Event::Established(_) | Event::Ended(_)));
             if let Err(violation) = self.handle_fabric_event(id, event) {
                 self.end_link(id, Err(violation.into()));
             }

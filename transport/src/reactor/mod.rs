@@ -3,6 +3,7 @@
 mod dial;
 mod links;
 mod resolver;
+mod spin;
 mod stream;
 mod wait;
 
@@ -20,6 +21,7 @@ use crate::link::Link;
 use crate::socket::Socket;
 use dial::Dial;
 use resolver::Resolver;
+pub use spin::Polling;
 pub use stream::Stream;
 pub use wait::Waker;
 
@@ -48,6 +50,7 @@ pub struct Reactor {
     fabrics: Fabrics,
     fabric_events: fabric::Events,
     work: Vec<Work>,
+    statistics: Statistics,
     resolver: Resolver,
     waiter: wait::Waiter,
 }
@@ -81,6 +84,16 @@ pub enum Status<'a> {
     Failed(&'a Error),
     /// Its owner has closed it.
     Closed,
+}
+
+/// What a reactor's links have done, in all.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Statistics {
+    /// Work requests posted to send queues.
+    pub work_requests: u64,
+    /// Completions taken, of sends and of receives.
+    pub completions: u64,
 }
 
 #[derive(Debug)]
@@ -128,6 +141,7 @@ impl Reactor {
             fabrics: Fabrics::default(),
             fabric_events: Vec::new(),
             work: Vec::new(),
+            statistics: Statistics::default(),
             resolver: Resolver::new(waiter.waker.clone()),
             waiter,
         })
@@ -223,6 +237,11 @@ impl Reactor {
     /// Whether every stream has been freed, so that dropping the reactor loses nothing.
     pub fn is_empty(&self) -> bool {
         self.slots.is_empty() && self.fabrics.are_settled()
+    }
+
+    /// What its links have done.
+    pub fn statistics(&self) -> Statistics {
+        self.statistics
     }
 
     /// The time as of the last poll or flush.

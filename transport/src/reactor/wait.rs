@@ -9,23 +9,25 @@ use std::time::{Duration, Instant};
 use mio::{Registry, Token};
 
 use super::dial::TCP_CHECK;
+use super::spin::{Polling, Spinner};
 use super::{Event, Io, Reactor, State, StreamId};
 use crate::Error;
 use crate::fabric::{self, Kind};
 
 const WAKER: Token = Token(usize::MAX << fabric::TOKEN_BITS);
 
-/// About what a sleep and a wake-up cost, so spinning for it at most doubles the price of waiting.
-const DEFAULT_SPIN: Duration = Duration::from_micros(20);
+/// While there is no socket to watch, a spin looks at descriptors only this often.
+const DESCRIPTOR_INTERVAL: Duration = Duration::from_micros(500);
 
 #[derive(Debug)]
 pub(super) struct Waiter {
     poll: mio::Poll,
     events: Option<mio::Events>,
     pub(super) waker: Waker,
-    spin: Duration,
-    /// Whether the last poll found work, so that more is likely.
-    is_busy: bool,
+    spinner: Spinner,
+    /// When descriptors were last looked at, and whether any has ever been a socket.
+    polled_at: Instant,
+    has_sockets: bool,
     /// Whether the fabrics are armed, and nothing has been done since.
     pub(super) is_parked: bool,
 }
@@ -58,8 +60,9 @@ impl Waiter {
             poll,
             events: Some(mio::Events::with_capacity(1024)),
             waker: Waker(Arc::new((waker, AtomicBool::new(false)))),
-            spin: DEFAULT_SPIN,
-            is_busy: false,
+            spinner: Spinner::new(Polling::default()),
+            polled_at: Instant::now(),
+            has_sockets: false,
             is_parked: false,
         })
     }
@@ -82,40 +85,44 @@ impl Reactor {
         events.clear();
         self.now = Instant::now();
         let deadline = timeout.and_then(|timeout| self.now.checked_add(timeout));
-        let mut spin_until = self.waiter.is_busy.then(|| self.now + self.waiter.spin);
         let had_streams = !self.is_empty();
+        self.waiter.spinner.begin(self.now);
         loop {
             self.flush_links();
-            let is_spinning = spin_until.is_some_and(|until| self.now < until);
-            let may_sleep = !is_spinning && deadline.is_none_or(|deadline| self.now < deadline);
+            let is_spinning = self.waiter.spinner.is_spinning(self.now);
+            let has_time = deadline.is_none_or(|deadline| self.now < deadline);
             let has_emptied = had_streams && self.is_empty();
-            let wait = match may_sleep && !has_emptied && self.prepare_to_sleep() {
-                true => self.sleep_limit(deadline),
-                false => Some(Duration::ZERO),
-            };
-            self.poll_descriptors(wait)?;
+            if !is_spinning && has_time && !has_emptied && self.prepare_to_sleep() {
+                self.poll_descriptors(self.sleep_limit(deadline))?;
+            } else if self.waiter.has_sockets
+                || !is_spinning
+                || !has_time
+                || self.now > self.waiter.polled_at + DESCRIPTOR_INTERVAL
+            {
+                self.poll_descriptors(Some(Duration::ZERO))?;
+            } else {
+                self.now = Instant::now();
+            }
             for &kind in Kind::ALL {
                 self.fabrics.get(kind).poll(&mut self.fabric_events);
             }
-            if self.handle_fabric_events() {
-                spin_until = spin_until.map(|_| self.now + self.waiter.spin);
-            }
+            self.handle_fabric_events();
             self.handle_timers();
 
             let is_woken = self.waiter.waker.take();
             while is_woken && let Some((ids, found)) = self.resolver.poll() {
-                ids.into_iter()
-                    .for_each(|id| self.handle_resolved(id, found.clone()));
+                for id in ids {
+                    self.handle_resolved(id, found.clone());
+                }
             }
             self.collect_ready(events);
-            self.waiter.is_busy = !events.is_empty();
             let is_over = deadline.is_some_and(|deadline| self.now >= deadline);
-            if self.waiter.is_busy || is_woken || is_over || had_streams && self.is_empty() {
+            if !events.is_empty() || is_woken || is_over || had_streams && self.is_empty() {
+                self.waiter.spinner.end(!events.is_empty(), self.now);
                 return Ok(());
             }
             if is_spinning {
-                // Where cores are scarce, the peer that we wait for may need this one.
-                std::thread::yield_now();
+                self.waiter.spinner.pause(self.now);
             }
         }
     }
@@ -142,9 +149,9 @@ impl Reactor {
         self.waiter.waker.clone()
     }
 
-    /// Sets how long a poll that follows traffic keeps looking for more before it sleeps.
-    pub fn set_spin(&mut self, spin: Duration) {
-        self.waiter.spin = spin;
+    /// Sets how [`poll`](Self::poll) waits.
+    pub fn set_polling(&mut self, polling: Polling) {
+        self.waiter.spinner = Spinner::new(polling);
     }
 
     /// Arms the fabrics, and says whether nothing at all is left to do.
@@ -171,6 +178,7 @@ impl Reactor {
             Err(error) if error.kind() != io::ErrorKind::Interrupted => return Err(error),
             _ => self.now = Instant::now(),
         }
+        self.waiter.polled_at = self.now;
         for event in &events {
             if let Some(kind) = Kind::of(event.token()) {
                 let registry = self.waiter.poll.registry();
@@ -190,6 +198,7 @@ impl Reactor {
         let (id, Io::Socket(socket)) = (slot.id, &mut slot.io) else {
             return;
         };
+        self.waiter.has_sockets = true;
         socket.handle_event(event);
         match slot.state {
             State::Connecting(_) => match socket.is_connected() {

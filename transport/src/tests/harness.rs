@@ -95,7 +95,7 @@ pub(super) struct Host {
 impl Host {
     pub(super) fn new(ring_size: u64) -> Self {
         let mut reactor = Reactor::new().unwrap();
-        reactor.set_spin(Duration::ZERO);
+        reactor.set_polling(crate::Polling::Event);
         let options = Options {
             ring_size: RingSize::new(ring_size).unwrap(),
             connect_timeout: PATIENCE,

@@ -53,6 +53,22 @@ fn a_fault_deep_in_a_large_request_closes_only_its_sender() {
 }
 
 #[test]
+fn a_server_that_refuses_half_a_request_closes_only_its_sender() {
+    let chain = Chain::before(Server::redis(&["--proto-max-bulk-len", "1mb"]), &[]);
+    let (mut client, mut other) = (chain.proxy.client(), served(&chain.proxy));
+    let request = encode(&[b"SET", &b"k"[..], &b"PING\r\n".repeat(1 << 20)]);
+    client.write(&request[..2 << 20]);
+    assert_eq!(
+        client.text(),
+        "-ERR Protocol error: invalid bulk length\r\n"
+    );
+    assert_eq!(other.call("WATCH k"), OK);
+    let _ = client.socket().write_all(&request[2 << 20..]);
+    assert_eq!(client.rest(), "");
+    assert_eq!(other.call("ECHO mine"), "$4\r\nmine\r\n");
+}
+
+#[test]
 fn requests_and_replies_are_refused_just_past_their_limits() {
     let flags = [
         "--max-value-size",

@@ -42,7 +42,7 @@ fn errors_are_the_servers_and_shift_nothing(route: &Route<'_>) {
         "NOSUCH a; PING",
         "GET; CLIENT; CLIENT NOSUCH; SELECT; SELECT x; SELECT -1; EXEC; DISCARD; UNWATCH; RESET x",
         "SELECT 99; CLIENT SETNAME a b; CLIENT SETNAME \u{e9}; CLIENT GETNAME; AUTH x; BLPOP",
-        "HELLO 4; HELLO 3 SETNAME; AUTH; PING",
+        "CLIENT SETNAME x; HELLO 4; HELLO 3 SETNAME; AUTH; PING",
     ]);
 }
 

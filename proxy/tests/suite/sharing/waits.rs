@@ -88,9 +88,12 @@ fn writes_on_a_link_that_has_died_are_not_vouched_for() {
     over_shm(&[], |route| {
         let mut client = route.client();
         assert_eq!(client.call("SET k v"), OK);
-        kill_links(&mut route.direct(), 1);
-        assert!(client.call("WAIT 0 0").contains("has been lost"));
-        assert_eq!(client.call("SET k v; WAIT 0 0"), "+OK\r\n:0\r\n");
+        let mut direct = route.direct();
+        let replica = replica_of(route, &mut direct);
+        replica.process.pause();
+        kill_links(&mut direct, 1);
+        assert!(client.call("SET k v; WAIT 1 50").contains("has been lost"));
+        assert_eq!(client.call("WAIT 1 50"), ":0\r\n");
     });
 }
 

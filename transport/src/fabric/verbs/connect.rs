@@ -65,7 +65,8 @@ impl Verbs {
         self.insert(id, cm, None, options);
         let accepted = self.endpoints.get(id.index()).map_or(Ok(()), |endpoint| {
             let Endpoint { cm, work, .. } = &*endpoint;
-            let queue_pair = open_queue_pair(&mut self.devices, *work, cm, ring_size, registry)?;
+            let queue_pair =
+                open_queue_pair(&mut self.devices, *work, cm, ring_size, options, registry)?;
             let queue_pair = endpoint.queue_pair.insert(queue_pair);
             queue_pair.activate(&endpoint.cm, options.tos)?;
             (endpoint.cm.accept(queue_pair.number())).map_err(Error::at("accept a connection"))
@@ -134,8 +135,14 @@ impl Verbs {
             }
             RDMA_CM_EVENT_ROUTE_RESOLVED => {
                 let ring_size = options.ring_size;
-                let queue_pair =
-                    open_queue_pair(&mut self.devices, endpoint.work, cm, ring_size, registry)?;
+                let queue_pair = open_queue_pair(
+                    &mut self.devices,
+                    endpoint.work,
+                    cm,
+                    ring_size,
+                    options,
+                    registry,
+                )?;
                 let sent = cm.connect(queue_pair.number(), &private_data(ring_size));
                 endpoint.queue_pair = Some(queue_pair);
                 sent.map_err(Error::at("connect"))?;
@@ -162,6 +169,7 @@ fn open_queue_pair(
     link: WorkId,
     cm: &CmId,
     ring_size: RingSize,
+    options: &Options,
     registry: &Registry,
 ) -> Result<QueuePair, Error> {
     let known = devices.iter().find(|(_, device)| device.context.serves(cm));
@@ -180,7 +188,12 @@ fn open_queue_pair(
     let device = &mut devices[key];
     let limits = device.context.limits(cm)?;
     let shape = Shape::new(ring_size, limits);
-    let result = (device.reserve(shape.completions(), limits.completions)).and_then(|queue| {
+    let result = (device.reserve(
+        shape.completions(),
+        limits.completions,
+        options.completion_vector,
+    ))
+    .and_then(|queue| {
         let key = queue.key();
         QueuePair::new(link, cm, shape, queue)
             .inspect_err(|_| device.release(key, shape.completions()))

@@ -36,6 +36,7 @@ impl Device {
         &mut self,
         entries: u32,
         limit: u32,
+        vector: u32,
     ) -> Result<Arc<CompletionQueue>, Error> {
         let has_room = |shared: &&mut SharedQueue| shared.reserved + entries <= shared.capacity;
         if let Some(shared) = self.queues.iter_mut().find(has_room) {
@@ -45,7 +46,7 @@ impl Device {
         // A queue is pinned memory too, so start small. Growing threefold keeps them few.
         let so_far: u32 = self.queues.iter().map(|shared| shared.capacity).sum();
         let capacity = (2 * so_far.max(entries)).min(MAX_CAPACITY).min(limit);
-        let queue = CompletionQueue::new(&self.context, capacity)
+        let queue = CompletionQueue::new(&self.context, capacity, vector)
             .map_err(Error::at("create a completion queue"))?;
         self.queues.push(SharedQueue {
             queue: Arc::clone(&queue),

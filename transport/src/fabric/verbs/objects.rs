@@ -189,11 +189,13 @@ unsafe impl Send for CompletionQueue {}
 unsafe impl Sync for CompletionQueue {}
 
 impl CompletionQueue {
-    pub(super) fn new(context: &Arc<Context>, capacity: u32) -> io::Result<Arc<Self>> {
+    pub(super) fn new(context: &Arc<Context>, capacity: u32, vector: u32) -> io::Result<Arc<Self>> {
         let (device, channel) = (context.raw.as_ptr(), context.channel);
-        // SAFETY: The context and its channel are alive, and vector 0 always exists.
+        // SAFETY: The context is open.
+        let vector = (vector % unsafe { (*device).num_comp_vectors }.max(1) as u32) as c_int;
+        // SAFETY: The context and its channel are alive, and the vector exists.
         let raw = created(unsafe {
-            ibv_create_cq(device, capacity as c_int, ptr::null_mut(), channel, 0)
+            ibv_create_cq(device, capacity as c_int, ptr::null_mut(), channel, vector)
         })?;
         let context = Arc::clone(context);
         Ok(Arc::new(Self { raw, context }))

@@ -1,0 +1,246 @@
+//! The routes that are compared, and how each is set up.
+
+use std::path::PathBuf;
+use std::process::Command;
+
+use anyhow::{Context, Result};
+use rdmux_testkit::{Process, Rdmux, eventually, free_port, redis_program, valkey_program};
+
+use crate::load::Load;
+
+/// The server.
+#[derive(Debug)]
+pub(super) struct Target {
+    /// Its `host:port`, for TCP and for RDMA.
+    pub(super) place: String,
+    /// Its Unix socket, which it has only in the comparison on one host.
+    pub(super) socket: Option<PathBuf>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Arm {
+    Direct,
+    Haproxy,
+    Twemproxy,
+    ProxyTcp,
+    ProxyUnix,
+    ProxyShm,
+    ProxyRdma,
+    ValkeyRdma,
+    RedisRs,
+    ClientTcp,
+    ClientShm,
+    ClientRdma,
+}
+
+/// An arm whose processes are running.
+#[derive(Debug)]
+pub(super) struct Route {
+    pub(super) arm: Arm,
+    /// Where each benchmark connects.
+    pub(super) urls: Vec<String>,
+    pub(super) proxies: Vec<Process>,
+    pub(super) gateway: Option<Process>,
+    folder: tempfile::TempDir,
+}
+
+impl Arm {
+    pub(super) const ON_HOST: &[Self] = &[
+        Self::Direct,
+        Self::Haproxy,
+        Self::Twemproxy,
+        Self::ProxyTcp,
+        Self::ProxyShm,
+        Self::ProxyUnix,
+        Self::RedisRs,
+        Self::ClientTcp,
+        Self::ClientShm,
+    ];
+    pub(super) const ON_VERBS: &[Self] = &[
+        Self::Direct,
+        Self::ValkeyRdma,
+        Self::ProxyTcp,
+        Self::ProxyRdma,
+        Self::ClientRdma,
+    ];
+
+    pub(super) fn name(self) -> &'static str {
+        match self {
+            Self::Direct => "direct, TCP",
+            Self::Haproxy => "HAProxy, TCP",
+            Self::Twemproxy => "twemproxy, TCP",
+            Self::ProxyTcp => "rdmux to TCP",
+            Self::ProxyUnix => "rdmux from Unix to TCP",
+            Self::ProxyShm => "rdmux to shm and gateway",
+            Self::ProxyRdma => "rdmux to RDMA",
+            Self::ValkeyRdma => "valkey-benchmark, RDMA",
+            Self::RedisRs => "redis-rs, TCP",
+            Self::ClientTcp => "rdmux-client, TCP",
+            Self::ClientShm => "rdmux-client, shm and gateway",
+            Self::ClientRdma => "rdmux-client, RDMA",
+        }
+    }
+
+    pub(super) fn is_library(self) -> bool {
+        matches!(
+            self,
+            Self::RedisRs | Self::ClientTcp | Self::ClientShm | Self::ClientRdma
+        )
+    }
+
+    /// The arms that this one's ratio is to. The best of those that ran counts.
+    pub(super) fn peers(self) -> &'static [Self] {
+        match self {
+            Self::ClientTcp | Self::ClientShm => &[Self::RedisRs],
+            Self::ProxyRdma | Self::ClientRdma => &[Self::ValkeyRdma],
+            Self::ProxyTcp | Self::ProxyUnix | Self::ProxyShm => &[Self::Haproxy, Self::Twemproxy],
+            _ => &[],
+        }
+    }
+
+    pub(super) fn takes(self, load: Load) -> bool {
+        match self {
+            _ if self.is_library() => load.proxies == 1 && load.clients <= 1000,
+            // It needs two descriptors for each client, and Valkey 2 MiB of pinned memory.
+            Self::Haproxy | Self::ValkeyRdma => load.clients <= 1000,
+            _ => true,
+        }
+    }
+
+    pub(super) fn start(self, target: &Target, load: Load) -> Result<Route> {
+        let mut route = Route {
+            arm: self,
+            urls: Vec::new(),
+            proxies: Vec::new(),
+            gateway: None,
+            folder: tempfile::tempdir()?,
+        };
+        let folder = route.folder.path().display().to_string();
+        let upstream = match self {
+            Self::ProxyRdma | Self::ValkeyRdma | Self::ClientRdma => {
+                format!("rdma://{}", target.place)
+            }
+            Self::ProxyShm | Self::ClientShm => {
+                let socket = target
+                    .socket
+                    .as_ref()
+                    .context("the gateway needs a Unix socket")?;
+                let gateway = rdmux(
+                    "gateway",
+                    &format!("shm://{folder}/ring"),
+                    &format!("unix://{}", socket.display()),
+                )?;
+                route.gateway = Some(gateway.process);
+                gateway.url
+            }
+            _ => format!("tcp://{}", target.place),
+        };
+        for number in 0..load.proxies {
+            let proxy = match self {
+                Self::Haproxy | Self::Twemproxy => {
+                    Some(self.peer(target, &format!("{folder}/{number}.conf"))?)
+                }
+                Self::ProxyUnix => Some(rdmux(
+                    "proxy",
+                    &format!("unix://{folder}/{number}"),
+                    &upstream,
+                )?),
+                Self::ProxyTcp | Self::ProxyShm | Self::ProxyRdma => {
+                    Some(rdmux("proxy", ":0", &upstream)?)
+                }
+                _ => None,
+            };
+            route
+                .urls
+                .push(proxy.as_ref().map_or(&upstream, |proxy| &proxy.url).clone());
+            route.proxies.extend(proxy.map(|proxy| proxy.process));
+        }
+        Ok(route)
+    }
+
+    /// Starts another proxy, with one thread, no logging and no health checks.
+    fn peer(self, target: &Target, path: &str) -> Result<Rdmux> {
+        let (listen, server) = (format!("127.0.0.1:{}", free_port()), &target.place);
+        let mut command;
+        let settings = if self == Self::Haproxy {
+            command = Command::new("haproxy");
+            command.args(["-f", path]);
+            format!(
+                "global\n nbthread 1\n maxconn 2000\n\
+                 defaults\n mode tcp\n timeout connect 10s\n timeout client 1h\n timeout server 1h\n\
+                 listen redis\n bind {listen}\n server redis {server}\n"
+            )
+        } else {
+            command = Command::new("nutcracker");
+            command.args([
+                "-c",
+                path,
+                "-a",
+                "127.0.0.1",
+                "-s",
+                &free_port().to_string(),
+                "-v",
+                "0",
+            ]);
+            format!(
+                "redis:\n  listen: {listen}\n  redis: true\n  backlog: 4096\n  preconnect: true\n  servers:\n   - {server}:1\n"
+            )
+        };
+        std::fs::write(path, settings)?;
+        let process = Process::spawn(&mut command);
+        eventually("the proxy listens", || {
+            std::net::TcpStream::connect(&listen).is_ok()
+        });
+        let url = format!("tcp://{listen}");
+        Ok(Rdmux { process, url })
+    }
+
+    /// The program that makes the load.
+    pub(super) fn benchmark(self, url: &str, load: Load, requests: usize) -> Result<Command> {
+        let [size, clients, pipeline, requests] =
+            [load.size, load.clients, load.pipeline, requests].map(|n| n.to_string());
+        if self.is_library() {
+            let mut command = Command::new(std::env::current_exe()?);
+            command.args([
+                "library",
+                url,
+                &format!("{}:{size}:{clients}:{pipeline}", load.command),
+                &requests,
+            ]);
+            command.args((self == Self::RedisRs).then_some("--redis-rs"));
+            return Ok(command);
+        }
+        let mut command = match self {
+            Self::ValkeyRdma => valkey_program("benchmark"),
+            _ => redis_program("benchmark"),
+        };
+        let (scheme, place) = url.split_once("://").context("a URL has a scheme")?;
+        match place.rsplit_once(':').filter(|_| scheme != "unix") {
+            Some((host, port)) => command.args(["-h", host.trim_matches(['[', ']']), "-p", port]),
+            None => command.args(["-s", place]),
+        };
+        command.args((scheme == "rdma").then_some("--rdma"));
+        command.args([
+            "--csv",
+            "-t",
+            load.command,
+            "-d",
+            &size,
+            "-c",
+            &clients,
+            "-P",
+            &pipeline,
+            "-n",
+            &requests,
+        ]);
+        Ok(command)
+    }
+}
+
+/// Starts the rdmux that was built beside this program, with its default settings.
+fn rdmux(role: &str, listen: &str, upstream: &str) -> Result<Rdmux> {
+    let mut command = Command::new(std::env::current_exe()?.with_file_name("rdmux"));
+    let mut rdmux = Rdmux::start(command.args([role, "--listen", listen, "--upstream", upstream]));
+    rdmux.process.await_output("connected to");
+    Ok(rdmux)
+}

@@ -1,0 +1,202 @@
+//! One run of one load over one route.
+
+use std::process::{Child, Command, Stdio};
+use std::time::Instant;
+
+use anyhow::{Context, Result, ensure};
+use rdmux_client::{Connection, Resp3Frame};
+use rdmux_testkit::Process;
+use serde::Serialize;
+
+use super::arm::{Arm, Route, Target};
+use super::report::Spread;
+use crate::load::{KEY, Load};
+
+/// Times are in microseconds, and processor times are for each request.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Sample {
+    pub(super) rate: f64,
+    pub(super) p50: f64,
+    pub(super) p99: f64,
+    pub(super) server_cpu: f64,
+    pub(super) proxy_cpu: f64,
+    pub(super) gateway_cpu: f64,
+}
+
+/// What a route costs on verbs. All but the memory are for each request, and what cannot be counted
+/// from outside a program is absent.
+#[derive(Clone, Copy, Debug, Serialize)]
+pub(super) struct Counts {
+    pub(super) work_requests: Option<f64>,
+    pub(super) completions: Option<f64>,
+    pub(super) server_reads: f64,
+    /// In the proxy, or where there is none in the benchmark.
+    pub(super) system_calls: Option<f64>,
+    pub(super) pinned_kib: u64,
+}
+
+/// Stores the value, warms the route up, and returns how many requests take about `seconds`.
+pub(super) fn calibrate(route: &Route, target: &Target, load: Load, seconds: f64) -> Result<usize> {
+    Connection::open(&target.place)?.call([b"SET", KEY.as_bytes(), &vec![b'x'; load.size]])?;
+    let unit = load.clients * load.pipeline;
+    let mut requests = unit * 4;
+    loop {
+        let rate = sample(route, target, load, requests)?.rate / load.proxies as f64;
+        if requests as f64 > rate * seconds / 10.0 {
+            // Enough for each client that connecting is a small part of the run.
+            return Ok(((rate * seconds) as usize)
+                .max(unit * 30)
+                .next_multiple_of(unit));
+        }
+        requests *= 4;
+    }
+}
+
+/// `requests` is for each of the load's benchmarks.
+pub(super) fn sample(
+    route: &Route,
+    target: &Target,
+    load: Load,
+    requests: usize,
+) -> Result<Sample> {
+    let mut server = Connection::open(&target.place)?;
+    let mut cpu_times = || -> Result<[f64; 3]> {
+        let seconds =
+            |processes: &[Process]| processes.iter().map(|p| p.cpu_time().as_secs_f64()).sum();
+        let server = info(&mut server, "used_cpu_sys")? + info(&mut server, "used_cpu_user")?;
+        Ok([
+            server,
+            seconds(&route.proxies),
+            seconds(route.gateway.as_slice()),
+        ])
+    };
+    let (before, start) = (cpu_times()?, Instant::now());
+    let benchmarks = route
+        .urls
+        .iter()
+        .map(|url| spawn(route.arm.benchmark(url, load, requests)?));
+    let results = benchmarks
+        .collect::<Result<Vec<_>>>()?
+        .into_iter()
+        .map(finish);
+    let results = results.collect::<Result<Vec<_>>>()?;
+    let (elapsed, after) = (start.elapsed().as_secs_f64(), cpu_times()?);
+
+    let total = (requests * load.proxies) as f64;
+    let cpu = |index: usize| (after[index] - before[index]) * 1e6 / total;
+    let median =
+        |index: usize| Spread::of(results.iter().map(|result| result[index]).collect()).median;
+    Ok(Sample {
+        rate: if load.proxies == 1 {
+            median(0).min(1e9)
+        } else {
+            total / elapsed
+        },
+        p50: median(1) * 1e3,
+        p99: median(2) * 1e3,
+        server_cpu: cpu(0),
+        proxy_cpu: cpu(1),
+        gateway_cpu: cpu(2),
+    })
+}
+
+/// A run apart from the timed ones, with fresh processes, since counting slows them.
+pub(super) fn count(arm: Arm, target: &Target, load: Load, requests: usize) -> Result<Counts> {
+    let mut route = arm.start(target, Load { proxies: 1, ..load })?;
+    let mut server = Connection::open(&target.place)?;
+    let reads = info(&mut server, "total_reads_processed")?;
+    let mut perf = route.proxies.first().and_then(|proxy| watch(proxy.id()));
+    let mut benchmark = spawn(arm.benchmark(&route.urls[0], load, requests)?)?;
+    let subject = route.proxies.first().map_or(benchmark.id(), Process::id);
+    if route.proxies.is_empty() {
+        perf = watch(subject);
+    }
+    let mut pinned_kib = 0;
+    while benchmark.try_wait()?.is_none() {
+        let status = std::fs::read_to_string(format!("/proc/{subject}/status")).unwrap_or_default();
+        pinned_kib = pinned_kib.max(number_after(&status, "VmPin:").unwrap_or(0.0) as u64);
+        std::thread::sleep(std::time::Duration::from_millis(100));
+    }
+    finish(benchmark)?;
+
+    let mut log = String::new();
+    if let Some(proxy) = route.proxies.first_mut().filter(|_| arm == Arm::ProxyRdma) {
+        proxy.terminate();
+        proxy.wait();
+        log = proxy.output();
+    }
+    drop(route);
+    let each = |count: f64| count / requests as f64;
+    let system_calls = perf.and_then(|mut perf| {
+        perf.wait();
+        perf.output()
+            .lines()
+            .find(|line| line.contains("sys_enter"))?
+            .split(',')
+            .next()?
+            .parse()
+            .ok()
+    });
+    Ok(Counts {
+        work_requests: number_after(&log, "work_requests=").map(each),
+        completions: number_after(&log, "completions=").map(each),
+        server_reads: each(info(&mut server, "total_reads_processed")? - reads),
+        system_calls: system_calls.map(each),
+        pinned_kib,
+    })
+}
+
+/// Counts a process's system calls until it ends, if perf is installed.
+fn watch(process: u32) -> Option<Process> {
+    Command::new("perf").arg("--version").output().ok()?;
+    let arguments = [
+        "stat",
+        "-x,",
+        "-e",
+        "raw_syscalls:sys_enter",
+        "-p",
+        &process.to_string(),
+    ];
+    Some(Process::spawn(Command::new("perf").args(arguments)))
+}
+
+fn spawn(mut command: Command) -> Result<Child> {
+    let child = command
+        .stdout(Stdio::piped())
+        .stderr(Stdio::piped())
+        .spawn();
+    child.with_context(|| format!("cannot run {command:?}"))
+}
+
+/// The rate, and the median and 99th percentile in milliseconds.
+fn finish(benchmark: Child) -> Result<[f64; 3]> {
+    let output = benchmark.wait_with_output()?;
+    let [text, errors] =
+        [&output.stdout, &output.stderr].map(|bytes| String::from_utf8_lossy(bytes));
+    ensure!(
+        output.status.success(),
+        "the benchmark failed: {text}{errors}"
+    );
+    let line = text
+        .lines()
+        .rfind(|line| line.starts_with('"'))
+        .unwrap_or_default();
+    let field = |index| line.split(',').nth(index)?.trim_matches('"').parse().ok();
+    let figures = || Some([field(1)?, field(4)?, field(6)?]);
+    figures().with_context(|| format!("the benchmark printed no result: {text}{errors}"))
+}
+
+fn info(server: &mut Connection, field: &str) -> Result<f64> {
+    let info = server.call(["INFO"])?;
+    number_after(info.as_str().unwrap_or_default(), &format!("{field}:"))
+        .with_context(|| format!("INFO has no {field}"))
+}
+
+fn number_after(text: &str, label: &str) -> Option<f64> {
+    text.split_once(label)?
+        .1
+        .split_whitespace()
+        .next()?
+        .parse()
+        .ok()
+}

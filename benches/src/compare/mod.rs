@@ -1,0 +1,152 @@
+//! Running each load over each route, in interleaved rounds.
+
+mod arm;
+mod chart;
+mod measure;
+mod report;
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use indicatif::{ProgressBar, ProgressStyle};
+use rdmux_testkit::{Server, rdma_host};
+
+use crate::load::Load;
+use arm::{Arm, Target};
+pub(crate) use report::Spread;
+use report::{Report, Row, Section};
+
+const HOST_LOADS: &str = "get:64:1:1 get:64:50:1 get:64:50:16 get:262144:8:1 set:64:50:1 set:1024:50:16 \
+                          set:262144:8:1 get:64:1000:1 get:64:10000:1 get:64:2:1:20";
+const VERBS_LOADS: &str = "get:64:1:1 get:64:50:1 set:1024:50:1 get:64:50:16 get:262144:8:1";
+
+#[derive(Debug, clap::Args)]
+pub(crate) struct Plan {
+    /// A load, as COMMAND:SIZE:CLIENTS:PIPELINE[:PROXIES]; may be repeated [default: a selection]
+    #[arg(long)]
+    load: Vec<Load>,
+    /// Add GET and SET of 64 B, 1 KiB and 256 KiB, from 1, 50 and 1,000 clients, pipelined and not
+    #[arg(long)]
+    grid: bool,
+    /// Run only the routes whose names hold one of these
+    #[arg(long, value_delimiter = ',')]
+    only: Vec<String>,
+    /// How many times to run each load over each route
+    #[arg(long, default_value = "5", value_parser = clap::value_parser!(u16).range(1..))]
+    rounds: u16,
+    /// About how many seconds one run takes
+    #[arg(long, default_value = "1")]
+    seconds: f64,
+    /// Where to write the table, the JSON and the chart
+    #[arg(long, default_value = "target/bench")]
+    out: PathBuf,
+}
+
+pub(crate) fn on_host(plan: &Plan) -> Result<()> {
+    let server = Server::redis(&["--unixsocket", "redis.sock", "--maxclients", "12000"]);
+    let target = Target {
+        place: format!("127.0.0.1:{}", server.port),
+        socket: Some(server.process.folder().join("redis.sock")),
+    };
+    let sections = plan.run(HOST_LOADS, Arm::ON_HOST, &target)?;
+    Report::new(
+        "host",
+        "TCP, Unix sockets and shared memory on one host; no RDMA",
+        sections,
+    )
+    .write(&plan.out)
+}
+
+pub(crate) fn on_verbs(place: Option<String>, plan: &Plan) -> Result<()> {
+    let mut server = None;
+    let place = place.unwrap_or_else(|| {
+        let host = rdma_host();
+        let valkey = server.insert(Server::valkey(&["--bind", &host, "--protected-mode", "no"]));
+        format!("{host}:{}", valkey.port)
+    });
+    let devices =
+        std::fs::read_dir("/sys/class/infiniband").context("this host has no RDMA device")?;
+    let devices: Vec<_> = devices
+        .flatten()
+        .map(|device| device.file_name().display().to_string())
+        .collect();
+    let caveat = if devices.iter().any(|name| name.starts_with("rxe")) {
+        ", which is Soft-RoCE and no card"
+    } else {
+        ""
+    };
+    let transport = format!("verbs on {}{caveat}", devices.join(", "));
+    let sections = plan.run(
+        VERBS_LOADS,
+        Arm::ON_VERBS,
+        &Target {
+            place,
+            socket: None,
+        },
+    )?;
+    Report::new("verbs", &transport, sections).write(&plan.out)
+}
+
+impl Plan {
+    fn run(&self, usual_loads: &str, arms: &[Arm], target: &Target) -> Result<Vec<Section>> {
+        let mut loads = self.load.clone();
+        if loads.is_empty() {
+            loads = usual_loads
+                .split_whitespace()
+                .map(str::parse)
+                .collect::<Result<_>>()?;
+        }
+        let extra = Load::grid()
+            .into_iter()
+            .filter(|load| self.grid && !loads.contains(load));
+        loads.extend(extra.collect::<Vec<_>>());
+
+        let is_wanted = |arm: &&Arm| {
+            self.only.is_empty() || self.only.iter().any(|part| arm.name().contains(part))
+        };
+        let arms_for = |load: Load| {
+            arms.iter()
+                .filter(is_wanted)
+                .filter(move |arm| arm.takes(load))
+        };
+        let runs = loads.iter().flat_map(|&load| arms_for(load)).count() * usize::from(self.rounds);
+        let style = ProgressStyle::with_template("{bar:30} {pos}/{len}, {eta} left: {msg}")?;
+        let progress = ProgressBar::new(runs as u64).with_style(style);
+
+        let mut sections = Vec::new();
+        for load in loads {
+            if progress.is_hidden() {
+                eprintln!("{}/{runs}: {load}", progress.position());
+            }
+            let mut routes = Vec::new();
+            for arm in arms_for(load) {
+                let route = arm.start(target, load)?;
+                let requests = measure::calibrate(&route, target, load, self.seconds)?;
+                routes.push((route, requests, Vec::new()));
+            }
+            for _ in 0..self.rounds {
+                for (route, requests, samples) in &mut routes {
+                    progress.set_message(format!("{load}, {}", route.arm.name()));
+                    samples.push(measure::sample(route, target, load, *requests)?);
+                    progress.inc(1);
+                }
+                // No route always runs after the same neighbour's leftovers, or first.
+                let shift = routes.len().min(1);
+                routes.rotate_left(shift);
+            }
+            routes.sort_by_key(|(route, ..)| arms.iter().position(|arm| *arm == route.arm));
+            let rows = routes.into_iter().map(|(route, requests, samples)| {
+                let arm = route.arm;
+                drop(route);
+                let counts = target
+                    .socket
+                    .is_none()
+                    .then(|| measure::count(arm, target, load, requests));
+                Ok(Row::new(arm, &samples, counts.transpose()?))
+            });
+            sections.push(Section::new(load, rows.collect::<Result<_>>()?));
+        }
+        progress.finish_and_clear();
+        Ok(sections)
+    }
+}

@@ -1,0 +1,42 @@
+//! The `rdmux-bench` command. docs/performance.md has the method.
+
+#![forbid(unsafe_code)]
+
+mod compare;
+mod library;
+mod load;
+mod ring;
+
+use anyhow::Result;
+use clap::Parser;
+
+/// Measures rdmux beside its peers.
+#[derive(Debug, Parser)]
+#[command(version)]
+enum Cli {
+    /// Compares direct TCP, HAProxy, twemproxy and rdmux on this host
+    Host(compare::Plan),
+    /// Compares TCP and RDMA routes to Valkey, which it starts unless --server is given
+    Verbs {
+        /// Another host's Valkey, as HOST:PORT. It must listen there by both TCP and RDMA, with no
+        /// password. Its key `key:__rand_int__` is overwritten
+        #[arg(long)]
+        server: Option<String>,
+        #[command(flatten)]
+        plan: compare::Plan,
+    },
+    /// Measures the ring alone, against loopback TCP and memcpy
+    Ring,
+    /// Runs one load with a Rust client library, and prints it as `redis-benchmark --csv` does
+    Library(library::Run),
+}
+
+fn main() -> Result<()> {
+    rdmux_testkit::raise_descriptor_limit();
+    match Cli::parse() {
+        Cli::Host(plan) => compare::on_host(&plan),
+        Cli::Verbs { server, plan } => compare::on_verbs(server, &plan),
+        Cli::Ring => ring::run(),
+        Cli::Library(run) => run.run(),
+    }
+}
