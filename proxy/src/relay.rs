@@ -11,7 +11,7 @@ use crate::guard::Guard;
 use crate::worker::Io;
 
 /// How many reads one direction gets in a turn.
-const READS_PER_TURN: usize = 4;
+const READS_PER_TURN: usize = 2;
 
 /// How much of a client's replies to hold before making Valkey wait. It is what Redis lets a
 /// subscriber fall behind by.

@@ -20,7 +20,8 @@ use crate::settings::Settings;
 use crate::sharing::Sharing;
 use crate::upstream::Upstream;
 
-pub(crate) const SCRATCH_SIZE: usize = 64 << 10;
+/// Large enough that most values take one read and one write, and small enough to stay in cache.
+pub(crate) const SCRATCH_SIZE: usize = 512 << 10;
 
 /// Whose stream an event is for.
 #[derive(Clone, Copy, Debug)]

@@ -18,7 +18,7 @@ pub(super) const MAX_SHARED_REQUEST: usize = (1 << 20) - (64 << 10);
 /// How much input is read ahead of a request that has to wait.
 const READ_AHEAD: usize = 1 << 20;
 
-const READS_PER_TURN: usize = 4;
+const READS_PER_TURN: usize = 2;
 
 /// Why dispatching stopped.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -11,7 +11,7 @@ use super::lanes::{BULK_CREDIT, BULK_SIZE, STALL};
 use super::link::{Duty, Expected, Purpose};
 use super::{Refusal, Sharing};
 
-const READS_PER_TURN: usize = 4;
+const READS_PER_TURN: usize = 2;
 
 /// How much of a forwarded reply is enough to tell how it went.
 const GLIMPSE: usize = 16;

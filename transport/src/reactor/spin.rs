@@ -1,6 +1,25 @@
 //! Deciding when to spin instead of sleeping.
 
+use std::sync::LazyLock;
 use std::time::{Duration, Instant};
+
+/// About what a sleep and a wake-up cost, so spinning for it at most doubles the price of waiting.
+const SPIN: Duration = Duration::from_micros(50);
+
+/// After a wait this long, the next is not expected to be short enough to spin through.
+const LULL: Duration = Duration::from_micros(250);
+
+/// With this few processors, a spinning thread crowds the client and the server onto the others.
+const SCARCE: usize = 4;
+
+/// A poll that finds this many streams ready shares the cost of its wake-up among them. Where
+/// processors are scarce, that puts a stop to spinning for a while.
+const CROWD: usize = 6;
+const CROWDED_FOR: Duration = Duration::from_millis(20);
+
+/// It allows for the affinity mask, and for a container's quota.
+static PROCESSORS: LazyLock<usize> =
+    LazyLock::new(|| std::thread::available_parallelism().map_or(1, Into::into));
 
 /// How a [`Reactor`](super::Reactor) waits.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -18,22 +37,22 @@ pub enum Polling {
 #[derive(Debug)]
 pub(super) struct Spinner {
     polling: Polling,
-    limit: Duration,
     began_at: Instant,
     is_worthwhile: bool,
+    crowded_until: Option<Instant>,
 }
 
 impl Spinner {
     pub(super) fn new(polling: Polling) -> Self {
-        let micros = std::env::var("SPIN")
-            .ok()
-            .and_then(|s| s.parse().ok())
-            .unwrap_or(50);
         Self {
-            polling,
-            limit: Duration::from_micros(micros),
+            polling: match polling {
+                // What it would wait for cannot run meanwhile.
+                Polling::Adaptive if *PROCESSORS == 1 => Polling::Event,
+                polling => polling,
+            },
             began_at: Instant::now(),
             is_worthwhile: false,
+            crowded_until: None,
         }
     }
 
@@ -44,19 +63,41 @@ impl Spinner {
     pub(super) fn is_spinning(&self, now: Instant) -> bool {
         match self.polling {
             Polling::Event => false,
-            Polling::Adaptive => self.is_worthwhile && now < self.began_at + self.limit,
+            Polling::Adaptive => self.is_worthwhile && now < self.began_at + SPIN,
             Polling::Busy => true,
         }
     }
 
-    pub(super) fn pause(&mut self, _now: Instant) {
+    pub(super) fn pause(&self) {
         match self.polling {
             Polling::Busy => std::hint::spin_loop(),
             _ => std::thread::yield_now(),
         }
     }
 
-    pub(super) fn end(&mut self, found_work: bool, _now: Instant) {
-        self.is_worthwhile = found_work;
+    /// Takes how many streams the poll found ready. With links, a spin saves the peer a wake-up too.
+    pub(super) fn end(&mut self, ready: usize, has_links: bool, now: Instant) {
+        if ready >= CROWD && !has_links && *PROCESSORS <= SCARCE {
+            self.crowded_until = Some(now + CROWDED_FOR);
+        }
+        let is_crowded = self.crowded_until.is_some_and(|until| now < until);
+        self.is_worthwhile = ready > 0 && now < self.began_at + LULL && !is_crowded;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn it_spins_briefly_and_only_after_prompt_traffic() {
+        let (mut spinner, start) = (Spinner::new(Polling::Event), Instant::now());
+        spinner.polling = Polling::Adaptive;
+        for (ready, waited, spins) in [(1, SPIN, true), (0, SPIN, false), (1, LULL, false)] {
+            spinner.begin(start);
+            spinner.end(ready, false, start + waited);
+            assert_eq!(spinner.is_spinning(start), spins);
+            assert!(!spinner.is_spinning(start + SPIN));
+        }
     }
 }

@@ -118,11 +118,12 @@ impl Reactor {
             self.collect_ready(events);
             let is_over = deadline.is_some_and(|deadline| self.now >= deadline);
             if !events.is_empty() || is_woken || is_over || had_streams && self.is_empty() {
-                self.waiter.spinner.end(!events.is_empty(), self.now);
+                let has_links = self.statistics.work_requests > 0;
+                self.waiter.spinner.end(events.len(), has_links, self.now);
                 return Ok(());
             }
             if is_spinning {
-                self.waiter.spinner.pause(self.now);
+                self.waiter.spinner.pause();
             }
         }
     }
