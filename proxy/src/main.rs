@@ -6,6 +6,7 @@ mod admission;
 mod buffer;
 mod cli;
 mod guard;
+mod io;
 mod opening;
 mod relay;
 mod server;

@@ -7,9 +7,9 @@ use std::time::Instant;
 use rdmux_transport::{Error, Status, StreamId};
 
 use crate::admission::{Admission, PasswordCheck, refuse_for_want_of_password};
+use crate::io::{Io, Tag, error_text};
 use crate::relay::Relay;
 use crate::settings::Mode;
-use crate::worker::{Io, Tag, error_text};
 
 const PROBE: &[u8] = b"*1\r\n$4\r\nPING\r\n";
 

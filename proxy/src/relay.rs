@@ -8,7 +8,7 @@ use rustix::io::Errno;
 
 use crate::buffer::{Pool, Queue};
 use crate::guard::Guard;
-use crate::worker::Io;
+use crate::io::Io;
 
 /// How many reads one direction gets in a turn.
 const READS_PER_TURN: usize = 2;

@@ -10,7 +10,7 @@ use super::leases::Lease;
 use super::{Refusal, Sharing};
 use crate::admission::Seat;
 use crate::buffer::Queue;
-use crate::worker::{Tag, error_line};
+use crate::io::{Tag, error_line};
 
 /// A piece of a reply this large is offered to the client at once, which saves copying it.
 const WRITE_THROUGH: usize = 16 << 10;

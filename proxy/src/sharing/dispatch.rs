@@ -9,8 +9,8 @@ use super::client::Head;
 use super::input::MAX_SHARED_REQUEST;
 use super::link::Purpose;
 use super::{Refusal, Sharing};
+use crate::io::error_line;
 use crate::relay::DRAIN_LIMIT;
-use crate::worker::error_line;
 
 /// How many replies one client may await. It bounds what a client that stops reading can pile up.
 const WINDOW: u32 = 1024;

@@ -17,7 +17,7 @@ use super::pool::FIRST_MAIN;
 use super::{Refusal, Sharing, error_text};
 use crate::admission::{PasswordCheck, Seat};
 use crate::buffer::Queue;
-use crate::worker::Tag;
+use crate::io::Tag;
 
 /// With this much waiting to be written, a link takes no more requests.
 const FULL: usize = 1 << 20;

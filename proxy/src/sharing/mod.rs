@@ -35,8 +35,8 @@ use rdmux_transport::StreamId;
 use slab::Slab;
 
 use crate::admission::{Admission, Seat, Seats};
+use crate::io::{Io, SCRATCH_SIZE, error_text};
 use crate::relay::Relay;
-use crate::worker::{Io, SCRATCH_SIZE, error_text};
 use checker::Checker;
 use client::{Client, ClientId};
 use identity::Identity;

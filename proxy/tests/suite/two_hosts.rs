@@ -99,11 +99,14 @@ mod near_side {
         let mut idle = proxies.each_ref().map(served);
         let mut busy = proxies.each_ref().map(served);
         assert_eq!(idle[0].call("CLIENT SETNAME doomed"), OK);
+        let sharing = proxy(&peer("rdma", VALKEY), &[]);
+        let (mut counting, mut resting) = (served(&sharing), served(&sharing));
 
         netem("loss 100%");
         let cut = Instant::now();
         busy.iter_mut().for_each(|client| client.send("PING"));
-        for client in busy.iter_mut().chain(&mut idle) {
+        counting.send("INCR n");
+        for client in busy.iter_mut().chain(&mut idle).chain([&mut counting]) {
             assert_eq!(client.rest(), "");
         }
         println!("noticed after {:?}", cut.elapsed());
@@ -121,6 +124,8 @@ mod near_side {
         for proxy in &proxies {
             eventually("it recovers", || is_serving(proxy));
         }
+        // The client that had nothing in flight carries on, and the INCR was not sent again.
+        eventually("it carries on", || resting.call("GET n") == "$-1\r\n");
     }
 
     #[test]
