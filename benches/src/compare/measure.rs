@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 use rdmux_client::{Connection, Resp3Frame};
-use rdmux_testkit::Process;
+use rdmux_testkit::{Process, eventually};
 use serde::Serialize;
 
 use super::arm::{Arm, Route, Target};
@@ -43,9 +43,10 @@ pub(super) fn calibrate(route: &Route, target: &Target, load: Load, seconds: f64
     loop {
         let rate = sample(route, target, load, requests)?.rate / load.proxies as f64;
         if requests as f64 > rate * seconds / 10.0 {
-            // Enough for each client that connecting is a small part of the run.
+            // Enough that connecting, and starting many benchmarks, are a small part of the run.
+            let least = if load.proxies > 1 { 3000 } else { unit * 30 };
             return Ok(((rate * seconds) as usize)
-                .max(unit * 30)
+                .max(least)
                 .next_multiple_of(unit));
         }
         requests *= 4;
@@ -105,12 +106,19 @@ pub(super) fn count(arm: Arm, target: &Target, load: Load, requests: usize) -> R
     let mut route = arm.start(target, Load { proxies: 1, ..load })?;
     let mut server = Connection::open(&target.place)?;
     let reads = info(&mut server, "total_reads_processed")?;
-    let mut perf = route.proxies.first().and_then(|proxy| watch(proxy.id()));
-    let mut benchmark = spawn(arm.benchmark(&route.urls[0], load, requests)?)?;
+    // The benchmark waits for its input to close, so that the counting can start first.
+    let (command, mut gated) = (
+        arm.benchmark(&route.urls[0], load, requests)?,
+        Command::new("sh"),
+    );
+    gated
+        .args(["-c", "read -r _; exec \"$@\"", "-"])
+        .arg(command.get_program());
+    gated.args(command.get_args()).stdin(Stdio::piped());
+    let mut benchmark = spawn(gated)?;
     let subject = route.proxies.first().map_or(benchmark.id(), Process::id);
-    if route.proxies.is_empty() {
-        perf = watch(subject);
-    }
+    let perf = watch(subject);
+    benchmark.stdin.take();
     let mut pinned_kib = 0;
     while benchmark.try_wait()?.is_none() {
         let status = std::fs::read_to_string(format!("/proc/{subject}/status")).unwrap_or_default();
@@ -157,7 +165,20 @@ fn watch(process: u32) -> Option<Process> {
         "-p",
         &process.to_string(),
     ];
-    Some(Process::spawn(Command::new("perf").args(arguments)))
+    let mut perf = Process::spawn(Command::new("perf").args(arguments));
+    let descriptors = format!("/proc/{}/fd", perf.id());
+    eventually("perf is counting", || {
+        let mut open = std::fs::read_dir(&descriptors)
+            .into_iter()
+            .flatten()
+            .flatten();
+        open.any(|fd| {
+            fd.path()
+                .read_link()
+                .is_ok_and(|to| to.ends_with("anon_inode:[perf_event]"))
+        }) || perf.has_exited()
+    });
+    Some(perf)
 }
 
 fn spawn(mut command: Command) -> Result<Child> {

@@ -22,7 +22,7 @@ const VERBS_LOADS: &str = "get:64:1:1 get:64:50:1 set:1024:50:1 get:64:50:16 get
 
 #[derive(Debug, clap::Args)]
 pub(crate) struct Plan {
-    /// A load, as COMMAND:SIZE:CLIENTS:PIPELINE[:PROXIES]; may be repeated [default: a selection]
+    /// A load, as `COMMAND:SIZE:CLIENTS:PIPELINE[:PROXIES]`; may be repeated [default: a selection]
     #[arg(long)]
     load: Vec<Load>,
     /// Add GET and SET of 64 B, 1 KiB and 256 KiB, from 1, 50 and 1,000 clients, pipelined and not
