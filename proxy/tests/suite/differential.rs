@@ -21,8 +21,8 @@ const ORDINARY: &[&str] = &[
 #[rustfmt::skip]
 const STATEFUL: &[&str] = &[
     "MULTI", "MULTI", "EXEC", "EXEC", "EXEC", "DISCARD", "WATCH s@", "UNWATCH", "SELECT #", "SELECT 99",
-    "HELLO 3", "HELLO 2", "HELLO", "HELLO 3 AUTH writer w SETNAME h#", "HELLO 2 AUTH reader no",
-    "AUTH reader r", "AUTH writer w", "AUTH writer no", "ACL WHOAMI", "CLIENT SETNAME n#",
+    "HELLO 3", "HELLO 2", "HELLO", "HELLO 3 AUTH writer w SETNAME h#",
+    "AUTH reader r", "AUTH writer w", "ACL WHOAMI", "CLIENT SETNAME n#",
     "CLIENT GETNAME", "CLIENT SETINFO LIB-NAME x", "CLIENT NOSUCH", "RESET", "BLPOP l@ 0.001",
     "CLIENT NO-EVICT ON",
 ];
@@ -55,13 +55,18 @@ fn compare(seed: u64, password: &str) {
     let mut rng = Rng::with_seed(seed);
 
     for round in 0..ROUNDS {
-        let batches: Vec<Vec<_>> = (0..CLIENTS)
+        let mut batches: Vec<Vec<_>> = (0..CLIENTS)
             .map(|client| {
                 (0..rng.usize(1..8))
                     .map(|_| request(client, &mut rng))
                     .collect()
             })
             .collect();
+        // Redis 8 closes a client that loses its login with replies still to be sent.
+        for batch in batches.iter_mut().filter(|_| !password.is_empty()) {
+            let is_reset = |request: &mut Vec<u8>| request.ends_with(b"RESET\r\n");
+            batch.extract_if(1.., is_reset).for_each(drop);
+        }
         let mut unsent: Vec<_> = batches
             .iter()
             .map(|batch| batch.concat())
@@ -93,6 +98,11 @@ fn compare(seed: u64, password: &str) {
             // Otherwise nearly every client would end up pinned.
             if rng.u8(..8) == 0 {
                 *pair = connect();
+                // Redis 7.2 to 8 drop this reply if it comes behind another.
+                let failure = rng
+                    .choice(["AUTH writer no", "HELLO 3 AUTH reader no"])
+                    .unwrap();
+                assert_eq!(pair[0].call(failure), pair[1].call(failure));
             }
         }
     }

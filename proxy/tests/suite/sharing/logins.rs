@@ -22,11 +22,13 @@ fn hello_logs_in_in_the_servers_words(route: &Route<'_>) {
     route.check_same(&[
         "HELLO 3",
         "HELLO 4",
-        "HELLO 3 AUTH default no; HELLO 3 AUTH u no AUTH u no",
+        "HELLO 3 AUTH default no",
+        "HELLO 3 AUTH u no AUTH u no",
         "NOSUCH; GET; MULTI; SELECT 1; AUTH",
     ]);
     route.check_same(&[
-        "AUTH pw; SELECT 1; AUTH no; PING",
+        "AUTH pw; SELECT 1",
+        "AUTH no; PING",
         "RESET; PING; AUTH default pw; CLIENT GETNAME",
     ]);
 }
