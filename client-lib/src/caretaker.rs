@@ -3,8 +3,8 @@
 //! It finishes the closes of dropped connections. It also looks in on idle RDMA links, whose receives
 //! Valkey's keepalives would use up within the hour; Valkey aborts once its own queue is full too.
 
-use std::sync::mpsc::{self, Receiver, Sender};
-use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
+use std::sync::{Arc, Mutex, Weak};
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -30,7 +30,9 @@ pub(crate) fn watch(wire: &Arc<Mutex<Wire>>) {
 
 fn send(job: Job) {
     static JOBS: Mutex<Option<(Owner, Sender<Job>)>> = Mutex::new(None);
-    let mut jobs = JOBS.lock().unwrap_or_else(PoisonError::into_inner);
+    // A forked child may have inherited the lock held. The job then gets a thread of its own.
+    let (mut shared, mut own) = (JOBS.try_lock(), None);
+    let jobs = shared.as_deref_mut().unwrap_or(&mut own);
     // A fork copies no thread but the caller's.
     std::mem::forget(jobs.take_if(|(owner, _)| !owner.is_current()));
     if jobs.is_none() {
@@ -56,7 +58,9 @@ fn run(jobs: Receiver<Job>) {
         match jobs.recv_timeout(timeout) {
             Ok(Job::Finish(reactor)) => closing.push(reactor),
             Ok(Job::Watch(wire)) => watched.push(wire),
-            Err(_) => {}
+            Err(RecvTimeoutError::Timeout) => {}
+            Err(RecvTimeoutError::Disconnected) if timeout == Duration::MAX => return,
+            Err(RecvTimeoutError::Disconnected) => thread::sleep(timeout),
         }
         closing.retain_mut(|reactor| {
             reactor.poll(&mut Vec::new(), Some(Duration::ZERO)).is_ok() && !reactor.is_empty()

@@ -1,5 +1,4 @@
-use std::sync::Once;
-use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 
 /// How many forks lie between the first process and this one.
 static GENERATION: AtomicU32 = AtomicU32::new(0);
@@ -17,11 +16,13 @@ impl Owner {
         extern "C" fn count_fork() {
             GENERATION.fetch_add(1, Ordering::Relaxed);
         }
-        static REGISTERED: Once = Once::new();
-        REGISTERED.call_once(|| {
+        // A fork could catch a `Once` half done. Registering twice does no harm.
+        static IS_REGISTERED: AtomicBool = AtomicBool::new(false);
+        if !IS_REGISTERED.load(Ordering::Acquire) {
             // SAFETY: The handler only changes an atomic, which is safe in a forked child.
             unsafe { libc::pthread_atfork(None, None, Some(count_fork)) };
-        });
+            IS_REGISTERED.store(true, Ordering::Release);
+        }
         Self(GENERATION.load(Ordering::Relaxed))
     }
 

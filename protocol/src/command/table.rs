@@ -1,7 +1,5 @@
 //! The commands of Redis 6 to 8 and of Valkey.
 
-use std::sync::LazyLock;
-
 use super::Behaviour::{self, *};
 use Entry::{Container, Plain, StreamRead};
 
@@ -115,30 +113,40 @@ const CLIENT: &[(&str, Behaviour)] = &[
 const SLOTS: usize = 1024;
 const LONGEST_NAME: usize = "georadiusbymember_ro".len();
 
-/// Open addressing, a quarter full.
-static INDEX: LazyLock<Vec<Option<(&str, &Entry)>>> = LazyLock::new(|| {
-    let mut index = vec![None; SLOTS];
-    for (entry, names) in COMMANDS {
-        for name in names.split_whitespace() {
-            let mut slot = hash(name.as_bytes());
+/// Open addressing, a quarter full. It is built by the compiler, since a child that was forked
+/// while another thread built it would wait for that thread for ever.
+static INDEX: [Option<(&[u8], &Entry)>; SLOTS] = {
+    let (mut index, mut row) = ([None; SLOTS], 0);
+    while row < COMMANDS.len() {
+        let (entry, names) = &COMMANDS[row];
+        let mut rest = names.as_bytes();
+        while !rest.is_empty() {
+            let mut length = 0;
+            while length < rest.len() && rest[length] != b' ' {
+                length += 1;
+            }
+            let (name, after) = rest.split_at(length);
+            let mut slot = hash(name);
             while index[slot % SLOTS].is_some() {
                 slot += 1;
             }
             index[slot % SLOTS] = Some((name, entry));
+            rest = after.trim_ascii_start();
         }
+        row += 1;
     }
     index
-});
+};
 
 #[inline]
 pub(super) fn lookup(name: &[u8]) -> Option<Entry> {
     if name.len() > LONGEST_NAME {
         return None;
     }
-    let (index, mut slot) = (&*INDEX, hash(name));
+    let mut slot = hash(name);
     loop {
-        let (known, entry) = index[slot % SLOTS]?;
-        if name.eq_ignore_ascii_case(known.as_bytes()) {
+        let (known, entry) = INDEX[slot % SLOTS]?;
+        if name.eq_ignore_ascii_case(known) {
             return Some(*entry);
         }
         slot += 1;
@@ -147,9 +155,13 @@ pub(super) fn lookup(name: &[u8]) -> Option<Entry> {
 
 /// FNV-1a, blind to case.
 #[inline]
-fn hash(name: &[u8]) -> usize {
-    let step = |hash: u32, byte: &u8| (hash ^ u32::from(byte | 0x20)).wrapping_mul(0x0100_0193);
-    name.iter().fold(0x811c_9dc5, step) as usize % SLOTS
+const fn hash(mut name: &[u8]) -> usize {
+    let mut hash = 0x811c_9dc5_u32;
+    while let [byte, rest @ ..] = name {
+        hash = (hash ^ (*byte | 0x20) as u32).wrapping_mul(0x0100_0193);
+        name = rest;
+    }
+    hash as usize % SLOTS
 }
 
 #[cfg(test)]

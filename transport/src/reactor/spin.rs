@@ -1,6 +1,6 @@
 //! Deciding when to spin instead of sleeping.
 
-use std::sync::LazyLock;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
 /// About what a sleep and a wake-up cost, so spinning for it at most doubles the price of waiting.
@@ -16,10 +16,6 @@ const SCARCE: usize = 4;
 /// processors are scarce, that puts a stop to spinning for a while.
 const CROWD: usize = 6;
 const CROWDED_FOR: Duration = Duration::from_millis(20);
-
-/// It allows for the affinity mask, and for a container's quota.
-static PROCESSORS: LazyLock<usize> =
-    LazyLock::new(|| std::thread::available_parallelism().map_or(1, Into::into));
 
 /// How a [`Reactor`](super::Reactor) waits.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -47,7 +43,7 @@ impl Spinner {
         Self {
             polling: match polling {
                 // What it would wait for cannot run meanwhile.
-                Polling::Adaptive if *PROCESSORS == 1 => Polling::Event,
+                Polling::Adaptive if processors() == 1 => Polling::Event,
                 polling => polling,
             },
             began_at: Instant::now(),
@@ -77,12 +73,23 @@ impl Spinner {
 
     /// Takes how many streams the poll found ready. With links, a spin saves the peer a wake-up too.
     pub(super) fn end(&mut self, ready: usize, has_links: bool, now: Instant) {
-        if ready >= CROWD && !has_links && *PROCESSORS <= SCARCE {
+        if ready >= CROWD && !has_links && processors() <= SCARCE {
             self.crowded_until = Some(now + CROWDED_FOR);
         }
         let is_crowded = self.crowded_until.is_some_and(|until| now < until);
         self.is_worthwhile = ready > 0 && now < self.began_at + LULL && !is_crowded;
     }
+}
+
+/// It allows for the affinity mask, and for a container's quota. No lock guards the answer, since a
+/// forked child could inherit that held.
+fn processors() -> usize {
+    static COUNT: AtomicUsize = AtomicUsize::new(0);
+    if COUNT.load(Ordering::Relaxed) == 0 {
+        let count = std::thread::available_parallelism().map_or(1, Into::into);
+        COUNT.store(count, Ordering::Relaxed);
+    }
+    COUNT.load(Ordering::Relaxed)
 }
 
 #[cfg(test)]
