@@ -1,10 +1,12 @@
-.PHONY: help demo demo-rdma test lint packaging bench bench-rdma
+.PHONY: help demo demo-rdma test lint soak image packaging bench bench-rdma
 
 help:
 	@echo 'make demo       Redis behind the proxy and the gateway, over shared memory'
 	@echo 'make demo-rdma  the same over real verbs, in a Soft-RoCE guest'
 	@echo 'make test       the lints and every test, those in the guest included'
 	@echo 'make lint       the lints alone'
+	@echo 'make soak       20 minutes of churn and faults, watching memory and descriptors'
+	@echo 'make image      the container image, built with no registry and run in the guest'
 	@echo 'make packaging  the committed tree, built from a git URL as a user would'
 	@echo 'make bench      rdmux beside HAProxy and twemproxy, on this host'
 	@echo 'make bench-rdma TCP beside RDMA: in the guest, or to SERVER=HOST:PORT'
@@ -20,6 +22,14 @@ demo-rdma:
 test: lint
 	@lab/packages demo guest
 	lab/test
+
+soak:
+	@lab/packages demo verbs
+	lab/test soak
+
+image:
+	@lab/packages demo verbs guest image
+	lab/image
 
 bench:
 	@lab/packages demo verbs

@@ -116,17 +116,7 @@ impl FromStr for Config {
                 .map_or((place.into(), ""), |(place, rest)| (place.into(), rest)),
         };
         let address = format!("{scheme}://{place}").parse::<Address>();
-        let mut config = Self {
-            address: address.map_err(|error| Error::Url(error.to_string()))?,
-            user: None,
-            password: None,
-            database: 0,
-            protocol: Protocol::default(),
-            link: Options::default(),
-            reply_timeout: None,
-            max_reply_size: 1 << 30,
-            max_nesting: 64,
-        };
+        let mut config = Self::new(address.map_err(|error| Error::Url(error.to_string()))?);
         // As redis-cli reads it, a lone word before the `@` is a password.
         let (user, password) = login.split_once(':').unwrap_or(("", login));
         let given = [("user", user), ("password", password), ("db", database)];
@@ -140,6 +130,21 @@ impl FromStr for Config {
 }
 
 impl Config {
+    /// The default settings, with no login.
+    pub fn new(address: Address) -> Self {
+        Self {
+            address,
+            user: None,
+            password: None,
+            database: 0,
+            protocol: Protocol::default(),
+            link: Options::default(),
+            reply_timeout: None,
+            max_reply_size: 1 << 30,
+            max_nesting: 64,
+        }
+    }
+
     fn set(&mut self, name: &str, value: String) -> Result<()> {
         let invalid = |reason: &str| Error::Url(reason.into());
         match (name, value.to_ascii_lowercase().as_str()) {

@@ -3,8 +3,10 @@
 //! The server sees every client as coming from the proxy, often from loopback, which defeats its
 //! protected mode. So that decision is made again here.
 
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::{Duration, Instant};
 
 use ipnet::IpNet;
 use rdmux_transport::Peer;
@@ -81,6 +83,25 @@ impl PasswordCheck {
 pub(crate) fn refuse_for_want_of_password() -> &'static str {
     tracing::warn!("refused a remote client, since the server demands no password (see --allow)");
     NO_PASSWORD
+}
+
+/// How long a new client has for its first requests when the process is stopping. It has had no
+/// warning, and many connect for a single command.
+const GRACE: Duration = Duration::from_secs(1);
+
+/// What is known of a client from its arrival.
+#[derive(Debug)]
+pub(crate) struct Visitor {
+    pub(crate) _seat: Seat,
+    pub(crate) transport: &'static str,
+    pub(crate) address: Option<SocketAddr>,
+    pub(crate) since: Instant,
+}
+
+impl Visitor {
+    pub(crate) fn may_be_sent_away(&self, now: Instant) -> bool {
+        now >= self.since + GRACE
+    }
 }
 
 /// Counts one worker's clients, or its links.

@@ -38,6 +38,10 @@ impl Pool {
         self.lent > self.limit
     }
 
+    pub(crate) fn lent(&self) -> usize {
+        self.lent
+    }
+
     /// Counts a buffer that has memory of its own, and has changed size.
     pub(crate) fn recount(&mut self, before: usize, after: usize) {
         self.lent = self.lent + after - before;

@@ -1,13 +1,15 @@
 //! What everything on a worker's thread works with.
 
-use std::io::Write;
+use std::io::{self, Write};
+use std::mem;
 use std::sync::Arc;
 
-use rdmux_transport::{Options, Reactor, Status, StreamId};
+use rdmux_transport::{Error, Options, Reactor, RingSize, StreamId};
 
 use crate::buffer::Pool;
+use crate::observe::Counters;
 use crate::settings::Settings;
-use crate::upstream::Upstream;
+use crate::upstream::{Routes, Upstream};
 
 /// Large enough that most values take one read and one write, and small enough to stay in cache.
 pub(crate) const SCRATCH_SIZE: usize = 512 << 10;
@@ -22,17 +24,65 @@ pub(crate) struct Io {
     pub(crate) settings: Arc<Settings>,
     /// Which worker this is.
     pub(crate) number: usize,
+    pub(crate) counters: Counters,
+    /// Microseconds since the worker started, as of this turn's poll.
+    pub(crate) clock: u64,
+    /// The upstream that new links go to.
+    pub(crate) route: Arc<Upstream>,
+    routes: Arc<Routes>,
+    generation: u64,
 }
 
 impl Io {
-    pub(crate) fn connect(&mut self, route: &Upstream, tag: Tag) -> StreamId {
-        let options = self.options(route);
+    pub(crate) fn new(
+        number: usize,
+        settings: &Arc<Settings>,
+        routes: &Arc<Routes>,
+    ) -> io::Result<Self> {
+        let mut reactor = Reactor::new()?;
+        reactor.set_polling(settings.polling);
+        routes.subscribe(reactor.waker());
+        Ok(Self {
+            reactor,
+            pool: Pool::new(settings.share_of(settings.max_total_buffer)),
+            scratch: vec![0; SCRATCH_SIZE].into(),
+            settings: Arc::clone(settings),
+            number,
+            counters: Counters::default(),
+            clock: 0,
+            generation: routes.generation(),
+            route: routes.current(),
+            routes: Arc::clone(routes),
+        })
+    }
+
+    /// Brings [`route`](Self::route) up to date, and returns how many times it has changed.
+    #[inline]
+    pub(crate) fn follow_route(&mut self) -> u64 {
+        let generation = self.routes.generation();
+        if mem::replace(&mut self.generation, generation) != generation {
+            self.route = self.routes.current();
+        }
+        generation
+    }
+
+    /// Logs a failure to connect, which may change the route. Returns the error to give a client.
+    pub(crate) fn report_failure(&mut self, route: &Arc<Upstream>, error: &Error) -> String {
+        let reason = route.report_failure(error);
+        self.routes.handle_failure(route, error);
+        self.follow_route();
+        reason
+    }
+
+    pub(crate) fn connect(&mut self, route: &Upstream, ring_size: RingSize, tag: Tag) -> StreamId {
+        let options = self.options(ring_size);
         self.reactor.connect(&route.address, &options, tag.into())
     }
 
     /// Each worker takes the next completion vector, so that their interrupts can be spread.
-    pub(crate) fn options(&self, route: &Upstream) -> Options {
-        let mut options = route.options.clone();
+    pub(crate) fn options(&self, ring_size: RingSize) -> Options {
+        let mut options = self.settings.link.clone();
+        options.ring_size = ring_size;
         options.completion_vector = options.completion_vector.wrapping_add(self.number as u32);
         options
     }
@@ -41,15 +91,6 @@ impl Io {
     pub(crate) fn write_error(&mut self, client: StreamId, message: &str) {
         // An empty socket or ring has room for it, and a client that has left needs no reason.
         let _ = self.reactor.stream(client).write(&error_line(message));
-    }
-
-    pub(crate) fn report_first_contact(&mut self, link: StreamId) {
-        match self.reactor.status(link) {
-            Status::Connecting => return,
-            Status::Failed(error) => drop(self.settings.upstream.report_failure(error)),
-            _ => self.settings.upstream.report_success(),
-        }
-        self.reactor.close(link);
     }
 }
 
@@ -70,8 +111,6 @@ pub(crate) enum Tag {
     Session(usize),
     Client(usize),
     Link(usize),
-    /// The link that is opened at the start, to see whether the upstream is there.
-    FirstContact,
 }
 
 impl From<Tag> for u64 {
@@ -80,7 +119,6 @@ impl From<Tag> for u64 {
             Tag::Session(key) => (key as u64) << 2,
             Tag::Client(key) => (key as u64) << 2 | 1,
             Tag::Link(key) => (key as u64) << 2 | 2,
-            Tag::FirstContact => 3,
         }
     }
 }
@@ -91,8 +129,7 @@ impl From<u64> for Tag {
         match number & 3 {
             0 => Self::Session(key),
             1 => Self::Client(key),
-            2 => Self::Link(key),
-            _ => Self::FirstContact,
+            _ => Self::Link(key),
         }
     }
 }

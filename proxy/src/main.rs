@@ -5,8 +5,12 @@
 mod admission;
 mod buffer;
 mod cli;
+mod doctor;
 mod guard;
 mod io;
+mod logging;
+mod meter;
+mod observe;
 mod opening;
 mod relay;
 mod server;
@@ -26,10 +30,25 @@ fn main() -> ExitCode {
     }));
 
     match cli::run() {
-        Ok(()) => ExitCode::SUCCESS,
+        Ok(code) => code,
+        // Whoever was reading, such as `head`, has seen enough.
+        Err(error) if error.downcast_ref().is_some_and(is_broken_pipe) => ExitCode::SUCCESS,
         Err(error) => {
             eprintln!("error: {error:#}");
             ExitCode::FAILURE
         }
     }
+}
+
+fn is_broken_pipe(error: &std::io::Error) -> bool {
+    error.kind() == std::io::ErrorKind::BrokenPipe
+}
+
+/// Another's text, with nothing in it that a terminal would act on.
+fn printable(text: &str) -> String {
+    let escape = |c: char| match c.is_control() {
+        true => c.escape_default().to_string(),
+        false => c.to_string(),
+    };
+    text.chars().map(escape).collect()
 }

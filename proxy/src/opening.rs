@@ -10,6 +10,7 @@ use crate::admission::{Admission, PasswordCheck, refuse_for_want_of_password};
 use crate::io::{Io, Tag, error_text};
 use crate::relay::Relay;
 use crate::settings::Mode;
+use crate::upstream::Upstream;
 
 const PROBE: &[u8] = b"*1\r\n$4\r\nPING\r\n";
 
@@ -18,9 +19,9 @@ const MAX_ANSWER: usize = 1024;
 
 #[derive(Debug)]
 pub(crate) struct Opening {
-    client: StreamId,
+    pub(crate) client: StreamId,
     admission: Admission,
-    upstream: Option<StreamId>,
+    upstream: Option<(StreamId, Arc<Upstream>)>,
     /// The probe's answer so far, and when to stop waiting for the rest.
     probe: Option<(Vec<u8>, Instant)>,
 }
@@ -28,7 +29,7 @@ pub(crate) struct Opening {
 #[derive(Debug)]
 pub(crate) enum Progress {
     Pending,
-    Open(Relay),
+    Open(Box<Relay>),
     /// The client is open, and is for [`Sharing`](crate::sharing::Sharing) to admit and serve.
     Share(StreamId, Admission),
     /// Its streams have been closed.
@@ -57,13 +58,13 @@ impl Opening {
                 return Progress::Share(self.client, self.admission);
             }
             _ => match self.open_link(tag, io) {
-                Ok(Some(upstream)) => return Progress::Open(Relay::new(self.client, upstream)),
+                Ok(Some(relay)) => return Progress::Open(Box::new(relay)),
                 Ok(None) => return Progress::Pending,
                 Err(message) => io.write_error(self.client, &message),
             },
         }
         io.reactor.close(self.client);
-        if let Some(upstream) = self.upstream {
+        if let Some((upstream, _)) = self.upstream {
             io.reactor.close(upstream);
         }
         Progress::Failed
@@ -73,20 +74,30 @@ impl Opening {
         self.probe.as_ref().map(|&(_, deadline)| deadline)
     }
 
-    fn open_link(&mut self, tag: Tag, io: &mut Io) -> Result<Option<StreamId>, String> {
+    fn open_link(&mut self, tag: Tag, io: &mut Io) -> Result<Option<Relay>, String> {
         if let Admission::Refused(message) = self.admission {
             return Err(message.into());
         }
-        let settings = Arc::clone(&io.settings);
-        let route = &settings.upstream;
-        let upstream = *(self.upstream).get_or_insert_with(|| io.connect(route, tag));
-        match io.reactor.status(upstream) {
-            Status::Connecting => return Ok(None),
-            Status::Failed(error) => return Err(route.report_failure(error)),
-            _ => route.report_success(),
-        }
+        let (upstream, route) = loop {
+            let (upstream, route) = self.upstream.get_or_insert_with(|| {
+                let route = Arc::clone(&io.route);
+                (io.connect(&route, io.settings.link.ring_size, tag), route)
+            });
+            let error = match io.reactor.status(*upstream) {
+                Status::Connecting => return Ok(None),
+                Status::Failed(error) => error.clone(),
+                _ => break (*upstream, Arc::clone(route)),
+            };
+            let reason = io.report_failure(route, &error);
+            if Arc::ptr_eq(route, &io.route) {
+                return Err(reason);
+            }
+            io.reactor.close(*upstream);
+            self.upstream = None;
+        };
+        route.report_success();
         let is_admitted = self.admission == Admission::Granted || self.probe(upstream, io)?;
-        Ok(is_admitted.then_some(upstream))
+        Ok(is_admitted.then(|| Relay::new(self.client, upstream, route)))
     }
 
     /// Returns whether the server has been seen to demand a password. The probe uses the client's
@@ -99,7 +110,7 @@ impl Opening {
         if self.probe.is_none() {
             stream.write_all(PROBE).map_err(|_| NO_ANSWER)?;
         }
-        let timeout = io.settings.upstream.options.connect_timeout;
+        let timeout = io.settings.link.connect_timeout;
         let (answer, deadline) = self.probe.get_or_insert((Vec::new(), now + timeout));
         while !answer.ends_with(b"\r\n") {
             match stream.read(&mut io.scratch[..MAX_ANSWER - answer.len()]) {

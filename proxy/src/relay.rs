@@ -1,6 +1,7 @@
-//! Passing bytes between a client and a link of its own, unread.
+//! Passing bytes between a client and a link of its own, unchanged.
 
 use std::io::{self, ErrorKind, Read};
+use std::sync::Arc;
 use std::time::Instant;
 
 use rdmux_transport::StreamId;
@@ -9,6 +10,9 @@ use rustix::io::Errno;
 use crate::buffer::{Pool, Queue};
 use crate::guard::Guard;
 use crate::io::Io;
+use crate::meter::Meter;
+use crate::observe::Counters;
+use crate::upstream::Upstream;
 
 /// How many reads one direction gets in a turn.
 const READS_PER_TURN: usize = 2;
@@ -21,6 +25,10 @@ pub(crate) const DRAIN_LIMIT: usize = 32 << 20;
 pub(crate) struct Relay {
     requests: Pipe,
     replies: Pipe,
+    pub(crate) route: Arc<Upstream>,
+    meter: Meter,
+    /// It reads no more requests, and ends when those that it has read are answered.
+    is_winding_down: bool,
     /// When to give up on a client that is keeping Valkey waiting.
     stall_deadline: Option<Instant>,
 }
@@ -43,33 +51,36 @@ struct Pipe {
 }
 
 impl Relay {
-    pub(crate) fn new(client: StreamId, upstream: StreamId) -> Self {
+    pub(crate) fn new(client: StreamId, upstream: StreamId, route: Arc<Upstream>) -> Self {
         Self {
             requests: Pipe::new(client, upstream),
             replies: Pipe::new(upstream, client),
+            route,
+            meter: Meter::new(),
+            is_winding_down: false,
             stall_deadline: None,
         }
     }
 
     /// Takes over a client and a link that have been in use, with what each has yet to be sent.
     pub(crate) fn resume(
-        client: StreamId,
+        &mut self,
         replies: Queue,
-        upstream: StreamId,
         requests: Queue,
+        meter: Meter,
         guard: Option<Guard>,
-    ) -> Self {
-        let mut relay = Self::new(client, upstream);
-        relay.requests.backlog = requests;
-        relay.requests.guard = guard.map(Box::new);
-        relay.replies.backlog = replies;
+    ) {
+        self.meter = meter;
+        self.requests.backlog = requests;
+        self.requests.guard = guard.map(Box::new);
+        self.replies.backlog = replies;
         // The client has had replies, and may be in the middle of one.
-        relay.replies.moved = 1;
-        relay
+        self.replies.moved = 1;
     }
 
     /// Queues input that was read before the relay began.
     pub(crate) fn take_requests(&mut self, bytes: &[u8], has_ended: bool, io: &mut Io) {
+        io.counters.requests += self.meter.handle_requests(bytes);
         self.requests.queue(bytes, &mut io.pool);
         self.requests.end = has_ended.then_some(Ok(()));
     }
@@ -78,15 +89,33 @@ impl Relay {
         [self.requests.source, self.requests.sink]
     }
 
+    pub(crate) fn in_flight(&self) -> u64 {
+        self.meter.owed()
+    }
+
+    /// Has it end once the requests that it has read are answered. Returns whether that is news.
+    pub(crate) fn wind_down(&mut self) -> bool {
+        !std::mem::replace(&mut self.is_winding_down, true)
+    }
+
     /// Moves what can be moved. Returns whether the relay goes on; if not, it has closed its streams.
     pub(crate) fn run(&mut self, io: &mut Io) -> bool {
         let (client, upstream) = (self.requests.source, self.requests.sink);
         let moved = self.requests.moved + self.replies.moved;
         let must_drain = io.reactor.must_drain(upstream);
-        self.requests.pump(0, io);
-        let is_full = self
-            .replies
-            .pump(if must_drain { DRAIN_LIMIT } else { 0 }, io);
+        self.requests.flush(io);
+        if !self.is_winding_down {
+            self.requests.pump(0, io, |bytes, counters| {
+                counters.request_bytes += bytes.len() as u64;
+                counters.requests += self.meter.handle_requests(bytes);
+            });
+        }
+        self.replies.flush(io);
+        let limit = if must_drain { DRAIN_LIMIT } else { 0 };
+        let is_full = self.replies.pump(limit, io, |bytes, counters| {
+            counters.reply_bytes += bytes.len() as u64;
+            self.meter.handle_replies(bytes);
+        });
 
         let now = io.reactor.now();
         let has_moved = moved != self.requests.moved + self.replies.moved;
@@ -99,6 +128,10 @@ impl Relay {
             io.reactor.shutdown(upstream);
         }
         let is_client_gone = self.replies.is_broken || matches!(self.requests.end, Some(Err(_)));
+        let has_wound_down = self.is_winding_down
+            && self.meter.is_settled()
+            && self.requests.backlog.is_empty()
+            && self.replies.backlog.is_empty();
         if self.stall_deadline.is_some_and(|deadline| deadline <= now) {
             tracing::warn!(
                 "closing a client that has read none of its {} MiB of replies for {:?}, since \
@@ -106,12 +139,17 @@ impl Relay {
                 self.replies.backlog.len() >> 20,
                 io.settings.stall_timeout,
             );
-        } else if !(self.replies.is_done() || is_client_gone && self.requests.is_done()) {
+        } else if !(self.replies.is_done()
+            || has_wound_down
+            || is_client_gone && self.requests.is_done())
+        {
             return true;
         }
 
         if let Some(error) = self.replies.fault() {
-            let message = format!("lost a link to {}: {error}", io.settings.upstream.address);
+            let message = format!("lost a link to {}: {error}", self.route.address);
+            self.route.note_error(&message);
+            io.counters.links_lost += 1;
             tracing::warn!("{message}");
             // Later, an error could land in the middle of a reply.
             if self.replies.moved == 0 {
@@ -147,12 +185,20 @@ impl Pipe {
         }
     }
 
-    /// Reads while at most `limit` bytes are waiting. Returns whether that is what stopped it.
-    fn pump(&mut self, limit: usize, io: &mut Io) -> bool {
+    fn flush(&mut self, io: &mut Io) {
         match (self.backlog).flush(&mut io.reactor.stream(self.sink), &mut io.pool) {
             Ok(count) => self.moved += count as u64,
             Err(_) => self.break_off(io),
         }
+    }
+
+    /// Reads while at most `limit` bytes are waiting. Returns whether that is what stopped it.
+    fn pump(
+        &mut self,
+        limit: usize,
+        io: &mut Io,
+        mut see: impl FnMut(&[u8], &mut Counters),
+    ) -> bool {
         for _ in 0..READS_PER_TURN {
             if self.end.is_some() {
                 return false;
@@ -162,7 +208,10 @@ impl Pipe {
             }
             match io.reactor.stream(self.source).read(&mut io.scratch) {
                 Ok(0) => self.end = Some(Ok(())),
-                Ok(count) => self.pass_on(count, io),
+                Ok(count) => {
+                    self.pass_on(count, io);
+                    see(&io.scratch[..count], &mut io.counters);
+                }
                 Err(error) if error.kind() == ErrorKind::WouldBlock => return false,
                 Err(error) => self.end = Some(Err(error)),
             }

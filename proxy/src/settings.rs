@@ -4,9 +4,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use ipnet::IpNet;
+use rdmux_client::Config;
 use rdmux_protocol::command::Behaviour;
 use rdmux_protocol::resp::Limits;
-use rdmux_transport::{Address, Polling};
+use rdmux_transport::{Address, Options, Polling, RingSize};
 
 use crate::sharing::Login;
 use crate::upstream::Upstream;
@@ -17,8 +18,17 @@ pub(crate) struct Settings {
     pub(crate) socket_mode: u32,
     /// The remote clients to admit. Without any, the upstream's password decides.
     pub(crate) allow: Vec<IpNet>,
-    /// Its options serve for accepted links too.
-    pub(crate) upstream: Upstream,
+    /// Whether to take the listeners from the process that has them.
+    pub(crate) take_over: bool,
+    pub(crate) metrics: Option<Address>,
+    /// In order of preference.
+    pub(crate) upstreams: Vec<Arc<Upstream>>,
+    /// How long an earlier upstream must stay well before it is gone back to.
+    pub(crate) return_after: Duration,
+    /// For the process's own questions.
+    pub(crate) control_login: Option<Arc<Login>>,
+    /// For accepted links too.
+    pub(crate) link: Options,
     pub(crate) mode: Mode,
     pub(crate) threads: usize,
     pub(crate) polling: Polling,
@@ -29,6 +39,8 @@ pub(crate) struct Settings {
     pub(crate) max_total_buffer: usize,
     /// How long a client may leave its buffer full while Valkey waits on it.
     pub(crate) stall_timeout: Duration,
+    pub(crate) shutdown_delay: Duration,
+    pub(crate) shutdown_timeout: Duration,
     pub(crate) sharing: SharingSettings,
 }
 
@@ -44,14 +56,14 @@ pub(crate) enum Mode {
 #[derive(Debug)]
 pub(crate) struct SharingSettings {
     pub(crate) name: String,
-    /// Where leases, pins and probes go.
-    pub(crate) side: Upstream,
+    /// Where leases, pins and the checker go, if not to the upstream in use.
+    pub(crate) side: Option<Arc<Upstream>>,
+    pub(crate) side_ring_size: RingSize,
     /// The main lanes of each pool.
     pub(crate) links: usize,
     /// How many of each worker's clients keep a link of their own for the sake of their names.
     pub(crate) named_links: usize,
     pub(crate) spare_timeout: Duration,
-    pub(crate) control_login: Option<Arc<Login>>,
     /// Commands that the operator has classified.
     pub(crate) overrides: Vec<(String, Behaviour)>,
     pub(crate) limits: Limits,
@@ -65,5 +77,37 @@ impl Settings {
     /// One worker's part of a limit for the whole process.
     pub(crate) fn share_of(&self, limit: usize) -> usize {
         (limit / self.threads).max(1)
+    }
+
+    /// Whether probes go on after the first. Each keeps a link open, so they need a reason.
+    pub(crate) fn has_probes(&self) -> bool {
+        self.upstreams.len() > 1 || self.metrics.is_some()
+    }
+
+    /// How to connect for the process's own questions.
+    pub(crate) fn control_config(&self, address: &Address) -> Config {
+        let mut config = Config::new(address.clone());
+        config.link = self.link.clone();
+        if let Some(login) = &self.control_login {
+            (config.user, config.password) = login.texts();
+        }
+        config
+    }
+
+    /// The upstreams, for the log.
+    pub(crate) fn destination(&self) -> String {
+        let upstreams = self.upstreams.iter().map(|route| route.address.to_string());
+        upstreams.collect::<Vec<_>>().join(", or else ")
+    }
+
+    pub(crate) fn summary(&self) -> String {
+        let listeners: Vec<_> = self.listen.iter().map(ToString::to_string).collect();
+        let (listeners, ring) = (listeners.join(" and "), self.link.ring_size.bytes() >> 10);
+        let mode = format!("{:?}", self.mode).to_lowercase();
+        format!(
+            "from {listeners} to {}, with mode={mode} threads={} ring-size={ring}KiB",
+            self.destination(),
+            self.threads
+        )
     }
 }

@@ -44,4 +44,6 @@ pub use error::Error;
 pub use listener::{Incoming, Listener, Peer};
 pub use options::{Options, RingSize};
 pub use owner::Owner;
-pub use reactor::{Event, Polling, Reactor, Statistics, Status, Stream, StreamId, Waker};
+pub use reactor::{
+    Event, LinkState, Polling, Reactor, Statistics, Status, Stream, StreamId, Waker,
+};

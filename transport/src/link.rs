@@ -1,7 +1,7 @@
 //! A ring and its memory: the byte stream that every fabric carries.
 
 use std::io::{self, IoSlice};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use rdmux_protocol::ring::{Phase, Ring, Role};
 
@@ -19,6 +19,8 @@ pub(crate) struct Link {
     pub(crate) end: Option<Result<(), Error>>,
     /// Whether a writer is waiting for room, or for a window to flush into.
     pub(crate) is_full: bool,
+    /// When it was last seen to have bytes to send and no window.
+    starved_at: Option<Instant>,
 }
 
 impl Link {
@@ -30,6 +32,7 @@ impl Link {
             receive: memory.receive,
             end: None,
             is_full: false,
+            starved_at: None,
         }
     }
 
@@ -41,6 +44,14 @@ impl Link {
 
     pub(crate) fn must_drain(&self) -> bool {
         self.role == Role::Client && self.end.is_none() && !self.ring.peer_is_extended()
+    }
+
+    /// Call after each flush. Returns how long it has waited for a grant since the last.
+    pub(crate) fn time_without_window(&mut self, now: Instant) -> Duration {
+        let counters = self.ring.counters();
+        let is_starved = counters.tx_posted < counters.tx_offset && self.ring.window().is_none();
+        std::mem::replace(&mut self.starved_at, is_starved.then_some(now))
+            .map_or(Duration::ZERO, |at| now.saturating_duration_since(at))
     }
 
     pub(crate) fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {

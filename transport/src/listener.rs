@@ -27,7 +27,7 @@ enum Kind {
     Tcp(OwnedFd),
     Path {
         fd: OwnedFd,
-        _file: SocketFile,
+        file: SocketFile,
     },
     #[cfg(feature = "verbs")]
     Verbs(fabric::verbs::Listener),
@@ -112,13 +112,43 @@ impl Listener {
         Err(fabric::NO_VERBS)
     }
 
+    /// Listens on another process's [`socket`](Self::socket), which was bound to `address`.
+    pub fn inherit(address: &Address, fd: OwnedFd) -> Self {
+        let kind = match address {
+            Address::Unix(path) | Address::Shm(path) => {
+                let file = SocketFile::new(path);
+                Kind::Path { fd, file }
+            }
+            _ => Kind::Tcp(fd),
+        };
+        let address = address.clone();
+        Self { address, kind }
+    }
+
+    /// The socket, which another process can [`inherit`](Self::inherit). RDMA has none.
+    pub fn socket(&self) -> Option<BorrowedFd<'_>> {
+        match &self.kind {
+            Kind::Tcp(fd) | Kind::Path { fd, .. } => Some(fd.as_fd()),
+            #[cfg(feature = "verbs")]
+            Kind::Verbs(_) => None,
+        }
+    }
+
+    /// Stops listening, and leaves the socket file to the process that has inherited it.
+    pub fn bequeath(mut self) {
+        if let Kind::Path { file, .. } = &mut self.kind {
+            file.identity = None;
+        }
+    }
+
     /// The address in use, with the port that was chosen for port 0.
     pub fn address(&self) -> &Address {
         &self.address
     }
 
     /// The next connection, if one is waiting. After an error, such as having no descriptor to
-    /// spare, others may still be waiting, and no new event will say so.
+    /// spare, others may still be waiting, and no new event will say so. After
+    /// [`Error::NoDevice`] none will ever come: bind again.
     pub fn accept(&mut self) -> Result<Option<Incoming>, Error> {
         let fd = match &mut self.kind {
             Kind::Tcp(fd) | Kind::Path { fd, .. } => fd,
@@ -179,15 +209,12 @@ fn bind_path(path: &Path, mode: u32) -> Result<Kind, Error> {
     net::SocketAddrUnix::new(path)
         .and_then(|address| net::bind(&fd, &address))
         .map_err(Error::at("create the socket file"))?;
-    let _file = SocketFile {
-        path: path.to_owned(),
-        identity: identity(path),
-    };
+    let file = SocketFile::new(path);
     // Nobody can connect before `listen`, so the mode is in force for the first client.
     fs::set_permissions(path, fs::Permissions::from_mode(mode))
         .map_err(Error::at("set the socket file's mode"))?;
     net::listen(&fd, BACKLOG).map_err(Error::at("listen"))?;
-    Ok(Kind::Path { fd, _file })
+    Ok(Kind::Path { fd, file })
 }
 
 /// Removes a socket file, unless another has taken its place.
@@ -197,9 +224,18 @@ struct SocketFile {
     identity: Option<(u64, u64)>,
 }
 
+impl SocketFile {
+    fn new(path: &Path) -> Self {
+        Self {
+            path: path.to_owned(),
+            identity: identity(path),
+        }
+    }
+}
+
 impl Drop for SocketFile {
     fn drop(&mut self) {
-        if identity(&self.path) == self.identity {
+        if self.identity.is_some() && identity(&self.path) == self.identity {
             let _ = fs::remove_file(&self.path);
         }
     }

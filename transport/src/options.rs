@@ -1,6 +1,11 @@
 use std::net::IpAddr;
 use std::time::Duration;
 
+use rdmux_protocol::control::MESSAGE_SIZE;
+
+/// The deepest send queue that a link asks for.
+pub(crate) const MAX_SENDS: u32 = 128;
+
 /// How to open a stream.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -51,6 +56,18 @@ impl RingSize {
             return None;
         }
         Some(Self((bytes as u32).next_multiple_of(Self::MIN.0)))
+    }
+
+    /// The most memory that an RDMA link with such rings locks. A card locks its queues besides.
+    pub fn locked_memory(self) -> u64 {
+        let slots = u64::from(MAX_SENDS + self.receives()) * MESSAGE_SIZE as u64;
+        2 * u64::from(self.0) + slots.next_multiple_of(Self::MIN.0.into())
+    }
+
+    /// How many receives to post. Valkey drops a link whose writes back up, so a large ring has as
+    /// many as Valkey's.
+    pub(crate) fn receives(self) -> u32 {
+        (self.0 / 256).clamp(128, 1024)
     }
 
     /// The size in bytes.

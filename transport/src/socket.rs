@@ -123,6 +123,15 @@ impl Socket {
         self.ended
     }
 
+    /// Whether the peer's kernel has all that was written.
+    pub(crate) fn has_delivered(&self) -> bool {
+        let mut unsent: libc::c_int = 0;
+        // SAFETY: The kernel writes one integer, and none if it fails.
+        unsafe { libc::ioctl(self.fd.as_raw_fd(), libc::TIOCOUTQ, &raw mut unsent) };
+        // A write to a Unix socket goes straight to the peer's queue, and counts until it is read.
+        unsent == 0 || sockopt::socket_domain(&self.fd) == Ok(AddressFamily::UNIX)
+    }
+
     /// Whether TCP has been retransmitting into silence. Keepalives do not run meanwhile, and
     /// `TCP_USER_TIMEOUT` would also end the connection to a server that is only slow to read.
     pub(crate) fn is_cut_off(&self) -> bool {

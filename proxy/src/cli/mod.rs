@@ -1,14 +1,20 @@
 //! The command line.
 
 mod serve;
+mod share;
+mod sources;
 mod values;
 
-use anyhow::Result;
-use clap::{Parser, Subcommand};
-use tracing::Level;
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::process::ExitCode;
 
-use crate::server;
-use crate::settings::Settings;
+use anyhow::Result;
+use clap::{CommandFactory, FromArgMatches, Parser};
+use rdmux_transport::Address;
+
+use crate::observe::status;
+use crate::{doctor, logging, server};
 use serve::{Role, Serve};
 
 const ADDRESSES: &str = "\
@@ -18,49 +24,118 @@ Addresses:
   tcp://HOST[:PORT]    also redis://HOST[:PORT], HOST:PORT, or :PORT for loopback
   unix:///PATH         a Unix socket";
 
+/// The settings that `rdmux doctor --help` shows. It takes all the others too.
+const DOCTOR_FLAGS: [&str; 8] = [
+    "url",
+    "json",
+    "config",
+    "control_login",
+    "threads",
+    "ring_size",
+    "source",
+    "connect_timeout",
+];
+
 /// Carries Redis traffic over RDMA.
 #[derive(Debug, Parser)]
 #[command(version, after_help = ADDRESSES)]
-struct Cli {
-    #[command(subcommand)]
-    command: Command,
-
-    /// The least serious messages to log: error, warn, info or debug
-    #[arg(long, global = true, default_value = "info", value_name = "LEVEL")]
-    log_level: Level,
-}
-
-#[derive(Debug, Subcommand)]
-enum Command {
+enum Cli {
     /// Runs beside Redis clients, and takes their traffic to Valkey or to a gateway
     #[command(after_help = ADDRESSES)]
     Proxy(Serve),
     /// Runs beside a stock Redis, and gives it an RDMA port
     #[command(after_help = ADDRESSES)]
     Gateway(Serve),
+    /// Checks this host's RDMA devices and limits, and a server. It takes the proxy's flags
+    Doctor {
+        /// The server to try [default: the configured upstreams]. A password comes from the URL,
+        /// from --control-login or from REDISCLI_AUTH
+        url: Option<String>,
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+        #[command(flatten)]
+        serve: Serve,
+    },
+    /// Lists a running proxy's or gateway's clients and links
+    Status {
+        /// Where it listens [default: every one on this host]
+        #[arg(value_parser = values::AddressParser)]
+        url: Option<Address>,
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
 }
 
-pub(crate) fn run() -> Result<()> {
-    let cli = Cli::parse();
-    tracing_subscriber::fmt()
-        .with_writer(std::io::stderr)
-        .with_target(false)
-        .with_max_level(cli.log_level)
-        .init();
-    server::run(cli.command.into_settings()?)
-}
-
-impl Command {
-    fn into_settings(self) -> Result<Settings> {
-        match self {
-            Self::Proxy(serve) => serve.into_settings(Role::Proxy),
-            Self::Gateway(serve) => serve.into_settings(Role::Gateway),
+pub(crate) fn run() -> Result<ExitCode> {
+    match parse(&std::env::args_os().collect::<Vec<_>>())? {
+        Cli::Proxy(serve) => run_server(serve, Role::Proxy)?,
+        Cli::Gateway(serve) => run_server(serve, Role::Gateway)?,
+        Cli::Status { url, json } => status::run(url.as_ref(), json)?,
+        Cli::Doctor { url, json, serve } => {
+            let server = url
+                .map(|url| url.parse::<rdmux_client::Config>())
+                .transpose()?;
+            let settings = serve.into_doctor_settings(server.as_ref().map(|s| &s.address))?;
+            return doctor::run(&settings, server.as_ref(), json);
         }
     }
+    Ok(ExitCode::SUCCESS)
+}
+
+fn run_server(serve: Serve, role: Role) -> Result<()> {
+    let (is_check, level, format) = (serve.check, serve.log_level, serve.log_format);
+    if is_check {
+        let settings = serve.into_settings(role)?;
+        println!("The settings are valid: {}", settings.summary());
+        return Ok(());
+    }
+    let log = logging::start(level, format);
+    let result = serve
+        .into_settings(role)
+        .and_then(|settings| server::run(settings, &log));
+    if let (Err(error), logging::Format::Json) = (&result, format) {
+        tracing::error!("{error:#}");
+        std::process::exit(1);
+    }
+    result
+}
+
+/// Reads the flags once to find the config file, and again over the settings from elsewhere.
+fn parse(arguments: &[OsString]) -> Result<Cli> {
+    let mut command = Cli::command().mut_subcommand("doctor", |doctor| {
+        doctor.mut_args(|arg| {
+            let is_shown = DOCTOR_FLAGS.contains(&arg.get_id().as_str());
+            arg.hide(!is_shown).help_heading(None)
+        })
+    });
+    let matches = command.clone().get_matches_from(arguments);
+    if let Some((name @ ("proxy" | "gateway" | "doctor"), flags)) = matches.subcommand() {
+        let variable = std::env::var_os(sources::CONFIG_VARIABLE).filter(|path| !path.is_empty());
+        let path = flags
+            .get_one("config")
+            .cloned()
+            .or(variable.map(PathBuf::from));
+        let mut subcommand = command.find_subcommand(name).cloned().unwrap_or_default();
+        if let Some(path) = path {
+            subcommand = sources::apply_file(subcommand, &path)?;
+        }
+        let subcommand = sources::apply_environment(subcommand)?;
+        command = command.mut_subcommand(name, |_| subcommand);
+    }
+    Ok(Cli::from_arg_matches(&command.get_matches_from(arguments))?)
 }
 
 #[cfg(test)]
-pub(crate) fn parse(arguments: &[&str]) -> Settings {
-    let cli = Cli::parse_from([&["rdmux"], arguments].concat());
-    cli.command.into_settings().unwrap()
+pub(crate) fn proxy_settings(flags: &[&str]) -> crate::settings::Settings {
+    let arguments: Vec<_> = ["rdmux", "proxy"]
+        .iter()
+        .chain(flags)
+        .map(Into::into)
+        .collect();
+    match parse(&arguments).unwrap() {
+        Cli::Proxy(serve) => serve.into_settings(Role::Proxy).unwrap(),
+        _ => unreachable!(),
+    }
 }

@@ -4,16 +4,16 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use clap::{Args, ValueEnum};
 use ipnet::IpNet;
-use rdmux_protocol::command::Behaviour;
-use rdmux_protocol::resp::Limits;
 use rdmux_transport::{Address, Options, Polling, RingSize};
 use rustix::thread::{CpuSet, sched_getaffinity};
 
+use super::share::Share;
 use super::values::{self, AddressParser};
-use crate::settings::{Mode, Settings, SharingSettings};
+use crate::logging::{Format, Verbosity};
+use crate::settings::{Mode, Settings};
 use crate::sharing::Login;
 use crate::upstream::Upstream;
 
@@ -40,20 +40,79 @@ pub(super) struct Serve {
     #[arg(long, value_name = "URL", num_args = 1.., value_parser = AddressParser)]
     listen: Vec<Address>,
 
-    /// The server
-    #[arg(long, value_name = "URL", value_parser = AddressParser)]
-    upstream: Address,
+    /// The server. Repeat it to give other routes to that server, which are fallen back on in order
+    #[arg(long, value_name = "URL", num_args = 1.., value_parser = AddressParser)]
+    upstream: Vec<Address>,
+
+    /// A TOML file whose keys are these flags. Variables such as RDMUX_RING_SIZE override it, and
+    /// flags override both
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+
+    /// Check the settings and exit, without listening or connecting
+    #[arg(long)]
+    pub(super) check: bool,
 
     /// How clients use links [default: shared for the proxy, dedicated for the gateway]
-    #[arg(long)]
+    #[arg(long, ignore_case = true)]
     mode: Option<Mode>,
 
     /// How many event loops to run
     #[arg(long, value_name = "N", default_value = "1", value_parser = values::count)]
     threads: usize,
 
+    /// Serve /metrics, /healthz and /readyz over HTTP here
+    #[arg(long, value_name = "HOST:PORT", value_parser = AddressParser, help_heading = "Operation")]
+    metrics: Option<Address>,
+
+    /// The least serious messages to log
+    #[arg(
+        long,
+        default_value = "info",
+        value_name = "LEVEL",
+        ignore_case = true,
+        help_heading = "Operation"
+    )]
+    pub(super) log_level: Verbosity,
+
+    /// How to write the log, which goes to standard error
+    #[arg(
+        long,
+        default_value = "text",
+        value_name = "FORMAT",
+        ignore_case = true,
+        help_heading = "Operation"
+    )]
+    pub(super) log_format: Format,
+
+    /// A file with a user on its first line and a password on its second, or a password alone, for
+    /// rdmux's own questions to the server
+    #[arg(long, value_name = "FILE", help_heading = "Operation")]
+    control_login: Option<PathBuf>,
+
+    /// How long an earlier --upstream must stay well before traffic goes back to it
+    #[arg(long, value_name = "TIME", default_value = "10s", value_parser = values::delay, help_heading = "Operation")]
+    return_after: Duration,
+
+    /// Take the listeners from the rdmux that has them, if one does, and have it stop
+    #[arg(long, value_parser = clap::builder::BoolishValueParser::new(), help_heading = "Operation")]
+    take_over: bool,
+
+    /// How long to go on as usual after SIGTERM, while /readyz fails
+    #[arg(long, value_name = "TIME", default_value = "0s", value_parser = values::delay, help_heading = "Operation")]
+    shutdown_delay: Duration,
+
+    /// How long to wait after that for what is in flight
+    #[arg(long, value_name = "TIME", default_value = "8s", value_parser = values::delay, help_heading = "Operation")]
+    shutdown_timeout: Duration,
+
     /// How a thread waits for work
-    #[arg(long, default_value = "adaptive", help_heading = "Tuning")]
+    #[arg(
+        long,
+        ignore_case = true,
+        default_value = "adaptive",
+        help_heading = "Tuning"
+    )]
     poll: Poll,
 
     /// The processors to pin the threads to, one for each
@@ -111,75 +170,29 @@ pub(super) struct Serve {
     sharing: Share,
 }
 
-#[derive(Debug, Args)]
-#[command(next_help_heading = "Sharing")]
-struct Share {
-    /// Another route to the same server, usually TCP, for leases, pins and login checks
-    #[arg(long, value_name = "URL", value_parser = AddressParser)]
-    side_upstream: Option<Address>,
-
-    /// The size of the rings of leased and pinned links
-    #[arg(long, value_name = "SIZE", default_value = "32KiB", value_parser = values::ring_size)]
-    side_ring_size: RingSize,
-
-    /// How many links each thread spreads the clients of one login, protocol and database over
-    #[arg(long, value_name = "N", default_value = "1", value_parser = clap::value_parser!(u16).range(1..=256))]
-    links: u16,
-
-    /// How many clients with a name keep a link of their own in each thread, so that CLIENT LIST,
-    /// CLIENT KILL and SLOWLOG know them by it [default: 4, or 0 with --side-upstream]
-    #[arg(long, value_name = "N")]
-    named_links: Option<usize>,
-
-    /// How long a link that nobody needs stays open
-    #[arg(long, value_name = "TIME", default_value = "10s", value_parser = values::duration)]
-    spare_timeout: Duration,
-
-    /// What shared links are called in CLIENT LIST and SLOWLOG [default: rdmux:HOST:PID]
-    #[arg(long, value_parser = values::client_name)]
-    name: Option<String>,
-
-    /// A file with a user on its first line and a password on its second, or a password alone, with
-    /// which to ask the server about unknown commands [default: the client's own login]
-    #[arg(long, value_name = "FILE")]
-    control_login: Option<PathBuf>,
-
-    /// A command that may block although the server does not flag it; may be repeated
-    #[arg(long, value_name = "NAME", value_delimiter = ',')]
-    lease_command: Vec<String>,
-
-    /// A command that leaves state on its connection, or pushes; may be repeated
-    #[arg(long, value_name = "NAME", value_delimiter = ',')]
-    pin_command: Vec<String>,
-
-    /// The most shared links
-    #[arg(long, value_name = "N", default_value = "1024", value_parser = values::count)]
-    max_shared_links: usize,
-
-    /// The most leased, spare and pinned links
-    #[arg(long, value_name = "N", default_value = "10000", value_parser = values::count)]
-    max_side_links: usize,
-
-    /// The largest argument of a request
-    #[arg(long, value_name = "SIZE", default_value = "512MiB", value_parser = values::size)]
-    max_value_size: usize,
-
-    /// The most arguments in a request
-    #[arg(long, value_name = "N", default_value = "2147483647", value_parser = clap::value_parser!(u32).range(1..=i32::MAX as i64))]
-    max_arguments: u32,
-
-    /// The deepest that a reply may nest
-    #[arg(long, value_name = "N", default_value = "16384", value_parser = values::count)]
-    max_nesting: usize,
-
-    /// The most bytes to hold for one client, of requests and replies together
-    #[arg(long, value_name = "SIZE", default_value = "1GiB", value_parser = values::size)]
-    max_client_buffer: usize,
-}
-
 impl Serve {
-    pub(super) fn into_settings(mut self, role: Role) -> Result<Settings> {
-        let is_rdma = |address: &Address| matches!(address, Address::Rdma(_));
+    pub(super) fn into_settings(self, role: Role) -> Result<Settings> {
+        ensure!(
+            !self.upstream.is_empty(),
+            "say where the server is, as in --upstream rdma://192.0.2.1"
+        );
+        self.build(role)
+    }
+
+    /// There may be no upstream, and `server` replaces any that there are.
+    pub(super) fn into_doctor_settings(mut self, server: Option<&Address>) -> Result<Settings> {
+        if let Some(server) = server {
+            (self.upstream, self.sharing.side_upstream) = (vec![server.clone()], None);
+        }
+        let is_gateway = self.listen.iter().any(is_rdma) && !self.upstream.iter().any(is_rdma);
+        self.build(if is_gateway {
+            Role::Gateway
+        } else {
+            Role::Proxy
+        })
+    }
+
+    fn build(mut self, role: Role) -> Result<Settings> {
         if self.listen.is_empty() {
             match role {
                 Role::Proxy => self.listen.push("127.0.0.1".parse()?),
@@ -188,13 +201,24 @@ impl Serve {
                 }
             }
         }
-        if self.source.is_some() && !is_rdma(&self.upstream) {
-            bail!(
-                "--source chooses the card for an rdma:// upstream, and this one is {}",
-                self.upstream
+        let may_use_rdma = self.upstream.is_empty() || self.upstream.iter().any(is_rdma);
+        if self.source.is_some() && !may_use_rdma {
+            bail!("--source chooses the card for an rdma:// upstream, and there is none");
+        }
+        if self
+            .metrics
+            .as_ref()
+            .is_some_and(|at| !matches!(at, Address::Tcp(_)))
+        {
+            bail!("--metrics takes a TCP address, such as 127.0.0.1:9121");
+        }
+        for (at, address) in self.upstream.iter().enumerate() {
+            ensure!(
+                !self.upstream[..at].contains(address),
+                "--upstream {address} is given twice"
             );
         }
-        if self.tos.is_some() && !is_rdma(&self.upstream) && !self.listen.iter().any(is_rdma) {
+        if self.tos.is_some() && !may_use_rdma && !self.listen.iter().any(is_rdma) {
             bail!("--tos applies to RDMA, and no address here starts with rdma://");
         }
         let (mode, ring_size) = match (role, self.mode) {
@@ -227,13 +251,19 @@ impl Serve {
         options.connect_timeout = self.connect_timeout;
         options.source = self.source;
         options.tos = self.tos;
-        let upstream = Upstream::new(self.upstream, options);
         Ok(Settings {
             listen: self.listen,
             socket_mode: self.socket_mode,
             allow: self.allow,
-            sharing: self.sharing.into_settings(&upstream)?,
-            upstream,
+            take_over: self.take_over,
+            metrics: self.metrics,
+            upstreams: self.upstream.into_iter().map(Upstream::new).collect(),
+            return_after: self.return_after,
+            control_login: self.control_login.as_deref().map(read_login).transpose()?,
+            link: options,
+            shutdown_delay: self.shutdown_delay,
+            shutdown_timeout: self.shutdown_timeout,
+            sharing: self.sharing.into_settings(),
             mode,
             threads: self.threads,
             polling: match self.poll {
@@ -249,51 +279,8 @@ impl Serve {
     }
 }
 
-impl Share {
-    fn into_settings(self, upstream: &Upstream) -> Result<SharingSettings> {
-        // A kept link takes all of its client's traffic, which must not leave RDMA unasked.
-        let named_links =
-            self.named_links
-                .unwrap_or(if self.side_upstream.is_some() { 0 } else { 4 });
-        let mut side = match self.side_upstream {
-            Some(address) => Upstream::new(address, upstream.options.clone()),
-            None => upstream.clone(),
-        };
-        side.options.ring_size = self.side_ring_size;
-        let mut limits = Limits::default();
-        (limits.arguments, limits.value_size) = (self.max_arguments, self.max_value_size);
-        let pins = self
-            .pin_command
-            .into_iter()
-            .map(|name| (name, Behaviour::Pin));
-        let leases = self
-            .lease_command
-            .into_iter()
-            .map(|name| (name, Behaviour::Block));
-        Ok(SharingSettings {
-            name: self.name.unwrap_or_else(default_name),
-            side,
-            links: self.links.into(),
-            named_links,
-            spare_timeout: self.spare_timeout,
-            control_login: self.control_login.as_deref().map(read_login).transpose()?,
-            overrides: pins.chain(leases).collect(),
-            limits,
-            max_nesting: self.max_nesting,
-            max_client_buffer: self.max_client_buffer,
-            max_shared_links: self.max_shared_links,
-            max_side_links: self.max_side_links,
-        })
-    }
-}
-
-fn default_name() -> String {
-    let system = rustix::system::uname();
-    let host = system
-        .nodename()
-        .to_string_lossy()
-        .replace(|c: char| !c.is_ascii_graphic(), "-");
-    format!("rdmux:{host}:{}", std::process::id())
+fn is_rdma(address: &Address) -> bool {
+    matches!(address, Address::Rdma(_))
 }
 
 fn read_login(path: &Path) -> Result<Arc<Login>> {

@@ -54,16 +54,21 @@ pub(super) fn ring_size(text: &str) -> Result<RingSize, String> {
     RingSize::new(size(text)? as u64).ok_or_else(|| "a ring holds from 4KiB to 64MiB".into())
 }
 
-/// A bare number counts seconds.
 pub(super) fn duration(text: &str) -> Result<Duration, String> {
+    (delay(text).ok().filter(|time| !time.is_zero()))
+        .ok_or_else(|| "write a time above zero and up to a year, such as 500ms or 3s".into())
+}
+
+/// A time that may be zero. A bare number counts seconds.
+pub(super) fn delay(text: &str) -> Result<Duration, String> {
     const YEAR: Duration = Duration::from_secs(365 * 24 * 3600);
     let seconds = text
         .parse()
         .ok()
         .and_then(|s| Duration::try_from_secs_f64(s).ok());
     (seconds.or_else(|| humantime::parse_duration(text).ok()))
-        .filter(|time| !time.is_zero() && *time <= YEAR)
-        .ok_or_else(|| "write a time above zero and up to a year, such as 500ms or 3s".into())
+        .filter(|time| *time <= YEAR)
+        .ok_or_else(|| "write a time of up to a year, such as 0, 500ms or 3s".into())
 }
 
 pub(super) fn count(text: &str) -> Result<usize, String> {

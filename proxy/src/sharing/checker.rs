@@ -24,7 +24,7 @@ pub(super) struct Checker {
     is_resetting: bool,
     /// Before 6.2, Redis has no `RESET`, and only a new link has no login.
     pub(super) lacks_reset: bool,
-    backoff: Backoff,
+    pub(super) backoff: Backoff,
 }
 
 #[derive(Debug)]
@@ -96,7 +96,8 @@ impl Sharing {
 
         checker.is_resetting = needs_reset && !checker.lacks_reset;
         let is_stale = needs_reset && checker.lacks_reset;
-        if let Some(old) = checker.link.take_if(|_| is_stale) {
+        if let Some(old) = checker.link.filter(|&link| is_stale || self.is_stale(link)) {
+            self.checker.link = None;
             self.remove_link(old);
         }
         let link = (self.checker.link).unwrap_or_else(|| self.open_link(Duty::Checker));

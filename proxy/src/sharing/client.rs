@@ -8,7 +8,7 @@ use super::barrier::{Barrier, Writes};
 use super::labels::Labels;
 use super::leases::Lease;
 use super::{Refusal, Sharing};
-use crate::admission::Seat;
+use crate::admission::Visitor;
 use crate::buffer::Queue;
 use crate::io::{Tag, error_line};
 
@@ -38,7 +38,7 @@ impl ClientId {
 pub(super) struct Client {
     pub(super) id: ClientId,
     pub(super) stream: StreamId,
-    pub(super) seat: Seat,
+    pub(super) visitor: Visitor,
 
     /// What has been read and not dispatched. It starts with the *head* request.
     pub(super) input: BytesMut,
@@ -74,6 +74,8 @@ pub(super) struct Client {
     pub(super) is_throttled: bool,
     /// It has ended its input.
     pub(super) has_ended: bool,
+    /// The process is stopping. It is read no further than it takes to end a transaction.
+    pub(super) is_leaving: bool,
     /// It is closed as soon as its output has gone.
     pub(super) is_closing: bool,
     /// It cannot be written to. What it has already sent still runs.
@@ -96,11 +98,11 @@ pub(super) enum Head {
 }
 
 impl Client {
-    pub(super) fn new(id: ClientId, stream: StreamId, pool: usize, seat: Seat) -> Self {
+    pub(super) fn new(id: ClientId, stream: StreamId, pool: usize, visitor: Visitor) -> Self {
         Self {
             id,
             stream,
-            seat,
+            visitor,
             input: BytesMut::new(),
             scanner: RequestScanner::default(),
             head: Head::New,
@@ -121,9 +123,15 @@ impl Client {
             is_queued: false,
             is_throttled: false,
             has_ended: false,
+            is_leaving: false,
             is_closing: false,
             is_broken: false,
         }
+    }
+
+    /// Whether it has begun a transaction, or a large request, that it has yet to end.
+    pub(super) fn is_midway(&self) -> bool {
+        self.lease.as_ref().is_some_and(Lease::has_state) || matches!(self.head, Head::Streaming)
     }
 
     pub(super) fn buffered(&self) -> usize {
@@ -136,6 +144,7 @@ impl Sharing {
     #[inline]
     pub(super) fn reply(&mut self, key: usize, bytes: &[u8]) {
         let (client, io) = (&mut self.clients[key], &mut self.io);
+        io.counters.reply_bytes += bytes.len() as u64;
         if client.is_broken {
         } else if bytes.len() < WRITE_THROUGH {
             client.output.push(bytes, &mut io.pool);
@@ -191,7 +200,11 @@ impl Sharing {
             }
             return;
         }
-        if !client.input.is_empty() || client.has_ended || client.lease.is_some() {
+        if !client.input.is_empty()
+            || client.has_ended
+            || client.is_leaving
+            || client.lease.is_some()
+        {
             self.resume(key);
         }
         if let Some(client) = self.clients.get_mut(key)

@@ -41,6 +41,13 @@ impl Sharing {
     /// `following` is the client's input after the request.
     #[inline]
     pub(super) fn dispatch(&mut self, key: usize, request: &[u8], following: &[u8]) -> Step {
+        let step = self.decide(key, request, following);
+        self.io.counters.requests += u64::from(matches!(step, Step::Done | Step::DoneWith(_)));
+        step
+    }
+
+    #[inline]
+    fn decide(&mut self, key: usize, request: &[u8], following: &[u8]) -> Step {
         let client = &self.clients[key];
         let window = if client.bulk_credit > 0 {
             BULK_WINDOW
@@ -159,6 +166,7 @@ impl Sharing {
         self.send(key, link, request, Purpose::Forward);
         self.write_to_link(link, &following[..length]);
         (0..count).for_each(|_| self.expect(key, link, Purpose::Forward));
+        self.io.counters.requests += u64::from(count);
         Ok(Step::DoneWith(length))
     }
 

@@ -1,5 +1,6 @@
 //! What clients must have in common to share a link.
 
+use std::borrow::Cow;
 use std::fmt;
 use std::sync::Arc;
 
@@ -11,6 +12,12 @@ pub(super) struct Identity {
     pub(super) login: Option<Arc<Login>>,
     pub(super) is_resp3: bool,
     pub(super) database: u32,
+}
+
+impl Identity {
+    pub(super) fn user(&self) -> Cow<'_, str> {
+        String::from_utf8_lossy(self.login.as_ref().map_or(b"default", |login| &login.user))
+    }
 }
 
 /// The password is part of an identity. A module may take it for a token that chooses the user, and
@@ -27,6 +34,15 @@ impl Login {
             user: user.unwrap_or(b"default").into(),
             password: password.into(),
         })
+    }
+
+    /// The user and the password, as the client library takes them.
+    pub(crate) fn texts(&self) -> (Option<String>, Option<String>) {
+        let text = |bytes| String::from_utf8_lossy(bytes).into_owned();
+        (
+            Some(text(&self.user)).filter(|user| user != "default"),
+            Some(text(&self.password)),
+        )
     }
 
     pub(super) fn command(&self) -> Vec<u8> {

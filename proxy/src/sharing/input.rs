@@ -3,12 +3,13 @@
 use std::io::{ErrorKind, Read};
 use std::mem;
 
-use bytes::{Buf, BytesMut};
+use bytes::Buf;
 use rdmux_protocol::resp::{InlineError, Limits, Request, RequestError, encode_inline};
 
 use super::Sharing;
 use super::client::{Client, Head};
 use super::dispatch::Step;
+use super::lanes::BULK_SIZE;
 use crate::relay::DRAIN_LIMIT;
 
 /// The largest request that a lane takes. No server can be set to refuse one this small, which would
@@ -35,7 +36,8 @@ impl Client {
     /// Many libraries write a whole pipeline before they read. Such a client's replies back up, and
     /// it would wait for ever if its input were held back too.
     pub(super) fn wants_input(&self) -> bool {
-        self.input.len() < READ_AHEAD || self.output.len() >= DRAIN_LIMIT
+        (self.input.len() < READ_AHEAD || self.output.len() >= DRAIN_LIMIT)
+            && (!self.is_leaving || self.is_closing || self.is_midway())
     }
 }
 
@@ -84,9 +86,13 @@ impl Sharing {
     fn take_input(&mut self, key: usize, fresh: &[u8]) {
         let mut input = mem::take(&mut self.clients[key].input);
         let before = input.len();
+        self.io.counters.request_bytes += fresh.len() as u64;
         // Usually whole requests arrive, and are dispatched from where they were read.
         let stop = if input.is_empty() {
             let (used, stop) = self.dispatch_all(key, fresh);
+            if fresh.len() - used >= BULK_SIZE {
+                input = mem::take(&mut self.spare_input);
+            }
             input.extend_from_slice(&fresh[used..]);
             stop
         } else {
@@ -97,11 +103,14 @@ impl Sharing {
         };
         self.io.pool.recount(before, input.len());
         let client = &mut self.clients[key];
-        client.input = if input.is_empty() {
-            BytesMut::new()
-        } else {
-            input
-        };
+        if !input.is_empty() {
+            client.input = input;
+        } else if before >= BULK_SIZE
+            && input.try_reclaim(before)
+            && input.capacity() <= 2 * READ_AHEAD
+        {
+            self.spare_input = input;
+        }
         if client.buffered() > self.io.settings.sharing.max_client_buffer {
             self.wake(key);
         }
@@ -119,7 +128,10 @@ impl Sharing {
         } else if stop == Stop::Pin || client.has_ended && is_leased {
             // Only the server knows whether to answer a client that has left, or to unblock it.
             self.pin(key);
-        } else if client.has_ended && is_idle && stop == Stop::Starved {
+        } else if (client.has_ended || client.is_leaving && !client.is_midway())
+            && is_idle
+            && stop == Stop::Starved
+        {
             self.dismiss(key);
         } else if is_idle && stop == Stop::Starved {
             self.release_lease(key);
@@ -200,6 +212,7 @@ impl Sharing {
             Ok(Some(_)) => {
                 client.scanner.reset();
                 client.head = Head::New;
+                self.io.counters.requests += 1;
             }
             Ok(None) => {}
             Err(error) => {

@@ -27,7 +27,12 @@ impl Sharing {
         behaviour: Behaviour,
     ) -> Result<usize, Delay> {
         if self.clients[key].lease.is_some() && !self.release_lease(key) {
-            return self.lease(key);
+            let lease = self.clients[key].lease.as_ref();
+            return match lease.is_some_and(|lease| !lease.has_state() && self.is_stale(lease.link))
+            {
+                true => Err(Delay::Later),
+                false => self.lease(key),
+            };
         }
         let client = &mut self.clients[key];
         if size >= BULK_SIZE {
@@ -46,6 +51,7 @@ impl Sharing {
         match (current, other) {
             // To change lanes, it must first have all its replies.
             (Some(link), Some(other)) if lanes[other].link != Some(link) => Err(Delay::Later),
+            (Some(link), _) if self.links[link].duty == Duty::Retired => Err(Delay::Later),
             (Some(link), _) => self.if_ready(key, link),
             (None, Some(other)) => match self.lane(key, pool, other) {
                 Err(Delay::Refused(_)) => self.lane(key, pool, main),
@@ -124,6 +130,7 @@ impl Sharing {
     pub(super) fn handle_lane_ready(&mut self, pool: usize, number: usize) {
         let lane = &mut self.pools[pool].lanes[number];
         (lane.backoff, lane.failure) = (Backoff::default(), None);
+        self.io.counters.reconnects += u64::from(std::mem::take(&mut lane.is_lost));
     }
 
     /// `refusal` is why it never opened, unless it did.

@@ -13,6 +13,8 @@ use super::link::{Duty, Purpose};
 use super::{Pinned, Refusal, Sharing};
 use crate::admission::Seat;
 use crate::guard::Guard;
+use crate::meter::Meter;
+use crate::observe::PinReason;
 use crate::relay::Relay;
 
 /// A pause opens no side links beyond this many, since every client may want one at once.
@@ -170,7 +172,8 @@ impl Sharing {
     /// Ends the client's lease if nothing holds it. Returns whether the client is without one.
     #[inline]
     pub(super) fn release_lease(&mut self, key: usize) -> bool {
-        !self.clients[key].lease.as_ref().is_some_and(Lease::is_kept) && self.end_lease(key)
+        let stays = |lease: &Lease| lease.is_kept() && !self.is_stale(lease.link);
+        !self.clients[key].lease.as_ref().is_some_and(stays) && self.end_lease(key)
     }
 
     /// Like `release_lease`, but ends one that is kept for the client's name too.
@@ -181,6 +184,10 @@ impl Sharing {
         else {
             return client.lease.is_none();
         };
+        if self.is_stale(link) {
+            self.remove_link(link);
+            return true;
+        }
         if let Duty::Lease { pool, .. } = self.links[link].duty {
             self.links[link].duty = Duty::Spare { pool };
             self.links[link].active_at = self.io.reactor.now();
@@ -251,19 +258,22 @@ impl Sharing {
         let uncovered = self.uncovered_waits(key);
         let client = self.remove_client(key);
         let link = self.links.remove(lease.link);
+        let reason = match PinReason::of(&client.input) {
+            _ if !client.must_pin => PinReason::HalfClose,
+            _ if lease.has_state() => PinReason::Transaction,
+            reason => reason,
+        };
+        self.io.counters.pins[reason as usize] += 1;
         let unfinished = matches!(client.head, Head::Streaming).then_some(client.scanner);
+        let meter = Meter::resume(unfinished.clone(), link.scanner, link.expected.len() as u64);
         let guard = uncovered.map(|waits| Guard::new(waits, unfinished));
-        let mut relay = Relay::resume(
-            client.stream,
-            client.output,
-            link.stream,
-            link.output,
-            guard,
-        );
+        let mut relay = Box::new(Relay::new(client.stream, link.stream, link.route));
+        relay.resume(client.output, link.output, meter, guard);
         relay.take_requests(&client.input, client.has_ended, &mut self.io);
         self.pinned.push(Pinned {
             relay,
-            client_seat: client.seat,
+            visitor: client.visitor,
+            reason,
             link_seat: link.seat,
         });
     }

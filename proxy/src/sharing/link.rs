@@ -18,6 +18,7 @@ use super::{Refusal, Sharing, error_text};
 use crate::admission::{PasswordCheck, Seat};
 use crate::buffer::Queue;
 use crate::io::Tag;
+use crate::upstream::Upstream;
 
 /// With this much waiting to be written, a link takes no more requests.
 const FULL: usize = 1 << 20;
@@ -28,6 +29,7 @@ const WRITE_THROUGH: usize = 16 << 10;
 #[derive(Debug)]
 pub(super) struct Link {
     pub(super) stream: StreamId,
+    pub(super) route: Arc<Upstream>,
     pub(super) seat: Seat,
     pub(super) duty: Duty,
     pub(super) is_connected: bool,
@@ -38,6 +40,8 @@ pub(super) struct Link {
 
     pub(super) output: Queue,
     pub(super) is_dirty: bool,
+    /// How many requests of clients it has been given since its last flush.
+    batch: u64,
     /// One entry for each reply to come.
     pub(super) expected: VecDeque<Expected>,
     pub(super) scanner: ReplyScanner,
@@ -57,10 +61,20 @@ pub(super) struct Incoming {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Duty {
-    Lane { pool: usize, number: usize },
-    Lease { pool: usize, client: ClientId },
-    Spare { pool: usize },
+    Lane {
+        pool: usize,
+        number: usize,
+    },
+    Lease {
+        pool: usize,
+        client: ClientId,
+    },
+    Spare {
+        pool: usize,
+    },
     Checker,
+    /// A lane on a route that has been left. It takes no more requests.
+    Retired,
 }
 
 #[derive(Debug)]
@@ -68,6 +82,8 @@ pub(super) struct Expected {
     /// `None` for the link's own requests.
     pub(super) client: Option<ClientId>,
     pub(super) purpose: Purpose,
+    /// By the worker's clock.
+    pub(super) sent_at: u64,
 }
 
 /// What to do with a reply.
@@ -119,12 +135,18 @@ impl Sharing {
     /// Starts to open a link, with the commands that give it its pool's identity.
     pub(super) fn open_link(&mut self, duty: Duty) -> usize {
         let (settings, key) = (Arc::clone(&self.io.settings), self.links.vacant_key());
-        let (route, seats) = match duty {
-            Duty::Lane { .. } => (&settings.upstream, &self.shared_links),
-            _ => (&settings.sharing.side, &self.side_links),
+        let (route, ring_size, seats) = match duty {
+            Duty::Lane { .. } => (None, settings.link.ring_size, &self.shared_links),
+            _ => (
+                settings.sharing.side.as_ref(),
+                settings.sharing.side_ring_size,
+                &self.side_links,
+            ),
         };
+        let route = Arc::clone(route.unwrap_or(&self.io.route));
         self.links.insert(Link {
-            stream: self.io.connect(route, Tag::Link(key)),
+            stream: self.io.connect(&route, ring_size, Tag::Link(key)),
+            route,
             // The checker is not counted, so that logins work however many leases there are.
             seat: if duty == Duty::Checker {
                 Seat::default()
@@ -137,6 +159,7 @@ impl Sharing {
             labels: Labels::default(),
             output: Queue::default(),
             is_dirty: false,
+            batch: 0,
             expected: VecDeque::new(),
             scanner: ReplyScanner::new(settings.sharing.max_nesting),
             incoming: Incoming::default(),
@@ -212,8 +235,12 @@ impl Sharing {
 
     /// Sends a request whose reply is for no client.
     pub(super) fn send_own(&mut self, key: usize, request: &[u8], purpose: Purpose) {
-        let client = None;
-        (self.links[key].expected).push_back(Expected { client, purpose });
+        let (client, sent_at) = (None, self.io.clock);
+        (self.links[key].expected).push_back(Expected {
+            client,
+            purpose,
+            sent_at,
+        });
         self.write_to_link(key, request);
     }
 
@@ -226,8 +253,13 @@ impl Sharing {
         if link.expected.is_empty() {
             link.active_at = self.io.reactor.now();
         }
-        let client = Some(client.id);
-        link.expected.push_back(Expected { client, purpose });
+        link.batch += 1;
+        let (client, sent_at) = (Some(client.id), self.io.clock);
+        link.expected.push_back(Expected {
+            client,
+            purpose,
+            sent_at,
+        });
     }
 
     #[inline]
@@ -252,6 +284,9 @@ impl Sharing {
         };
         link.is_dirty = false;
         let (was_full, io) = (link.is_full(), &mut self.io);
+        if let (batch @ 1.., Duty::Lane { .. }) = (mem::take(&mut link.batch), link.duty) {
+            io.counters.batches.record(batch);
+        }
         if (link
             .output
             .flush(&mut io.reactor.stream(link.stream), &mut io.pool))
@@ -265,7 +300,7 @@ impl Sharing {
     }
 
     pub(super) fn handle_connect_failure(&mut self, key: usize, error: &Error) {
-        let settings = &self.io.settings;
+        let route = Arc::clone(&self.links[key].route);
         let reason = match self.links[key].duty {
             Duty::Lane {
                 number: ..FIRST_MAIN,
@@ -274,9 +309,12 @@ impl Sharing {
                 tracing::debug!("cannot open a second lane: {error}");
                 String::new()
             }
-            Duty::Lane { .. } => settings.upstream.report_failure(error),
-            _ => settings.sharing.side.report_failure(error),
+            _ => self.io.report_failure(&route, error),
         };
+        if self.is_stale(key) {
+            // Those who wait for it get a link on the new route, and no error.
+            return self.follow_route();
+        }
         if let Error::LockedMemory { .. } = error {
             self.close_spares();
         }
@@ -299,6 +337,7 @@ impl Sharing {
                 self.losses += u64::from(refusal.is_none());
                 self.handle_lane_lost(pool, number, refusal);
             }
+            Duty::Retired => self.losses += 1,
             Duty::Spare { pool } => self.pools[pool].spares.retain(|&spare| spare != key),
             Duty::Lease { client: id, .. } => {
                 if let Some(client) = self.client(id) {

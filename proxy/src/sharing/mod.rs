@@ -15,8 +15,10 @@ mod barrier;
 mod checker;
 mod client;
 mod dispatch;
+mod drain;
 mod identity;
 mod input;
+mod inspect;
 mod labels;
 mod lanes;
 mod leases;
@@ -24,6 +26,7 @@ mod link;
 mod login;
 mod pool;
 mod replies;
+mod reroute;
 mod unknown;
 mod upkeep;
 
@@ -31,11 +34,13 @@ use std::collections::HashMap;
 use std::mem;
 use std::time::Instant;
 
+use bytes::BytesMut;
 use rdmux_transport::StreamId;
 use slab::Slab;
 
-use crate::admission::{Admission, Seat, Seats};
+use crate::admission::{Admission, Seat, Seats, Visitor};
 use crate::io::{Io, SCRATCH_SIZE, error_text};
+use crate::observe::PinReason;
 use crate::relay::Relay;
 use checker::Checker;
 use client::{Client, ClientId};
@@ -73,18 +78,23 @@ pub(crate) struct Sharing {
     failures: u64,
     /// Counts the losses of links that could mean a restarted server.
     losses: u64,
+    /// The count of route changes that the links have been brought up to.
+    route_generation: u64,
     paused_until: Option<Instant>,
     next_upkeep: Option<Instant>,
     /// Where reads land, and where inline commands are re-encoded.
     scratch: Vec<u8>,
     encoded: Vec<u8>,
+    /// For the next large request that arrives in pieces. Fresh pages cost more than filling them.
+    spare_input: BytesMut,
 }
 
 /// A client that has left with its link.
 #[derive(Debug)]
 pub(crate) struct Pinned {
-    pub(crate) relay: Relay,
-    pub(crate) client_seat: Seat,
+    pub(crate) relay: Box<Relay>,
+    pub(crate) visitor: Visitor,
+    pub(crate) reason: PinReason,
     pub(crate) link_seat: Seat,
 }
 
@@ -108,22 +118,24 @@ impl Sharing {
             serial: 0,
             failures: 0,
             losses: 0,
+            route_generation: 0,
             paused_until: None,
             next_upkeep: None,
             scratch: vec![0; SCRATCH_SIZE],
             encoded: Vec::new(),
+            spare_input: BytesMut::new(),
         }
     }
 
     /// Takes over a client whose stream is open.
-    pub(crate) fn adopt(&mut self, stream: StreamId, admission: Admission, seat: Seat) {
+    pub(crate) fn adopt(&mut self, stream: StreamId, admission: Admission, visitor: Visitor) {
         self.serial = self.serial.wrapping_add(1);
         let id = ClientId {
             key: self.clients.vacant_key() as u32,
             serial: self.serial,
         };
         let pool = self.join_pool(Identity::default());
-        self.clients.insert(Client::new(id, stream, pool, seat));
+        self.clients.insert(Client::new(id, stream, pool, visitor));
         self.io.reactor.set_tag(stream, id.tag());
         self.io.reactor.requeue(stream);
         self.admit(id.key(), admission);

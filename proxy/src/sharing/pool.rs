@@ -1,5 +1,6 @@
 //! The links of one identity.
 
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::identity::Identity;
@@ -27,6 +28,9 @@ pub(super) struct Lane {
     pub(super) backoff: Backoff,
     /// The last failure to open it, and that failure's number.
     pub(super) failure: Option<(u64, Refusal)>,
+    /// Its link has ended unasked, and has not been replaced.
+    pub(super) is_lost: bool,
+    pub(super) last_error: Option<Arc<str>>,
 }
 
 /// The lane for scripts, which keeps a runaway one off the main lanes. It also takes clients past a

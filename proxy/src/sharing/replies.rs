@@ -22,14 +22,10 @@ impl Sharing {
             return;
         };
         if !link.is_connected {
-            let settings = &self.io.settings;
-            match (self.io.reactor.status(link.stream), link.duty) {
-                (Status::Connecting, _) => return,
-                (Status::Failed(error), _) => {
-                    return self.handle_connect_failure(key, &error.clone());
-                }
-                (_, Duty::Lane { .. }) => settings.upstream.report_success(),
-                _ => settings.sharing.side.report_success(),
+            match self.io.reactor.status(link.stream) {
+                Status::Connecting => return,
+                Status::Failed(error) => return self.handle_connect_failure(key, &error.clone()),
+                _ => link.route.report_success(),
             }
             link.is_connected = true;
         }
@@ -55,10 +51,16 @@ impl Sharing {
                 Err(error) if error.kind() == ErrorKind::WouldBlock => return,
                 Err(error) => error.to_string(),
             };
-            let (link, upstream) = (&self.links[key], &self.io.settings.upstream.address);
-            let message = format!("lost a link to {upstream}: {problem}");
+            let link = &self.links[key];
+            let message = format!("lost a link to {}: {problem}", link.route.address);
             match link.duty {
-                Duty::Lane { .. } => tracing::warn!("{message}"),
+                Duty::Lane { pool, number } => {
+                    tracing::warn!("{message}");
+                    let lane = &mut self.pools[pool].lanes[number];
+                    lane.last_error = Some(link.route.note_error(&message));
+                    lane.is_lost |= link.is_ready;
+                    self.io.counters.links_lost += u64::from(link.is_ready);
+                }
                 _ => tracing::debug!("{message}"),
             }
             let refusal = (!link.is_ready).then(|| Refusal::NoLink(format!("ERR rdmux {message}")));
@@ -111,6 +113,13 @@ impl Sharing {
             }
             let (length, is_too_deep) = (link.incoming.length, link.scanner.is_too_deep());
             let ended = end.and_then(|_| link.expected.pop_front());
+            if let (Some(ended), true) = (&ended, is_forwarded) {
+                let histogram = match link.duty {
+                    Duty::Lease { .. } => &mut self.io.counters.leased_latency,
+                    _ => &mut self.io.counters.shared_latency,
+                };
+                histogram.record(self.io.clock - ended.sent_at);
+            }
 
             let client = owner
                 .and_then(|id| self.client(id))

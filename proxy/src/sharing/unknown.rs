@@ -65,7 +65,7 @@ impl Sharing {
     ) -> Result<Step, Delay> {
         let mut buffer = [0; MAX_NAME];
         let name = full_name(behaviour, request, &mut buffer).unwrap_or_default();
-        let pool = match self.io.settings.sharing.control_login.clone() {
+        let pool = match self.io.settings.control_login.clone() {
             None => self.clients[key].pool,
             login => self.visit_pool(
                 key,

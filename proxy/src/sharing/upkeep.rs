@@ -2,6 +2,7 @@
 
 use std::time::{Duration, Instant};
 
+use super::link::{Duty, Link};
 use super::pool::FIRST_MAIN;
 use super::{Refusal, Sharing};
 
@@ -23,6 +24,12 @@ impl Sharing {
                 self.reconnect(key);
                 self.sweep(key);
             }
+        }
+        // Retired lanes hold seats among the shared links until they have had their last replies.
+        let is_spent = |link: &Link| link.duty == Duty::Retired && link.expected.is_empty();
+        let spent = self.links.iter().filter(|(_, link)| is_spent(link));
+        for key in spent.map(|(key, _)| key).collect::<Vec<_>>() {
+            self.remove_link(key);
         }
         if !self.pools.is_empty() {
             self.schedule_sweep();

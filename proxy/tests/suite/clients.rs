@@ -7,13 +7,12 @@ use std::time::Duration;
 use rdmux_testkit::{Server, run};
 use redis::Commands;
 
-use crate::rig::Chain;
+use crate::operations::{METRICS, get};
+use crate::rig::{Chain, served};
 
 /// Runs a program that `lab/clients` has installed, with the proxy's port after its first argument.
 fn check(program: &str, script: Option<&str>, library: &str) {
-    let folder =
-        std::env::var_os("CLIENTS_DIR").expect("CLIENTS_DIR must be set; `lab/clients` prints it");
-    let (folder, chain) = (PathBuf::from(folder), Chain::before(redis(), &[]));
+    let (folder, chain) = (folder(), Chain::before(redis(), &[]));
     let mut command = match program.contains('/') {
         true => Command::new(folder.join(program)),
         false => Command::new(program),
@@ -21,6 +20,13 @@ fn check(program: &str, script: Option<&str>, library: &str) {
     command.args(script.map(|script| folder.join(script)));
     let output = run(command.args([chain.proxy.host_and_port()[3], library]), b"");
     assert!(output.ends_with(b"done\n"), "{}", output.escape_ascii());
+}
+
+fn folder() -> PathBuf {
+    let folder = std::env::var_os("CLIENTS_DIR");
+    folder
+        .expect("CLIENTS_DIR must be set; `lab/clients` prints it")
+        .into()
 }
 
 fn redis() -> Server {
@@ -89,4 +95,27 @@ fn redis_rs() -> redis::RedisResult<()> {
         assert_eq!(other.get("n"), Ok(2));
     }
     Ok(())
+}
+
+#[test]
+#[ignore = "needs lab/clients"]
+fn promtool_accepts_the_metrics() {
+    let chain = Chain::new(&[&METRICS[..], &["--upstream", "unix:///odd\"\\\npath"]].concat());
+    let _client = served(&chain.proxy);
+    let page = get(&chain.proxy, "/metrics").1;
+    let mut promtool = Command::new(folder().join("promtool"));
+    assert_eq!(
+        run(promtool.args(["check", "metrics"]), page.as_bytes()),
+        b""
+    );
+
+    let manual = include_str!("../../../docs/operations.md");
+    let names = page
+        .lines()
+        .filter_map(|line| line.strip_prefix("# TYPE rdmux_")?.split(' ').next());
+    let names: Vec<_> = names.collect();
+    assert!(names.len() > 20);
+    names
+        .iter()
+        .for_each(|name| assert!(manual.contains(&format!("`{name}")), "{name}"));
 }

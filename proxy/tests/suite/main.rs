@@ -6,6 +6,7 @@
 mod clients;
 mod command_line;
 mod differential;
+mod operations;
 mod relay;
 mod rig;
 mod sharing;
@@ -13,3 +14,4 @@ mod sharing;
 mod two_hosts;
 #[cfg(feature = "verbs")]
 mod verbs;
+mod writers;

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 use rdmux_testkit::{Client, Process, Rdmux, Server, bulk, eventually, noise, rdma_host, run};
 
+use crate::operations::fallback;
 use crate::rig::*;
 
 // The far side's ports. Redis and Valkey are reached by TCP too, to see what they see.
@@ -48,8 +49,18 @@ fn far_side() {
     netem("loss 0%");
     let (host, redis) = (rdma_host(), Server::redis(&[]));
     let at = |scheme, port| format!("{scheme}://{host}:{port}");
+    let port = VALKEY.to_string();
     let allow = ["--allow", "192.0.2.0/24"];
-    let _valkey = Server::valkey(&["--rdma-port", &VALKEY.to_string(), "--protected-mode", "no"]);
+    let _valkey = Server::valkey(&[
+        "--rdma-port",
+        &port,
+        "--port",
+        &port,
+        "--bind",
+        &host,
+        "--protected-mode",
+        "no",
+    ]);
     let _open = gateway(
         &at("rdma", OPEN_GATEWAY),
         &redis.url(),
@@ -126,6 +137,24 @@ mod near_side {
         }
         // The client that had nothing in flight carries on, and the INCR was not sent again.
         eventually("it carries on", || resting.call("GET n") == "$-1\r\n");
+    }
+
+    /// The first time the server is far and keeps its device. The second time it is a gateway here,
+    /// which loses its listener too.
+    #[test]
+    #[ignore = "runs under lab/pair"]
+    fn deleting_the_device_moves_traffic_to_tcp_and_back() {
+        far_redis();
+        let rdma = |words: &str| drop(run(Command::new("rdma").args(words.split(' ')), b""));
+        let check = |first: &str, second: &str| {
+            let proxy = fallback::proxy_over(first, second, &[]);
+            let cut = || rdma("link delete rxe0");
+            let mend = || rdma("link add rxe0 type rxe netdev lab0");
+            fallback::check_round_trip(&proxy, &mut Client::connect(second), "rdma", cut, mend);
+        };
+        check(&peer("rdma", VALKEY), &peer("tcp", VALKEY));
+        let redis = Server::redis(&[]);
+        check(&crate::verbs::rdma_gateway(&redis, &[]).url, &redis.url());
     }
 
     #[test]

@@ -42,6 +42,11 @@ pub(crate) trait Fabric {
     /// Disconnects and frees a connection, if it is still there. No further event names it.
     fn remove(&mut self, id: StreamId);
 
+    /// The number by which the device's own tools and packet captures know a connection.
+    fn queue_number(&mut self, _: StreamId) -> Option<u32> {
+        None
+    }
+
     /// Whether it has no unfinished business with the peers of connections that were removed.
     fn is_settled(&self) -> bool {
         true

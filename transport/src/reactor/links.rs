@@ -52,6 +52,7 @@ impl Reactor {
             self.statistics.work_requests += self.work.len() as u64;
             (self.fabrics.get(*kind)).post(id, &self.work, &mut self.fabric_events);
         }
+        self.statistics.grant_wait += link.time_without_window(self.now);
         let mut limit = None;
         if let State::Closing(deadline) = &mut slot.state {
             if link.ring.counters().tx_posted > posted {

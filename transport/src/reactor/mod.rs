@@ -1,6 +1,7 @@
 //! One thread's streams.
 
 mod dial;
+mod inspect;
 mod links;
 mod resolver;
 mod spin;
@@ -8,8 +9,8 @@ mod stream;
 mod wait;
 
 use std::collections::BTreeSet;
-use std::io;
 use std::time::{Duration, Instant};
+use std::{fmt, io};
 
 use mio::Token;
 use rdmux_protocol::ring::Work;
@@ -20,6 +21,7 @@ use crate::fabric::{self, Fabrics};
 use crate::link::Link;
 use crate::socket::Socket;
 use dial::Dial;
+pub use inspect::{LinkState, Statistics};
 use resolver::Resolver;
 pub use spin::Polling;
 pub use stream::Stream;
@@ -84,16 +86,6 @@ pub enum Status<'a> {
     Failed(&'a Error),
     /// Its owner has closed it.
     Closed,
-}
-
-/// What a reactor's links have done, in all.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Statistics {
-    /// Work requests posted to send queues.
-    pub work_requests: u64,
-    /// Completions taken, of sends and of receives.
-    pub completions: u64,
 }
 
 #[derive(Debug)]
@@ -239,11 +231,6 @@ impl Reactor {
         self.slots.is_empty() && self.fabrics.are_settled()
     }
 
-    /// What its links have done.
-    pub fn statistics(&self) -> Statistics {
-        self.statistics
-    }
-
     /// The time as of the last poll or flush.
     pub fn now(&self) -> Instant {
         self.now
@@ -321,6 +308,13 @@ impl Reactor {
             Io::Link(_, link) => &link.ring,
             _ => panic!("not a link"),
         }
+    }
+}
+
+/// A number that no other stream of its reactor has.
+impl fmt::Display for StreamId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.generation.fmt(f)
     }
 }
 

@@ -110,7 +110,7 @@ fn a_declared_length_reserves_no_memory() {
             client
         });
         served(route.proxy);
-        assert!(route.proxy.process.memory("VmSize") - before < 200 << 10);
+        assert!(route.proxy.process.memory("VmSize").saturating_sub(before) < 200 << 10);
     });
 }
 

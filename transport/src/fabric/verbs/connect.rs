@@ -202,7 +202,7 @@ fn open_queue_pair(
     result.map_err(
         |error| match (error.code(), getrlimit(Resource::Memlock).current) {
             (Some(libc::ENOMEM), Some(limit)) | (Some(libc::EPERM), Some(limit @ 0)) => {
-                let needed = shape.pinned_bytes();
+                let needed = ring_size.locked_memory();
                 Error::LockedMemory { needed, limit }
             }
             _ => error,

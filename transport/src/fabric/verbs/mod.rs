@@ -110,6 +110,11 @@ impl Fabric for Verbs {
         }
     }
 
+    fn queue_number(&mut self, id: StreamId) -> Option<u32> {
+        let endpoint = self.endpoints.get(id.index())?;
+        endpoint.queue_pair.as_ref().map(QueuePair::number)
+    }
+
     fn is_settled(&self) -> bool {
         self.unanswered.is_empty()
     }

@@ -15,6 +15,7 @@ use super::objects::{CompletionQueue, Limits, MemoryRegion, ProtectionDomain};
 use super::{WorkId, check, created};
 use crate::fabric::Memory;
 use crate::memory::Region;
+use crate::options::MAX_SENDS;
 use crate::{Error, RingSize};
 
 /// A packet is resent after 4.096 µs × 2¹⁸ = 1.07 s, so six tries take 6.4 s, or twice that on
@@ -50,9 +51,8 @@ impl Shape {
         let most = limits.queue_depth.min(limits.completions / 2).max(1);
         Self {
             ring: ring.bytes(),
-            sends: 1 << most.min(128).ilog2(),
-            // Valkey drops a link whose writes back up, so give it as many receives as it has.
-            receives: (ring.bytes() / 256).clamp(128, 1024).min(most),
+            sends: 1 << most.min(MAX_SENDS).ilog2(),
+            receives: ring.receives().min(most),
             message_size: limits.message_size,
         }
     }
@@ -60,10 +60,6 @@ impl Shape {
     /// The most completions that can be waiting. A failure completes unsignalled requests too.
     pub(super) fn completions(&self) -> u32 {
         self.sends + self.receives
-    }
-
-    pub(super) fn pinned_bytes(&self) -> u64 {
-        u64::from(self.ring) + self.local_size() as u64
     }
 
     /// Local memory is the send ring, then a message slot for each send and each receive.

@@ -1,48 +1,30 @@
 //! One thread's event loop. Nothing on the request path is shared with another.
 
+mod handle;
+
 use std::collections::BTreeSet;
 use std::io;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::mpsc::{self, Receiver, Sender};
-use std::thread;
-use std::time::Instant;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::mpsc::{self, Receiver};
+use std::time::{Duration, Instant};
 
-use rdmux_transport::{Event, Incoming, Reactor, RingSize, Waker};
-use rustix::thread::{CpuSet, sched_setaffinity};
+use rdmux_transport::{Event, Incoming, RingSize};
 use slab::Slab;
 
-use crate::admission::{Admission, Seat, Seats};
-use crate::buffer::Pool;
-use crate::io::{Io, SCRATCH_SIZE, Tag};
+use crate::admission::{Admission, Seat, Seats, Visitor};
+use crate::io::{Io, Tag};
+use crate::observe::{PinReason, Report, Use};
 use crate::opening::{Opening, Progress};
 use crate::relay::Relay;
 use crate::settings::Settings;
 use crate::sharing::Sharing;
+use crate::upstream::Routes;
+pub(crate) use handle::Handle;
+use handle::Order;
 
-/// The listening thread's end of a worker.
-#[derive(Debug)]
-pub(crate) struct Handle {
-    pub(crate) seats: Seats,
-    pub(crate) counters: Arc<Counters>,
-    arrivals: Sender<Arrival>,
-    waker: Waker,
-}
-
-/// What a worker has done. Only it writes them.
-#[derive(Debug, Default)]
-#[repr(align(128))]
-pub(crate) struct Counters {
-    pub(crate) work_requests: AtomicU64,
-    pub(crate) completions: AtomicU64,
-}
-
-#[derive(Debug)]
-struct Arrival {
-    incoming: Incoming,
-    admission: Admission,
-    seat: Seat,
-}
+/// How often a stopping process looks for more that it can close.
+pub(crate) const DRAIN_TICK: Duration = Duration::from_millis(10);
 
 #[derive(Debug)]
 struct Worker {
@@ -51,86 +33,52 @@ struct Worker {
     /// The clients that are being admitted, or have a link of their own.
     sessions: Slab<Session>,
     timers: BTreeSet<(Instant, usize)>,
-    arrivals: Receiver<Arrival>,
+    orders: Receiver<Order>,
     events: Vec<Event>,
-    counters: Arc<Counters>,
+    started_at: Instant,
+    /// Set once the process is stopping.
+    next_drain: Option<Instant>,
+    is_drained: Arc<AtomicBool>,
 }
 
 #[derive(Debug)]
 struct Session {
     stage: Stage,
     deadline: Option<Instant>,
-    seat: Seat,
+    visitor: Visitor,
     /// A pinned client's link still counts against the limit.
-    _link_seat: Option<Seat>,
+    pin: Option<(PinReason, Seat)>,
 }
 
 #[derive(Debug)]
 enum Stage {
     Opening(Opening),
-    Relaying(Relay),
-}
-
-impl Handle {
-    pub(crate) fn spawn(number: usize, settings: &Arc<Settings>) -> io::Result<Self> {
-        let (mut worker, handle) = Worker::new(number, settings)?;
-        let cpu = settings.cpus.get(number).copied();
-        let thread = thread::Builder::new().name(format!("rdmux-worker-{number}"));
-        thread.spawn(move || {
-            if let Some(cpu) = cpu {
-                let mut set = CpuSet::new();
-                set.set(cpu);
-                if let Err(error) = sched_setaffinity(None, &set) {
-                    tracing::warn!("cannot pin a worker to CPU {cpu}: {error}");
-                }
-            }
-            loop {
-                worker.turn();
-            }
-        })?;
-        Ok(handle)
-    }
-
-    pub(crate) fn hand_over(&self, incoming: Incoming, admission: Admission) {
-        let seat = self.seats.take();
-        // The worker lives as long as the process.
-        let _ = self.arrivals.send(Arrival {
-            incoming,
-            admission,
-            seat,
-        });
-        self.waker.wake();
-    }
+    Relaying(Box<Relay>),
 }
 
 impl Worker {
-    fn new(number: usize, settings: &Arc<Settings>) -> io::Result<(Self, Handle)> {
-        let (sender, arrivals) = mpsc::channel();
-        let mut reactor = Reactor::new()?;
-        reactor.set_polling(settings.polling);
+    fn new(
+        number: usize,
+        settings: &Arc<Settings>,
+        routes: &Arc<Routes>,
+    ) -> io::Result<(Self, Handle)> {
+        let (sender, orders) = mpsc::channel();
+        let io = Io::new(number, settings, routes)?;
         let handle = Handle {
             seats: Seats::default(),
-            counters: Arc::default(),
-            arrivals: sender,
-            waker: reactor.waker(),
+            orders: sender,
+            waker: io.reactor.waker(),
+            is_drained: Arc::default(),
         };
-        let mut io = Io {
-            reactor,
-            pool: Pool::new(settings.share_of(settings.max_total_buffer)),
-            scratch: vec![0; SCRATCH_SIZE].into(),
-            settings: Arc::clone(settings),
-            number,
-        };
-        if number == 0 {
-            io.connect(&settings.upstream, Tag::FirstContact);
-        }
         let worker = Self {
+            started_at: io.reactor.now(),
             sharing: Sharing::new(io),
             sessions: Slab::new(),
             timers: BTreeSet::new(),
-            arrivals,
+            orders,
             events: Vec::new(),
-            counters: Arc::clone(&handle.counters),
+            next_drain: None,
+            is_drained: Arc::clone(&handle.is_drained),
         };
         Ok((worker, handle))
     }
@@ -138,25 +86,26 @@ impl Worker {
     fn turn(&mut self) {
         let mut events = std::mem::take(&mut self.events);
         let next_timer = self.timers.first().map(|&(at, _)| at);
-        let deadline = next_timer.into_iter().chain(self.sharing.deadline()).min();
-        let reactor = &mut self.sharing.io.reactor;
-        let timeout = deadline.map(|at| at.saturating_duration_since(reactor.now()));
-        (reactor.poll(&mut events, timeout)).expect("epoll fails only if it is misused");
+        let deadlines = [next_timer, self.sharing.deadline(), self.next_drain];
+        let io = &mut self.sharing.io;
+        let timeout = (deadlines.into_iter().flatten().min())
+            .map(|at| at.saturating_duration_since(io.reactor.now()));
+        (io.reactor.poll(&mut events, timeout)).expect("epoll fails only if it is misused");
+        let now = io.reactor.now();
+        io.clock = (now - self.started_at).as_micros() as u64;
+        self.sharing.follow_route();
         for event in &events {
             match event.tag.into() {
                 Tag::Session(key) => self.serve(key),
                 Tag::Client(key) => self.sharing.handle_client_event(key),
                 Tag::Link(key) => self.sharing.handle_link_event(key),
-                Tag::FirstContact => self.sharing.io.report_first_contact(event.stream),
             }
         }
+        self.events = events;
         while let Some(&(at, key)) = self.timers.first()
-            && at <= self.sharing.io.reactor.now()
+            && at <= now
         {
             self.serve(key);
-        }
-        while let Ok(arrival) = self.arrivals.try_recv() {
-            self.welcome(arrival);
         }
         self.sharing.finish_turn();
         while let Some(pinned) = self.sharing.pinned.pop() {
@@ -164,41 +113,105 @@ impl Worker {
             for stream in pinned.relay.streams() {
                 self.sharing.io.reactor.set_tag(stream, tag);
             }
-            self.start(
-                Stage::Relaying(pinned.relay),
-                pinned.client_seat,
-                Some(pinned.link_seat),
-            );
+            let pin = Some((pinned.reason, pinned.link_seat));
+            self.start(Stage::Relaying(pinned.relay), pinned.visitor, pin);
         }
-
-        self.events = events;
-        let statistics = self.sharing.io.reactor.statistics();
-        (self.counters.work_requests).store(statistics.work_requests, Ordering::Relaxed);
-        (self.counters.completions).store(statistics.completions, Ordering::Relaxed);
+        while let Ok(order) = self.orders.try_recv() {
+            match order {
+                Order::Welcome(incoming, admission, visitor) => {
+                    self.welcome(incoming, admission, visitor)
+                }
+                // Whoever asked may have stopped waiting.
+                Order::Report(is_detailed, sender) => drop(sender.send(self.report(is_detailed))),
+                Order::Drain => self.next_drain = Some(now),
+            }
+        }
+        if self.next_drain.is_some_and(|at| at <= now) {
+            self.drain(now);
+        }
     }
 
-    fn welcome(&mut self, arrival: Arrival) {
+    fn welcome(&mut self, incoming: Incoming, admission: Admission, visitor: Visitor) {
         let (io, tag) = (
             &mut self.sharing.io,
             Tag::Session(self.sessions.vacant_key()),
         );
-        let mut options = io.options(&io.settings.upstream);
-        if let Admission::Refused(_) = arrival.admission {
-            options.ring_size = RingSize::MIN;
-        }
-        let client = io.reactor.accept(arrival.incoming, &options, tag.into());
-        let opening = Opening::new(client, arrival.admission);
-        self.start(Stage::Opening(opening), arrival.seat, None);
+        io.counters.connections += 1;
+        let options = io.options(match admission {
+            Admission::Refused(_) => RingSize::MIN,
+            _ => io.settings.link.ring_size,
+        });
+        let client = io.reactor.accept(incoming, &options, tag.into());
+        self.start(
+            Stage::Opening(Opening::new(client, admission)),
+            visitor,
+            None,
+        );
     }
 
-    fn start(&mut self, stage: Stage, seat: Seat, _link_seat: Option<Seat>) {
+    fn start(&mut self, stage: Stage, visitor: Visitor, pin: Option<(PinReason, Seat)>) {
         let key = self.sessions.insert(Session {
             stage,
             deadline: None,
-            seat,
-            _link_seat,
+            visitor,
+            pin,
         });
         self.serve(key);
+    }
+
+    fn drain(&mut self, now: Instant) {
+        self.next_drain = Some(now + DRAIN_TICK);
+        self.sharing.drain();
+        for key in 0..self.sessions.capacity() {
+            if let Some(Session {
+                stage: Stage::Relaying(relay),
+                visitor,
+                ..
+            }) = self.sessions.get_mut(key)
+                && visitor.may_be_sent_away(now)
+                && relay.wind_down()
+            {
+                self.serve(key);
+            }
+        }
+        let is_drained = self.sharing.io.reactor.has_delivered();
+        self.is_drained.store(is_drained, Ordering::Relaxed);
+    }
+
+    fn report(&mut self, is_detailed: bool) -> Report {
+        let mut report = Report::new(&self.sharing.io, is_detailed);
+        self.sharing.fill(&mut report);
+        let io = &mut self.sharing.io;
+        for (
+            _,
+            Session {
+                stage,
+                visitor,
+                pin,
+                ..
+            },
+        ) in &self.sessions
+        {
+            match stage {
+                Stage::Opening(opening) => {
+                    report.add_client(io, opening.client, visitor, None);
+                }
+                Stage::Relaying(relay) => {
+                    let [client, link] = relay.streams();
+                    let usage = if pin.is_some() {
+                        Use::Pinned
+                    } else {
+                        Use::Dedicated
+                    };
+                    report.add_link(io, link, &relay.route, usage);
+                    if let Some(view) = report.add_client(io, client, visitor, Some(link)) {
+                        view.in_flight = relay.in_flight();
+                        view.pinned_for = pin.as_ref().map(|(reason, _)| reason.name().into());
+                    }
+                }
+            }
+        }
+        report
     }
 
     fn serve(&mut self, key: usize) {
@@ -215,8 +228,8 @@ impl Worker {
                     return self.serve(key);
                 }
                 Progress::Share(client, admission) => {
-                    let seat = self.sessions.remove(key).seat;
-                    return self.sharing.adopt(client, admission, seat);
+                    let visitor = self.sessions.remove(key).visitor;
+                    return self.sharing.adopt(client, admission, visitor);
                 }
             },
         };
@@ -235,7 +248,7 @@ impl Worker {
 
 #[cfg(test)]
 mod tests {
-    use std::sync::atomic::AtomicBool;
+    use std::thread;
 
     use rdmux_testkit::{Client, Server};
     use rdmux_transport::Listener;
@@ -248,7 +261,7 @@ mod tests {
 
     fn accept(listener: &mut Listener, handle: &Handle) {
         if let Some(incoming) = listener.accept().unwrap() {
-            handle.hand_over(incoming, Admission::Granted);
+            handle.hand_over(incoming, "tcp", Admission::Granted);
         }
     }
 
@@ -260,9 +273,9 @@ mod tests {
         let mut listeners = [listen(":0"), listen(&ring)];
         let mut workers =
             [("shared", &ring), ("dedicated", &server.url())].map(|(mode, upstream)| {
-                let settings =
-                    crate::cli::parse(&["proxy", "--mode", mode, "--upstream", upstream]);
-                Worker::new(1, &Arc::new(settings)).unwrap()
+                let flags = ["--mode", mode, "--upstream", upstream];
+                let settings = Arc::new(crate::cli::proxy_settings(&flags));
+                Worker::new(0, &settings, &Routes::new(&settings)).unwrap()
             });
         let url = listeners[0].address().to_string();
         let (is_warm, is_done) = (AtomicBool::new(false), AtomicBool::new(false));

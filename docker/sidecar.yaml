@@ -1,0 +1,53 @@
+# The proxy as a native sidecar (Kubernetes 1.29 or later). It starts before the application, and is
+# stopped after it. docs/containers.md explains the choice of network, and the locked-memory limit.
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: app
+spec:
+  selector:
+    matchLabels: {app: app}
+  template:
+    metadata:
+      labels: {app: app}
+      annotations:
+        # SR-IOV: the name of your NetworkAttachmentDefinition. For the host's network, remove this,
+        # set hostNetwork: true and dnsPolicy: ClusterFirstWithHostNet, and ask for the resource of
+        # the shared-device plugin below.
+        k8s.v1.cni.cncf.io/networks: rdma-network
+    spec:
+      initContainers:
+        - name: rdmux
+          image: rdmux:0.1.0
+          restartPolicy: Always
+          args: ["proxy"]
+          env:
+            - {name: RDMUX_UPSTREAM, value: "rdma://192.0.2.1:6379"}
+            - {name: RDMUX_METRICS, value: "0.0.0.0:9121"}
+            - {name: RDMUX_LOG_FORMAT, value: json}
+          ports:
+            - {name: metrics, containerPort: 9121}
+          # The application starts once this passes. Use /healthz if it should start without Redis.
+          startupProbe:
+            httpGet: {path: /readyz, port: metrics}
+            periodSeconds: 1
+            failureThreshold: 60
+          livenessProbe:
+            httpGet: {path: /healthz, port: metrics}
+            timeoutSeconds: 5
+          resources:
+            requests: {cpu: 500m, memory: 64Mi}
+            limits:
+              memory: 3Gi # Above --max-total-buffer.
+              example.com/rdma_vf: 1 # As your device plugin names it.
+          securityContext:
+            runAsNonRoot: true
+            readOnlyRootFilesystem: true
+            allowPrivilegeEscalation: false
+            capabilities:
+              drop: [ALL]
+      containers:
+        - name: app
+          image: app:1.0
+          env:
+            - {name: REDIS_URL, value: "redis://127.0.0.1:6379"}

@@ -1,0 +1,115 @@
+//! The flags of `--mode shared`.
+
+use std::time::Duration;
+
+use clap::Args;
+use rdmux_protocol::command::Behaviour;
+use rdmux_protocol::resp::Limits;
+use rdmux_transport::{Address, RingSize};
+
+use super::values::{self, AddressParser};
+use crate::settings::SharingSettings;
+use crate::upstream::Upstream;
+
+#[derive(Debug, Args)]
+#[command(next_help_heading = "Sharing")]
+pub(super) struct Share {
+    /// Another route to the same server, usually TCP, for leases, pins and login checks
+    #[arg(long, value_name = "URL", value_parser = AddressParser)]
+    pub(super) side_upstream: Option<Address>,
+
+    /// The size of the rings of leased and pinned links
+    #[arg(long, value_name = "SIZE", default_value = "32KiB", value_parser = values::ring_size)]
+    side_ring_size: RingSize,
+
+    /// How many links each thread spreads the clients of one login, protocol and database over
+    #[arg(long, value_name = "N", default_value = "1", value_parser = clap::value_parser!(u16).range(1..=256))]
+    links: u16,
+
+    /// How many clients with a name keep a link of their own in each thread, so that CLIENT LIST,
+    /// CLIENT KILL and SLOWLOG know them by it [default: 4, or 0 with --side-upstream]
+    #[arg(long, value_name = "N")]
+    named_links: Option<usize>,
+
+    /// How long a link that nobody needs stays open
+    #[arg(long, value_name = "TIME", default_value = "10s", value_parser = values::duration)]
+    spare_timeout: Duration,
+
+    /// What shared links are called in CLIENT LIST and SLOWLOG [default: rdmux:HOST:PID]
+    #[arg(long, value_parser = values::client_name)]
+    name: Option<String>,
+
+    /// A command that may block although the server does not flag it; may be repeated
+    #[arg(long, value_name = "NAME", value_delimiter = ',')]
+    lease_command: Vec<String>,
+
+    /// A command that leaves state on its connection, or pushes; may be repeated
+    #[arg(long, value_name = "NAME", value_delimiter = ',')]
+    pin_command: Vec<String>,
+
+    /// The most shared links
+    #[arg(long, value_name = "N", default_value = "1024", value_parser = values::count)]
+    max_shared_links: usize,
+
+    /// The most leased, spare and pinned links
+    #[arg(long, value_name = "N", default_value = "10000", value_parser = values::count)]
+    max_side_links: usize,
+
+    /// The largest argument of a request
+    #[arg(long, value_name = "SIZE", default_value = "512MiB", value_parser = values::size)]
+    max_value_size: usize,
+
+    /// The most arguments in a request
+    #[arg(long, value_name = "N", default_value = "2147483647", value_parser = clap::value_parser!(u32).range(1..=i32::MAX as i64))]
+    max_arguments: u32,
+
+    /// The deepest that a reply may nest
+    #[arg(long, value_name = "N", default_value = "16384", value_parser = values::count)]
+    max_nesting: usize,
+
+    /// The most bytes to hold for one client, of requests and replies together
+    #[arg(long, value_name = "SIZE", default_value = "1GiB", value_parser = values::size)]
+    max_client_buffer: usize,
+}
+
+impl Share {
+    pub(super) fn into_settings(self) -> SharingSettings {
+        // A kept link takes all of its client's traffic, which must not leave RDMA unasked.
+        let named_links =
+            self.named_links
+                .unwrap_or(if self.side_upstream.is_some() { 0 } else { 4 });
+        let mut limits = Limits::default();
+        (limits.arguments, limits.value_size) = (self.max_arguments, self.max_value_size);
+        let pins = self
+            .pin_command
+            .into_iter()
+            .map(|name| (name, Behaviour::Pin));
+        let leases = self
+            .lease_command
+            .into_iter()
+            .map(|name| (name, Behaviour::Block));
+        SharingSettings {
+            name: self.name.unwrap_or_else(default_name),
+            side: self.side_upstream.map(Upstream::new),
+            side_ring_size: self.side_ring_size,
+            links: self.links.into(),
+            named_links,
+            spare_timeout: self.spare_timeout,
+            overrides: pins.chain(leases).collect(),
+            limits,
+            max_nesting: self.max_nesting,
+            max_client_buffer: self.max_client_buffer,
+            max_shared_links: self.max_shared_links,
+            max_side_links: self.max_side_links,
+        }
+    }
+}
+
+fn default_name() -> String {
+    let system = rustix::system::uname();
+    let host = system
+        .nodename()
+        .to_string_lossy()
+        .replace(|c: char| !c.is_ascii_graphic(), "-");
+    format!("rdmux:{host}:{}", std::process::id())
+}

@@ -1,0 +1,106 @@
+//! `rdmux doctor`: whether this host, and a server, are fit for the settings.
+
+mod memory;
+mod server;
+
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use anyhow::Result;
+use rdmux_client::Config;
+use rdmux_diagnose::{Finding, Host, Level, check_devices};
+use rdmux_transport::Address;
+use rustix::process::Resource;
+
+use crate::settings::Settings;
+
+/// `given` is the URL on the command line, which may hold a login.
+pub(crate) fn run(settings: &Settings, given: Option<&Config>, as_json: bool) -> Result<ExitCode> {
+    crate::server::raise_limit(Resource::Memlock);
+    let routes = settings.upstreams.iter().chain(&settings.sharing.side);
+    let servers: Vec<&Address> = routes.map(|route| &route.address).collect();
+    let is_rdma = |address: &Address| matches!(address, Address::Rdma(_));
+
+    let mut findings = Vec::new();
+    if servers.is_empty() || servers.iter().copied().chain(&settings.listen).any(is_rdma) {
+        let host = Host::local();
+        findings = check_devices(&host);
+        findings.extend(check_own_addresses(&host, settings));
+        findings.push(memory::check_own(settings));
+    } else {
+        findings.push(Finding::ok(
+            "device",
+            "not checked, since no address starts with rdma://",
+        ));
+    }
+    let mut run_ids = Vec::new();
+    for address in servers {
+        let mut config = settings.control_config(address);
+        if let Some(given) = given.filter(|given| given.password.is_some()) {
+            (config.user, config.password) = (given.user.clone(), given.password.clone());
+        }
+        config.password = config.password.or(std::env::var("REDISCLI_AUTH").ok());
+        run_ids.extend(server::check(config, settings, &mut findings));
+    }
+    if run_ids.iter().any(|id| *id != run_ids[0]) {
+        let finding = Finding::ok("same-server", "the upstreams reach different servers");
+        findings.push(finding.fail("Give routes to one server only"));
+    }
+
+    let is_fit = findings
+        .iter()
+        .all(|finding| finding.level < Level::Failure);
+    let mut output = io::stdout().lock();
+    match as_json {
+        true => writeln!(
+            output,
+            "{:#}",
+            serde_json::json!({ "ok": is_fit, "findings": findings })
+        )?,
+        false => print(&findings, &mut output)?,
+    }
+    Ok(if is_fit {
+        ExitCode::SUCCESS
+    } else {
+        ExitCode::FAILURE
+    })
+}
+
+/// The addresses that the settings take for those of an RDMA interface.
+fn check_own_addresses(host: &Host, settings: &Settings) -> Vec<Finding> {
+    let ports = host.devices().into_iter().flat_map(|device| device.ports);
+    let ours: Vec<_> = ports.flat_map(|port| port.addresses).collect();
+    let listeners = settings.listen.iter().filter_map(|address| match address {
+        Address::Rdma(place) => place.host.parse::<std::net::IpAddr>().ok(),
+        _ => None,
+    });
+    let strangers = (listeners.chain(settings.link.source))
+        .filter(|ip| !ip.is_unspecified() && !ours.is_empty() && !ours.contains(ip));
+    let finding = |ip| {
+        Finding::ok(
+            "addresses",
+            format!("{ip} is not the address of an RDMA interface"),
+        )
+        .fail(format!(
+            "In --listen or --source, use {} or another above",
+            ours[0]
+        ))
+    };
+    strangers.map(finding).collect()
+}
+
+fn print(findings: &[Finding], output: &mut impl Write) -> io::Result<()> {
+    for finding in findings {
+        let level = match finding.level {
+            Level::Ok => "ok",
+            Level::Warning => "warn",
+            Level::Failure => "FAIL",
+        };
+        let message = crate::printable(&finding.message);
+        writeln!(output, "{level:5} {:14} {message}", finding.check)?;
+        for line in finding.cure.iter().flat_map(|cure| cure.lines()) {
+            writeln!(output, "{:20} → {line}", "")?;
+        }
+    }
+    Ok(())
+}

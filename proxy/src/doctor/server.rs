@@ -1,0 +1,214 @@
+//! Trying a server.
+
+use std::time::{Duration, Instant};
+
+use rdmux_client::{Config, Connection, Error, Resp3Frame, TransportError};
+use rdmux_diagnose::Finding;
+use rdmux_transport::{Address, LinkState, Reactor, Status};
+
+use super::memory;
+use crate::settings::Settings;
+use crate::upstream::info_field;
+
+const PINGS: usize = 51;
+
+/// Before this version, Valkey crashes or hangs on RDMA if it has I/O threads.
+const SOUND_VALKEY: [u32; 3] = [9, 1, 2];
+
+/// Returns the server's `run_id`, if it got that far.
+pub(super) fn check(
+    mut config: Config,
+    settings: &Settings,
+    findings: &mut Vec<Finding>,
+) -> Option<String> {
+    let address = config.address.clone();
+    config.reply_timeout = Some(config.link.connect_timeout);
+    let ring = match open(&config) {
+        Ok(ring) => ring,
+        Err(error) => {
+            findings.push(explain_failure(&config, &error));
+            return None;
+        }
+    };
+    let connected = format!("reached {address} over {}", address.transport());
+    findings.push(Finding::ok("connect", connected));
+    if let Some(ring) = ring {
+        let peer = if ring.is_extended {
+            "an rdmux gateway"
+        } else {
+            "Valkey"
+        };
+        let message = format!("{peer} grants {} KiB at a time", ring.window >> 10);
+        findings.push(Finding::ok("window", message));
+        if let Address::Rdma(_) = address {
+            findings.push(match ring.is_extended {
+                true => memory::for_gateway(settings),
+                false => memory::for_valkey(settings, ring.window),
+            });
+        }
+    }
+    let is_valkey_rdma = ring.is_some_and(|ring| !ring.is_extended);
+    let asked = converse(&config, is_valkey_rdma, findings);
+    asked.unwrap_or_else(|error| {
+        findings.push(explain_refusal(&config, &error));
+        None
+    })
+}
+
+/// Opens a stream and closes it. Returns how its ring stood, if it had one.
+fn open(config: &Config) -> anyhow::Result<Option<LinkState>> {
+    let (mut reactor, mut events) = (Reactor::new()?, Vec::new());
+    let stream = reactor.connect(&config.address, &config.link, 0);
+    while reactor.status(stream) == Status::Connecting {
+        reactor.poll(&mut events, None)?;
+    }
+    if let Status::Failed(error) = reactor.status(stream) {
+        return Err(error.clone().into());
+    }
+    // A close waits for the negotiation, which is what tells a gateway from Valkey.
+    reactor.shutdown(stream);
+    let mut ring = reactor.inspect(stream);
+    let deadline = Instant::now() + config.link.connect_timeout;
+    while ring.is_some() && Instant::now() < deadline && !has_ended(&mut reactor, stream) {
+        reactor.poll(&mut events, Some(Duration::from_millis(10)))?;
+        ring = reactor.inspect(stream);
+    }
+    Ok(ring)
+}
+
+fn has_ended(reactor: &mut Reactor, stream: rdmux_transport::StreamId) -> bool {
+    let read = std::io::Read::read(&mut reactor.stream(stream), &mut [0; 1024]);
+    !read.is_err_and(|error| error.kind() == std::io::ErrorKind::WouldBlock)
+}
+
+fn explain_failure(config: &Config, error: &anyhow::Error) -> Finding {
+    use TransportError::*;
+    // Each of the transport's messages is a cause and then its cure.
+    let text = error.to_string();
+    let (cause, cure) = text
+        .split_once(". ")
+        .unwrap_or((&text, "Check the address and the server"));
+    let message = format!("cannot connect to {}: {cause}", config.address);
+    if let (Address::Rdma(place), Some(error @ (NothingListening(_) | TimedOut(_) | Refused))) =
+        (&config.address, error.downcast_ref())
+    {
+        let mut by_tcp = config.clone();
+        by_tcp.address = Address::Tcp(place.clone());
+        if *error != Refused && open(&by_tcp).is_ok() {
+            let (host, port) = (&place.host, place.port);
+            return Finding::ok("connect", format!("{message}. It answers TCP there, but not RDMA")).fail(format!(
+                "With a Valkey built with BUILD_RDMA=yes: valkey-server --rdma-bind {host} --rdma-port {port}\n\
+                 Or beside any Redis: rdmux gateway --listen rdma://{place} --upstream :{port}"
+            ));
+        }
+    }
+    Finding::ok("connect", message).fail(cure)
+}
+
+fn converse(
+    config: &Config,
+    is_valkey_rdma: bool,
+    findings: &mut Vec<Finding>,
+) -> Result<Option<String>, Error> {
+    let mut connection = Connection::open(config)?;
+    let mut times = Vec::new();
+    for _ in 0..PINGS {
+        let start = Instant::now();
+        connection.call(["PING"])?;
+        times.push(start.elapsed());
+    }
+    times.sort();
+    findings.push(Finding::ok(
+        "login",
+        match (&config.user, &config.password) {
+            (None, None) => "the server demands no password".into(),
+            (user, _) => format!("accepted as {}", user.as_deref().unwrap_or("default")),
+        },
+    ));
+    let (median, transport) = (times[PINGS / 2].as_micros(), config.address.transport());
+    let message = format!("{median} µs over {transport}, the median of {PINGS} PINGs");
+    findings.push(Finding::ok("round-trip", message));
+
+    let info = match connection.call(["INFO", "server"]) {
+        Err(Error::Server(refusal)) => {
+            let cure = "Use a login that may run INFO: ACL SETUSER NAME +info";
+            findings.push(Finding::ok("version", refusal).warn(cure));
+            return Ok(None);
+        }
+        info => info?,
+    };
+    let field = |name| info_field(info.as_str(), name);
+    let (product, version) = match field("valkey_version") {
+        Some(version) => ("Valkey", version),
+        None => (
+            "Redis",
+            field("redis_version").unwrap_or("of no known version"),
+        ),
+    };
+    let mut finding = Finding::ok("version", format!("{product} {version}"));
+    if is_valkey_rdma {
+        let threads = connection.call(["CONFIG", "GET", "io-threads"]).ok();
+        let threads = threads.as_ref().and_then(|reply| match reply {
+            rdmux_client::Frame::Array { data, .. } => data.get(1)?.as_str()?.parse().ok(),
+            _ => None,
+        });
+        finding = judge_threads(finding, version, threads);
+    }
+    findings.push(finding);
+    Ok(field("run_id").map(Into::into))
+}
+
+/// `threads` is `None` if the server would not say.
+fn judge_threads(mut finding: Finding, version: &str, threads: Option<u32>) -> Finding {
+    let numbers = version
+        .split(['.', '-'])
+        .map_while(|part| part.parse::<u32>().ok());
+    if numbers.ge(SOUND_VALKEY) || threads == Some(1) {
+        return finding;
+    }
+    finding.message += " crashes or hangs on RDMA with I/O threads";
+    finding.message += &threads.map_or(", if it has them".into(), |n| format!(", and it has {n}"));
+    finding.warn("Upgrade to 9.1.2 or later, or start it with: --io-threads 1")
+}
+
+fn explain_refusal(config: &Config, error: &Error) -> Finding {
+    const HOW: &str = "REDISCLI_AUTH=PASSWORD rdmux doctor URL, or --control-login FILE";
+    let text = error.to_string();
+    match error {
+        Error::Setup(reason) if config.password.is_some() => {
+            Finding::ok("login", format!("the server refused the login: {reason}")).fail(format!(
+                "Give the user and password that the server has, or none: {HOW}"
+            ))
+        }
+        Error::Server(reason) if reason.starts_with("NOAUTH") => {
+            Finding::ok("login", "the server demands a password, and none was given").warn(format!(
+                "Clients log in for themselves. To check a login and the version: {HOW}"
+            ))
+        }
+        Error::Server(_) => Finding::ok("server", format!("it answers PING with: {text}"))
+            .fail("Do as it says, or see the server's log"),
+        _ => Finding::ok("server", text)
+            .fail("Check that this is a Redis or Valkey port, and see the server's log"),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use rdmux_diagnose::Level;
+
+    use super::*;
+
+    #[test]
+    fn only_an_old_valkey_that_may_have_threads_is_warned_of() {
+        for (version, threads, level) in [
+            ("9.1.1", Some(4), Level::Warning),
+            ("8.1.10", None, Level::Warning),
+            ("9.1.1", Some(1), Level::Ok),
+            ("9.1.2", Some(4), Level::Ok),
+            ("10.0.0", Some(4), Level::Ok),
+        ] {
+            let finding = judge_threads(Finding::ok("version", ""), version, threads);
+            assert_eq!(finding.level, level, "{version}");
+        }
+    }
+}

@@ -1,0 +1,218 @@
+//! The Prometheus page. Its names are promised to users, and docs/operations.md lists them.
+
+use std::collections::BTreeSet;
+use std::ops::RangeInclusive;
+
+use prometheus::TextEncoder;
+use prometheus::proto::{self, LabelPair, Metric, MetricFamily, MetricType};
+use rustix::process::{Resource, getrlimit};
+
+use super::counters::Histogram;
+use super::{Counters, Observer, PinReason, Report, Use};
+
+type Labels<'a> = &'a [(&'a str, &'a str)];
+
+#[derive(Debug, Default)]
+struct Page(Vec<MetricFamily>);
+
+pub(super) fn render(observer: &Observer, reports: &[Report]) -> String {
+    let mut page = Page::default();
+    page.gauge("build_info", "Always 1. The label has the version.")
+        .add(&[("version", env!("CARGO_PKG_VERSION"))], 1.0);
+    census(&mut page, observer, reports);
+    traffic(&mut page, reports);
+    upstreams(&mut page, observer);
+    memory(&mut page, reports);
+    page.0.retain(|family| !family.get_metric().is_empty());
+    (TextEncoder::new().encode_to_string(&page.0)).expect("every family has a name and a sample")
+}
+
+/// Each series that could occur is there from the start, so that rates and alerts see its zero.
+fn census(page: &mut Page, observer: &Observer, reports: &[Report]) {
+    let settings = &observer.settings;
+    let listeners: BTreeSet<_> = settings.listen.iter().map(|a| a.transport()).collect();
+    page.gauge("clients", "Connected clients, by how they came.");
+    for transport in listeners {
+        let counts = reports
+            .iter()
+            .filter_map(|r| r.client_counts.get(transport));
+        page.add(&[("transport", transport)], counts.sum::<u64>() as f64);
+    }
+
+    let routes = settings.upstreams.iter().chain(&settings.sharing.side);
+    let transports: BTreeSet<_> = routes.map(|route| route.address.transport()).collect();
+    page.gauge("links", "Links to the server, by transport and use.");
+    for (transport, usage) in transports.iter().flat_map(|&t| Use::ALL.map(|u| (t, u))) {
+        let counts = (reports.iter()).filter_map(|r| r.link_counts.get(&(transport, usage)));
+        let labels = [("transport", transport), ("use", usage.name())];
+        page.add(&labels, counts.sum::<u64>() as f64);
+    }
+
+    page.counter("pins_total", "Clients given a link for good, by why.");
+    for reason in PinReason::ALL {
+        let count = total(reports, |report| report.counters.pins[reason as usize]);
+        page.add(&[("reason", reason.name())], count);
+    }
+}
+
+fn traffic(page: &mut Page, reports: &[Report]) {
+    type Figure = fn(&Report) -> u64;
+    #[rustfmt::skip]
+    let counters: [(_, _, Figure); 8] = [
+        ("connections_total", "Clients taken in, refused ones included.", |r| r.counters.connections),
+        ("requests_total", "Requests taken from clients.", |r| r.counters.requests),
+        ("request_bytes_total", "Bytes read from clients.", |r| r.counters.request_bytes),
+        ("reply_bytes_total", "Bytes of replies for clients.", |r| r.counters.reply_bytes),
+        ("links_lost_total", "Shared links that ended unasked, and relayed links that failed.", |r| r.counters.links_lost),
+        ("reconnects_total", "Shared links that were opened again after a loss.", |r| r.counters.reconnects),
+        ("work_requests_total", "Work requests posted to rings.", |r| r.statistics.work_requests),
+        ("completions_total", "Completions taken from rings.", |r| r.statistics.completions),
+    ];
+    for (name, help, figure) in counters {
+        page.counter(name, help).add(&[], total(reports, figure));
+    }
+    let waited = reports
+        .iter()
+        .map(|r| r.statistics.grant_wait.as_secs_f64());
+    let help = "Time that links had bytes to send and no window from the peer.";
+    (page.counter("grant_wait_seconds_total", help)).add(&[], waited.sum());
+
+    let all = |pick: fn(&Counters) -> &Histogram| reports.iter().map(move |r| pick(&r.counters));
+    let help = "Time from sending a request to having its whole reply, by the link's use.";
+    page.family("request_duration_seconds", help, MetricType::HISTOGRAM);
+    page.add_histogram(
+        &[("use", "shared")],
+        all(|c| &c.shared_latency),
+        3..=24,
+        1e6,
+    );
+    page.add_histogram(
+        &[("use", "leased")],
+        all(|c| &c.leased_latency),
+        3..=24,
+        1e6,
+    );
+    let help = "Requests in each write to a shared link.";
+    page.family("batch_requests", help, MetricType::HISTOGRAM);
+    page.add_histogram(&[], all(|c| &c.batches), 0..=12, 1.0);
+}
+
+fn upstreams(page: &mut Page, observer: &Observer) {
+    let views = observer.routes.describe();
+    page.gauge("upstream_up", "Whether it answers probes.");
+    for view in &views {
+        page.add(
+            &[("upstream", &view.address)],
+            (view.up == Some(true)).into(),
+        );
+    }
+    page.gauge("upstream_active", "Whether new traffic goes to it.");
+    for view in &views {
+        page.add(&[("upstream", &view.address)], view.active.into());
+    }
+    let is_fallback = views.first().is_some_and(|first| !first.active);
+    (page.gauge(
+        "fallback",
+        "1 while the first upstream is not the one in use.",
+    ))
+    .add(&[], is_fallback.into());
+    (page.counter("upstream_switches_total", "Changes of the upstream in use."))
+        .add(&[], observer.routes.generation() as f64);
+}
+
+fn memory(page: &mut Page, reports: &[Report]) {
+    (page.gauge(
+        "buffered_bytes",
+        "Requests and replies that wait in the process.",
+    ))
+    .add(&[], total(reports, |report| report.buffered as u64));
+    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
+    for (field, name, help) in [
+        ("VmPin:", "pinned_bytes", "Memory pinned for RDMA."),
+        ("VmRSS:", "resident_bytes", "Memory in use."),
+    ] {
+        let line = status.lines().find_map(|line| line.strip_prefix(field));
+        if let Some(Ok(kib)) = line.map(|line| line.trim_end_matches("kB").trim().parse::<f64>()) {
+            page.gauge(name, help).add(&[], kib * 1024.0);
+        }
+    }
+    if let Some(limit) = getrlimit(Resource::Memlock).current {
+        (page.gauge(
+            "pinned_limit_bytes",
+            "The locked-memory limit, if there is one.",
+        ))
+        .add(&[], limit as f64);
+    }
+}
+
+fn total(reports: &[Report], figure: impl Fn(&Report) -> u64) -> f64 {
+    reports.iter().map(figure).sum::<u64>() as f64
+}
+
+impl Page {
+    fn counter(&mut self, name: &str, help: &str) -> &mut Self {
+        self.family(name, help, MetricType::COUNTER)
+    }
+
+    fn gauge(&mut self, name: &str, help: &str) -> &mut Self {
+        self.family(name, help, MetricType::GAUGE)
+    }
+
+    /// Starts the family that the next samples belong to.
+    fn family(&mut self, name: &str, help: &str, kind: MetricType) -> &mut Self {
+        let mut family = MetricFamily::default();
+        family.set_name(format!("rdmux_{name}"));
+        family.set_help(help.into());
+        family.set_field_type(kind);
+        self.0.push(family);
+        self
+    }
+
+    fn add(&mut self, labels: Labels<'_>, value: f64) {
+        // The family's type picks which of the two is printed.
+        let (mut counter, mut gauge) = (proto::Counter::default(), proto::Gauge::default());
+        counter.set_value(value);
+        gauge.set_value(value);
+        let mut metric = Metric::default();
+        metric.set_counter(counter);
+        metric.set_gauge(gauge);
+        self.push(labels, metric);
+    }
+
+    /// Merges the workers' histograms. The bounds are 2 to the `powers`, over `divisor`.
+    fn add_histogram<'a>(
+        &mut self,
+        labels: Labels<'_>,
+        parts: impl Iterator<Item = &'a Histogram> + Clone,
+        powers: RangeInclusive<usize>,
+        divisor: f64,
+    ) {
+        let up_to = |end: usize| parts.clone().flat_map(|h| h.buckets.iter().take(end)).sum();
+        let bucket = |power: usize| {
+            let mut bucket = proto::Bucket::default();
+            bucket.set_upper_bound((1_u64 << power) as f64 / divisor);
+            bucket.set_cumulative_count(up_to(power + 1));
+            bucket
+        };
+        let mut histogram = proto::Histogram::default();
+        histogram.set_bucket(powers.map(bucket).collect());
+        histogram.set_sample_count(up_to(usize::MAX));
+        histogram.set_sample_sum(parts.clone().map(|h| h.sum).sum::<u64>() as f64 / divisor);
+        let mut metric = Metric::default();
+        metric.set_histogram(histogram);
+        self.push(labels, metric);
+    }
+
+    fn push(&mut self, labels: Labels<'_>, mut metric: Metric) {
+        let pair = |&(name, value): &(&str, &str)| {
+            let mut pair = LabelPair::default();
+            pair.set_name(name.into());
+            pair.set_value(value.into());
+            pair
+        };
+        metric.set_label(labels.iter().map(pair).collect());
+        if let Some(family) = self.0.last_mut() {
+            family.mut_metric().push(metric);
+        }
+    }
+}

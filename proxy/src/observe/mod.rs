@@ -1,0 +1,65 @@
+//! What a running process tells of itself.
+//!
+//! Workers count in plain memory of their own. A question goes to each as an order, and is answered
+//! between two turns, so nothing on the request path is shared, locked or atomic.
+
+mod counters;
+pub(crate) mod http;
+mod metrics;
+mod report;
+pub(crate) mod status;
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
+
+use crate::settings::Settings;
+use crate::upstream::Routes;
+use crate::worker::Handle;
+pub(crate) use counters::{Counters, PinReason};
+pub(crate) use report::{Report, Status, UpstreamView, Use};
+
+/// A worker that takes longer than this to answer is stuck.
+const PATIENCE: Duration = Duration::from_secs(3);
+
+/// The parts of the process that any thread may ask.
+#[derive(Debug)]
+pub(crate) struct Observer {
+    pub(crate) settings: Arc<Settings>,
+    pub(crate) routes: Arc<Routes>,
+    pub(crate) workers: Vec<Handle>,
+    pub(crate) is_stopping: AtomicBool,
+}
+
+impl Observer {
+    /// Every worker's report, unless one is stuck.
+    pub(crate) fn reports(&self, is_detailed: bool) -> Option<Vec<Report>> {
+        let deadline = Instant::now() + PATIENCE;
+        let answers: Vec<_> = self.workers.iter().map(|w| w.ask(is_detailed)).collect();
+        let time_left = || deadline.saturating_duration_since(Instant::now());
+        (answers
+            .iter()
+            .map(|answer| answer.recv_timeout(time_left()).ok()))
+        .collect()
+    }
+
+    pub(crate) fn status(&self) -> Option<Status> {
+        let mut status = Status {
+            version: env!("CARGO_PKG_VERSION").into(),
+            pid: std::process::id(),
+            name: self.settings.sharing.name.clone(),
+            upstreams: self.routes.describe(),
+            links: Vec::new(),
+            clients: Vec::new(),
+        };
+        for report in self.reports(true)? {
+            status.links.extend(report.links);
+            status.clients.extend(report.clients);
+        }
+        Some(status)
+    }
+
+    fn is_stopping(&self) -> bool {
+        self.is_stopping.load(Ordering::Relaxed)
+    }
+}

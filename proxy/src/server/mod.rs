@@ -1,0 +1,243 @@
+//! The main thread: it listens, deals clients out to the workers, and brings the process to an end.
+
+mod accept;
+pub(crate) mod control;
+mod door;
+mod start;
+
+use std::io::ErrorKind;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::sync::mpsc::{self, Receiver};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail, ensure};
+use mio::{Events, Interest, Poll, Token, Waker};
+use rdmux_transport::{Address, Error};
+use rustix::process::Resource;
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
+use signal_hook_mio::v1_0::Signals;
+
+use crate::admission::Seats;
+use crate::logging::Limiter;
+use crate::observe::Observer;
+use crate::settings::Settings;
+use crate::upstream::Routes;
+use crate::worker::{DRAIN_TICK, Handle};
+use accept::{Acceptor, Successor};
+use door::Door;
+pub(crate) use start::raise_limit;
+
+struct Server {
+    poll: Poll,
+    signals: Signals,
+    doors: Vec<Door>,
+    metrics: Option<Door>,
+    acceptor: Acceptor,
+    successors: Receiver<Successor>,
+    phase: Phase,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Phase {
+    Serving,
+    /// It has been told to stop, and serves as usual until this time.
+    Lingering(Instant),
+    /// It finishes what is in flight, until this time at the latest.
+    Draining(Instant),
+    Done,
+}
+
+pub(crate) fn run(settings: Settings, log: &Limiter) -> Result<()> {
+    raise_limit(Resource::Nofile);
+    raise_limit(Resource::Memlock);
+    let mut server = Server::start(Arc::new(settings))?;
+    let mut events = Events::with_capacity(16);
+    while server.phase != Phase::Done {
+        let now = Instant::now();
+        let waits = [
+            server.advance(now),
+            server.accept(),
+            Some(log.tick(now) - now),
+        ];
+        match server
+            .poll
+            .poll(&mut events, waits.into_iter().flatten().min())
+        {
+            Err(error) if error.kind() != ErrorKind::Interrupted => return Err(error.into()),
+            _ => {}
+        }
+    }
+    log.report();
+    let reports = server.acceptor.observer.reports(false).unwrap_or_default();
+    let requests: u64 = reports.iter().map(|r| r.counters.requests).sum();
+    let work_requests: u64 = reports.iter().map(|r| r.statistics.work_requests).sum();
+    let completions: u64 = reports.iter().map(|r| r.statistics.completions).sum();
+    tracing::info!(requests, work_requests, completions, "stopped");
+    Ok(())
+}
+
+impl Server {
+    fn start(settings: Arc<Settings>) -> Result<Self> {
+        let poll = Poll::new()?;
+        let mut signals = Signals::new([SIGINT, SIGTERM, SIGHUP])?;
+        (poll.registry()).register(&mut signals, door::TOKEN, Interest::READABLE)?;
+        let open = |address: &Address| {
+            Door::open(address, &settings, poll.registry()).map_err(|error| {
+                let is_in_use = error.downcast_ref() == Some(&Error::AddressInUse);
+                match is_in_use && !settings.take_over {
+                    true => anyhow::anyhow!("{error}. To replace another rdmux, use --take-over"),
+                    false => error,
+                }
+                .context(format!("cannot listen on {address}"))
+            })
+        };
+        let mut doors = settings
+            .listen
+            .iter()
+            .map(open)
+            .collect::<Result<Vec<_>>>()?;
+        let mut metrics = settings.metrics.as_ref().map(open).transpose()?;
+        for Door { address, .. } in &doors {
+            if (settings.upstreams.iter()).any(|to| start::is_same_place(address, &to.address)) {
+                bail!(
+                    "{address} is the upstream too, so rdmux would connect to itself. Choose another with --listen"
+                );
+            }
+        }
+
+        let routes = Routes::new(&settings);
+        let workers = (0..settings.threads).map(|number| Handle::spawn(number, &settings, &routes));
+        let workers = workers
+            .collect::<Result<_, _>>()
+            .context("cannot start a worker thread")?;
+        routes.watch().context("cannot start a thread")?;
+        if doors
+            .iter()
+            .chain(&metrics)
+            .any(|door| door.predecessor.is_some())
+        {
+            ensure!(
+                routes.await_first_contact(),
+                "cannot reach the server, so the old process has been left to serve"
+            );
+            let all = doors.iter_mut().chain(&mut metrics);
+            all.filter_map(|door| door.predecessor.take())
+                .for_each(|old| old.dismiss());
+            tracing::info!("took over from the old process");
+        } else if settings.upstreams.len() > 1 {
+            // Until then, a failure of the first could not be made good by the second.
+            routes.await_first_contact();
+        }
+        start::announce(&doors, metrics.as_ref(), &settings);
+
+        let (sender, successors) = mpsc::channel();
+        let acceptor = Acceptor {
+            observer: Arc::new(Observer {
+                settings,
+                routes,
+                workers,
+                is_stopping: false.into(),
+            }),
+            successors: sender,
+            waker: Arc::new(Waker::new(poll.registry(), Token(1))?),
+            http_callers: Seats::default(),
+            control_callers: Seats::default(),
+        };
+        Ok(Self {
+            poll,
+            signals,
+            doors,
+            metrics,
+            acceptor,
+            successors,
+            phase: Phase::Serving,
+        })
+    }
+
+    /// Returns how soon to come back, even with no event.
+    fn accept(&mut self) -> Option<Duration> {
+        let (acceptor, mut waits) = (&self.acceptor, Vec::new());
+        for door in &mut self.doors {
+            waits.push(
+                match door.reopen(&acceptor.observer.settings, self.poll.registry()) {
+                    true => acceptor.take_clients(door),
+                    false => Some(accept::RETRY),
+                },
+            );
+        }
+        waits.extend(
+            self.metrics
+                .as_mut()
+                .map(|door| acceptor.take_http_callers(door)),
+        );
+        let all = self.doors.iter_mut().chain(&mut self.metrics);
+        waits.extend(all.map(|door| acceptor.take_control_callers(door)));
+        waits.into_iter().flatten().min()
+    }
+
+    /// Moves from phase to phase. Returns how soon to come back.
+    fn advance(&mut self, now: Instant) -> Option<Duration> {
+        let observer = Arc::clone(&self.acceptor.observer);
+        for signal in self.signals.pending() {
+            self.phase = match (signal, self.phase) {
+                (SIGHUP, phase) => {
+                    tracing::warn!("SIGHUP reloads nothing. Start a new process with --take-over");
+                    phase
+                }
+                (SIGTERM, Phase::Serving) => {
+                    Phase::Lingering(now + observer.settings.shutdown_delay)
+                }
+                (_, Phase::Serving | Phase::Lingering(_)) => Phase::Lingering(now),
+                _ => Phase::Done,
+            };
+        }
+        while let Ok(_successor) = self.successors.try_recv() {
+            self.metrics
+                .take()
+                .into_iter()
+                .for_each(|door| door.close(self.poll.registry()));
+            self.drain(now, "a new process has taken over");
+        }
+        if self.phase != Phase::Serving {
+            observer.is_stopping.store(true, Ordering::Relaxed);
+        }
+        match self.phase {
+            Phase::Serving => return None,
+            Phase::Lingering(end) if now < end => return Some(end - now),
+            Phase::Lingering(_) => {
+                // Those who are already waiting would otherwise be reset.
+                while self.accept() == Some(Duration::ZERO) && now.elapsed() < accept::RETRY {}
+                self.drain(now, "told to stop");
+            }
+            Phase::Draining(_) if observer.workers.iter().all(Handle::is_drained) => {
+                self.phase = Phase::Done;
+            }
+            Phase::Draining(deadline) if now >= deadline => {
+                let clients: usize = observer.workers.iter().map(|w| w.seats.taken()).sum();
+                if clients > 0 {
+                    tracing::warn!("--shutdown-timeout has passed: closing {clients} busy clients");
+                }
+                self.phase = Phase::Done;
+            }
+            Phase::Draining(_) | Phase::Done => {}
+        }
+        Some(if self.phase == Phase::Done {
+            Duration::ZERO
+        } else {
+            DRAIN_TICK
+        })
+    }
+
+    fn drain(&mut self, now: Instant, why: &str) {
+        if let Phase::Serving | Phase::Lingering(_) = self.phase {
+            let observer = &self.acceptor.observer;
+            self.doors
+                .drain(..)
+                .for_each(|door| door.close(self.poll.registry()));
+            observer.workers.iter().for_each(Handle::drain);
+            self.phase = Phase::Draining(now + observer.settings.shutdown_timeout);
+            tracing::info!("{why}: finishing what is in flight");
+        }
+    }
+}

@@ -1,0 +1,68 @@
+//! What is checked and said before the first client is served.
+
+use std::net::IpAddr;
+
+use rdmux_transport::Address;
+use rustix::process::{Resource, getrlimit, setrlimit};
+
+use super::door::Door;
+use crate::settings::Settings;
+
+pub(super) fn announce(doors: &[Door], metrics: Option<&Door>, settings: &Settings) {
+    if let Some(address) = metrics.and_then(|door| door.address.host_port()) {
+        tracing::info!("metrics are at http://{address}/metrics");
+    }
+    if doors.iter().any(|door| is_exposed(&door.address)) {
+        tracing::warn!(
+            "other hosts can reach this listener, and the server sees their commands as coming \
+             from this one. If it takes this host for local, commands that it keeps for local \
+             clients (DEBUG and MODULE, with enable-*-command local) become reachable"
+        );
+    }
+    for door in doors {
+        tracing::info!(
+            "listening on {} for {}",
+            door.address,
+            settings.destination()
+        );
+    }
+}
+
+fn is_exposed(address: &Address) -> bool {
+    let is_loopback = |host: &str| host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback());
+    address
+        .host_port()
+        .is_some_and(|place| !is_loopback(&place.host))
+}
+
+/// Catches the likely ways of pointing a proxy at itself.
+pub(super) fn is_same_place(listener: &Address, upstream: &Address) -> bool {
+    match (listener, upstream) {
+        (Address::Tcp(ours), Address::Tcp(theirs))
+        | (Address::Rdma(ours), Address::Rdma(theirs)) => {
+            let (Ok(ip), true) = (ours.host.parse::<IpAddr>(), ours.port == theirs.port) else {
+                return false;
+            };
+            // Only this host's addresses can be bound.
+            let is_ours = |other: IpAddr| std::net::UdpSocket::bind((other, 0)).is_ok();
+            let found = theirs.resolve().unwrap_or_default();
+            (found.iter().map(|address| address.ip())).any(|other| {
+                other == ip
+                    || ip.is_unspecified() && ip.is_ipv4() == other.is_ipv4() && is_ours(other)
+            })
+        }
+        (
+            Address::Unix(ours) | Address::Shm(ours),
+            Address::Unix(theirs) | Address::Shm(theirs),
+        ) => ours == theirs,
+        _ => false,
+    }
+}
+
+/// Soft limits are often far below what the administrator allows.
+pub(crate) fn raise_limit(resource: Resource) {
+    let mut limit = getrlimit(resource);
+    limit.current = limit.maximum;
+    // If the limit stays low, passing it gets its own message.
+    let _ = setrlimit(resource, limit);
+}

@@ -1,0 +1,115 @@
+//! `rdmux doctor`, on the mistakes that a new user makes.
+
+use rdmux_testkit::{Server, free_port};
+
+use super::*;
+use crate::rig::*;
+
+/// Checks the exit status, and that one finding has this level and these words.
+#[track_caller]
+fn expect(command: &mut Command, check: &str, level: &str, words: &str) {
+    let (is_ok, output) = outcome(command.arg("--json"));
+    let report: Value = serde_json::from_str(&output).expect(&output);
+    assert_eq!(
+        (is_ok, &report["ok"]),
+        (level != "failure", &is_ok.into()),
+        "{output}"
+    );
+    let is_it = |found: &Value| {
+        found["check"] == check && found["level"] == level && found.to_string().contains(words)
+    };
+    assert!(
+        report["findings"].as_array().unwrap().iter().any(is_it),
+        "{output}"
+    );
+    assert!(!output.contains("hunter2"), "{output}");
+}
+
+fn doctor(url: &str) -> Command {
+    rdmux(&["doctor", url])
+}
+
+#[test]
+fn it_tells_of_the_route_the_login_and_the_server() {
+    let chain = Chain::before(Server::redis(&["--requirepass", "secret"]), &[]);
+    let (ring, place) = (
+        &chain.gateway.url,
+        format!("127.0.0.1:{}", chain.server.port),
+    );
+    let logged_in = || {
+        let mut command = doctor(ring);
+        command.env("REDISCLI_AUTH", "secret");
+        command
+    };
+    expect(&mut logged_in(), "round-trip", "ok", "µs over shm");
+    expect(&mut logged_in(), "window", "ok", "gateway grants 128 KiB");
+    expect(&mut logged_in(), "version", "ok", "Redis ");
+    expect(&mut doctor(ring), "login", "warning", "demands a password");
+    expect(
+        &mut doctor(&format!("redis://:hunter2@{place}")),
+        "login",
+        "failure",
+        "WRONGPASS",
+    );
+    expect(
+        &mut doctor(&format!(":{}", free_port())),
+        "connect",
+        "failure",
+        "correct the address",
+    );
+}
+
+#[test]
+fn a_wrong_control_login_is_logged_at_the_start() {
+    let (server, file) = (
+        Server::redis(&["--requirepass", "secret"]),
+        tempfile::NamedTempFile::new().unwrap(),
+    );
+    std::fs::write(&file, "hunter2").unwrap();
+    let mut proxy = proxy(
+        &server.url(),
+        &["--control-login", file.path().to_str().unwrap()],
+    );
+    proxy
+        .process
+        .await_output("refused the --control-login: WRONGPASS");
+    assert!(!proxy.process.output().contains("hunter2"));
+}
+
+#[cfg(feature = "verbs")]
+#[test]
+#[ignore = "needs an RDMA device"]
+fn it_tells_of_the_device_and_of_what_does_not_answer_rdma() {
+    let (valkey, host) = (Server::valkey(&[]), rdmux_testkit::rdma_host());
+    let url = valkey.rdma_url();
+    expect(&mut rdmux(&["doctor"]), "addresses", "ok", &host);
+    expect(&mut doctor(&url), "window", "ok", "Valkey grants 1024 KiB");
+    expect(
+        &mut doctor(&url),
+        "server-memory",
+        "ok",
+        "1096 KiB for each leased",
+    );
+    expect(
+        &mut doctor("rdma://127.0.0.1"),
+        "connect",
+        "failure",
+        "no RDMA interface reaches",
+    );
+    let mut cramped = crate::verbs::with_locked_memory(64, &doctor(&url));
+    expect(&mut cramped, "locked-memory", "failure", "prlimit");
+    let redis = Server::redis(&["--bind", &host]);
+    expect(
+        &mut doctor(&redis.rdma_url()),
+        "connect",
+        "failure",
+        "answers TCP there, but not RDMA",
+    );
+
+    let proxy = proxy(&url, &METRICS);
+    let _client = served(&proxy);
+    let number = status(&proxy)["links"][0]["ring"]["queue_pair"].to_string();
+    let known = run(Command::new("rdma").args(["resource", "show", "qp"]), b"");
+    assert!(String::from_utf8_lossy(&known).contains(&format!(" lqpn {number} ")));
+    assert!(metric(&proxy, "pinned_bytes") >= (1060 << 10) as f64);
+}

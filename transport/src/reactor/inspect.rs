@@ -1,0 +1,66 @@
+//! Looking at streams without using them.
+
+use std::time::Duration;
+
+use rdmux_protocol::ring::Counters;
+
+use super::{Io, Reactor, State, StreamId};
+
+/// What a reactor's links have done, in all.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Statistics {
+    /// Work requests posted to send queues.
+    pub work_requests: u64,
+    /// Completions taken, of sends and of receives.
+    pub completions: u64,
+    /// How long links had bytes to send and no window. A wait is added when it is next looked at.
+    pub grant_wait: Duration,
+}
+
+/// Where a link's ring stands.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct LinkState {
+    /// The number of its queue pair, if a device carries it.
+    pub queue_pair: Option<u32>,
+    /// The four stream positions.
+    pub counters: Counters,
+    /// What is left of the peer's current window, in bytes.
+    pub window: u32,
+    /// Whether the peer is another rdmux.
+    pub is_extended: bool,
+}
+
+impl Reactor {
+    /// What its links have done.
+    pub fn statistics(&self) -> Statistics {
+        self.statistics
+    }
+
+    /// Where a stream's ring stands. A socket has none, nor has a link that is still being set up.
+    pub fn inspect(&mut self, id: StreamId) -> Option<LinkState> {
+        let slot = self.slots.get(id.index()).filter(|slot| slot.id == id)?;
+        let Io::Link(kind, link) = &slot.io else {
+            return None;
+        };
+        Some(LinkState {
+            queue_pair: self.fabrics.get(*kind).queue_number(id),
+            counters: link.ring.counters(),
+            window: link.ring.window().map_or(0, |window| window.length),
+            is_extended: link.ring.peer_is_extended(),
+        })
+    }
+
+    /// Whether every stream is closed and its peer has all its bytes, so that exiting loses nothing.
+    /// Unlike [`is_empty`](Self::is_empty) it does not wait for peers to close too, and no event
+    /// says when it comes to hold.
+    pub fn has_delivered(&self) -> bool {
+        let is_delivered = |state: &State, io: &Io| match (state, io) {
+            (State::Closing(_), Io::Socket(socket)) => socket.has_delivered(),
+            _ => false,
+        };
+        self.fabrics.are_settled()
+            && (self.slots.iter()).all(|(_, slot)| is_delivered(&slot.state, &slot.io))
+    }
+}
