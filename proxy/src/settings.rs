@@ -48,7 +48,7 @@ pub(crate) struct Settings {
 pub(crate) enum Mode {
     /// Clients share a few links, and get one of their own only while they need it
     Shared,
-    /// Each client has a link of its own, and its bytes pass unread
+    /// Each client has a link of its own, and its bytes pass unchanged
     Dedicated,
 }
 

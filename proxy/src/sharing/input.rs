@@ -19,6 +19,9 @@ pub(super) const MAX_SHARED_REQUEST: usize = (1 << 20) - (64 << 10);
 /// How much input is read ahead of a request that has to wait.
 const READ_AHEAD: usize = 1 << 20;
 
+/// How many emptied buffers of large requests a worker keeps.
+const SPARE_INPUTS: usize = 8;
+
 const READS_PER_TURN: usize = 2;
 
 /// Why dispatching stopped.
@@ -91,7 +94,7 @@ impl Sharing {
         let stop = if input.is_empty() {
             let (used, stop) = self.dispatch_all(key, fresh);
             if fresh.len() - used >= BULK_SIZE {
-                input = mem::take(&mut self.spare_input);
+                input = self.spare_inputs.pop().unwrap_or_default();
             }
             input.extend_from_slice(&fresh[used..]);
             stop
@@ -106,10 +109,11 @@ impl Sharing {
         if !input.is_empty() {
             client.input = input;
         } else if before >= BULK_SIZE
+            && self.spare_inputs.len() < SPARE_INPUTS
             && input.try_reclaim(before)
             && input.capacity() <= 2 * READ_AHEAD
         {
-            self.spare_input = input;
+            self.spare_inputs.push(input);
         }
         if client.buffered() > self.io.settings.sharing.max_client_buffer {
             self.wake(key);

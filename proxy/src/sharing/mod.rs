@@ -85,8 +85,8 @@ pub(crate) struct Sharing {
     /// Where reads land, and where inline commands are re-encoded.
     scratch: Vec<u8>,
     encoded: Vec<u8>,
-    /// For the next large request that arrives in pieces. Fresh pages cost more than filling them.
-    spare_input: BytesMut,
+    /// For large requests that arrive in pieces. Fresh pages cost more than filling them.
+    spare_inputs: Vec<BytesMut>,
 }
 
 /// A client that has left with its link.
@@ -123,7 +123,7 @@ impl Sharing {
             next_upkeep: None,
             scratch: vec![0; SCRATCH_SIZE],
             encoded: Vec::new(),
-            spare_input: BytesMut::new(),
+            spare_inputs: Vec::new(),
         }
     }
 
