@@ -123,6 +123,14 @@ impl Socket {
         self.ended
     }
 
+    pub(crate) fn has_hung_up(&self) -> bool {
+        self.hung_up
+    }
+
+    pub(crate) fn local_address(&self) -> Option<SocketAddr> {
+        net::getsockname(&self.fd).ok()?.try_into().ok()
+    }
+
     /// Whether the peer's kernel has all that was written.
     pub(crate) fn has_delivered(&self) -> bool {
         let mut unsent: libc::c_int = 0;

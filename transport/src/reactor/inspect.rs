@@ -1,5 +1,6 @@
 //! Looking at streams without using them.
 
+use std::net::SocketAddr;
 use std::time::Duration;
 
 use rdmux_protocol::ring::Counters;
@@ -50,6 +51,23 @@ impl Reactor {
             window: link.ring.window().map_or(0, |window| window.length),
             is_extended: link.ring.peer_is_extended(),
         })
+    }
+
+    /// Whether the peer has ended its half of a stream, even if bytes are still unread.
+    pub fn peer_has_ended(&self, id: StreamId) -> bool {
+        match self.get(id).map(|slot| &slot.io) {
+            Some(Io::Socket(socket)) => socket.has_hung_up(),
+            Some(Io::Link(_, link)) => link.ring.peer_has_ended() || link.end.is_some(),
+            _ => false,
+        }
+    }
+
+    /// The address that a TCP stream has at this end.
+    pub fn local_address(&self, id: StreamId) -> Option<SocketAddr> {
+        match &self.get(id)?.io {
+            Io::Socket(socket) => socket.local_address(),
+            _ => None,
+        }
     }
 
     /// Whether every stream is closed and its peer has all its bytes, so that exiting loses nothing.

@@ -1,8 +1,9 @@
 //! Owned rdma_cm objects.
 
 use std::ffi::{CStr, c_int};
+use std::fs::File;
 use std::net::SocketAddr;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
 use std::{io, mem, slice};
@@ -86,6 +87,10 @@ impl EventChannel {
             let channel = Arc::clone(self);
             (CmId { raw, channel }, data)
         });
+        if event.event == rdma_cm_event_type::RDMA_CM_EVENT_DEVICE_REMOVAL {
+            // SAFETY: An identifier with an unacknowledged event is alive, and keeps its context.
+            unsafe { (*event.id).verbs.as_ref() }.inspect(|context| let_go_of(context));
+        }
         let event = CmEvent {
             key: event.id.addr(),
             kind: event.event,
@@ -95,6 +100,21 @@ impl EventChannel {
         // SAFETY: Acknowledged once, and not used again.
         unsafe { rdma_ack_cm_event(raw) };
         Ok(Some(event))
+    }
+}
+
+/// Closes librdmacm's own handles on a device that is being removed.
+///
+/// The library keeps them until it sees a list of devices without that one, and it ignores an empty
+/// list. Soft-RoCE's removal waits for every handle, so a host's only device could never be deleted
+/// and added again. We use nothing of that context but its device's address.
+fn let_go_of(context: &ibv_context) {
+    let Ok(null) = File::options().read(true).write(true).open("/dev/null") else {
+        return;
+    };
+    for fd in [context.cmd_fd, context.async_fd] {
+        // SAFETY: The descriptor is the context's, and stays open for the library to close.
+        unsafe { libc::dup3(null.as_raw_fd(), fd, libc::O_CLOEXEC) };
     }
 }
 

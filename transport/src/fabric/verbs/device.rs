@@ -74,11 +74,13 @@ impl Device {
         }
     }
 
-    /// Frees the newest queues while they are unused. The first stays, for the next link.
-    pub(super) fn trim(&mut self) {
-        while self.queues.len() > 1 && self.queues.last().is_some_and(|last| last.reserved == 0) {
+    /// Frees the newest queues while they are unused. Returns whether any is left. If not, the device
+    /// should be closed: nothing would tell us of its removal, which may wait for us.
+    pub(super) fn trim(&mut self) -> bool {
+        while self.queues.last().is_some_and(|last| last.reserved == 0) {
             self.queues.pop();
         }
+        !self.queues.is_empty()
     }
 
     fn find(&mut self, key: usize) -> Option<&mut SharedQueue> {

@@ -166,8 +166,8 @@ impl Verbs {
                     }
                 }
             }
-            device.trim();
         }
+        self.devices.retain(|_, device| device.trim());
         if let Some(key) = failed {
             self.abandon(key, "a completion queue failed");
         }
