@@ -9,7 +9,7 @@ use rdmux_transport::{Error, Options, Reactor, RingSize, StreamId};
 use crate::buffer::Pool;
 use crate::observe::Counters;
 use crate::settings::Settings;
-use crate::upstream::{Routes, Upstream};
+use crate::upstream::{Destination, Routes, Upstream};
 
 /// Large enough that most values take one read and one write, and small enough to stay in cache.
 pub(crate) const SCRATCH_SIZE: usize = 512 << 10;
@@ -27,9 +27,8 @@ pub(crate) struct Io {
     pub(crate) counters: Counters,
     /// Microseconds since the worker started, as of this turn's poll.
     pub(crate) clock: u64,
-    /// The upstream that new links go to.
-    pub(crate) route: Arc<Upstream>,
-    routes: Arc<Routes>,
+    pub(crate) destination: Destination,
+    pub(crate) routes: Arc<Routes>,
     generation: u64,
 }
 
@@ -51,17 +50,17 @@ impl Io {
             counters: Counters::default(),
             clock: 0,
             generation: routes.generation(),
-            route: routes.current(),
+            destination: routes.current(),
             routes: Arc::clone(routes),
         })
     }
 
-    /// Brings [`route`](Self::route) up to date, and returns how many times it has changed.
+    /// Brings the destination up to date, and returns how many times it has changed.
     #[inline]
     pub(crate) fn follow_route(&mut self) -> u64 {
         let generation = self.routes.generation();
         if mem::replace(&mut self.generation, generation) != generation {
-            self.route = self.routes.current();
+            self.destination = self.routes.current();
         }
         generation
     }

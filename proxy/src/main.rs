@@ -13,6 +13,7 @@ mod meter;
 mod observe;
 mod opening;
 mod relay;
+mod routing;
 mod server;
 mod settings;
 mod sharing;

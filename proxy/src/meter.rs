@@ -15,8 +15,12 @@ pub(crate) struct Meter {
     /// Whether the current request gets one reply, once its start has been let go.
     is_answered: Option<bool>,
     replies: ReplyScanner,
+    /// The reply that is arriving answers no request.
     is_push: bool,
-    /// A subscriber's or a monitor's messages count as replies, so it stops at zero.
+    has_subscribed: bool,
+    is_in_multi: bool,
+    is_watching: bool,
+    /// A monitor's lines count as replies, so it stops at zero.
     owed: u64,
     /// One direction is not RESP, as with a replica's.
     is_lost: bool,
@@ -40,6 +44,9 @@ impl Meter {
             held: Vec::new(),
             replies,
             is_push: false,
+            has_subscribed: false,
+            is_in_multi: false,
+            is_watching: false,
             owed,
             is_lost: false,
         }
@@ -62,8 +69,11 @@ impl Meter {
                 Ok(Some(Request::Array(length) | Request::Inline(length))) => {
                     let (request, was_cut) = (&rest[..length], self.is_answered.is_some());
                     if was_cut || !request.trim_ascii_start().is_empty() {
-                        let is_answered = self.is_answered.take();
-                        self.owed += u64::from(is_answered.unwrap_or(!is_subscription(request)));
+                        let is_answered = self
+                            .is_answered
+                            .take()
+                            .unwrap_or_else(|| self.handle_start(request));
+                        self.owed += u64::from(is_answered);
                         count += 1;
                     }
                     length
@@ -71,7 +81,8 @@ impl Meter {
                 Ok(Some(Request::Empty(length))) => length,
                 Ok(None) => {
                     if rest.len() >= START || self.is_answered.is_some() {
-                        self.is_answered.get_or_insert(!is_subscription(rest));
+                        self.is_answered =
+                            self.is_answered.or_else(|| Some(self.handle_start(rest)));
                         rest = &rest[self.requests.release()..];
                     }
                     self.held.extend_from_slice(rest);
@@ -88,10 +99,25 @@ impl Meter {
         count
     }
 
+    /// Takes the start of a request, and says whether it gets exactly one reply.
+    fn handle_start(&mut self, request: &[u8]) -> bool {
+        let name = name_of(request);
+        let is = |known: &str| name.eq_ignore_ascii_case(known.as_bytes());
+        if is("exec") || is("discard") || is("reset") {
+            (self.is_in_multi, self.is_watching) = (false, false);
+        }
+        self.is_in_multi |= is("multi");
+        self.is_watching = is("watch") || self.is_watching && !is("unwatch");
+        self.has_subscribed |= ends_with(name, "subscribe");
+        !ends_with(name, "subscribe")
+    }
+
     pub(crate) fn handle_replies(&mut self, mut bytes: &[u8]) {
         while let (Some(&first), false) = (bytes.first(), self.is_lost) {
             if self.replies.is_between_replies() {
-                self.is_push = first == b'>';
+                let is_pub_sub = |kind| ends_with(kind, "subscribe") || ends_with(kind, "message");
+                self.is_push = first == b'>'
+                    || first == b'*' && self.has_subscribed && is_pub_sub(name_of(bytes));
             }
             match self.replies.scan(bytes) {
                 Ok(Some(end)) => {
@@ -108,20 +134,37 @@ impl Meter {
         self.owed
     }
 
-    /// Whether every whole request is known to have had its whole reply.
+    pub(crate) fn is_in_transaction(&self) -> bool {
+        self.is_in_multi || self.is_watching
+    }
+
+    /// Whether every whole request is known to have had its whole reply, and no transaction is open.
     pub(crate) fn is_settled(&self) -> bool {
-        self.owed == 0 && self.replies.is_between_replies() && !self.is_lost
+        self.owed == 0
+            && self.replies.is_between_replies()
+            && !self.is_lost
+            && !self.is_in_transaction()
     }
 }
 
 /// Whether a request is `SUBSCRIBE` or its kin, which get any number of replies, or only pushes.
 #[inline]
 pub(crate) fn is_subscription(request: &[u8]) -> bool {
-    let name = match request {
+    ends_with(name_of(request), "subscribe")
+}
+
+#[inline]
+fn name_of(request: &[u8]) -> &[u8] {
+    match request {
         [b'*', ..] => Arguments::new(request).next().unwrap_or_default(),
         _ => first_words(request)[0],
-    };
-    (name.last_chunk::<9>()).is_some_and(|end| end.eq_ignore_ascii_case(b"subscribe"))
+    }
+}
+
+#[inline]
+fn ends_with(name: &[u8], end: &str) -> bool {
+    let start = name.len().checked_sub(end.len());
+    start.is_some_and(|start| name[start..].eq_ignore_ascii_case(end.as_bytes()))
 }
 
 /// The first two words of an array or an inline command, as far as they have come.

@@ -80,17 +80,19 @@ impl Opening {
         }
         let (upstream, route) = loop {
             let (upstream, route) = self.upstream.get_or_insert_with(|| {
-                let route = Arc::clone(&io.route);
+                let route = Arc::clone(&io.destination.route);
                 (io.connect(&route, io.settings.link.ring_size, tag), route)
             });
-            let error = match io.reactor.status(*upstream) {
+            let failure = match io.reactor.status(*upstream) {
                 Status::Connecting => return Ok(None),
-                Status::Failed(error) => error.clone(),
-                _ => break (*upstream, Arc::clone(route)),
+                Status::Failed(error) => Some(io.report_failure(route, &error.clone())),
+                _ => None,
             };
-            let reason = io.report_failure(route, &error);
-            if Arc::ptr_eq(route, &io.route) {
-                return Err(reason);
+            // If the route has changed meanwhile, the link is of no use whether or not it opened.
+            match failure {
+                _ if !Arc::ptr_eq(route, &io.destination.route) => self.probe = None,
+                Some(reason) => return Err(reason),
+                None => break (*upstream, Arc::clone(route)),
             }
             io.reactor.close(*upstream);
             self.upstream = None;

@@ -98,13 +98,23 @@ impl Relay {
         !std::mem::replace(&mut self.is_winding_down, true)
     }
 
+    /// Has it end as if the server had closed the link.
+    pub(crate) fn cut_off(&mut self) {
+        (self.replies.end, self.requests.end) = (Some(Ok(())), Some(Ok(())));
+    }
+
     /// Moves what can be moved. Returns whether the relay goes on; if not, it has closed its streams.
     pub(crate) fn run(&mut self, io: &mut Io) -> bool {
         let (client, upstream) = (self.requests.source, self.requests.sink);
         let moved = self.requests.moved + self.replies.moved;
         let must_drain = io.reactor.must_drain(upstream);
         self.requests.flush(io);
-        if !self.is_winding_down {
+        if self.is_winding_down && !self.meter.is_in_transaction() {
+            // A blocked command must not take an element for a client that has left.
+            if io.reactor.peer_has_ended(client) {
+                self.requests.end.get_or_insert(Ok(()));
+            }
+        } else {
             self.requests.pump(0, io, |bytes, counters| {
                 counters.request_bytes += bytes.len() as u64;
                 counters.requests += self.meter.handle_requests(bytes);

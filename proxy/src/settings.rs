@@ -7,8 +7,10 @@ use ipnet::IpNet;
 use rdmux_client::Config;
 use rdmux_protocol::command::Behaviour;
 use rdmux_protocol::resp::Limits;
-use rdmux_transport::{Address, Options, Polling, RingSize};
+use rdmux_transport::{Address, HostPort, Options, Polling, RingSize};
 
+use crate::routing::Mapping;
+use crate::routing::sentinel::Service;
 use crate::sharing::Login;
 use crate::upstream::Upstream;
 
@@ -23,6 +25,11 @@ pub(crate) struct Settings {
     pub(crate) metrics: Option<Address>,
     /// In order of preference.
     pub(crate) upstreams: Vec<Arc<Upstream>>,
+    /// With it, the upstreams are only asked where the servers are.
+    pub(crate) discovery: Option<Discovery>,
+    pub(crate) mapping: Mapping,
+    /// The address that cluster-aware clients are given.
+    pub(crate) announce: Option<HostPort>,
     /// How long an earlier upstream must stay well before it is gone back to.
     pub(crate) return_after: Duration,
     /// For the process's own questions.
@@ -50,6 +57,12 @@ pub(crate) enum Mode {
     Shared,
     /// Each client has a link of its own, and its bytes pass unchanged
     Dedicated,
+}
+
+#[derive(Debug)]
+pub(crate) enum Discovery {
+    Cluster,
+    Sentinel(Arc<Service>),
 }
 
 /// What only [`Mode::Shared`] uses.
@@ -81,7 +94,11 @@ impl Settings {
 
     /// Whether probes go on after the first. Each keeps a link open, so they need a reason.
     pub(crate) fn has_probes(&self) -> bool {
-        self.upstreams.len() > 1 || self.metrics.is_some()
+        self.has_fallback() || self.metrics.is_some()
+    }
+
+    pub(crate) fn has_fallback(&self) -> bool {
+        self.discovery.is_none() && self.upstreams.len() > 1
     }
 
     /// How to connect for the process's own questions.
@@ -97,7 +114,14 @@ impl Settings {
     /// The upstreams, for the log.
     pub(crate) fn destination(&self) -> String {
         let upstreams = self.upstreams.iter().map(|route| route.address.to_string());
-        upstreams.collect::<Vec<_>>().join(", or else ")
+        let upstreams = upstreams.collect::<Vec<_>>().join(", or else ");
+        match &self.discovery {
+            Some(Discovery::Cluster) => format!("the cluster of {upstreams}"),
+            Some(Discovery::Sentinel(service)) => {
+                format!("the primary {} of the sentinel {upstreams}", service.name)
+            }
+            None => upstreams,
+        }
     }
 
     pub(crate) fn summary(&self) -> String {

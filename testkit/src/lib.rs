@@ -3,6 +3,7 @@
 #![forbid(unsafe_code)]
 
 mod client;
+mod cluster;
 mod process;
 mod rdmux;
 mod server;
@@ -10,6 +11,7 @@ mod server;
 use std::time::{Duration, Instant};
 
 pub use client::{Client, bulk, encode};
+pub use cluster::Cluster;
 pub use process::{Process, run};
 pub use rdmux::Rdmux;
 pub use server::{Server, redis_program, valkey_program};

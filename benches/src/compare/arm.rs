@@ -15,6 +15,8 @@ pub(super) struct Target {
     pub(super) place: String,
     /// Its Unix socket, which it has only in the comparison on one host.
     pub(super) socket: Option<PathBuf>,
+    /// If it is a node of a cluster, the places of the others.
+    pub(super) other_nodes: Vec<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -31,6 +33,8 @@ pub(super) enum Arm {
     ClientTcp,
     ClientShm,
     ClientRdma,
+    DirectCluster,
+    ProxyCluster,
 }
 
 /// An arm whose processes are running.
@@ -63,6 +67,7 @@ impl Arm {
         Self::ProxyRdma,
         Self::ClientRdma,
     ];
+    pub(super) const ON_CLUSTER: &[Self] = &[Self::DirectCluster, Self::ProxyCluster];
 
     pub(super) fn name(self) -> &'static str {
         match self {
@@ -78,6 +83,8 @@ impl Arm {
             Self::ClientTcp => "rdmux-client, TCP",
             Self::ClientShm => "rdmux-client, shm and gateway",
             Self::ClientRdma => "rdmux-client, RDMA",
+            Self::DirectCluster => "redis-benchmark --cluster, TCP",
+            Self::ProxyCluster => "rdmux --cluster to TCP",
         }
     }
 
@@ -94,6 +101,7 @@ impl Arm {
             Self::ClientTcp | Self::ClientShm => &[Self::RedisRs],
             Self::ProxyRdma | Self::ClientRdma => &[Self::ValkeyRdma],
             Self::ProxyTcp | Self::ProxyUnix | Self::ProxyShm => &[Self::Haproxy, Self::Twemproxy],
+            Self::ProxyCluster => &[Self::DirectCluster],
             _ => &[],
         }
     }
@@ -148,6 +156,7 @@ impl Arm {
                 Self::ProxyTcp | Self::ProxyShm | Self::ProxyRdma => {
                     Some(rdmux("proxy", ":0", &upstream)?)
                 }
+                Self::ProxyCluster => Some(rdmux("proxy --cluster", ":0", &upstream)?),
                 _ => None,
             };
             route
@@ -220,6 +229,10 @@ impl Arm {
             None => command.args(["-s", place]),
         };
         command.args((scheme == "rdma").then_some("--rdma"));
+        command.args((self == Self::DirectCluster).then_some("--cluster"));
+        if Self::ON_CLUSTER.contains(&self) {
+            command.args(["-r", "100000"]);
+        }
         command.args([
             "--csv",
             "-t",
@@ -240,7 +253,12 @@ impl Arm {
 /// Starts the rdmux that was built beside this program, with its default settings.
 fn rdmux(role: &str, listen: &str, upstream: &str) -> Result<Rdmux> {
     let mut command = Command::new(std::env::current_exe()?.with_file_name("rdmux"));
-    let mut rdmux = Rdmux::start(command.args([role, "--listen", listen, "--upstream", upstream]));
+    let mut rdmux = Rdmux::start(command.args(role.split(' ')).args([
+        "--listen",
+        listen,
+        "--upstream",
+        upstream,
+    ]));
     rdmux.process.await_output("connected to");
     Ok(rdmux)
 }

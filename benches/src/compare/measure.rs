@@ -37,7 +37,9 @@ pub(super) struct Counts {
 
 /// Stores the value, warms the route up, and returns how many requests take about `seconds`.
 pub(super) fn calibrate(route: &Route, target: &Target, load: Load, seconds: f64) -> Result<usize> {
-    Connection::open(&target.place)?.call([b"SET", KEY.as_bytes(), &vec![b'x'; load.size]])?;
+    if target.other_nodes.is_empty() {
+        Connection::open(&target.place)?.call([b"SET", KEY.as_bytes(), &vec![b'x'; load.size]])?;
+    }
     let unit = load.clients * load.pipeline;
     let mut requests = unit * 4;
     loop {
@@ -60,11 +62,16 @@ pub(super) fn sample(
     load: Load,
     requests: usize,
 ) -> Result<Sample> {
-    let mut server = Connection::open(&target.place)?;
+    let places = target.other_nodes.iter().chain([&target.place]);
+    let mut servers = places
+        .map(Connection::open)
+        .collect::<Result<Vec<_>, _>>()?;
     let mut cpu_times = || -> Result<[f64; 3]> {
         let seconds =
             |processes: &[Process]| processes.iter().map(|p| p.cpu_time().as_secs_f64()).sum();
-        let server = info(&mut server, "used_cpu_sys")? + info(&mut server, "used_cpu_user")?;
+        let used =
+            |server: &mut _| Ok(info(server, "used_cpu_sys")? + info(server, "used_cpu_user")?);
+        let server = servers.iter_mut().map(used).sum::<Result<f64>>()?;
         Ok([
             server,
             seconds(&route.proxies),

@@ -9,7 +9,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use indicatif::{ProgressBar, ProgressStyle};
-use rdmux_testkit::{Server, rdma_host};
+use rdmux_testkit::{Cluster, Server, rdma_host};
 
 use crate::load::Load;
 use arm::{Arm, Target};
@@ -18,6 +18,8 @@ use report::{Report, Row, Section};
 
 const HOST_LOADS: &str = "get:64:1:1 get:64:50:1 get:64:50:16 get:262144:8:1 set:64:50:1 set:1024:50:16 \
                           set:262144:8:1 get:64:1000:1 get:64:10000:1 get:64:2:1:20";
+/// Their keys are random, so a GET would find nothing.
+const CLUSTER_LOADS: &str = "set:64:50:1 set:64:50:16";
 const VERBS_LOADS: &str = "get:64:1:1 get:64:50:1 set:1024:50:1 get:64:50:16 get:262144:8:1";
 
 #[derive(Debug, clap::Args)]
@@ -47,8 +49,24 @@ pub(crate) fn on_host(plan: &Plan) -> Result<()> {
     let target = Target {
         place: format!("127.0.0.1:{}", server.port),
         socket: Some(server.process.folder().join("redis.sock")),
+        other_nodes: Vec::new(),
     };
-    let sections = plan.run(HOST_LOADS, Arm::ON_HOST, &target)?;
+    let mut sections = plan.run(plan.loads(HOST_LOADS)?, Arm::ON_HOST, &target)?;
+    drop(server);
+    if plan.load.is_empty() && Arm::ON_CLUSTER.iter().any(|&arm| plan.wants(arm)) {
+        let cluster = Cluster::redis(0, &[]);
+        let mut places: Vec<_> = cluster
+            .nodes
+            .iter()
+            .map(|node| format!("127.0.0.1:{}", node.port))
+            .collect();
+        let target = Target {
+            place: places.remove(0),
+            socket: None,
+            other_nodes: places,
+        };
+        sections.extend(plan.run(parse_loads(CLUSTER_LOADS)?, Arm::ON_CLUSTER, &target)?);
+    }
     Report::new(
         "host",
         "TCP, Unix sockets and shared memory on one host; no RDMA",
@@ -77,38 +95,45 @@ pub(crate) fn on_verbs(place: Option<String>, plan: &Plan) -> Result<()> {
     };
     let transport = format!("verbs on {}{caveat}", devices.join(", "));
     let sections = plan.run(
-        VERBS_LOADS,
+        plan.loads(VERBS_LOADS)?,
         Arm::ON_VERBS,
         &Target {
             place,
             socket: None,
+            other_nodes: Vec::new(),
         },
     )?;
     Report::new("verbs", &transport, sections).write(&plan.out)
 }
 
+fn parse_loads(text: &str) -> Result<Vec<Load>> {
+    text.split_whitespace().map(str::parse).collect()
+}
+
 impl Plan {
-    fn run(&self, usual_loads: &str, arms: &[Arm], target: &Target) -> Result<Vec<Section>> {
+    fn loads(&self, usual: &str) -> Result<Vec<Load>> {
         let mut loads = self.load.clone();
         if loads.is_empty() {
-            loads = usual_loads
-                .split_whitespace()
-                .map(str::parse)
-                .collect::<Result<_>>()?;
+            loads = parse_loads(usual)?;
         }
         let extra = Load::grid()
             .into_iter()
             .filter(|load| self.grid && !loads.contains(load));
         loads.extend(extra.collect::<Vec<_>>());
+        Ok(loads)
+    }
 
-        let is_wanted = |arm: &&Arm| {
-            self.only.is_empty() || self.only.iter().any(|part| arm.name().contains(part))
-        };
+    fn wants(&self, arm: Arm) -> bool {
+        self.only.is_empty() || self.only.iter().any(|part| arm.name().contains(part))
+    }
+
+    fn run(&self, mut loads: Vec<Load>, arms: &[Arm], target: &Target) -> Result<Vec<Section>> {
         let arms_for = |load: Load| {
             arms.iter()
-                .filter(is_wanted)
+                .filter(|&&arm| self.wants(arm))
                 .filter(move |arm| arm.takes(load))
         };
+        loads.retain(|&load| arms_for(load).next().is_some());
         let runs = loads.iter().flat_map(|&load| arms_for(load)).count() * usize::from(self.rounds);
         let style = ProgressStyle::with_template("{bar:30} {pos}/{len}, {eta} left: {msg}")?;
         let progress = ProgressBar::new(runs as u64).with_style(style);
@@ -138,10 +163,8 @@ impl Plan {
             let rows = routes.into_iter().map(|(route, requests, samples)| {
                 let arm = route.arm;
                 drop(route);
-                let counts = target
-                    .socket
-                    .is_none()
-                    .then(|| measure::count(arm, target, load, requests));
+                let counts =
+                    (arms == Arm::ON_VERBS).then(|| measure::count(arm, target, load, requests));
                 Ok(Row::new(arm, &samples, counts.transpose()?))
             });
             sections.push(Section::new(load, rows.collect::<Result<_>>()?));

@@ -1,11 +1,13 @@
 //! The command line.
 
+mod discover;
 mod serve;
 mod share;
 mod sources;
 mod values;
 
 use std::ffi::OsString;
+use std::io::Write;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
@@ -24,6 +26,18 @@ Addresses:
   tcp://HOST[:PORT]    also redis://HOST[:PORT], HOST:PORT, or :PORT for loopback
   unix:///PATH         a Unix socket";
 
+const PROXY: &str = "
+  rdmux proxy --upstream rdma://192.0.2.1
+  rdmux proxy --listen :6380 --upstream rdma://192.0.2.1 tcp://192.0.2.1 --metrics :9121
+  rdmux proxy --cluster --upstream rdma://192.0.2.1:7000 rdma://192.0.2.2:7000";
+
+const GATEWAY: &str = "
+  rdmux gateway --listen rdma://192.0.2.1 --upstream :6379 --allow 192.0.2.0/24";
+
+const DOCTOR: &str = "
+  rdmux doctor
+  rdmux doctor rdma://192.0.2.1";
+
 /// The settings that `rdmux doctor --help` shows. It takes all the others too.
 const DOCTOR_FLAGS: [&str; 8] = [
     "url",
@@ -38,15 +52,16 @@ const DOCTOR_FLAGS: [&str; 8] = [
 
 /// Carries Redis traffic over RDMA.
 #[derive(Debug, Parser)]
-#[command(version, after_help = ADDRESSES)]
+#[command(version, after_help = format!("{ADDRESSES}\n\nExamples:{PROXY}{GATEWAY}{DOCTOR}"))]
 enum Cli {
     /// Runs beside Redis clients, and takes their traffic to Valkey or to a gateway
-    #[command(after_help = ADDRESSES)]
+    #[command(after_help = format!("{ADDRESSES}\n\nExamples:{PROXY}"))]
     Proxy(Serve),
     /// Runs beside a stock Redis, and gives it an RDMA port
-    #[command(after_help = ADDRESSES)]
+    #[command(after_help = format!("{ADDRESSES}\n\nExamples:{GATEWAY}"))]
     Gateway(Serve),
     /// Checks this host's RDMA devices and limits, and a server. It takes the proxy's flags
+    #[command(after_help = format!("Examples:{DOCTOR}"))]
     Doctor {
         /// The server to try [default: the configured upstreams]. A password comes from the URL,
         /// from --control-login or from REDISCLI_AUTH
@@ -66,6 +81,12 @@ enum Cli {
         #[arg(long)]
         json: bool,
     },
+    /// Prints a shell's completions
+    #[command(after_help = "Example:\n  source <(rdmux completions bash)")]
+    Completions {
+        /// The shell
+        shell: clap_complete::Shell,
+    },
 }
 
 pub(crate) fn run() -> Result<ExitCode> {
@@ -73,6 +94,11 @@ pub(crate) fn run() -> Result<ExitCode> {
         Cli::Proxy(serve) => run_server(serve, Role::Proxy)?,
         Cli::Gateway(serve) => run_server(serve, Role::Gateway)?,
         Cli::Status { url, json } => status::run(url.as_ref(), json)?,
+        Cli::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "rdmux", &mut script);
+            std::io::stdout().write_all(&script)?;
+        }
         Cli::Doctor { url, json, serve } => {
             let server = url
                 .map(|url| url.parse::<rdmux_client::Config>())

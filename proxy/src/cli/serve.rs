@@ -1,20 +1,19 @@
 //! The flags of `rdmux proxy` and `rdmux gateway`.
 
-use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, bail, ensure};
 use clap::{Args, ValueEnum};
 use ipnet::IpNet;
 use rdmux_transport::{Address, Options, Polling, RingSize};
 use rustix::thread::{CpuSet, sched_getaffinity};
 
+use super::discover::Discover;
 use super::share::Share;
 use super::values::{self, AddressParser};
 use crate::logging::{Format, Verbosity};
-use crate::settings::{Mode, Settings};
-use crate::sharing::Login;
+use crate::settings::{Discovery, Mode, Settings};
 use crate::upstream::Upstream;
 
 /// The two commands are one engine with different defaults.
@@ -168,6 +167,9 @@ pub(super) struct Serve {
 
     #[command(flatten)]
     sharing: Share,
+
+    #[command(flatten)]
+    discover: Discover,
 }
 
 impl Serve {
@@ -181,6 +183,10 @@ impl Serve {
 
     /// There may be no upstream, and `server` replaces any that there are.
     pub(super) fn into_doctor_settings(mut self, server: Option<&Address>) -> Result<Settings> {
+        // A listener that nobody asked for must not be mistaken for the server.
+        if self.listen.is_empty() || server.is_some_and(|server| self.listen.contains(server)) {
+            self.listen = vec![":0".parse()?];
+        }
         if let Some(server) = server {
             (self.upstream, self.sharing.side_upstream) = (vec![server.clone()], None);
         }
@@ -201,7 +207,9 @@ impl Serve {
                 }
             }
         }
-        let may_use_rdma = self.upstream.is_empty() || self.upstream.iter().any(is_rdma);
+        let (discovery, mapping, announce) = self.discover.into_settings(self.upstream.first())?;
+        let may_use_rdma =
+            self.upstream.is_empty() || discovery.is_some() || self.upstream.iter().any(is_rdma);
         if self.source.is_some() && !may_use_rdma {
             bail!("--source chooses the card for an rdma:// upstream, and there is none");
         }
@@ -229,6 +237,25 @@ impl Serve {
         if mode == Mode::Dedicated && self.sharing.side_upstream.is_some() {
             bail!(
                 "--side-upstream is for --mode shared; in dedicated mode every link is a client's own"
+            );
+        }
+        if discovery.is_some() && self.sharing.side_upstream.is_some() {
+            bail!("--side-upstream names one server, so it cannot go with --cluster or --sentinel");
+        }
+        let is_cluster = matches!(discovery, Some(Discovery::Cluster));
+        if is_cluster && mode == Mode::Dedicated {
+            bail!("--cluster needs --mode shared, since a dedicated link reaches one node");
+        }
+        let own: Vec<_> = self.listen.iter().chain(&self.metrics).collect();
+        for (at, address) in own.iter().enumerate() {
+            let is_any_port = address.host_port().is_some_and(|place| place.port == 0);
+            ensure!(
+                is_any_port || !own[..at].contains(address),
+                "{address} is to be listened on twice"
+            );
+            ensure!(
+                !self.upstream.contains(address),
+                "{address} is the upstream too, so rdmux would connect to itself. Choose another with --listen"
             );
         }
         if !self.cpus.is_empty() && self.cpus.len() != self.threads {
@@ -259,11 +286,18 @@ impl Serve {
             metrics: self.metrics,
             upstreams: self.upstream.into_iter().map(Upstream::new).collect(),
             return_after: self.return_after,
-            control_login: self.control_login.as_deref().map(read_login).transpose()?,
+            control_login: self
+                .control_login
+                .as_deref()
+                .map(values::read_login)
+                .transpose()?,
             link: options,
             shutdown_delay: self.shutdown_delay,
             shutdown_timeout: self.shutdown_timeout,
-            sharing: self.sharing.into_settings(),
+            sharing: self.sharing.into_settings(is_cluster),
+            discovery,
+            mapping,
+            announce,
             mode,
             threads: self.threads,
             polling: match self.poll {
@@ -281,18 +315,4 @@ impl Serve {
 
 fn is_rdma(address: &Address) -> bool {
     matches!(address, Address::Rdma(_))
-}
-
-fn read_login(path: &Path) -> Result<Arc<Login>> {
-    let text = std::fs::read_to_string(path)
-        .with_context(|| format!("cannot read --control-login {}", path.display()))?;
-    let lines = text.trim_start_matches('\u{feff}').lines();
-    match lines.filter(|line| !line.is_empty()).collect::<Vec<_>>()[..] {
-        [password] => Ok(Login::new(None, password.as_bytes())),
-        [user, password] => Ok(Login::new(Some(user.as_bytes()), password.as_bytes())),
-        _ => bail!(
-            "{} must hold a user and a password on two lines, or a password alone",
-            path.display()
-        ),
-    }
 }

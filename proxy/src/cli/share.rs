@@ -73,7 +73,7 @@ pub(super) struct Share {
 }
 
 impl Share {
-    pub(super) fn into_settings(self) -> SharingSettings {
+    pub(super) fn into_settings(self, is_cluster: bool) -> SharingSettings {
         // A kept link takes all of its client's traffic, which must not leave RDMA unasked.
         let named_links =
             self.named_links
@@ -93,7 +93,8 @@ impl Share {
             side: self.side_upstream.map(Upstream::new),
             side_ring_size: self.side_ring_size,
             links: self.links.into(),
-            named_links,
+            // A client of a cluster has no one link to keep.
+            named_links: if is_cluster { 0 } else { named_links },
             spare_timeout: self.spare_timeout,
             overrides: pins.chain(leases).collect(),
             limits,

@@ -2,12 +2,17 @@
 
 use std::ffi::OsStr;
 use std::net::IpAddr;
+use std::path::Path;
+use std::sync::Arc;
 use std::time::Duration;
 
+use anyhow::{Context, bail};
 use clap::builder::TypedValueParser;
 use clap::error::ErrorKind;
 use ipnet::IpNet;
 use rdmux_transport::{Address, RingSize};
+
+use crate::sharing::Login;
 
 /// Unlike clap's own parsers, it does not repeat a bad value, which may hold a password.
 #[derive(Clone, Debug)]
@@ -95,6 +100,20 @@ pub(super) fn mode(text: &str) -> Result<u32, String> {
         .ok()
         .filter(|&mode| mode <= 0o777))
     .ok_or_else(|| "write permissions in octal, such as 660".into())
+}
+
+pub(super) fn read_login(path: &Path) -> anyhow::Result<Arc<Login>> {
+    let text = std::fs::read_to_string(path)
+        .with_context(|| format!("cannot read the login in {}", path.display()))?;
+    let lines = text.trim_start_matches('\u{feff}').lines();
+    match lines.filter(|line| !line.is_empty()).collect::<Vec<_>>()[..] {
+        [password] => Ok(Login::new(None, password.as_bytes())),
+        [user, password] => Ok(Login::new(Some(user.as_bytes()), password.as_bytes())),
+        _ => bail!(
+            "{} must hold a user and a password on two lines, or a password alone",
+            path.display()
+        ),
+    }
 }
 
 #[cfg(test)]

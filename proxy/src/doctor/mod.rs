@@ -12,7 +12,7 @@ use rdmux_diagnose::{Finding, Host, Level, check_devices};
 use rdmux_transport::Address;
 use rustix::process::Resource;
 
-use crate::settings::Settings;
+use crate::settings::{Discovery, Settings};
 
 /// `given` is the URL on the command line, which may hold a login.
 pub(crate) fn run(settings: &Settings, given: Option<&Config>, as_json: bool) -> Result<ExitCode> {
@@ -36,15 +36,35 @@ pub(crate) fn run(settings: &Settings, given: Option<&Config>, as_json: bool) ->
     let mut run_ids = Vec::new();
     for address in servers {
         let mut config = settings.control_config(address);
+        if let Some(Discovery::Sentinel(service)) = &settings.discovery {
+            (config.user, config.password) = service
+                .login
+                .as_ref()
+                .map(|login| login.texts())
+                .unwrap_or_default();
+        }
         if let Some(given) = given.filter(|given| given.password.is_some()) {
             (config.user, config.password) = (given.user.clone(), given.password.clone());
         }
         config.password = config.password.or(std::env::var("REDISCLI_AUTH").ok());
         run_ids.extend(server::check(config, settings, &mut findings));
     }
-    if run_ids.iter().any(|id| *id != run_ids[0]) {
+    if settings.discovery.is_none() && run_ids.iter().any(|id| *id != run_ids[0]) {
         let finding = Finding::ok("same-server", "the upstreams reach different servers");
         findings.push(finding.fail("Give routes to one server only"));
+    }
+
+    let needs_login =
+        |finding: &Finding| finding.check == "login" && finding.message != server::NO_PASSWORD;
+    let asks = settings.has_fallback() || matches!(settings.discovery, Some(Discovery::Cluster));
+    if asks && settings.control_login.is_none() && findings.iter().any(needs_login) {
+        let finding = Finding::ok(
+            "control-login",
+            "fallback and --cluster have no login to ask the server with",
+        );
+        findings.push(finding.fail(
+            "Put a user and a password on two lines of a file, and give: --control-login FILE",
+        ));
     }
 
     let is_fit = findings

@@ -10,6 +10,8 @@ use super::memory;
 use crate::settings::Settings;
 use crate::upstream::info_field;
 
+pub(super) const NO_PASSWORD: &str = "the server demands no password";
+
 const PINGS: usize = 51;
 
 /// Before this version, Valkey crashes or hangs on RDMA if it has I/O threads.
@@ -121,7 +123,7 @@ fn converse(
     findings.push(Finding::ok(
         "login",
         match (&config.user, &config.password) {
-            (None, None) => "the server demands no password".into(),
+            (None, None) => NO_PASSWORD.into(),
             (user, _) => format!("accepted as {}", user.as_deref().unwrap_or("default")),
         },
     ));

@@ -39,8 +39,20 @@ fn census(page: &mut Page, observer: &Observer, reports: &[Report]) {
         page.add(&[("transport", transport)], counts.sum::<u64>() as f64);
     }
 
-    let routes = settings.upstreams.iter().chain(&settings.sharing.side);
-    let transports: BTreeSet<_> = routes.map(|route| route.address.transport()).collect();
+    let views = observer.routes.describe();
+    let mut transports: BTreeSet<_> = views.iter().map(|view| view.transport.as_str()).collect();
+    transports.extend(
+        settings
+            .sharing
+            .side
+            .iter()
+            .map(|side| side.address.transport()),
+    );
+    transports.extend(
+        reports
+            .iter()
+            .flat_map(|r| r.link_counts.keys().map(|key| key.0)),
+    );
     page.gauge("links", "Links to the server, by transport and use.");
     for (transport, usage) in transports.iter().flat_map(|&t| Use::ALL.map(|u| (t, u))) {
         let counts = (reports.iter()).filter_map(|r| r.link_counts.get(&(transport, usage)));
@@ -110,14 +122,14 @@ fn upstreams(page: &mut Page, observer: &Observer) {
     for view in &views {
         page.add(&[("upstream", &view.address)], view.active.into());
     }
-    let is_fallback = views.first().is_some_and(|first| !first.active);
+    let (switches, is_fallback) = observer.routes.switches();
     (page.gauge(
         "fallback",
         "1 while the first upstream is not the one in use.",
     ))
     .add(&[], is_fallback.into());
     (page.counter("upstream_switches_total", "Changes of the upstream in use."))
-        .add(&[], observer.routes.generation() as f64);
+        .add(&[], switches as f64);
 }
 
 fn memory(page: &mut Page, reports: &[Report]) {

@@ -52,6 +52,7 @@ pub(crate) struct Status {
 #[serde(default)]
 pub(crate) struct UpstreamView {
     pub(crate) address: String,
+    pub(crate) transport: String,
     pub(crate) active: bool,
     /// `None` if it is not being probed.
     pub(crate) up: Option<bool>,

@@ -1,7 +1,9 @@
 //! One address that the process listens on, with its control socket.
 
+use std::fs::{self, Permissions};
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::UnixListener;
 
 use anyhow::Result;
@@ -26,7 +28,7 @@ pub(super) struct Door {
     /// The would-be successors that hold its sockets.
     pub(super) loans: Seats,
     /// What was logged last.
-    last_error: Option<String>,
+    pub(super) last_error: Option<String>,
 }
 
 impl Door {
@@ -64,6 +66,19 @@ impl Door {
         };
         door.descriptors().try_for_each(|fd| watch(fd, registry))?;
         Ok(door)
+    }
+
+    pub(super) fn dismiss_predecessor(&mut self, settings: &Settings) {
+        let Some(predecessor) = self.predecessor.take() else {
+            return;
+        };
+        predecessor.dismiss();
+        if let Address::Unix(path) | Address::Shm(path) = &self.address
+            && let Err(error) =
+                fs::set_permissions(path, Permissions::from_mode(settings.socket_mode))
+        {
+            self.complain(&format!("cannot set --socket-mode: {error}"));
+        }
     }
 
     /// Binds again if it has to. Returns whether it is listening.

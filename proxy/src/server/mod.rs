@@ -36,6 +36,8 @@ struct Server {
     acceptor: Acceptor,
     successors: Receiver<Successor>,
     phase: Phase,
+    /// A second signal hurries it, and a first never does.
+    was_signalled: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -106,27 +108,34 @@ impl Server {
             }
         }
 
+        let is_inherited = |door: &Door| door.predecessor.is_some();
+        let is_successor = doors.iter().any(is_inherited);
+        ensure!(
+            is_successor || !metrics.as_ref().is_some_and(is_inherited),
+            "the --metrics address is in use by an rdmux with other listeners. Choose another"
+        );
+
         let routes = Routes::new(&settings);
         let workers = (0..settings.threads).map(|number| Handle::spawn(number, &settings, &routes));
         let workers = workers
             .collect::<Result<_, _>>()
             .context("cannot start a worker thread")?;
         routes.watch().context("cannot start a thread")?;
-        if doors
-            .iter()
-            .chain(&metrics)
-            .any(|door| door.predecessor.is_some())
-        {
+        if is_successor {
             ensure!(
                 routes.await_first_contact(),
                 "cannot reach the server, so the old process has been left to serve"
             );
-            let all = doors.iter_mut().chain(&mut metrics);
-            all.filter_map(|door| door.predecessor.take())
-                .for_each(|old| old.dismiss());
+            ensure!(
+                signals.pending().all(|signal| signal == SIGHUP),
+                "interrupted, so the old process has been left to serve"
+            );
+            for door in doors.iter_mut().chain(&mut metrics) {
+                door.dismiss_predecessor(&settings);
+            }
             tracing::info!("took over from the old process");
-        } else if settings.upstreams.len() > 1 {
-            // Until then, a failure of the first could not be made good by the second.
+        } else if settings.has_fallback() || settings.discovery.is_some() {
+            // Until then, a client could only be given an error.
             routes.await_first_contact();
         }
         start::announce(&doors, metrics.as_ref(), &settings);
@@ -143,6 +152,7 @@ impl Server {
             waker: Arc::new(Waker::new(poll.registry(), Token(1))?),
             http_callers: Seats::default(),
             control_callers: Seats::default(),
+            reserve: Default::default(),
         };
         Ok(Self {
             poll,
@@ -152,6 +162,7 @@ impl Server {
             acceptor,
             successors,
             phase: Phase::Serving,
+            was_signalled: false,
         })
     }
 
@@ -189,8 +200,10 @@ impl Server {
                     Phase::Lingering(now + observer.settings.shutdown_delay)
                 }
                 (_, Phase::Serving | Phase::Lingering(_)) => Phase::Lingering(now),
+                (_, phase) if !self.was_signalled => phase,
                 _ => Phase::Done,
             };
+            self.was_signalled |= signal != SIGHUP;
         }
         while let Ok(_successor) = self.successors.try_recv() {
             self.metrics

@@ -100,7 +100,7 @@ impl Sharing {
             self.checker.link = None;
             self.remove_link(old);
         }
-        let link = (self.checker.link).unwrap_or_else(|| self.open_link(Duty::Checker));
+        let link = (self.checker.link).unwrap_or_else(|| self.open_link(Duty::Checker, self.home));
         self.checker.link = Some(link);
         if self.checker.is_resetting {
             self.send_own(link, &command(&[b"RESET"]), Purpose::Check);
@@ -152,6 +152,21 @@ impl Sharing {
                 self.handle_answer(check.client.key(), check.then, reply);
             }
         }
+    }
+
+    /// Asks again on the route that is now in use.
+    pub(super) fn move_checker(&mut self, link: usize) {
+        self.remove_link(link);
+        self.repeat_checks();
+    }
+
+    pub(super) fn repeat_checks(&mut self) {
+        self.checker
+            .asked
+            .iter_mut()
+            .for_each(|check| check.is_retry = false);
+        self.checker.backoff = Backoff::default();
+        self.handle_checker_lost(None);
     }
 
     /// `refusal` is why the link could not be used, if that is known.

@@ -5,6 +5,7 @@ use rdmux_protocol::resp::RequestScanner;
 use rdmux_transport::StreamId;
 
 use super::barrier::{Barrier, Writes};
+use super::cluster::Routing;
 use super::labels::Labels;
 use super::leases::Lease;
 use super::{Refusal, Sharing};
@@ -59,6 +60,8 @@ pub(super) struct Client {
     pub(super) in_flight: u32,
     pub(super) link: usize,
     pub(super) lease: Option<Lease>,
+    /// In a cluster, `in_flight` counts its jobs there.
+    pub(super) routing: Option<Box<Routing>>,
     /// How many more small replies it takes to leave the bulk lane.
     pub(super) bulk_credit: u8,
     /// The count of failures when it began to wait for a lane.
@@ -72,6 +75,8 @@ pub(super) struct Client {
     pub(super) is_queued: bool,
     /// Reading stopped before the stream would block.
     pub(super) is_throttled: bool,
+    /// Its input holds no whole request.
+    pub(super) is_starved: bool,
     /// It has ended its input.
     pub(super) has_ended: bool,
     /// The process is stopping. It is read no further than it takes to end a transaction.
@@ -115,6 +120,7 @@ impl Client {
             in_flight: 0,
             link: 0,
             lease: None,
+            routing: None,
             bulk_credit: 0,
             waiting_since: None,
             is_suspended: false,
@@ -122,6 +128,7 @@ impl Client {
             is_woken: false,
             is_queued: false,
             is_throttled: false,
+            is_starved: true,
             has_ended: false,
             is_leaving: false,
             is_closing: false,
@@ -131,11 +138,15 @@ impl Client {
 
     /// Whether it has begun a transaction, or a large request, that it has yet to end.
     pub(super) fn is_midway(&self) -> bool {
-        self.lease.as_ref().is_some_and(Lease::has_state) || matches!(self.head, Head::Streaming)
+        self.lease.as_ref().is_some_and(Lease::has_state)
+            || self.routing.as_deref().is_some_and(Routing::is_midway)
+            || matches!(self.head, Head::Streaming)
     }
 
     pub(super) fn buffered(&self) -> usize {
-        self.input.len() + self.output.len()
+        self.input.len()
+            + self.output.len()
+            + self.routing.as_ref().map_or(0, |routing| routing.held)
     }
 }
 
@@ -200,6 +211,10 @@ impl Sharing {
             }
             return;
         }
+        if client.routing.is_some() {
+            self.tend_jobs(key);
+        }
+        let client = &self.clients[key];
         if !client.input.is_empty()
             || client.has_ended
             || client.is_leaving
@@ -257,6 +272,7 @@ impl Sharing {
 
     pub(super) fn remove_client(&mut self, key: usize) -> Client {
         self.leave_other_pool(key);
+        self.end_routing(key);
         let client = self.clients.remove(key);
         self.pools[client.pool].clients -= 1;
         self.io.pool.recount(client.input.len(), 0);

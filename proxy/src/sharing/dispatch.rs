@@ -69,13 +69,14 @@ impl Sharing {
             }
             client if !client.has_rights => self.dispatch_without_rights(key, behaviour, request),
             client if client.must_pin => self.try_pin(key),
+            _ if self.cluster.is_some() => self.route_in_cluster(key, behaviour, request),
             _ => self.route(key, behaviour, request, following),
         };
         result.unwrap_or_else(|delay| self.handle_delay(key, delay, stands_alone(behaviour)))
     }
 
     #[inline]
-    fn route(
+    pub(super) fn route(
         &mut self,
         key: usize,
         behaviour: Behaviour,

@@ -39,7 +39,7 @@ impl Client {
     /// Many libraries write a whole pipeline before they read. Such a client's replies back up, and
     /// it would wait for ever if its input were held back too.
     pub(super) fn wants_input(&self) -> bool {
-        (self.input.len() < READ_AHEAD || self.output.len() >= DRAIN_LIMIT)
+        (self.input.len() < READ_AHEAD || self.is_starved || self.output.len() >= DRAIN_LIMIT)
             && (!self.is_leaving || self.is_closing || self.is_midway())
     }
 }
@@ -64,6 +64,11 @@ impl Sharing {
             };
             if !client.wants_input() {
                 client.is_throttled = true;
+                // A blocked command must not take an element for a client that has left.
+                if client.is_leaving && self.io.reactor.peer_has_ended(client.stream) {
+                    client.has_ended = true;
+                    self.wake(key);
+                }
                 return;
             }
             match self.io.reactor.stream(client.stream).read(scratch) {
@@ -123,12 +128,15 @@ impl Sharing {
 
     fn settle(&mut self, key: usize, stop: Stop) {
         let client = &mut self.clients[key];
+        client.is_starved = stop == Stop::Starved;
         if stop == Stop::Starved {
             client.waiting_since = None;
         }
         let is_idle = client.in_flight == 0 && !client.is_suspended;
         let is_leased = client.lease.is_some() && client.in_flight > 0 && !client.is_suspended;
         if client.is_closing {
+        } else if client.has_ended && is_leased && self.cluster.is_some() {
+            self.pass_on_half_close(key);
         } else if stop == Stop::Pin || client.has_ended && is_leased {
             // Only the server knows whether to answer a client that has left, or to unblock it.
             self.pin(key);
@@ -144,6 +152,12 @@ impl Sharing {
 
     /// Returns how many of the bytes are done with.
     fn dispatch_all(&mut self, key: usize, bytes: &[u8]) -> (usize, Stop) {
+        // A request that may be redirected has to be kept, so in a cluster none is streamed.
+        let largest = if self.cluster.is_some() {
+            usize::MAX
+        } else {
+            MAX_SHARED_REQUEST
+        };
         let mut used = 0;
         loop {
             let (client, rest) = (&mut self.clients[key], &bytes[used..]);
@@ -163,7 +177,7 @@ impl Sharing {
                 false => &Limits::UNAUTHENTICATED,
             };
             let (length, step) = match client.scanner.scan(rest, limits) {
-                Ok(Some(Request::Array(length))) if length <= MAX_SHARED_REQUEST => {
+                Ok(Some(Request::Array(length))) if length <= largest => {
                     let (request, following) = rest.split_at(length);
                     (length, self.dispatch(key, request, following))
                 }
@@ -171,7 +185,7 @@ impl Sharing {
                     (length, self.dispatch_inline(key, &rest[..length]))
                 }
                 Ok(Some(Request::Empty(length))) => (length, Step::Done),
-                Ok(None) if rest.len() <= MAX_SHARED_REQUEST => return (used, Stop::Starved),
+                Ok(None) if rest.len() <= largest => return (used, Stop::Starved),
                 Ok(_) => (0, self.dispatch_large(key, rest)),
                 Err(error) => (0, self.refuse_malformed(key, &self.describe(key, error))),
             };

@@ -10,7 +10,7 @@ impl Sharing {
         for (_, link) in &self.links {
             let usage = match link.duty {
                 Duty::Lane { .. } | Duty::Retired => Use::Shared,
-                Duty::Lease { .. } => Use::Leased,
+                Duty::Lease { .. } | Duty::Feed { .. } => Use::Leased,
                 Duty::Spare { .. } => Use::Spare,
                 Duty::Checker => Use::Checker,
             };

@@ -40,10 +40,11 @@ impl Sharing {
         }
         let (pool, current) = (client.pool, (client.in_flight > 0).then_some(client.link));
         let (is_bulk, main) = (client.bulk_credit > 0, self.main_lane(key));
+        let [detour, bulk] = [DETOUR, BULK].map(|lane| self.first_lane(self.home) + lane);
         let other = match behaviour {
-            Behaviour::Script => Some(DETOUR).filter(|&detour| !self.is_stalled(pool, detour)),
-            _ if is_bulk => Some(BULK),
-            _ => Some(DETOUR).filter(|_| current.is_none() && self.is_stalled(pool, main)),
+            Behaviour::Script => Some(detour).filter(|&detour| !self.is_stalled(pool, detour)),
+            _ if is_bulk => Some(bulk),
+            _ => Some(detour).filter(|_| current.is_none() && self.is_stalled(pool, main)),
         };
         // The other two lanes are a courtesy. If one cannot be had, the main lane serves.
         let lanes = &self.pools[pool].lanes;
@@ -72,9 +73,14 @@ impl Sharing {
     }
 
     pub(super) fn main_lane(&self, key: usize) -> usize {
+        self.main_lane_at(key, self.home)
+    }
+
+    #[inline]
+    pub(super) fn main_lane_at(&self, key: usize, node: usize) -> usize {
         match self.io.settings.sharing.links {
-            1 => FIRST_MAIN,
-            links => FIRST_MAIN + key % links,
+            1 => self.first_lane(node) + FIRST_MAIN,
+            links => self.first_lane(node) + FIRST_MAIN + key % links,
         }
     }
 
@@ -113,6 +119,8 @@ impl Sharing {
     }
 
     pub(super) fn open_lane(&mut self, pool: usize, number: usize) -> Result<(), Refusal> {
+        let node = self.node_of(number);
+        self.check_member(node)?;
         let settings = &self.io.settings;
         if self.shared_links.taken() >= settings.share_of(settings.sharing.max_shared_links) {
             self.pools[pool].lanes[number]
@@ -122,7 +130,7 @@ impl Sharing {
                 "ERR rdmux has as many shared links as --max-shared-links allows".into(),
             ));
         }
-        let link = self.open_link(Duty::Lane { pool, number });
+        let link = self.open_link(Duty::Lane { pool, number }, node);
         self.pools[pool].lanes[number].link = Some(link);
         Ok(())
     }
@@ -140,10 +148,12 @@ impl Sharing {
         number: usize,
         refusal: Option<Refusal>,
     ) {
+        // Nodes of a cluster can differ in their users, and the home node is the one that judges.
+        let is_judge = self.is_main(number) && self.node_of(number) == self.home;
         let lane = &mut self.pools[pool].lanes[number];
         lane.link = None;
         let retry_at = lane.backoff.fail(self.io.reactor.now());
-        let is_revoked = number >= FIRST_MAIN && refusal == Some(Refusal::Revoked);
+        let is_revoked = is_judge && refusal == Some(Refusal::Revoked);
         if let Some(refusal) = refusal {
             self.failures += 1;
             lane.failure = Some((self.failures, refusal));

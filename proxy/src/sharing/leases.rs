@@ -7,6 +7,7 @@ use rdmux_protocol::command::Behaviour;
 use rdmux_protocol::resp::{Arguments, parse_integer};
 
 use super::client::Head;
+use super::cluster::NO_PINS;
 use super::dispatch::{Delay, Step};
 use super::labels::Label;
 use super::link::{Duty, Purpose};
@@ -24,9 +25,9 @@ const PAUSED_LEASES: usize = 16;
 pub(super) struct Lease {
     pub(super) link: usize,
     pub(super) is_in_multi: bool,
-    is_watching: bool,
+    pub(super) is_watching: bool,
     /// It outlasts its use, so that the server shows the client under its name.
-    kept: Option<Seat>,
+    pub(super) kept: Option<Seat>,
 }
 
 impl Lease {
@@ -102,18 +103,23 @@ impl Sharing {
         if client.in_flight > 0 {
             return Err(Delay::Later);
         }
-        let duty = Duty::Lease {
-            pool,
-            client: client.id,
-        };
-        let link = match self.pools[pool].spares.pop() {
-            Some(link) => link,
-            None if self.make_room() => self.open_link(duty),
-            None => {
-                let reason =
-                    "ERR rdmux has as many leased and pinned links as --max-side-links allows";
-                return Err(Delay::Refused(Refusal::NoLink(reason.into())));
-            }
+        self.take_lease(key, pool, self.home)
+    }
+
+    pub(super) fn take_lease(
+        &mut self,
+        key: usize,
+        pool: usize,
+        node: usize,
+    ) -> Result<usize, Delay> {
+        let client = self.clients[key].id;
+        let (duty, spares) = (Duty::Lease { pool, client }, &mut self.pools[pool].spares);
+        let link = match spares
+            .iter()
+            .rposition(|&spare| self.links[spare].node == node)
+        {
+            Some(place) => spares.remove(place),
+            None => self.open_side_link(duty, node)?,
         };
         self.links[link].duty = duty;
         self.clients[key].lease = Some(Lease {
@@ -126,13 +132,17 @@ impl Sharing {
         self.if_ready(key, link)
     }
 
-    /// Returns whether one more side link may be opened, at the cost of other pools' spares.
-    fn make_room(&mut self) -> bool {
+    /// Opens one if the limit allows, if need be at the cost of the spares.
+    pub(super) fn open_side_link(&mut self, duty: Duty, node: usize) -> Result<usize, Delay> {
         let limit = (self.io.settings).share_of(self.io.settings.sharing.max_side_links);
         if self.side_links.taken() >= limit {
             self.close_spares();
         }
-        self.side_links.taken() < limit
+        if self.side_links.taken() >= limit {
+            let reason = "ERR rdmux has as many leased and pinned links as --max-side-links allows";
+            return Err(Delay::Refused(Refusal::NoLink(reason.into())));
+        }
+        Ok(self.open_link(duty, node))
     }
 
     pub(super) fn close_spares(&mut self) {
@@ -178,15 +188,21 @@ impl Sharing {
 
     /// Like `release_lease`, but ends one that is kept for the client's name too.
     pub(super) fn end_lease(&mut self, key: usize) -> bool {
-        let client = &mut self.clients[key];
-        let is_idle = client.in_flight == 0;
-        let Some(Lease { link, .. }) = client.lease.take_if(|lease| is_idle && !lease.has_state())
-        else {
-            return client.lease.is_none();
+        let client = &self.clients[key];
+        if client.in_flight == 0 && !client.lease.as_ref().is_some_and(Lease::has_state) {
+            self.return_lease(key);
+        }
+        self.clients[key].lease.is_none()
+    }
+
+    /// Makes a spare of the client's lease, which must be idle and have no state.
+    pub(super) fn return_lease(&mut self, key: usize) {
+        let Some(Lease { link, .. }) = self.clients[key].lease.take() else {
+            return;
         };
         if self.is_stale(link) {
             self.remove_link(link);
-            return true;
+            return;
         }
         if let Duty::Lease { pool, .. } = self.links[link].duty {
             self.links[link].duty = Duty::Spare { pool };
@@ -197,7 +213,6 @@ impl Sharing {
         if !self.links[link].labels.get(Label::Name).is_empty() {
             self.relabel(link, Label::Name, Vec::new());
         }
-        true
     }
 
     /// Ends the client's lease whatever its state. Closing the link is what unblocks a command and
@@ -243,6 +258,10 @@ impl Sharing {
     pub(super) fn try_pin(&mut self, key: usize) -> Result<Step, Delay> {
         if self.clients[key].in_flight > 0 {
             return Err(Delay::Later);
+        }
+        if self.cluster.is_some() {
+            let reason = format!("ERR rdmux cannot run this in a cluster: {NO_PINS}");
+            return Err(Delay::Refused(Refusal::NoLink(reason)));
         }
         self.clients[key].must_pin = true;
         let link = self.lease(key)?;

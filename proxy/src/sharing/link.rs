@@ -1,4 +1,4 @@
-//! A link to the server: opening it, writing to it, and losing it.
+//! A link to the server: opening it, and writing to it.
 
 use std::collections::VecDeque;
 use std::mem;
@@ -7,13 +7,12 @@ use std::time::Instant;
 
 use rdmux_protocol::command::Behaviour;
 use rdmux_protocol::resp::ReplyScanner;
-use rdmux_transport::{Error, StreamId};
+use rdmux_transport::StreamId;
 
 use super::barrier::Probe;
-use super::client::{ClientId, Head};
+use super::client::ClientId;
 use super::identity::command;
 use super::labels::{Label, Labels};
-use super::pool::FIRST_MAIN;
 use super::{Refusal, Sharing, error_text};
 use crate::admission::{PasswordCheck, Seat};
 use crate::buffer::Queue;
@@ -30,12 +29,16 @@ const WRITE_THROUGH: usize = 16 << 10;
 pub(super) struct Link {
     pub(super) stream: StreamId,
     pub(super) route: Arc<Upstream>,
+    /// Its place in the cluster, if there is one.
+    pub(super) node: usize,
     pub(super) seat: Seat,
     pub(super) duty: Duty,
     pub(super) is_connected: bool,
     /// Whether it has its identity and labels. Until then no client's request may follow, or it
     /// could run with the wrong rights or in the wrong database.
     pub(super) is_ready: bool,
+    /// Our half of it has been ended.
+    pub(super) is_shut: bool,
     pub(super) labels: Labels,
 
     pub(super) output: Queue,
@@ -73,6 +76,11 @@ pub(super) enum Duty {
         pool: usize,
     },
     Checker,
+    /// A subscriber's own link to a node of a cluster.
+    Feed {
+        pool: usize,
+        client: ClientId,
+    },
     /// A lane on a route that has been left. It takes no more requests.
     Retired,
 }
@@ -108,6 +116,8 @@ pub(super) enum Purpose {
     Barrier(Probe),
     /// It describes the command of this name.
     Describe(Box<Box<[u8]>>),
+    /// It is for the client's job of this number.
+    Job(u32),
     /// It is for the checker.
     Check,
 }
@@ -133,7 +143,7 @@ impl Link {
 
 impl Sharing {
     /// Starts to open a link, with the commands that give it its pool's identity.
-    pub(super) fn open_link(&mut self, duty: Duty) -> usize {
+    pub(super) fn open_link(&mut self, duty: Duty, node: usize) -> usize {
         let (settings, key) = (Arc::clone(&self.io.settings), self.links.vacant_key());
         let (route, ring_size, seats) = match duty {
             Duty::Lane { .. } => (None, settings.link.ring_size, &self.shared_links),
@@ -143,10 +153,14 @@ impl Sharing {
                 &self.side_links,
             ),
         };
-        let route = Arc::clone(route.unwrap_or(&self.io.route));
+        let route = Arc::clone(route.unwrap_or(match duty {
+            Duty::Checker => &self.io.destination.route,
+            _ => self.route_to(node),
+        }));
         self.links.insert(Link {
             stream: self.io.connect(&route, ring_size, Tag::Link(key)),
             route,
+            node,
             // The checker is not counted, so that logins work however many leases there are.
             seat: if duty == Duty::Checker {
                 Seat::default()
@@ -156,6 +170,7 @@ impl Sharing {
             duty,
             is_connected: false,
             is_ready: duty == Duty::Checker,
+            is_shut: false,
             labels: Labels::default(),
             output: Queue::default(),
             is_dirty: false,
@@ -165,7 +180,8 @@ impl Sharing {
             incoming: Incoming::default(),
             active_at: self.io.reactor.now(),
         });
-        let (Duty::Lane { pool, .. } | Duty::Lease { pool, .. }) = duty else {
+        let (Duty::Lane { pool, .. } | Duty::Lease { pool, .. } | Duty::Feed { pool, .. }) = duty
+        else {
             return key;
         };
         let identity = self.pools[pool].identity.clone();
@@ -236,6 +252,9 @@ impl Sharing {
     /// Sends a request whose reply is for no client.
     pub(super) fn send_own(&mut self, key: usize, request: &[u8], purpose: Purpose) {
         let (client, sent_at) = (None, self.io.clock);
+        if self.links[key].expected.is_empty() {
+            self.links[key].active_at = self.io.reactor.now();
+        }
         (self.links[key].expected).push_back(Expected {
             client,
             purpose,
@@ -297,76 +316,5 @@ impl Sharing {
         if was_full && !link.is_full() {
             self.wake_waiting();
         }
-    }
-
-    pub(super) fn handle_connect_failure(&mut self, key: usize, error: &Error) {
-        let route = Arc::clone(&self.links[key].route);
-        let reason = match self.links[key].duty {
-            Duty::Lane {
-                number: ..FIRST_MAIN,
-                ..
-            } => {
-                tracing::debug!("cannot open a second lane: {error}");
-                String::new()
-            }
-            _ => self.io.report_failure(&route, error),
-        };
-        if self.is_stale(key) {
-            // Those who wait for it get a link on the new route, and no error.
-            return self.follow_route();
-        }
-        if let Error::LockedMemory { .. } = error {
-            self.close_spares();
-        }
-        self.lose_link(key, Some(Refusal::NoLink(reason)));
-    }
-
-    /// Deals with a link that has ended. `refusal` says why, if it was not ready.
-    ///
-    /// Clients that await replies on it are closed, as a direct connection would have been: their
-    /// commands may have run, so they are neither sent again nor reported to have failed.
-    pub(super) fn lose_link(&mut self, key: usize, refusal: Option<Refusal>) {
-        let link = self.remove_link(key);
-        for id in link.expected.iter().filter_map(|expected| expected.client) {
-            if self.client(id).is_some() {
-                self.dismiss(id.key());
-            }
-        }
-        match link.duty {
-            Duty::Lane { pool, number } => {
-                self.losses += u64::from(refusal.is_none());
-                self.handle_lane_lost(pool, number, refusal);
-            }
-            Duty::Retired => self.losses += 1,
-            Duty::Spare { pool } => self.pools[pool].spares.retain(|&spare| spare != key),
-            Duty::Lease { client: id, .. } => {
-                if let Some(client) = self.client(id) {
-                    let lease = client.lease.take();
-                    match refusal {
-                        _ if lease.is_some_and(|lease| lease.has_state() || lease.is_kept()) => {
-                            client.is_closing = true
-                        }
-                        Some(refusal) => client.head = Head::Refused(Box::new(refusal)),
-                        // A barrier that was on it must be made again.
-                        None if matches!(client.head, Head::Barrier(_)) => client.head = Head::New,
-                        None => {}
-                    }
-                    self.wake(id.key());
-                }
-            }
-            Duty::Checker => {
-                // While a lane is open, its own fate tells of a restart.
-                self.losses += u64::from(link.is_connected && self.shared_links.taken() == 0);
-                self.handle_checker_lost(refusal);
-            }
-        }
-        self.wake_waiting();
-    }
-
-    pub(super) fn remove_link(&mut self, key: usize) -> Link {
-        let mut link = self.links.remove(key);
-        link.output.clear(&mut self.io.pool);
-        self.io.reactor.close(link.stream);
-        link
     }
 }

@@ -244,6 +244,7 @@ impl Sharing {
             (true, false) => self.ask(key, Question::Probe, Then::Retry(None)),
             (false, _) => {
                 self.abandon_lease(key);
+                self.reset_routing(key);
                 self.ask(key, Question::Probe, Then::Reset);
             }
         }

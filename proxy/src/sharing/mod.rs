@@ -14,6 +14,7 @@
 mod barrier;
 mod checker;
 mod client;
+mod cluster;
 mod dispatch;
 mod drain;
 mod identity;
@@ -24,6 +25,7 @@ mod lanes;
 mod leases;
 mod link;
 mod login;
+mod losses;
 mod pool;
 mod replies;
 mod reroute;
@@ -44,6 +46,7 @@ use crate::observe::PinReason;
 use crate::relay::Relay;
 use checker::Checker;
 use client::{Client, ClientId};
+use cluster::Cluster;
 use identity::Identity;
 pub(crate) use identity::Login;
 use link::Link;
@@ -58,6 +61,9 @@ pub(crate) struct Sharing {
     pools: Slab<Pool>,
     pool_keys: HashMap<Identity, usize>,
     checker: Checker,
+    cluster: Option<Box<Cluster>>,
+    /// The node that takes what is for no node in particular. With no cluster, it is the only one.
+    home: usize,
 
     /// Clients to write to and dispatch for, and links to flush, before this turn ends.
     woken_clients: Vec<ClientId>,
@@ -80,6 +86,7 @@ pub(crate) struct Sharing {
     losses: u64,
     /// The count of route changes that the links have been brought up to.
     route_generation: u64,
+    route_breaks: u64,
     paused_until: Option<Instant>,
     next_upkeep: Option<Instant>,
     /// Where reads land, and where inline commands are re-encoded.
@@ -108,6 +115,8 @@ impl Sharing {
             pools: Slab::new(),
             pool_keys: HashMap::new(),
             checker: Checker::default(),
+            cluster: None,
+            home: 0,
             woken_clients: Vec::new(),
             dirty_links: Vec::new(),
             waiting: Vec::new(),
@@ -119,6 +128,7 @@ impl Sharing {
             failures: 0,
             losses: 0,
             route_generation: 0,
+            route_breaks: 0,
             paused_until: None,
             next_upkeep: None,
             scratch: vec![0; SCRATCH_SIZE],
@@ -129,6 +139,7 @@ impl Sharing {
 
     /// Takes over a client whose stream is open.
     pub(crate) fn adopt(&mut self, stream: StreamId, admission: Admission, visitor: Visitor) {
+        self.follow_route();
         self.serial = self.serial.wrapping_add(1);
         let id = ClientId {
             key: self.clients.vacant_key() as u32,
@@ -143,6 +154,7 @@ impl Sharing {
 
     /// Flushes each link once, writes the replies, and dispatches what that has unblocked.
     pub(crate) fn finish_turn(&mut self) {
+        self.follow_route();
         if self
             .next_upkeep
             .is_some_and(|at| at <= self.io.reactor.now())

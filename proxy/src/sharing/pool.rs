@@ -14,11 +14,13 @@ const LAST_RETRY: Duration = Duration::from_secs(1);
 pub(super) struct Pool {
     pub(super) identity: Identity,
     pub(super) clients: usize,
-    /// The detour, the bulk lane, and then the main lanes.
+    /// For each node in turn: the detour, the bulk lane, and then the main lanes.
     pub(super) lanes: Vec<Lane>,
     /// Links whose leases have ended, the latest last.
     pub(super) spares: Vec<usize>,
     pub(super) verdicts: Verdicts,
+    /// In a cluster, until when its user is known to be allowed transactions.
+    pub(super) may_multi_until: Option<Instant>,
 }
 
 /// A place for a shared link.
@@ -65,18 +67,42 @@ impl Sharing {
             .pool_keys
             .entry(identity)
             .or_insert_with_key(|identity| {
-                let lanes = FIRST_MAIN + self.io.settings.sharing.links;
                 self.pools.insert(Pool {
                     identity: identity.clone(),
                     clients: 0,
-                    lanes: (0..lanes).map(|_| Lane::default()).collect(),
+                    lanes: Vec::new(),
                     spares: Vec::new(),
                     verdicts: Verdicts::default(),
+                    may_multi_until: None,
                 })
             });
         self.pools[key].clients += 1;
+        self.lane_mut(key, self.first_lane(self.home));
         self.schedule_sweep();
         key
+    }
+
+    #[inline]
+    pub(super) fn first_lane(&self, node: usize) -> usize {
+        node * (FIRST_MAIN + self.io.settings.sharing.links)
+    }
+
+    pub(super) fn node_of(&self, lane: usize) -> usize {
+        lane / self.first_lane(1)
+    }
+
+    pub(super) fn is_main(&self, lane: usize) -> bool {
+        lane % self.first_lane(1) >= FIRST_MAIN
+    }
+
+    /// A pool gets a node's lanes when it first needs one. It always has the home node's.
+    #[inline]
+    pub(super) fn lane_mut(&mut self, pool: usize, number: usize) -> &mut Lane {
+        if self.pools[pool].lanes.len() <= number {
+            let count = self.first_lane(self.node_of(number) + 1);
+            self.pools[pool].lanes.resize_with(count, Lane::default);
+        }
+        &mut self.pools[pool].lanes[number]
     }
 
     pub(super) fn identity(&self, client: usize) -> Identity {

@@ -16,6 +16,8 @@ const READS_PER_TURN: usize = 2;
 /// How much of a forwarded reply is enough to tell how it went.
 const GLIMPSE: usize = 16;
 
+const TOO_DEEP: &str = "closing a client whose reply nests deeper than --max-nesting";
+
 impl Sharing {
     pub(crate) fn handle_link_event(&mut self, key: usize) {
         let Some(link) = self.links.get_mut(key) else {
@@ -49,7 +51,10 @@ impl Sharing {
                     Err(problem) => problem,
                 },
                 Err(error) if error.kind() == ErrorKind::WouldBlock => return,
-                Err(error) => error.to_string(),
+                Err(error) => {
+                    self.spare_keeper(key);
+                    error.to_string()
+                }
             };
             let link = &self.links[key];
             let message = format!("lost a link to {}: {problem}", link.route.address);
@@ -90,6 +95,10 @@ impl Sharing {
             let piece;
             (piece, bytes) = bytes.split_at(end.unwrap_or(bytes.len()));
             link.incoming.length += piece.len();
+            if let (Duty::Feed { client, .. }, true) = (link.duty, link.is_ready) {
+                self.take_feed_piece(key, client, piece, end.is_some());
+                continue;
+            }
             if link.incoming.is_push {
                 continue;
             }
@@ -100,6 +109,19 @@ impl Sharing {
                 ));
             };
             let (owner, purpose) = (expected.client, &expected.purpose);
+            if let Purpose::Job(number) = *purpose {
+                if let (true, Some(id)) = (link.scanner.is_too_deep(), owner)
+                    && self.client(id).is_some_and(|client| !client.is_closing)
+                {
+                    tracing::warn!("{TOO_DEEP}");
+                    self.dismiss(id.key());
+                }
+                if end.is_some() {
+                    self.take_expected(key);
+                }
+                self.take_job_piece(key, owner, number, piece, end.is_some());
+                continue;
+            }
             let (is_plain, is_forwarded) =
                 (matches!(purpose, Purpose::Forward), purpose.is_forwarded());
             if !is_plain {
@@ -112,14 +134,7 @@ impl Sharing {
                 kept.extend_from_slice(&piece[..piece.len().min(room)]);
             }
             let (length, is_too_deep) = (link.incoming.length, link.scanner.is_too_deep());
-            let ended = end.and_then(|_| link.expected.pop_front());
-            if let (Some(ended), true) = (&ended, is_forwarded) {
-                let histogram = match link.duty {
-                    Duty::Lease { .. } => &mut self.io.counters.leased_latency,
-                    _ => &mut self.io.counters.shared_latency,
-                };
-                histogram.record(self.io.clock - ended.sent_at);
-            }
+            let ended = end.and_then(|_| self.take_expected(key));
 
             let client = owner
                 .and_then(|id| self.client(id))
@@ -140,7 +155,7 @@ impl Sharing {
             });
             match client {
                 Some(client) if is_too_deep => {
-                    tracing::warn!("closing a client whose reply nests deeper than --max-nesting");
+                    tracing::warn!("{TOO_DEEP}");
                     match piece.len() == length {
                         true => self.dismiss_with(client, "ERR rdmux will not pass on a reply that nests deeper than --max-nesting"),
                         false => self.dismiss(client),
@@ -163,6 +178,21 @@ impl Sharing {
             }
         }
         Ok(true)
+    }
+
+    /// Takes the entry of the reply that has just ended, and times it if a client gets it.
+    #[inline]
+    fn take_expected(&mut self, key: usize) -> Option<Expected> {
+        let (link, io) = (&mut self.links[key], &mut self.io);
+        let expected = link.expected.pop_front()?;
+        if expected.purpose.is_forwarded() {
+            let histogram = match link.duty {
+                Duty::Lease { .. } => &mut io.counters.leased_latency,
+                _ => &mut io.counters.shared_latency,
+            };
+            histogram.record(io.clock - expected.sent_at);
+        }
+        Some(expected)
     }
 
     /// `reply` is only a glimpse if it has been forwarded. `client` is `None` if it has left.
@@ -207,7 +237,7 @@ impl Purpose {
         use Purpose::*;
         matches!(
             self,
-            Forward | Transaction(_) | Label(_) | Switch(_) | Urgent | Pause(_)
+            Forward | Transaction(_) | Label(_) | Switch(_) | Urgent | Pause(_) | Job(_)
         )
     }
 }

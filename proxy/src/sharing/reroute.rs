@@ -1,6 +1,6 @@
-//! Moving to another route to the same server.
+//! Moving to another route.
 //!
-//! No request moves. A link on the old route finishes what it has, and a client goes over when it
+//! No request moves. A link on an old route to the same server finishes what it has, and a client goes over when it
 //! has nothing in flight and no state, so its commands keep their order.
 
 use std::mem;
@@ -15,8 +15,14 @@ impl Sharing {
     #[inline]
     pub(crate) fn follow_route(&mut self) {
         let generation = self.io.follow_route();
-        if mem::replace(&mut self.route_generation, generation) != generation {
-            self.leave_old_route();
+        if mem::replace(&mut self.route_generation, generation) == generation {
+            return;
+        }
+        let breaks = self.io.destination.breaks;
+        self.losses += breaks - mem::replace(&mut self.route_breaks, breaks);
+        match self.io.destination.cluster.clone() {
+            Some(topology) => self.follow_topology(topology),
+            None => self.leave_old_route(),
         }
     }
 
@@ -42,6 +48,12 @@ impl Sharing {
             .iter()
             .all(|expected| expected.client.is_none());
         match link.duty {
+            Duty::Checker => self.move_checker(key),
+            // After a failover, the old primary would read stale data and lose writes.
+            _ if self.io.settings.discovery.is_some() => {
+                self.spare_keeper(key);
+                self.lose_link(key, None);
+            }
             Duty::Lane { pool, number } => {
                 let Lane { link: place, .. } = &mut self.pools[pool].lanes[number];
                 (*place, link.duty) = (None, Duty::Retired);
@@ -49,21 +61,20 @@ impl Sharing {
                     self.remove_link(key);
                 }
             }
-            Duty::Checker if link.is_connected && !link.expected.is_empty() => {}
-            Duty::Checker => {
-                self.remove_link(key);
-                self.handle_checker_lost(None);
-            }
             Duty::Lease { .. } if link.is_connected => {}
             Duty::Lease { .. } | Duty::Spare { .. } => self.lose_link(key, None),
-            Duty::Retired => {}
+            Duty::Retired | Duty::Feed { .. } => {}
         }
     }
 
-    /// Whether a link is on a route that has been left.
+    /// Whether a link is on a route that has been left, or is otherwise not to be used again.
     pub(super) fn is_stale(&self, key: usize) -> bool {
-        let route = &self.links[key].route;
-        let side = self.io.settings.sharing.side.as_ref();
-        !Arc::ptr_eq(route, &self.io.route) && !side.is_some_and(|side| Arc::ptr_eq(route, side))
+        let link = &self.links[key];
+        let current = match link.duty {
+            Duty::Checker => &self.io.destination.route,
+            _ => self.route_to(link.node),
+        };
+        let mut routes = [current].into_iter().chain(&self.io.settings.sharing.side);
+        link.is_shut || !routes.any(|route| Arc::ptr_eq(route, &link.route))
     }
 }

@@ -3,7 +3,6 @@
 use std::time::{Duration, Instant};
 
 use super::link::{Duty, Link};
-use super::pool::FIRST_MAIN;
 use super::{Refusal, Sharing};
 
 const SWEEP_INTERVAL: Duration = Duration::from_secs(1);
@@ -31,6 +30,7 @@ impl Sharing {
         for key in spent.map(|(key, _)| key).collect::<Vec<_>>() {
             self.remove_link(key);
         }
+        self.doubt_silent_nodes();
         if !self.pools.is_empty() {
             self.schedule_sweep();
         }
@@ -40,7 +40,10 @@ impl Sharing {
     /// Reopens the main lanes that were lost, without waiting for a request. That is how idle
     /// clients whose user has been deleted come to be closed.
     fn reconnect(&mut self, key: usize) {
-        for number in FIRST_MAIN..self.pools[key].lanes.len() {
+        for number in 0..self.pools[key].lanes.len() {
+            if !self.is_kept_open(number) {
+                continue;
+            }
             let (pool, now) = (&self.pools[key], self.io.reactor.now());
             let lane = &pool.lanes[number];
             let is_hopeless = matches!(
@@ -57,7 +60,15 @@ impl Sharing {
         }
     }
 
+    fn is_kept_open(&self, lane: usize) -> bool {
+        self.is_main(lane) && self.is_primary(self.node_of(lane))
+    }
+
     fn sweep(&mut self, key: usize) {
+        let pool = &self.pools[key];
+        let expendable: Vec<usize> = (0..pool.lanes.len())
+            .filter(|&lane| pool.clients == 0 || !self.is_kept_open(lane))
+            .collect();
         let (pool, now) = (&mut self.pools[key], self.io.reactor.now());
         let timeout = self.io.settings.sharing.spare_timeout;
         let is_idle = |link: &mut usize| {
@@ -65,16 +76,13 @@ impl Sharing {
             link.expected.is_empty() && now >= link.active_at + timeout
         };
         let mut idle: Vec<usize> = pool.spares.extract_if(.., is_idle).collect();
-        let expendable = if pool.clients == 0 {
-            pool.lanes.len()
-        } else {
-            FIRST_MAIN
-        };
-        idle.extend(
-            pool.lanes[..expendable]
-                .iter_mut()
-                .filter_map(|lane| lane.link.take_if(is_idle)),
-        );
+        for number in expendable {
+            let lane = &mut pool.lanes[number];
+            idle.extend(lane.link.take_if(is_idle));
+            // Nothing tries it again unasked, so its failure would stand for ever.
+            lane.failure
+                .take_if(|_| self.cluster.is_some() && lane.backoff.is_over(now));
+        }
         pool.verdicts.expire(now);
 
         if pool.clients == 0

@@ -8,6 +8,8 @@ pub(super) struct Fallback {
     active: usize,
     /// How long an earlier route must stay well before it is gone back to.
     return_after: Duration,
+    /// How long a route may be silent while another to its server keeps answering.
+    patience: Duration,
 }
 
 #[derive(Debug, Default)]
@@ -18,6 +20,8 @@ pub(super) struct Route {
     pub(super) spell: Option<Spell>,
     /// Whether it reaches the same server as an earlier route, once both have been up together.
     pub(super) is_same: Option<bool>,
+    /// When last it was up, the server would not say which it is.
+    is_nameless: bool,
 }
 
 /// An unbroken run of answers from one server process.
@@ -39,11 +43,12 @@ pub(super) struct Answer {
 }
 
 impl Fallback {
-    pub(super) fn new(routes: usize, return_after: Duration) -> Self {
+    pub(super) fn new(routes: usize, return_after: Duration, patience: Duration) -> Self {
         Self {
             routes: (0..routes).map(|_| Route::default()).collect(),
             active: 0,
             return_after,
+            patience,
         }
     }
 
@@ -60,7 +65,10 @@ impl Fallback {
         let route = &mut self.routes[index];
         route.is_known = true;
         route.spell = answer.map(|answer| {
-            let goes_on = |old: &Spell| answer.run_id.is_none() || answer.run_id == old.run_id;
+            let goes_on = |old: &Spell| {
+                (answer.run_id.is_none() || answer.run_id == old.run_id)
+                    && now <= old.last + self.patience
+            };
             let (first, run_id) = match route.spell.take().filter(goes_on) {
                 Some(old) => (old.first, old.run_id),
                 None => (now, answer.run_id),
@@ -72,8 +80,38 @@ impl Fallback {
                 is_serving: answer.is_serving,
             }
         });
+        if let Some(spell) = &route.spell {
+            route.is_nameless = spell.run_id.is_none();
+        }
+        self.drop_silent(index);
         self.compare();
         self.choose();
+    }
+
+    /// A route that says nothing while its server keeps answering on another has hung on the way.
+    fn drop_silent(&mut self, witness: usize) {
+        let Some(Spell {
+            first,
+            last,
+            run_id: Some(id),
+            ..
+        }) = &self.routes[witness].spell
+        else {
+            return;
+        };
+        let (first, last, id) = (*first, *last, id.clone());
+        for route in &mut self.routes {
+            let is_hung = |spell: &mut Spell| {
+                spell.run_id.as_ref() == Some(&id) && last > spell.last.max(first) + self.patience
+            };
+            route.spell.take_if(is_hung);
+        }
+    }
+
+    /// Whether nothing can have been lost between two routes: both are up, to one server process.
+    pub(super) fn is_seamless(&self, from: usize, to: usize) -> bool {
+        let id = |index: usize| self.routes[index].spell.as_ref()?.run_id.as_ref();
+        id(from).is_some() && id(from) == id(to)
     }
 
     /// Two different ids prove two servers only if they were alive together. Otherwise the one
@@ -114,7 +152,8 @@ impl Fallback {
     fn is_usable(&self, index: usize) -> bool {
         let route = &self.routes[index];
         route.spell.as_ref().is_some_and(|spell| {
-            index == 0 || spell.run_id.is_some() && route.is_same != Some(false)
+            index == 0
+                || spell.run_id.is_some() && route.is_same.unwrap_or(!self.routes[0].is_nameless)
         })
     }
 }
@@ -126,7 +165,10 @@ mod tests {
     /// Plays probes a second apart, such as `0a` (route 0 reaches server `a`), `1?` (the server will
     /// not say which it is) and `0-` (down). Returns the active route after each.
     fn play(probes: &str) -> String {
-        let (mut fallback, start) = (Fallback::new(3, Duration::from_secs(3)), Instant::now());
+        let (mut fallback, start) = (
+            Fallback::new(3, Duration::from_secs(3), Duration::from_secs(4)),
+            Instant::now(),
+        );
         let step = |(probe, second): (&str, u64)| {
             let (index, id) = probe.split_at(1);
             let answer = (id != "-").then(|| Answer {
@@ -154,8 +196,15 @@ mod tests {
     fn another_server_or_a_nameless_one_is_never_used() {
         assert_eq!(play("0a 1b 0a 0- 1b"), "00000");
         assert_eq!(play("0? 1? 0- 1?"), "0000");
+        assert_eq!(play("0? 1b 0- 1b"), "0000");
         // It is left at once when the truth comes out.
         assert_eq!(play("0- 1b 0a 1b"), "0110");
+    }
+
+    #[test]
+    fn silence_counts_only_while_the_server_answers_elsewhere() {
+        assert_eq!(play("0a 1a 1a 1a 1a 1a 1a"), "0000001");
+        assert_eq!(play("0a 1a 2- 2- 2- 2- 2- 1a 0a"), "000000000");
     }
 
     #[test]

@@ -1,16 +1,21 @@
 //! The ways to reach the server, and which of them is in use.
 
+mod complaints;
 mod fallback;
 mod probe;
 mod routes;
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::time::SystemTime;
+use std::time::{Duration, Instant, SystemTime};
 
 use rdmux_transport::{Address, Error};
 
+pub(crate) use complaints::Complaints;
 pub(crate) use probe::info_field;
-pub(crate) use routes::Routes;
+pub(crate) use routes::{Destination, Routes};
+
+/// How long after a failure a node of a cluster is passed over, where another will do.
+const DISGRACE: Duration = Duration::from_secs(5);
 
 /// One address of a server. Its troubles are logged once, and not once for each client.
 #[derive(Debug)]
@@ -24,6 +29,7 @@ pub(crate) struct Upstream {
 struct History {
     last_attempt: Option<Result<(), Error>>,
     last_error: Option<Arc<str>>,
+    failed_at: Option<Instant>,
 }
 
 impl Upstream {
@@ -47,6 +53,16 @@ impl Upstream {
             tracing::error!("{message}");
         }
         format!("ERR rdmux {message}")
+    }
+
+    pub(crate) fn note_failure(&self) {
+        self.history().failed_at = Some(Instant::now());
+    }
+
+    pub(crate) fn has_just_failed(&self) -> bool {
+        self.history()
+            .failed_at
+            .is_some_and(|at| at.elapsed() < DISGRACE)
     }
 
     /// Keeps an error for `rdmux status`, and returns it with the time in front.

@@ -1,16 +1,18 @@
 //! A thread that asks one route how it is.
 //!
 //! It waits for an answer as long as the link lives. A stalled server is stalled on every route, so
-//! silence is no reason to leave one.
+//! silence alone is no reason to leave one.
 
+use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
 
 use rdmux_client::{Connection, Error, Resp3Frame, RingSize, TransportError};
 
 use super::fallback::Answer;
-use super::{Routes, Upstream};
+use super::{Complaints, Routes, Upstream};
 use crate::admission::PasswordCheck;
+use crate::settings::Settings;
 
 pub(super) const INTERVAL: Duration = Duration::from_secs(1);
 
@@ -20,52 +22,66 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(16);
 
 #[derive(Debug)]
 struct Probe<'a> {
-    routes: &'a Routes,
-    upstream: &'a Upstream,
+    settings: &'a Settings,
     connection: Option<Connection>,
-    /// What was logged last, other than a failure to connect.
-    complaint: Option<String>,
+    complaints: Complaints,
 }
 
 pub(super) fn run(routes: &Routes, index: usize) {
     let mut probe = Probe {
-        routes,
-        upstream: &routes.settings.upstreams[index],
+        settings: &routes.settings,
         connection: None,
-        complaint: None,
+        complaints: Complaints::default(),
     };
-    // The first link is as large as a client's, to show at once whether that can be had.
-    let (mut ring_size, mut pause) = (routes.settings.link.ring_size, INTERVAL);
+    let (mut is_first, mut pause) = (true, INTERVAL);
     loop {
-        let result = probe.ask(ring_size);
+        let upstream = routes.await_route(index);
+        // The first link is as large as a client's, to show at once whether that can be had.
+        let ring_size = if is_first {
+            routes.settings.link.ring_size
+        } else {
+            RingSize::MIN
+        };
+        let result = probe.ask(&upstream, ring_size);
         pause = match result {
             Err(Error::Connect(TransportError::TimedOut(_))) => LONGEST_PAUSE.min(2 * pause),
             _ => INTERVAL,
         };
-        let answer = result.inspect_err(|error| probe.report(error)).ok();
-        let is_first = std::mem::replace(&mut ring_size, RingSize::MIN) != RingSize::MIN;
-        if answer.is_none() || is_first {
+        let answer =
+            result.inspect_err(|error| probe.complaints.report(&upstream, "cannot probe", error));
+        if answer.is_err() || is_first {
             probe.connection = None;
         }
-        routes.handle_probe(index, answer);
+        routes.handle_probe(index, answer.ok());
         if !routes.settings.has_probes() {
             return;
         }
         // A second answer is what tells two servers from a restart, so it comes soon.
-        thread::sleep(if is_first { pause / 10 } else { pause });
+        thread::sleep(if std::mem::take(&mut is_first) {
+            pause / 10
+        } else {
+            pause
+        });
     }
 }
 
 impl Probe<'_> {
-    fn ask(&mut self, ring_size: RingSize) -> Result<Answer, Error> {
-        let settings = &self.routes.settings;
+    fn ask(&mut self, upstream: &Arc<Upstream>, ring_size: RingSize) -> Result<Answer, Error> {
+        let settings = self.settings;
+        self.connection
+            .take_if(|open| open.config().address != upstream.address);
         let connection = match &mut self.connection {
             Some(connection) => connection,
             empty => {
-                let mut config = settings.control_config(&self.upstream.address);
+                let mut config = settings.control_config(&upstream.address);
                 config.link.ring_size = ring_size;
+                // A primary that hangs is replaced, and the probe must then move on.
+                config.reply_timeout = settings
+                    .discovery
+                    .as_ref()
+                    .map(|_| config.link.connect_timeout);
                 let connection = empty.insert(Connection::open(config)?);
-                self.upstream.report_success();
+                upstream.report_success();
                 connection
             }
         };
@@ -73,7 +89,7 @@ impl Probe<'_> {
             run_id: None,
             is_serving: true,
         };
-        if !settings.has_probes() {
+        if !settings.has_probes() && !settings.take_over {
             return Ok(answer);
         }
         match connection.call(["PING"]) {
@@ -82,43 +98,18 @@ impl Probe<'_> {
             }
             result => drop(result?),
         }
-        let mut complaint = None;
-        if settings.upstreams.len() > 1 {
+        if settings.has_fallback() && answer.is_serving {
             match connection.call(["INFO", "server"]) {
-                Err(Error::Server(refusal)) => {
-                    complaint = answer.is_serving.then(|| {
-                        format!(
-                            "rdmux will not fall back, since it cannot ask which server {} \
-                             reaches: {refusal}. Give a --control-login that may run INFO",
-                            self.upstream.address
-                        )
-                    });
+                Err(error @ Error::Server(_)) => {
+                    let failing = "will not fall back, for want of the run_id of";
+                    self.complaints.report(upstream, failing, &error);
+                    return Ok(answer);
                 }
                 info => answer.run_id = info_field(info?.as_str(), "run_id").map(Into::into),
             }
         }
-        self.complain(complaint);
+        self.complaints.clear(upstream);
         Ok(answer)
-    }
-
-    fn report(&mut self, error: &Error) {
-        let address = &self.upstream.address;
-        let complaint = match error {
-            Error::Connect(error) => return drop(self.upstream.report_failure(error)),
-            Error::Setup(reason) => format!(
-                "{address} refused the --control-login: {reason} Correct the file, and restart"
-            ),
-            error => format!("{address} failed a probe: {error}"),
-        };
-        self.complain(Some(complaint));
-    }
-
-    fn complain(&mut self, complaint: Option<String>) {
-        if let Some(message) = complaint.as_ref().filter(|_| complaint != self.complaint) {
-            self.upstream.note_error(message);
-            tracing::error!("{message}");
-        }
-        self.complaint = complaint;
     }
 }
 

@@ -36,6 +36,8 @@ struct Worker {
     orders: Receiver<Order>,
     events: Vec<Event>,
     started_at: Instant,
+    /// The count of breaks in the route that the sessions have been brought up to.
+    breaks: u64,
     /// Set once the process is stopping.
     next_drain: Option<Instant>,
     is_drained: Arc<AtomicBool>,
@@ -72,6 +74,7 @@ impl Worker {
         };
         let worker = Self {
             started_at: io.reactor.now(),
+            breaks: 0,
             sharing: Sharing::new(io),
             sessions: Slab::new(),
             timers: BTreeSet::new(),
@@ -94,6 +97,9 @@ impl Worker {
         let now = io.reactor.now();
         io.clock = (now - self.started_at).as_micros() as u64;
         self.sharing.follow_route();
+        if self.breaks != self.sharing.io.destination.breaks {
+            self.leave_old_primary();
+        }
         for event in &events {
             match event.tag.into() {
                 Tag::Session(key) => self.serve(key),
@@ -157,6 +163,25 @@ impl Worker {
             pin,
         });
         self.serve(key);
+    }
+
+    /// After a failover, a link to the old primary would read stale data and lose writes.
+    fn leave_old_primary(&mut self) {
+        let io = &self.sharing.io;
+        self.breaks = io.destination.breaks;
+        let (route, is_failover) = (
+            Arc::clone(&io.destination.route),
+            io.settings.discovery.is_some(),
+        );
+        for key in (0..self.sessions.capacity()).filter(|_| is_failover) {
+            if let Some(Stage::Relaying(relay)) =
+                self.sessions.get_mut(key).map(|session| &mut session.stage)
+                && !Arc::ptr_eq(&relay.route, &route)
+            {
+                relay.cut_off();
+                self.serve(key);
+            }
+        }
     }
 
     fn drain(&mut self, now: Instant) {

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::process::Command;
 use std::time::Duration;
 
-use rdmux_testkit::{Server, run};
+use rdmux_testkit::{Cluster, Server, run};
 use redis::Commands;
 
 use crate::operations::{METRICS, get};
@@ -37,6 +37,16 @@ fn redis() -> Server {
 #[ignore = "needs lab/clients"]
 fn redis_py() {
     check("venv/bin/python", Some("redis_py.py"), "");
+}
+
+#[test]
+#[ignore = "needs lab/clients"]
+fn redis_py_plain_and_cluster_aware_in_front_of_a_cluster() {
+    let cluster = Cluster::redis(3, &[]);
+    let proxy = crate::routing::cluster_proxy(&cluster, &[]);
+    let mut python = Command::new(folder().join("venv/bin/python"));
+    python.arg(folder().join("redis_py_cluster.py"));
+    assert_eq!(run(python.arg(proxy.host_and_port()[3]), b""), b"done\n");
 }
 
 #[test]

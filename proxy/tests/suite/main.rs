@@ -9,6 +9,7 @@ mod differential;
 mod operations;
 mod relay;
 mod rig;
+mod routing;
 mod sharing;
 #[cfg(feature = "verbs")]
 mod two_hosts;

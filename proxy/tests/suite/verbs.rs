@@ -132,8 +132,12 @@ fn five_hundred_connections_leave_nothing_behind() {
             (objects, hop.descriptors(), hop.memory("VmPin"))
         })
     };
-    // Only the gateway's listener is left once the links that the proxies try at the start close.
-    let is_at_rest = || hops.map(|hop| kernel_objects("cm_id", hop)) == [0, 0, 1];
+    // A worker's first link opens its rdma_cm channel, which stays. So does the gateway's listener.
+    drop(proxies.each_ref().map(served));
+    let is_at_rest = || {
+        hops.map(|hop| (kernel_objects("cm_id", hop), hop.memory("VmPin")))
+            == [(0, 0), (0, 0), (1, 0)]
+    };
     eventually("all is at rest", is_at_rest);
     let mut direct = redis.client();
     eventually("the gateway has let go", || {

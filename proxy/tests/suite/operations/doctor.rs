@@ -70,9 +70,8 @@ fn a_wrong_control_login_is_logged_at_the_start() {
         &server.url(),
         &["--control-login", file.path().to_str().unwrap()],
     );
-    proxy
-        .process
-        .await_output("refused the --control-login: WRONGPASS");
+    proxy.process.await_output("WRONGPASS");
+    assert!(proxy.process.output().contains("--control-login"));
     assert!(!proxy.process.output().contains("hunter2"));
 }
 

@@ -123,3 +123,24 @@ fn a_route_is_not_used_unless_it_may_be_to_the_same_server() {
         "+OK\r\n:0\r\n"
     );
 }
+
+#[test]
+fn a_hung_gateway_is_left_and_a_named_client_outlives_a_dead_one() {
+    let mut chain = Chain::new(&[]);
+    let mut proxy = proxy_over(
+        &chain.gateway.url,
+        &chain.server.url(),
+        &["--connect-timeout", "1s"],
+    );
+    let mut named = served(&proxy);
+    assert_eq!(named.call("CLIENT SETNAME n; INCR n"), "+OK\r\n:1\r\n");
+    chain.gateway.process.pause();
+    served(&proxy);
+    proxy.process.await_output("FALLING BACK");
+    chain.gateway.process.kill();
+    eventually("its link has gone", || {
+        metric(&proxy, "links{transport=\"shm\",use=\"leased\"}") == 0.0
+    });
+    assert_eq!(named.call("CLIENT GETNAME"), "$1\r\nn\r\n");
+    assert!(named.call("WAIT 0 0").starts_with("-ERR rdmux cannot wait"));
+}

@@ -138,8 +138,9 @@ fn running_out_of_descriptors_neither_spins_nor_kills() {
     assert_eq!(first.call("DEBUG SLEEP 0.5"), OK);
     assert!((proxy.process.cpu_time() - before).as_millis() < 100);
 
+    assert_eq!(get(&proxy, "/healthz").0, 200);
+
     let mut last = crowd.pop().unwrap();
     drop(crowd);
     assert_eq!(last.call("PING"), PONG);
-    assert_eq!(get(&proxy, "/healthz").0, 200);
 }

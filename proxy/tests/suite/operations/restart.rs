@@ -1,5 +1,6 @@
 //! SIGTERM, and `--take-over`.
 
+use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::UnixStream;
 
 use rdmux_testkit::{Server, bulk, eventually, noise};
@@ -30,6 +31,8 @@ fn restarts_under_load_refuse_nobody_and_answer_all_that_ran() {
                 &flags,
             ));
             let mut old = std::mem::replace(&mut chain.proxy, new);
+            // As a supervisor would. It must not hurry the old one.
+            old.process.terminate();
             assert!(old.process.wait().success());
             assert!(!old.process.output().contains("--shutdown-timeout"));
             writers.await_progress();
@@ -51,15 +54,17 @@ fn sigterm_finishes_what_is_in_flight_and_closes_the_rest() {
         subscriber.call("HELLO 3; SUBSCRIBE a");
         assert_eq!(midway.call("MULTI"), OK);
         slow.send("GET large");
-        blocked.send("BLPOP queue 0; PING");
-        eventually("it blocks", || direct.info("blocked_clients") == 1);
+        blocked.send("SUBSCRIBE a; UNSUBSCRIBE; BLPOP queue 0; PING");
+        let mut quitter = served(&chain.proxy);
+        quitter.send("BLPOP other 0");
+        eventually("they block", || direct.info("blocked_clients") == 2);
 
         chain.proxy.process.terminate();
         assert_eq!((idle.rest(), subscriber.rest()), ("".into(), "".into()));
         assert!(is_refusing(&chain.proxy));
-        if mode == "shared" {
-            assert_eq!(midway.call("INCR n; EXEC"), "+QUEUED\r\n*1\r\n:1\r\n");
-        }
+        assert_eq!(midway.call("INCR n; EXEC"), "+QUEUED\r\n*1\r\n:1\r\n");
+        drop(quitter);
+        eventually("it is unblocked", || direct.info("blocked_clients") == 1);
         direct.call("RPUSH queue job");
         assert!(blocked.rest().ends_with("job\r\n+PONG\r\n"));
         assert!(slow.reply() == bulk(&value));
@@ -113,7 +118,16 @@ fn a_socket_file_and_the_metrics_pass_on_and_a_failed_successor_changes_nothing(
         &server.url(),
         &["--take-over", "--metrics", ":0"],
     ));
-    let flags = ["--take-over", "--metrics", &metrics_address(&old)];
+    let flags = [
+        "--take-over",
+        "--socket-mode",
+        "660",
+        "--metrics",
+        &metrics_address(&old),
+    ];
+    assert!(
+        failure(&mut command("proxy", LOOPBACK, &server.url(), &flags)).contains("other listeners")
+    );
     assert!(failure(&mut command("proxy", &url, &server.url(), &[])).contains("use --take-over"));
     assert!(
         failure(&mut command("proxy", &url, "unix:///nowhere", &flags)).contains("left to serve")
@@ -124,6 +138,7 @@ fn a_socket_file_and_the_metrics_pass_on_and_a_failed_successor_changes_nothing(
     assert!(old.process.wait().success());
     ping();
     assert_eq!(metric(&new, "requests_total"), 1.0);
+    assert_eq!(path.metadata().unwrap().permissions().mode() & 0o777, 0o660);
     assert_eq!(status(&new)["pid"], new.process.id());
     new.process.terminate();
     assert!(new.process.wait().success() && !path.exists());

@@ -1,0 +1,76 @@
+//! The flags for following Cluster and Sentinel.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use anyhow::{Result, bail};
+use clap::Args;
+use rdmux_transport::{Address, HostPort};
+
+use super::values::{self, AddressParser};
+use crate::routing::sentinel::Service;
+use crate::routing::{Mapping, Rule};
+use crate::settings::Discovery;
+
+#[derive(Debug, Args)]
+#[command(next_help_heading = "Cluster and Sentinel")]
+pub(super) struct Discover {
+    /// Take each --upstream for a node of a Redis Cluster, and show clients one server
+    #[arg(long, value_parser = clap::builder::BoolishValueParser::new())]
+    cluster: bool,
+
+    /// Take each --upstream for a sentinel, and follow the primary of this name
+    #[arg(long, value_name = "NAME")]
+    sentinel: Option<String>,
+
+    /// The sentinels' login, in the form of --control-login
+    #[arg(long, value_name = "FILE")]
+    sentinel_login: Option<PathBuf>,
+
+    /// Where to reach nodes that announce an address, such as 10.0.0.0/24=rdma://192.0.2.0/24; may be
+    /// repeated [default: the same host and port, with the first upstream's scheme]
+    #[arg(long, value_name = "FROM=TO")]
+    map: Vec<Rule>,
+
+    /// The proxy's address, as cluster-aware clients are told it [default: the one that they came to]
+    #[arg(long, value_name = "HOST:PORT", value_parser = AddressParser)]
+    announce: Option<Address>,
+}
+
+impl Discover {
+    pub(super) fn into_settings(
+        self,
+        seed: Option<&Address>,
+    ) -> Result<(Option<Discovery>, Mapping, Option<HostPort>)> {
+        let discovery = match (self.cluster, self.sentinel) {
+            (true, Some(_)) => bail!("give --cluster or --sentinel, and not both"),
+            (_, None) if self.sentinel_login.is_some() => {
+                bail!("--sentinel-login is for --sentinel")
+            }
+            (false, _) if self.announce.is_some() => bail!("--announce is for --cluster"),
+            (false, None) if !self.map.is_empty() => bail!("--map is for --cluster and --sentinel"),
+            (false, None) => None,
+            (true, None) => Some(Discovery::Cluster),
+            (false, Some(name)) => {
+                let login = self
+                    .sentinel_login
+                    .as_deref()
+                    .map(values::read_login)
+                    .transpose()?;
+                Some(Discovery::Sentinel(Arc::new(Service { name, login })))
+            }
+        };
+        let announce = match self.announce {
+            Some(Address::Tcp(place)) => Some(place),
+            Some(_) => bail!("--announce takes a TCP address, such as 192.0.2.2:6379"),
+            None => None,
+        };
+        let mapping = Mapping {
+            scheme: seed
+                .filter(|seed| seed.host_port().is_some())
+                .map_or("tcp", Address::transport),
+            rules: self.map,
+        };
+        Ok((discovery, mapping, announce))
+    }
+}

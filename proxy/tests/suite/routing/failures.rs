@@ -1,0 +1,84 @@
+//! Nodes that die or hang.
+
+use std::time::{Duration, Instant};
+
+use rdmux_testkit::{Client, Cluster, Server, eventually};
+
+use super::*;
+use crate::rig::*;
+
+/// Waits for a replica to be promoted, and then for a write to work, which must not take long.
+pub(super) fn check_recovery(replica: &Server, mut write: impl FnMut() -> bool) {
+    // A sentinel closes the replica's clients as it promotes it.
+    eventually("the replica is promoted", || {
+        let mut client = replica.client();
+        client.send("ROLE");
+        client
+            .try_reply()
+            .is_ok_and(|role| role.starts_with(b"*3\r\n$6\r\nmaster"))
+    });
+    let promoted_at = Instant::now();
+    eventually("writes work", &mut write);
+    println!(
+        "{}: service resumed {:?} after the promotion",
+        std::thread::current().name().unwrap_or_default(),
+        promoted_at.elapsed()
+    );
+    // docs/cluster.md has the figure. This only shows that no slow timer is involved.
+    assert!(promoted_at.elapsed() < Duration::from_secs(10));
+}
+
+fn check_other_slots(client: &mut Client, dead: usize) {
+    for tag in (0..3).filter(|&node| node != dead).map(|node| TAGS[node]) {
+        assert_eq!(client.call(&format!("SET {tag} 1")), OK);
+    }
+}
+
+#[test]
+fn a_dead_or_hung_primary_fails_its_own_slots_until_it_is_replaced() {
+    let mut cluster = Cluster::redis(
+        3,
+        &[
+            "--cluster-node-timeout",
+            "2000",
+            "--cluster-require-full-coverage",
+            "no",
+        ],
+    );
+    let proxy = cluster_proxy(&cluster, &[]);
+    let (mut client, mut blocked, mut subscriber) =
+        (served(&proxy), served(&proxy), served(&proxy));
+    for (tag, node) in TAGS.iter().zip(&cluster.nodes) {
+        assert_eq!(
+            node.client().call(&format!("SET {tag}n 0; WAIT 1 0")),
+            "+OK\r\n:1\r\n"
+        );
+    }
+    subscriber.call("SUBSCRIBE news");
+    blocked.send("BLPOP {b}queue 0");
+    eventually("it blocks", || {
+        cluster.nodes[0].client().info("blocked_clients") == 1
+    });
+
+    // The first is the seed and the home node too.
+    cluster.nodes[0].process.kill();
+    assert!(blocked.text().contains("may or may not have run"));
+    assert_eq!(subscriber.rest(), "");
+    assert!(client.call("GET {b}").starts_with("-ERR rdmux"));
+    assert!(client.call("DBSIZE").starts_with("-ERR rdmux"));
+    check_other_slots(&mut client, 0);
+    check_other_slots(&mut served(&proxy), 0);
+    check_recovery(&cluster.nodes[3], || client.call("SET {b} 1") == OK);
+    eventually("all nodes answer", || client.call("DBSIZE") == ":6\r\n");
+
+    cluster.nodes[1].process.pause();
+    client.send("INCR {c}n; INCR {a}n");
+    check_other_slots(&mut blocked, 1);
+    check_recovery(&cluster.nodes[4], || {
+        let mut fresh = proxy.client();
+        fresh.call("SET {c} 1") == OK
+    });
+    assert!(client.text().contains("may or may not have run"));
+    assert_eq!(client.text(), ":1\r\n");
+    assert_eq!(client.call("GET {c}n"), "$1\r\n0\r\n");
+}

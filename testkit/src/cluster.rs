@@ -1,0 +1,87 @@
+//! A Redis Cluster.
+
+use crate::{Server, eventually, free_port, rdma_host};
+
+/// Three primaries with a third of the slots each, and then any replicas, one for each in turn.
+#[derive(Debug)]
+pub struct Cluster {
+    /// The nodes.
+    pub nodes: Vec<Server>,
+}
+
+impl Cluster {
+    /// Starts one of the system's Redis.
+    pub fn redis(replicas: usize, arguments: &[&str]) -> Self {
+        Self::start(Server::redis, "127.0.0.1", replicas, arguments)
+    }
+
+    /// Starts one of Valkey, whose nodes announce the address that their RDMA ports are on.
+    pub fn valkey() -> Self {
+        let host = rdma_host();
+        let arguments = [
+            "--bind",
+            "127.0.0.1",
+            &host,
+            "--protected-mode",
+            "no",
+            "--cluster-announce-ip",
+            &host,
+        ];
+        Self::start(Server::valkey, &host, 0, &arguments)
+    }
+
+    fn start(
+        server: fn(&[&str]) -> Server,
+        host: &str,
+        replicas: usize,
+        arguments: &[&str],
+    ) -> Self {
+        let buses: Vec<_> = (0..3 + replicas).map(|_| free_port().to_string()).collect();
+        let start = |bus: &String| {
+            let own = [
+                "--cluster-enabled",
+                "yes",
+                "--cluster-port",
+                bus,
+                "--repl-diskless-sync-delay",
+                "0",
+            ];
+            server(&[&own, arguments].concat())
+        };
+        let cluster = Self {
+            nodes: buses.iter().map(start).collect(),
+        };
+        for (at, node) in cluster.nodes.iter().enumerate() {
+            let mut client = node.client();
+            client.call(&format!("CLUSTER SET-CONFIG-EPOCH {}", at + 1));
+            if at < 3 {
+                let (first, end) = (16384 * at / 3, 16384 * (at + 1) / 3);
+                client.call(&format!("CLUSTER ADDSLOTSRANGE {first} {}", end - 1));
+            }
+            for (other, bus) in cluster.nodes.iter().zip(&buses).take(at) {
+                client.call(&format!("CLUSTER MEET {host} {} {bus}", other.port));
+            }
+        }
+        for (at, node) in cluster.nodes.iter().enumerate().skip(3) {
+            let order = format!("CLUSTER REPLICATE {}", cluster.id(at % 3));
+            eventually("it knows its primary", || {
+                node.client().call(&order) == "+OK\r\n"
+            });
+        }
+        for (at, node) in cluster.nodes.iter().enumerate() {
+            let mut client = node.client();
+            eventually("the cluster has formed", || {
+                client.call("CLUSTER INFO").contains("cluster_state:ok")
+                    && client.call("CLUSTER NODES").matches("slave").count() == replicas
+                    && (at < 3 || client.call("ROLE").contains("\nconnected"))
+            });
+        }
+        cluster
+    }
+
+    /// A node's id.
+    pub fn id(&self, node: usize) -> String {
+        let reply = self.nodes[node].client().call("CLUSTER MYID");
+        reply.lines().nth(1).unwrap().into()
+    }
+}
