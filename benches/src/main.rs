@@ -1,8 +1,9 @@
-//! The `rdmux-bench` command. docs/performance.md has the method.
+//! The `rdmux-bench` command. docs/performance.md and docs/congestion.md say how it is used.
 
 #![forbid(unsafe_code)]
 
 mod compare;
+mod fleet;
 mod library;
 mod load;
 mod ring;
@@ -10,10 +11,14 @@ mod ring;
 use anyhow::Result;
 use clap::Parser;
 
-/// Measures rdmux beside its peers.
+/// Measures rdmux beside its peers, and drives load from many hosts at once.
 #[derive(Debug, Parser)]
 #[command(version)]
 enum Cli {
+    /// Runs a scenario's flows, on its agents or on this host
+    Run(fleet::Run),
+    /// Waits to run flows for `rdmux-bench run`
+    Agent(fleet::Agent),
     /// Compares direct TCP, HAProxy, twemproxy and rdmux on this host
     Host(compare::Plan),
     /// Compares TCP and RDMA routes to Valkey, which it starts unless --server is given
@@ -36,6 +41,8 @@ fn main() -> Result<()> {
     match Cli::parse() {
         Cli::Host(plan) => compare::on_host(&plan),
         Cli::Verbs { server, plan } => compare::on_verbs(server, &plan),
+        Cli::Run(run) => run.run(),
+        Cli::Agent(agent) => agent.run(),
         Cli::Ring => ring::run(),
         Cli::Library(run) => run.run(),
     }

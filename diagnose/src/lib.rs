@@ -1,13 +1,16 @@
-//! What the `rdmux` command knows of a host's RDMA devices.
+//! What rdmux's commands know of RDMA devices and their traffic: checks, counters and captures.
 //!
-//! This crate serves rdmux's own commands, whose output is the stable interface. Its Rust items are
-//! not.
+//! The output of those commands is the stable interface. This crate's Rust items are not.
 
 #![forbid(unsafe_code)]
 
+pub mod capture;
 mod checks;
+pub mod counters;
 mod finding;
 mod host;
+pub mod page;
+pub mod units;
 
 pub use checks::check_devices;
 pub use finding::{Finding, Level};

@@ -1,10 +1,12 @@
 //! The command line.
 
+mod analyze;
 mod discover;
 mod serve;
 mod share;
 mod sources;
 mod values;
+mod watch;
 
 use std::ffi::OsString;
 use std::io::Write;
@@ -81,6 +83,11 @@ enum Cli {
         #[arg(long)]
         json: bool,
     },
+    /// Shows the rates of the RDMA devices' congestion and retry counters
+    Watch(watch::Watch),
+    /// Says from a packet capture whether a fabric is congested, loses packets, or has a slow receiver
+    #[command(after_help = "Example:\n  rdmux analyze incast.pcap --html incast.html")]
+    Analyze(analyze::Analyze),
     /// Prints a shell's completions
     #[command(after_help = "Example:\n  source <(rdmux completions bash)")]
     Completions {
@@ -94,6 +101,8 @@ pub(crate) fn run() -> Result<ExitCode> {
         Cli::Proxy(serve) => run_server(serve, Role::Proxy)?,
         Cli::Gateway(serve) => run_server(serve, Role::Gateway)?,
         Cli::Status { url, json } => status::run(url.as_ref(), json)?,
+        Cli::Watch(watch) => watch.run()?,
+        Cli::Analyze(analyze) => analyze.run()?,
         Cli::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "rdmux", &mut script);

@@ -8,6 +8,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use clap::{Arg, ArgAction, Command};
+use rdmux_diagnose::units::decode_text;
 use toml::de::{DeTable, DeValue};
 
 use super::values;
@@ -21,21 +22,8 @@ pub(super) const CONFIG_VARIABLE: &str = "RDMUX_CONFIG";
 pub(super) fn apply_file(command: Command, path: &Path) -> Result<Command> {
     let bytes = std::fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
     let folder = path.parent().unwrap_or(Path::new(""));
-    apply_text(command, &decode(&bytes), folder)
+    apply_text(command, &decode_text(&bytes), folder)
         .map_err(|error| anyhow!("{}, {error:#}", path.display()))
-}
-
-/// Editors on Windows write UTF-16, or a mark before UTF-8. Other bytes can only be in comments.
-fn decode(bytes: &[u8]) -> String {
-    let wide = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
-        let units: Vec<u16> = rest.as_chunks().0.iter().copied().map(unit).collect();
-        String::from_utf16_lossy(&units)
-    };
-    match bytes {
-        [0xff, 0xfe, rest @ ..] => wide(rest, u16::from_le_bytes),
-        [0xfe, 0xff, rest @ ..] => wide(rest, u16::from_be_bytes),
-        [0xef, 0xbb, 0xbf, rest @ ..] | rest => String::from_utf8_lossy(rest).into(),
-    }
 }
 
 fn apply_text(mut command: Command, text: &str, folder: &Path) -> Result<Command> {

@@ -8,6 +8,7 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use rdmux_client::Config;
+use rdmux_diagnose::units::printable;
 use rdmux_diagnose::{Finding, Host, Level, check_devices};
 use rdmux_transport::Address;
 use rustix::process::Resource;
@@ -116,7 +117,7 @@ fn print(findings: &[Finding], output: &mut impl Write) -> io::Result<()> {
             Level::Warning => "warn",
             Level::Failure => "FAIL",
         };
-        let message = crate::printable(&finding.message);
+        let message = printable(&finding.message);
         writeln!(output, "{level:5} {:14} {message}", finding.check)?;
         for line in finding.cure.iter().flat_map(|cure| cure.lines()) {
             writeln!(output, "{:20} → {line}", "")?;

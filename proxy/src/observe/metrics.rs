@@ -5,6 +5,8 @@ use std::ops::RangeInclusive;
 
 use prometheus::TextEncoder;
 use prometheus::proto::{self, LabelPair, Metric, MetricFamily, MetricType};
+use rdmux_diagnose::Host;
+use rdmux_diagnose::counters::COUNTERS;
 use rustix::process::{Resource, getrlimit};
 
 use super::counters::Histogram;
@@ -23,6 +25,7 @@ pub(super) fn render(observer: &Observer, reports: &[Report]) -> String {
     traffic(&mut page, reports);
     upstreams(&mut page, observer);
     memory(&mut page, reports);
+    devices(&mut page);
     page.0.retain(|family| !family.get_metric().is_empty());
     (TextEncoder::new().encode_to_string(&page.0)).expect("every family has a name and a sample")
 }
@@ -154,6 +157,22 @@ fn memory(page: &mut Page, reports: &[Report]) {
             "The locked-memory limit, if there is one.",
         ))
         .add(&[], limit as f64);
+    }
+}
+
+/// They count for every program on the host. A counter that a device lacks has no series.
+fn devices(page: &mut Page) {
+    let readings = Host::local().counters();
+    for counter in COUNTERS {
+        page.counter(&format!("device_{}_total", counter.name), counter.meaning);
+        for reading in &readings {
+            if let Some(&Some(value)) = reading.counters.get(counter.name) {
+                page.add(
+                    &[("device", &reading.device), ("port", &reading.port)],
+                    value as f64,
+                );
+            }
+        }
     }
 }
 

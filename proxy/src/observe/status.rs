@@ -3,14 +3,15 @@
 use std::io::{self, Write};
 
 use anyhow::{Context, Result, bail};
+use rdmux_diagnose::page::Table;
+use rdmux_diagnose::units::printable;
 use rdmux_transport::Address;
-use tabwriter::TabWriter;
 
 use super::Status;
 use super::report::RingView;
 use crate::server::control;
 
-const RING_HEADINGS: &str = "QP\tTX.OFFSET\tTX.POSTED\tRX.OFFSET\tRX.POS";
+const RING_HEADINGS: &str = "|Queue pair|tx.offset|tx.posted|rx.offset|rx.pos";
 
 /// Asks the process that listens on `address`, or with none every process.
 pub(crate) fn run(address: Option<&Address>, as_json: bool) -> Result<()> {
@@ -54,11 +55,20 @@ pub(crate) fn run(address: Option<&Address>, as_json: bool) -> Result<()> {
 }
 
 fn print(status: &Status, output: &mut impl Write) -> io::Result<()> {
-    let (name, version) = (text(Some(&status.name)), text(Some(&status.version)));
-    let table = &mut TabWriter::new(output);
-    writeln!(table, "{name}: rdmux {version}, process {}", status.pid)?;
+    let title = format!(
+        "{}: rdmux {}, process {}",
+        status.name, status.version, status.pid
+    );
+    writeln!(output, "{}\n", printable(&title))?;
+    for table in [upstreams(status), links(status), clients(status)] {
+        table.write(output)?;
+        writeln!(output)?;
+    }
+    Ok(())
+}
 
-    writeln!(table, "\nUPSTREAM\tIN USE\tSTATE\tLAST ERROR")?;
+fn upstreams(status: &Status) -> Table {
+    let mut table = Table::new("Upstream|In use|State|Last error");
     for upstream in &status.upstreams {
         let state = match (upstream.same_server, upstream.up) {
             (Some(false), _) => "another server",
@@ -66,65 +76,61 @@ fn print(status: &Status, output: &mut impl Write) -> io::Result<()> {
             (_, Some(false)) => "down",
             (_, None) => "not probed",
         };
-        let (address, error) = (
-            text(Some(&upstream.address)),
-            text(upstream.last_error.as_ref()),
-        );
         let is_active = if upstream.active { "yes" } else { "no" };
-        writeln!(table, "{address}\t{is_active}\t{state}\t{error}")?;
+        table.push(vec![
+            upstream.address.clone(),
+            is_active.into(),
+            state.into(),
+            cell(upstream.last_error.as_ref()),
+        ]);
     }
-
-    writeln!(table, "\nLINK\tUSE\tTO\t{RING_HEADINGS}\tLAST ERROR")?;
-    for link in &status.links {
-        let cells = [&link.id, &link.usage, &link.address].map(|cell| text(Some(cell)));
-        let error = text(link.last_error.as_ref());
-        writeln!(table, "{}\t{}\t{error}", cells.join("\t"), ring(link.ring))?;
-    }
-
-    let has_rings = status.clients.iter().any(|client| client.ring.is_some());
-    write!(
-        table,
-        "\nCLIENT\tBY\tFROM\tAGE\tNAME\tUSER\tDB\tLINK\tIN FLIGHT\tPINNED FOR"
-    )?;
-    writeln!(
-        table,
-        "{}",
-        if has_rings {
-            format!("\t{RING_HEADINGS}")
-        } else {
-            String::new()
-        }
-    )?;
-    for client in &status.clients {
-        let mut cells = vec![
-            text(Some(&client.id)),
-            text(Some(&client.transport)),
-            text(client.address.as_ref()),
-            format!("{}s", client.age_seconds),
-            text(client.name.as_ref()),
-            text(client.user.as_ref()),
-            text(client.database),
-            text(client.link.as_ref()),
-            client.in_flight.to_string(),
-            text(client.pinned_for.as_ref()),
-        ];
-        cells.extend(has_rings.then(|| ring(client.ring)));
-        writeln!(table, "{}", cells.join("\t"))?;
-    }
-    writeln!(table)?;
-    table.flush()
+    table
 }
 
-fn ring(ring: Option<RingView>) -> String {
+fn links(status: &Status) -> Table {
+    let mut table = Table::new(&format!("Link|Use|To{RING_HEADINGS}|Last error"));
+    for link in &status.links {
+        let mut row = vec![link.id.clone(), link.usage.clone(), link.address.clone()];
+        row.extend(ring(link.ring));
+        row.push(cell(link.last_error.as_ref()));
+        table.push(row);
+    }
+    table
+}
+
+fn clients(status: &Status) -> Table {
+    let has_rings = status.clients.iter().any(|client| client.ring.is_some());
+    let more = if has_rings { RING_HEADINGS } else { "" };
+    let mut table = Table::new(&format!(
+        "Client|By|From|Age|Name|User|DB|Link|In flight|Pinned for{more}"
+    ));
+    for client in &status.clients {
+        let mut row = vec![
+            client.id.clone(),
+            client.transport.clone(),
+            cell(client.address.as_ref()),
+            format!("{}s", client.age_seconds),
+            cell(client.name.as_ref()),
+            cell(client.user.as_ref()),
+            cell(client.database),
+            cell(client.link.as_ref()),
+            client.in_flight.to_string(),
+            cell(client.pinned_for.as_ref()),
+        ];
+        row.extend(ring(client.ring).into_iter().filter(|_| has_rings));
+        table.push(row);
+    }
+    table
+}
+
+fn ring(ring: Option<RingView>) -> [String; 5] {
     let cells = ring.map_or([None; 5], |ring| {
-        let counters = [ring.tx_offset, ring.tx_posted, ring.rx_offset, ring.rx_pos];
-        let [a, b, c, d] = counters.map(Some);
+        let [a, b, c, d] = [ring.tx_offset, ring.tx_posted, ring.rx_offset, ring.rx_pos].map(Some);
         [ring.queue_pair.map(u64::from), a, b, c, d]
     });
-    cells.map(text).join("\t")
+    cells.map(cell)
 }
 
-/// A cell. Clients choose their names, so nothing in one may move the cursor or start a column.
-fn text(value: Option<impl ToString>) -> String {
-    value.map_or("-".into(), |value| crate::printable(&value.to_string()))
+fn cell(value: Option<impl ToString>) -> String {
+    value.map_or("-".into(), |value| value.to_string())
 }

@@ -23,6 +23,7 @@ pub(super) struct Command {
     specs: Vec<Spec>,
     /// It may have keys that the specs do not find.
     is_incomplete: bool,
+    has_channels: bool,
     has_subcommands: bool,
 }
 
@@ -51,6 +52,8 @@ pub(super) enum Keys<'a> {
     None,
     Sole(&'a [u8]),
     First(&'a [u8]),
+    /// It has a slot as a key does, but is never turned away while that is moving.
+    Channel(&'a [u8]),
     /// Only a node can tell.
     Unknown,
 }
@@ -93,6 +96,10 @@ impl Commands {
         let given = items(entry.get(8));
         command.specs = given.iter().filter_map(Spec::parse).collect();
         command.is_incomplete = command.specs.len() < given.len();
+        let mut flags = given
+            .iter()
+            .flat_map(|spec| items(field(Some(spec), "flags")));
+        command.has_channels = flags.any(|flag| flag.as_str() == Some("not_key"));
         if given.is_empty() {
             // Before Redis 7 there is only a range.
             let [first, last] = [3, 4].map(|at| place(entry.get(at)));
@@ -145,6 +152,7 @@ impl Command {
     pub(super) fn keys<'a>(&self, request: &'a [u8]) -> Keys<'a> {
         let mut groups = self.specs.iter().filter_map(|spec| spec.find(request));
         match groups.next() {
+            Some((channel, _)) if self.has_channels => Keys::Channel(channel),
             Some((key, true)) if !self.is_incomplete && groups.next().is_none() => Keys::Sole(key),
             Some((key, _)) => Keys::First(key),
             None if self.is_incomplete => Keys::Unknown,
@@ -232,7 +240,7 @@ mod tests {
             ("BLMPOP 0 1 k LEFT", sole),
             ("XREAD COUNT 1 streams k 0", first),
             ("SORT k STORE b", first),
-            ("SPUBLISH k hello", sole),
+            ("SPUBLISH k hello", Keys::Channel(b"k")),
             ("PING", Keys::None),
             ("GET", Keys::None),
         ] {

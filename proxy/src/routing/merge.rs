@@ -1,5 +1,7 @@
 //! Making one reply out of several nodes'.
 
+use std::collections::BTreeSet;
+
 use rdmux_protocol::resp::{
     Arguments, ReplyScanner, encode_bulk, encode_command, encode_header, parse_integer,
 };
@@ -16,8 +18,10 @@ pub(crate) enum Merge {
     /// They all say the same, such as `OK`.
     Same,
     Sum,
-    /// Arrays, one after another.
-    Join,
+    /// The elements of arrays, each once.
+    Union,
+    /// Arrays of the same names, each followed by a number to be summed.
+    Tallies,
     /// The least of each place in arrays of numbers.
     Least,
     /// Any that is not a nil.
@@ -63,12 +67,29 @@ impl Merge {
                 let values: Vec<_> = parts.iter().filter(is_value).collect();
                 output.extend_from_slice(fastrand::choice(values).or(parts.first())?);
             }
-            Self::Join => {
-                let arrays = arrays()?;
-                encode_header(b'*', arrays.iter().map(|array| array.count).sum(), output);
-                arrays
+            Self::Union => {
+                let elements: BTreeSet<_> = arrays()?.into_iter().flatten().collect();
+                encode_header(b'*', elements.len(), output);
+                elements
                     .iter()
-                    .for_each(|array| output.extend_from_slice(array.rest));
+                    .for_each(|element| output.extend_from_slice(element));
+            }
+            Self::Tallies => {
+                let mut arrays = arrays()?;
+                let count = arrays.first()?.count;
+                encode_header(b'*', count, output);
+                for _ in 0..count / 2 {
+                    let pairs = arrays
+                        .iter_mut()
+                        .map(|array| Some((array.next()?, number(array.next()?)?)));
+                    let pairs = pairs.collect::<Option<Vec<_>>>()?;
+                    output.extend_from_slice(pairs.first()?.0);
+                    encode_header(
+                        b':',
+                        pairs.iter().fold(0, |sum, pair| pair.1.saturating_add(sum)),
+                        output,
+                    );
+                }
             }
             Self::Least => {
                 let mut arrays = arrays()?;

@@ -34,8 +34,18 @@ pub(super) const POLICIES: &[(Policy, &str)] = &[
     (Policy::Split(1, Merge::Values), "mget"),
     (Policy::Split(2, |_| Merge::Same), "mset"),
     (Policy::Split(1, |_| Merge::Sum), "del unlink exists touch"),
-    (Policy::Spread(Reach::Primaries, || Merge::Sum), "dbsize"),
-    (Policy::Spread(Reach::Primaries, || Merge::Join), "keys"),
+    (
+        Policy::Spread(Reach::Primaries, || Merge::Sum),
+        "dbsize pubsub|numpat",
+    ),
+    (
+        Policy::Spread(Reach::Primaries, || Merge::Tallies),
+        "pubsub|numsub pubsub|shardnumsub",
+    ),
+    (
+        Policy::Spread(Reach::Primaries, || Merge::Union),
+        "keys pubsub|channels pubsub|shardchannels",
+    ),
     (
         Policy::Spread(Reach::Primaries, || Merge::Least),
         "script|exists",
@@ -110,6 +120,11 @@ impl Topology {
             Policy::ByKey | Policy::Split(..) => match command.keys(request) {
                 Keys::Sole(key) => Plan::Slot(slot_of(key), Some(key)),
                 Keys::First(key) => Plan::Slot(slot_of(key), None),
+                // With the command's name in front, it is like no key.
+                Keys::Channel(name) => {
+                    let end = name.as_ptr_range().end.addr() - request.as_ptr().addr();
+                    Plan::Slot(slot_of(name), Some(&request[..end]))
+                }
                 Keys::None => Plan::Home,
                 Keys::Unknown => Plan::Unknown,
             },

@@ -41,11 +41,20 @@ impl Ballot {
         Self { votes, epoch: None }
     }
 
-    /// Returns the primary, if this vote settles it. A sentinel that is cut off keeps naming an old
+    /// Returns the primary, if all have been asked and that settles it. A sentinel that is cut off keeps naming an old
     /// one, so a vote counts only if it is the newest yet, or if all agree, as after they were reset.
     fn cast(&mut self, index: usize, vote: Option<Vote>) -> Option<Address> {
-        self.votes[index] = Some(vote.clone());
-        let vote = vote?;
+        self.votes[index] = Some(vote);
+        let heard = self
+            .votes
+            .iter()
+            .map(Option::as_ref)
+            .collect::<Option<Vec<_>>>()?;
+        let vote = heard
+            .into_iter()
+            .flatten()
+            .max_by_key(|vote| vote.epoch)?
+            .clone();
         let is_unanimous = self
             .votes
             .iter()
@@ -144,7 +153,7 @@ mod tests {
             });
             Some(ballot.cast(index, vote)?.host_port()?.port)
         };
-        assert_eq!(cast(0, Some((0, 1))), Some(1));
+        assert_eq!(cast(0, Some((0, 1))), None);
         assert_eq!(cast(1, Some((5, 2))), Some(2));
         assert_eq!((cast(1, None), cast(0, Some((0, 1)))), (None, None));
         assert_eq!(cast(1, Some((0, 1))), Some(1));

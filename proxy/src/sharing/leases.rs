@@ -14,6 +14,7 @@ use super::link::{Duty, Purpose};
 use super::{Pinned, Refusal, Sharing};
 use crate::admission::Seat;
 use crate::guard::Guard;
+use crate::io::error_line;
 use crate::meter::Meter;
 use crate::observe::PinReason;
 use crate::relay::Relay;
@@ -261,7 +262,9 @@ impl Sharing {
         }
         if self.cluster.is_some() {
             let reason = format!("ERR rdmux cannot run this in a cluster: {NO_PINS}");
-            return Err(Delay::Refused(Refusal::NoLink(reason)));
+            self.leave_other_pool(key);
+            self.reply(key, &error_line(&reason));
+            return Ok(Step::Done);
         }
         self.clients[key].must_pin = true;
         let link = self.lease(key)?;

@@ -22,7 +22,7 @@ fn check(program: &str, script: Option<&str>, library: &str) {
     assert!(output.ends_with(b"done\n"), "{}", output.escape_ascii());
 }
 
-fn folder() -> PathBuf {
+pub(crate) fn folder() -> PathBuf {
     let folder = std::env::var_os("CLIENTS_DIR");
     folder
         .expect("CLIENTS_DIR must be set; `lab/clients` prints it")
@@ -123,7 +123,7 @@ fn promtool_accepts_the_metrics() {
     let names = page
         .lines()
         .filter_map(|line| line.strip_prefix("# TYPE rdmux_")?.split(' ').next());
-    let names: Vec<_> = names.collect();
+    let names: Vec<_> = names.filter(|name| !name.starts_with("device_")).collect();
     assert!(names.len() > 20);
     names
         .iter()

@@ -48,7 +48,7 @@ impl Sharing {
                 0 => self.dispatch_on_feed(key, request),
                 _ => Err(Delay::Later),
             },
-            Hello | Select if is_subscribed => {
+            Auth | Hello | Select if is_subscribed => {
                 Ok(self.refuse_in_cluster(key, request, "this client is subscribed"))
             }
             Auth | Hello | Select | SetName | GetName | SetInfo => {
@@ -68,6 +68,14 @@ impl Sharing {
         match self.clients[key].in_flight {
             0 if request.len() > MAX_SHARED_REQUEST && behaviour != Behaviour::Unknown => {
                 self.try_pin(key)
+            }
+            // A lease here has no open transaction that would queue them.
+            0 if matches!(
+                behaviour,
+                Behaviour::SetName | Behaviour::GetName | Behaviour::SetInfo
+            ) =>
+            {
+                self.dispatch_label(key, behaviour, request)
             }
             0 => self.route(key, behaviour, request, &[]),
             _ => Err(Delay::Later),
@@ -115,6 +123,7 @@ impl Sharing {
             Behaviour::Block => Kind::Blocking,
             _ => Kind::Plain,
         };
+        job.has_script = job.kind == Kind::Script;
         job.needs_lease |= job.kind == Kind::Blocking;
         self.start(key, [job])
     }

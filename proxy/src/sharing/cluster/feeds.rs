@@ -5,9 +5,11 @@
 //! commands under RESP3, or after it has unsubscribed.
 
 use std::mem;
+use std::time::Instant;
 
 use rdmux_protocol::resp::{Arguments, parse_integer};
 
+use super::replies::{LONGEST_PAUSE, MAX_HOPS, endless_redirects};
 use super::send::reply_for;
 use crate::io::error_line;
 use crate::meter::is_subscription;
@@ -18,8 +20,6 @@ use crate::sharing::dispatch::{Delay, Step};
 use crate::sharing::link::Duty;
 use crate::sharing::{Refusal, Sharing};
 
-const MAX_HOPS: u8 = 16;
-
 const ALLOWED: &str =
     "only (P|S)SUBSCRIBE / (P|S)UNSUBSCRIBE / PING / QUIT / RESET are allowed in this context";
 
@@ -28,7 +28,9 @@ pub(super) struct Feeds {
     open: Vec<Feed>,
     /// What the head request waits for.
     awaited: Option<Awaited>,
+    /// How often it has been redirected, and when it may be sent again.
     hops: u8,
+    not_before: Option<Instant>,
 }
 
 #[derive(Debug)]
@@ -110,6 +112,12 @@ impl Feed {
 impl Sharing {
     /// Sends a subscription, or under RESP2 any command of a subscriber's.
     pub(super) fn dispatch_on_feed(&mut self, key: usize, request: &[u8]) -> Result<Step, Delay> {
+        let now = self.io.reactor.now();
+        if let Some(at) = self.routing(key).feeds.not_before.filter(|&at| now < at) {
+            self.schedule_upkeep(at);
+            self.queue_for_link(key);
+            return Err(Delay::Later);
+        }
         let (verb, mut names) = (Verb::of(request), Arguments::new(request));
         let name = names.next().unwrap_or_default();
         // A node would redirect it before it found that it is not allowed.
@@ -240,7 +248,8 @@ impl Sharing {
             return self.reply(key, frame);
         }
         let (verb, node) = (Verb::of(frame), self.links[link].node);
-        let redirect = Redirect::parse(frame).and_then(|redirect| self.follow(redirect, node));
+        let redirect = Redirect::parse(frame).map(|redirect| self.follow(redirect, node));
+        let now = self.io.reactor.now();
         let feeds = &mut self.routing(key).feeds;
         if let Some(verb) = verb {
             feeds.confirm(link, verb.family, frame);
@@ -259,6 +268,10 @@ impl Sharing {
         let goes_on = awaited.is_sweeping && verb.is_some() && feeds.shard_channels() > 0;
         let is_redirected = redirect.is_some() && feeds.hops < MAX_HOPS;
         (feeds.awaited, feeds.hops) = (None, if is_redirected { feeds.hops + 1 } else { 0 });
+        feeds.not_before = (feeds.hops > 1).then(|| now + LONGEST_PAUSE);
+        if redirect.is_some() {
+            *frame = endless_redirects(frame);
+        }
         let client = &mut self.clients[key];
         client.is_suspended = false;
         if !is_redirected && !goes_on {

@@ -40,6 +40,8 @@ pub(super) struct Job {
     pub(super) key: Option<Range<usize>>,
     /// It would hold up or endanger a shared link.
     pub(super) needs_lease: bool,
+    /// It could run away, so it keeps off the main lanes, by which it would be killed.
+    pub(super) has_script: bool,
     /// It is a transaction that must go where its keys are watched.
     pub(super) is_watched: bool,
     /// How many replies come before the one that counts, and how many of those are still to come.
@@ -97,6 +99,7 @@ pub(super) struct Detour {
     pub(super) hops: u8,
     pub(super) refusals: u32,
     pub(super) since: Instant,
+    /// When it may be sent, and then when it was.
     pub(super) not_before: Instant,
 }
 

@@ -12,12 +12,12 @@ use crate::sharing::lanes::{BULK_CREDIT, BULK_SIZE};
 use crate::upstream::Upstream;
 
 /// Nodes disagree for a moment when a slot changes hands. With the pauses, this takes about a second.
-const MAX_HOPS: u8 = 16;
+pub(super) const MAX_HOPS: u8 = 16;
 /// How long a slot may take to move, while a command's keys are on both sides.
 const MAX_WAIT: Duration = Duration::from_secs(10);
 /// The first refusals are followed at once. Then the pause doubles, from 1 ms up to this.
 const PROMPT_REFUSALS: u32 = 2;
-const LONGEST_PAUSE: Duration = Duration::from_millis(128);
+pub(super) const LONGEST_PAUSE: Duration = Duration::from_millis(128);
 
 const SPARE_BUFFERS: usize = 4096;
 const SPARE_SIZE: usize = 2048;
@@ -110,6 +110,9 @@ impl Sharing {
         }
 
         let job = &mut self.routing(key).jobs[index];
+        // It found its node and blocked there, so this is a new move.
+        job.detour
+            .take_if(|detour| kind == Kind::Blocking && now > detour.not_before + LONGEST_PAUSE);
         let detour = job.detour.get_or_insert_with(|| {
             Box::new(Detour {
                 to,
@@ -126,13 +129,8 @@ impl Sharing {
         };
         detour.refusals += 1;
         if detour.hops > MAX_HOPS || now > detour.since + MAX_WAIT {
-            let message = format!(
-                "ERR rdmux has not run this command, since the nodes kept turning it away, last with \
-                 \"{}\". See `redis-cli --cluster check`",
-                error_text(&error)
-            );
             job.objection = None;
-            self.set_reply(key, index, &error_line(&message));
+            self.set_reply(key, index, &endless_redirects(&error));
             return false;
         }
         let pause = match detour.refusals.checked_sub(PROMPT_REFUSALS + 1) {
@@ -255,4 +253,12 @@ impl Sharing {
             }
         }
     }
+}
+
+pub(super) fn endless_redirects(last: &[u8]) -> Vec<u8> {
+    error_line(&format!(
+        "ERR rdmux has not run this command, since the nodes kept turning it away, last with \"{}\". \
+         Check that the user may run ASKING, and see `redis-cli --cluster check`",
+        error_text(last)
+    ))
 }

@@ -48,8 +48,12 @@ impl Sharing {
             turn => turn,
         };
         let job = &self.routing(key).jobs[index];
-        let (target, kind, size, needs_lease) =
-            (job.target, job.kind, job.request.len(), job.needs_lease);
+        let (target, has_script, size, needs_lease) = (
+            job.target,
+            job.has_script,
+            job.request.len(),
+            job.needs_lease,
+        );
         let detour = job
             .detour
             .as_ref()
@@ -68,7 +72,7 @@ impl Sharing {
         };
         let link = match needs_lease {
             true => self.lease_at(key, node),
-            false => self.lane_at(key, node, kind, size),
+            false => self.lane_at(key, node, has_script, size),
         };
         match link {
             Ok(link) if turn == Turn::Now || turn == Turn::Behind(link) => {
@@ -84,8 +88,12 @@ impl Sharing {
         if is_asking {
             self.send_own(link, &command(&[b"ASKING"]), Purpose::Discard);
         }
+        let now = self.io.reactor.now();
         let routing = self.routing(key);
         routing.waiting -= 1;
+        if let Some(detour) = &mut routing.jobs[index].detour {
+            detour.not_before = now;
+        }
         let (number, job) = (
             routing.first.wrapping_add(index as u32),
             &mut routing.jobs[index],
@@ -111,16 +119,16 @@ impl Sharing {
         &mut self,
         key: usize,
         node: usize,
-        kind: Kind,
+        has_script: bool,
         size: usize,
     ) -> Result<usize, Delay> {
         let client = &mut self.clients[key];
         if size >= BULK_SIZE {
             client.bulk_credit = BULK_CREDIT;
         }
-        let other = match kind {
-            Kind::Script => Some(DETOUR),
-            _ => (client.bulk_credit > 0).then_some(BULK),
+        let other = match has_script {
+            true => Some(DETOUR),
+            false => (client.bulk_credit > 0).then_some(BULK),
         };
         match other.map(|other| self.ready_lane(key, self.first_lane(node) + other)) {
             None | Some(Err(Delay::Refused(_))) => {
@@ -135,6 +143,10 @@ impl Sharing {
     fn ready_lane(&mut self, key: usize, number: usize) -> Result<usize, Delay> {
         let (pool, now) = (self.clients[key].pool, self.io.reactor.now());
         let lane = self.lane_mut(pool, number);
+        // A node that refuses the login answers promptly, and is not asked again unless a client wants it.
+        (lane.failure).take_if(|(_, refusal)| {
+            !matches!(refusal, Refusal::NoLink(_)) && lane.backoff.is_over(now)
+        });
         let (link, failure, backoff) = (lane.link, lane.failure.clone(), lane.backoff.retry_at);
         match (link, backoff.filter(|&at| at > now)) {
             (Some(link), _) if failure.is_none() => return self.if_ready(key, link),

@@ -32,6 +32,7 @@ pub(super) struct Transaction {
     slot: Option<u16>,
     /// Were `MULTI` refused after all, one of its commands would hold a shared link up.
     may_block: bool,
+    has_script: bool,
     is_doomed: bool,
 }
 
@@ -135,6 +136,7 @@ impl Sharing {
         };
         (transaction.slot, transaction.is_doomed) = (slot, was_doomed);
         transaction.may_block |= behaviour == Block;
+        transaction.has_script |= behaviour == Script;
         transaction.commands.extend_from_slice(request);
         transaction.count += 1;
         self.recount(key, 0, request.len());
@@ -168,7 +170,7 @@ impl Sharing {
         (job.kind, job.preamble) = (Kind::Exec, transaction.count + 1);
         job.needs_lease =
             watched.is_some() || transaction.may_block || job.request.len() > MAX_SHARED_REQUEST;
-        job.is_watched = watched.is_some();
+        (job.is_watched, job.has_script) = (watched.is_some(), transaction.has_script);
         self.start(key, [job])
     }
 

@@ -110,5 +110,8 @@ fn it_tells_of_the_device_and_of_what_does_not_answer_rdma() {
     let number = status(&proxy)["links"][0]["ring"]["queue_pair"].to_string();
     let known = run(Command::new("rdma").args(["resource", "show", "qp"]), b"");
     assert!(String::from_utf8_lossy(&known).contains(&format!(" lqpn {number} ")));
+    let page = get(&proxy, "/metrics").1;
+    assert!(page.contains("rdmux_device_duplicates_received_total{device="));
+    assert!(!page.contains("rxe") || !page.contains("cnps"));
     assert!(metric(&proxy, "pinned_bytes") >= (1060 << 10) as f64);
 }

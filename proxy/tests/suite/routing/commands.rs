@@ -49,6 +49,7 @@ fn check_all(proxy: &Rdmux, cluster: &Cluster, single: &Server) {
     watching_and_blocking_work(proxy, cluster);
     pub_sub_works(proxy, single);
     each_node_judges_the_login(proxy, cluster);
+    a_runaway_script_can_be_killed(proxy);
     tools_work(proxy, cluster);
 }
 
@@ -73,7 +74,9 @@ fn random_commands_get_a_single_servers_replies(proxy: &Rdmux, single: &Server) 
                 3 => format!("MULTI; INCR {tag}x; PING; LPUSH {tag}x 1; MGET {tag}x {tag}y; EXEC"),
                 4 => format!("WATCH {tag}x; GET {a}; MULTI; INCR {tag}y; EXEC"),
                 5 => format!("WATCH {tag}x; INCR {tag}x; MULTI; INCR {tag}y; EXEC"),
-                6 => format!("WATCH {tag}x; MULTI; MULTI; INCR {tag}y; DISCARD; EXEC; UNWATCH"),
+                6 => format!(
+                    "WATCH {tag}x; CLIENT GETNAME; MULTI; INCR {tag}y; DISCARD; EXEC; UNWATCH"
+                ),
                 7 => format!("EVAL return{{redis.call('incr',KEYS[1]),ARGV[1]}} 1 {a} arg"),
                 8 => format!("RPUSH {tag}list {round}; BLMOVE {tag}list {tag}other LEFT LEFT 1"),
                 9 => format!("DBSIZE; ECHO {a}"),
@@ -170,6 +173,11 @@ fn what_cannot_work_is_refused(proxy: &Rdmux) {
             "PSUBSCRIBE __keyevent@0__:*",
             "-ERR rdmux cannot run this PSUBSCRIBE",
         ),
+        (
+            "MULTI; MULTI; DISCARD",
+            "+OK\r\n-ERR MULTI calls can not be nested",
+        ),
+        ("HELLO 4", "-ERR rdmux cannot run this"),
         ("SCAN x", "-ERR invalid cursor"),
     ] {
         let replies = client.call(commands);
@@ -217,6 +225,11 @@ fn pub_sub_works(proxy: &Rdmux, single: &Server) {
                 "",
                 4,
             ),
+            (
+                "",
+                "PUBSUB SHARDNUMSUB {a}; PUBSUB SHARDCHANNELS *2; PUBSUB NUMSUB a z",
+                0,
+            ),
             ("", "SPUBLISH {a} hello", 1),
             ("", "SPUBLISH {b}2 hello", 1),
             (
@@ -258,6 +271,24 @@ fn each_node_judges_the_login(proxy: &Rdmux, cluster: &Cluster) {
             .contains("refuses this client's login")
     );
     assert!(client.call("MULTI").starts_with("-NOPERM"));
+}
+
+fn a_runaway_script_can_be_killed(proxy: &Rdmux) {
+    let (mut runner, mut other) = (proxy.client(), proxy.client());
+    assert_eq!(
+        other.call("CONFIG SET lua-time-limit 10; GET {a}; MULTI; EXEC"),
+        "+OK\r\n$-1\r\n+OK\r\n*0\r\n"
+    );
+    assert_eq!(
+        runner.call("MULTI; EVAL while(1)do--[[]]end 1 {a}"),
+        "+OK\r\n+QUEUED\r\n"
+    );
+    runner.send("EXEC");
+    eventually("the node is busy", || {
+        other.call("GET {a}").starts_with("-BUSY")
+    });
+    assert_eq!(other.call("SCRIPT KILL"), OK);
+    assert!(runner.text().contains("killed"));
 }
 
 fn tools_work(proxy: &Rdmux, cluster: &Cluster) {

@@ -1,6 +1,8 @@
-//! Two guests on a cable. `lab/pair` runs `far_side` in one, and the `near_side` tests in the other.
+//! Two guests on a cable. `lab/pair` runs `far_side` in one, and all the other tests in the other.
 //!
 //! These change the settings of the interface `lab0`, so they refuse to run anywhere else.
+
+mod investigations;
 
 use std::process::Command;
 use std::time::{Duration, Instant};
@@ -40,6 +42,15 @@ fn far_redis() -> Client {
         std::net::TcpStream::connect(&url[6..]).is_ok()
     });
     Client::connect(&url)
+}
+
+fn device_counter(name: &str) -> u64 {
+    let path = format!("/sys/class/infiniband/rxe0/ports/1/hw_counters/{name}");
+    std::fs::read_to_string(path)
+        .unwrap()
+        .trim()
+        .parse()
+        .unwrap()
 }
 
 /// Not a test, but the servers for the others. It runs until its guest is stopped.
@@ -86,15 +97,6 @@ mod near_side {
         redis.call_with(&[b"RPUSH", b"netem", settings.as_bytes()]);
         redis.call("BLPOP done 0");
         netem(settings);
-    }
-
-    fn retransmissions() -> u64 {
-        let path = "/sys/class/infiniband/rxe0/ports/1/hw_counters/completer_retry_err";
-        std::fs::read_to_string(path)
-            .unwrap()
-            .trim()
-            .parse()
-            .unwrap()
     }
 
     #[test]
@@ -207,7 +209,7 @@ mod near_side {
         let mut redis = far_redis();
         let proxies = [OPEN_GATEWAY, VALKEY].map(|port| proxy(&peer("rdma", port), DEDICATED));
         let clients = proxies.each_ref().map(served);
-        let before = retransmissions();
+        let before = device_counter("completer_retry_err");
         set_loss(&mut redis, "loss 2%");
         for mut client in clients {
             for size in (0..40).map(|n| n * 997).chain([1 << 20, 4 << 20]) {
@@ -217,6 +219,6 @@ mod near_side {
             }
         }
         set_loss(&mut redis, "loss 0%");
-        assert!(retransmissions() > before + 10);
+        assert!(device_counter("completer_retry_err") > before + 10);
     }
 }

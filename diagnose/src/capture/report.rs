@@ -1,0 +1,416 @@
+//! What a capture showed. As JSON it is a stored format: fields may be added, and none changed.
+
+use std::collections::BTreeMap;
+
+use serde::Serialize;
+
+use super::Error;
+use super::series::{Counts, Point, Series};
+use super::stream::{Answering, Key, Stream, Times};
+use super::tracker::{MAX_STREAMS, Tally, Tracker};
+use super::transport::Service;
+use super::verdict::{self, Verdict};
+
+/// A fall in rate is reported if it is to this part or less, and is over when it is back to that.
+const FALLEN: f64 = 0.8;
+const RECOVERED: f64 = 0.9;
+
+/// How many bins before a notification give the rate that it fell from.
+const BASELINE_BINS: usize = 8;
+
+/// The analysis of one capture.
+#[derive(Debug, Serialize)]
+pub struct Analysis {
+    format: u32,
+    /// Of every kind.
+    pub(super) packets: u64,
+    pub(super) rdma_packets: u64,
+    pub(super) management_packets: u64,
+    #[serde(flatten)]
+    pub(super) totals: Counts,
+    opcodes: BTreeMap<u8, u64>,
+    /// Where the first bin starts, from the capture's first packet.
+    pub(super) start_seconds: f64,
+    pub(super) duration_seconds: f64,
+    pub(super) bin_seconds: f64,
+    #[serde(skip)]
+    pub(super) bins: usize,
+    pub(super) verdicts: Vec<Verdict>,
+    pub(super) warnings: Vec<String>,
+    pub(super) pausers: Vec<Pauser>,
+    /// The busiest first.
+    pub(super) flows: Vec<Flow>,
+}
+
+#[derive(Debug, Serialize)]
+pub(super) struct Pauser {
+    pub(super) mac: String,
+    pub(super) pauses: u64,
+    pub(super) priorities: Vec<u8>,
+}
+
+/// One direction of a connection, with what the other direction said of it.
+#[derive(Debug, Default, Serialize)]
+pub(super) struct Flow {
+    pub(super) source: String,
+    pub(super) source_queue_pair: Option<u32>,
+    pub(super) destination: String,
+    pub(super) destination_queue_pair: Option<u32>,
+    port: Option<u16>,
+    carrier: &'static str,
+    service: &'static str,
+    priority: u8,
+    pub(super) packets: u64,
+    pub(super) active_seconds: f64,
+    pub(super) goodput_bytes_per_second: Option<f64>,
+    #[serde(flatten)]
+    pub(super) totals: Counts,
+    /// Those that a receiver's not being ready does not explain.
+    pub(super) naks_for_loss: u64,
+    pub(super) retransmissions_for_loss: u64,
+    pub(super) naks_for_errors: u64,
+    /// The other direction, which carries its grants, lost packets.
+    #[serde(skip)]
+    pub(super) has_lossy_answers: bool,
+    /// Sequence numbers that were passed over and never seen.
+    pub(super) missing_packets: u64,
+    pub(super) control_messages: BTreeMap<&'static str, u64>,
+    pub(super) notification_delay: Option<Delays>,
+    pub(super) grant_waits: Option<Delays>,
+    pub(super) slowdown: Option<Slowdown>,
+    pub(super) series: Series,
+}
+
+#[derive(Debug, Serialize)]
+pub(super) struct Delays {
+    pub(super) count: u64,
+    pub(super) mean_seconds: f64,
+    pub(super) longest_seconds: f64,
+}
+
+/// The deepest fall in rate that followed a notification.
+#[derive(Debug, Serialize)]
+pub(super) struct Slowdown {
+    pub(super) at_seconds: f64,
+    pub(super) from_bytes_per_second: f64,
+    pub(super) to_bytes_per_second: f64,
+    /// From the notification. `None` if it never recovered.
+    pub(super) recovery_seconds: Option<f64>,
+}
+
+impl Analysis {
+    pub(super) fn new(mut tracker: Tracker, damage: Option<String>) -> Result<Self, Error> {
+        let rdma_packets = tracker.tally.opcodes.iter().sum();
+        if rdma_packets == 0 && tracker.tally.counts.pauses == 0 {
+            return Err(Error::NoRdma(explain_absence(&tracker, damage)));
+        }
+        let flows = flows(&mut tracker);
+        let pauser = |(mac, &(pauses, mask)): (&u64, &(u64, u8))| Pauser {
+            mac: mac.to_be_bytes()[2..]
+                .iter()
+                .map(|byte| format!("{byte:02x}"))
+                .collect::<Vec<_>>()
+                .join(":"),
+            pauses,
+            priorities: (0..8)
+                .filter(|priority| mask >> priority & 1 == 1)
+                .collect(),
+        };
+        let tally = &tracker.tally;
+        let mut analysis = Self {
+            format: 1,
+            packets: tally.records,
+            rdma_packets,
+            management_packets: tally.management,
+            totals: tally.counts,
+            opcodes: (0..=u8::MAX)
+                .zip(tally.opcodes)
+                .filter(|&(_, count)| count > 0)
+                .collect(),
+            start_seconds: seconds(tracker.span.start),
+            duration_seconds: seconds(tracker.now),
+            bin_seconds: seconds(tracker.scale.width()),
+            bins: tracker.scale.bin(tracker.now) as usize + 1,
+            verdicts: Vec::new(),
+            warnings: warnings(tally, &flows, damage),
+            pausers: tracker.pausers.iter().map(pauser).collect(),
+            flows,
+        };
+        analysis.verdicts = verdict::reach(&analysis);
+        Ok(analysis)
+    }
+
+    /// What may make it incomplete.
+    pub fn warnings(&self) -> &[String] {
+        &self.warnings
+    }
+}
+
+fn explain_absence(tracker: &Tracker, damage: Option<String>) -> String {
+    let Tally {
+        records,
+        cut,
+        unknown_link,
+        ..
+    } = tracker.tally;
+    let damage = damage.map_or(String::new(), |damage| format!(", and {damage}"));
+    match unknown_link {
+        _ if records == 0 && tracker.span != (0..u64::MAX) => {
+            "it has no packets in that span of time".into()
+        }
+        _ if records == 0 => format!("it is a capture with no packets{damage}"),
+        Some(kind) => format!(
+            "it is a capture of link type {kind}, which is neither Ethernet, Linux cooked nor InfiniBand"
+        ),
+        None if 2 * cut > records => format!(
+            "it shows no RDMA, since {cut} of its packets are cut too short. Capture with -s 128 or more"
+        ),
+        None => format!(
+            "it has no RDMA among its {records} packets{damage}. A card's RDMA traffic bypasses the kernel, \
+             so capture on the RDMA device (tcpdump -i mlx5_0, or ibdump) or on a switch's mirror port"
+        ),
+    }
+}
+
+fn warnings(tally: &Tally, flows: &[Flow], damage: Option<String>) -> Vec<String> {
+    let missing = flows.iter().map(|flow| flow.missing_packets).sum();
+    let counted = [
+        (
+            tally.cut,
+            "are cut too short to decode. Capture with -s 128 or more".into(),
+        ),
+        (
+            tally.clipped,
+            "are cut too short to show NAKs or grants. Capture with -s 128 or more".into(),
+        ),
+        (
+            tally.copies,
+            "were captured on a second interface too, and are counted once".into(),
+        ),
+        (
+            tally.untracked,
+            format!("are of flows beyond the first {MAX_STREAMS}, and are in the totals only"),
+        ),
+        (
+            missing,
+            "are missing from their flows' sequences, so the capture itself may have dropped them"
+                .into(),
+        ),
+    ];
+    let counted = counted
+        .into_iter()
+        .filter(|(count, _): &(u64, String)| *count > 0);
+    let damage = damage.map(|damage| {
+        format!(
+            "{damage}, so only its first {} packets were analysed",
+            tally.records
+        )
+    });
+    damage
+        .into_iter()
+        .chain(counted.map(|(count, what)| format!("{count} packets {what}")))
+        .collect()
+}
+
+fn flows(tracker: &mut Tracker) -> Vec<Flow> {
+    for place in 0..tracker.streams.len() {
+        if let Some(partner) = tracker
+            .likely_partner(place)
+            .filter(|&partner| partner != place)
+        {
+            (
+                tracker.streams[place].partner,
+                tracker.streams[partner].partner,
+            ) = (Some(partner), Some(place));
+            // A wait that no grant has ended lasts as long as the connection was seen to.
+            tracker.end_wait(
+                place,
+                tracker.streams[place]
+                    .last_time
+                    .max(tracker.streams[partner].last_time),
+            );
+        }
+    }
+    let mut flows = Vec::new();
+    for place in 0..tracker.streams.len() {
+        let partner = tracker.streams[place].partner;
+        let source_queue_pair = partner.map(|partner| tracker.streams[partner].key.queue_pair);
+        let answers = std::mem::take(&mut tracker.streams[partner.unwrap_or(place)].answers);
+        let mut flow = Flow::new(&mut tracker.streams[place], source_queue_pair);
+        flow.has_lossy_answers =
+            partner.is_some_and(|partner| tracker.streams[partner].own.resent_for_loss > 0);
+        match partner {
+            Some(_) => flow.add_answers(answers),
+            None => flows.push(Flow::unseen(&tracker.streams[place], answers)),
+        }
+        if let (Some(span), false) = (
+            &tracker.streams[place].own.span,
+            flow.carrier == "InfiniBand",
+        ) {
+            let bins = tracker.scale.bin(span.start)..=tracker.scale.bin(span.end);
+            let pauses = tracker.pauses[usize::from(flow.priority % 8)].0.iter();
+            flow.add_pauses(
+                pauses.filter(|point| bins.contains(&point.bin)),
+                tracker.streams.len(),
+            );
+        }
+        flows.push(flow);
+    }
+    for flow in &mut flows {
+        flow.totals.add(&flow.series.total());
+        flow.goodput_bytes_per_second = (flow.active_seconds > 0.0)
+            .then(|| flow.totals.goodput_bytes as f64 / flow.active_seconds);
+        flow.slowdown = slowdown(
+            &flow.series,
+            seconds(tracker.scale.width()),
+            seconds(tracker.span.start),
+        );
+    }
+    flows.retain(|flow| flow.packets > 0 || flow.totals != Counts::default());
+    flows.sort_by_key(|flow| std::cmp::Reverse(flow.totals.goodput_bytes));
+    flows
+}
+
+impl Flow {
+    fn new(stream: &mut Stream, source_queue_pair: Option<u32>) -> Self {
+        let own = &mut stream.own;
+        Self {
+            source: stream.key.source.to_string(),
+            source_queue_pair,
+            destination: stream.key.destination.to_string(),
+            destination_queue_pair: Some(stream.key.queue_pair),
+            port: stream.port,
+            carrier: stream.carrier,
+            service: match stream.service {
+                Service::Reliable => "RC",
+                Service::Unreliable => "UC",
+                Service::Datagram => "UD",
+            },
+            priority: stream.priority,
+            packets: own.packets,
+            active_seconds: own
+                .span
+                .as_ref()
+                .map_or(0.0, |span| seconds(span.end - span.start)),
+            retransmissions_for_loss: own.resent_for_loss,
+            missing_packets: own.requests.missing + own.responses.missing,
+            control_messages: std::mem::take(&mut own.messages),
+            notification_delay: Delays::of(own.notification_delays),
+            grant_waits: Delays::of(own.grant_waits),
+            series: std::mem::take(&mut own.series),
+            ..Self::default()
+        }
+    }
+
+    /// The flow that a stream answers, when none of its own packets could be told apart.
+    fn unseen(stream: &Stream, answers: Answering) -> Self {
+        let Key {
+            source,
+            destination,
+            queue_pair,
+        } = stream.key;
+        let mut flow = Self {
+            source: destination.to_string(),
+            source_queue_pair: Some(queue_pair),
+            destination: source.to_string(),
+            carrier: stream.carrier,
+            service: "RC",
+            ..Self::default()
+        };
+        flow.add_answers(answers);
+        flow
+    }
+
+    fn add_answers(&mut self, answers: Answering) {
+        (self.naks_for_loss, self.naks_for_errors) =
+            (answers.naks_for_loss, answers.naks_for_errors);
+        for point in answers.series.0 {
+            self.series.add(point.bin, &point.counts);
+        }
+    }
+
+    /// Every flow of a priority shares its pauses. With many flows, only their sum is copied to each.
+    fn add_pauses<'a>(&mut self, pauses: impl Iterator<Item = &'a Point>, streams: usize) {
+        for point in pauses {
+            match streams {
+                ..=256 => _ = self.series.add(point.bin, &point.counts),
+                _ => self.totals.add(&point.counts),
+            }
+        }
+    }
+
+    /// Such as `192.0.2.1/17 → 192.0.2.2/18`, with the queue pairs that are known.
+    pub(super) fn name(&self) -> String {
+        let end = |node: &str, queue_pair: Option<u32>| {
+            queue_pair.map_or(node.into(), |number| format!("{node}/{number}"))
+        };
+        format!(
+            "{} → {}",
+            end(&self.source, self.source_queue_pair),
+            end(&self.destination, self.destination_queue_pair)
+        )
+    }
+}
+
+impl Delays {
+    fn of(times: Times) -> Option<Self> {
+        Some(Self {
+            count: times.count,
+            mean_seconds: seconds(times.sum.checked_div(times.count)?),
+            longest_seconds: seconds(times.longest),
+        })
+    }
+}
+
+/// Rates are averaged over three bins, since a bin may hold few packets. The flow's first and last bins
+/// are only partly its own.
+fn slowdown(series: &Series, width: f64, start: f64) -> Option<Slowdown> {
+    let mut sending = series
+        .0
+        .iter()
+        .filter(|point| point.counts.goodput_bytes > 0);
+    let (first, last) = (
+        sending.next()?.bin as usize + 1,
+        sending.next_back()?.bin as usize,
+    );
+    let rates = series.values(last, |counts| counts.goodput_bytes);
+    let mean = |bins: &[f64]| bins.iter().sum::<f64>() / bins.len() as f64 / width;
+    let (mut deepest, mut resume) = (None::<Slowdown>, first + 1);
+    for notice in series
+        .0
+        .iter()
+        .filter(|point| point.counts.notices() > 0)
+        .map(|point| point.bin as usize)
+    {
+        if notice < resume || notice >= last {
+            continue;
+        }
+        let from = mean(&rates[notice.saturating_sub(BASELINE_BINS).max(first)..notice]);
+        let (mut to, mut recovered) = (from, None);
+        for (after, rate) in rates[notice..].windows(3).map(mean).enumerate() {
+            to = to.min(rate);
+            if rate >= RECOVERED * from && (to <= FALLEN * from || after >= BASELINE_BINS) {
+                recovered = Some(after);
+                break;
+            }
+        }
+        resume = recovered.map_or(last, |after| notice + after);
+        if to < FALLEN * from
+            && deepest
+                .as_ref()
+                .is_none_or(|old| to / from < old.to_bytes_per_second / old.from_bytes_per_second)
+        {
+            deepest = Some(Slowdown {
+                at_seconds: start + notice as f64 * width,
+                from_bytes_per_second: from,
+                to_bytes_per_second: to,
+                recovery_seconds: recovered.map(|after| (after + 1) as f64 * width),
+            });
+        }
+    }
+    deepest
+}
+
+fn seconds(nanoseconds: u64) -> f64 {
+    nanoseconds as f64 / 1e9
+}
