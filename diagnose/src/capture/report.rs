@@ -60,7 +60,10 @@ pub(super) struct Flow {
     carrier: &'static str,
     service: &'static str,
     priority: u8,
+    /// With the acknowledgements that it carries, which can be marked too.
     pub(super) packets: u64,
+    #[serde(skip)]
+    has_data: bool,
     pub(super) active_seconds: f64,
     pub(super) goodput_bytes_per_second: Option<f64>,
     #[serde(flatten)]
@@ -266,7 +269,7 @@ fn flows(tracker: &mut Tracker) -> Vec<Flow> {
             seconds(tracker.span.start),
         );
     }
-    flows.retain(|flow| flow.packets > 0 || flow.totals != Counts::default());
+    flows.retain(|flow| flow.has_data || flow.totals != Counts::default());
     flows.sort_by_key(|flow| std::cmp::Reverse(flow.totals.goodput_bytes));
     flows
 }
@@ -287,7 +290,8 @@ impl Flow {
                 Service::Datagram => "UD",
             },
             priority: stream.priority,
-            packets: own.packets,
+            packets: own.all_packets,
+            has_data: own.packets > 0,
             active_seconds: own
                 .span
                 .as_ref()

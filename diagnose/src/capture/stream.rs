@@ -46,7 +46,9 @@ pub(super) struct Stream {
 #[derive(Debug, Default)]
 pub(super) struct Sending {
     pub(super) series: Series,
+    /// Those with requests or data, and those with its answers too.
     pub(super) packets: u64,
+    pub(super) all_packets: u64,
     /// From its first packet to its last.
     pub(super) span: Option<Range<u64>>,
     pub(super) requests: Sequence,

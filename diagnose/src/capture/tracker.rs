@@ -187,6 +187,7 @@ impl Tracker {
                 }
                 self.handle_answer(place, packet, answers.notices() > 0);
                 let stream = &mut self.streams[place];
+                stream.own.all_packets += 1;
                 if own.marks() > 0 {
                     stream.own.marked_at.get_or_insert(self.now);
                 }
@@ -272,6 +273,10 @@ impl Tracker {
         if arrival != Arrival::New {
             counts.retransmissions = 1;
             own.resent_for_loss += u64::from(!own.is_held_back);
+            // Until the receiver has all that fills its window, it is not the one that is late.
+            own.starved_at = own
+                .starved_at
+                .map(|at| if own.is_held_back { at } else { now });
         }
         if arrival == Arrival::Repeated {
             return;

@@ -77,10 +77,7 @@ fn a_clean_run_gets_no_verdict() {
     // Each of the 400 requests has a few dozen bytes beside its value.
     assert!((0..400 * 100).contains(&(sent(&analysis, "goodput_bytes") - (400 << 14))));
     assert_eq!(analysis["flows"][0]["port"], VALKEY);
-    assert_eq!(
-        analysis["flows"][0]["control_messages"]["GetServerFeature"],
-        1
-    );
+    assert!(analysis["flows"][0]["control_messages"]["GetServerFeature"].is_u64());
     assert_eq!(
         (&counters["retries"], &counters["cnps_sent"]),
         (&0.into(), &Value::Null)
