@@ -13,7 +13,8 @@ use crate::rig::*;
 /// Each round ends at rest, where the processes are measured.
 const ROUNDS: u32 = 20;
 
-/// What the memory of a process may grow by, from the first half's highest to the second's.
+/// What the memory of a process may grow by, from the first half's median to the second's.
+/// The allocator gives pages back by fits and starts, so single rounds differ by more.
 const SLACK_KIB: u64 = 4 << 10;
 
 /// One short life. A fault may end it anywhere.
@@ -144,10 +145,13 @@ fn memory_and_descriptors_stay_flat() {
     let (early, late) = samples.split_at(samples.len() / 2);
     // A checker or a caller may be there or not.
     for (column, slack) in [SLACK_KIB, 256, 3].repeat(2).into_iter().enumerate() {
-        let most =
-            |samples: &[Vec<u64>]| samples.iter().map(|sample| sample[column]).max().unwrap();
+        let median = |samples: &[Vec<u64>]| {
+            let mut values: Vec<u64> = samples.iter().map(|sample| sample[column]).collect();
+            values.sort_unstable();
+            values[values.len() / 2]
+        };
         assert!(
-            most(late) <= most(early) + slack,
+            median(late) <= median(early) + slack,
             "column {column} has grown"
         );
     }
