@@ -28,10 +28,20 @@ fuzz_target!(|bytes: &[u8]| {
 
     let json = serde_json::to_value(&analysis).unwrap();
     let flows = json["flows"].as_array().unwrap();
-    for name in ["goodput_bytes", "ecn_marks", "cnps", "naks", "rnrs", "retransmissions"] {
+    for name in [
+        "goodput_bytes",
+        "ecn_marks",
+        "cnps",
+        "naks",
+        "rnrs",
+        "retransmissions",
+    ] {
         let sum: u64 = flows.iter().map(|flow| flow[name].as_u64().unwrap()).sum();
         // Only management datagrams belong to no flow.
-        assert!(json[name] == sum || json["management_packets"] != 0, "{name}");
+        assert!(
+            json[name] == sum || json["management_packets"] != 0,
+            "{name}"
+        );
     }
     // A damaged gzip stream may yield more or less before its error.
     if !bytes.starts_with(b"\x1f\x8b") {

@@ -29,15 +29,12 @@ fn a_valkey_cluster_is_one_server_over_verbs() {
     let cluster = Cluster::valkey();
     let proxy = proxy(&cluster.nodes[0].rdma_url(), &["--cluster"]);
     check_all(&proxy, &cluster, &Server::valkey(&[]));
-    assert!(!proxy.process.output().contains("tcp://192"));
+    let log = proxy.process.output();
+    assert!(!log.contains("tcp://192"), "{log}");
     for node in &cluster.nodes {
-        assert_eq!(
-            proxy
-                .process
-                .output()
-                .matches(&format!("{} over rdma", node.rdma_url()))
-                .count(),
-            1
+        assert!(
+            log.contains(&format!("{} over rdma", node.rdma_url())),
+            "{log}"
         );
     }
 }

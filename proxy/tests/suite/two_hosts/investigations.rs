@@ -100,13 +100,16 @@ fn a_clean_run_gets_no_verdict() {
 #[test]
 #[ignore = "runs under lab/pair"]
 fn lost_packets_are_told_from_congestion() {
-    far_redis();
+    let mut redis = far_redis();
+    let gaps_before = set_loss(&mut redis, "loss 0%");
     let (analysis, counters) = investigate("loss", "rate = 40\nvalue-size = '16kb'", |_| {
         netem("loss 2%")
     });
-    netem("loss 0%");
+    let gaps = set_loss(&mut redis, "loss 0%") - gaps_before;
     assert_eq!(verdicts(&analysis), ["loss"]);
-    assert_eq!(counters["sequence_naks_received"], sent(&analysis, "naks"));
+    assert_eq!(sent(&analysis, "naks"), gaps);
+    // At the sender, Soft-RoCE counts only the NAKs that also acknowledge something.
+    assert!((1..=gaps).contains(&counters["sequence_naks_received"].as_u64().unwrap()));
 }
 
 #[test]

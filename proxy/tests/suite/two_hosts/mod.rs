@@ -80,24 +80,27 @@ fn far_side() {
     let _guarded = gateway(&at("rdma", GUARDED_GATEWAY), &redis.url(), &[]);
     let _door = gateway(&at("tcp", REDIS), &redis.url(), &allow);
 
-    // The near side sets this side's loss through a list.
+    // The near side sets this side's loss through a list, and gets a counter back.
     let mut orders = redis.client();
     orders.socket().set_read_timeout(None).unwrap();
     while let Some(settings) = orders.call("BLPOP netem 0").lines().nth(4) {
         netem(settings);
-        assert_eq!(orders.call("RPUSH done 1"), ":1\r\n");
+        let gaps = device_counter("out_of_seq_request");
+        assert_eq!(orders.call(&format!("RPUSH done {gaps}")), ":1\r\n");
     }
     panic!("Redis gave no order");
 }
 
+/// Sets the loss in both directions. Returns how many gaps the far device has answered with a NAK.
+fn set_loss(redis: &mut Client, settings: &str) -> u64 {
+    redis.call_with(&[b"RPUSH", b"netem", settings.as_bytes()]);
+    let done = redis.call("BLPOP done 0");
+    netem(settings);
+    done.lines().nth(4).unwrap().parse().unwrap()
+}
+
 mod near_side {
     use super::*;
-
-    fn set_loss(redis: &mut Client, settings: &str) {
-        redis.call_with(&[b"RPUSH", b"netem", settings.as_bytes()]);
-        redis.call("BLPOP done 0");
-        netem(settings);
-    }
 
     #[test]
     #[ignore = "runs under lab/pair"]
