@@ -25,6 +25,8 @@ pub enum Address {
     Shm(PathBuf),
     /// `rdma://host:port`: the ring over InfiniBand or RoCE.
     Rdma(HostPort),
+    /// `urma://host:port`: the ring over UnifiedBus, set up through that TCP port. It is experimental.
+    Urma(HostPort),
 }
 
 /// A host name or IP address, and a port.
@@ -42,20 +44,21 @@ pub struct HostPort {
 pub struct AddressError(String);
 
 impl Address {
-    /// The scheme that names this transport: `tcp`, `unix`, `shm` or `rdma`.
+    /// The scheme that names this transport: `tcp`, `unix`, `shm`, `rdma` or `urma`.
     pub fn transport(&self) -> &'static str {
         match self {
             Self::Tcp(_) => "tcp",
             Self::Unix(_) => "unix",
             Self::Shm(_) => "shm",
             Self::Rdma(_) => "rdma",
+            Self::Urma(_) => "urma",
         }
     }
 
     /// The host and port, unless the address is a path.
     pub fn host_port(&self) -> Option<&HostPort> {
         match self {
-            Self::Tcp(host_port) | Self::Rdma(host_port) => Some(host_port),
+            Self::Tcp(host_port) | Self::Rdma(host_port) | Self::Urma(host_port) => Some(host_port),
             Self::Unix(_) | Self::Shm(_) => None,
         }
     }
@@ -70,10 +73,11 @@ impl FromStr for Address {
         match scheme.to_ascii_lowercase().as_str() {
             "tcp" | "redis" | "valkey" => parse_host_port(rest).map(Self::Tcp),
             "rdma" => parse_host_port(rest).map(Self::Rdma),
+            "urma" => parse_host_port(rest).map(Self::Urma),
             "unix" => parse_path("unix", rest).map(Self::Unix),
             "shm" => parse_path("shm", rest).map(Self::Shm),
             "rediss" | "valkeys" => invalid("TLS is not supported; use the server's plain port"),
-            _ => invalid("unknown scheme; use rdma://, shm://, tcp:// or unix://"),
+            _ => invalid("unknown scheme; use rdma://, urma://, shm://, tcp:// or unix://"),
         }
     }
 }
@@ -147,7 +151,9 @@ impl fmt::Display for Address {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}://", self.transport())?;
         match self {
-            Self::Tcp(host_port) | Self::Rdma(host_port) => host_port.fmt(f),
+            Self::Tcp(host_port) | Self::Rdma(host_port) | Self::Urma(host_port) => {
+                host_port.fmt(f)
+            }
             Self::Unix(path) | Self::Shm(path) => path.display().fmt(f),
         }
     }

@@ -3,6 +3,9 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use rdmux_protocol::Violation;
+use rustix::process::{Resource, getrlimit};
+
+use crate::RingSize;
 
 /// Why a stream or a listener failed. Each message is one line, with the cause and then the cure.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -16,6 +19,10 @@ pub enum Error {
          `rdma link add rxe0 type rxe netdev IFACE`"
     )]
     NoDevice(String),
+
+    /// This host has no liburma, one that is too old, or no device for it. The text says which.
+    #[error("URMA cannot be used: {0}")]
+    NoUrma(String),
 
     /// A local address belongs to no RDMA interface.
     #[error(
@@ -83,6 +90,10 @@ pub enum Error {
     #[error("the peer is not a sound shm:// endpoint: {0}")]
     BadSharedMemory(&'static str),
 
+    /// The peer's side of a URMA link is unsound.
+    #[error("the peer is not a sound urma:// endpoint: {0}")]
+    BadUrmaPeer(&'static str),
+
     /// An open link stopped working.
     #[error("{0}")]
     LinkLost(String),
@@ -113,6 +124,18 @@ impl Error {
         }
     }
 
+    /// For a failure to set a link up. The kernel's only word for a passed limit is ENOMEM, or EPERM when
+    /// the limit is zero.
+    pub(crate) fn or_locked_memory(self, ring_size: RingSize) -> Self {
+        match (self.code(), getrlimit(Resource::Memlock).current) {
+            (Some(libc::ENOMEM), Some(limit)) | (Some(libc::EPERM), Some(limit @ 0)) => {
+                let needed = ring_size.locked_memory();
+                Self::LockedMemory { needed, limit }
+            }
+            _ => self,
+        }
+    }
+
     /// The value of `errno`, if a system call failed.
     pub(crate) fn code(&self) -> Option<i32> {
         match self {
@@ -138,7 +161,9 @@ impl From<Error> for io::Error {
             Error::NothingListening(_) | Error::Refused => io::ErrorKind::ConnectionRefused,
             Error::TimedOut(_) => io::ErrorKind::TimedOut,
             Error::AddressInUse => io::ErrorKind::AddrInUse,
-            Error::Violation(_) | Error::BadSharedMemory(_) => io::ErrorKind::InvalidData,
+            Error::Violation(_) | Error::BadSharedMemory(_) | Error::BadUrmaPeer(_) => {
+                io::ErrorKind::InvalidData
+            }
             Error::LinkLost(_) => io::ErrorKind::ConnectionReset,
             Error::Unsupported(_) => io::ErrorKind::Unsupported,
             // A stream that has failed must not look like one to try again.

@@ -1,4 +1,4 @@
-//! One non-blocking byte stream over RDMA, shared memory, TCP and Unix sockets.
+//! One non-blocking byte stream over RDMA, URMA, shared memory, TCP and Unix sockets.
 //!
 //! A [`Reactor`] belongs to one thread, and owns that thread's streams and completion queues.
 //! It opens streams to an [`Address`], or adopts those that a [`Listener`] takes in.
@@ -41,6 +41,7 @@ mod tests;
 
 pub use address::{Address, AddressError, HostPort};
 pub use error::Error;
+pub use fabric::urma::{UrmaDevice, urma_devices};
 pub use listener::{Incoming, Listener, Peer};
 pub use options::{Options, RingSize};
 pub use owner::Owner;

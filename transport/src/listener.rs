@@ -63,6 +63,7 @@ impl Listener {
     pub fn bind(address: &Address, file_mode: u32) -> Result<Self, Error> {
         let (host_port, bind): (_, fn(_) -> _) = match address {
             Address::Tcp(host_port) => (host_port, Self::bind_tcp),
+            Address::Urma(host_port) => (host_port, Self::bind_urma),
             Address::Rdma(host_port) => (host_port, Self::bind_verbs),
             Address::Unix(path) | Address::Shm(path) => {
                 let (kind, address) = (bind_path(path, file_mode)?, address.clone());
@@ -96,6 +97,15 @@ impl Listener {
             address: Address::Tcp(bind().map_err(Error::at("listen"))?.into()),
             kind: Kind::Tcp(fd),
         })
+    }
+
+    fn bind_urma(address: SocketAddr) -> Result<Self, Error> {
+        crate::urma_devices()?;
+        let mut listener = Self::bind_tcp(address)?;
+        if let Address::Tcp(place) = &listener.address {
+            listener.address = Address::Urma(place.clone());
+        }
+        Ok(listener)
     }
 
     #[cfg(feature = "verbs")]
@@ -175,6 +185,7 @@ impl Listener {
         };
         let request = match self.address {
             Address::Shm(_) => Request::Ring(fabric::Request::Shm(fd)),
+            Address::Urma(_) => Request::Ring(fabric::Request::Urma(fd)),
             _ => Request::Socket(fd),
         };
         let peer = Peer { address, is_local };

@@ -26,6 +26,10 @@ pub struct Options {
     /// Which of the card's interrupts wakes the reactor, modulo how many it has. It applies to the
     /// completion queues that are made for this stream, which later streams may share.
     pub completion_vector: u32,
+    /// The name of the URMA device to use, if not the first.
+    pub urma_device: Option<String>,
+    /// The priority of URMA traffic, from 0 to 15, if not the highest that allows reliable connections.
+    pub urma_priority: Option<u8>,
 }
 
 impl Default for Options {
@@ -36,6 +40,8 @@ impl Default for Options {
             source: None,
             tos: None,
             completion_vector: 0,
+            urma_device: None,
+            urma_priority: None,
         }
     }
 }

@@ -63,12 +63,8 @@ impl Socket {
         self.writable |= event.is_writable() || event.is_write_closed() || event.is_error();
     }
 
-    /// Whether a connection that was under way has been made.
     pub(crate) fn is_connected(&self) -> Result<bool, Error> {
-        sockopt::socket_error(&self.fd)
-            .and_then(|pending| pending)
-            .map_err(connect_error)?;
-        Ok(net::getpeername(&self.fd).is_ok())
+        is_connected(self.fd.as_fd())
     }
 
     pub(crate) fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
@@ -154,6 +150,14 @@ impl Socket {
         let silence = Duration::from_millis(info.tcpi_last_ack_recv.into());
         info.tcpi_retransmits > 1 && silence >= SERVER_SILENCE
     }
+}
+
+/// Whether a connection that was under way has been made.
+pub(crate) fn is_connected(fd: BorrowedFd<'_>) -> Result<bool, Error> {
+    sockopt::socket_error(fd)
+        .and_then(|pending| pending)
+        .map_err(connect_error)?;
+    Ok(net::getpeername(fd).is_ok())
 }
 
 /// Starts a TCP connection.

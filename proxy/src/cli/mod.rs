@@ -24,6 +24,7 @@ use serve::{Role, Serve};
 const ADDRESSES: &str = "\
 Addresses:
   rdma://HOST[:PORT]   InfiniBand or RoCE, as Valkey's --rdma-port speaks it
+  urma://HOST[:PORT]   the same ring over UnifiedBus (experimental)
   shm:///PATH          the same ring over shared memory, on one host
   tcp://HOST[:PORT]    also redis://HOST[:PORT], HOST:PORT, or :PORT for loopback
   unix:///PATH         a Unix socket";

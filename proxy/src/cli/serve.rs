@@ -144,6 +144,14 @@ pub(super) struct Serve {
     #[arg(long, value_name = "0-255", help_heading = "Links")]
     tos: Option<u8>,
 
+    /// The device for urma:// [default: the first]
+    #[arg(long, value_name = "NAME", help_heading = "Links")]
+    urma_device: Option<String>,
+
+    /// The priority of URMA traffic [default: the highest that allows reliable connections]
+    #[arg(long, value_name = "0-15", value_parser = clap::value_parser!(u8).range(..=15), help_heading = "Links")]
+    urma_priority: Option<u8>,
+
     /// The size of each of a link's two rings [default: 512KiB if shared, 256KiB if dedicated;
     /// for the gateway, what its client asks for, up to 1MiB]
     #[arg(long, value_name = "SIZE", value_parser = values::ring_size, help_heading = "Links")]
@@ -278,6 +286,7 @@ impl Serve {
         options.connect_timeout = self.connect_timeout;
         options.source = self.source;
         options.tos = self.tos;
+        (options.urma_device, options.urma_priority) = (self.urma_device, self.urma_priority);
         Ok(Settings {
             listen: self.listen,
             socket_mode: self.socket_mode,

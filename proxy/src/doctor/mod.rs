@@ -10,7 +10,7 @@ use anyhow::Result;
 use rdmux_client::Config;
 use rdmux_diagnose::units::printable;
 use rdmux_diagnose::{Finding, Host, Level, check_devices};
-use rdmux_transport::Address;
+use rdmux_transport::{Address, UrmaDevice, urma_devices};
 use rustix::process::Resource;
 
 use crate::settings::{Discovery, Settings};
@@ -33,6 +33,11 @@ pub(crate) fn run(settings: &Settings, given: Option<&Config>, as_json: bool) ->
             "device",
             "not checked, since no address starts with rdma://",
         ));
+    }
+    let is_urma = |address: &Address| matches!(address, Address::Urma(_));
+    let needs_urma = servers.iter().copied().chain(&settings.listen).any(is_urma);
+    if needs_urma || servers.is_empty() {
+        findings.extend(check_urma(needs_urma));
     }
     let mut run_ids = Vec::new();
     for address in servers {
@@ -85,6 +90,31 @@ pub(crate) fn run(settings: &Settings, given: Option<&Config>, as_json: bool) ->
     } else {
         ExitCode::FAILURE
     })
+}
+
+/// Most hosts have no URMA, which is no fault unless the settings use it.
+fn check_urma(is_needed: bool) -> Vec<Finding> {
+    let describe = |device: &UrmaDevice| {
+        let eids: Vec<_> = device.eids.iter().map(ToString::to_string).collect();
+        match eids.is_empty() {
+            true => Finding::ok("urma", format!("{} has no entity id", device.name))
+                .warn("See: urma_admin show"),
+            false => Finding::ok("urma", format!("{} has {}", device.name, eids.join(", "))),
+        }
+    };
+    match urma_devices() {
+        Ok(devices) => devices.iter().map(describe).collect(),
+        Err(error) => {
+            let text = error.to_string();
+            let (cause, cure) = text.rsplit_once(". ").unwrap_or((&text, ""));
+            let finding = Finding::ok("urma", cause);
+            vec![if is_needed {
+                finding.fail(cure)
+            } else {
+                finding
+            }]
+        }
+    }
 }
 
 /// The addresses that the settings take for those of an RDMA interface.

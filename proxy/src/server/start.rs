@@ -39,6 +39,7 @@ fn is_exposed(address: &Address) -> bool {
 pub(super) fn is_same_place(listener: &Address, upstream: &Address) -> bool {
     match (listener, upstream) {
         (Address::Tcp(ours), Address::Tcp(theirs))
+        | (Address::Urma(ours), Address::Urma(theirs))
         | (Address::Rdma(ours), Address::Rdma(theirs)) => {
             let (Ok(ip), true) = (ours.host.parse::<IpAddr>(), ours.port == theirs.port) else {
                 return false;

@@ -14,6 +14,7 @@ mod routing;
 mod sharing;
 #[cfg(feature = "verbs")]
 mod two_hosts;
+mod urma;
 #[cfg(feature = "verbs")]
 mod verbs;
 mod writers;

@@ -4,25 +4,30 @@
 //! It makes no decision of the ring's. To add one, implement [`Fabric`], and give it a [`Kind`] and
 //! a line in each method of [`Fabrics`].
 
+mod shape;
 pub(crate) mod shm;
+pub(crate) mod urma;
 #[cfg(feature = "verbs")]
 pub(crate) mod verbs;
 
 use std::net::SocketAddr;
 use std::os::fd::OwnedFd;
-use std::path::Path;
 
 use mio::event::Event as Ready;
 use mio::{Registry, Token};
 use rdmux_protocol::control::MESSAGE_SIZE;
-use rdmux_protocol::ring::{Config, Work};
+use rdmux_protocol::ring::{Config, Role, Work};
 
 use crate::memory::Region;
-use crate::{Error, Options, StreamId};
+use crate::{Address, Error, Options, StreamId, socket};
 
 #[cfg(not(feature = "verbs"))]
 pub(crate) const NO_VERBS: Error =
     Error::Unsupported("this build has no RDMA support. Build it with the `verbs` feature");
+
+/// After this many empty polls a link goes back to being woken through a descriptor, so that a turn's cost
+/// follows the number of busy links. Verbs has no need of it, since its links share their queues.
+const IDLE_POLLS: u32 = 256;
 
 /// The operations on connections that exist. Each appends what it learns to `events`.
 pub(crate) trait Fabric {
@@ -81,16 +86,9 @@ pub(crate) struct Memory {
 #[derive(Debug)]
 pub(crate) enum Request {
     Shm(OwnedFd),
+    Urma(OwnedFd),
     #[cfg(feature = "verbs")]
     Verbs(verbs::Request),
-}
-
-/// Where to connect, after any name lookup.
-#[derive(Clone, Copy, Debug)]
-pub(crate) enum Target<'a> {
-    Shm(&'a Path),
-    #[cfg_attr(not(feature = "verbs"), expect(dead_code))]
-    Verbs(SocketAddr),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -98,6 +96,7 @@ pub(crate) enum Kind {
     Shm = 1,
     #[cfg(feature = "verbs")]
     Verbs = 2,
+    Urma = 3,
 }
 
 /// A token's low bits say whose descriptor it is: zero for the reactor's own, or a [`Kind`].
@@ -113,6 +112,7 @@ impl Kind {
         Self::Shm,
         #[cfg(feature = "verbs")]
         Self::Verbs,
+        Self::Urma,
     ];
 
     fn token(self, key: usize) -> Token {
@@ -134,26 +134,42 @@ pub(crate) struct Fabrics {
     shm: shm::Shm,
     #[cfg(feature = "verbs")]
     verbs: verbs::Verbs,
+    urma: urma::Urma,
 }
 
 impl Fabrics {
+    /// `resolved` is one of the host's addresses, if `address` has a host.
     pub(crate) fn connect(
         &mut self,
         id: StreamId,
-        target: Target<'_>,
+        address: &Address,
+        resolved: Option<SocketAddr>,
         options: &Options,
         registry: &Registry,
     ) -> Result<Kind, Error> {
-        match target {
-            Target::Shm(path) => {
+        match (address, resolved) {
+            (Address::Shm(path), _) => {
                 (self.shm.connect(id, path, options, registry)).map(|()| Kind::Shm)
             }
             #[cfg(feature = "verbs")]
-            Target::Verbs(address) => {
-                (self.verbs.connect(id, address, options, registry)).map(|()| Kind::Verbs)
+            (Address::Rdma(_), Some(target)) => {
+                (self.verbs.connect(id, target, options, registry)).map(|()| Kind::Verbs)
             }
             #[cfg(not(feature = "verbs"))]
-            Target::Verbs(_) => Err(NO_VERBS),
+            (Address::Rdma(_), _) => Err(NO_VERBS),
+            (Address::Urma(_), Some(target)) => {
+                // What the host lacks is more use to know than whether the server is there.
+                urma::urma_devices()?;
+                (self.urma.start(
+                    id,
+                    Role::Client,
+                    socket::connect_tcp(target)?,
+                    options,
+                    registry,
+                ))
+                .map(|()| Kind::Urma)
+            }
+            _ => Err(Error::Unsupported("no fabric has that address")),
         }
     }
 
@@ -165,6 +181,9 @@ impl Fabrics {
         registry: &Registry,
     ) -> Result<Kind, Error> {
         match request {
+            Request::Urma(fd) => {
+                (self.urma.start(id, Role::Server, fd, options, registry)).map(|()| Kind::Urma)
+            }
             Request::Shm(fd) => (self.shm.accept(id, fd, options, registry)).map(|()| Kind::Shm),
             #[cfg(feature = "verbs")]
             Request::Verbs(request) => {
@@ -184,6 +203,7 @@ impl Fabrics {
     pub(crate) fn get(&mut self, kind: Kind) -> &mut dyn Fabric {
         match kind {
             Kind::Shm => &mut self.shm,
+            Kind::Urma => &mut self.urma,
             #[cfg(feature = "verbs")]
             Kind::Verbs => &mut self.verbs,
         }
@@ -204,6 +224,10 @@ impl<T> Table<T> {
 
     fn get(&mut self, index: usize) -> Option<&mut T> {
         self.0.get_mut(index)?.as_deref_mut()
+    }
+
+    fn iter_mut(&mut self) -> impl Iterator<Item = &mut T> {
+        self.0.iter_mut().flatten().map(|value| &mut **value)
     }
 
     fn remove(&mut self, index: usize) -> Option<Box<T>> {

@@ -6,7 +6,6 @@ use std::os::fd::OwnedFd;
 use std::time::{Duration, Instant};
 
 use super::{Io, Reactor, State, StreamId};
-use crate::fabric::Target;
 use crate::listener::Request;
 use crate::socket::{self, Socket};
 use crate::{Address, Error, Incoming, Options};
@@ -106,14 +105,16 @@ impl Reactor {
         let shares = dial.candidates.len().max(1) as u32;
         let give_up = self.now + dial.deadline.saturating_duration_since(self.now) / shares;
         let registry = self.waiter.registry();
-        let mut ring =
-            |target| (self.fabrics.connect(id, target, &dial.options, registry)).map(Io::Handshake);
         let socket = |fd| Socket::new(fd, registry, id.token()).map(Io::Socket);
         let result = match (&dial.address, dial.candidates.pop_front()) {
             (Some(Address::Tcp(_)), Some(address)) => socket::connect_tcp(address).and_then(socket),
-            (Some(Address::Rdma(_)), Some(address)) => ring(Target::Verbs(address)),
             (Some(Address::Unix(path)), _) => socket::connect_unix(path).and_then(socket),
-            (Some(Address::Shm(path)), _) => ring(Target::Shm(path)),
+            (Some(address), resolved) if resolved.is_some() || address.host_port().is_none() => {
+                (self
+                    .fabrics
+                    .connect(id, address, resolved, &dial.options, registry))
+                .map(Io::Handshake)
+            }
             _ => return,
         };
         match result {

@@ -10,7 +10,7 @@ use super::harness::{Host, Site};
 use super::suite;
 use crate::Error;
 
-suite!([rdma, shm]: an_overrun, a_malformed_message, a_flood_of_grants);
+suite!([rdma, urma, shm]: an_overrun, a_malformed_message, a_flood_of_grants);
 
 pub(super) const RING: u64 = 16 << 10;
 const WINDOW: u32 = RING as u32 / 4;

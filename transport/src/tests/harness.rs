@@ -23,6 +23,10 @@ impl Site {
         let folder = tempfile::tempdir().unwrap();
         let url = match transport {
             "tcp" => "tcp://127.0.0.1:0".into(),
+            "urma" => {
+                std::sync::LazyLock::force(&super::urma::DEVICE);
+                "urma://127.0.0.1:0".into()
+            }
             "rdma" => format!("rdma://{}:0", rdma_host()),
             _ => format!("{transport}://{}/s", folder.path().display()),
         };
@@ -79,6 +83,14 @@ impl Site {
             server(&mut far.blocking(far_id));
             far.finish(far_id);
         });
+    }
+}
+
+impl Drop for Site {
+    fn drop(&mut self) {
+        if matches!(self.address, Address::Urma(_)) && !thread::panicking() {
+            assert_eq!(super::urma::misuses(), 0, "see standard error");
+        }
     }
 }
 

@@ -5,6 +5,7 @@ mod harness;
 mod shm;
 mod sockets;
 mod streams;
+mod urma;
 #[cfg(feature = "verbs")]
 mod verbs;
 

@@ -12,7 +12,7 @@ use crate::{Error, Status};
 const SMALL: u64 = 4 << 10;
 const LARGE: u64 = 256 << 10;
 
-suite!([rdma, shm, tcp, unix]:
+suite!([rdma, urma, shm, tcp, unix]:
     each_size_around_a_window_completes_with_no_further_traffic,
     small_exchanges_lose_no_wake_up,
     both_directions_flow_at_once,
@@ -24,7 +24,7 @@ suite!([rdma, shm, tcp, unix]:
     a_closed_id_never_reaches_a_later_stream,
 );
 
-suite!([rdma, shm]:
+suite!([rdma, urma, shm]:
     a_stalled_peer_gets_thousands_of_separate_writes,
     a_listener_that_never_accepts_times_out,
     a_dropped_request_is_a_refusal,

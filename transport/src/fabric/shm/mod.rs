@@ -14,14 +14,10 @@ use rdmux_protocol::control::Grant;
 use rdmux_protocol::ring::{Config, Role, Work};
 use rustix::net::{self, RecvFlags};
 
-use super::{Event, Events, Fabric, Kind, Memory, Ready, Table, key};
+use super::{Event, Events, Fabric, IDLE_POLLS, Kind, Memory, Ready, Table, key};
 use crate::memory::Region;
 use crate::{Error, Options, RingSize, StreamId, socket};
 use channel::Channel;
-
-/// After this many empty polls a link goes back to being woken through its socket, so that a
-/// turn's cost follows the number of busy links.
-const IDLE_POLLS: u32 = 256;
 
 #[derive(Debug, Default)]
 pub(crate) struct Shm {

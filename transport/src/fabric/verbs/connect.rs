@@ -10,7 +10,6 @@ use std::sync::Arc;
 
 use mio::{Interest, Registry};
 use rdma_sys::rdma_cm_event_type::*;
-use rustix::process::{Resource, getrlimit};
 use slab::Slab;
 
 use super::cm::{CmEvent, CmId, EventChannel};
@@ -18,8 +17,9 @@ use super::device::Device;
 use super::endpoint::{Cause, Endpoint, State};
 use super::listener::private_data;
 use super::objects::Context;
-use super::queue_pair::{QueuePair, Shape};
+use super::queue_pair::QueuePair;
 use super::{Request, Source, Verbs, WorkId};
+use crate::fabric::shape::Shape;
 use crate::fabric::{Events, Fabric};
 use crate::{Error, Options, RingSize, StreamId, socket};
 
@@ -198,16 +198,7 @@ fn open_queue_pair(
         QueuePair::new(link, cm, shape, queue)
             .inspect_err(|_| device.release(key, shape.completions()))
     });
-    // The kernel's only word for a passed limit is ENOMEM, or EPERM when the limit is zero.
-    result.map_err(
-        |error| match (error.code(), getrlimit(Resource::Memlock).current) {
-            (Some(libc::ENOMEM), Some(limit)) | (Some(libc::EPERM), Some(limit @ 0)) => {
-                let needed = ring_size.locked_memory();
-                Error::LockedMemory { needed, limit }
-            }
-            _ => error,
-        },
-    )
+    result.map_err(|error| error.or_locked_memory(ring_size))
 }
 
 fn millis(options: &Options) -> c_int {

@@ -12,6 +12,7 @@ use rdma_sys::*;
 use super::cm::CmId;
 use super::{check, created, set_nonblocking};
 use crate::Error;
+use crate::fabric::shape::Limits;
 use crate::memory::Region;
 
 /// An open device, and the channel on which its completion queues wake us.
@@ -22,14 +23,6 @@ use crate::memory::Region;
 pub(super) struct Context {
     raw: NonNull<ibv_context>,
     channel: *mut ibv_comp_channel,
-}
-
-/// What the device and a port allow.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Limits {
-    pub(super) queue_depth: u32,
-    pub(super) completions: u32,
-    pub(super) message_size: u32,
 }
 
 /// An asynchronous event, already acknowledged.

@@ -3,28 +3,26 @@
 use std::ffi::c_int;
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
-use std::time::Duration;
 use std::{io, mem};
 
 use rdma_sys::*;
-use rdmux_protocol::control::{Grant, MESSAGE_SIZE};
-use rdmux_protocol::ring::{Config, Operation, Role, Work};
+use rdmux_protocol::control::MESSAGE_SIZE;
+use rdmux_protocol::ring::{Operation, Role, Work};
 
 use super::cm::{CmId, RETRIES, RNR_RETRIES};
-use super::objects::{CompletionQueue, Limits, MemoryRegion, ProtectionDomain};
+use super::objects::{CompletionQueue, MemoryRegion, ProtectionDomain};
 use super::{WorkId, check, created};
+use crate::Error;
 use crate::fabric::Memory;
+use crate::fabric::shape::Shape;
 use crate::memory::Region;
-use crate::options::MAX_SENDS;
-use crate::{Error, RingSize};
 
 /// A packet is resent after 4.096 µs × 2¹⁸ = 1.07 s, so six tries take 6.4 s, or twice that on
-/// cards that round up. With a keepalive every 2 s, a cut link is noticed within 15 s.
+/// cards that round up.
 ///
 /// It must exceed the 655 ms that a stalled Valkey asks us to wait, or Soft-RoCE counts each of
 /// those waits as a lost packet.
 const ACK_TIMEOUT: u8 = 18;
-const KEEPALIVE: Duration = Duration::from_secs(2);
 
 /// Asks a peer that finds no receive posted to try again in 0.64 ms. The default means 655 ms.
 const RNR_TIMER: u8 = 12;
@@ -35,46 +33,6 @@ const INLINE_SIZES: [u32; 3] = [220, 92, 0];
 
 /// The most work requests in one call to the device.
 const CHAIN: usize = 16;
-
-/// The sizes of a link's rings and queues.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Shape {
-    ring: u32,
-    /// A power of two, so that a request's wrapping id picks its message slot.
-    sends: u32,
-    receives: u32,
-    message_size: u32,
-}
-
-impl Shape {
-    pub(super) fn new(ring: RingSize, limits: Limits) -> Self {
-        let most = limits.queue_depth.min(limits.completions / 2).max(1);
-        Self {
-            ring: ring.bytes(),
-            sends: 1 << most.min(MAX_SENDS).ilog2(),
-            receives: ring.receives().min(most),
-            message_size: limits.message_size,
-        }
-    }
-
-    /// The most completions that can be waiting. A failure completes unsignalled requests too.
-    pub(super) fn completions(&self) -> u32 {
-        self.sends + self.receives
-    }
-
-    /// Local memory is the send ring, then a message slot for each send and each receive.
-    fn local_size(&self) -> usize {
-        self.receive_slot(self.receives).next_multiple_of(4096)
-    }
-
-    fn send_slot(&self, id: u16) -> usize {
-        self.ring as usize + (u32::from(id) % self.sends) as usize * MESSAGE_SIZE
-    }
-
-    fn receive_slot(&self, slot: u32) -> usize {
-        self.ring as usize + (self.sends + slot) as usize * MESSAGE_SIZE
-    }
-}
 
 #[derive(Debug)]
 pub(super) struct QueuePair {
@@ -189,20 +147,14 @@ impl QueuePair {
 
     /// What the ring needs to run on this queue pair.
     pub(super) fn memory(&self, role: Role) -> Memory {
-        let ring = Grant {
-            address: self.receive.element(0, self.shape.ring).addr,
-            length: self.shape.ring,
-            key: self.receive.remote_key,
-        };
-        let mut config = Config::new(role, self.shape.ring, ring);
-        config.queue_depth = self.shape.sends as u16;
-        config.max_write = self.shape.message_size;
-        config.keepalive = Some(KEEPALIVE);
-        Memory {
-            send: self.local.memory.slice(0..self.shape.ring as usize),
-            receive: self.receive.memory.clone(),
-            config,
-        }
+        let address = self.receive.element(0, self.shape.ring).addr;
+        self.shape.memory(
+            role,
+            &self.local.memory,
+            &self.receive.memory,
+            address,
+            self.receive.remote_key,
+        )
     }
 
     /// Posts the requests in chains, so that each chain rings the doorbell once.
