@@ -1,6 +1,9 @@
 //! Tables for a terminal, and a page of charts that needs no script and no other file.
 
+use std::fs;
 use std::io::{self, Write};
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
 
 use html_escape::encode_text as escape;
 use tabwriter::TabWriter;
@@ -8,11 +11,11 @@ use tabwriter::TabWriter;
 use crate::units::{printable, show_number, show_time};
 
 const STYLE: &str = "\
-body{font:15px/1.45 system-ui,sans-serif;color:#1a202c;background:#fff;max-width:1000px;margin:2em auto;padding:0 1em}\
+body{font:15px/1.45 system-ui,sans-serif;color:#1a202c;background:#fff;max-width:1100px;margin:2em auto;padding:0 1em}\
 h1{font-size:1.5em;overflow-wrap:anywhere}h2{font-size:1.05em;margin:1.4em 0 .2em}\
 section{border-left:4px solid #2b6cb0;background:#f3f7fb;padding:.1em 1em;margin:1em 0}section h2{margin-top:.8em}\
 svg{width:100%;font-size:12px}svg line{stroke:#e2e8f0}svg path{fill:none;stroke-width:1.6;stroke-linejoin:round;stroke-linecap:round}\
-.key{font-size:13px;margin:0 0 0 5%}.key span{white-space:nowrap;margin-right:1.2em}\
+svg .dots{stroke-width:4}.key{font-size:13px;margin:0 0 0 5%}.key span{white-space:nowrap;margin-right:1.2em}\
 .scroll{overflow-x:auto}table{border-collapse:collapse;font-size:13px}\
 th,td{padding:.25em .55em;text-align:right;white-space:nowrap;border-bottom:1px solid #e2e8f0}\
 th:first-child,td:first-child{text-align:left}";
@@ -182,24 +185,51 @@ impl Page {
             .zip(COLOURS.iter().cycle())
             .filter(|(line, _)| most(line) > 0.0)
         {
-            let (mut path, mut is_down) = (String::new(), false);
+            let (mut path, mut dots) = (String::new(), String::new());
+            let has = |step: usize| line.values.get(step).is_some_and(Option::is_some);
             for (step, value) in line.values.iter().enumerate() {
-                if let Some(value) = value {
-                    let point = format!("{:.1} {:.1}", x((step as f64 + 0.5) / steps), y(*value));
-                    path += &if is_down {
-                        format!("L{point}")
-                    } else {
-                        format!("M{point}h0")
-                    };
+                let Some(value) = value else { continue };
+                let point = format!("{:.1} {:.1}", x((step as f64 + 0.5) / steps), y(*value));
+                match (has(step.wrapping_sub(1)), has(step + 1)) {
+                    (true, _) => path += &format!("L{point}"),
+                    (false, true) => path += &format!("M{point}"),
+                    (false, false) => dots += &format!("M{point}h0"),
                 }
-                is_down = value.is_some();
             }
             let name = escape(&line.name);
-            self.0 +=
-                &format!("\n<path stroke=\"{colour}\" d=\"{path}\"><title>{name}</title></path>");
+            self.0 += &format!(
+                "\n<g stroke=\"{colour}\"><title>{name}</title><path d=\"{path}\"/><path class=\"dots\" d=\"{dots}\"/></g>"
+            );
             key += &format!("<span><b style=\"color:{colour}\">━</b> {name}</span> ");
         }
         self.0 += &format!("</svg>\n<p class=\"key\">{key}</p>\n");
+    }
+
+    /// Refuses, before any long work, a file that could not be made or that is one of the `inputs`.
+    pub fn check_destination(path: &Path, inputs: &[&Path]) -> io::Result<()> {
+        let identity = |path: &Path| fs::metadata(path).ok().map(|file| (file.dev(), file.ino()));
+        let is_page =
+            |input: &&&Path| identity(input).is_some_and(|input| Some(input) == identity(path));
+        let problem = match (
+            inputs.iter().find(is_page),
+            std::path::absolute(path)?.parent(),
+        ) {
+            (Some(input), _) => format!("would overwrite {}", input.display()),
+            _ if path.is_dir() => "names a folder".into(),
+            (_, Some(folder)) if !folder.is_dir() => {
+                format!("is in {}, which is not a folder", folder.display())
+            }
+            _ => return Ok(()),
+        };
+        Err(io::Error::other(format!(
+            "--html {problem}. Name another file"
+        )))
+    }
+
+    /// Writes it to a file, which an error names.
+    pub fn save(&self, path: &Path) -> io::Result<()> {
+        fs::write(path, &self.0)
+            .map_err(|error| io::Error::other(format!("cannot write {}: {error}", path.display())))
     }
 
     /// The whole page.

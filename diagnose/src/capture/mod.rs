@@ -3,16 +3,20 @@
 //! `file` gives records, `link` and `transport` decode each, `tracker` follows the flows, `report` sums
 //! them up, and `verdict` draws the conclusion.
 
+mod clock;
+mod copies;
 mod file;
 mod link;
 mod pairing;
 mod render;
 mod report;
 mod series;
+mod slowdown;
 mod stream;
 mod tracker;
 mod transport;
 mod verdict;
+mod windows;
 
 use std::io::Read;
 use std::ops::Range;

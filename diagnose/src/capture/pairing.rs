@@ -20,16 +20,25 @@ pub(super) struct Pairing {
     senders: HashMap<(Node, Node, u32), Option<usize>>,
 }
 
+/// What a management datagram has done to a connection.
+#[derive(Debug)]
+pub(super) enum Change {
+    /// Its two directions, and the port.
+    Opened([Key; 2], Option<u16>),
+    /// One of its directions.
+    Closed(Key),
+}
+
 impl Pairing {
-    /// Takes a management datagram. If it accepts a connection, returns the two directions and the port.
     pub(super) fn handle_management(
         &mut self,
         envelope: &Envelope<'_>,
         datagram: &[u8],
-    ) -> Option<([Key; 2], Option<u16>)> {
+    ) -> Option<Change> {
         const CONNECTION_MANAGER: u8 = 7;
         const REQUEST: u64 = 0x10;
         const REPLY: u64 = 0x13;
+        const DISCONNECT: u64 = 0x15;
         /// How the service id starts for a port of rdma_cm's.
         const PORT_SPACE: u64 = 0x0106;
 
@@ -64,7 +73,7 @@ impl Pairing {
                     destination: source,
                     queue_pair,
                 };
-                Some((
+                Some(Change::Opened(
                     [
                         onward,
                         Key {
@@ -76,6 +85,11 @@ impl Pairing {
                     port,
                 ))
             }
+            DISCONNECT => Some(Change::Closed(Key {
+                source,
+                destination,
+                queue_pair: number::<3>(body, 8)? as u32,
+            })),
             _ => None,
         }
     }

@@ -11,6 +11,11 @@ use crate::units::{show_rate, show_time};
 const MAX_ROWS: usize = 40;
 const MAX_LINES: usize = 8;
 
+/// A chart merges bins until they hold this many packets on average, or only this many are left.
+/// Finer steps would show single bursts, and hide the rate.
+const PACKETS_PER_STEP: usize = 32;
+const MIN_STEPS: usize = 64;
+
 const CLEAN: &str = "No sign of congestion, loss or a slow receiver.";
 
 type Figure = fn(&Counts) -> u64;
@@ -47,6 +52,8 @@ impl Analysis {
         for verdict in &self.verdicts {
             page.finding(verdict.summary, &verdict.evidence, verdict.advice);
         }
+        let steps = (self.rdma_packets as usize / PACKETS_PER_STEP).max(MIN_STEPS);
+        let merged = self.bins.div_ceil(steps).max(1);
         let (flows, per_second) = (self.notable(MAX_LINES), 1.0 / self.bin_seconds);
         let charts: [(&str, f64, Figure); 8] = [
             ("Goodput, in bits a second", 8.0 * per_second, |counts| {
@@ -78,14 +85,14 @@ impl Analysis {
                 values: flow
                     .series
                     .values(self.bins, figure)
-                    .iter()
-                    .map(|value| Some(value * factor))
+                    .chunks(merged)
+                    .map(|bins| Some(bins.iter().sum::<f64>() / bins.len() as f64 * factor))
                     .collect(),
             };
             page.chart(&Chart {
                 title: title.into(),
                 start_seconds: self.start_seconds,
-                step_seconds: self.bin_seconds,
+                step_seconds: self.bin_seconds * merged as f64,
                 lines: flows.iter().map(line).collect(),
             });
         }

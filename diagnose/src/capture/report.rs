@@ -6,17 +6,11 @@ use serde::Serialize;
 
 use super::Error;
 use super::series::{Counts, Point, Series};
+use super::slowdown::{Slowdown, slowdown};
 use super::stream::{Answering, Key, Stream, Times};
 use super::tracker::{MAX_STREAMS, Tally, Tracker};
 use super::transport::Service;
 use super::verdict::{self, Verdict};
-
-/// A fall in rate is reported if it is to this part or less, and is over when it is back to that.
-const FALLEN: f64 = 0.8;
-const RECOVERED: f64 = 0.9;
-
-/// How many bins before a notification give the rate that it fell from.
-const BASELINE_BINS: usize = 8;
 
 /// The analysis of one capture.
 #[derive(Debug, Serialize)]
@@ -72,9 +66,9 @@ pub(super) struct Flow {
     pub(super) naks_for_loss: u64,
     pub(super) retransmissions_for_loss: u64,
     pub(super) naks_for_errors: u64,
-    /// The other direction, which carries its grants, lost packets.
+    /// The waits that the loss of a grant does not explain.
     #[serde(skip)]
-    pub(super) has_lossy_answers: bool,
+    pub(super) late_grants: Option<Delays>,
     /// Sequence numbers that were passed over and never seen.
     pub(super) missing_packets: u64,
     pub(super) control_messages: BTreeMap<&'static str, u64>,
@@ -91,18 +85,9 @@ pub(super) struct Delays {
     pub(super) longest_seconds: f64,
 }
 
-/// The deepest fall in rate that followed a notification.
-#[derive(Debug, Serialize)]
-pub(super) struct Slowdown {
-    pub(super) at_seconds: f64,
-    pub(super) from_bytes_per_second: f64,
-    pub(super) to_bytes_per_second: f64,
-    /// From the notification. `None` if it never recovered.
-    pub(super) recovery_seconds: Option<f64>,
-}
-
 impl Analysis {
     pub(super) fn new(mut tracker: Tracker, damage: Option<String>) -> Result<Self, Error> {
+        tracker.finish();
         let rdma_packets = tracker.tally.opcodes.iter().sum();
         if rdma_packets == 0 && tracker.tally.counts.pauses == 0 {
             return Err(Error::NoRdma(explain_absence(&tracker, damage)));
@@ -135,7 +120,7 @@ impl Analysis {
             bin_seconds: seconds(tracker.scale.width()),
             bins: tracker.scale.bin(tracker.now) as usize + 1,
             verdicts: Vec::new(),
-            warnings: warnings(tally, &flows, damage),
+            warnings: warnings(&tracker, &flows, damage),
             pausers: tracker.pausers.iter().map(pauser).collect(),
             flows,
         };
@@ -175,7 +160,8 @@ fn explain_absence(tracker: &Tracker, damage: Option<String>) -> String {
     }
 }
 
-fn warnings(tally: &Tally, flows: &[Flow], damage: Option<String>) -> Vec<String> {
+fn warnings(tracker: &Tracker, flows: &[Flow], damage: Option<String>) -> Vec<String> {
+    let tally = &tracker.tally;
     let missing = flows.iter().map(|flow| flow.missing_packets).sum();
     let counted = [
         (
@@ -192,7 +178,15 @@ fn warnings(tally: &Tally, flows: &[Flow], damage: Option<String>) -> Vec<String
         ),
         (
             tally.untracked,
-            format!("are of flows beyond the first {MAX_STREAMS}, and are in the totals only"),
+            format!("are of flows beyond the first {MAX_STREAMS}, and are counted together"),
+        ),
+        (
+            tracker.clock.steps_back,
+            "are stamped seconds earlier than those before them, so times and rates may be wrong".into(),
+        ),
+        (
+            tally.counts.retransmissions * u64::from(tally.lacks_interfaces),
+            "that seem to be resent may be copies on a second interface. Capture on one, or with -y LINUX_SLL2".into(),
         ),
         (
             missing,
@@ -216,32 +210,12 @@ fn warnings(tally: &Tally, flows: &[Flow], damage: Option<String>) -> Vec<String
 }
 
 fn flows(tracker: &mut Tracker) -> Vec<Flow> {
-    for place in 0..tracker.streams.len() {
-        if let Some(partner) = tracker
-            .likely_partner(place)
-            .filter(|&partner| partner != place)
-        {
-            (
-                tracker.streams[place].partner,
-                tracker.streams[partner].partner,
-            ) = (Some(partner), Some(place));
-            // A wait that no grant has ended lasts as long as the connection was seen to.
-            tracker.end_wait(
-                place,
-                tracker.streams[place]
-                    .last_time
-                    .max(tracker.streams[partner].last_time),
-            );
-        }
-    }
     let mut flows = Vec::new();
     for place in 0..tracker.streams.len() {
         let partner = tracker.streams[place].partner;
         let source_queue_pair = partner.map(|partner| tracker.streams[partner].key.queue_pair);
         let answers = std::mem::take(&mut tracker.streams[partner.unwrap_or(place)].answers);
         let mut flow = Flow::new(&mut tracker.streams[place], source_queue_pair);
-        flow.has_lossy_answers =
-            partner.is_some_and(|partner| tracker.streams[partner].own.resent_for_loss > 0);
         match partner {
             Some(_) => flow.add_answers(answers),
             None => flows.push(Flow::unseen(&tracker.streams[place], answers)),
@@ -259,6 +233,14 @@ fn flows(tracker: &mut Tracker) -> Vec<Flow> {
         }
         flows.push(flow);
     }
+    flows.push(Flow {
+        source: "other senders".into(),
+        destination: "other receivers".into(),
+        packets: tracker.tally.untracked,
+        naks_for_loss: tracker.rest.total().naks,
+        series: std::mem::take(&mut tracker.rest),
+        ..Flow::default()
+    });
     for flow in &mut flows {
         flow.totals.add(&flow.series.total());
         flow.goodput_bytes_per_second = (flow.active_seconds > 0.0)
@@ -301,6 +283,7 @@ impl Flow {
             control_messages: std::mem::take(&mut own.messages),
             notification_delay: Delays::of(own.notification_delays),
             grant_waits: Delays::of(own.grant_waits),
+            late_grants: Delays::of(own.late_grants),
             series: std::mem::take(&mut own.series),
             ..Self::default()
         }
@@ -364,55 +347,6 @@ impl Delays {
             longest_seconds: seconds(times.longest),
         })
     }
-}
-
-/// Rates are averaged over three bins, since a bin may hold few packets. The flow's first and last bins
-/// are only partly its own.
-fn slowdown(series: &Series, width: f64, start: f64) -> Option<Slowdown> {
-    let mut sending = series
-        .0
-        .iter()
-        .filter(|point| point.counts.goodput_bytes > 0);
-    let (first, last) = (
-        sending.next()?.bin as usize + 1,
-        sending.next_back()?.bin as usize,
-    );
-    let rates = series.values(last, |counts| counts.goodput_bytes);
-    let mean = |bins: &[f64]| bins.iter().sum::<f64>() / bins.len() as f64 / width;
-    let (mut deepest, mut resume) = (None::<Slowdown>, first + 1);
-    for notice in series
-        .0
-        .iter()
-        .filter(|point| point.counts.notices() > 0)
-        .map(|point| point.bin as usize)
-    {
-        if notice < resume || notice >= last {
-            continue;
-        }
-        let from = mean(&rates[notice.saturating_sub(BASELINE_BINS).max(first)..notice]);
-        let (mut to, mut recovered) = (from, None);
-        for (after, rate) in rates[notice..].windows(3).map(mean).enumerate() {
-            to = to.min(rate);
-            if rate >= RECOVERED * from && (to <= FALLEN * from || after >= BASELINE_BINS) {
-                recovered = Some(after);
-                break;
-            }
-        }
-        resume = recovered.map_or(last, |after| notice + after);
-        if to < FALLEN * from
-            && deepest
-                .as_ref()
-                .is_none_or(|old| to / from < old.to_bytes_per_second / old.from_bytes_per_second)
-        {
-            deepest = Some(Slowdown {
-                at_seconds: start + notice as f64 * width,
-                from_bytes_per_second: from,
-                to_bytes_per_second: to,
-                recovery_seconds: recovered.map(|after| (after + 1) as f64 * width),
-            });
-        }
-    }
-    deepest
 }
 
 fn seconds(nanoseconds: u64) -> f64 {

@@ -1,14 +1,15 @@
 //! The packets from one node to one queue pair of another.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::BTreeMap;
 use std::ops::Range;
 
-use rdmux_protocol::control::Message;
-use rdmux_protocol::ring::MAX_GRANTS;
+use rdmux_protocol::control::{Grant, Message};
 
+use super::copies::Copies;
 use super::link::{Envelope, Node};
 use super::series::Series;
 use super::transport::{Packet, Service};
+use super::windows::Windows;
 
 const PSN_BITS: u32 = 24;
 
@@ -35,9 +36,7 @@ pub(super) struct Stream {
     pub(super) partner: Option<usize>,
     /// The port that the connection was made to, if its opening was captured.
     pub(super) port: Option<u16>,
-    /// The opcode, sequence number and interface of the last packet.
-    pub(super) latest: Option<(u8, u32, u32)>,
-    pub(super) last_time: u64,
+    pub(super) copies: Copies,
 
     pub(super) own: Sending,
     pub(super) answers: Answering,
@@ -58,16 +57,17 @@ pub(super) struct Sending {
     pub(super) is_held_back: bool,
     /// Retransmissions that this does not explain.
     pub(super) resent_for_loss: u64,
+    pub(super) resent_at: Option<u64>,
     pub(super) messages: BTreeMap<&'static str, u64>,
 
     /// When the first mark that has had no notification came.
     pub(super) marked_at: Option<u64>,
     pub(super) notification_delays: Times,
 
-    /// The WRITE that is under way fills the last window that it has.
-    pub(super) is_filling: bool,
-    pub(super) starved_at: Option<u64>,
+    pub(super) windows: Windows,
     pub(super) grant_waits: Times,
+    /// Those that the loss of the grant does not explain.
+    pub(super) late_grants: Times,
 }
 
 #[derive(Debug, Default)]
@@ -77,8 +77,6 @@ pub(super) struct Answering {
     pub(super) refused_psn: Option<u32>,
     pub(super) naks_for_loss: u64,
     pub(super) naks_for_errors: u64,
-    /// Where each window ends that it has granted, and that has not been filled.
-    pub(super) windows: VecDeque<u64>,
 }
 
 /// In nanoseconds.
@@ -118,49 +116,54 @@ impl Stream {
             priority: envelope.priority,
             partner: None,
             port: None,
-            latest: None,
-            last_time: 0,
+            copies: Copies::default(),
             own: Sending::default(),
             answers: Answering::default(),
         }
     }
 
-    /// Notes a SEND if it is one of the ring's control messages. Returns whether it is a grant.
-    pub(super) fn handle_send(&mut self, packet: &Packet<'_>) -> bool {
+    /// Forgets what it has counted, and keeps what it knows of the connection.
+    pub(super) fn restart_counts(&mut self) {
+        let (own, answers) = (std::mem::take(&mut self.own), &self.answers);
+        self.own = Sending {
+            requests: Sequence {
+                missing: 0,
+                ..own.requests
+            },
+            responses: Sequence {
+                missing: 0,
+                ..own.responses
+            },
+            is_held_back: own.is_held_back,
+            windows: own.windows,
+            ..Sending::default()
+        };
+        self.answers = Answering {
+            refused_psn: answers.refused_psn,
+            ..Answering::default()
+        };
+    }
+
+    /// Notes a SEND if it is one of the ring's control messages, and returns it if it is a grant.
+    pub(super) fn handle_send(&mut self, packet: &Packet<'_>) -> Option<Grant> {
         // Another program's message would seldom have zeroes in all the same places.
         let is_ours = |message: &Message| {
             packet.payload_length == packet.payload.len() && message.encode() == packet.payload
         };
-        let Some(message) = Message::decode(packet.payload).ok().filter(is_ours) else {
-            return false;
-        };
+        let message = Message::decode(packet.payload).ok().filter(is_ours)?;
         let name = match message {
             Message::GetServerFeature(_) => "GetServerFeature",
             Message::SetClientFeature(_) => "SetClientFeature",
             Message::Keepalive => "Keepalive",
             Message::RegisterXferMemory(_) => "RegisterXferMemory",
             Message::EndOfStream => "EndOfStream",
-            _ => return false,
+            _ => return None,
         };
         *self.own.messages.entry(name).or_default() += 1;
-        let Message::RegisterXferMemory(grant) = message else {
-            return false;
-        };
-        let windows = &mut self.answers.windows;
-        windows.drain(..windows.len().saturating_sub(MAX_GRANTS as usize));
-        windows.push_back(grant.address.wrapping_add(grant.length.into()));
-        true
-    }
-}
-
-impl Answering {
-    /// Takes where a WRITE of the partner's ends. Returns whether that leaves it with no window.
-    pub(super) fn handle_write(&mut self, end: u64) -> bool {
-        let filled = self.windows.iter().position(|&window| window == end);
-        filled.is_some_and(|at| {
-            self.windows.drain(..=at);
-            self.windows.is_empty()
-        })
+        match message {
+            Message::RegisterXferMemory(grant) => Some(grant),
+            _ => None,
+        }
     }
 }
 
@@ -197,7 +200,7 @@ impl Sequence {
             .extend(rest.into_iter().filter(|part| !part.is_empty()));
         self.holes
             .drain(..self.holes.len().saturating_sub(2 * MAX_HOLES));
-        self.missing -= 1;
+        self.missing = self.missing.saturating_sub(1);
         Arrival::Missed
     }
 }

@@ -3,27 +3,38 @@
 use std::collections::{BTreeMap, HashMap};
 use std::ops::{ControlFlow, Range};
 
+use super::clock::Clock;
 use super::file::Record;
 use super::link::{self, Envelope, Frame, Node, Pause};
-use super::pairing::Pairing;
+use super::pairing::{Change, Pairing};
 use super::series::{Counts, Scale, Series};
 use super::stream::{Arrival, Key, Stream};
 use super::transport::{self, Answer, Packet, Role, Service};
 
-/// Packets of any more streams are only added to the totals.
+/// Packets of any more streams are counted together.
 pub(super) const MAX_STREAMS: usize = 16384;
 const MAX_PAUSERS: usize = 256;
+
+/// A late grant may have been lost, if its sender lost anything in these nanoseconds before the wait, or since.
+const LOSS_MEMORY: u64 = 2_000_000_000;
+
+/// The first version of Linux's cooked header, which does not say what interface a packet was on.
+const COOKED_V1: i32 = 113;
 
 #[derive(Debug)]
 pub(super) struct Tracker {
     /// In nanoseconds from the first record.
     pub(super) span: Range<u64>,
-    origin: Option<u64>,
-    /// From the start of the span. It never runs backwards.
+    pub(super) clock: Clock,
+    /// Records before the span are followed too, since they open connections and windows.
+    is_early: bool,
+    /// From the start of the span.
     pub(super) now: u64,
     pub(super) scale: Scale,
     pub(super) tally: Tally,
     pub(super) streams: Vec<Stream>,
+    /// What happened to the streams for which there was no room.
+    pub(super) rest: Series,
     places: HashMap<Key, usize>,
     /// The last packet's stream, which is usually the next one's.
     recent: usize,
@@ -51,27 +62,37 @@ pub(super) struct Tally {
     pub(super) copies: u64,
     pub(super) untracked: u64,
     pub(super) unknown_link: Option<i32>,
+    pub(super) lacks_interfaces: bool,
+}
+
+impl Tally {
+    fn new() -> Self {
+        Self {
+            records: 0,
+            opcodes: [0; 256],
+            counts: Counts::default(),
+            management: 0,
+            cut: 0,
+            clipped: 0,
+            copies: 0,
+            untracked: 0,
+            unknown_link: None,
+            lacks_interfaces: false,
+        }
+    }
 }
 
 impl Tracker {
     pub(super) fn new(span: Range<u64>) -> Self {
         Self {
+            is_early: span.start > 0,
             span,
-            origin: None,
+            clock: Clock::default(),
             now: 0,
             scale: Scale::new(),
-            tally: Tally {
-                records: 0,
-                opcodes: [0; 256],
-                counts: Counts::default(),
-                management: 0,
-                cut: 0,
-                clipped: 0,
-                copies: 0,
-                untracked: 0,
-                unknown_link: None,
-            },
+            tally: Tally::new(),
             streams: Vec::new(),
+            rest: Series::default(),
             places: HashMap::new(),
             recent: 0,
             pairing: Pairing::default(),
@@ -83,24 +104,17 @@ impl Tracker {
 
     #[inline]
     pub(super) fn handle_record(&mut self, record: &Record<'_>) -> ControlFlow<()> {
-        let time = record
-            .time
-            .saturating_sub(*self.origin.get_or_insert(record.time));
+        let time = self.clock.read(record.time);
+        if self.is_early && time >= self.span.start {
+            self.start_counting();
+        }
+        self.now = time.min(self.span.end).saturating_sub(self.span.start);
+        self.make_room();
         if time > self.span.end {
             return ControlFlow::Break(());
         }
-        if time < self.span.start && self.tally.records == 0 {
-            return ControlFlow::Continue(());
-        }
-        self.now = self.now.max(time.saturating_sub(self.span.start));
-        while self.scale.is_cramped(self.now) {
-            let streams = self
-                .streams
-                .iter_mut()
-                .flat_map(|stream| [&mut stream.own.series, &mut stream.answers.series]);
-            self.scale.widen(streams.chain(&mut self.pauses));
-        }
         self.tally.records += 1;
+        self.tally.lacks_interfaces |= record.link_type == COOKED_V1;
         match link::decode(record) {
             Some(Frame::Rdma(envelope)) => match transport::decode(&envelope) {
                 Some(packet) => self.handle_packet(&envelope, &packet),
@@ -112,6 +126,40 @@ impl Tracker {
             None => self.tally.cut += 1,
         }
         ControlFlow::Continue(())
+    }
+
+    fn start_counting(&mut self) {
+        (self.is_early, self.tally, self.scale) = (false, Tally::new(), Scale::new());
+        (self.rest, self.pauses, self.pausers) = Default::default();
+        self.streams.iter_mut().for_each(Stream::restart_counts);
+    }
+
+    #[inline]
+    fn make_room(&mut self) {
+        while self.scale.is_cramped(self.now) {
+            let streams = self.streams.iter_mut();
+            let series =
+                streams.flat_map(|stream| [&mut stream.own.series, &mut stream.answers.series]);
+            self.scale
+                .widen(series.chain(&mut self.pauses).chain([&mut self.rest]));
+        }
+    }
+
+    /// Pairs what can still be paired. A wait that nothing has ended has lasted until now.
+    pub(super) fn finish(&mut self) {
+        if self.is_early {
+            self.start_counting();
+        }
+        for place in 0..self.streams.len() {
+            if let Some(partner) = self
+                .likely_partner(place)
+                .filter(|&partner| partner != place)
+            {
+                (self.streams[place].partner, self.streams[partner].partner) =
+                    (Some(partner), Some(place));
+                self.end_wait(place);
+            }
+        }
     }
 
     fn handle_pause(&mut self, pause: &Pause) {
@@ -145,25 +193,25 @@ impl Tracker {
         } else {
             self.place_of(key, envelope, packet.service)
         };
-        if let Some(stream) = place.map(|place| &mut self.streams[place]) {
-            if stream.latest.is_some_and(|(opcode, psn, interface)| {
-                (opcode, psn) == (packet.opcode, packet.psn) && interface != envelope.interface
-            }) {
-                self.tally.copies += 1;
-                return;
-            }
-            (stream.latest, stream.last_time) = (
-                Some((packet.opcode, packet.psn, envelope.interface)),
-                self.now,
-            );
-        }
-
         // A mark is about this direction, and the rest is about the other.
         let mut own = Counts {
             ecn_marks: envelope.is_marked.into(),
             fecns: packet.has_fecn.into(),
             ..Counts::default()
         };
+        if let Some(stream) = place.map(|place| &mut self.streams[place]) {
+            if own.marks() > 0 && !stream.copies.is_new_mark(envelope.interface) {
+                own = Counts::default();
+            }
+            if own.marks() > 0 {
+                stream.own.marked_at.get_or_insert(self.now);
+            }
+            if stream.copies.is_copy(envelope.interface, self.now) {
+                self.tally.copies += 1;
+                self.tally.counts.add(&own);
+                return self.scale.count(&mut stream.own.series, self.now, &own);
+            }
+        }
         let answers = Counts {
             cnps: (packet.role == Role::Cnp).into(),
             becns: packet.has_becn.into(),
@@ -188,15 +236,17 @@ impl Tracker {
                 self.handle_answer(place, packet, answers.notices() > 0);
                 let stream = &mut self.streams[place];
                 stream.own.all_packets += 1;
-                if own.marks() > 0 {
-                    stream.own.marked_at.get_or_insert(self.now);
-                }
                 self.scale.count(&mut stream.own.series, self.now, &own);
                 self.scale
                     .count(&mut stream.answers.series, self.now, &answers);
             }
             None if is_management => self.handle_management(envelope, packet),
-            None => self.tally.untracked += 1,
+            None => {
+                self.tally.untracked += 1;
+                own.goodput_bytes = packet.payload_length as u64;
+                self.scale.count(&mut self.rest, self.now, &own);
+                self.scale.count(&mut self.rest, self.now, &answers);
+            }
         }
         self.tally.counts.add(&own);
         self.tally.counts.add(&answers);
@@ -230,12 +280,22 @@ impl Tracker {
     /// A new connection gets new streams, even if its queue pairs have been seen before.
     fn handle_management(&mut self, envelope: &Envelope<'_>, packet: &Packet<'_>) {
         self.tally.management += 1;
-        if let Some((keys, port)) = self.pairing.handle_management(envelope, packet.payload)
-            && let [Some(onward), Some(back)] =
-                keys.map(|key| self.add_stream(key, envelope, Service::Reliable))
-        {
-            self.pair(onward, back);
-            (self.streams[onward].port, self.streams[back].port) = (port, port);
+        match self.pairing.handle_management(envelope, packet.payload) {
+            Some(Change::Opened(keys, port)) => {
+                if let [Some(onward), Some(back)] =
+                    keys.map(|key| self.add_stream(key, envelope, Service::Reliable))
+                {
+                    self.pair(onward, back);
+                    (self.streams[onward].port, self.streams[back].port) = (port, port);
+                }
+            }
+            Some(Change::Closed(key)) => {
+                if let Some(&place) = self.places.get(&key) {
+                    self.end_wait(place);
+                    self.end_wait(self.streams[place].partner.unwrap_or(place));
+                }
+            }
+            None => {}
         }
     }
 
@@ -259,7 +319,7 @@ impl Tracker {
             let ends = (stream.key.source, stream.key.destination);
             self.sole_senders
                 .entry(ends)
-                .and_modify(|sole| *sole = None)
+                .and_modify(|sole| *sole = sole.filter(|&sole| sole == place))
                 .or_insert(Some(place));
         }
         let own = &mut stream.own;
@@ -272,11 +332,10 @@ impl Tracker {
         };
         if arrival != Arrival::New {
             counts.retransmissions = 1;
-            own.resent_for_loss += u64::from(!own.is_held_back);
-            // Until the receiver has all that fills its window, it is not the one that is late.
-            own.starved_at = own
-                .starved_at
-                .map(|at| if own.is_held_back { at } else { now });
+            if !own.is_held_back {
+                (own.resent_for_loss, own.resent_at) = (own.resent_for_loss + 1, Some(now));
+                own.windows.handle_resend(now);
+            }
         }
         if arrival == Arrival::Repeated {
             return;
@@ -285,36 +344,50 @@ impl Tracker {
         if packet.service != Service::Reliable || packet.role == Role::ReadResponse {
             return;
         }
-        let is_grant = packet.role == Role::WholeSend && stream.handle_send(packet);
-        let Some(partner) = stream.partner else {
-            return self.pairing.handle_request(stream.key, packet.psn, place);
-        };
-        if is_grant {
-            self.streams[partner].own.is_filling = false;
-            self.end_wait(partner, now);
-        }
         if let Some(end) = packet.write_end {
-            // If it writes, it has a window, though the grant may not have been captured.
-            self.streams[place].own.starved_at = None;
-            self.streams[place].own.is_filling = self.streams[partner].answers.handle_write(end);
+            own.windows.handle_write(end);
         }
-        let own = &mut self.streams[place].own;
-        if packet.role == Role::WriteEnd && std::mem::take(&mut own.is_filling) {
-            own.starved_at = Some(now);
+        if packet.role == Role::WriteEnd {
+            own.windows.handle_write_end(now);
+        }
+        let grant = (packet.role == Role::WholeSend).then(|| stream.handle_send(packet));
+        match (stream.partner, grant.flatten()) {
+            (None, _) => self.pairing.handle_request(stream.key, packet.psn, place),
+            (Some(partner), Some(grant)) => {
+                if let Some(start) = self.streams[partner].own.windows.handle_grant(grant) {
+                    self.count_wait(partner, start);
+                }
+            }
+            (Some(_), None) => {}
         }
     }
 
     /// Ends a stream's wait for a grant, if it has one.
-    pub(super) fn end_wait(&mut self, place: usize, end: u64) {
-        let own = &mut self.streams[place].own;
-        if let Some(start) = own.starved_at.take().filter(|&start| start <= end) {
-            own.grant_waits.add(end - start);
-            self.tally.counts.add(&Counts {
-                grant_wait_ns: end - start,
-                ..Counts::default()
-            });
-            self.scale.count_wait(&mut own.series, start, end);
+    fn end_wait(&mut self, place: usize) {
+        if let Some(start) = self.streams[place].own.windows.end_wait() {
+            self.count_wait(place, start);
         }
+    }
+
+    fn count_wait(&mut self, place: usize, start: u64) {
+        let partner = self.streams[place].partner;
+        let lost_at = partner.and_then(|partner| self.streams[partner].own.resent_at);
+        let (own, length) = (&mut self.streams[place].own, self.now - start);
+        own.grant_waits.add(length);
+        if lost_at.is_none_or(|at| at.saturating_add(LOSS_MEMORY) < start) {
+            own.late_grants.add(length);
+        }
+        own.span = Some(
+            own.span
+                .as_ref()
+                .map_or(start, |span| span.start.min(start))..self.now,
+        );
+        self.tally.counts.add(&Counts {
+            grant_wait_ns: length,
+            ..Counts::default()
+        });
+        self.scale.count_wait(&mut own.series, start, self.now);
+        self.make_room();
     }
 
     #[inline]
@@ -353,7 +426,7 @@ impl Tracker {
     }
 
     /// A notification has no sequence number to go by. With one sender, there is no doubt whose it is.
-    pub(super) fn likely_partner(&self, place: usize) -> Option<usize> {
+    fn likely_partner(&self, place: usize) -> Option<usize> {
         let Stream { key, partner, .. } = &self.streams[place];
         let sole = || *self.sole_senders.get(&(key.destination, key.source))?;
         partner.or_else(|| sole().filter(|&sole| self.streams[sole].partner.is_none()))

@@ -125,12 +125,8 @@ fn loss(flow: &Flow) -> Vec<String> {
 
 fn slow_receiver(flow: &Flow) -> Vec<String> {
     let mut facts = listed([(flow.totals.rnrs, "receiver-not-ready NAK")]);
-    let waited = flow.totals.grant_wait_ns as f64 / 1e9;
-    // A grant that was lost and sent again is late through no fault of the receiver's.
-    if let Some(waits) = flow
-        .grant_waits
-        .as_ref()
-        .filter(|_| !flow.has_lossy_answers)
+    if let Some(waits) = &flow.late_grants
+        && let waited = waits.mean_seconds * waits.count as f64
         && (waits.longest_seconds >= LONG_WAIT_SECONDS
             || waits.longest_seconds >= LONG_WAIT_SECONDS / 10.0
                 && waited >= WAITING_SHARE * flow.active_seconds)

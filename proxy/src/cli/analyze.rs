@@ -2,13 +2,13 @@
 
 use std::fs::{self, File};
 use std::io::{self, BufWriter, Read, Write};
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use indicatif::{ProgressBar, ProgressStyle};
 use rdmux_diagnose::capture;
+use rdmux_diagnose::page::Page;
 
 use super::values;
 
@@ -38,12 +38,8 @@ impl Analyze {
     pub(super) fn run(self) -> Result<()> {
         let span = self.from.unwrap_or_default()..self.to.unwrap_or(Duration::MAX);
         ensure!(!span.is_empty(), "--from must come before --to");
-        let identity = |path: &Path| fs::metadata(path).ok().map(|file| (file.dev(), file.ino()));
-        if let Some(page) = self.html.as_deref().and_then(identity) {
-            ensure!(
-                Some(page) != identity(&self.capture),
-                "--html would overwrite the capture. Name another file"
-            );
+        if let Some(path) = &self.html {
+            Page::check_destination(path, &[&self.capture])?;
         }
 
         let failure = || format!("cannot analyse {}", self.capture.display());
@@ -52,15 +48,12 @@ impl Analyze {
         progress.finish_and_clear();
         let analysis = analysis.with_context(failure)?;
 
-        if let Some(path) = &self.html {
-            let title = self
-                .capture
-                .file_name()
-                .unwrap_or_default()
-                .to_string_lossy();
-            fs::write(path, analysis.page(&title).html())
-                .with_context(|| format!("cannot write {}", path.display()))?;
-        }
+        let title = self
+            .capture
+            .file_name()
+            .unwrap_or_default()
+            .to_string_lossy();
+        let saved = (self.html.as_ref()).map_or(Ok(()), |path| analysis.page(&title).save(path));
         analysis
             .warnings()
             .iter()
@@ -72,7 +65,7 @@ impl Analyze {
         } else {
             analysis.write_text(&mut output)?;
         }
-        Ok(output.flush()?)
+        Ok(saved.and(output.flush())?)
     }
 }
 

@@ -72,8 +72,9 @@ def write(name, timed, linktype=1, snap=None, **options):
         file.write_header(None)
         for micros, packet in timed:
             whole = bytes(packet)
-            fraction = micros * (1000 if options.get("nano") else 1)
-            file.write_packet(whole[:snap], EPOCH, fraction, wirelen=len(whole))
+            seconds, fraction = divmod(EPOCH * 10**6 + micros, 10**6)
+            fraction *= 1000 if options.get("nano") else 1
+            file.write_packet(whole[:snap], seconds, fraction, wirelen=len(whole))
 
 
 def story(has_ecn):
@@ -150,6 +151,41 @@ frames = [roce(SENDER, CAPABLE, send(0)), roce(SENDER, 0, send(0, 21))]
 frames += [switch / pause for pause in pauses]
 frames += [roce(SENDER, CAPABLE, send(1)), roce(SENDER, 0, send(1, 21))]
 write("pauses.pcap", [(100 * step, frame) for step, frame in enumerate(frames)])
+
+
+def grant(psn):
+    message = struct.pack(">H14xQII", 3, 4096, 100, 0)
+    return roce(RECEIVER, 0, BTH(opcode=4, dqpn=10, psn=psn, icrc=0) / Raw(message))
+
+
+def fill(psn):
+    header = BTH(opcode=11, dqpn=20, psn=psn, icrc=0)
+    return roce(SENDER, 0, header / Raw(struct.pack(">QIII100x", 4096, 0, 100, 100)))
+
+
+# A window is filled at 4 s and granted again at 6 s. The first grant is resent, long before.
+stall = [
+    (0, roce(SENDER, 0, send(0))),
+    (10, roce(RECEIVER, 0, answer(0))),
+    (20, grant(500)),
+    (30, grant(500)),
+    (4_000_000, fill(1)),
+    (4_000_010, roce(RECEIVER, 0, answer(1))),
+    (5_000_000, ether() / IP(src="192.0.2.1", dst="192.0.2.2") / TCP()),
+    (6_000_000, grant(501)),
+]
+write("stall", stall)
+write("stall-joined-late", stall[4:])
+write("stall-unfinished", stall[:-1])
+write("stall-clock-set", [(at + 10**7 * (at < 10), frame) for at, frame in stall])
+
+# Each packet passes two interfaces, and a queue between them holds it and marks it.
+passages = [
+    (100 * psn + delay, CookedLinuxV2(ifindex=index) / ipv4(SENDER, tos, send(psn)))
+    for psn in range(10)
+    for index, delay, tos in [(1, 0, CAPABLE), (2, 250, MARKED)]
+]
+write("forwarded", sorted(passages, key=lambda pair: pair[0]), linktype=276)
 
 write("tcp-only", [(0, ether() / IP(src="192.0.2.1", dst="192.0.2.2") / TCP())])
 write("too-short", plain, snap=48)

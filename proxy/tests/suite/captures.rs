@@ -122,6 +122,8 @@ mod clients {
         }
         check_recovery(&scapy.folder().join("recovery.pcap"));
         check_pauses(&scapy.folder().join("pauses.pcap"));
+        check_stalls(scapy.folder());
+        check_copies(&scapy.folder().join("forwarded"));
         check_damage(scapy.folder());
     }
 
@@ -180,6 +182,36 @@ mod clients {
         assert_eq!(
             [0, 1].map(|flow| &analysis["flows"][flow]["pauses"]),
             [3, 1]
+        );
+    }
+
+    fn check_stalls(folder: &Path) {
+        for (name, flags, wait) in [
+            ("stall", &[][..], "2 s"),
+            ("stall", &["--from", "4500ms"], "1.5 s"),
+            ("stall", &["--to", "5500ms"], "1.5 s"),
+            ("stall-joined-late", &[], "2 s"),
+            ("stall-unfinished", &[], "1 s"),
+            ("stall-clock-set", &[], "2 s"),
+        ] {
+            let (is_ok, text) = outcome(rdmux(&["analyze"]).args(flags).arg(folder.join(name)));
+            assert!(
+                is_ok && text.contains(&format!("waited {wait} for grants")),
+                "{name}: {text}"
+            );
+            assert_eq!(
+                text.contains("stamped seconds earlier"),
+                name == "stall-clock-set"
+            );
+        }
+    }
+
+    fn check_copies(file: &Path) {
+        let analysis = analyze(file);
+        assert_eq!(verdicts(&analysis), ["congestion"]);
+        assert_eq!(
+            ["goodput_bytes", "ecn_marks"].map(|name| &analysis[name]),
+            [1000, 10]
         );
     }
 

@@ -1,0 +1,44 @@
+//! Telling a stream's packets from their copies, in a capture of several interfaces that they pass through.
+
+/// A stream has moved to another interface if its own has shown nothing for this many nanoseconds.
+const SILENCE: u64 = 1_000_000_000;
+
+const MAX_INTERFACES: usize = 8;
+
+#[derive(Debug, Default)]
+pub(super) struct Copies {
+    /// The interface whose packets count, and when it last had one.
+    home: Option<(u32, u64)>,
+    /// How many marks each interface has shown.
+    marks: Vec<(u32, u64)>,
+}
+
+impl Copies {
+    #[inline]
+    pub(super) fn is_copy(&mut self, interface: u32, now: u64) -> bool {
+        let is_copy = self
+            .home
+            .is_some_and(|(home, seen_at)| home != interface && now - seen_at < SILENCE);
+        if !is_copy {
+            self.home = Some((interface, now));
+        }
+        is_copy
+    }
+
+    /// A queue between two interfaces marks only the later copy. So the one that shows most is counted.
+    pub(super) fn is_new_mark(&mut self, interface: u32) -> bool {
+        let most = self.marks.iter().map(|&(_, marks)| marks).max();
+        match self.marks.iter().position(|&(other, _)| other == interface) {
+            Some(at) => {
+                self.marks[at].1 += 1;
+                Some(self.marks[at].1) > most
+            }
+            None => {
+                if self.marks.len() < MAX_INTERFACES {
+                    self.marks.push((interface, 1));
+                }
+                most.is_none()
+            }
+        }
+    }
+}
