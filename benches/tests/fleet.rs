@@ -120,6 +120,26 @@ fn a_stall_shows_in_the_latency_of_all_that_it_held_up() {
         "{output}"
     );
     assert_eq!(replies(&results["flows"][0]), 10_000);
+    let series = results["flows"][0]["series"].as_array().unwrap();
+    let is_stalled = |sample: &Value| {
+        sample["replies"] == 0 && sample["latency"]["max_us"].as_u64() > Some(500_000)
+    };
+    assert!(series.iter().any(is_stalled), "{output}");
+}
+
+#[test]
+fn requests_that_are_never_answered_fail_the_run() {
+    let server = Server::redis(&[]);
+    server.client().call("CLIENT PAUSE 60000 WRITE");
+    let (is_ok, results, output) = finish(start(
+        &flow("a", &server.url(), "duration = 0.1\nrate = 100"),
+        &[],
+    ));
+    assert!(
+        !is_ok && output.contains("10 requests had no reply"),
+        "{output}"
+    );
+    assert_eq!(results["flows"][0]["summary"]["unanswered"], 10);
 }
 
 #[test]
@@ -158,7 +178,7 @@ fn mistakes_are_explained() {
             "line 6: unknown field `rates`, expected one of",
         ),
         ("duration = 'long'\nrate = 5", "line 5: write a time"),
-        ("duration = 1\nrate = 0", "above zero"),
+        ("duration = 1\nrate = 0", "from 0.001"),
         (
             "duration = 1\nrate = 5\nmix = { del = 1 }",
             "expected one of",
@@ -166,6 +186,11 @@ fn mistakes_are_explained() {
         (
             "duration = 1\nrate = 5\n[agents]\nb = 'x'",
             "the source of \"a\"",
+        ),
+        ("duration = 1\nrate = 'tcp://:hunter2@host'", "expected f64"),
+        (
+            "duration = 1\nrate = 5\n[agents]\na = 'tcp://:hunter2@host'",
+            "not as a URL",
         ),
         ("duration = 1\nrate = 5", "nothing is listening"),
     ] {

@@ -20,8 +20,8 @@ use super::scenario::{Flow, check_flows};
 
 const MAX_CONTROLLERS: usize = 16;
 
-/// How long the other agents may take to get ready.
-const START_PATIENCE: Duration = Duration::from_secs(120);
+/// How long the other agents may take to get ready, or to end.
+const PATIENCE: Duration = Duration::from_secs(120);
 
 #[derive(Debug, clap::Args)]
 pub(crate) struct Agent {
@@ -171,8 +171,8 @@ fn conduct(
     }
     let baseline = Host::local().counters();
     send(stream, &News::Prepared)?;
-    stream.set_read_timeout(Some(START_PATIENCE))?;
-    let Order::Start { after } = receive(orders).context("lost the controller")? else {
+    stream.set_read_timeout(Some(PATIENCE))?;
+    let Order::Start { after, length } = receive(orders).context("lost the controller")? else {
         bail!("the controller did not say when to start");
     };
     let origin = Instant::now() + after.min(SILENCE);
@@ -199,5 +199,11 @@ fn conduct(
         };
         send(stream, &message).context("lost the controller")?;
     }
-    send(stream, &counters()).and_then(|()| send(stream, &News::Done))
+    let report = || send(stream, &counters()).and_then(|()| send(stream, &News::Done));
+    report()?;
+    stream.set_read_timeout(Some(length.saturating_add(PATIENCE)))?;
+    let Order::Finish = receive(orders).context("lost the controller")? else {
+        bail!("the controller did not end the run");
+    };
+    report()
 }

@@ -3,11 +3,12 @@
 use std::io::BufReader;
 use std::net::{TcpListener, TcpStream, ToSocketAddrs};
 use std::path::PathBuf;
+use std::thread;
 use std::time::{Duration, Instant};
-use std::{fs, thread};
 
 use anyhow::{Context, Result, bail, ensure};
 use indicatif::{ProgressBar, ProgressStyle};
+use rdmux_diagnose::page::Page;
 
 use super::messages::{News, Order, SILENCE, VERSION, read_token, receive, send};
 use super::results::{HostResult, Results};
@@ -58,6 +59,10 @@ impl Run {
         let mut scenario = self
             .read_scenario()
             .with_context(|| format!("cannot use {}", self.scenario.display()))?;
+        if let Some(path) = &self.html {
+            let token_file = self.token_file.as_ref().unwrap_or(&self.scenario);
+            Page::check_destination(path, &[&self.scenario, token_file])?;
+        }
         let mut token = read_token(self.token_file.as_deref())?;
         if scenario.agents.is_empty() {
             let secret = token.insert(format!("{:x}", fastrand::u128(..)));
@@ -70,14 +75,12 @@ impl Run {
                 .for_each(|flow| flow.source = LOCAL.into());
         }
         let results = Results::new(&scenario, conduct(&scenario, token)?);
-        if let Some(path) = &self.html {
-            fs::write(path, results.page().html())
-                .with_context(|| format!("cannot write {}", path.display()))?;
-        }
+        let saved = (self.html.as_ref()).map_or(Ok(()), |path| results.page().save(path));
         match self.json {
             true => println!("{}", serde_json::to_string(&results)?),
             false => results.write_text(&mut std::io::stdout().lock())?,
         }
+        saved?;
         let failures = results.failures();
         ensure!(
             failures.is_empty(),
@@ -129,10 +132,7 @@ fn conduct(scenario: &Scenario, token: Option<String>) -> Result<Vec<HostResult>
             .push(session.with_context(|| format!("cannot use the agent {name} at {address}"))?);
     }
     for session in &mut sessions {
-        session.host.failure = session
-            .await_news(|news| matches!(news, News::Prepared))
-            .err()
-            .map(|error| format!("{error:#}"));
+        session.attempt(|session| session.await_news(|news| matches!(news, News::Prepared)));
     }
 
     let end = scenario
@@ -144,20 +144,18 @@ fn conduct(scenario: &Scenario, token: Option<String>) -> Result<Vec<HostResult>
     let progress = ProgressBar::new((end / scenario.interval) as u64).with_style(style);
     let origin = Instant::now() + LEAD;
     thread::scope(|scope| {
-        for session in sessions
-            .iter_mut()
-            .filter(|session| session.host.failure.is_none())
-        {
-            let progress = &progress;
-            scope.spawn(move || {
-                session.host.failure = session
-                    .run(origin, progress)
-                    .err()
-                    .map(|error| format!("{error:#}"))
-            });
+        for session in &mut sessions {
+            let (length, progress) = (Duration::from_secs_f64(end), &progress);
+            scope.spawn(move || session.attempt(|session| session.run(origin, length, progress)));
         }
     });
     progress.finish_and_clear();
+    for session in &mut sessions {
+        session.attempt(|session| {
+            send(session.news.get_ref(), &Order::Finish)?;
+            session.await_news(|news| matches!(news, News::Done))
+        });
+    }
     Ok(sessions.into_iter().map(|session| session.host).collect())
 }
 
@@ -204,9 +202,16 @@ impl Session {
         Ok(session)
     }
 
-    fn run(&mut self, origin: Instant, progress: &ProgressBar) -> Result<()> {
+    /// Takes a step, unless the agent has been lost.
+    fn attempt(&mut self, step: impl FnOnce(&mut Self) -> Result<()>) {
+        if self.host.failure.is_none() {
+            self.host.failure = step(self).err().map(|error| format!("{error:#}"));
+        }
+    }
+
+    fn run(&mut self, origin: Instant, length: Duration, progress: &ProgressBar) -> Result<()> {
         let after = origin.saturating_duration_since(Instant::now() + self.round_trip / 2);
-        send(self.news.get_ref(), &Order::Start { after })?;
+        send(self.news.get_ref(), &Order::Start { after, length })?;
         self.await_news(|news| {
             if let News::Sample(_, sample) = news {
                 progress.set_position(progress.position().max(sample.index as u64));

@@ -3,6 +3,7 @@
 //! Request `n` is due `n / rate` after the start, whatever became of the others, and its latency counts
 //! from then. So a stall shows in every request that it held up, sent or not.
 
+use std::collections::VecDeque;
 use std::io::{ErrorKind, Read, Write};
 use std::num::NonZeroU64;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -38,7 +39,8 @@ pub(super) struct Runner<'a> {
     unwritten: Vec<u8>,
     scanner: ReplyScanner,
     scratch: Vec<u8>,
-    /// Of both directions, since it was last taken.
+    /// Of replies, and of the requests that they answer, since it was last taken. A request that has
+    /// only been written may still be in a buffer of this host's.
     bytes: u64,
     errors: u64,
     first_error: Option<String>,
@@ -139,22 +141,24 @@ impl<'a> Runner<'a> {
         let flow = self.flow;
         let at = |seconds: f64| origin + Duration::from_secs_f64(seconds);
         let due = |number: u64| at(flow.start + number as f64 / flow.rate);
-        let (total, end) = ((flow.duration * flow.rate).ceil() as u64, at(flow.end()));
+        let (total, end) = (flow.requests(), at(flow.end()));
         let histogram = || Histogram::<u64>::new(3).expect("three digits are allowed");
         let (mut recent, mut overall, mut rng) =
             (histogram(), histogram(), fastrand::Rng::with_seed(1));
         let (mut summary, mut index) =
             (Summary::default(), (flow.start / interval + 1e-9) as usize);
         let (mut sent, mut answered, mut now) = (0, 0, Instant::now());
+        let mut lengths = VecDeque::new();
         self.bytes = 0;
+        let has_room = |runner: &Self, sent: u64, answered: u64| {
+            sent < total.min(answered + WINDOW) && runner.unwritten.len() < MAX_UNWRITTEN
+        };
         loop {
-            let has_room = |runner: &Self, sent: u64| {
-                sent < total.min(answered + WINDOW) && runner.unwritten.len() < MAX_UNWRITTEN
-            };
-            while has_room(&self, sent) && due(sent) <= now {
+            while has_room(&self, sent, answered) && due(sent) <= now {
                 let choice = rng.u64(..self.requests[self.requests.len() - 1].0);
                 let chosen = self.requests.partition_point(|&(bound, _)| bound <= choice);
                 self.unwritten.extend_from_slice(&self.requests[chosen].1);
+                lengths.push_back(self.requests[chosen].1.len() as u64);
                 sent += 1;
             }
             let replies = self.exchange().and_then(|replies| {
@@ -175,8 +179,15 @@ impl<'a> Runner<'a> {
                 || summary.failure.is_some()
                 || is_cancelled.load(Ordering::Relaxed);
             let mut close_interval =
-                |recent: &mut Histogram<u64>, bytes: &mut u64, index: &mut usize| {
-                    let (replies, latency) = (recent.len(), Latency::of(recent));
+                |recent: &mut Histogram<u64>, bytes: &mut u64, index: &mut usize, oldest: u64| {
+                    let replies = recent.len();
+                    let overdue = at((*index + 1) as f64 * interval)
+                        .min(now)
+                        .checked_duration_since(due(oldest));
+                    if let (0, true, Some(age)) = (replies, oldest < total, overdue) {
+                        let _ = recent.record(age.as_micros() as u64);
+                    }
+                    let latency = Latency::of(recent);
                     report(Sample {
                         index: *index,
                         replies,
@@ -187,25 +198,23 @@ impl<'a> Runner<'a> {
                     *index += 1;
                 };
             while now >= at((index + 1) as f64 * interval) {
-                close_interval(&mut recent, &mut self.bytes, &mut index);
+                close_interval(&mut recent, &mut self.bytes, &mut index, answered);
             }
             for number in answered..answered + replies {
                 let latency = now.saturating_duration_since(due(number)).as_micros() as u64;
                 // They grow to fit any value.
                 let _ = (recent.record(latency), overall.record(latency));
             }
+            self.bytes += lengths.drain(..replies as usize).sum::<u64>();
             answered += replies;
             summary.replies_in_time += if now <= end { replies } else { 0 };
             if is_over {
-                close_interval(&mut recent, &mut self.bytes, &mut index);
+                close_interval(&mut recent, &mut self.bytes, &mut index, answered);
                 break;
             }
 
-            let next_request = Some(sent).filter(|&next| {
-                next < total.min(answered + WINDOW) && self.unwritten.len() < MAX_UNWRITTEN
-            });
             let deadlines = [
-                next_request.map(due),
+                has_room(&self, sent, answered).then(|| due(sent)),
                 Some(at((index + 1) as f64 * interval)),
                 Some(now + GRACE / 10),
             ];
@@ -230,6 +239,12 @@ impl<'a> Runner<'a> {
             .first_error
             .take()
             .map(|error| format!("the server said: {error}")));
+        if summary.unanswered > 0 {
+            let unanswered = summary.unanswered;
+            let complaint =
+                || format!("{unanswered} requests had no reply {GRACE:?} after its end");
+            summary.failure.get_or_insert_with(complaint);
+        }
         self.close();
         summary
     }
@@ -247,7 +262,6 @@ impl<'a> Runner<'a> {
             written += count;
         }
         self.unwritten.drain(..written);
-        self.bytes += written as u64;
         let mut replies = 0;
         loop {
             let mut bytes = match stream.read(&mut self.scratch) {

@@ -1,7 +1,7 @@
 //! What a controller and an agent say to each other: a line of JSON at a time, over TCP.
 //!
-//! The controller says `Hello`, `Prepare` and `Start`, and waits for an answer to each of the first two.
-//! The agent then sends its results as they come, so that those up to its death are not lost.
+//! The controller says `Hello`, `Prepare`, `Start` and `Finish`, and waits for an answer to each. After
+//! `Start` the agent sends its results as they come, so that those up to its death are not lost.
 
 use std::io::{BufRead, Read, Write};
 use std::path::Path;
@@ -36,7 +36,11 @@ pub(super) enum Order {
     /// Clocks may differ, so it is a delay and not a time.
     Start {
         after: Duration,
+        /// Of the whole scenario.
+        length: Duration,
     },
+    /// Every host's flows have ended, so the counters are final.
+    Finish,
 }
 
 /// A flow is known by its place in `Prepare`.
@@ -53,7 +57,8 @@ pub(super) enum News {
     Done,
 }
 
-/// The replies that came in one interval. Latency counts from when a request was due.
+/// The replies that came in one interval. Latency counts from when a request was due. If none came, it is
+/// the age of the oldest request that is overdue.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(super) struct Sample {
     pub(super) index: usize,

@@ -46,6 +46,8 @@ struct FlowResult {
     start_seconds: f64,
     duration_seconds: f64,
     set_rate: f64,
+    /// How many fell due.
+    requests: u64,
     /// `None`, like the summary, if its agent was lost first.
     rate: Option<f64>,
     summary: Option<Summary>,
@@ -64,6 +66,7 @@ impl HostResult {
             start_seconds: flow.start,
             duration_seconds: flow.duration,
             set_rate: flow.rate,
+            requests: flow.requests(),
             rate: None,
             summary: None,
             series: Vec::new(),
@@ -90,7 +93,8 @@ impl HostResult {
             }
             News::Ended(place, summary) => {
                 let flow = self.flows.get_mut(place).context(UNSOUND)?;
-                flow.rate = Some(summary.replies_in_time as f64 / flow.duration_seconds);
+                flow.rate =
+                    Some(flow.set_rate * summary.replies_in_time as f64 / flow.requests as f64);
                 flow.summary = Some(summary);
             }
             News::Counters(counters) => self.counters = counters,
@@ -123,8 +127,11 @@ impl Results {
                 (index as f64 + 0.001) * interval,
                 (index as f64 + 0.999) * interval,
             );
+            // A flow with under one request in each interval has no share of one.
             let is_running = move |flow: &&FlowResult| {
-                flow.start_seconds <= start && end <= flow.start_seconds + flow.duration_seconds
+                flow.start_seconds <= start
+                    && end <= flow.start_seconds + flow.duration_seconds
+                    && flow.set_rate * interval >= 1.0
             };
             flows
                 .iter()
@@ -251,7 +258,10 @@ impl Results {
             ];
             match flow.rate.zip(flow.summary.as_ref()) {
                 Some((rate, summary)) => {
-                    let bytes: f64 = flow.series.iter().map(|sample| sample.bytes as f64).sum();
+                    let bytes = flow
+                        .series
+                        .iter()
+                        .fold(0.0, |sum, sample| sum + sample.bytes as f64);
                     let time = flow
                         .duration_seconds
                         .max((flow.series.len() as f64 - 1.0) * self.interval_seconds);

@@ -85,7 +85,7 @@ impl Scenario {
             anyhow!(
                 "line {}: {}",
                 before.filter(|&byte| byte == b'\n').count() + 1,
-                error.message()
+                hide_logins(error.message())
             )
         })?;
         for (flow, number) in scenario
@@ -105,6 +105,12 @@ impl Scenario {
             "it has no flow. Add a [[flow]] with a target, a duration and a rate"
         );
         check_flows(&self.flows, self.interval)?;
+        for (name, address) in &self.agents {
+            ensure!(
+                !address.contains(['/', '@']),
+                "write the agent {name:?} as HOST:PORT, and not as a URL"
+            );
+        }
         for (at, flow) in self.flows.iter().enumerate() {
             ensure!(
                 self.flows[..at].iter().all(|other| other.name != flow.name),
@@ -123,6 +129,16 @@ impl Scenario {
     }
 }
 
+/// The parser quotes a value that is in the wrong place.
+fn hide_logins(message: &str) -> String {
+    match (message.find("://"), message.rfind('@')) {
+        (Some(start), Some(end)) if start < end => {
+            format!("{}://…{}", &message[..start], &message[end..])
+        }
+        _ => message.into(),
+    }
+}
+
 /// An agent checks them again, since it cannot trust its caller to have.
 pub(super) fn check_flows(flows: &[Flow], interval: f64) -> Result<()> {
     ensure!(
@@ -138,7 +154,7 @@ pub(super) fn check_flows(flows: &[Flow], interval: f64) -> Result<()> {
             flow.config()?;
             ensure!(
                 (0.001..=1e8).contains(&flow.rate),
-                "the rate must be above zero, and at most 100000000"
+                "the rate must be from 0.001 to 100000000 requests a second"
             );
             ensure!(flow.duration > 0.0, "the duration must be above zero");
             ensure!(
@@ -165,6 +181,10 @@ impl Flow {
         let mut config: Config = self.target.parse()?;
         config.link.tos = self.tos;
         Ok(config)
+    }
+
+    pub(super) fn requests(&self) -> u64 {
+        (self.duration * self.rate).ceil() as u64
     }
 
     pub(super) fn end(&self) -> f64 {
