@@ -4,9 +4,11 @@
 
 use std::ffi::c_int;
 use std::os::unix::net::UnixListener;
-use std::ptr;
+use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
+use std::{ptr, thread};
 
 use crate::abi::*;
 use crate::engine::{self, Jetty};
@@ -45,6 +47,18 @@ fn has_fault(name: &str) -> bool {
     std::env::var("URMA_TEST_FAULT").is_ok_and(|fault| fault == name)
 }
 
+/// Hardware can take half a minute over a call. So does this, while the file `URMA_TEST_HOLD` exists.
+fn wait_for_kernel() {
+    let is_held =
+        || std::env::var_os("URMA_TEST_HOLD").is_some_and(|path| Path::new(&path).exists());
+    if is_held() {
+        eprintln!("the URMA test device is holding a call");
+    }
+    while is_held() {
+        thread::sleep(Duration::from_millis(1));
+    }
+}
+
 /// Gives a descriptor to the caller, who puts it back.
 fn lend<T>(descriptor: T, place: &mut Handle, length: &mut u32) -> Outcome<Status> {
     // SAFETY: It is zeroed memory of the right size, which `malloc` aligns for anything.
@@ -65,7 +79,7 @@ fn put_back(descriptor: Handle) -> Outcome {
 exports! {
     fn urma_init(_settings: Handle) -> Status {
         Ok(match has_fault("init") {
-            true => 0x1000,
+            true => FAILED,
             false if HAS_STARTED.swap(true, Ordering::Relaxed) => libc::EEXIST,
             false => 0,
         })
@@ -144,6 +158,7 @@ exports! {
         let (jfs, jfc, jfr) = (config.jfs, find::<Jfc>(config.jfs.jfc)?, find::<Jfr>(config.jfr)?);
         require(config.flags == SHARE_JFR, "these devices need share_jfr")?;
         require(jfs.mode == MODE_RC && jfs.priority == PRIORITY, "it must be reliable, at a priority that allows that")?;
+        require(jfs.flags == SUSPEND_ON_ERROR, "hardware would carry on past a failed request")?;
         require((1..=MAX_DEPTH).contains(&jfs.depth), "the depth is out of range")?;
         require(jfc.depth > jfs.depth as usize + jfr.depth, "the JFC must hold both queues, and one record more")?;
         let id = JettyId { eid: EID, address_space: std::process::id(), number: next_number() };
@@ -165,6 +180,7 @@ exports! {
 
     fn urma_modify_jetty(jetty: Handle, attributes: &JettyAttributes) -> Status {
         require((attributes.mask, attributes.state) == (ATTRIBUTE_STATE, STATE_ERROR), "it can only be stopped")?;
+        wait_for_kernel();
         find::<Jetty>(jetty)?.stop();
         Ok(0)
     } else REFUSED;
@@ -242,6 +258,7 @@ exports! {
     } else REFUSED;
 
     fn urma_bind_jetty(jetty: Handle, target: Handle) -> Status {
+        wait_for_kernel();
         let peer = (*find::<ImportedJetty>(target)?, target.addr());
         Ok(lock(&find::<Jetty>(jetty)?.state).peer.replace(peer).map_or(0, |_| libc::EEXIST))
     } else REFUSED;

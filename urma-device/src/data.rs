@@ -10,6 +10,9 @@ use crate::control::{REFUSED, exports};
 use crate::engine::{Jetty, Request};
 use crate::objects::*;
 
+/// The real library takes this event, and then fails the call.
+const EVENT_ENTITY_RESET: u32 = 11;
+
 fn sole(elements: Elements) -> Outcome<Element> {
     require(elements.count == 1, "there must be exactly one element")?;
     // SAFETY: The caller's list is as long as it says.
@@ -94,7 +97,7 @@ exports! {
     fn urma_get_async_event(context: Handle, event: &mut AsyncEvent) -> Status {
         let (kind, element) = find::<Context>(context)?.events.take().ok_or("there is none, and the real library would wait")?;
         (event.context, event.kind, event.element) = (context, kind, ptr::with_exposed_provenance_mut(element));
-        Ok(0)
+        Ok(if kind == EVENT_ENTITY_RESET { FAILED } else { 0 })
     } else REFUSED;
 
     fn urma_ack_async_event(event: &AsyncEvent) -> () {

@@ -143,6 +143,12 @@ impl Jetty {
                 self.send(&mut socket, peer, &request)
                     .unwrap_or(ACK_TIMEOUT)
             });
+            let mut state = lock(&self.state);
+            if state.is_broken {
+                // It is flushed with the rest.
+                return state.requests.push_front(request);
+            }
+            drop(state);
             self.complete(status, request.user_context);
             if status != 0 {
                 return self.break_off();

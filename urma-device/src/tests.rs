@@ -43,6 +43,7 @@ impl End {
         };
         let jfs = JfsConfig {
             depth: 4,
+            flags: SUSPEND_ON_ERROR,
             mode: MODE_RC,
             priority: crate::objects::PRIORITY,
             jfc,

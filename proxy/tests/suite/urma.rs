@@ -1,9 +1,11 @@
 //! The main job over `urma://`, on the software device, or on the library that `TEST_LIBURMA` names.
 
 use std::fs;
+use std::os::unix::fs::symlink;
+use std::path::Path;
 use std::process::Command;
 
-use rdmux_testkit::{Rdmux, Server, run};
+use rdmux_testkit::{Rdmux, Server, eventually, run};
 use tempfile::TempDir;
 
 use crate::operations::{outcome, rdmux, status};
@@ -14,7 +16,13 @@ fn library_folder() -> TempDir {
     let folder = tempfile::tempdir().unwrap();
     let library =
         std::env::var_os("TEST_LIBURMA").unwrap_or_else(|| rdmux_urma_device::library().into());
-    std::os::unix::fs::symlink(library, folder.path().join("liburma.so.0")).unwrap();
+    // The real one looks for its providers beside itself.
+    symlink(
+        Path::new(&library).with_file_name("urma"),
+        folder.path().join("urma"),
+    )
+    .unwrap();
+    symlink(library, folder.path().join("liburma.so.0")).unwrap();
     folder
 }
 
@@ -62,6 +70,29 @@ fn redis_tools_reach_redis() {
         &start("proxy", LOOPBACK, &server.url().replace("tcp", "urma"), &[]),
         "Use urma:// at both ends",
     );
+}
+
+#[test]
+fn a_slow_bind_or_teardown_holds_up_no_other_link() {
+    let (server, folder) = (Server::redis(&[]), library_folder());
+    let hold = folder.path().join("hold");
+    let start = |command: &mut Command| Rdmux::start(command.env("LD_LIBRARY_PATH", folder.path()));
+    let gateway = start(
+        command("gateway", "urma://127.0.0.1:0", &server.url(), &[]).env("URMA_TEST_HOLD", &hold),
+    );
+    let proxy = start(&mut command("proxy", LOOPBACK, &gateway.url, DEDICATED));
+    let (mut bystander, leaving) = (served(&proxy), served(&proxy));
+
+    fs::write(&hold, "").unwrap();
+    drop(leaving);
+    let mut joining = proxy.client();
+    joining.send("PING");
+    eventually("both calls are held", || {
+        gateway.process.output().matches("holding a call").count() >= 2
+    });
+    assert_eq!(bystander.call("PING"), "+PONG\r\n");
+    fs::remove_file(&hold).unwrap();
+    assert_eq!(joining.text(), "+PONG\r\n");
 }
 
 #[test]

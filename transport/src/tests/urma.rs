@@ -48,7 +48,9 @@ fn a_failed_request_or_jetty_ends_its_own_link_and_a_failed_device_all() {
             status,
             event,
         );
-        let _ = near.reactor.stream(id).write(b"x");
+        if status != 0 {
+            near.reactor.stream(id).write_all(b"x").unwrap();
+        }
         let error = near.blocking(id).failure().to_string();
         assert!(error.contains(reason), "{error}");
         near.reactor.close(id);
@@ -59,8 +61,15 @@ fn a_failed_request_or_jetty_ends_its_own_link_and_a_failed_device_all() {
             .to_string()
             .contains("was reset")
     );
-    // The device is opened afresh.
-    site.join(&mut near, &mut far);
+    // The device is opened afresh, and then reset.
+    let (id, _) = site.join(&mut near, &mut far);
+    inject(near.reactor.inspect(id).unwrap().queue_pair.unwrap(), 0, 11);
+    assert!(
+        near.blocking(id)
+            .failure()
+            .to_string()
+            .contains("was reset")
+    );
 }
 
 #[test]

@@ -9,6 +9,9 @@ use std::ffi::{c_char, c_int, c_void};
 pub(crate) type Status = c_int;
 pub(crate) type Handle = *mut c_void;
 
+/// A status that says no more than that.
+pub(crate) const FAILED: Status = 0x1000;
+
 pub(crate) const MODE_RC: u32 = 2;
 pub(crate) const TARGET_JETTY: u32 = 1;
 pub(crate) const TOKEN_PLAIN_TEXT: u32 = 1;
@@ -24,9 +27,12 @@ pub(crate) const ACCESS_WRITE: u32 = 4;
 pub(crate) const REGISTER_ACCESS_SHIFT: u32 = 5;
 pub(crate) const IMPORT_ACCESS_SHIFT: u32 = 1;
 
-/// In `RemoteJetty::flags` and `Segment::attributes`: a 32-bit length and that many bytes follow.
-pub(crate) const JETTY_HAS_MORE: u32 = 1 << 13;
+/// In `RemoteJetty::flags`. The library checks that it suits the mode.
+pub(crate) const ORDER_TYPE_MASK: u32 = 0xff << 3;
+/// In `Segment::attributes`: more bytes follow, which the library would read.
 pub(crate) const SEGMENT_HAS_MORE: u32 = 1 << 14;
+/// In `JfsConfig::flags`: after a request has failed, no later one is carried out.
+pub(crate) const SUSPEND_ON_ERROR: u32 = 1 << 1;
 
 pub(crate) const ATTRIBUTE_STATE: u32 = 2;
 pub(crate) const STATE_ERROR: u32 = 3;
@@ -51,6 +57,7 @@ pub(crate) const REMOTE_ACCESS_ERROR: u32 = 8;
 pub(crate) const ACK_TIMEOUT: u32 = 9;
 pub(crate) const RNR_RETRIES_EXCEEDED: u32 = 10;
 pub(crate) const FLUSHED: u32 = 11;
+pub(crate) const SUSPENDED: u32 = 12;
 pub(crate) const FLUSH_DONE: u32 = 13;
 
 pub(crate) const EVENT_JFC_ERROR: u32 = 0;
@@ -59,7 +66,6 @@ pub(crate) const EVENT_JETTY_ERROR: u32 = 4;
 pub(crate) const EVENT_PORT_DOWN: u32 = 8;
 pub(crate) const EVENT_DEVICE_FATAL: u32 = 9;
 pub(crate) const EVENT_EID_CHANGE: u32 = 10;
-pub(crate) const EVENT_ENTITY_RESET: u32 = 11;
 
 /// In `DeviceAttributes::priorities`: the reliable transport protocol may be used at this priority.
 pub(crate) const ALLOWS_RTP: u32 = 1;

@@ -1,12 +1,13 @@
 //! An open device, and the objects that are made from it.
 
-use std::io;
 use std::os::fd::BorrowedFd;
+use std::sync::Arc;
+use std::{io, ptr};
 
 use rustix::event::{PollFd, PollFlags, poll};
 
 use super::abi::*;
-use super::library::Api;
+use super::library::{Api, Devices};
 use crate::Error;
 use crate::fabric::shape::Limits;
 
@@ -32,23 +33,42 @@ unsafe impl Sync for Owned {}
 impl Owned {
     /// # Safety
     ///
-    /// `raw` must be null, or an object of the caller's own that `free` undoes.
+    /// `make` must return null, or an object of the caller's own that `free` undoes.
     pub(super) unsafe fn new(
         step: &'static str,
-        raw: Handle,
+        make: impl FnOnce() -> Handle,
         free: unsafe extern "C" fn(Handle) -> Status,
     ) -> Result<Self, Error> {
-        match raw.is_null() {
-            true => Err(Error::at(step)(io::Error::last_os_error())),
-            false => Ok(Self { raw, free }),
+        // Some failures leave it as it was.
+        // SAFETY: It is this thread's own.
+        unsafe { *libc::__errno_location() = 0 };
+        let raw = make();
+        match (raw.is_null(), io::Error::last_os_error().raw_os_error()) {
+            (false, _) => Ok(Self { raw, free }),
+            (true, code) => Err(refusal(step, code.unwrap_or(FAILED))),
         }
+    }
+
+    /// Frees it, and says whether that worked.
+    pub(super) fn release(&mut self) -> bool {
+        let raw = std::mem::replace(&mut self.raw, ptr::null_mut());
+        if raw.is_null() {
+            return true;
+        }
+        // SAFETY: As promised to `new`, and it is done once.
+        let status = unsafe { (self.free)(raw) };
+        if status != 0 {
+            tracing::warn!(
+                "liburma did not free a part of a link (status {status}), which is left"
+            );
+        }
+        status == 0
     }
 }
 
 impl Drop for Owned {
     fn drop(&mut self) {
-        // SAFETY: As promised to `new`.
-        unsafe { (self.free)(self.raw) };
+        self.release();
     }
 }
 
@@ -56,10 +76,16 @@ impl Drop for Owned {
 pub(super) fn check(step: &'static str, status: Status) -> Result<(), Error> {
     match status {
         0 => Ok(()),
-        code => Err(Error::Os {
-            step,
-            code: code.abs(),
-        }),
+        code => Err(refusal(step, code.saturating_abs())),
+    }
+}
+
+fn refusal(step: &'static str, code: i32) -> Error {
+    match code {
+        0 | FAILED => Error::NoUrma(format!(
+            "liburma could not {step}. It gives its reason in syslog"
+        )),
+        code => Error::Os { step, code },
     }
 }
 
@@ -67,6 +93,7 @@ pub(super) fn check(step: &'static str, status: Status) -> Result<(), Error> {
 pub(super) struct Context {
     pub(super) api: &'static Api,
     pub(super) handle: Owned,
+    _devices: Arc<Devices>,
     /// The name that it was asked for by.
     pub(super) wanted: Option<String>,
     pub(super) limits: Limits,
@@ -89,8 +116,9 @@ impl Context {
     /// Opens the device of this name, or the first that has an entity id.
     pub(super) fn open(wanted: Option<&str>) -> Result<Self, Error> {
         let api = Api::get()?;
-        let mut devices = api
-            .devices()?
+        let all = Devices::get(api);
+        let mut devices = all
+            .describe()?
             .into_iter()
             .filter(|(_, device)| !device.eids.is_empty());
         let Some((raw, device)) =
@@ -108,7 +136,7 @@ impl Context {
             (api.query_device)(raw, &mut *found);
             Owned::new(
                 "open the URMA device",
-                (api.create_context)(raw, device.eid_index),
+                || (api.create_context)(raw, device.eid_index),
                 api.delete_context,
             )?
         };
@@ -120,9 +148,17 @@ impl Context {
         };
         let allows_rtp =
             |priority: &u8| found.priorities[usize::from(*priority)][1] & ALLOWS_RTP != 0;
+        let priority = (0..=MAX_PRIORITY).rfind(allows_rtp);
+        if priority.is_none() {
+            tracing::warn!(
+                "{} names no priority for reliable connections. If links fail, set --urma-priority",
+                device.name
+            );
+        }
         Ok(Self {
             api,
             handle,
+            _devices: all,
             wanted: wanted.map(Into::into),
             limits: Limits {
                 queue_depth: least(
@@ -137,7 +173,7 @@ impl Context {
                     LEAST.message_size,
                 ),
             },
-            priority: (0..=MAX_PRIORITY).rfind(allows_rtp).unwrap_or(MAX_PRIORITY),
+            priority: priority.unwrap_or(MAX_PRIORITY),
         })
     }
 
@@ -158,12 +194,15 @@ impl Context {
         let mut event = AsyncEvent::default();
         // SAFETY: The context is open, and the event is acknowledged once.
         unsafe {
-            check("", (self.api.get_async_event)(self.handle.raw, &mut event)).ok()?;
+            // The library takes the news of a reset for itself, and then reports a failure.
+            if (self.api.get_async_event)(self.handle.raw, &mut event) != 0 {
+                return Some(Trouble::Device);
+            }
             (self.api.ack_async_event)(&mut event);
         }
         Some(match event.kind {
             EVENT_JFC_ERROR | EVENT_JFR_ERROR | EVENT_JETTY_ERROR => Trouble::Object(event.element),
-            EVENT_DEVICE_FATAL | EVENT_EID_CHANGE | EVENT_ENTITY_RESET => Trouble::Device,
+            EVENT_DEVICE_FATAL | EVENT_EID_CHANGE => Trouble::Device,
             EVENT_PORT_DOWN => Trouble::PortDown,
             _ => Trouble::Other,
         })

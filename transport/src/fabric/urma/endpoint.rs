@@ -2,14 +2,17 @@
 
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
+use std::sync::mpsc::{self, Receiver};
 
 use mio::{Interest, Registry};
 use rdmux_protocol::ring::{Role, Work};
+use rustix::event::{EventfdFlags, eventfd};
 use rustix::io::Errno;
 use rustix::net::{self, RecvFlags, SendFlags};
 
 use super::Source;
 use super::context::{Context, Trouble};
+use super::errands::Errands;
 use super::greeting::{Greeting, NOT_RESP, READY};
 use super::jetty::Jetty;
 use crate::fabric::{Event, Events};
@@ -22,9 +25,11 @@ pub(super) struct Endpoint {
     role: Role,
     state: State,
     jetty: Option<Jetty>,
+    binding: Option<Binding>,
     socket: OwnedFd,
     context: Arc<Context>,
     options: Options,
+    errands: Errands,
     unsent: Secret,
     received: Secret,
     is_armed: bool,
@@ -32,11 +37,15 @@ pub(super) struct Endpoint {
     pub(super) idle_polls: Option<u32>,
 }
 
+/// How the Jetty comes back from being bound, and the descriptor that then wakes the loop.
+type Binding = (Receiver<Result<Jetty, Error>>, Arc<OwnedFd>);
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum State {
     /// A client whose TCP connection is on its way.
     Connecting,
     AwaitingGreeting,
+    Binding,
     /// A server that has bound, and awaits word that the client has.
     AwaitingReady,
     Open,
@@ -54,6 +63,7 @@ impl Endpoint {
         socket: OwnedFd,
         context: Arc<Context>,
         options: Options,
+        errands: Errands,
     ) -> Self {
         Self {
             id,
@@ -64,9 +74,11 @@ impl Endpoint {
                 State::AwaitingGreeting
             },
             jetty: None,
+            binding: None,
             socket,
             context,
             options,
+            errands,
             unsent: Secret::default(),
             received: Secret::default(),
             is_armed: false,
@@ -87,21 +99,27 @@ impl Endpoint {
 
     fn converse(&mut self, registry: &Registry, events: &mut Events) -> Result<(), Error> {
         if self.state == State::Connecting && socket::is_connected(self.socket.as_fd())? {
-            self.unsent.0 = self
-                .make_jetty(self.options.ring_size, registry)?
-                .greeting()?
-                .encode();
+            let jetty = self.make_jetty(self.options.ring_size, registry)?;
+            self.unsent.0 = self.jetty.insert(jetty).greeting()?.encode();
             self.state = State::AwaitingGreeting;
+        }
+        if self.state == State::Binding
+            && let Some(bound) = self
+                .binding
+                .as_ref()
+                .and_then(|(outcome, _)| outcome.try_recv().ok())
+        {
+            self.handle_bound(bound?, events)?;
         }
         loop {
             self.send()?;
             let wanted = match self.state {
-                State::Connecting | State::Ended => return Ok(()),
+                State::Connecting | State::Binding | State::Ended => return Ok(()),
                 State::AwaitingGreeting => Greeting::missing(&self.received.0)?,
                 State::AwaitingReady | State::Open => 1,
             };
             if wanted == 0 {
-                self.handle_greeting(registry, events)?;
+                self.handle_greeting(registry)?;
                 continue;
             }
             let mut buffer = [0; 1024];
@@ -131,26 +149,43 @@ impl Endpoint {
         }
     }
 
-    fn handle_greeting(&mut self, registry: &Registry, events: &mut Events) -> Result<(), Error> {
+    fn handle_greeting(&mut self, registry: &Registry) -> Result<(), Error> {
         let peer = Greeting::decode(&std::mem::take(&mut self.received.0))?;
-        if let Some(jetty) = &mut self.jetty {
-            jetty.bind(&peer)?;
+        let bell = eventfd(0, EventfdFlags::CLOEXEC).map_err(Error::at("bind a Jetty"))?;
+        let bell = Arc::new(bell);
+        socket::watch(
+            registry,
+            bell.as_fd(),
+            Source::Socket(self.id.index()).token(),
+            Interest::READABLE,
+        )?;
+        let mut jetty = match self.jetty.take() {
+            Some(jetty) => jetty,
+            None => self.make_jetty(peer.ring_size.min(self.options.ring_size), registry)?,
+        };
+        let (sender, receiver) = mpsc::channel();
+        (self.state, self.binding) = (State::Binding, Some((receiver, Arc::clone(&bell))));
+        self.errands.add(move || {
+            let _ = sender.send(jetty.bind(&peer).map(|()| jetty));
+            let _ = rustix::io::write(&bell, &1_u64.to_ne_bytes());
+        });
+        Ok(())
+    }
+
+    fn handle_bound(&mut self, jetty: Jetty, events: &mut Events) -> Result<(), Error> {
+        self.binding = None;
+        let jetty = self.jetty.insert(jetty);
+        if self.role == Role::Client {
             self.unsent.0.push(READY);
             self.establish(events);
         } else {
-            let jetty = self.make_jetty(peer.ring_size.min(self.options.ring_size), registry)?;
-            jetty.bind(&peer)?;
             self.unsent.0 = jetty.greeting()?.encode();
             self.state = State::AwaitingReady;
         }
         Ok(())
     }
 
-    fn make_jetty(
-        &mut self,
-        ring_size: RingSize,
-        registry: &Registry,
-    ) -> Result<&mut Jetty, Error> {
+    fn make_jetty(&self, ring_size: RingSize, registry: &Registry) -> Result<Jetty, Error> {
         let jetty = Jetty::new(Arc::clone(&self.context), ring_size, &self.options)
             .map_err(|error| error.or_locked_memory(ring_size))?;
         socket::watch(
@@ -159,7 +194,7 @@ impl Endpoint {
             Source::Completions(self.id.index()).token(),
             Interest::READABLE,
         )?;
-        Ok(self.jetty.insert(jetty))
+        Ok(jetty)
     }
 
     fn send(&mut self) -> Result<(), Error> {

@@ -16,8 +16,7 @@ const MAGIC: &[u8] = b"RDMUX-URMA 1\r\n";
 /// lengths of their two descriptors, which follow.
 const HEADER: usize = MAGIC.len() + 5 * 4;
 
-/// A bonding device adds an entry for each of its members.
-const MAX_DESCRIPTOR: usize = 16 << 10;
+const DESCRIPTORS: [u32; 2] = [size_of::<RemoteJetty>() as u32, size_of::<Segment>() as u32];
 
 pub(super) const READY: u8 = b'R';
 
@@ -67,32 +66,30 @@ impl Greeting {
         }
         match words(bytes) {
             None => Ok(HEADER - bytes.len()),
-            Some([.., jetty, segment]) if jetty.max(segment) as usize > MAX_DESCRIPTOR => {
-                Err(Error::BadUrmaPeer("its descriptors are too long"))
+            Some([.., jetty, segment]) if [jetty, segment] != DESCRIPTORS => {
+                Err(Error::BadUrmaPeer(
+                    "its descriptors have another layout. Use one release of UMDK at both ends",
+                ))
             }
             Some([.., jetty, segment]) => Ok(HEADER + (jetty + segment) as usize - bytes.len()),
         }
     }
 
-    /// Reads a whole one. The library takes a descriptor's word for its own length, so that is checked here.
+    /// Reads a whole one. Some flags would make the library read past a descriptor's end, or choose a
+    /// protocol that is not reliable.
     pub(super) fn decode(bytes: &[u8]) -> Result<Self, Error> {
         let read = || {
             let [ring_size, jetty_token, segment_token, jetty_length, _] = words(bytes)?;
             let (jetty, segment) = bytes[HEADER..].split_at_checked(jetty_length as usize)?;
             let is_sound = word(jetty, offset_of!(RemoteJetty, mode))? == MODE_RC
                 && word(jetty, offset_of!(RemoteJetty, kind))? == TARGET_JETTY
-                && is_whole(
-                    jetty,
-                    size_of::<RemoteJetty>(),
-                    word(jetty, offset_of!(RemoteJetty, flags))?,
-                    JETTY_HAS_MORE,
-                )
-                && is_whole(
-                    segment,
-                    size_of::<Segment>(),
-                    word(segment, offset_of!(Segment, attributes))?,
-                    SEGMENT_HAS_MORE,
-                );
+                && word(jetty, offset_of!(RemoteJetty, policy))? == 0
+                && word(jetty, offset_of!(RemoteJetty, protocol))? == 0
+                && word(jetty, offset_of!(RemoteJetty, flags))? & !ORDER_TYPE_MASK
+                    == TOKEN_PLAIN_TEXT
+                && word(segment, offset_of!(Segment, attributes))?
+                    & (TOKEN_POLICY_MASK | SEGMENT_HAS_MORE)
+                    == TOKEN_PLAIN_TEXT;
             Some(Self {
                 ring_size: RingSize::new(ring_size.into()).filter(|_| is_sound)?,
                 jetty_token,
@@ -116,60 +113,73 @@ fn word(descriptor: &[u8], at: usize) -> Option<u32> {
     Some(u32::from_ne_bytes(*descriptor.get(at..)?.first_chunk()?))
 }
 
-/// Both kinds have their token policy at the bottom of their flags.
-fn is_whole(descriptor: &[u8], size: usize, flags: u32, has_more: u32) -> bool {
-    let length = match flags & has_more {
-        0 => Some(size),
-        _ => word(descriptor, size).map(|more| size + 4 + more as usize),
-    };
-    length == Some(descriptor.len()) && flags & TOKEN_POLICY_MASK == TOKEN_PLAIN_TEXT
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
 
+    fn sound() -> Greeting {
+        let [mut jetty, mut segment] = DESCRIPTORS.map(|length| vec![0; length as usize]);
+        set(&mut jetty, offset_of!(RemoteJetty, mode), MODE_RC);
+        set(&mut jetty, offset_of!(RemoteJetty, kind), TARGET_JETTY);
+        set(
+            &mut jetty,
+            offset_of!(RemoteJetty, flags),
+            TOKEN_PLAIN_TEXT | 3 << 3,
+        );
+        set(
+            &mut segment,
+            offset_of!(Segment, attributes),
+            TOKEN_PLAIN_TEXT,
+        );
+        Greeting {
+            ring_size: RingSize::MIN,
+            jetty_token: 1,
+            segment_token: 2,
+            jetty,
+            segment,
+        }
+    }
+
+    fn set(descriptor: &mut [u8], at: usize, value: u32) {
+        descriptor[at..][..4].copy_from_slice(&value.to_ne_bytes());
+    }
+
     #[test]
-    fn a_descriptor_cannot_claim_more_than_came() {
-        let greeting = |flags: u32, more: &[u8]| {
-            let (mut jetty, mut segment) = (
-                vec![0; size_of::<RemoteJetty>()],
-                vec![0; size_of::<Segment>()],
-            );
-            (
-                jetty[offset_of!(RemoteJetty, mode)],
-                jetty[offset_of!(RemoteJetty, kind)],
-            ) = (2, 1);
-            jetty[offset_of!(RemoteJetty, flags)..][..4].copy_from_slice(&flags.to_ne_bytes());
-            jetty.extend(more);
-            segment[offset_of!(Segment, attributes)] = 1;
-            Greeting {
-                ring_size: RingSize::MIN,
-                jetty_token: 1,
-                segment_token: 2,
-                jetty,
-                segment,
-            }
-            .encode()
-        };
-        let extended = TOKEN_PLAIN_TEXT | JETTY_HAS_MORE;
-        for (flags, more, is_sound) in [
-            (TOKEN_PLAIN_TEXT, &[][..], true),
-            (extended, &[1, 0, 0, 0, 9], true),
-            (extended, &[2, 0, 0, 0, 9], false),
-            (extended, &[], false),
-            (0, &[], false),
-        ] {
-            let bytes = greeting(flags, more);
-            assert!((0..bytes.len()).all(|cut| {
-                Greeting::missing(&bytes[..cut])
-                    .is_ok_and(|missing| (1..=bytes.len() - cut).contains(&missing))
-            }));
-            assert_eq!(
-                (Greeting::missing(&bytes), Greeting::decode(&bytes).is_ok()),
-                (Ok(0), is_sound)
+    fn no_more_than_a_greeting_is_asked_for() {
+        let bytes = sound().encode();
+        for cut in 0..bytes.len() {
+            assert!((1..=bytes.len() - cut).contains(&Greeting::missing(&bytes[..cut]).unwrap()));
+        }
+        assert_eq!(Greeting::missing(&bytes), Ok(0));
+        assert_eq!(Greeting::decode(&bytes).unwrap().encode(), bytes);
+        let mut longer = sound();
+        longer.jetty.push(0);
+        assert!(Greeting::missing(&longer.encode()[..HEADER]).is_err());
+    }
+
+    #[test]
+    fn a_descriptor_that_would_mislead_the_library_is_refused() {
+        let flags = offset_of!(RemoteJetty, flags);
+        let changes = [
+            (flags, 0),
+            (flags, 1 | 1 << 12),
+            (flags, 1 | 1 << 13),
+            (offset_of!(RemoteJetty, protocol), 1),
+        ];
+        for (at, value) in changes {
+            let mut greeting = sound();
+            set(&mut greeting.jetty, at, value);
+            assert!(
+                Greeting::decode(&greeting.encode()).is_err(),
+                "{value} at {at}"
             );
         }
-        assert!(Greeting::missing(&greeting(extended, &[0; MAX_DESCRIPTOR])[..HEADER]).is_err());
+        let mut greeting = sound();
+        set(
+            &mut greeting.segment,
+            offset_of!(Segment, attributes),
+            1 | SEGMENT_HAS_MORE,
+        );
+        assert!(Greeting::decode(&greeting.encode()).is_err());
     }
 }

@@ -8,18 +8,17 @@ use std::{ptr, slice};
 
 use rdmux_protocol::control::MESSAGE_SIZE;
 use rdmux_protocol::ring::{Operation, Role, Work};
-use rustix::rand::{GetRandomFlags, getrandom};
 
 use super::abi::*;
 use super::context::{Context, Owned, check};
 use super::greeting::Greeting;
+use super::segment::{Registered, Token};
 use crate::fabric::shape::Shape;
 use crate::fabric::{Event, Memory};
-use crate::memory::Region;
 use crate::{Error, Options, RingSize};
 
 /// The library's own typical values: 0.64 ms before a request is tried again at a peer with no receive
-/// posted, and 0.54 s before a packet is given up on.
+/// posted, and on udma 8 s before a packet is given up on.
 const RNR_TIMER: u8 = 12;
 const ERROR_TIMEOUT: u8 = 17;
 
@@ -31,7 +30,8 @@ const SEND_FLAGS: u32 = STRONG_ORDER | COMPLETE_IN_ORDER | FENCE | SIGNALLED;
 const IS_AWAITED: u64 = 1 << 16;
 
 /// How long a device has to confirm that a Jetty has stopped.
-const FLUSH_PATIENCE: Duration = Duration::from_millis(100);
+const FLUSH_PATIENCE: Duration = Duration::from_secs(10);
+const FLUSH_PAUSE: Duration = Duration::from_micros(200);
 
 /// Its fields are dropped in order, which is the reverse of how they were made.
 #[derive(Debug)]
@@ -56,16 +56,6 @@ struct Peer {
     ring: Owned,
 }
 
-#[derive(Debug)]
-struct Registered {
-    segment: Owned,
-    memory: Region,
-    token: Token,
-}
-
-#[derive(Clone, Copy)]
-struct Token(u32);
-
 impl Jetty {
     /// Makes one with its receives posted.
     pub(super) fn new(
@@ -85,7 +75,11 @@ impl Jetty {
         // SAFETY: Each is made from objects that are declared before it, and so outlive it, as they do
         // in the structure. The library reads a configuration only during the call.
         let this = unsafe {
-            let jfce = Owned::new("create a JFCE", (api.create_jfce)(device), api.delete_jfce)?;
+            let jfce = Owned::new(
+                "create a JFCE",
+                || (api.create_jfce)(device),
+                api.delete_jfce,
+            )?;
             let mut config = JfcConfig {
                 depth: shape.completions() + 2,
                 jfce: jfce.raw,
@@ -93,7 +87,7 @@ impl Jetty {
             };
             let jfc = Owned::new(
                 "create a JFC",
-                (api.create_jfc)(device, &mut config),
+                || (api.create_jfc)(device, &mut config),
                 api.delete_jfc,
             )?;
             let mut config = JfrConfig {
@@ -108,11 +102,13 @@ impl Jetty {
             };
             let jfr = Owned::new(
                 "create a JFR",
-                (api.create_jfr)(device, &mut config),
+                || (api.create_jfr)(device, &mut config),
                 api.delete_jfr,
             )?;
             let jfs = JfsConfig {
                 depth: shape.sends,
+                // An immediate is only a length, so a write that outlived a failed one would corrupt the stream.
+                flags: SUSPEND_ON_ERROR,
                 mode: MODE_RC,
                 priority: options.urma_priority.unwrap_or(context.priority),
                 max_elements: 1,
@@ -132,7 +128,7 @@ impl Jetty {
             };
             let jetty = Owned::new(
                 "create a Jetty",
-                (api.create_jetty)(device, &mut config),
+                || (api.create_jetty)(device, &mut config),
                 api.delete_jetty,
             )?;
             Self {
@@ -179,7 +175,7 @@ impl Jetty {
         })
     }
 
-    /// Imports the peer's Jetty and its whole ring, and binds to it.
+    /// Imports the peer's Jetty and its whole ring, and binds to it. This blocks.
     pub(super) fn bind(&mut self, peer: &Greeting) -> Result<(), Error> {
         let (api, device) = (self.context.api, self.context.handle.raw);
         let (mut jetty, mut ring) = (aligned(&peer.jetty), aligned(&peer.segment));
@@ -189,15 +185,15 @@ impl Jetty {
         // and they and our Jetty outlive the binding.
         unsafe {
             let ring =
-                (api.import_seg)(device, ring.as_mut_ptr().cast(), &mut ring_token, 0, access);
+                || (api.import_seg)(device, ring.as_mut_ptr().cast(), &mut ring_token, 0, access);
             let ring = Owned::new("import the peer's ring", ring, api.unimport_seg)?;
-            let jetty = (api.import_jetty)(device, jetty.as_mut_ptr().cast(), &mut jetty_token);
+            let jetty = || (api.import_jetty)(device, jetty.as_mut_ptr().cast(), &mut jetty_token);
             let jetty = Owned::new("import the peer's Jetty", jetty, api.unimport_jetty)?;
             match (api.bind_jetty)(self.jetty.raw, jetty.raw) {
                 libc::EEXIST => {}
                 status => check("bind to the peer's Jetty", status)?,
             }
-            let _binding = Owned::new("", self.jetty.raw, api.unbind_jetty)?;
+            let _binding = Owned::new("", || self.jetty.raw, api.unbind_jetty)?;
             self.peer = Some(Peer {
                 _binding,
                 jetty,
@@ -380,7 +376,7 @@ impl Jetty {
 }
 
 impl Drop for Jetty {
-    /// The device must have let go of the memory before that is unmapped.
+    /// The device must have let go of the memory before that is unmapped. This blocks.
     fn drop(&mut self) {
         let mut attributes = JettyAttributes {
             mask: ATTRIBUTE_STATE,
@@ -400,62 +396,9 @@ impl Drop for Jetty {
             && self.take_records(&mut records).is_ok_and(is_unfinished)
             && Instant::now() < deadline
         {
-            std::thread::yield_now();
+            std::thread::sleep(FLUSH_PAUSE);
         }
         self.take_wake_ups();
-    }
-}
-
-impl Registered {
-    fn new(context: &Context, size: usize, access: u32) -> Result<Self, Error> {
-        let (api, memory, token) = (context.api, Region::private(size)?, Token::random()?);
-        let mut config = SegmentConfig {
-            address: memory.pointer(0, size).addr().get() as u64,
-            length: size as u64,
-            token: token.0,
-            flags: TOKEN_PLAIN_TEXT | access << REGISTER_ACCESS_SHIFT,
-            ..SegmentConfig::default()
-        };
-        // SAFETY: The memory is mapped until after the segment is dropped, and no reference points into it.
-        let segment = unsafe {
-            Owned::new(
-                "register memory",
-                (api.register_seg)(context.handle.raw, &mut config),
-                api.unregister_seg,
-            )
-        }?;
-        Ok(Self {
-            segment,
-            memory,
-            token,
-        })
-    }
-
-    fn element(&self, offset: usize, length: u32) -> Element {
-        Element {
-            address: self
-                .memory
-                .pointer(offset, length as usize)
-                .as_ptr()
-                .expose_provenance() as u64,
-            length,
-            segment: self.segment.raw,
-            ..Element::default()
-        }
-    }
-}
-
-impl Token {
-    fn random() -> Result<Self, Error> {
-        let mut bytes = [0; 4];
-        getrandom(&mut bytes, GetRandomFlags::empty()).map_err(Error::at("make a token"))?;
-        Ok(Self(u32::from_ne_bytes(bytes)))
-    }
-}
-
-impl std::fmt::Debug for Token {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str("Token")
     }
 }
 
@@ -476,7 +419,7 @@ fn failure(status: u32) -> Error {
             "the peer refused our token, or a write to the window that it had granted".into()
         }
         REMOTE_OPERATION_ERROR => "the peer's Jetty refused a request".into(),
-        FLUSHED | FLUSH_DONE => "the device stopped its Jetty".into(),
+        FLUSHED | SUSPENDED | FLUSH_DONE => "the device stopped its Jetty".into(),
         status => format!("a request failed with URMA status {status}"),
     })
 }

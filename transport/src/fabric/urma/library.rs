@@ -2,7 +2,7 @@
 
 use std::ffi::{CStr, c_int};
 use std::net::Ipv6Addr;
-use std::sync::OnceLock;
+use std::sync::{Arc, Mutex, OnceLock, PoisonError, Weak};
 use std::{ptr, slice};
 
 use libloading::Library;
@@ -75,6 +75,22 @@ functions! {
     ack_jfc(*mut Handle, *mut u32, u32);
 }
 
+/// Its provider trusts a peer's descriptors, and keeps only 20 bits of an immediate. Its members serve.
+const BONDING: &str = "bonding_dev";
+
+/// The library's devices. Listing them again frees any that it fails to find, even one that is in use.
+/// So there is one list, for as long as anything holds it.
+#[derive(Debug)]
+pub(super) struct Devices {
+    api: &'static Api,
+    all: Vec<*mut DeviceHead>,
+}
+
+// SAFETY: liburma is thread-safe, and its devices are tied to no thread.
+unsafe impl Send for Devices {}
+// SAFETY: As above.
+unsafe impl Sync for Devices {}
+
 /// A UnifiedBus device.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -89,11 +105,8 @@ pub struct UrmaDevice {
 
 /// This host's URMA devices. The error says whether the library is missing, too old, or has none.
 pub fn urma_devices() -> Result<Vec<UrmaDevice>, Error> {
-    Ok(Api::get()?
-        .devices()?
-        .into_iter()
-        .map(|(_, device)| device)
-        .collect())
+    let found = Devices::get(Api::get()?).describe()?;
+    Ok(found.into_iter().map(|(_, device)| device).collect())
 }
 
 impl Api {
@@ -122,41 +135,70 @@ impl Api {
             )),
         }
     }
+}
 
-    /// There is at least one. Each pointer is the library's, and outlives the list that it came in.
-    pub(super) fn devices(&self) -> Result<Vec<(*mut DeviceHead, UrmaDevice)>, Error> {
-        let (mut count, mut devices) = (0, Vec::new());
-        // SAFETY: The library has started. Each list has the length that it is said to, and is freed
-        // after its last use. A name ends in a zero.
-        unsafe {
-            let list = (self.get_device_list)(&mut count);
-            if !list.is_null() {
-                for &raw in slice::from_raw_parts(list, count.max(0) as usize) {
-                    let mut length = 0;
-                    let found = (self.get_eid_list)(raw, &mut length);
-                    let entries = if found.is_null() {
-                        &[]
-                    } else {
-                        slice::from_raw_parts(found, length as usize)
-                    };
-                    let device = UrmaDevice {
-                        name: CStr::from_ptr((&raw const (*raw).name).cast())
-                            .to_string_lossy()
-                            .into(),
-                        eids: entries.iter().map(|entry| entry.eid.bytes.into()).collect(),
-                        eid_index: entries.first().map_or(0, |entry| entry.index),
-                    };
-                    devices.push((raw, device));
-                    if !found.is_null() {
-                        (self.free_eid_list)(found);
-                    }
-                }
-                (self.free_device_list)(list);
-            }
-        }
+impl Devices {
+    pub(super) fn get(api: &'static Api) -> Arc<Self> {
+        static HELD: Mutex<Weak<Devices>> = Mutex::new(Weak::new());
+        let mut held = HELD.lock().unwrap_or_else(PoisonError::into_inner);
+        held.upgrade().unwrap_or_else(|| {
+            let mut count = 0;
+            // SAFETY: The library has started, and no device of an earlier list is in use.
+            let all = unsafe {
+                take_list(
+                    (api.get_device_list)(&mut count),
+                    count.max(0) as usize,
+                    api.free_device_list,
+                )
+            };
+            let this = Arc::new(Self { api, all });
+            *held = Arc::downgrade(&this);
+            this
+        })
+    }
+
+    /// Those that can be used, of which there is at least one. The pointers last as long as `self`.
+    pub(super) fn describe(&self) -> Result<Vec<(*mut DeviceHead, UrmaDevice)>, Error> {
+        let describe = |&raw: &*mut DeviceHead| {
+            let mut count = 0;
+            // SAFETY: The device is alive, and its name ends in a zero.
+            let (name, entries) = unsafe {
+                let entries = (self.api.get_eid_list)(raw, &mut count);
+                (
+                    CStr::from_ptr((&raw const (*raw).name).cast()),
+                    take_list(entries, count as usize, self.api.free_eid_list),
+                )
+            };
+            let device = UrmaDevice {
+                name: name.to_string_lossy().into(),
+                eids: entries.iter().map(|entry| entry.eid.bytes.into()).collect(),
+                eid_index: entries.first().map_or(0, |entry| entry.index),
+            };
+            (!device.name.starts_with(BONDING)).then_some((raw, device))
+        };
+        let devices: Vec<_> = self.all.iter().filter_map(describe).collect();
         match devices.is_empty() {
             true => Err(Error::NoUrma("there is no device. Load its drivers (ubcore, uburma and udma), and see `urma_admin show`".into())),
             false => Ok(devices),
         }
+    }
+}
+
+/// # Safety
+///
+/// `list` must be null, or have `count` items and be the caller's to `free`.
+unsafe fn take_list<T: Copy>(
+    list: *mut T,
+    count: usize,
+    free: unsafe extern "C" fn(*mut T),
+) -> Vec<T> {
+    if list.is_null() {
+        return Vec::new();
+    }
+    // SAFETY: As the caller has promised.
+    unsafe {
+        let items = slice::from_raw_parts(list, count).to_vec();
+        free(list);
+        items
     }
 }

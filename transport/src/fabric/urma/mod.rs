@@ -5,9 +5,11 @@
 mod abi;
 mod context;
 mod endpoint;
+mod errands;
 mod greeting;
 mod jetty;
 mod library;
+mod segment;
 
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::{Arc, Weak};
@@ -19,6 +21,7 @@ use super::{Events, Fabric, IDLE_POLLS, Kind, Ready, Table, key};
 use crate::{Error, Options, StreamId, socket};
 use context::{Context, Trouble};
 use endpoint::Endpoint;
+use errands::Errands;
 pub use library::{UrmaDevice, urma_devices};
 
 #[derive(Debug, Default)]
@@ -28,6 +31,7 @@ pub(crate) struct Urma {
     awake: Vec<StreamId>,
     /// A device is closed with its last link.
     contexts: Vec<Weak<Context>>,
+    errands: Errands,
 }
 
 /// A descriptor of this fabric's. The number is a stream's index.
@@ -48,6 +52,11 @@ impl Urma {
         options: &Options,
         registry: &Registry,
     ) -> Result<(), Error> {
+        if self.errands.is_swamped() {
+            return Err(Error::NoUrma(
+                "thousands of links are waiting for the device. See the kernel's log".into(),
+            ));
+        }
         let context = self.context(options, registry)?;
         let interest = Interest::READABLE | Interest::WRITABLE;
         socket::watch(
@@ -58,7 +67,14 @@ impl Urma {
         )?;
         self.endpoints.insert(
             id,
-            Endpoint::new(id, role, socket, context, options.clone()),
+            Endpoint::new(
+                id,
+                role,
+                socket,
+                context,
+                options.clone(),
+                self.errands.clone(),
+            ),
         );
         Ok(())
     }
@@ -85,7 +101,7 @@ impl Urma {
             let (Some(context), mut is_sound) = (context.upgrade(), true) else {
                 return false;
             };
-            while let Some(trouble) = context.next_trouble() {
+            while is_sound && let Some(trouble) = context.next_trouble() {
                 match trouble {
                     // A link outlives a brief flap, so its retries decide.
                     Trouble::PortDown => tracing::warn!("a URMA port is down"),
@@ -154,11 +170,20 @@ impl Fabric for Urma {
     }
 
     fn remove(&mut self, id: StreamId) {
-        self.endpoints.remove(id.index());
+        if let Some(endpoint) = self.endpoints.remove(id.index()) {
+            self.errands.add(move || drop(endpoint));
+        }
     }
 
     fn queue_number(&mut self, id: StreamId) -> Option<u32> {
         self.endpoints.get(id.index())?.number()
+    }
+}
+
+impl Drop for Urma {
+    /// The process may be about to exit, which unloads the library.
+    fn drop(&mut self) {
+        self.errands.wait_for_all();
     }
 }
 

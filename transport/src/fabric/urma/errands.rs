@@ -1,0 +1,65 @@
+//! Threads for the calls that an event loop cannot wait for. Binding a Jetty waits for the peer's kernel,
+//! and deleting one for its flush, and either can take half a minute.
+
+use std::collections::VecDeque;
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::{fmt, thread};
+
+const MAX_THREADS: usize = 16;
+
+/// Each errand holds a link's memory. With this many waiting, no new link is started.
+const MAX_BACKLOG: usize = 4096;
+
+/// A thread is started when there is work, and ends when there is none.
+#[derive(Clone, Default)]
+pub(super) struct Errands(Arc<(Mutex<Queue>, Condvar)>);
+
+#[derive(Default)]
+struct Queue {
+    waiting: VecDeque<Box<dyn FnOnce() + Send>>,
+    threads: usize,
+}
+
+impl Errands {
+    pub(super) fn add(&self, errand: impl FnOnce() + Send + 'static) {
+        let mut queue = self.queue();
+        queue.waiting.push_back(Box::new(errand));
+        if queue.threads < MAX_THREADS {
+            queue.threads += 1;
+            drop(queue);
+            let (this, builder) = (self.clone(), thread::Builder::new().name("urma".into()));
+            if builder.spawn(move || this.work()).is_err() {
+                self.work();
+            }
+        }
+    }
+
+    fn work(&self) {
+        let mut queue = self.queue();
+        while let Some(errand) = queue.waiting.pop_front() {
+            drop(queue);
+            errand();
+            queue = self.queue();
+        }
+        queue.threads -= 1;
+        self.0.1.notify_all();
+    }
+
+    pub(super) fn is_swamped(&self) -> bool {
+        self.queue().waiting.len() >= MAX_BACKLOG
+    }
+
+    pub(super) fn wait_for_all(&self) {
+        drop(self.0.1.wait_while(self.queue(), |queue| queue.threads > 0));
+    }
+
+    fn queue(&self) -> MutexGuard<'_, Queue> {
+        self.0.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl fmt::Debug for Errands {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Errands")
+    }
+}
