@@ -10,6 +10,7 @@ mod link;
 mod pairing;
 mod render;
 mod report;
+mod resends;
 mod series;
 mod slowdown;
 mod stream;

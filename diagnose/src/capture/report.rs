@@ -62,7 +62,7 @@ pub(super) struct Flow {
     pub(super) goodput_bytes_per_second: Option<f64>,
     #[serde(flatten)]
     pub(super) totals: Counts,
-    /// Those that a receiver's not being ready does not explain.
+    /// Those that neither a receiver's not being ready nor an early timer explains.
     pub(super) naks_for_loss: u64,
     pub(super) retransmissions_for_loss: u64,
     pub(super) naks_for_errors: u64,

@@ -7,6 +7,7 @@ use rdmux_protocol::control::{Grant, Message};
 
 use super::copies::Copies;
 use super::link::{Envelope, Node};
+use super::resends::Resends;
 use super::series::Series;
 use super::transport::{Packet, Service};
 use super::windows::Windows;
@@ -53,9 +54,7 @@ pub(super) struct Sending {
     pub(super) requests: Sequence,
     /// Responses to READs, which are numbered as the partner's requests are.
     pub(super) responses: Sequence,
-    /// The receiver has said that it is not ready, and has not taken a packet since.
-    pub(super) is_held_back: bool,
-    /// Retransmissions that this does not explain.
+    pub(super) resends: Resends,
     pub(super) resent_for_loss: u64,
     pub(super) resent_at: Option<u64>,
     pub(super) messages: BTreeMap<&'static str, u64>,
@@ -134,7 +133,7 @@ impl Stream {
                 missing: 0,
                 ..own.responses
             },
-            is_held_back: own.is_held_back,
+            resends: own.resends,
             windows: own.windows,
             ..Sending::default()
         };

@@ -330,9 +330,16 @@ impl Tracker {
             (_, Role::ReadResponse) => own.responses.handle(packet.psn, packet.opcode & 0x1f >= 15),
             (_, role) => own.requests.handle(packet.psn, role == Role::ReadRequest),
         };
-        if arrival != Arrival::New {
+        if arrival == Arrival::New {
+            own.resends.handle_new(now);
+        } else {
             counts.retransmissions = 1;
-            if !own.is_held_back {
+            // A READ whose response has a gap is repeated at once, with no NAK.
+            let is_read = matches!(packet.role, Role::ReadRequest | Role::ReadResponse);
+            if own
+                .resends
+                .handle_resend(is_read || arrival == Arrival::Missed, now)
+            {
                 (own.resent_for_loss, own.resent_at) = (own.resent_for_loss + 1, Some(now));
                 own.windows.handle_resend(now);
             }
@@ -418,7 +425,9 @@ impl Tracker {
         let is_held_back = answers.refused_psn.is_some();
         if let Some(sender) = self.likely_partner(place) {
             let own = &mut self.streams[sender].own;
-            own.is_held_back = is_held_back;
+            if let Some(answer) = packet.answer {
+                own.resends.handle_answer(answer, is_held_back, self.now);
+            }
             if let Some(marked_at) = own.marked_at.take_if(|_| is_notice) {
                 own.notification_delays.add(self.now - marked_at);
             }

@@ -168,7 +168,7 @@ stall = [
     (0, roce(SENDER, 0, send(0))),
     (10, roce(RECEIVER, 0, answer(0))),
     (20, grant(500)),
-    (30, grant(500)),
+    (1_000_000, grant(500)),
     (4_000_000, fill(1)),
     (4_000_010, roce(RECEIVER, 0, answer(1))),
     (5_000_000, ether() / IP(src="192.0.2.1", dst="192.0.2.2") / TCP()),
@@ -178,6 +178,12 @@ write("stall", stall)
 write("stall-joined-late", stall[4:])
 write("stall-unfinished", stall[:-1])
 write("stall-clock-set", [(at + 10**7 * (at < 10), frame) for at, frame in stall])
+
+# The last packet is sent again with no NAK: at once, or after a timeout.
+for name, delay in [("early-timer", 3_000), ("timeout", 67_000)]:
+    timed = [(0, roce(SENDER, 0, send(0))), (10, roce(RECEIVER, 0, answer(0)))]
+    timed += [(10**6 + at, roce(SENDER, 0, send(1))) for at in (0, delay)]
+    write(name, timed)
 
 # Each packet passes two interfaces, and a queue between them holds it and marks it.
 passages = [

@@ -124,6 +124,11 @@ mod clients {
         check_pauses(&scapy.folder().join("pauses.pcap"));
         check_stalls(scapy.folder());
         check_copies(&scapy.folder().join("forwarded"));
+        for (name, expected) in [("early-timer", &[][..]), ("timeout", &["loss"])] {
+            let analysis = analyze(&scapy.folder().join(name));
+            assert_eq!(analysis["retransmissions"], 1);
+            assert_eq!(verdicts(&analysis), expected);
+        }
         check_damage(scapy.folder());
     }
 

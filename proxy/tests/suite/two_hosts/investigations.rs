@@ -79,7 +79,7 @@ fn a_clean_run_gets_no_verdict() {
     assert_eq!(analysis["flows"][0]["port"], VALKEY);
     assert!(analysis["flows"][0]["control_messages"]["GetServerFeature"].is_u64());
     assert_eq!(
-        (&counters["retries"], &counters["cnps_sent"]),
+        (&counters["sequence_naks_received"], &counters["cnps_sent"]),
         (&0.into(), &Value::Null)
     );
 
@@ -92,7 +92,7 @@ fn a_clean_run_gets_no_verdict() {
         .split_whitespace()
         .collect();
     assert!(
-        table.contains("cnps_sentabsent") && table.contains("retries0("),
+        table.contains("cnps_sentabsent") && table.contains("sequence_naks_received0("),
         "{table}"
     );
 }
@@ -128,7 +128,7 @@ fn a_bottleneck_that_marks_is_congestion() {
         statistics.contains(&format!("marked {} ", analysis["ecn_marks"])),
         "{statistics}"
     );
-    assert_eq!(counters["retries"], 0);
+    assert_eq!(counters["sequence_naks_received"], 0);
 }
 
 #[test]
