@@ -8,7 +8,8 @@ mod library;
 mod load;
 mod ring;
 
-use anyhow::Result;
+use std::process::ExitCode;
+
 use clap::Parser;
 
 /// Measures rdmux beside its peers, and drives load from many hosts at once.
@@ -36,14 +37,21 @@ enum Cli {
     Library(library::Run),
 }
 
-fn main() -> Result<()> {
+fn main() -> ExitCode {
     rdmux_testkit::raise_descriptor_limit();
-    match Cli::parse() {
+    let outcome = match Cli::parse() {
         Cli::Host(plan) => compare::on_host(&plan),
         Cli::Verbs { server, plan } => compare::on_verbs(server, &plan),
         Cli::Run(run) => run.run(),
         Cli::Agent(agent) => agent.run(),
         Cli::Ring => ring::run(),
         Cli::Library(run) => run.run(),
-    }
+    };
+    outcome.map_or_else(
+        |error| {
+            eprintln!("error: {error:#}");
+            ExitCode::FAILURE
+        },
+        |()| ExitCode::SUCCESS,
+    )
 }

@@ -207,7 +207,7 @@ impl Results {
             lines(&|sample| Some(sample.replies as f64 / interval)),
         ));
         page.chart(&chart(
-            "Bits a second, both ways",
+            "Bits a second, of replies and the requests that they answer",
             lines(&|sample| Some(8.0 * sample.bytes as f64 / interval)),
         ));
         page.chart(&chart(
