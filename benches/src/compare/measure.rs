@@ -40,6 +40,12 @@ pub(super) fn calibrate(route: &Route, target: &Target, load: Load, seconds: f64
     if target.other_nodes.is_empty() {
         Connection::open(&target.place)?.call([b"SET", KEY.as_bytes(), &vec![b'x'; load.size]])?;
     }
+    // Against a cluster, redis-benchmark has threads, and stops its clock only at their next tick of
+    // 250 ms. Short runs would measure that tick.
+    let seconds = match target.other_nodes.is_empty() {
+        true => seconds,
+        false => seconds.max(6.0),
+    };
     let unit = load.clients * load.pipeline;
     let mut requests = unit * 4;
     loop {
