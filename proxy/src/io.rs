@@ -8,19 +8,16 @@ use rdmux_transport::{Error, Options, Reactor, RingSize, StreamId};
 
 use crate::buffer::Pool;
 use crate::observe::Counters;
+use crate::scratch::Scratch;
 use crate::settings::Settings;
 use crate::upstream::{Destination, Routes, Upstream};
-
-/// Large enough that most values take one read and one write, and small enough to stay in cache.
-pub(crate) const SCRATCH_SIZE: usize = 512 << 10;
 
 /// What a worker's sessions work with.
 #[derive(Debug)]
 pub(crate) struct Io {
     pub(crate) reactor: Reactor,
     pub(crate) pool: Pool,
-    /// Where every read lands.
-    pub(crate) scratch: Box<[u8]>,
+    pub(crate) scratch: Scratch,
     pub(crate) settings: Arc<Settings>,
     /// Which worker this is.
     pub(crate) number: usize,
@@ -44,7 +41,7 @@ impl Io {
         Ok(Self {
             reactor,
             pool: Pool::new(settings.share_of(settings.max_total_buffer)),
-            scratch: vec![0; SCRATCH_SIZE].into(),
+            scratch: Scratch::allocate(),
             settings: Arc::clone(settings),
             number,
             counters: Counters::default(),

@@ -14,6 +14,7 @@ mod observe;
 mod opening;
 mod relay;
 mod routing;
+mod scratch;
 mod server;
 mod settings;
 mod sharing;

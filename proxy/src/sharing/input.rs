@@ -52,9 +52,9 @@ impl Sharing {
         if !client.output.is_empty() {
             self.wake(key);
         }
-        let mut scratch = mem::take(&mut self.scratch);
+        let mut scratch = mem::take(&mut self.io.scratch);
         self.read_client(key, &mut scratch);
-        self.scratch = scratch;
+        self.io.scratch = scratch;
     }
 
     fn read_client(&mut self, key: usize, scratch: &mut [u8]) {

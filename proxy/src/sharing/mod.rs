@@ -41,7 +41,7 @@ use rdmux_transport::StreamId;
 use slab::Slab;
 
 use crate::admission::{Admission, Seat, Seats, Visitor};
-use crate::io::{Io, SCRATCH_SIZE, error_text};
+use crate::io::{Io, error_text};
 use crate::observe::PinReason;
 use crate::relay::Relay;
 use checker::Checker;
@@ -89,8 +89,7 @@ pub(crate) struct Sharing {
     route_breaks: u64,
     paused_until: Option<Instant>,
     next_upkeep: Option<Instant>,
-    /// Where reads land, and where inline commands are re-encoded.
-    scratch: Vec<u8>,
+    /// Where inline commands are re-encoded.
     encoded: Vec<u8>,
     /// For large requests that arrive in pieces. Fresh pages cost more than filling them.
     spare_inputs: Vec<BytesMut>,
@@ -131,7 +130,6 @@ impl Sharing {
             route_breaks: 0,
             paused_until: None,
             next_upkeep: None,
-            scratch: vec![0; SCRATCH_SIZE],
             encoded: Vec::new(),
             spare_inputs: Vec::new(),
         }

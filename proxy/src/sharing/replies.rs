@@ -34,9 +34,9 @@ impl Sharing {
         if !link.output.is_empty() && !mem::replace(&mut link.is_dirty, true) {
             self.dirty_links.push(key);
         }
-        let mut scratch = mem::take(&mut self.scratch);
+        let mut scratch = mem::take(&mut self.io.scratch);
         self.read_link(key, &mut scratch);
-        self.scratch = scratch;
+        self.io.scratch = scratch;
     }
 
     /// A link is always drained, whatever its clients do: each has a buffer, and a limit.
