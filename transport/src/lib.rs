@@ -36,6 +36,7 @@ mod options;
 mod owner;
 mod reactor;
 mod socket;
+mod splice;
 #[cfg(test)]
 mod tests;
 
@@ -48,3 +49,4 @@ pub use owner::Owner;
 pub use reactor::{
     Event, LinkState, Polling, Reactor, Statistics, Status, Stream, StreamId, Waker,
 };
+pub use splice::Passed;

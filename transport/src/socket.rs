@@ -82,6 +82,16 @@ impl Socket {
         Ok(result?)
     }
 
+    pub(crate) fn is_readable(&self) -> bool {
+        self.readable
+    }
+
+    /// Takes the error that ended its input.
+    pub(crate) fn fail(&mut self, error: Errno) -> io::Error {
+        self.ended = true;
+        error.into()
+    }
+
     pub(crate) fn write(&mut self, slices: &[IoSlice<'_>]) -> io::Result<usize> {
         if !self.writable {
             return Err(io::ErrorKind::WouldBlock.into());
@@ -149,6 +159,12 @@ impl Socket {
         };
         let silence = Duration::from_millis(info.tcpi_last_ack_recv.into());
         info.tcpi_retransmits > 1 && silence >= SERVER_SILENCE
+    }
+}
+
+impl AsFd for Socket {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.fd.as_fd()
     }
 }
 

@@ -99,6 +99,22 @@ impl ReplyScanner {
         self.state == State::Between
     }
 
+    /// How many bytes of the current string are still to come, without its CRLF.
+    #[inline]
+    pub fn rest_of_value(&self) -> u64 {
+        match self.state {
+            State::Blob(size) => size,
+            _ => 0,
+        }
+    }
+
+    /// Takes `count` bytes unseen, or [`rest_of_value`](Self::rest_of_value) if that is less.
+    pub fn skip(&mut self, count: u64) {
+        if let State::Blob(size) = self.state {
+            self.state = State::blob(size.saturating_sub(count));
+        }
+    }
+
     /// Whether the current reply, or the one just ended, nests too deeply. Its end is still found.
     #[inline]
     pub fn is_too_deep(&self) -> bool {

@@ -138,3 +138,17 @@ fn a_stream_that_has_lost_its_place_is_an_error() {
         assert_eq!(ends(stream, || 3), Err(error), "{}", stream.escape_ascii());
     }
 }
+
+#[test]
+fn only_the_inside_of_a_string_can_be_skipped() {
+    let mut scanner = ReplyScanner::new(64);
+    assert_eq!(scanner.scan(b"*2\r\n$10\r"), Ok(None));
+    assert_eq!(scanner.rest_of_value(), 0);
+    scanner.skip(5);
+    assert_eq!(scanner.scan(b"\nabc"), Ok(None));
+    scanner.skip(4);
+    assert_eq!(scanner.rest_of_value(), 3);
+    scanner.skip(100);
+    assert_eq!(scanner.clone().scan(b"ab"), Err(ReplyError::LineEnding));
+    assert_eq!(scanner.scan(b"\r\n:1\r\n"), Ok(Some(6)));
+}

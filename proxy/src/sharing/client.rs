@@ -83,6 +83,8 @@ pub(super) struct Client {
     pub(super) is_leaving: bool,
     /// It is closed as soon as its output has gone.
     pub(super) is_closing: bool,
+    /// Its socket holds back the end of a value that bypassed the proxy, until the next write.
+    pub(super) is_corked: bool,
     /// It cannot be written to. What it has already sent still runs.
     pub(super) is_broken: bool,
 }
@@ -132,6 +134,7 @@ impl Client {
             has_ended: false,
             is_leaving: false,
             is_closing: false,
+            is_corked: false,
             is_broken: false,
         }
     }
@@ -155,11 +158,20 @@ impl Sharing {
     #[inline]
     pub(super) fn reply(&mut self, key: usize, bytes: &[u8]) {
         let (client, io) = (&mut self.clients[key], &mut self.io);
+        if bytes.len() >= WRITE_THROUGH || client.is_corked || client.is_broken {
+            return self.reply_at_once(key, bytes);
+        }
         io.counters.reply_bytes += bytes.len() as u64;
-        if client.is_broken {
-        } else if bytes.len() < WRITE_THROUGH {
-            client.output.push(bytes, &mut io.pool);
-        } else {
+        client.output.push(bytes, &mut io.pool);
+        self.wake(key);
+    }
+
+    /// Writes a client's output and then `bytes`, and keeps what it does not take.
+    pub(super) fn reply_at_once(&mut self, key: usize, bytes: &[u8]) {
+        let (client, io) = (&mut self.clients[key], &mut self.io);
+        io.counters.reply_bytes += bytes.len() as u64;
+        client.is_corked = false;
+        if !client.is_broken {
             let stream = &mut io.reactor.stream(client.stream);
             let result = (client.output.flush(stream, &mut io.pool))
                 .and_then(|_| client.output.write_through(bytes, stream, &mut io.pool));

@@ -49,6 +49,8 @@ pub(super) struct Link {
     pub(super) expected: VecDeque<Expected>,
     pub(super) scanner: ReplyScanner,
     pub(super) incoming: Incoming,
+    /// Its next read is a short one, since a large value has just bypassed the proxy.
+    pub(super) is_peeking: bool,
     /// When it last had a reply, or began to wait for one.
     pub(super) active_at: Instant,
 }
@@ -178,6 +180,7 @@ impl Sharing {
             expected: VecDeque::new(),
             scanner: ReplyScanner::new(settings.sharing.max_nesting),
             incoming: Incoming::default(),
+            is_peeking: false,
             active_at: self.io.reactor.now(),
         });
         let (Duty::Lane { pool, .. } | Duty::Lease { pool, .. } | Duty::Feed { pool, .. }) = duty

@@ -12,6 +12,7 @@
 //! The state is all in [`Sharing`]. Each file adds the methods for one job.
 
 mod barrier;
+mod bypass;
 mod checker;
 mod client;
 mod cluster;

@@ -1,6 +1,6 @@
 //! Reading a link, and giving each reply to its owner.
 
-use std::io::{ErrorKind, Read};
+use std::io::ErrorKind;
 use std::mem;
 
 use rdmux_protocol::resp::encode_bulk;
@@ -43,7 +43,7 @@ impl Sharing {
     fn read_link(&mut self, key: usize, scratch: &mut [u8]) {
         let stream = self.links[key].stream;
         for _ in 0..READS_PER_TURN {
-            let problem = match self.io.reactor.stream(stream).read(scratch) {
+            let problem = match self.read_or_bypass(key, scratch) {
                 Ok(0) => "the server closed it".into(),
                 Ok(count) => match self.take_replies(key, &scratch[..count]) {
                     Ok(true) => continue,
@@ -74,14 +74,19 @@ impl Sharing {
         self.io.reactor.requeue(stream);
     }
 
-    /// Returns whether the link is still there.
-    fn take_replies(&mut self, key: usize, mut bytes: &[u8]) -> Result<bool, String> {
-        let stream = self.links[key].stream;
+    #[inline]
+    pub(super) fn note_activity(&mut self, key: usize) {
         let now = self.io.reactor.now();
         if now > mem::replace(&mut self.links[key].active_at, now) + STALL {
             // Some may be waiting for a detour that they no longer need.
             self.wake_waiting();
         }
+    }
+
+    /// Returns whether the link is still there.
+    fn take_replies(&mut self, key: usize, mut bytes: &[u8]) -> Result<bool, String> {
+        let stream = self.links[key].stream;
+        self.note_activity(key);
         while let Some(&first) = bytes.first() {
             let link = &mut self.links[key];
             if link.scanner.is_between_replies() {

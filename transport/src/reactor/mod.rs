@@ -20,6 +20,7 @@ use crate::Error;
 use crate::fabric::{self, Fabrics};
 use crate::link::Link;
 use crate::socket::Socket;
+use crate::splice::Pipe;
 use dial::Dial;
 pub use inspect::{LinkState, Statistics};
 use resolver::Resolver;
@@ -53,6 +54,8 @@ pub struct Reactor {
     fabric_events: fabric::Events,
     work: Vec<Work>,
     statistics: Statistics,
+    /// Opened for the first splice.
+    pipe: Option<Pipe>,
     resolver: Resolver,
     waiter: wait::Waiter,
 }
@@ -134,6 +137,7 @@ impl Reactor {
             fabric_events: Vec::new(),
             work: Vec::new(),
             statistics: Statistics::default(),
+            pipe: None,
             resolver: Resolver::new(waiter.waker.clone()),
             waiter,
         })

@@ -3,6 +3,7 @@
 use std::io::{self, ErrorKind, IoSlice, Read, Write};
 
 use super::{Io, Reactor, State, StreamId};
+use crate::splice::{Passed, Pipe};
 
 /// A non-blocking byte stream, borrowed from its [`Reactor`].
 ///
@@ -17,6 +18,41 @@ pub struct Stream<'a> {
 impl<'a> Stream<'a> {
     pub(super) fn new(reactor: &'a mut Reactor, id: StreamId) -> Self {
         Self { reactor, id }
+    }
+
+    /// Reads, but between sockets first offers `sink` up to `limit` bytes, without copying them.
+    /// Whatever else is read lands in `buffer`.
+    ///
+    /// The sink may hold the last bytes back until it is next written to. The process must ignore
+    /// `SIGPIPE`, as Rust programs do.
+    pub fn pass_to(
+        &mut self,
+        sink: StreamId,
+        limit: usize,
+        buffer: &mut [u8],
+    ) -> io::Result<Passed> {
+        let limit = limit.min(buffer.len());
+        match self.splice(sink, &mut buffer[..limit])? {
+            Some(passed) => Ok(passed),
+            None => self.read(buffer).map(|kept| Passed { sent: 0, kept }),
+        }
+    }
+
+    fn splice(&mut self, sink: StreamId, buffer: &mut [u8]) -> io::Result<Option<Passed>> {
+        let Reactor { slots, pipe, .. } = &mut *self.reactor;
+        let Ok(ends) = slots.get_disjoint_mut([self.id.index(), sink.index()]) else {
+            return Ok(None);
+        };
+        let is_open = ends.iter().all(|slot| matches!(slot.state, State::Open));
+        match ends.map(|slot| (slot.id, &mut slot.io)) {
+            [(from, Io::Socket(source)), (to, Io::Socket(socket))]
+                if is_open && (from, to) == (self.id, sink) && source.is_readable() =>
+            {
+                *pipe = pipe.take().or_else(Pipe::open);
+                (pipe.as_ref()).map_or(Ok(None), |pipe| pipe.pass(source, socket, buffer))
+            }
+            _ => Ok(None),
+        }
     }
 
     fn io(&mut self) -> io::Result<&mut Io> {

@@ -2,6 +2,7 @@
 
 mod faults;
 mod harness;
+mod passing;
 mod shm;
 mod sockets;
 mod streams;
