@@ -16,6 +16,7 @@ use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
 use rdmux_transport::{Address, HostPort};
 use rustix::net::{self, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags};
 use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
@@ -88,8 +89,9 @@ fn connect(name: &str) -> io::Result<Option<UnixStream>> {
     }
 }
 
+/// rustix's form of this call cannot hold process id 0, which a peer in another container has.
 fn user_of(peer: &UnixStream) -> io::Result<Uid> {
-    Ok(net::sockopt::socket_peercred(peer)?.uid)
+    Ok(Uid::from_raw(getsockopt(peer, PeerCredentials)?.uid()))
 }
 
 /// Returns `None` if there is no such socket.

@@ -157,3 +157,20 @@ fn a_gateway_hands_its_rdma_port_on_and_answers_all_that_ran() {
     writers.await_progress();
     assert_eq!(writers.stop().check(&mut server.client()), 0);
 }
+
+/// As between containers that share a network. Neither process has an id that the other can see.
+#[test]
+#[ignore = "needs user namespaces, which the guest allows"]
+fn status_and_take_over_cross_pid_namespaces() {
+    let server = Server::redis(&[]);
+    let apart = |listen: &str| {
+        let proxy = command("proxy", listen, &server.url(), &["--take-over"]);
+        let setup = "exec unshare --map-current-user --pid --fork --kill-child";
+        Rdmux::start(&mut after(setup, &proxy))
+    };
+    let mut old = apart(LOOPBACK);
+    assert_eq!(status(&old)["version"], env!("CARGO_PKG_VERSION"));
+    let new = apart(&old.url);
+    assert!(old.process.wait().success());
+    assert_eq!(new.client().call("PING"), PONG);
+}
