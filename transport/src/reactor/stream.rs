@@ -48,8 +48,13 @@ impl<'a> Stream<'a> {
             [(from, Io::Socket(source)), (to, Io::Socket(socket))]
                 if is_open && (from, to) == (self.id, sink) && source.is_readable() =>
             {
-                *pipe = pipe.take().or_else(Pipe::open);
-                (pipe.as_ref()).map_or(Ok(None), |pipe| pipe.pass(source, socket, buffer))
+                let Some(taken) = pipe.take().or_else(Pipe::open) else {
+                    return Ok(None);
+                };
+                // After an error it may hold bytes, which must never reach the next sink.
+                let passed = taken.pass(source, socket, buffer)?;
+                *pipe = Some(taken);
+                Ok(passed)
             }
             _ => Ok(None),
         }

@@ -51,7 +51,9 @@ fn with_source(
 fn what_a_stalled_sink_does_not_take_is_kept_in_order(site: &Site) {
     let (mut host, mut reader) = (Host::new(RING), Host::new(RING));
     let (far, sink) = Site::new("unix").join(&mut reader, &mut host);
-    let (bytes, mut position, mut sent) = (noise(2 << 20, 1), 0, Vec::new());
+    let room = std::fs::read_to_string("/proc/sys/net/core/wmem_default");
+    let room: usize = room.map_or(1 << 20, |text| text.trim().parse().unwrap());
+    let (bytes, mut position, mut sent) = (noise(4 * room + (1 << 20), 1), 0, Vec::new());
     with_source(site, &mut host, &bytes, |host, source| {
         pass_all(host, source, sink, |passed, kept| {
             assert!(passed.sent <= 70_000);

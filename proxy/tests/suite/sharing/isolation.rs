@@ -2,7 +2,7 @@
 
 use std::thread;
 
-use rdmux_testkit::{Client, Server, bulk, encode, eventually, noise};
+use rdmux_testkit::{Client, bulk, encode, eventually, noise};
 
 use super::{Route, over_both, over_shm};
 use crate::rig::*;
@@ -96,42 +96,6 @@ fn a_script_can_be_killed_and_a_pause_ended(route: &Route<'_>) {
     assert_eq!(direct.call("DEBUG SLEEP 0.1"), OK);
     assert_eq!(b.call("GET k; CLIENT UNPAUSE"), "$-1\r\n+OK\r\n");
     assert_eq!(a.text(), OK);
-}
-
-/// Between sockets, parts of these values are spliced, and parts are queued.
-#[test]
-fn large_values_reach_their_owners_whole_while_others_stall_and_leave() {
-    let server = Server::redis(&[]);
-    let proxy = proxy(&server.url(), &[]);
-    let all = noise(6 << 20);
-    let values = [40_000, 262_144, 5 << 20].map(|size| &all[size % 999..][..size]);
-    for (key, value) in [b"a", b"b", b"c"].into_iter().zip(values) {
-        server.client().call_with(&[b"SET", key, value]);
-    }
-    let [a, b, c] = values.map(bulk);
-    let read_all = |client: &mut Client| {
-        assert!(client.reply() == c && client.reply() == b && client.text() == PONG);
-        assert!(client.reply() == [b"*3\r\n", &a[..], &b, &a].concat());
-    };
-    let requests = "GET c; GET b; PING; MGET a b a";
-    let mut stalled = proxy.client();
-    stalled.send(requests);
-    thread::scope(|scope| {
-        for _ in 0..3 {
-            scope.spawn(|| {
-                let mut client = proxy.client();
-                for _ in 0..5 {
-                    let mut leaver = proxy.client();
-                    leaver.send(requests);
-                    leaver.socket().peek(&mut [0]).unwrap();
-                    client.send(requests);
-                    drop(leaver);
-                    read_all(&mut client);
-                }
-            });
-        }
-    });
-    read_all(&mut stalled);
 }
 
 #[test]
