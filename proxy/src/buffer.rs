@@ -21,6 +21,7 @@ pub(crate) struct Pool {
     free: Vec<BytesMut>,
     /// The bytes of the chunks that are out, and of the buffers that are counted with them.
     lent: usize,
+    peak: usize,
     limit: usize,
 }
 
@@ -29,6 +30,7 @@ impl Pool {
         Self {
             free: Vec::with_capacity(SPARE_CHUNKS),
             lent: 0,
+            peak: 0,
             limit,
         }
     }
@@ -42,13 +44,23 @@ impl Pool {
         self.lent
     }
 
+    /// The most that has been lent since the last call.
+    pub(crate) fn take_peak(&mut self) -> usize {
+        std::mem::replace(&mut self.peak, self.lent)
+    }
+
+    pub(crate) fn drop_spares(&mut self) {
+        self.free.clear();
+    }
+
     /// Counts a buffer that has memory of its own, and has changed size.
     pub(crate) fn recount(&mut self, before: usize, after: usize) {
         self.lent = self.lent + after - before;
+        self.peak = self.peak.max(self.lent);
     }
 
     fn take(&mut self) -> BytesMut {
-        self.lent += CHUNK;
+        self.recount(0, CHUNK);
         (self.free.pop()).unwrap_or_else(|| BytesMut::with_capacity(CHUNK))
     }
 

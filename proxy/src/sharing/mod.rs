@@ -30,6 +30,7 @@ mod losses;
 mod pool;
 mod replies;
 mod reroute;
+mod shrink;
 mod unknown;
 mod upkeep;
 
@@ -90,6 +91,7 @@ pub(crate) struct Sharing {
     route_breaks: u64,
     paused_until: Option<Instant>,
     next_upkeep: Option<Instant>,
+    shrink_at: Option<Instant>,
     /// Where inline commands are re-encoded.
     encoded: Vec<u8>,
     /// For large requests that arrive in pieces. Fresh pages cost more than filling them.
@@ -131,6 +133,7 @@ impl Sharing {
             route_breaks: 0,
             paused_until: None,
             next_upkeep: None,
+            shrink_at: None,
             encoded: Vec::new(),
             spare_inputs: Vec::new(),
         }
@@ -179,12 +182,13 @@ impl Sharing {
             self.run_checker();
         }
         self.enforce_total_limit();
+        self.shrink_after_burst();
     }
 
     /// When [`finish_turn`](Self::finish_turn) must next be called.
     pub(crate) fn deadline(&self) -> Option<Instant> {
         match self.woken_clients.is_empty() && self.dirty_links.is_empty() {
-            true => self.next_upkeep,
+            true => self.next_upkeep.into_iter().chain(self.shrink_at).min(),
             false => Some(self.io.reactor.now()),
         }
     }

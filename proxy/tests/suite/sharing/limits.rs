@@ -256,3 +256,20 @@ fn eight_mebibytes_of_locked_memory_go_a_long_way() {
     );
     assert_eq!(clients[999].call("PUBLISH d x"), format!(":{pins}\r\n"));
 }
+
+#[test]
+fn memory_goes_back_to_the_system_after_a_burst() {
+    let server = Server::redis(&[]);
+    let proxy = proxy(&server.url(), &[]);
+    let mut client = proxy.client();
+    client.call("SETRANGE big 60000000 x");
+    let resident = || proxy.process.memory("VmRSS");
+    let before = resident();
+    client.send("GET big");
+    eventually("the reply is held", || resident() > before + (40 << 10));
+    // What it is given lies above the reply in the heap.
+    let mut later = proxy.client();
+    assert_eq!(later.call("SELECT 1"), OK);
+    assert!(client.reply().len() > 60_000_000);
+    eventually("it has shrunk", || resident() < before + (3 << 10));
+}
