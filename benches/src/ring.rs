@@ -14,6 +14,7 @@ const ROUNDS: usize = 5;
 const TRIPS: usize = 50_000;
 const BLOCK: usize = 64 << 10;
 const BLOCKS: usize = 30_000;
+const PAGE: usize = 4096;
 
 pub(crate) fn run() -> Result<()> {
     let folder = tempfile::tempdir()?;
@@ -52,13 +53,15 @@ fn round_trip(url: &str) -> Result<f64> {
 
 fn stream(url: &str) -> Result<f64> {
     let send = |end: &mut End| {
-        let block = vec![1; BLOCK];
-        (0..BLOCKS).try_for_each(|_| end.write_all(&block).and_then(|()| end.flush()))?;
+        let mut room = vec![1; BLOCK + PAGE];
+        let block = aligned(&mut room);
+        (0..BLOCKS).try_for_each(|_| end.write_all(block).and_then(|()| end.flush()))?;
         end.read_exact(&mut [0])
     };
     let receive = |end: &mut End| {
-        let mut block = vec![0; BLOCK];
-        (0..BLOCKS).try_for_each(|_| end.read_exact(&mut block).and_then(|()| end.flush()))?;
+        let mut room = vec![0; BLOCK + PAGE];
+        let block = aligned(&mut room);
+        (0..BLOCKS).try_for_each(|_| end.read_exact(block).and_then(|()| end.flush()))?;
         end.write_all(&[0])
     };
     Ok((BLOCK * BLOCKS) as f64 / 1e9 / converse(url, send, receive)?)
@@ -66,16 +69,25 @@ fn stream(url: &str) -> Result<f64> {
 
 /// The same blocks, copied once into a buffer of the ring's size.
 fn copy() -> f64 {
-    let (block, mut ring) = (
-        vec![1; BLOCK],
-        vec![0_u8; Options::default().ring_size.bytes() as usize],
-    );
+    let sizes = [BLOCK, Options::default().ring_size.bytes() as usize];
+    let mut rooms = sizes.map(|size| vec![1; size + PAGE]);
+    let [block, ring] = rooms.each_mut().map(|room| aligned(room));
     let start = Instant::now();
     for number in 0..BLOCKS {
         let at = number * BLOCK % ring.len();
-        black_box(&mut ring[at..at + BLOCK]).copy_from_slice(black_box(&block));
+        black_box(&mut ring[at..at + BLOCK]).copy_from_slice(black_box(&*block));
     }
     (BLOCK * BLOCKS) as f64 / 1e9 / start.elapsed().as_secs_f64()
+}
+
+/// All but a page of `room`, starting a page as a ring does. On AMD's Zen 3, a copy's speed varies
+/// twentyfold with where in their pages its two ends lie.
+fn aligned(room: &mut [u8]) -> &mut [u8] {
+    let (start, length) = (
+        room.as_ptr().addr().wrapping_neg() % PAGE,
+        room.len() - PAGE,
+    );
+    &mut room[start..][..length]
 }
 
 /// Returns the seconds that the client's part takes.
