@@ -1,117 +1,165 @@
-//! What each command does to a connection that several clients share.
+//! The command table: what each command does to its connection, where its keys are, and which
+//! nodes of a cluster it is for.
+//!
+//! [`Command::of`] knows the commands of Redis 6 to 8 and of Valkey. A [`Table`] adds what one
+//! server says of the rest.
 
+mod behaviour;
+mod builtin;
+mod keys;
 mod table;
 
-use crate::resp::Arguments;
-use table::{Entry, lookup};
+pub use behaviour::Behaviour;
+use keys::KeySpec;
+pub use table::Table;
 
-/// What a proxy must know of a command. Whether it is valid or permitted is left to the server.
+/// One entry of the table. Whether a request is valid or permitted is left to the server.
+#[derive(Clone, Copy, Debug)]
+pub struct Command {
+    behaviour: Behaviour,
+    routing: Routing,
+    key_specs: [Option<KeySpec>; keys::MAX_SPECS],
+    flags: u8,
+}
+
+const READ_ONLY: u8 = 1;
+const HIDDEN_KEYS: u8 = 1 << 1;
+const CHANNELS: u8 = 1 << 2;
+const UNCOUNTED_REPLIES: u8 = 1 << 3;
+const NO_MULTI: u8 = 1 << 4;
+/// Its first argument names a subcommand, which may have an entry of its own.
+const CONTAINER: u8 = 1 << 5;
+/// It blocks only when it is given the `BLOCK` option.
+const STREAM_READ: u8 = 1 << 6;
+
+/// Which nodes of a cluster must run a command for the cluster to look like one server.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
-pub enum Behaviour {
-    /// Gets one reply without waiting, and changes neither the connection nor any data.
-    Read,
-    /// Like `Read`, but may change data.
-    Write,
-    /// Like `Write`, but may run for so long that the server turns to its other connections.
-    Script,
-    /// May wait for as long as it likes, and may change data.
-    Block,
-    /// Changes no data, but looks at, holds up or spares the connection that it comes on.
-    Apart,
-    /// Must get through while a script is running. It has no use for a database.
-    Urgent,
-    /// `CLIENT PAUSE`, which is otherwise like `Apart`.
-    Pause,
-    /// `CLIENT UNPAUSE`, likewise.
-    Unpause,
-    /// `MULTI`
-    Multi,
-    /// `EXEC`
-    Exec,
-    /// `DISCARD`
-    Discard,
-    /// `WATCH`
-    Watch,
-    /// `UNWATCH`
-    Unwatch,
-    /// `WAIT`, which speaks for the writes of the connection that it comes on.
-    Wait,
-    /// `WAITAOF`, likewise.
-    WaitAof,
-    /// `AUTH`
-    Auth,
-    /// `HELLO`
-    Hello,
-    /// `SELECT`
-    Select,
-    /// `RESET`
-    Reset,
-    /// `QUIT`
-    Quit,
-    /// `CLIENT SETNAME`
-    SetName,
-    /// `CLIENT GETNAME`
-    GetName,
-    /// `CLIENT SETINFO`
-    SetInfo,
-    /// Leaves state on the connection, reveals its identity, or does not get exactly one reply.
-    Pin,
-    /// A line of an HTTP request. The server closes the connection, and drops pending replies.
-    Http,
-    /// Not in the table, as a module's commands are not. Ask the server with `COMMAND INFO`.
-    Unknown,
-    /// A subcommand of `CLIENT` that is not in the table.
-    UnknownClient,
+pub enum Routing {
+    /// The node that has its keys, or any node if it has no key.
+    ByKey,
+    /// The node that has the slot whose number is its third word.
+    BySlot,
+    /// Each key's node, which is sent the same command with its own keys only.
+    EachKey(Merge),
+    /// Every primary.
+    Primaries(Merge),
+    /// Every node, since its effect is not replicated.
+    AllNodes(Merge),
+    /// Each primary in turn, by a cursor.
+    Scan,
+    /// None: it tells a cluster-aware client of the nodes, or sets how that client is redirected.
+    ClusterView,
+    /// It is about the node that it is sent to, so no choice is right.
+    OneNode,
 }
 
-impl Behaviour {
-    /// Classifies an array, or as much of one as has arrived.
+/// How to make one reply out of several nodes' replies.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Merge {
+    /// They all say the same, such as `OK`.
+    Same,
+    /// Add the numbers.
+    Sum,
+    /// Take the elements of the arrays, each once.
+    Union,
+    /// Each array has the same names, with a number after each. Add the numbers.
+    Tallies,
+    /// Take the least number at each place of the arrays.
+    Least,
+    /// Take any reply that is not a nil.
+    AnyValue,
+    /// Take any reply that is not an error.
+    AnySuccess,
+    /// Put the elements of the arrays in the order of the request's keys.
+    Values,
+}
+
+impl Command {
+    /// The built-in entry for an array, or for as much of one as has arrived.
+    ///
+    /// A server compares names as C strings, so it may read a name that holds a zero byte as any
+    /// command that starts in the same way. Such a name, or one that is cut short, gets
+    /// [`Behaviour::Pin`].
     #[inline]
-    pub fn of(request: &[u8]) -> Self {
-        let mut arguments = Arguments::new(request);
-        match arguments.next().and_then(lookup) {
-            None => Self::Unknown,
-            Some(Entry::Plain(behaviour)) => behaviour,
-            Some(Entry::Container(subcommands, otherwise)) => match arguments.next() {
-                // The server refuses it.
-                None => Self::Read,
-                Some(name) => (subcommands.iter())
-                    .find(|(known, _)| name.eq_ignore_ascii_case(known.as_bytes()))
-                    .map_or(otherwise, |&(_, behaviour)| behaviour),
-            },
-            Some(Entry::StreamRead(otherwise)) if never_blocks(arguments) => otherwise,
-            Some(Entry::StreamRead(_)) => Self::Block,
+    pub fn of(request: &[u8]) -> &'static Self {
+        builtin::find(request)
+    }
+
+    /// What it does to its connection.
+    #[inline]
+    pub fn behaviour(&self) -> Behaviour {
+        self.behaviour
+    }
+
+    /// Which nodes of a cluster it is for.
+    #[inline]
+    pub fn routing(&self) -> Routing {
+        self.routing
+    }
+
+    /// Whether it only reads keys, so that a replica can run it.
+    pub fn is_read_only(&self) -> bool {
+        self.has(READ_ONLY)
+    }
+
+    /// The keys of a whole request for this command, or its shard channels.
+    #[inline]
+    pub fn keys<'a>(&self, request: &'a [u8]) -> impl Iterator<Item = &'a [u8]> {
+        let specs = self.key_specs.iter().map_while(Option::as_ref);
+        specs.flat_map(move |spec| spec.find(request))
+    }
+
+    /// Whether it may use keys that [`keys`](Self::keys) does not find, as `SORT` may.
+    pub fn has_hidden_keys(&self) -> bool {
+        self.has(HIDDEN_KEYS)
+    }
+
+    /// Whether [`keys`](Self::keys) finds names that have a slot but hold no data, such as shard
+    /// channels.
+    pub fn has_channels(&self) -> bool {
+        self.has(CHANNELS)
+    }
+
+    /// Whether it stops replies from matching requests for good, as `MONITOR` and `CLIENT REPLY` do.
+    pub fn breaks_reply_order(&self) -> bool {
+        self.has(UNCOUNTED_REPLIES)
+    }
+
+    #[inline]
+    fn has(&self, flag: u8) -> bool {
+        self.flags & flag != 0
+    }
+
+    const fn new(behaviour: Behaviour) -> Self {
+        Self {
+            behaviour,
+            routing: Routing::ByKey,
+            key_specs: [None; keys::MAX_SPECS],
+            flags: 0,
         }
     }
 
-    /// Classifies a command that was `Unknown`, from the reply to `COMMAND INFO` for it alone.
-    /// Returns `None` if the server has no such command.
-    pub fn from_info(reply: &[u8]) -> Option<Self> {
-        // Flags are the only simple strings with these texts, in either version of RESP.
-        let has = |flag: &[u8]| reply.split(|&byte| byte == b'\n').any(|line| line == flag);
-        match reply {
-            b"*1\r\n$-1\r\n" | b"*1\r\n_\r\n" => None,
-            _ if has(b"+pubsub\r") => Some(Self::Pin),
-            _ if has(b"+blocking\r") || !reply.starts_with(b"*1\r\n*") => Some(Self::Block),
-            _ if has(b"+readonly\r") && !has(b"+write\r") => Some(Self::Read),
-            _ => Some(Self::Write),
+    const fn with_keys(mut self, spec: KeySpec) -> Self {
+        let mut at = 0;
+        while at < keys::MAX_SPECS {
+            if self.key_specs[at].is_none() {
+                self.key_specs[at] = Some(spec);
+                return self;
+            }
+            at += 1;
         }
+        self.flagged(HIDDEN_KEYS)
     }
-}
 
-/// Reads the options of `XREAD` or `XREADGROUP` by position, since a group may be called `BLOCK`.
-fn never_blocks(mut arguments: Arguments<'_>) -> bool {
-    const VALUES: [(&[u8], usize); 4] =
-        [(b"count", 1), (b"claim", 1), (b"group", 2), (b"noack", 0)];
-    while let Some(option) = arguments.next() {
-        match VALUES
-            .iter()
-            .find(|(name, _)| option.eq_ignore_ascii_case(name))
-        {
-            Some(&(_, count)) => arguments.by_ref().take(count).for_each(drop),
-            None => return option.eq_ignore_ascii_case(b"streams"),
-        }
+    const fn flagged(mut self, flag: u8) -> Self {
+        self.flags |= flag;
+        self
     }
-    false
+
+    const fn routed(mut self, routing: Routing) -> Self {
+        self.routing = routing;
+        self
+    }
 }

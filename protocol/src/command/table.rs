@@ -1,182 +1,299 @@
-//! The commands of Redis 6 to 8 and of Valkey.
+//! The built-in commands together with those that a server has described.
 
-use super::Behaviour::{self, *};
-use Entry::{Container, Plain, StreamRead};
+use std::collections::HashMap;
 
-#[derive(Clone, Copy, Debug)]
-pub(super) enum Entry {
-    Plain(Behaviour),
-    /// These subcommands, and what any other does.
-    Container(&'static [(&'static str, Behaviour)], Behaviour),
-    /// It blocks only when given the `BLOCK` option.
-    StreamRead(Behaviour),
+use super::builtin::{self, PIN, SHAREABLE_MODULE_COMMANDS};
+use super::keys::{Extent, KeySpec};
+use super::{Behaviour, CHANNELS, CONTAINER, Command, HIDDEN_KEYS, NO_MULTI, READ_ONLY, Routing};
+use crate::resp::{Arguments, Elements, parse_integer};
+
+/// The longest name that is learned, with its subcommand.
+const MAX_NAME: usize = 128;
+
+/// One server's commands. It starts with the built-in ones, and learns the others.
+#[derive(Clone, Debug, Default)]
+pub struct Table {
+    /// By name in lower case, such as `json.get` or `ft.cursor|read`.
+    described: HashMap<Box<[u8]>, Command>,
 }
 
-const COMMANDS: &[(Entry, &str)] = &[
-    (
-        Plain(Read),
-        "acl bgrewriteaof bgsave bitcount bitfield_ro bitpos clusterscan command commandlog \
-         config dbsize dump echo exists expiretime geodist geohash geopos georadius_ro \
-         georadiusbymember_ro geosearch get getbit getrange hexists hexpiretime hget hgetall \
-         hkeys hlen hmget hpexpiretime hpttl hrandfield hscan hstrlen httl hvals info keys \
-         lastsave latency lcs lindex llen lolwut lpos lrange memory mget module object \
-         pexpiretime pfselftest ping pttl pubsub randomkey readwrite replicaof role save scan \
-         scard sdiff sinter sintercard sismember slaveof slowlog smembers smismember sort_ro \
-         srandmember sscan stralgo strlen substr sunion time touch ttl type xinfo xlen xpending \
-         xrange xrevrange zcard zcount zdiff zinter zintercard zlexcount zmscore zrandmember \
-         zrange zrangebylex zrangebyscore zrank zrevrange zrevrangebylex zrevrangebyscore \
-         zrevrank zscan zscore zunion",
-    ),
-    (
-        Plain(Write),
-        "append bitfield bitop copy decr decrby del delifeq expire expireat flushall flushdb \
-         geoadd georadius georadiusbymember geosearchstore getdel getex getset hdel hexpire \
-         hexpireat hgetdel hgetex hincrby hincrbyfloat hmset hpersist hpexpire hpexpireat hset \
-         hsetex hsetnx incr incrby incrbyfloat linsert lmove lmpop lpop lpush lpushx lrem lset \
-         ltrim migrate move mset msetex msetnx persist pexpire pexpireat pfadd pfcount pfdebug \
-         pfmerge psetex publish spublish rename renamenx restore restore-asking rpop rpoplpush \
-         rpush rpushx sadd sdiffstore set setbit setex setnx setrange sinterstore smove sort spop \
-         srem sunionstore swapdb unlink xack xadd xautoclaim xclaim xdel xgroup xsetid xtrim zadd \
-         zdiffstore zincrby zinterstore zmpop zpopmax zpopmin zrangestore zrem zremrangebylex \
-         zremrangebyrank zremrangebyscore zunionstore",
-    ),
-    (
-        Plain(Block),
-        "blmove blmpop blpop brpop brpoplpush bzmpop bzpopmax bzpopmin",
-    ),
-    (
-        Plain(Pin),
-        "asking monitor psubscribe psync punsubscribe readonly replconf ssubscribe subscribe \
-         sunsubscribe sync unsubscribe",
-    ),
-    (
-        Plain(Script),
-        "eval eval_ro evalsha evalsha_ro fcall fcall_ro",
-    ),
-    (StreamRead(Read), "xread"),
-    (StreamRead(Write), "xreadgroup"),
-    (Plain(Apart), "failover"),
-    (Plain(Urgent), "shutdown"),
-    (Plain(Multi), "multi"),
-    (Plain(Exec), "exec"),
-    (Plain(Discard), "discard"),
-    (Plain(Watch), "watch"),
-    (Plain(Unwatch), "unwatch"),
-    (Plain(Wait), "wait"),
-    (Plain(WaitAof), "waitaof"),
-    (Plain(Auth), "auth"),
-    (Plain(Hello), "hello"),
-    (Plain(Select), "select"),
-    (Plain(Reset), "reset"),
-    (Plain(Quit), "quit"),
-    (Plain(Http), "post host:"),
-    (Container(CLIENT, UnknownClient), "client"),
-    (
-        Container(&[("setslot", Apart), ("syncslots", Pin)], Read),
-        "cluster",
-    ),
-    (Container(&[("protocol", Pin)], Write), "debug"),
-    (
-        Container(&[("kill", Urgent), ("stats", Urgent)], Write),
-        "function",
-    ),
-    (
-        Container(&[("kill", Urgent), ("debug", Pin)], Read),
-        "script",
-    ),
-];
-
-const CLIENT: &[(&str, Behaviour)] = &[
-    ("setinfo", SetInfo),
-    ("setname", SetName),
-    ("getname", GetName),
-    // With tracking off, these only say so.
-    ("caching", Read),
-    ("getredir", Read),
-    ("trackinginfo", Read),
-    ("help", Read),
-    ("unblock", Read),
-    ("kill", Apart),
-    ("list", Apart),
-    ("pause", Pause),
-    ("unpause", Unpause),
-    ("capa", Pin),
-    ("id", Pin),
-    ("import-source", Pin),
-    ("info", Pin),
-    ("no-evict", Pin),
-    ("no-touch", Pin),
-    ("reply", Pin),
-    ("tracking", Pin),
-];
-
-const SLOTS: usize = 1024;
-const LONGEST_NAME: usize = "georadiusbymember_ro".len();
-
-/// Open addressing, a quarter full. It is built by the compiler, since a child that was forked
-/// while another thread built it would wait for that thread for ever.
-static INDEX: [Option<(&[u8], &Entry)>; SLOTS] = {
-    let (mut index, mut row) = ([None; SLOTS], 0);
-    while row < COMMANDS.len() {
-        let (entry, names) = &COMMANDS[row];
-        let mut rest = names.as_bytes();
-        while !rest.is_empty() {
-            let mut length = 0;
-            while length < rest.len() && rest[length] != b' ' {
-                length += 1;
+impl Table {
+    /// The entry for a request. A built-in entry comes before the server's description.
+    #[inline]
+    pub fn find(&self, request: &[u8]) -> &Command {
+        let command = Command::of(request);
+        match command.behaviour {
+            Behaviour::Unknown | Behaviour::UnknownClient => {
+                self.find_described(request).unwrap_or(command)
             }
-            let (name, after) = rest.split_at(length);
-            let mut slot = hash(name);
-            while index[slot % SLOTS].is_some() {
-                slot += 1;
-            }
-            index[slot % SLOTS] = Some((name, entry));
-            rest = after.trim_ascii_start();
+            _ => command,
         }
-        row += 1;
     }
-    index
-};
 
-#[inline]
-pub(super) fn lookup(name: &[u8]) -> Option<Entry> {
-    if name.len() > LONGEST_NAME {
-        return None;
+    /// Whether the server has said that this command, inside `MULTI`, aborts the transaction.
+    pub fn is_refused_in_multi(&self, request: &[u8]) -> bool {
+        (self.find_described(request)).is_some_and(|command| command.has(NO_MULTI))
     }
-    let mut slot = hash(name);
-    loop {
-        let (known, entry) = INDEX[slot % SLOTS]?;
-        if name.eq_ignore_ascii_case(known) {
-            return Some(*entry);
-        }
-        slot += 1;
+
+    /// Whether a request is for one of the commands of the modules that come with Redis and Valkey
+    /// that are known neither to block nor to leave state on their connection.
+    pub fn is_shareable_module_command(request: &[u8]) -> bool {
+        Arguments::new(request).next().is_some_and(is_shareable)
     }
-}
 
-/// FNV-1a, blind to case.
-#[inline]
-const fn hash(mut name: &[u8]) -> usize {
-    let mut hash = 0x811c_9dc5_u32;
-    while let [byte, rest @ ..] = name {
-        hash = (hash ^ (*byte | 0x20) as u32).wrapping_mul(0x0100_0193);
-        name = rest;
-    }
-    hash as usize % SLOTS
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn every_name_is_listed_once_and_found_in_either_case() {
-        let mut seen = std::collections::HashSet::new();
-        for (entry, names) in COMMANDS {
-            for name in names.split_whitespace() {
-                assert!(seen.insert(name), "{name}");
-                let found = lookup(name.to_uppercase().as_bytes());
-                assert_eq!(format!("{found:?}"), format!("{:?}", Some(entry)));
+    /// Learns from the reply to `COMMAND`, or to `COMMAND INFO` for these `names`, in either version
+    /// of RESP. A name differs from its description's if the command has been renamed.
+    ///
+    /// A command gets [`Behaviour::Read`] or [`Behaviour::Write`] only where the description shows
+    /// that sharing a connection is safe. One with no key may be about its connection, and gets
+    /// [`Behaviour::Pin`]. A module's may block whatever its flags say, and gets
+    /// [`Behaviour::Block`] unless it is [known](Self::is_shareable_module_command).
+    pub fn learn(&mut self, names: &[&[u8]], reply: &[u8]) {
+        for (at, entry) in elements(reply).enumerate() {
+            let Some(description) = Description::parse(entry) else {
+                continue;
+            };
+            let name = names.get(at).copied().unwrap_or(description.name);
+            self.insert(name, description.to_command());
+            for subcommand in elements(description.subcommands).filter_map(Description::parse) {
+                let (_, suffix) = split_name(subcommand.name);
+                self.insert(&[name, b"|", suffix].concat(), subcommand.to_command());
             }
         }
     }
+
+    fn insert(&mut self, name: &[u8], command: Command) {
+        if name.len() <= MAX_NAME {
+            (self.described).insert(name.to_ascii_lowercase().into(), command);
+        }
+    }
+
+    fn find_described(&self, request: &[u8]) -> Option<&Command> {
+        let mut arguments = Arguments::new(request);
+        let name = arguments.next()?;
+        let command = self.get(name, None);
+        if !(command.or(builtin::lookup(name, b"")))?.has(CONTAINER) || arguments.remaining() == 0 {
+            return command;
+        }
+        match arguments.next() {
+            Some(subcommand) if !subcommand.contains(&0) => {
+                // A subcommand that the description lacks may be newer than the description.
+                let is_builtin = builtin::lookup(name, b"").is_some();
+                (self.get(name, Some(subcommand))).or(command.filter(|_| !is_builtin))
+            }
+            _ => Some(&PIN),
+        }
+    }
+
+    fn get(&self, name: &[u8], subcommand: Option<&[u8]>) -> Option<&Command> {
+        let mut buffer = [b'|'; MAX_NAME];
+        let length = name.len() + subcommand.map_or(0, |word| 1 + word.len());
+        let full_name = buffer.get_mut(..length)?;
+        full_name[..name.len()].copy_from_slice(name);
+        if let Some(word) = subcommand {
+            full_name[name.len() + 1..].copy_from_slice(word);
+        }
+        full_name.make_ascii_lowercase();
+        self.described.get(&*full_name)
+    }
+}
+
+/// One entry of the reply to `COMMAND`. Each field but the name is an encoded reply, and is empty if
+/// the server is too old to send it.
+struct Description<'a> {
+    name: &'a [u8],
+    flags: &'a [u8],
+    /// The first key, the last and the step, which is all that Redis 6 says of keys.
+    key_range: [&'a [u8]; 3],
+    categories: &'a [u8],
+    tips: &'a [u8],
+    key_specs: &'a [u8],
+    subcommands: &'a [u8],
+}
+
+impl<'a> Description<'a> {
+    fn parse(entry: &'a [u8]) -> Option<Self> {
+        let mut fields = Elements::of(entry)?;
+        let [
+            name,
+            _arity,
+            flags,
+            first,
+            last,
+            step,
+            categories,
+            tips,
+            key_specs,
+            subcommands,
+        ] = [(); 10].map(|()| fields.next().unwrap_or_default());
+        Some(Self {
+            name: text(name)?,
+            flags,
+            key_range: [first, last, step],
+            categories,
+            tips,
+            key_specs,
+            subcommands,
+        })
+    }
+
+    fn to_command(&self) -> Command {
+        let mut command = self.add_keys(Command::new(Behaviour::Pin));
+        let has_keys = command.key_specs[0].is_some() || command.has(HIDDEN_KEYS);
+        command.behaviour = self.behaviour(has_keys);
+        for (flag, is_set) in [
+            (READ_ONLY, self.is_read_only()),
+            (NO_MULTI, has_word(self.flags, "no_multi")),
+            (CONTAINER, elements(self.subcommands).next().is_some()),
+        ] {
+            command.flags |= if is_set { flag } else { 0 };
+        }
+        let mut tips = elements(self.tips).filter_map(text);
+        if !has_keys && tips.any(|tip| tip.starts_with(b"request_policy:")) {
+            command.routing = Routing::OneNode;
+        }
+        command
+    }
+
+    fn behaviour(&self, has_keys: bool) -> Behaviour {
+        use Behaviour::*;
+        let has_flag = |flag| has_word(self.flags, flag);
+        let shared = if self.is_read_only() { Read } else { Write };
+        let (name, _) = split_name(self.name);
+        if let Some(original) = builtin::lookup(name, b"") {
+            // It has been renamed, so only what needs no look at the request carries over.
+            return match original.behaviour {
+                _ if original.has(CONTAINER) => Pin,
+                _ if has_flag("blocking") || original.has(super::STREAM_READ) => Block,
+                behaviour @ (Read | Write | Script | Block | Apart) => behaviour,
+                _ => Pin,
+            };
+        }
+        let is_about_connection = has_flag("pubsub")
+            || has_flag("no_auth")
+            || (["@connection", "@transaction", "@pubsub"].iter())
+                .any(|category| has_word(self.categories, category));
+        // Redis 6 flags no module's commands as such, but all of its own are built in.
+        let is_modules = has_flag("module") || self.key_specs.is_empty();
+        match () {
+            _ if is_about_connection => Pin,
+            _ if has_flag("blocking") => Block,
+            _ if is_shareable(name) => shared,
+            _ if is_modules && (has_keys || self.is_read_only()) => Block,
+            _ if has_keys => shared,
+            _ => Pin,
+        }
+    }
+
+    fn is_read_only(&self) -> bool {
+        has_word(self.flags, "readonly") && !has_word(self.flags, "write")
+    }
+
+    fn add_keys(&self, mut command: Command) -> Command {
+        for entry in elements(self.key_specs) {
+            command = match parse_key_spec(entry) {
+                Some(spec) => command.with_keys(spec),
+                None => command.flagged(HIDDEN_KEYS),
+            };
+            let flags = field(entry, "flags").unwrap_or_default();
+            command.flags |= if has_word(flags, "not_key") {
+                CHANNELS
+            } else {
+                0
+            };
+        }
+        if elements(self.key_specs).next().is_none() {
+            if let Some(spec) = self.parse_key_range() {
+                command = command.with_keys(spec);
+            }
+            if has_word(self.flags, "movablekeys") {
+                command.flags |= HIDDEN_KEYS;
+            }
+        }
+        command
+    }
+
+    fn parse_key_range(&self) -> Option<KeySpec> {
+        let [first, last, step] = self.key_range;
+        let (first, last) = (small(first).filter(|&first| first > 0)?, number(last)?);
+        let last = if last < 0 {
+            last
+        } else {
+            last - i64::from(first)
+        };
+        Some(KeySpec::at(first, extent(last, 0)?).every(small(step)?))
+    }
+}
+
+/// Returns `None` for keys that the server cannot describe, or that are searched for from the end.
+fn parse_key_spec(entry: &[u8]) -> Option<KeySpec> {
+    let part = |name| field(field(entry, name)?, "spec");
+    let (begin, find) = (part("begin_search")?, part("find_keys")?);
+    let extent = match field(find, "lastkey") {
+        Some(last) => extent(number(last)?, small(field(find, "limit")?)?)?,
+        None => Extent::Counted {
+            count_at: small(field(find, "keynumidx")?)?,
+            first_at: small(field(find, "firstkey")?)?,
+        },
+    };
+    let start = small(field(begin, "index").or(field(begin, "startfrom"))?)?;
+    let spec = KeySpec::at(start, extent).every(small(field(find, "keystep")?)?);
+    spec.after(field(begin, "keyword").and_then(text).unwrap_or_default())
+}
+
+fn extent(last: i64, limit: u8) -> Option<Extent> {
+    Some(match last {
+        0.. => Extent::Fixed(last.try_into().ok()?),
+        -1 if limit > 1 => Extent::Part(limit),
+        _ => Extent::AllBut((-(last + 1)).try_into().ok()?),
+    })
+}
+
+fn is_shareable(name: &[u8]) -> bool {
+    SHAREABLE_MODULE_COMMANDS.iter().any(|(prefix, endings)| {
+        name.split_at_checked(prefix.len())
+            .is_some_and(|(start, end)| {
+                start.eq_ignore_ascii_case(prefix.as_bytes())
+                    && (endings.split(' '))
+                        .any(|ending| end.eq_ignore_ascii_case(ending.as_bytes()))
+            })
+    })
+}
+
+/// Parts `client|list` into its command and its subcommand.
+fn split_name(name: &[u8]) -> (&[u8], &[u8]) {
+    let mut parts = name.splitn(2, |&byte| byte == b'|');
+    [(); 2].map(|()| parts.next().unwrap_or_default()).into()
+}
+
+fn elements(aggregate: &[u8]) -> impl Iterator<Item = &[u8]> {
+    Elements::of(aggregate).into_iter().flatten()
+}
+
+/// A value of a map, which RESP2 gives as an array of its keys and values in turn.
+fn field<'a>(map: &'a [u8], name: &str) -> Option<&'a [u8]> {
+    let mut items = Elements::of(map)?;
+    std::iter::from_fn(|| items.next().zip(items.next()))
+        .find(|(key, _)| text(key) == Some(name.as_bytes()))
+        .map(|(_, value)| value)
+}
+
+fn has_word(list: &[u8], word: &str) -> bool {
+    elements(list).any(|item| text(item) == Some(word.as_bytes()))
+}
+
+fn text(string: &[u8]) -> Option<&[u8]> {
+    match string.strip_suffix(b"\r\n")? {
+        [b'+', text @ ..] => Some(text),
+        [b'$', rest @ ..] => Some(&rest[memchr::memchr(b'\n', rest)? + 1..]),
+        _ => None,
+    }
+}
+
+fn number(integer: &[u8]) -> Option<i64> {
+    parse_integer(integer.strip_prefix(b":")?.trim_ascii_end())
+}
+
+fn small(integer: &[u8]) -> Option<u8> {
+    number(integer)?.try_into().ok()
 }

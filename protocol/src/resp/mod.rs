@@ -3,10 +3,12 @@
 //! Both scanners resume where they stopped, so their time is linear in the input however it is
 //! split. Neither recurses, and a declared length reserves no memory.
 
+mod elements;
 mod inline;
 mod reply;
 mod request;
 
+pub use elements::Elements;
 pub use inline::{InlineError, encode_inline};
 pub use reply::{ReplyError, ReplyScanner};
 pub use request::{Arguments, Limits, Request, RequestError, RequestScanner};

@@ -3,3 +3,4 @@
 mod commands;
 mod replies;
 mod requests;
+mod servers;

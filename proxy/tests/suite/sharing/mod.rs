@@ -4,6 +4,7 @@ mod faults;
 mod isolation;
 mod limits;
 mod logins;
+mod spellings;
 mod splicing;
 mod state;
 mod waits;

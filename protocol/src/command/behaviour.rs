@@ -1,0 +1,89 @@
+//! What a command does to a connection that several clients share.
+
+use super::Command;
+
+/// What a proxy must know of a command. Whether it is valid or permitted is left to the server.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Behaviour {
+    /// Gets one reply without waiting, and changes neither the connection nor any data.
+    Read,
+    /// Like `Read`, but may change data.
+    Write,
+    /// Like `Write`, but may run for so long that the server turns to its other connections.
+    Script,
+    /// May wait for as long as it likes, and may change data.
+    Block,
+    /// Changes no data, but looks at, holds up or spares the connection that it comes on.
+    Apart,
+    /// Must get through while a script is running. It has no use for a database.
+    Urgent,
+    /// `CLIENT PAUSE`, which is otherwise like `Apart`.
+    Pause,
+    /// `CLIENT UNPAUSE`, likewise.
+    Unpause,
+    /// `MULTI`
+    Multi,
+    /// `EXEC`
+    Exec,
+    /// `DISCARD`
+    Discard,
+    /// `WATCH`
+    Watch,
+    /// `UNWATCH`
+    Unwatch,
+    /// `WAIT`, which speaks for the writes of the connection that it comes on.
+    Wait,
+    /// `WAITAOF`, likewise.
+    WaitAof,
+    /// `AUTH`
+    Auth,
+    /// `HELLO`
+    Hello,
+    /// `SELECT`
+    Select,
+    /// `RESET`
+    Reset,
+    /// `QUIT`
+    Quit,
+    /// `CLIENT SETNAME`
+    SetName,
+    /// `CLIENT GETNAME`
+    GetName,
+    /// `CLIENT SETINFO`
+    SetInfo,
+    /// Leaves state on the connection, reveals its identity, or does not get exactly one reply.
+    Pin,
+    /// A line of an HTTP request. The server closes the connection, and drops pending replies.
+    Http,
+    /// Not built in, as a module's commands are not. Give the server's reply to `COMMAND INFO` to
+    /// [`Table::learn`](super::Table::learn).
+    Unknown,
+    /// A subcommand of `CLIENT` that is not built in.
+    UnknownClient,
+}
+
+impl Behaviour {
+    /// Classifies an array, or as much of one as has arrived.
+    #[inline]
+    pub fn of(request: &[u8]) -> Self {
+        Command::of(request).behaviour()
+    }
+
+    /// Classifies a command that was `Unknown` by its flags alone, from the reply to `COMMAND INFO`
+    /// for that one command. Returns `None` if the server has no such command.
+    ///
+    /// Flags do not show every command that blocks or leaves state on its connection. To decide
+    /// whether a command may share a connection, use [`Table::learn`](super::Table::learn).
+    pub fn from_info(reply: &[u8]) -> Option<Self> {
+        // Flags are the only simple strings with these texts, in either version of RESP.
+        let has = |flag: &[u8]| reply.split(|&byte| byte == b'\n').any(|line| line == flag);
+        match reply {
+            b"*1\r\n$-1\r\n" | b"*1\r\n_\r\n" => None,
+            _ if has(b"+pubsub\r") => Some(Self::Pin),
+            _ if has(b"+blocking\r") || !reply.starts_with(b"*1\r\n*") => Some(Self::Block),
+            _ if has(b"+readonly\r") && !has(b"+write\r") => Some(Self::Read),
+            _ => Some(Self::Write),
+        }
+    }
+}
