@@ -3,7 +3,7 @@
 use std::collections::{HashSet, VecDeque};
 
 use bytes::Bytes;
-use rdmux_protocol::command::Behaviour;
+use rdmux_protocol::command::{Behaviour, Table};
 use rdmux_protocol::resp::{Arguments, parse_integer};
 
 use crate::{Command, Config, Error, Pipeline, Protocol, Result};
@@ -44,6 +44,8 @@ pub(crate) struct Survey {
     pub(crate) count: usize,
     /// It has a timeout of its own.
     pub(crate) may_block: bool,
+    /// It has a command that the client does not know, which could hold up a shared link.
+    pub(crate) has_unknown: bool,
     /// It must get through while the server is running a script or is paused.
     pub(crate) is_urgent: bool,
     has_wait: bool,
@@ -62,7 +64,11 @@ impl Survey {
             survey.count += 1;
             match Behaviour::of(request) {
                 Read | SetName | GetName | SetInfo | Unwatch | Apart | Pause => {}
-                Write | Script | Unknown => survey.has_written = true,
+                Write | Script => survey.has_written = true,
+                Unknown => {
+                    survey.has_unknown |= !Table::is_shareable_module_command(request);
+                    survey.has_written = true;
+                }
                 Block => {
                     survey.may_block |= !is_in_multi;
                     survey.has_written = true;

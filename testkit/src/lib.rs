@@ -4,6 +4,7 @@
 
 mod client;
 mod cluster;
+mod module;
 mod process;
 mod rdmux;
 mod server;
@@ -12,6 +13,7 @@ use std::time::{Duration, Instant};
 
 pub use client::{Client, bulk, encode};
 pub use cluster::Cluster;
+pub use module::Module;
 pub use process::{Process, run};
 pub use rdmux::Rdmux;
 pub use server::{Server, redis_program, valkey_program};

@@ -25,8 +25,9 @@ const SPARE_RING: Option<RingSize> = RingSize::new(32 << 10);
 /// made together leave as one work request.
 ///
 /// - Dropping a call's future is safe: its reply is discarded when it comes.
-/// - A blocking command gets a link of its own, and holds up nobody. For a module's, which the client
-///   cannot recognise, use a [`Connection`].
+/// - A blocking command gets a link of its own while it runs, and holds up nobody. So does a command
+///   that the client does not know, such as a third-party module's. If that one leaves state on its
+///   connection, use a [`Connection`].
 /// - A command that would leave state on the shared link is refused with [`Error::Misuse`]. So is a
 ///   `WAIT`, unless it is in one pipeline with the writes that it is to wait for.
 /// - After a failure, the next call opens a new link. No request is ever sent twice.
@@ -105,7 +106,7 @@ impl Client {
                 .await
                 .map(Replies::from);
         }
-        if survey.may_block {
+        if survey.may_block || survey.has_unknown {
             // Boxed, to keep the future of an ordinary call small.
             return Box::pin(self.call_apart(&batch)).await;
         }

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use rdmux_client::aio::Client;
 use rdmux_client::{Config, Error, Frame, Pipeline, Resp3Frame};
-use rdmux_testkit::{eventually, noise};
+use rdmux_testkit::{Module, Server, eventually, noise};
 use tokio::task::JoinSet;
 
 use crate::route::{Route, block_on, suite, text};
@@ -165,5 +165,26 @@ fn a_timeout_and_a_killed_server_are_survived(route: &mut Route) {
         route.server.restart();
         assert_eq!(text(patient.call(["INCR", "n"]).await.unwrap()), "1");
         assert_eq!(route.direct().call("SELECT 1; EXISTS n"), "+OK\r\n:1\r\n");
+    });
+}
+
+#[test]
+fn a_command_that_blocks_without_saying_so_stalls_nobody() {
+    let module = Module::build();
+    let server = Server::redis(&["--loadmodule", &module.path()]);
+    let mut direct = server.client();
+    block_on(async {
+        let client = Client::open(server.url()).await.unwrap();
+        for (command, count) in ["TS.READ k 0 BLOCK 0 1", "BLMOVEM a b"]
+            .into_iter()
+            .zip(1..)
+        {
+            let (words, caller): (Vec<_>, _) = (command.split(' ').collect(), client.clone());
+            tokio::spawn(async move { caller.call(&words[..]).await });
+            eventually("it blocks", || direct.info("blocked_clients") == count);
+            assert_eq!(text(client.call(["JSON.GET", "k"]).await.unwrap()), "OK");
+        }
+        let stateful = client.call(["HIMPORT", "PREPARE", "row", "name"]).await;
+        assert!(matches!(stateful, Err(Error::Misuse(_))));
     });
 }

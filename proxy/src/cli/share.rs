@@ -39,7 +39,12 @@ pub(super) struct Share {
     #[arg(long, value_parser = values::client_name)]
     name: Option<String>,
 
-    /// A command that may block although the server does not flag it; may be repeated
+    /// A module's command that neither blocks nor leaves state on its connection, and so may use
+    /// shared links; may be repeated
+    #[arg(long, value_name = "NAME", value_delimiter = ',')]
+    share_command: Vec<String>,
+
+    /// A command that may block, and so needs a link of its own while it runs; may be repeated
     #[arg(long, value_name = "NAME", value_delimiter = ',')]
     lease_command: Vec<String>,
 
@@ -88,6 +93,10 @@ impl Share {
             .lease_command
             .into_iter()
             .map(|name| (name, Behaviour::Block));
+        let shares = self
+            .share_command
+            .into_iter()
+            .map(|name| (name, Behaviour::Write));
         SharingSettings {
             name: self.name.unwrap_or_else(default_name),
             side: self.side_upstream.map(Upstream::new),
@@ -96,7 +105,7 @@ impl Share {
             // A client of a cluster has no one link to keep.
             named_links: if is_cluster { 0 } else { named_links },
             spare_timeout: self.spare_timeout,
-            overrides: pins.chain(leases).collect(),
+            overrides: pins.chain(leases).chain(shares).collect(),
             limits,
             max_nesting: self.max_nesting,
             max_client_buffer: self.max_client_buffer,

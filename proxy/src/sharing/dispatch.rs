@@ -207,7 +207,8 @@ impl Sharing {
         let result = match behaviour {
             _ if matches!(client.head, Head::Refused(_)) => Err(take_refusal(&mut client.head)),
             _ if client.in_flight > 0 || client.output.len() >= DRAIN_LIMIT => Err(Delay::Later),
-            Read | Write | Script | Block | Apart | Watch | Unknown => {
+            Unknown => self.dispatch_unknown(key, behaviour, start),
+            Read | Write | Script | Block | Apart | Watch => {
                 self.send_on_lease(key, behaviour, &[]).map(|_| {
                     self.clients[key].head = Head::Streaming;
                     Step::Again

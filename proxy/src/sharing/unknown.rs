@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
-use rdmux_protocol::command::Behaviour;
+use rdmux_protocol::command::{Behaviour, Table};
 use rdmux_protocol::resp::Arguments;
 
 use super::Sharing;
@@ -21,7 +21,10 @@ const MAX_NAME: usize = 128;
 /// What the server has said of each name. They are kept for each pool, since a user may be refused
 /// an answer that another gets.
 #[derive(Debug, Default)]
-pub(super) struct Verdicts(HashMap<Box<[u8]>, (Behaviour, Instant)>);
+pub(super) struct Verdicts(HashMap<Box<[u8]>, (Verdict, Instant)>);
+
+/// What the server described, and what the command does if it described nothing.
+type Verdict = (Table, Behaviour);
 
 impl Verdicts {
     pub(super) fn expire(&mut self, now: Instant) {
@@ -51,7 +54,16 @@ impl Sharing {
         let mut buffer = [0; MAX_NAME];
         let verdicts = &self.pools[self.clients[key].pool].verdicts;
         match full_name(behaviour, request, &mut buffer) {
-            Some(name) => verdicts.0.get(name).map_or(behaviour, |&(known, _)| known),
+            Some(name) => match verdicts.0.get(name) {
+                None => behaviour,
+                Some(((table, otherwise), _)) => match table.find(request).behaviour() {
+                    Unknown if *otherwise == Pin && Table::is_shareable_module_command(request) => {
+                        Write
+                    }
+                    Unknown | UnknownClient => *otherwise,
+                    described => described,
+                },
+            },
             // No server has such a command.
             None => Read,
         }
@@ -96,11 +108,12 @@ impl Sharing {
     }
 
     pub(super) fn handle_description(&mut self, key: usize, name: Box<[u8]>, reply: &[u8]) {
+        let mut table = Table::default();
+        table.learn(&[&name], reply);
         let (behaviour, time) = match Behaviour::from_info(reply) {
-            None => (Behaviour::Read, MISSING_FOR),
-            // Nearly every subcommand of CLIENT is about the connection.
-            Some(_) if name.starts_with(b"client|") => (Behaviour::Pin, PRESENT_FOR),
-            Some(behaviour) => (behaviour, PRESENT_FOR),
+            None => ((table, Behaviour::Read), MISSING_FOR),
+            // If the server will not say, the command may do anything.
+            Some(_) => ((table, Behaviour::Pin), PRESENT_FOR),
         };
         self.leave_other_pool(key);
         let client = &mut self.clients[key];

@@ -7,6 +7,7 @@ mod logins;
 mod spellings;
 mod splicing;
 mod state;
+mod unknown;
 mod waits;
 
 use rdmux_testkit::{Client, Rdmux, Server};

@@ -1,8 +1,6 @@
 //! Protocols, databases, names, transactions, and commands that do not get exactly one reply.
 
-use std::process::Command;
-
-use rdmux_testkit::{Server, encode, eventually, run};
+use rdmux_testkit::{encode, eventually};
 
 use super::{Route, over_both, over_shm};
 use crate::rig::*;
@@ -298,44 +296,4 @@ fn an_invalidation_reaches_its_client(route: &Route<'_>) {
 #[test]
 fn the_last_commands_and_replies_survive_a_close() {
     over_shm(&[], |route| check_last_commands(route.proxy, route.server));
-}
-
-#[test]
-fn a_modules_commands_are_asked_about_or_leased_by_name() {
-    let folder = tempfile::tempdir().unwrap();
-    let (module, login) = (folder.path().join("module.so"), folder.path().join("login"));
-    let mut compiler = Command::new("cc");
-    compiler
-        .args(["-shared", "-fPIC", "-xc", "-", "-o"])
-        .arg(&module);
-    run(&mut compiler, include_bytes!("module.c"));
-    std::fs::write(&login, "\u{feff}control\r\nsecret\r\n").unwrap();
-
-    let server = Server::redis(&["--loadmodule", module.to_str().unwrap()]);
-    let mut direct = server.client();
-    direct.call("ACL SETUSER control on >secret +command; ACL SETUSER app on >pw +@all -command");
-    let flags = [
-        "--lease-command",
-        "M.HANG",
-        "--control-login",
-        login.to_str().unwrap(),
-    ];
-    let chain = Chain::before(server, &flags);
-    let [mut hanging, mut other] = [(); 2].map(|()| chain.proxy.client());
-    assert_eq!(
-        hanging.call("AUTH app pw") + &other.call("AUTH app pw"),
-        OK.repeat(2)
-    );
-    hanging.send("m.hang");
-    eventually("it blocks", || direct.info("blocked_clients") == 1);
-    assert_eq!(other.call("m.plain"), OK);
-
-    let list = direct.call("CLIENT LIST");
-    let is_on_lane = |command| {
-        list.lines()
-            .find(|line| line.contains(command))
-            .unwrap()
-            .contains("name=rdmux:")
-    };
-    assert!(is_on_lane("cmd=m.plain") && !is_on_lane("cmd=m.hang"));
 }
