@@ -245,7 +245,8 @@ impl Sharing {
             }
             Refusal::Revoked => false,
         };
-        if is_survivable {
+        // A transaction that lacks one of its commands must not commit.
+        if is_survivable && !self.clients[key].is_midway() {
             return Step::Done;
         }
         self.dismiss(key);

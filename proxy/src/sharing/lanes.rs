@@ -123,12 +123,15 @@ impl Sharing {
         self.check_member(node)?;
         let settings = &self.io.settings;
         if self.shared_links.taken() >= settings.share_of(settings.sharing.max_shared_links) {
-            self.pools[pool].lanes[number]
-                .backoff
-                .fail(self.io.reactor.now());
-            return Err(Refusal::NoLink(
+            let refusal = Refusal::NoLink(
                 "ERR rdmux has as many shared links as --max-shared-links allows".into(),
-            ));
+            );
+            // Whoever waits out the back-off must learn that the next attempt failed too.
+            self.failures += 1;
+            let lane = &mut self.pools[pool].lanes[number];
+            lane.backoff.fail(self.io.reactor.now());
+            lane.failure = Some((self.failures, refusal.clone()));
+            return Err(refusal);
         }
         let link = self.open_link(Duty::Lane { pool, number }, node);
         self.pools[pool].lanes[number].link = Some(link);

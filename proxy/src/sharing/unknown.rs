@@ -94,6 +94,8 @@ impl Sharing {
                 self.handle_description(key, name.into(), b"-");
                 return Ok(Step::Again);
             }
+            // The client's transaction has a link already, on which the server can judge the command.
+            Err(Delay::Refused(_)) if self.clients[key].is_midway() => return self.try_pin(key),
             result => result?,
         };
         let question = command(&[b"COMMAND", b"INFO", name]);

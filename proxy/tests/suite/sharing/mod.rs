@@ -4,6 +4,7 @@ mod faults;
 mod isolation;
 mod limits;
 mod logins;
+mod shortages;
 mod spellings;
 mod splicing;
 mod state;
