@@ -15,6 +15,11 @@ impl Cluster {
         Self::start(Server::redis, "127.0.0.1", replicas, arguments)
     }
 
+    /// Starts one of any server, on loopback and with no replicas.
+    pub fn of(server: fn(&[&str]) -> Server) -> Self {
+        Self::start(server, "127.0.0.1", 0, &[])
+    }
+
     /// Starts one of Valkey, whose nodes announce the address that their RDMA ports are on.
     pub fn valkey() -> Self {
         let host = rdma_host();

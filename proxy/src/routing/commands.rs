@@ -1,6 +1,6 @@
 //! Where each command has its keys, from the server's own table.
 //!
-//! One key is enough to choose a node, which then judges whether the others are in the same slot.
+//! One key is enough to choose a node.
 
 use std::collections::HashMap;
 
@@ -19,6 +19,7 @@ pub(super) struct Commands(HashMap<Box<[u8]>, Command>);
 #[derive(Debug, Default)]
 pub(super) struct Command {
     pub(super) policy: Policy,
+    pub(super) is_refused_in_multi: bool,
     /// The groups of keys that it may have.
     specs: Vec<Spec>,
     /// It may have keys that the specs do not find.
@@ -93,6 +94,7 @@ impl Commands {
             words.any(|word| word.starts_with(start))
         };
         let command = self.entry(&name.to_ascii_lowercase());
+        command.is_refused_in_multi = has(2, "no_multi");
         let given = items(entry.get(8));
         command.specs = given.iter().filter_map(Spec::parse).collect();
         command.is_incomplete = command.specs.len() < given.len();

@@ -1,5 +1,6 @@
 //! Which nodes a request is for.
 
+use rdmux_protocol::command::Command;
 use rdmux_protocol::resp::{Arguments, encode_bulk, encode_header, parse_integer};
 
 use super::commands::Keys;
@@ -96,6 +97,8 @@ pub(super) const POLICIES: &[(Policy, &str)] = &[
 pub(crate) enum Plan<'a> {
     /// The key is given if there is no other.
     Slot(u16, Option<&'a [u8]>),
+    /// Its keys are in several slots, and it cannot be split. Not every node checks for that.
+    CrossSlot,
     /// Any node will do.
     Home,
     /// A node will say where it belongs.
@@ -110,6 +113,12 @@ pub(crate) enum Plan<'a> {
 }
 
 impl Topology {
+    pub(crate) fn is_refused_in_multi(&self, request: &[u8]) -> bool {
+        self.commands
+            .find(request)
+            .is_some_and(|command| command.is_refused_in_multi)
+    }
+
     #[inline]
     pub(crate) fn plan<'a>(&self, request: &'a [u8]) -> Plan<'a> {
         let Some(command) = self.commands.find(request) else {
@@ -119,6 +128,12 @@ impl Topology {
             Policy::Split(step, merge) if spans_slots(request, step) => Plan::Split(step, merge),
             Policy::ByKey | Policy::Split(..) => match command.keys(request) {
                 Keys::Sole(key) => Plan::Slot(slot_of(key), Some(key)),
+                Keys::First(key)
+                    if (Command::of(request).keys(request))
+                        .any(|other| slot_of(other) != slot_of(key)) =>
+                {
+                    Plan::CrossSlot
+                }
                 Keys::First(key) => Plan::Slot(slot_of(key), None),
                 // With the command's name in front, it is like no key.
                 Keys::Channel(name) => {

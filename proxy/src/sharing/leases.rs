@@ -263,6 +263,7 @@ impl Sharing {
         if self.cluster.is_some() {
             let reason = format!("ERR rdmux cannot run this in a cluster: {NO_PINS}");
             self.leave_other_pool(key);
+            self.doom_transaction(key);
             self.reply(key, &error_line(&reason));
             return Ok(Step::Done);
         }

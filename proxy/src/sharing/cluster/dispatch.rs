@@ -90,6 +90,7 @@ impl Sharing {
                 return self.refuse_in_cluster(key, request, NO_PINS);
             }
             Plan::Slot(slot, sole_key) => (Target::Slot(slot), sole_key),
+            Plan::CrossSlot => return self.answer(key, super::transaction::CROSS_SLOT),
             Plan::Home => (Target::Home, None),
             Plan::Unknown => (Target::Unknown, None),
             Plan::Split(step, merge) => {

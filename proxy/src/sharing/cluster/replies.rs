@@ -204,7 +204,12 @@ impl Sharing {
         jobs[index].state = State::Done;
         let (first, is_watched) = (index - jobs[index].before as usize, jobs[index].is_watched);
         jobs[first].ended += 1;
-        if is_watched {
+        // What follows a MULTI or a WATCH that no node has run would run unprotected.
+        let is_failure = reply.is_some_and(|reply| reply.starts_with(b"-"));
+        if is_failure && matches!(jobs[index].kind, Kind::Trial | Kind::Watch) {
+            self.deliver(key);
+            self.dismiss(key);
+        } else if is_watched {
             self.end_watch(key, reply.is_none());
         }
         self.wake(key);

@@ -20,7 +20,7 @@ use crate::sharing::link::Setup;
 const OK: &[u8] = b"+OK\r\n";
 const MULTI: &[u8] = b"*1\r\n$5\r\nMULTI\r\n";
 const EXEC: &[u8] = b"*1\r\n$4\r\nEXEC\r\n";
-const CROSS_SLOT: &[u8] = b"-CROSSSLOT Keys in request don't hash to the same slot\r\n";
+pub(super) const CROSS_SLOT: &[u8] = b"-CROSSSLOT Keys in request don't hash to the same slot\r\n";
 
 /// How long a user is taken to be allowed `MULTI`, once the server has said so.
 const TRUST: Duration = Duration::from_secs(1);
@@ -76,6 +76,11 @@ impl Sharing {
             (Behaviour::Watch, Plan::Slot(slot, _))
                 if watch.is_some_and(|watch| watch.slot != slot) =>
             {
+                self.break_watch(key);
+                return self.answer(key, CROSS_SLOT);
+            }
+            (Behaviour::Watch, Plan::CrossSlot) => {
+                self.break_watch(key);
                 return self.answer(key, CROSS_SLOT);
             }
             (Behaviour::Watch, Plan::Slot(slot, _)) => {
@@ -96,6 +101,7 @@ impl Sharing {
     ) -> Step {
         use Behaviour::*;
         let plan = self.cluster().topology.plan(request);
+        let is_refused = self.cluster().topology.is_refused_in_multi(request);
         let routing = self.routing(key);
         let watched = routing.watch.map(|watch| watch.slot);
         let transaction = routing.transaction.get_or_insert_default();
@@ -106,7 +112,20 @@ impl Sharing {
                 transaction.is_doomed = was_doomed;
                 return self.end_transaction(key, behaviour);
             }
-            (Exec | Discard, _) => return self.answer(key, &wrong_arity(request)),
+            (Exec, _) => {
+                self.take_transaction(key);
+                self.end_watch(key, false);
+                let error = "EXECABORT Transaction discarded because of: wrong number of arguments for 'exec' command";
+                return self.answer(key, &error_line(error));
+            }
+            (Discard | Multi | Watch, _) if is_bare == (behaviour == Watch) => {
+                return self.answer(key, &wrong_arity(request));
+            }
+            (Multi | Watch, _) if is_refused => {
+                let name = if behaviour == Multi { "multi" } else { "watch" };
+                let error = format!("ERR Command '{name}' not allowed inside a transaction");
+                return self.answer(key, &error_line(&error));
+            }
             (Multi | Watch, _) => {
                 transaction.is_doomed = was_doomed;
                 let error = match behaviour {
@@ -123,7 +142,7 @@ impl Sharing {
             {
                 Some(slot)
             }
-            (Read | Write | Script | Block, Plan::Slot(..) | Plan::Split(..)) => {
+            (Read | Write | Script | Block, Plan::Slot(..) | Plan::Split(..) | Plan::CrossSlot) => {
                 return self.answer(key, CROSS_SLOT);
             }
             _ => {
@@ -172,6 +191,24 @@ impl Sharing {
             watched.is_some() || transaction.may_block || job.request.len() > MAX_SHARED_REQUEST;
         (job.is_watched, job.has_script) = (watched.is_some(), transaction.has_script);
         self.start(key, [job])
+    }
+
+    /// Has the next `EXEC` fail, since a key that it depends on is not being watched.
+    pub(super) fn break_watch(&mut self, key: usize) {
+        let (slot, is_asking, is_broken) = (0, false, true);
+        let watch = Watch {
+            slot,
+            is_asking,
+            is_broken,
+        };
+        self.routing(key).watch.get_or_insert(watch).is_broken = true;
+    }
+
+    /// Has the open transaction abort, if there is one.
+    pub(in crate::sharing) fn doom_transaction(&mut self, key: usize) {
+        if let Some(transaction) = &mut self.routing(key).transaction {
+            transaction.is_doomed = true;
+        }
     }
 
     fn take_transaction(&mut self, key: usize) -> Transaction {
