@@ -38,8 +38,16 @@ enum Stop {
 impl Client {
     /// Many libraries write a whole pipeline before they read. Such a client's replies back up, and
     /// it would wait for ever if its input were held back too.
+    ///
+    /// A client with a request on a lease may be blocked there. It is read on, as a server would, since
+    /// its close comes behind its input and must unblock it.
     pub(super) fn wants_input(&self) -> bool {
-        (self.input.len() < READ_AHEAD || self.is_starved || self.output.len() >= DRAIN_LIMIT)
+        let may_be_blocked =
+            self.lease.is_some() && self.in_flight > 0 && !matches!(self.head, Head::Streaming);
+        (may_be_blocked
+            || self.input.len() < READ_AHEAD
+            || self.is_starved
+            || self.output.len() >= DRAIN_LIMIT)
             && (!self.is_leaving || self.is_closing || self.is_midway())
     }
 }

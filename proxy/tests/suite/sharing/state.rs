@@ -1,6 +1,6 @@
 //! Protocols, databases, names, transactions, and commands that do not get exactly one reply.
 
-use rdmux_testkit::{encode, eventually};
+use rdmux_testkit::{encode, eventually, noise};
 
 use super::{Route, over_both, over_shm};
 use crate::rig::*;
@@ -296,4 +296,20 @@ fn an_invalidation_reaches_its_client(route: &Route<'_>) {
 #[test]
 fn the_last_commands_and_replies_survive_a_close() {
     over_shm(&[], |route| check_last_commands(route.proxy, route.server));
+}
+
+#[test]
+fn a_blocked_client_is_seen_to_leave_behind_any_amount_of_input() {
+    over_shm(&[], |route| {
+        let mut direct = route.direct();
+        for size in [1_100_000, 30 << 20] {
+            let mut client = route.client();
+            client.send("BLPOP q 0");
+            eventually("it blocks", || direct.info("blocked_clients") == 1);
+            client.write(&encode(&[b"SET", &b"big"[..], &noise(size)]));
+            drop(client);
+            eventually("it has gone", || direct.info("blocked_clients") == 0);
+            assert_eq!(direct.call("RPUSH q job; DEL q"), ":1\r\n:1\r\n");
+        }
+    });
 }
