@@ -52,6 +52,10 @@ impl Meter {
         }
     }
 
+    pub(crate) fn inherit_transaction(&mut self, is_in_multi: bool, is_watching: bool) {
+        (self.is_in_multi, self.is_watching) = (is_in_multi, is_watching);
+    }
+
     /// Returns how many requests end among the bytes.
     pub(crate) fn handle_requests(&mut self, fresh: &[u8]) -> u64 {
         let mut limits = Limits::default();

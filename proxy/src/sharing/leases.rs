@@ -288,7 +288,8 @@ impl Sharing {
         };
         self.io.counters.pins[reason as usize] += 1;
         let unfinished = matches!(client.head, Head::Streaming).then_some(client.scanner);
-        let meter = Meter::resume(unfinished.clone(), link.scanner, link.expected.len() as u64);
+        let mut meter = Meter::resume(unfinished.clone(), link.scanner, link.expected.len() as u64);
+        meter.inherit_transaction(lease.is_in_multi, lease.is_watching);
         let guard = uncovered.map(|waits| Guard::new(waits, unfinished));
         let mut relay = Box::new(Relay::new(client.stream, link.stream, link.route));
         relay.resume(client.output, link.output, meter, guard);

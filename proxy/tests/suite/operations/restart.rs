@@ -174,3 +174,17 @@ fn status_and_take_over_cross_pid_namespaces() {
     assert!(old.process.wait().success());
     assert_eq!(new.client().call("PING"), PONG);
 }
+
+#[test]
+fn sigterm_lets_a_pinned_client_end_its_transaction() {
+    let mut chain = Chain::new(&["--shutdown-timeout", "80s"]);
+    let [mut queuing, mut watching, mut idle] = [(); 3].map(|()| served(&chain.proxy));
+    queuing.call("MULTI; SELECT 1");
+    watching.call("WATCH k; CLIENT ID");
+    chain.proxy.process.terminate();
+    assert_eq!(idle.rest(), "");
+    let replies = queuing.call("UNWATCH; DISCARD now; EXEC");
+    assert!(replies.contains("-EXECABORT"), "{replies}");
+    assert_eq!(watching.call("MULTI; EXEC"), "+OK\r\n*0\r\n");
+    assert!(chain.proxy.process.wait().success());
+}
