@@ -19,6 +19,9 @@ const SUBSCRIBING: [[&str; 2]; 3] = [
 pub(crate) struct Session {
     /// Its login, database and protocol follow the commands that change them.
     pub(crate) config: Config,
+    /// The arguments of the `AUTH` that gives a new link its login. Unlike the config's, they can be
+    /// any bytes.
+    login: Vec<Vec<u8>>,
     state: State,
     /// A link that has ended carried writes that no `WAIT` can now speak for.
     has_lost_writes: bool,
@@ -106,8 +109,13 @@ impl Survey {
 
 impl Session {
     pub(crate) fn new(config: Config) -> Self {
+        let login = match (config.user.as_deref(), config.password.as_deref()) {
+            (Some(user), password) => vec![user.into(), password.unwrap_or("").into()],
+            (None, password) => password.into_iter().map(Into::into).collect(),
+        };
         Self {
             config,
+            login,
             state: State::default(),
             has_lost_writes: false,
             pushes: VecDeque::new(),
@@ -131,11 +139,9 @@ impl Session {
     /// The commands that give a new link its login, protocol and database.
     pub(crate) fn greeting(&self) -> Pipeline {
         let (config, mut greeting) = (&self.config, Pipeline::new());
-        match (config.user.as_deref(), config.password.as_deref()) {
-            (Some(user), password) => greeting.push(["AUTH", user, password.unwrap_or("")]),
-            (None, Some(password)) => greeting.push(["AUTH", password]),
-            (None, None) => &mut greeting,
-        };
+        if !self.login.is_empty() {
+            greeting.push(self.login.iter().fold(Command::new("AUTH"), Command::arg));
+        }
         if config.protocol == Protocol::Resp3 {
             greeting.push(["HELLO", "3"]);
         }
@@ -235,6 +241,7 @@ impl Session {
                     .unwrap_or(0);
             }
             Auth => {
+                self.login = arguments().into_iter().map(Into::into).collect();
                 let mut words = arguments().into_iter().rev().map(text);
                 (config.password, config.user) = (words.next(), words.next());
             }
@@ -251,12 +258,14 @@ impl Session {
                     if let (true, [password, rest @ ..]) =
                         (option.eq_ignore_ascii_case(b"auth"), rest)
                     {
+                        self.login = vec![first.to_vec(), password.to_vec()];
                         (config.user, config.password, options) =
                             (Some(text(first)), Some(text(password)), rest);
                     }
                 }
             }
             Reset => {
+                self.login.clear();
                 (config.user, config.password) = (None, None);
                 (config.database, config.protocol) = (0, Protocol::Resp2);
                 *state = State::default();

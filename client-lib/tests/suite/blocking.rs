@@ -236,3 +236,22 @@ fn a_forked_child_is_refused_and_does_its_parent_no_harm() {
     fork::waitpid(child).unwrap();
     assert_eq!(text(connection.call(["GET", "refused"]).unwrap()), "true");
 }
+
+#[test]
+fn a_new_link_gets_the_very_bytes_of_a_login() {
+    let route = Route::new("tcp");
+    let (mut direct, password) = (route.direct(), &b"\xff\xfe"[..]);
+    direct.call_with(&[b"ACL", b"SETUSER", b"u\xe9", b"on", b">\xff\xfe", b"+@all"]);
+    for login in [
+        &[&b"AUTH"[..], b"u\xe9", password][..],
+        &[b"HELLO", b"2", b"AUTH", b"u\xe9", password],
+    ] {
+        let mut connection = route.connection();
+        connection.call(login).unwrap();
+        direct.call("CLIENT KILL TYPE normal");
+        let user = connection
+            .call(["ACL", "WHOAMI"])
+            .or_else(|_| connection.call(["ACL", "WHOAMI"]));
+        assert_eq!(user.unwrap().as_bytes(), Some(&b"u\xe9"[..]));
+    }
+}
