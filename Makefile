@@ -46,9 +46,9 @@ packaging:
 lint:
 	@lab/packages demo verbs test
 	cargo fmt --all --check
-	rustfmt --check --edition 2024 fuzz/fuzz_targets/*.rs
+	rustfmt --check --edition 2024 lab/fuzz/fuzz_targets/*.rs
 	cargo clippy --workspace --all-targets --locked --all-features -- -D warnings
 	cargo clippy --workspace --all-targets --locked --no-default-features -- -D warnings
 	RUSTDOCFLAGS='-D warnings' cargo doc --workspace --no-deps --locked --all-features
 	folder=$$(lab/clients) && for job in check 'format --check'; do $$folder/venv/bin/ruff $$job --no-cache . || exit; done
-	shellcheck --external-sources $$(grep -rlE '^#!.*sh$$|^# shellcheck' .ci lab)
+	shellcheck --external-sources $$(grep -rlE --exclude-dir=target '^#!.*sh$$|^# shellcheck' .ci lab)

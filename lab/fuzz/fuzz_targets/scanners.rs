@@ -1,6 +1,6 @@
 //! However input is split, both scanners find the same ends, and they agree with redis-protocol.
 //!
-//! `cargo +nightly fuzz run scanners -- -dict=fuzz/resp.dict -max_len=512`
+//! CONTRIBUTING.md says how to run it.
 
 #![no_main]
 

@@ -12,7 +12,7 @@
     dead_code,
     reason = "the device reads other fields than the transport does"
 )]
-#[path = "../../transport/src/fabric/urma/abi.rs"]
+#[path = "../../../transport/src/fabric/urma/abi.rs"]
 mod abi;
 mod control;
 mod data;
