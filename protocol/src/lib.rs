@@ -9,6 +9,7 @@ pub mod command;
 pub mod control;
 pub mod resp;
 pub mod ring;
+pub mod session;
 mod violation;
 
 pub use violation::Violation;

@@ -4,3 +4,4 @@ mod commands;
 mod replies;
 mod requests;
 mod servers;
+mod sessions;

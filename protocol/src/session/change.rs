@@ -1,0 +1,171 @@
+//! What a request asks to change of its connection.
+
+use std::fmt;
+use std::sync::Arc;
+
+use crate::command::Behaviour;
+use crate::resp::{Arguments, parse_integer};
+
+/// The change that a request makes to its connection, if the server accepts it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Change {
+    /// `MULTI`
+    Multi,
+    /// `EXEC`
+    Exec,
+    /// `DISCARD`
+    Discard,
+    /// `WATCH`
+    Watch,
+    /// `UNWATCH`
+    Unwatch,
+    /// `RESET`
+    Reset,
+    /// `AUTH`
+    Auth(Login),
+    /// `HELLO` with a version.
+    #[non_exhaustive]
+    Hello {
+        /// Whether the version is 3.
+        is_resp3: bool,
+        /// What its `AUTH` option gives.
+        login: Option<Login>,
+    },
+    /// `SELECT`
+    Select(u32),
+    /// `SUBSCRIBE` or one of its kin.
+    Subscription(Subscription),
+    /// Any other command that may leave lasting state, such as `CLIENT TRACKING`.
+    Mode,
+}
+
+impl Change {
+    /// Reads an array, or the start of one. Returns `None` for a request that changes nothing, which
+    /// includes one that every server refuses for its arguments.
+    #[inline]
+    pub fn of(request: &[u8]) -> Option<Self> {
+        match Behaviour::of(request) {
+            Behaviour::Read | Behaviour::Write => None,
+            behaviour => Self::parse(behaviour, request),
+        }
+    }
+
+    fn parse(behaviour: Behaviour, request: &[u8]) -> Option<Self> {
+        let mut arguments = Arguments::new(request);
+        arguments.next();
+        Some(match (behaviour, arguments.remaining()) {
+            (Behaviour::Multi, 0) => Self::Multi,
+            // Even an EXEC that the server refuses ends the transaction.
+            (Behaviour::Exec, _) => Self::Exec,
+            (Behaviour::Discard, 0) => Self::Discard,
+            (Behaviour::Watch, 1..) => Self::Watch,
+            (Behaviour::Unwatch, 0) => Self::Unwatch,
+            (Behaviour::Reset, 0) => Self::Reset,
+            (Behaviour::Auth, 1) => Self::Auth(Login::new(None, arguments.next()?)),
+            (Behaviour::Auth, 2) => Self::Auth(Login::new(arguments.next(), arguments.next()?)),
+            (Behaviour::Hello, 1..) => Self::parse_hello(arguments)?,
+            (Behaviour::Select, 1) => {
+                Self::Select(parse_integer(arguments.next()?)?.try_into().ok()?)
+            }
+            (Behaviour::Pin, _) => Subscription::of(request).map_or(Self::Mode, Self::Subscription),
+            _ => return None,
+        })
+    }
+
+    fn parse_hello(mut arguments: Arguments<'_>) -> Option<Self> {
+        let (is_resp3, mut login) = (arguments.next()? == b"3", None);
+        while let (Some(option), Some(value)) = (arguments.next(), arguments.next()) {
+            if option.eq_ignore_ascii_case(b"auth") {
+                login = Some(Login::new(Some(value), arguments.next()?));
+            }
+        }
+        Some(Self::Hello { is_resp3, login })
+    }
+}
+
+/// A user and a password, which can be any bytes. Its `Debug` form leaves the password out.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub struct Login {
+    user: Option<Arc<[u8]>>,
+    password: Arc<[u8]>,
+}
+
+impl Login {
+    /// With no user, it is the default user's.
+    pub fn new(user: Option<&[u8]>, password: &[u8]) -> Self {
+        Self {
+            user: user.map(Into::into),
+            password: password.into(),
+        }
+    }
+
+    /// The user, if one was named.
+    pub fn user(&self) -> Option<&[u8]> {
+        self.user.as_deref()
+    }
+
+    /// The password.
+    pub fn password(&self) -> &[u8] {
+        &self.password
+    }
+}
+
+impl fmt::Debug for Login {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let user = self.user().unwrap_or(b"default");
+        write!(f, "Login({})", user.escape_ascii())
+    }
+}
+
+/// A request to subscribe or to unsubscribe.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Subscription {
+    /// What it subscribes to.
+    pub kind: SubscriptionKind,
+    /// False if it unsubscribes.
+    pub is_joining: bool,
+    /// How many channels or patterns it names.
+    pub names: usize,
+}
+
+/// What can be subscribed to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum SubscriptionKind {
+    /// `SUBSCRIBE`
+    Channel,
+    /// `PSUBSCRIBE`
+    Pattern,
+    /// `SSUBSCRIBE`
+    Shard,
+}
+
+impl Subscription {
+    /// Reads a request or its confirmation, which start with the same word.
+    pub(super) fn of(frame: &[u8]) -> Option<Self> {
+        use SubscriptionKind::*;
+        const VERBS: [(&str, SubscriptionKind, bool); 6] = [
+            ("subscribe", Channel, true),
+            ("unsubscribe", Channel, false),
+            ("psubscribe", Pattern, true),
+            ("punsubscribe", Pattern, false),
+            ("ssubscribe", Shard, true),
+            ("sunsubscribe", Shard, false),
+        ];
+        let mut words = Arguments::new(frame);
+        let first = words.next()?;
+        let &(_, kind, is_joining) =
+            (VERBS.iter()).find(|(verb, ..)| first.eq_ignore_ascii_case(verb.as_bytes()))?;
+        Some(Self {
+            kind,
+            is_joining,
+            names: words.remaining(),
+        })
+    }
+
+    pub(super) fn is_like(self, other: Self) -> bool {
+        (self.kind, self.is_joining) == (other.kind, other.is_joining)
+    }
+}
