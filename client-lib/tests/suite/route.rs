@@ -1,10 +1,9 @@
 //! The ways of reaching a server.
 
-use std::path::PathBuf;
 use std::process::Command;
 
 use rdmux_client::{Connection, Frame, Resp3Frame};
-use rdmux_testkit::{Client, Rdmux, Server, rdma_host};
+use rdmux_testkit::{Client, Rdmux, Server, built, rdma_host};
 
 pub(crate) struct Route {
     pub(crate) server: Server,
@@ -28,7 +27,7 @@ impl Route {
         };
         let gateway = listen.map(|listen| {
             let arguments = ["gateway", "--listen", &listen, "--upstream", &server.url()];
-            let mut gateway = Rdmux::start(Command::new(rdmux()).args(arguments));
+            let mut gateway = Rdmux::start(Command::new(built("rdmux")).args(arguments));
             gateway.process.await_output("connected to");
             gateway
         });
@@ -56,22 +55,6 @@ impl Route {
     pub(crate) fn direct(&self) -> Client {
         self.server.client()
     }
-}
-
-/// The command is another package's, which `cargo test --workspace` builds beside this program.
-fn rdmux() -> PathBuf {
-    let path = std::env::current_exe()
-        .unwrap()
-        .ancestors()
-        .nth(2)
-        .unwrap()
-        .join("rdmux");
-    assert!(
-        path.exists(),
-        "there is no {}; test with --workspace",
-        path.display()
-    );
-    path
 }
 
 pub(crate) fn text(frame: Frame) -> String {

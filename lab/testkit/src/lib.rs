@@ -15,7 +15,7 @@ pub use client::{Client, bulk, encode};
 pub use cluster::Cluster;
 pub use module::Module;
 pub use process::{Process, run};
-pub use rdmux::Rdmux;
+pub use rdmux::{Rdmux, built};
 pub use server::{Server, redis_program, valkey_program};
 
 /// How long anything may take before a test fails. The emulated guest is slow.
