@@ -31,6 +31,8 @@ enum Cli {
         #[command(flatten)]
         plan: compare::Plan,
     },
+    /// Compares the proxy's processor time for each request with that of another build of rdmux
+    Cpu(compare::Builds),
     /// Measures the ring alone, against loopback TCP and memcpy
     Ring,
     /// Runs one load with a Rust client library, and prints it as `redis-benchmark --csv` does
@@ -42,6 +44,7 @@ fn main() -> ExitCode {
     let outcome = match Cli::parse() {
         Cli::Host(plan) => compare::on_host(&plan),
         Cli::Verbs { server, plan } => compare::on_verbs(server, &plan),
+        Cli::Cpu(builds) => builds.run(),
         Cli::Run(run) => run.run(),
         Cli::Agent(agent) => agent.run(),
         Cli::Ring => ring::run(),

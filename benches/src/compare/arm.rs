@@ -1,6 +1,6 @@
 //! The routes that are compared, and how each is set up.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result};
@@ -46,6 +46,21 @@ pub(super) struct Route {
     pub(super) proxies: Vec<Process>,
     pub(super) gateway: Option<Process>,
     folder: tempfile::TempDir,
+}
+
+impl Route {
+    /// One proxy of the build `program`, by TCP. It never spins, so all of its time is work.
+    pub(super) fn without_spinning(program: &Path, target: &Target) -> Result<Self> {
+        let upstream = format!("tcp://{}", target.place);
+        let proxy = start_build(program, "proxy --poll event", ":0", &upstream);
+        Ok(Self {
+            arm: Arm::ProxyTcp,
+            urls: vec![proxy.url],
+            proxies: vec![proxy.process],
+            gateway: None,
+            folder: tempfile::tempdir()?,
+        })
+    }
 }
 
 impl Arm {
@@ -250,9 +265,18 @@ impl Arm {
     }
 }
 
-/// Starts the rdmux that was built beside this program, with its default settings.
+/// The rdmux that was built beside this program.
+pub(super) fn own_build() -> Result<PathBuf> {
+    Ok(std::env::current_exe()?.with_file_name("rdmux"))
+}
+
+/// Starts that rdmux, with its default settings.
 fn rdmux(role: &str, listen: &str, upstream: &str) -> Result<Rdmux> {
-    let mut command = Command::new(std::env::current_exe()?.with_file_name("rdmux"));
+    Ok(start_build(&own_build()?, role, listen, upstream))
+}
+
+fn start_build(program: &Path, role: &str, listen: &str, upstream: &str) -> Rdmux {
+    let mut command = Command::new(program);
     let mut rdmux = Rdmux::start(command.args(role.split(' ')).args([
         "--listen",
         listen,
@@ -260,5 +284,5 @@ fn rdmux(role: &str, listen: &str, upstream: &str) -> Result<Rdmux> {
         upstream,
     ]));
     rdmux.process.await_output("connected to");
-    Ok(rdmux)
+    rdmux
 }

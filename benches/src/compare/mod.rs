@@ -1,6 +1,7 @@
 //! Running each load over each route, in interleaved rounds.
 
 mod arm;
+mod builds;
 mod chart;
 mod measure;
 mod report;
@@ -13,6 +14,7 @@ use rdmux_testkit::{Cluster, Server, rdma_host};
 
 use crate::load::Load;
 use arm::{Arm, Target};
+pub(crate) use builds::Builds;
 pub(crate) use report::Spread;
 use report::{Report, Row, Section};
 

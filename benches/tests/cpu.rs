@@ -1,0 +1,31 @@
+//! `rdmux-bench cpu`, against a real Redis.
+
+use std::fs;
+use std::os::unix::fs::PermissionsExt;
+use std::process::Command;
+
+use rdmux_testkit::{built, run};
+
+#[test]
+fn the_baseline_runs_in_each_round_and_the_ratio_is_to_it() {
+    let folder = tempfile::tempdir().unwrap();
+    let baseline = folder.path().join("baseline");
+    let script = "#!/bin/sh\necho \"$*\" >>\"$0.starts\"\nexec \"$REAL_BUILD\" \"$@\"\n";
+    fs::write(&baseline, script).unwrap();
+    fs::set_permissions(&baseline, fs::Permissions::from_mode(0o700)).unwrap();
+
+    let mut command = Command::new(env!("CARGO_BIN_EXE_rdmux-bench"));
+    command.args(["cpu", "--rounds", "2", "--seconds", "0.01"]);
+    command.arg(&baseline).env("REAL_BUILD", built("rdmux"));
+    let output = String::from_utf8(run(&mut command, b"")).unwrap();
+
+    let [theirs, ours, ratio] = ["baseline:", "this build:", "ratio:"].map(|label| {
+        let rest = output.split_once(label).unwrap().1;
+        let figure = rest.split_whitespace().next().unwrap();
+        figure.parse::<f64>().unwrap()
+    });
+    assert!((ours / theirs - ratio).abs() < 0.002, "{output}");
+    // One start is to choose the number of requests.
+    let starts = fs::read_to_string(baseline.with_extension("starts")).unwrap();
+    assert_eq!(starts.matches("proxy --poll event").count(), 3, "{starts}");
+}
