@@ -2,22 +2,19 @@
 
 #![forbid(unsafe_code)]
 
-mod admission;
-mod buffer;
 mod cli;
+mod control;
+mod discovery;
 mod doctor;
-mod guard;
-mod io;
 mod logging;
-mod meter;
+mod mapping;
 mod observe;
-mod opening;
-mod relay;
-mod routing;
-mod scratch;
+mod permit;
+mod report;
+mod routes;
 mod server;
 mod settings;
-mod sharing;
+mod status;
 mod upstream;
 mod worker;
 

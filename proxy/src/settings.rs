@@ -1,18 +1,21 @@
-//! What the engine has been told to do.
+//! What the process has been told to do.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use ipnet::IpNet;
 use rdmux_client::Config;
+use rdmux_engine::{self as engine, Thresholds};
 use rdmux_protocol::command::Behaviour;
 use rdmux_protocol::resp::Limits;
+use rdmux_protocol::session::Login;
 use rdmux_transport::{Address, HostPort, Options, Polling, RingSize};
 
-use crate::routing::Mapping;
-use crate::routing::sentinel::Service;
-use crate::sharing::Login;
+use crate::mapping::Mapping;
 use crate::upstream::Upstream;
+
+/// How often each route is probed.
+pub(crate) const PROBE_INTERVAL: Duration = Duration::from_secs(1);
 
 #[derive(Debug)]
 pub(crate) struct Settings {
@@ -33,7 +36,7 @@ pub(crate) struct Settings {
     /// How long an earlier upstream must stay well before it is gone back to.
     pub(crate) return_after: Duration,
     /// For the process's own questions.
-    pub(crate) control_login: Option<Arc<Login>>,
+    pub(crate) control_login: Option<Login>,
     /// For accepted links too.
     pub(crate) link: Options,
     pub(crate) mode: Mode,
@@ -44,7 +47,7 @@ pub(crate) struct Settings {
     pub(crate) max_clients: usize,
     /// The most bytes that all clients' buffers may hold together.
     pub(crate) max_total_buffer: usize,
-    /// How long a client may leave its buffer full while Valkey waits on it.
+    /// How long a client may read nothing while Valkey is waiting to send to it.
     pub(crate) stall_timeout: Duration,
     pub(crate) shutdown_delay: Duration,
     pub(crate) shutdown_timeout: Duration,
@@ -63,6 +66,14 @@ pub(crate) enum Mode {
 pub(crate) enum Discovery {
     Cluster,
     Sentinel(Arc<Service>),
+}
+
+/// A primary that sentinels watch.
+#[derive(Debug)]
+pub(crate) struct Service {
+    pub(crate) name: String,
+    /// For the sentinels themselves.
+    pub(crate) login: Option<Login>,
 }
 
 /// What only [`Mode::Shared`] uses.
@@ -87,9 +98,44 @@ pub(crate) struct SharingSettings {
 }
 
 impl Settings {
-    /// One worker's part of a limit for the whole process.
-    pub(crate) fn share_of(&self, limit: usize) -> usize {
-        (limit / self.threads).max(1)
+    /// The settings of the worker of this number, with its part of each limit on the whole process.
+    pub(crate) fn for_engine(&self, number: usize) -> engine::Settings {
+        let (sharing, part) = (&self.sharing, |limit: usize| (limit / self.threads).max(1));
+        engine::Settings {
+            mode: match self.mode {
+                Mode::Shared => engine::Mode::Shared,
+                Mode::Dedicated => engine::Mode::Dedicated,
+            },
+            name: format!("{}:{number}", sharing.name),
+            control_login: self.control_login.clone(),
+            main_lanes: sharing.links,
+            named_links: sharing.named_links,
+            overrides: sharing.overrides.clone(),
+            request_limits: sharing.limits,
+            max_nesting: sharing.max_nesting,
+            max_client_buffer: sharing.max_client_buffer,
+            max_total_buffer: part(self.max_total_buffer),
+            max_shared_links: part(sharing.max_shared_links),
+            max_side_links: part(sharing.max_side_links),
+            connect_timeout: self.link.connect_timeout,
+            spare_timeout: sharing.spare_timeout,
+            stall_timeout: self.stall_timeout,
+            thresholds: Thresholds::default(),
+        }
+    }
+
+    /// How many routes are probed. With discovery there is one, which is wherever the server is.
+    pub(crate) fn probed_routes(&self) -> usize {
+        if self.has_fallback() {
+            self.upstreams.len()
+        } else {
+            1
+        }
+    }
+
+    /// How long after its last answer a route is still taken to be up.
+    pub(crate) fn probe_patience(&self) -> Duration {
+        PROBE_INTERVAL + self.link.connect_timeout
     }
 
     /// Whether probes go on after the first. Each keeps a link open, so they need a reason.
@@ -103,11 +149,19 @@ impl Settings {
 
     /// How to connect for the process's own questions.
     pub(crate) fn control_config(&self, address: &Address) -> Config {
+        self.config_with(address, self.control_login.as_ref())
+    }
+
+    /// The login is from a text file, so nothing of it is lost in the client library's strings.
+    pub(crate) fn config_with(&self, address: &Address, login: Option<&Login>) -> Config {
+        let text = |bytes| String::from_utf8_lossy(bytes).into_owned();
         let mut config = Config::new(address.clone());
         config.link = self.link.clone();
-        if let Some(login) = &self.control_login {
-            (config.user, config.password) = login.texts();
-        }
+        config.user = login
+            .and_then(Login::user)
+            .map(text)
+            .filter(|it| it != "default");
+        config.password = login.map(Login::password).map(text);
         config
     }
 

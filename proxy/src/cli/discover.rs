@@ -8,9 +8,8 @@ use clap::Args;
 use rdmux_transport::{Address, HostPort};
 
 use super::values::{self, AddressParser};
-use crate::routing::sentinel::Service;
-use crate::routing::{Mapping, Rule};
-use crate::settings::Discovery;
+use crate::mapping::{Mapping, Rule};
+use crate::settings::{Discovery, Service};
 
 #[derive(Debug, Args)]
 #[command(next_help_heading = "Cluster and Sentinel")]

@@ -17,8 +17,7 @@ use anyhow::Result;
 use clap::{CommandFactory, FromArgMatches, Parser};
 use rdmux_transport::Address;
 
-use crate::observe::status;
-use crate::{doctor, logging, server};
+use crate::{doctor, logging, server, status};
 use serve::{Role, Serve};
 
 const ADDRESSES: &str = "\

@@ -169,7 +169,8 @@ pub(super) struct Serve {
     #[arg(long, value_name = "SIZE", default_value = "2GiB", value_parser = values::size, help_heading = "Limits")]
     max_total_buffer: usize,
 
-    /// How long a client may leave its buffer full while Valkey spins, waiting on it
+    /// Close a client that has read nothing for this long. (Valkey uses a whole core while it waits
+    /// to send.)
     #[arg(long, value_name = "TIME", default_value = "10s", value_parser = values::duration, help_heading = "Limits")]
     stall_timeout: Duration,
 

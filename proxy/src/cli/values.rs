@@ -3,16 +3,14 @@
 use std::ffi::OsStr;
 use std::net::IpAddr;
 use std::path::Path;
-use std::sync::Arc;
 
 use anyhow::{Context, bail};
 use clap::builder::TypedValueParser;
 use clap::error::ErrorKind;
 use ipnet::IpNet;
 pub(super) use rdmux_diagnose::units::{delay, duration, size};
+use rdmux_protocol::session::Login;
 use rdmux_transport::{Address, RingSize};
-
-use crate::sharing::Login;
 
 /// Unlike clap's own parsers, it does not repeat a bad value, which may hold a password.
 #[derive(Clone, Debug)]
@@ -65,7 +63,7 @@ pub(super) fn mode(text: &str) -> Result<u32, String> {
     .ok_or_else(|| "write permissions in octal, such as 660".into())
 }
 
-pub(super) fn read_login(path: &Path) -> anyhow::Result<Arc<Login>> {
+pub(super) fn read_login(path: &Path) -> anyhow::Result<Login> {
     let text = std::fs::read_to_string(path)
         .with_context(|| format!("cannot read the login in {}", path.display()))?;
     let lines = text.trim_start_matches('\u{feff}').lines();

@@ -41,14 +41,12 @@ pub(crate) fn run(settings: &Settings, given: Option<&Config>, as_json: bool) ->
     }
     let mut run_ids = Vec::new();
     for address in servers {
-        let mut config = settings.control_config(address);
-        if let Some(Discovery::Sentinel(service)) = &settings.discovery {
-            (config.user, config.password) = service
-                .login
-                .as_ref()
-                .map(|login| login.texts())
-                .unwrap_or_default();
-        }
+        let mut config = match &settings.discovery {
+            Some(Discovery::Sentinel(service)) => {
+                settings.config_with(address, service.login.as_ref())
+            }
+            _ => settings.control_config(address),
+        };
         if let Some(given) = given.filter(|given| given.password.is_some()) {
             (config.user, config.password) = (given.user.clone(), given.password.clone());
         }

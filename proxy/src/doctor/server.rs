@@ -7,8 +7,8 @@ use rdmux_diagnose::Finding;
 use rdmux_transport::{Address, LinkState, Reactor, Status};
 
 use super::memory;
+use crate::discovery::info_field;
 use crate::settings::Settings;
-use crate::upstream::info_field;
 
 pub(super) const NO_PASSWORD: &str = "the server demands no password";
 

@@ -7,10 +7,11 @@ use prometheus::TextEncoder;
 use prometheus::proto::{self, LabelPair, Metric, MetricFamily, MetricType};
 use rdmux_diagnose::Host;
 use rdmux_diagnose::counters::COUNTERS;
+use rdmux_engine::{Counters, Histogram, LinkUse, PinReason};
 use rustix::process::{Resource, getrlimit};
 
-use super::counters::Histogram;
-use super::{Counters, Observer, PinReason, Report, Use};
+use super::Observer;
+use crate::report::Report;
 
 type Labels<'a> = &'a [(&'a str, &'a str)];
 
@@ -57,7 +58,10 @@ fn census(page: &mut Page, observer: &Observer, reports: &[Report]) {
             .flat_map(|r| r.link_counts.keys().map(|key| key.0)),
     );
     page.gauge("links", "Links to the server, by transport and use.");
-    for (transport, usage) in transports.iter().flat_map(|&t| Use::ALL.map(|u| (t, u))) {
+    for (transport, usage) in transports
+        .iter()
+        .flat_map(|&t| LinkUse::ALL.map(|u| (t, u)))
+    {
         let counts = (reports.iter()).filter_map(|r| r.link_counts.get(&(transport, usage)));
         let labels = [("transport", transport), ("use", usage.name())];
         page.add(&labels, counts.sum::<u64>() as f64);
@@ -74,7 +78,7 @@ fn traffic(page: &mut Page, reports: &[Report]) {
     type Figure = fn(&Report) -> u64;
     #[rustfmt::skip]
     let counters: [(_, _, Figure); 8] = [
-        ("connections_total", "Clients taken in, refused ones included.", |r| r.counters.connections),
+        ("connections_total", "Clients taken in, refused ones included.", |r| r.connections),
         ("requests_total", "Requests taken from clients.", |r| r.counters.requests),
         ("request_bytes_total", "Bytes read from clients.", |r| r.counters.request_bytes),
         ("reply_bytes_total", "Bytes of replies for clients.", |r| r.counters.reply_bytes),

@@ -3,21 +3,17 @@
 //! Workers count in plain memory of their own. A question goes to each as an order, and is answered
 //! between two turns, so nothing on the request path is shared, locked or atomic.
 
-mod counters;
 pub(crate) mod http;
 mod metrics;
-mod report;
-pub(crate) mod status;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
+use crate::report::{Report, Status};
+use crate::routes::Routes;
 use crate::settings::Settings;
-use crate::upstream::Routes;
 use crate::worker::Handle;
-pub(crate) use counters::{Counters, PinReason};
-pub(crate) use report::{Report, Status, UpstreamView, Use};
 
 /// A worker that takes longer than this to answer is stuck.
 const PATIENCE: Duration = Duration::from_secs(3);

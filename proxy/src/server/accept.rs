@@ -10,13 +10,15 @@ use std::sync::mpsc::Sender;
 use std::thread;
 use std::time::Duration;
 
+use rdmux_engine::Admission;
 use rdmux_transport::{Incoming, Listener};
 use rustix::net::{SocketFlags, accept_with};
 
-use super::control;
-use super::door::Door;
-use crate::admission::{Admission, Seat, Seats, TOO_MANY_CLIENTS};
+use super::admission;
+use super::listen::ListenSocket;
+use crate::control;
 use crate::observe::{Observer, http};
+use crate::permit::{Permit, Permits};
 
 /// How long to wait after a failure to accept, such as having no descriptor to spare.
 pub(super) const RETRY: Duration = Duration::from_millis(100);
@@ -33,6 +35,9 @@ const MAX_CALLERS: usize = 64;
 /// How many descriptors are kept from clients, so that health checks pass when they have the rest.
 const RESERVE: usize = 4;
 
+/// In Redis's words, which some clients look for.
+const TOO_MANY_CLIENTS: &str = "ERR max number of clients reached";
+
 const NOT_LOCATED: &str = "ERR rdmux has yet to learn where the servers are; see its log";
 
 /// Its methods return how soon to come back, if connections may still be waiting.
@@ -41,8 +46,8 @@ pub(super) struct Acceptor {
     pub(super) observer: Arc<Observer>,
     pub(super) successors: Sender<Successor>,
     pub(super) waker: Arc<mio::Waker>,
-    pub(super) http_callers: Seats,
-    pub(super) control_callers: Seats,
+    pub(super) http_callers: Permits,
+    pub(super) control_callers: Permits,
     pub(super) reserve: RefCell<Vec<File>>,
 }
 
@@ -50,23 +55,23 @@ pub(super) struct Acceptor {
 #[derive(Debug)]
 pub(super) struct Successor {
     _stream: UnixStream,
-    _loan: Option<Seat>,
+    _loan: Option<Permit>,
 }
 
 impl Acceptor {
-    pub(super) fn take_clients(&self, door: &mut Door) -> Option<Duration> {
+    pub(super) fn take_clients(&self, socket: &mut ListenSocket) -> Option<Duration> {
         let mut reserve = self.reserve.borrow_mut();
         let missing = RESERVE - reserve.len();
         reserve.extend((0..missing).map_while(|_| File::open("/").ok()));
         for _ in 0..ACCEPTS_PER_TURN {
-            match door.listener.as_mut()?.accept() {
-                Ok(Some(incoming)) => self.deal(incoming, door.address.transport()),
+            match socket.listener.as_mut()?.accept() {
+                Ok(Some(incoming)) => self.deal(incoming, socket.address.transport()),
                 Ok(None) => {
-                    door.last_error = None;
+                    socket.last_error = None;
                     return None;
                 }
                 Err(error) => {
-                    door.handle_accept_failure(&error);
+                    socket.handle_accept_failure(&error);
                     return Some(RETRY);
                 }
             }
@@ -78,41 +83,41 @@ impl Acceptor {
         let Observer {
             workers, settings, ..
         } = &*self.observer;
-        let clients: usize = workers.iter().map(|worker| worker.seats.taken()).sum();
+        let clients: usize = workers.iter().map(|worker| worker.clients()).sum();
         let admission = match clients.checked_sub(settings.max_clients) {
             None if !self.observer.routes.is_located() => Admission::Refused(NOT_LOCATED),
-            None => Admission::of(incoming.peer(), &settings.allow),
+            None => admission::of(incoming.peer(), &settings.allow),
             Some(..MAX_REFUSALS) => Admission::Refused(TOO_MANY_CLIENTS),
             Some(_) => return,
         };
-        if let Some(worker) = workers.iter().min_by_key(|worker| worker.seats.taken()) {
+        if let Some(worker) = workers.iter().min_by_key(|worker| worker.clients()) {
             worker.hand_over(incoming, transport, admission);
         }
     }
 
-    pub(super) fn take_http_callers(&self, door: &mut Door) -> Option<Duration> {
-        self.take_callers(door, &self.http_callers, |door| {
-            let socket = door.listener.as_ref().and_then(Listener::socket);
-            let stream = accept_with(socket.ok_or(ErrorKind::WouldBlock)?, SocketFlags::CLOEXEC)?;
+    pub(super) fn take_http_callers(&self, socket: &mut ListenSocket) -> Option<Duration> {
+        self.take_callers(socket, &self.http_callers, |socket| {
+            let listener = socket.listener.as_ref().and_then(Listener::socket);
+            let stream = accept_with(listener.ok_or(ErrorKind::WouldBlock)?, SocketFlags::CLOEXEC)?;
             let observer = Arc::clone(&self.observer);
             Ok(move || http::serve(TcpStream::from(stream), &observer))
         })
     }
 
-    pub(super) fn take_control_callers(&self, door: &mut Door) -> Option<Duration> {
-        self.take_callers(door, &self.control_callers, |door| {
-            let (stream, _) = door
+    pub(super) fn take_control_callers(&self, socket: &mut ListenSocket) -> Option<Duration> {
+        self.take_callers(socket, &self.control_callers, |socket| {
+            let (stream, _) = socket
                 .control
                 .as_ref()
                 .ok_or(ErrorKind::WouldBlock)?
                 .accept()?;
-            let (sockets, loans) = (door.sockets()?, door.loans.clone());
+            let (descriptors, loans) = (socket.sockets()?, socket.loans.clone());
             let (observer, waker) = (Arc::clone(&self.observer), Arc::clone(&self.waker));
             let successors = self.successors.clone();
             Ok(move || {
                 let mut _loan = None;
                 let lend = || _loan = Some(loans.take());
-                if let Some(_stream) = control::serve(stream, sockets, &observer, lend)? {
+                if let Some(_stream) = control::serve(stream, descriptors, &observer, lend)? {
                     // The receiver lives as long as the process.
                     let _ = successors.send(Successor { _stream, _loan });
                     waker.wake()?;
@@ -124,16 +129,16 @@ impl Acceptor {
 
     fn take_callers<Job: FnOnce() -> io::Result<()> + Send + 'static>(
         &self,
-        door: &mut Door,
-        callers: &Seats,
-        accept: impl Fn(&Door) -> io::Result<Job>,
+        socket: &mut ListenSocket,
+        callers: &Permits,
+        accept: impl Fn(&ListenSocket) -> io::Result<Job>,
     ) -> Option<Duration> {
         for _ in 0..MAX_CALLERS {
-            let started = accept(door).and_then(|job| {
+            let started = accept(socket).and_then(|job| {
                 if callers.taken() < MAX_CALLERS {
-                    let seat = callers.take();
+                    let permit = callers.take();
                     // A caller that leaves or dawdles harms only itself.
-                    let run = move || drop((job(), seat));
+                    let run = move || drop((job(), permit));
                     thread::Builder::new()
                         .name("rdmux-caller".into())
                         .spawn(run)?;
@@ -144,7 +149,7 @@ impl Acceptor {
                 Ok(()) => {}
                 Err(error) if error.kind() == ErrorKind::WouldBlock => return None,
                 Err(_) if !self.reserve.take().is_empty() => {}
-                // The door's clients meet the same shortage, and that is logged.
+                // The socket's clients meet the same shortage, and that is logged.
                 Err(_) => return Some(RETRY),
             }
         }

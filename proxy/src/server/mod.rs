@@ -1,8 +1,8 @@
 //! The main thread: it listens, deals clients out to the workers, and brings the process to an end.
 
 mod accept;
-pub(crate) mod control;
-mod door;
+mod admission;
+mod listen;
 mod start;
 
 use std::io::ErrorKind;
@@ -18,21 +18,25 @@ use rustix::process::Resource;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook_mio::v1_0::Signals;
 
-use crate::admission::Seats;
+use crate::discovery;
 use crate::logging::Limiter;
 use crate::observe::Observer;
+use crate::permit::Permits;
+use crate::routes::Routes;
 use crate::settings::Settings;
-use crate::upstream::Routes;
-use crate::worker::{DRAIN_TICK, Handle};
+use crate::worker::Handle;
 use accept::{Acceptor, Successor};
-use door::Door;
+use listen::ListenSocket;
 pub(crate) use start::raise_limit;
+
+/// How often a stopping process looks whether its workers have finished.
+const DRAIN_TICK: Duration = Duration::from_millis(10);
 
 struct Server {
     poll: Poll,
     signals: Signals,
-    doors: Vec<Door>,
-    metrics: Option<Door>,
+    sockets: Vec<ListenSocket>,
+    metrics: Option<ListenSocket>,
     acceptor: Acceptor,
     successors: Receiver<Successor>,
     phase: Phase,
@@ -83,9 +87,9 @@ impl Server {
     fn start(settings: Arc<Settings>) -> Result<Self> {
         let poll = Poll::new()?;
         let mut signals = Signals::new([SIGINT, SIGTERM, SIGHUP])?;
-        (poll.registry()).register(&mut signals, door::TOKEN, Interest::READABLE)?;
+        (poll.registry()).register(&mut signals, listen::TOKEN, Interest::READABLE)?;
         let open = |address: &Address| {
-            Door::open(address, &settings, poll.registry()).map_err(|error| {
+            ListenSocket::open(address, &settings, poll.registry()).map_err(|error| {
                 let is_in_use = error.downcast_ref() == Some(&Error::AddressInUse);
                 match is_in_use && !settings.take_over {
                     true => anyhow::anyhow!("{error}. To replace another rdmux, use --take-over"),
@@ -94,13 +98,13 @@ impl Server {
                 .context(format!("cannot listen on {address}"))
             })
         };
-        let mut doors = settings
+        let mut sockets = settings
             .listen
             .iter()
             .map(open)
             .collect::<Result<Vec<_>>>()?;
         let mut metrics = settings.metrics.as_ref().map(open).transpose()?;
-        for Door { address, .. } in &doors {
+        for ListenSocket { address, .. } in &sockets {
             if (settings.upstreams.iter()).any(|to| start::is_same_place(address, &to.address)) {
                 bail!(
                     "{address} is the upstream too, so rdmux would connect to itself. Choose another with --listen"
@@ -108,19 +112,19 @@ impl Server {
             }
         }
 
-        let is_inherited = |door: &Door| door.predecessor.is_some();
-        let is_successor = doors.iter().any(is_inherited);
+        let is_inherited = |socket: &ListenSocket| socket.predecessor.is_some();
+        let is_successor = sockets.iter().any(is_inherited);
         ensure!(
             is_successor || !metrics.as_ref().is_some_and(is_inherited),
             "the --metrics address is in use by an rdmux with other listeners. Choose another"
         );
 
         let routes = Routes::new(&settings);
-        let workers = (0..settings.threads).map(|number| Handle::spawn(number, &settings, &routes));
+        let workers = (0..settings.threads).map(|number| Handle::spawn(number, &routes));
         let workers = workers
             .collect::<Result<_, _>>()
             .context("cannot start a worker thread")?;
-        routes.watch().context("cannot start a thread")?;
+        discovery::start(&routes).context("cannot start a thread")?;
         if is_successor {
             ensure!(
                 routes.await_first_contact(),
@@ -130,15 +134,15 @@ impl Server {
                 signals.pending().all(|signal| signal == SIGHUP),
                 "interrupted, so the old process has been left to serve"
             );
-            for door in doors.iter_mut().chain(&mut metrics) {
-                door.dismiss_predecessor(&settings);
+            for socket in sockets.iter_mut().chain(&mut metrics) {
+                socket.dismiss_predecessor(&settings);
             }
             tracing::info!("took over from the old process");
         } else if settings.has_fallback() || settings.discovery.is_some() {
             // Until then, a client could only be given an error.
             routes.await_first_contact();
         }
-        start::announce(&doors, metrics.as_ref(), &settings);
+        start::announce(&sockets, metrics.as_ref(), &settings);
 
         let (sender, successors) = mpsc::channel();
         let acceptor = Acceptor {
@@ -150,14 +154,14 @@ impl Server {
             }),
             successors: sender,
             waker: Arc::new(Waker::new(poll.registry(), Token(1))?),
-            http_callers: Seats::default(),
-            control_callers: Seats::default(),
+            http_callers: Permits::default(),
+            control_callers: Permits::default(),
             reserve: Default::default(),
         };
         Ok(Self {
             poll,
             signals,
-            doors,
+            sockets,
             metrics,
             acceptor,
             successors,
@@ -169,10 +173,10 @@ impl Server {
     /// Returns how soon to come back, even with no event.
     fn accept(&mut self) -> Option<Duration> {
         let (acceptor, mut waits) = (&self.acceptor, Vec::new());
-        for door in &mut self.doors {
+        for socket in &mut self.sockets {
             waits.push(
-                match door.reopen(&acceptor.observer.settings, self.poll.registry()) {
-                    true => acceptor.take_clients(door),
+                match socket.reopen(&acceptor.observer.settings, self.poll.registry()) {
+                    true => acceptor.take_clients(socket),
                     false => Some(accept::RETRY),
                 },
             );
@@ -180,10 +184,10 @@ impl Server {
         waits.extend(
             self.metrics
                 .as_mut()
-                .map(|door| acceptor.take_http_callers(door)),
+                .map(|socket| acceptor.take_http_callers(socket)),
         );
-        let all = self.doors.iter_mut().chain(&mut self.metrics);
-        waits.extend(all.map(|door| acceptor.take_control_callers(door)));
+        let all = self.sockets.iter_mut().chain(&mut self.metrics);
+        waits.extend(all.map(|socket| acceptor.take_control_callers(socket)));
         waits.into_iter().flatten().min()
     }
 
@@ -209,7 +213,7 @@ impl Server {
             self.metrics
                 .take()
                 .into_iter()
-                .for_each(|door| door.close(self.poll.registry()));
+                .for_each(|socket| socket.close(self.poll.registry()));
             self.drain(now, "a new process has taken over");
         }
         if self.phase != Phase::Serving {
@@ -227,7 +231,7 @@ impl Server {
                 self.phase = Phase::Done;
             }
             Phase::Draining(deadline) if now >= deadline => {
-                let clients: usize = observer.workers.iter().map(|w| w.seats.taken()).sum();
+                let clients: usize = observer.workers.iter().map(|w| w.clients()).sum();
                 if clients > 0 {
                     tracing::warn!("--shutdown-timeout has passed: closing {clients} busy clients");
                 }
@@ -245,9 +249,9 @@ impl Server {
     fn drain(&mut self, now: Instant, why: &str) {
         if let Phase::Serving | Phase::Lingering(_) = self.phase {
             let observer = &self.acceptor.observer;
-            self.doors
+            self.sockets
                 .drain(..)
-                .for_each(|door| door.close(self.poll.registry()));
+                .for_each(|socket| socket.close(self.poll.registry()));
             observer.workers.iter().for_each(Handle::drain);
             self.phase = Phase::Draining(now + observer.settings.shutdown_timeout);
             tracing::info!("{why}: finishing what is in flight");

@@ -5,24 +5,28 @@ use std::net::IpAddr;
 use rdmux_transport::Address;
 use rustix::process::{Resource, getrlimit, setrlimit};
 
-use super::door::Door;
+use super::listen::ListenSocket;
 use crate::settings::Settings;
 
-pub(super) fn announce(doors: &[Door], metrics: Option<&Door>, settings: &Settings) {
-    if let Some(address) = metrics.and_then(|door| door.address.host_port()) {
+pub(super) fn announce(
+    sockets: &[ListenSocket],
+    metrics: Option<&ListenSocket>,
+    settings: &Settings,
+) {
+    if let Some(address) = metrics.and_then(|socket| socket.address.host_port()) {
         tracing::info!("metrics are at http://{address}/metrics");
     }
-    if doors.iter().any(|door| is_exposed(&door.address)) {
+    if sockets.iter().any(|socket| is_exposed(&socket.address)) {
         tracing::warn!(
             "other hosts can reach this listener, and the server sees their commands as coming \
              from this one. If it takes this host for local, commands that it keeps for local \
              clients (DEBUG and MODULE, with enable-*-command local) become reachable"
         );
     }
-    for door in doors {
+    for socket in sockets {
         tracing::info!(
             "listening on {} for {}",
-            door.address,
+            socket.address,
             settings.destination()
         );
     }

@@ -7,39 +7,43 @@ use std::sync::mpsc::{self, Receiver, Sender};
 use std::thread;
 use std::time::Instant;
 
+use rdmux_engine::Admission;
 use rdmux_transport::{Incoming, Waker};
 use rustix::thread::{CpuSet, sched_setaffinity};
 
-use super::Worker;
-use crate::admission::{Admission, Seats, Visitor};
-use crate::observe::Report;
-use crate::settings::Settings;
-use crate::upstream::Routes;
+use super::event_loop::{Order, Worker};
+use super::streams::ClientInfo;
+use crate::permit::Permits;
+use crate::report::Report;
+use crate::routes::Routes;
 
 #[derive(Debug)]
 pub(crate) struct Handle {
-    pub(crate) seats: Seats,
-    pub(super) orders: Sender<Order>,
-    pub(super) waker: Waker,
-    pub(super) is_drained: Arc<AtomicBool>,
-}
-
-#[derive(Debug)]
-pub(super) enum Order {
-    Welcome(Incoming, Admission, Visitor),
-    /// Say how things stand, and if the flag is set, list each client and link.
-    Report(bool, Sender<Report>),
-    Drain,
+    clients: Permits,
+    orders: Sender<Order>,
+    waker: Waker,
+    is_drained: Arc<AtomicBool>,
 }
 
 impl Handle {
-    pub(crate) fn spawn(
-        number: usize,
-        settings: &Arc<Settings>,
-        routes: &Arc<Routes>,
-    ) -> io::Result<Self> {
-        let (mut worker, handle) = Worker::new(number, settings, routes)?;
-        let cpu = settings.cpus.get(number).copied();
+    fn new(number: usize, routes: &Arc<Routes>) -> io::Result<(Worker, Self)> {
+        let (orders, receiver) = mpsc::channel();
+        let (worker, waker) = Worker::new(number, routes, receiver)?;
+        let (clients, is_drained) = Default::default();
+        Ok((
+            worker,
+            Self {
+                clients,
+                orders,
+                waker,
+                is_drained,
+            },
+        ))
+    }
+
+    pub(crate) fn spawn(number: usize, routes: &Arc<Routes>) -> io::Result<Self> {
+        let (mut worker, handle) = Self::new(number, routes)?;
+        let cpu = routes.settings().cpus.get(number).copied();
         let thread = thread::Builder::new().name(format!("rdmux-worker-{number}"));
         thread.spawn(move || {
             if let Some(cpu) = cpu {
@@ -62,13 +66,18 @@ impl Handle {
         transport: &'static str,
         admission: Admission,
     ) {
-        let visitor = Visitor {
-            _seat: self.seats.take(),
+        let info = ClientInfo {
+            _permit: self.clients.take(),
             transport,
             address: incoming.peer().address,
-            since: Instant::now(),
+            arrived_at: Instant::now(),
         };
-        self.send(Order::Welcome(incoming, admission, visitor));
+        self.send(Order::Accept(incoming, admission, info));
+    }
+
+    /// How many clients it has.
+    pub(crate) fn clients(&self) -> usize {
+        self.clients.taken()
     }
 
     pub(crate) fn ask(&self, is_detailed: bool) -> Receiver<Report> {
@@ -79,7 +88,7 @@ impl Handle {
 
     /// Has it close each client as soon as that loses nothing.
     pub(crate) fn drain(&self) {
-        self.send(Order::Drain);
+        self.send(Order::Drain(Arc::clone(&self.is_drained)));
     }
 
     /// Whether all its clients and links are closed, and their peers have every byte.
@@ -91,5 +100,70 @@ impl Handle {
         // The worker lives as long as the process.
         let _ = self.orders.send(order);
         self.waker.wake();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::thread;
+
+    use rdmux_testkit::{Client, Server};
+    use rdmux_transport::Listener;
+
+    use super::*;
+
+    fn listen(url: &str) -> Listener {
+        Listener::bind(&url.parse().unwrap(), 0o600).unwrap()
+    }
+
+    fn accept(listener: &mut Listener, handle: &Handle) {
+        if let Some(incoming) = listener.accept().unwrap() {
+            handle.hand_over(incoming, "tcp", Admission::Granted);
+        }
+    }
+
+    /// Runs a proxy and a gateway on this thread, where allocations are counted.
+    #[test]
+    fn an_ordinary_request_allocates_nothing() {
+        let (server, folder) = (Server::redis(&[]), tempfile::tempdir().unwrap());
+        let ring = format!("shm://{}/ring", folder.path().display());
+        let mut listeners = [listen(":0"), listen(&ring)];
+        let mut workers =
+            [("shared", &ring), ("dedicated", &server.url())].map(|(mode, upstream)| {
+                let flags = ["--mode", mode, "--upstream", upstream];
+                let settings = Arc::new(crate::cli::proxy_settings(&flags));
+                Handle::new(0, &Routes::new(&settings)).unwrap()
+            });
+        let url = listeners[0].address().to_string();
+        let (is_warm, is_done) = (AtomicBool::new(false), AtomicBool::new(false));
+        let mut turn = || {
+            for ((worker, handle), listener) in workers.iter_mut().zip(&mut listeners) {
+                accept(listener, handle);
+                handle.waker.wake();
+                worker.turn();
+            }
+        };
+        thread::scope(|scope| {
+            let load = scope.spawn(|| {
+                let mut client = Client::connect(&url);
+                for round in 0..2000 {
+                    let replies = client.call("SET k value; GET k; DEL k");
+                    assert_eq!(replies, "+OK\r\n$5\r\nvalue\r\n:1\r\n");
+                    is_warm.store(round >= 500, Ordering::Relaxed);
+                }
+                is_done.store(true, Ordering::Relaxed);
+                client
+            });
+            while !is_warm.load(Ordering::Relaxed) && !load.is_finished() {
+                turn();
+            }
+            let counted = allocation_counter::measure(|| {
+                while !load.is_finished() {
+                    turn();
+                }
+            });
+            assert!(is_done.load(Ordering::Relaxed));
+            assert_eq!(counted.count_total, 0);
+        });
     }
 }

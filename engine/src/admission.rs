@@ -1,0 +1,61 @@
+//! Whether a new client is let in.
+//!
+//! The server sees every client as coming from the proxy, often from loopback, which defeats its
+//! protected mode. So that decision is made again here.
+
+const NO_PASSWORD: &str = "DENIED rdmux admits remote clients only while the server \
+    demands a password. Set one (requirepass, or an ACL for the default user), or restart rdmux \
+    with --allow and the clients' network";
+
+/// What the driver has decided from a client's address.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Admission {
+    /// It is let in.
+    Granted,
+    /// It is let in if a probe, made now, shows that the server demands a password.
+    IfPasswordIsDemanded,
+    /// It is given this error, and closed.
+    Refused(&'static str),
+}
+
+/// What the reply to a `PING`, on a link with no login, shows.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum PasswordCheck {
+    /// A new connection must log in.
+    Demanded,
+    /// It need not.
+    NotDemanded,
+    /// The link was turned away, and the reply says why.
+    Unclear,
+}
+
+impl PasswordCheck {
+    /// Reads the reply.
+    pub fn of(reply: &[u8]) -> Self {
+        // The server gives these only to a client that has passed its check for a login.
+        const PASSED: [&str; 6] = [
+            "+PONG",
+            "-BUSY",
+            "-LOADING",
+            "-MASTERDOWN",
+            "-MISCONF",
+            "-NOPERM",
+        ];
+        if reply.starts_with(b"-NOAUTH") {
+            Self::Demanded
+        } else if PASSED
+            .iter()
+            .any(|start| reply.starts_with(start.as_bytes()))
+        {
+            Self::NotDemanded
+        } else {
+            Self::Unclear
+        }
+    }
+}
+
+/// Logs the refusal of a remote client, and returns the error to give it.
+pub(crate) fn refuse_for_want_of_password() -> &'static str {
+    tracing::warn!("refused a remote client, since the server demands no password (see --allow)");
+    NO_PASSWORD
+}

@@ -1,0 +1,251 @@
+//! The queue of login checks, and the *checker*, the link on which they are made.
+//!
+//! One question is asked at a time, because some servers do not answer a failed `AUTH` while another
+//! reply is pending. Clients that wait with the same question share an answer that lets them in.
+//! Only those that were waiting before it was sent do, so no answer is ever stale.
+
+use std::collections::{HashMap, HashSet, VecDeque};
+use std::sync::Arc;
+use std::{fmt, mem};
+
+use crate::io::Io;
+use crate::link::{Links, Role, Taker};
+use crate::outcome::Refusal;
+use crate::resp::{OK, command, error_text};
+use crate::timers::{Backoff, Timer};
+use crate::{ClientId, LinkId};
+
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub(crate) enum Question {
+    /// Does a new connection need a password?
+    Probe,
+    /// Is this `AUTH` accepted?
+    Login(Arc<[u8]>),
+    /// What does a connection that has not logged in get for this client's request?
+    Anonymous(ClientId, Arc<[u8]>),
+}
+
+/// The server's reply, or the error for a client whose question could not be put.
+pub(crate) type Answer = Result<Arc<[u8]>, Arc<str>>;
+
+#[derive(Debug, Default)]
+pub(crate) struct Auth {
+    /// The questions that wait, oldest first, and who has asked each.
+    queue: VecDeque<Question>,
+    askers: HashMap<Question, VecDeque<ClientId>>,
+    /// The clients that still want their answers. Others are skipped when they come up.
+    waiting: HashSet<ClientId>,
+    stage: Stage,
+    answers: VecDeque<(ClientId, Answer)>,
+    checker: Option<LinkId>,
+    backoff: Backoff,
+    /// The checker was lost, and has answered nothing since.
+    is_retrying: bool,
+    /// Before 6.2, Redis has no `RESET`, and only a new link has no login.
+    lacks_reset: bool,
+}
+
+#[derive(Debug, Default)]
+enum Stage {
+    #[default]
+    Idle,
+    /// The next reply is to the `RESET` that logs the checker out before the question.
+    Resetting(Question, VecDeque<ClientId>),
+    /// The next reply is to the question.
+    Asked(Question, VecDeque<ClientId>),
+}
+
+impl Auth {
+    /// The answer comes from [`poll_answer`](Self::poll_answer).
+    pub(crate) fn ask(&mut self, client: ClientId, question: Question) {
+        self.waiting.insert(client);
+        self.enqueue(question, [client].into());
+    }
+
+    /// For a client that has gone.
+    pub(crate) fn forget(&mut self, client: ClientId) {
+        self.waiting.remove(&client);
+    }
+
+    pub(crate) fn will_answer(&self, client: ClientId) -> bool {
+        self.waiting.contains(&client)
+    }
+
+    pub(crate) fn poll_answer(&mut self) -> Option<(ClientId, Answer)> {
+        let (client, answer) = self.answers.pop_front()?;
+        self.waiting.remove(&client);
+        Some((client, answer))
+    }
+
+    pub(crate) fn lacks_reset(&self) -> bool {
+        self.lacks_reset
+    }
+
+    /// Asks the next question, if the checker is free.
+    #[inline]
+    pub(crate) fn run(&mut self, links: &mut Links, io: &mut Io) {
+        while matches!(self.stage, Stage::Idle) && !self.queue.is_empty() {
+            if let Some(at) = self.backoff.pending(io.now) {
+                return io.timers.set(Timer::Retry, at);
+            }
+            let Some((question, mut askers)) = self.dequeue() else {
+                return;
+            };
+            while (askers.front()).is_some_and(|client| !self.waiting.contains(client)) {
+                askers.pop_front();
+            }
+            if !askers.is_empty() {
+                self.put(question, askers, links, io);
+            }
+        }
+    }
+
+    fn put(
+        &mut self,
+        question: Question,
+        askers: VecDeque<ClientId>,
+        links: &mut Links,
+        io: &mut Io,
+    ) {
+        let needs_no_login = !matches!(question, Question::Login(_));
+        let node = io.topology.side_route(io.topology.home());
+        let is_unfit =
+            |&mut id: &mut LinkId| links[id].node() != node || needs_no_login && self.lacks_reset;
+        if let Some(old) = self.checker.take_if(is_unfit) {
+            links.close(old, io);
+        }
+        let id = *(self.checker).get_or_insert_with(|| links.open(Role::Checker, node, io));
+        if needs_no_login && !self.lacks_reset {
+            links[id].send(&command(&[b"RESET"]), Taker::Checker, io);
+            // A client's request must wait, since it would run if the RESET failed.
+            if question == Question::Probe {
+                links[id].send(&question.to_request(), Taker::Checker, io);
+            }
+            self.stage = Stage::Resetting(question, askers);
+        } else {
+            links[id].send(&question.to_request(), Taker::Checker, io);
+            self.stage = Stage::Asked(question, askers);
+        }
+    }
+
+    pub(crate) fn handle_reply(&mut self, reply: &[u8], links: &mut Links, io: &mut Io) {
+        match (mem::take(&mut self.stage), self.checker) {
+            (Stage::Resetting(question, askers), Some(id)) if reply == b"+RESET\r\n" => {
+                if question != Question::Probe {
+                    links[id].send(&question.to_request(), Taker::Checker, io);
+                }
+                self.stage = Stage::Asked(question, askers);
+            }
+            (Stage::Resetting(question, askers), _) => {
+                let refusals = [&b"-ERR unknown command"[..], b"-NOAUTH", b"-NOPERM"];
+                self.lacks_reset = refusals.iter().any(|start| reply.starts_with(start));
+                self.enqueue(question, askers);
+                self.close_checker(links, io);
+                if !self.lacks_reset {
+                    self.handle_loss(Some(Refusal::NoLink(error_text(reply).into())), io);
+                }
+            }
+            (Stage::Asked(question, mut askers), _) => {
+                (self.backoff, self.is_retrying) = (Backoff::default(), false);
+                // Each failed login goes to the server, which counts and logs them.
+                if matches!(question, Question::Login(_)) && reply != OK {
+                    let first = askers.pop_front().into_iter().collect();
+                    self.enqueue(question, mem::replace(&mut askers, first));
+                }
+                self.answer(askers, &Ok(reply.into()));
+            }
+            (Stage::Idle, _) => {}
+        }
+    }
+
+    /// Deals with the end of the checker. `refusal` is why it could not be used, if that is known.
+    pub(crate) fn handle_loss(&mut self, refusal: Option<Refusal>, io: &mut Io) {
+        self.checker = None;
+        if let Some(Refusal::NoLink(reason)) = refusal {
+            self.backoff.fail(io.now, &mut io.rng);
+            self.withdraw(Some(&reason));
+            while let Some((_, askers)) = self.dequeue() {
+                self.answer(askers, &Err(reason.clone()));
+            }
+        } else if !matches!(self.stage, Stage::Idle) {
+            // The server may have closed it for idleness just as it was asked.
+            let has_retried = mem::replace(&mut self.is_retrying, true);
+            self.withdraw(has_retried.then_some(LOST));
+            self.is_retrying = !has_retried;
+        }
+    }
+
+    /// Starts afresh on a new checker, since the server is now elsewhere.
+    pub(crate) fn move_checker(&mut self, links: &mut Links, io: &mut Io) {
+        self.close_checker(links, io);
+        self.forgive();
+        self.withdraw(None);
+    }
+
+    /// Ends the back-off, since the failures were another route's.
+    pub(crate) fn forgive(&mut self) {
+        self.backoff = Backoff::default();
+    }
+
+    fn close_checker(&mut self, links: &mut Links, io: &mut Io) {
+        if let Some(id) = self.checker.take() {
+            links.close(id, io);
+        }
+    }
+
+    /// Takes back the question that is on the checker. Its askers get `error`, or with none the
+    /// question waits again. A client's own request that may have run is never repeated.
+    fn withdraw(&mut self, error: Option<&str>) {
+        let (question, askers, error) = match mem::take(&mut self.stage) {
+            Stage::Idle => return,
+            Stage::Asked(question @ Question::Anonymous(..), askers) => {
+                (question, askers, error.or(Some(LOST)))
+            }
+            Stage::Resetting(question, askers) | Stage::Asked(question, askers) => {
+                (question, askers, error)
+            }
+        };
+        match error {
+            Some(error) => self.answer(askers, &Err(error.into())),
+            None => self.enqueue(question, askers),
+        }
+    }
+
+    fn enqueue(&mut self, question: Question, mut askers: VecDeque<ClientId>) {
+        let known = self.askers.entry(question).or_insert_with_key(|question| {
+            self.queue.push_back(question.clone());
+            VecDeque::new()
+        });
+        // The shorter list moves, so that a crowd with one wrong password takes linear time.
+        if known.len() < askers.len() {
+            mem::swap(known, &mut askers);
+        }
+        known.append(&mut askers);
+    }
+
+    fn dequeue(&mut self) -> Option<(Question, VecDeque<ClientId>)> {
+        self.askers.remove_entry(&self.queue.pop_front()?)
+    }
+
+    fn answer(&mut self, askers: VecDeque<ClientId>, answer: &Answer) {
+        (self.answers).extend(askers.into_iter().map(|client| (client, answer.clone())));
+    }
+}
+
+const LOST: &str = "ERR rdmux lost its link to the server";
+
+impl Question {
+    fn to_request(&self) -> Vec<u8> {
+        match self {
+            Self::Probe => command(&[b"PING"]),
+            Self::Login(request) | Self::Anonymous(_, request) => request.to_vec(),
+        }
+    }
+}
+
+/// The requests may hold passwords.
+impl fmt::Debug for Question {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Question")
+    }
+}

@@ -1,0 +1,350 @@
+//! What ties one client to the server: its session, its pool, its lease, and the replies that it
+//! awaits. This is the one place where a link is chosen or a lease is taken for a client.
+
+use rdmux_protocol::session::{Change, Identity, Session};
+
+use crate::context::Context;
+use crate::ids::PoolId;
+use crate::labels::{Label, Labels};
+use crate::link::{Lane, Piece, Purpose, Role, Taker};
+use crate::order::{Fifo, Note};
+use crate::outcome::{Refusal, Stop, Wait};
+use crate::pools::{Demand, Need, Ticket, main_lane};
+use crate::{ClientId, LinkId, NodeId};
+
+/// After a large request or reply, a client stays on the bulk lane for this many small replies.
+const BULK_CREDIT: u8 = 64;
+
+#[derive(Debug)]
+pub(crate) struct Binding {
+    client: ClientId,
+    session: Session,
+    labels: Labels,
+    /// The pool of the session's identity.
+    pool: PoolId,
+    /// A pool that the next request is moving the client to, or borrows a link from.
+    visited: Option<PoolId>,
+    lease: Option<LinkId>,
+    fifo: Fifo,
+    bulk_credit: u8,
+    ticket: Ticket,
+}
+
+/// What the choice of a lane depends on.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Traffic {
+    pub(crate) size: usize,
+    pub(crate) has_script: bool,
+}
+
+impl Binding {
+    pub(crate) fn new(client: ClientId, cx: &mut Context) -> Self {
+        Self {
+            client,
+            session: Session::default(),
+            labels: Labels::default(),
+            pool: cx.pools.join(Identity::default(), &mut cx.io),
+            visited: None,
+            lease: None,
+            fifo: Fifo::default(),
+            bulk_credit: 0,
+            ticket: Ticket::default(),
+        }
+    }
+
+    #[inline]
+    pub(crate) fn client(&self) -> ClientId {
+        self.client
+    }
+
+    #[inline]
+    pub(crate) fn session(&self) -> &Session {
+        &self.session
+    }
+
+    pub(crate) fn pool(&self) -> PoolId {
+        self.pool
+    }
+
+    #[inline]
+    pub(crate) fn fifo(&self) -> &Fifo {
+        &self.fifo
+    }
+
+    #[inline]
+    pub(crate) fn current_lease(&self) -> Option<LinkId> {
+        self.lease
+    }
+
+    #[inline]
+    pub(crate) fn is_bulk(&self) -> bool {
+        self.bulk_credit > 0
+    }
+
+    pub(crate) fn name(&self) -> &[u8] {
+        self.labels.get(Label::Name)
+    }
+
+    /// Notes a label that the server has accepted, on the lease if there is one.
+    pub(crate) fn set_label(&mut self, label: Label, value: &[u8], cx: &mut Context) {
+        self.labels.set(label, value);
+        if let Some(lease) = self.lease {
+            cx.links[lease].note_label(label, value);
+        }
+    }
+
+    /// Gives the session a reply, and moves to the pool of the identity that results.
+    pub(crate) fn apply(&mut self, change: &Change, reply: &[u8], cx: &mut Context) {
+        let before = self.session.identity().clone();
+        self.session.handle_reply(change, reply);
+        if *self.session.identity() != before {
+            let pool = cx.pools.join(self.session.identity().clone(), &mut cx.io);
+            cx.pools.leave(std::mem::replace(&mut self.pool, pool));
+        }
+    }
+
+    /// Has main lanes and leases come from another identity's pool, until [`leave`](Self::leave).
+    pub(crate) fn visit(&mut self, identity: Identity, cx: &mut Context) {
+        let pool = cx.pools.join(identity, &mut cx.io);
+        self.leave(cx);
+        self.visited = Some(pool);
+    }
+
+    pub(crate) fn is_visiting(&self) -> bool {
+        self.visited.is_some()
+    }
+
+    #[inline]
+    pub(crate) fn leave(&mut self, cx: &mut Context) {
+        if let Some(pool) = self.visited.take() {
+            cx.pools.leave(pool);
+        }
+    }
+
+    /// Has the next wait for a link begin afresh.
+    #[inline]
+    pub(crate) fn forget_failures(&mut self) {
+        self.ticket = Ticket::default();
+    }
+
+    /// The link for an ordinary request: the lease if that must be used, or else a lane.
+    #[inline]
+    pub(crate) fn ordinary_link(
+        &mut self,
+        traffic: Traffic,
+        cx: &mut Context,
+    ) -> Result<LinkId, Stop> {
+        let home = cx.io.topology.home();
+        match self.current_lease() {
+            Some(lease) if !self.release_lease(cx) => match cx.io.topology.is_cluster() {
+                true => self.lease(cx.links[lease].node(), cx),
+                false => self.lease(home, cx),
+            },
+            _ => self.lane(home, traffic, self.fifo.link(), cx),
+        }
+    }
+
+    /// Chooses a lane to a node. `behind` is the link of an earlier request that this one must follow.
+    #[inline]
+    pub(crate) fn lane(
+        &mut self,
+        node: NodeId,
+        traffic: Traffic,
+        behind: Option<LinkId>,
+        cx: &mut Context,
+    ) -> Result<LinkId, Stop> {
+        if traffic.size >= cx.io.settings.thresholds.bulk {
+            self.bulk_credit = BULK_CREDIT;
+        }
+        let (pool, main, now) = (self.pool, main_lane(self.client, &cx.io), cx.io.now);
+        let is_stalled =
+            |lane| (cx.pools.lane(pool, node, lane)).is_some_and(|it| cx.links[it].is_stalled(now));
+        let extra = match traffic.has_script {
+            true => Some(Lane::Script).filter(|&lane| !is_stalled(lane)),
+            false if self.is_bulk() => Some(Lane::Bulk),
+            false => Some(Lane::Script).filter(|_| behind.is_none() && is_stalled(main)),
+        };
+        // The extra lanes are a courtesy. If one cannot be had, the main lane serves.
+        let extra = extra.filter(|&lane| !cx.pools.is_backing_off(pool, node, lane, now));
+        if let Some(link) = behind {
+            let link = &cx.links[link];
+            // To change lanes, a client must first have its replies.
+            return match link.role() {
+                Role::Lane(_, lane) if link.node() == node && extra.is_none_or(|it| it == lane) => {
+                    cx.pools.when_ready(self.client, link, &cx.io)
+                }
+                _ => Err(Wait::Replies.into()),
+            };
+        }
+        match extra.map(|lane| self.acquire(pool, node, Need::Lane(lane), cx)) {
+            None | Some(Err(Stop::Refused(_))) => self.acquire(pool, node, Need::Lane(main), cx),
+            Some(result) => result,
+        }
+    }
+
+    /// The main lane to the home node. The client must await no replies.
+    pub(crate) fn main_lane(&mut self, cx: &mut Context) -> Result<LinkId, Stop> {
+        let (pool, lane) = (
+            self.visited.unwrap_or(self.pool),
+            main_lane(self.client, &cx.io),
+        );
+        self.acquire(pool, cx.io.topology.home(), Need::Lane(lane), cx)
+    }
+
+    /// The client's lease to a node, once it is ready. A client has one lease, which it gives up to
+    /// get one to another node, or by another route.
+    pub(crate) fn lease(&mut self, node: NodeId, cx: &mut Context) -> Result<LinkId, Stop> {
+        let node = cx.io.topology.side_route(node);
+        if let Some(id) = self.lease {
+            let link = &cx.links[id];
+            let is_needed = self.session.is_in_transaction();
+            if link.node() == node && !link.is_stale(&cx.io) {
+                return cx.pools.when_ready(self.client, link, &cx.io);
+            } else if link.owes_clients() {
+                return Err(Wait::Replies.into());
+            } else if is_needed && cx.io.topology.is_cluster() {
+                let error = "CROSSSLOT rdmux cannot block, or send so large a request, outside \
+                             the slot that is watched";
+                return Err(Refusal::Unsupported(error.into()).into());
+            } else if is_needed {
+                return cx.pools.when_ready(self.client, link, &cx.io);
+            }
+            self.end_lease(cx);
+        }
+        if !self.fifo.is_empty() {
+            return Err(Wait::Replies.into());
+        }
+        let id = self.acquire(self.visited.unwrap_or(self.pool), node, Need::Lease, cx)?;
+        self.lease = Some(id);
+        self.give_labels(id, cx);
+        cx.pools.when_ready(self.client, &cx.links[id], &cx.io)
+    }
+
+    /// Starts to open a feed to a node. The caller must close it.
+    pub(crate) fn open_feed(&mut self, node: NodeId, cx: &mut Context) -> Result<LinkId, Stop> {
+        let id = self.acquire(self.pool, node, Need::Feed, cx)?;
+        self.give_labels(id, cx);
+        Ok(id)
+    }
+
+    #[inline]
+    fn acquire(
+        &mut self,
+        pool: PoolId,
+        node: NodeId,
+        need: Need,
+        cx: &mut Context,
+    ) -> Result<LinkId, Stop> {
+        let demand = Demand {
+            client: self.client,
+            pool,
+            node,
+            need,
+        };
+        (cx.pools).acquire(demand, &mut self.ticket, &mut cx.links, &mut cx.io)
+    }
+
+    fn give_labels(&self, link: LinkId, cx: &mut Context) {
+        for label in Label::ALL {
+            cx.links[link].relabel(label, self.labels.get(label), &mut cx.io);
+        }
+    }
+
+    /// Has the lease outlast its use, if `--named-links` allows one more such.
+    pub(crate) fn keep_lease(&mut self, cx: &mut Context) {
+        if let Some(id) = self
+            .lease
+            .filter(|_| cx.links.kept() < cx.io.settings.named_links)
+            && let Role::Lease { pool, client, .. } = cx.links[id].role()
+        {
+            let is_kept = true;
+            cx.links.set_role(
+                id,
+                Role::Lease {
+                    pool,
+                    client,
+                    is_kept,
+                },
+            );
+        }
+    }
+
+    /// Ends the lease unless it is in use or is kept. Returns whether the client is without one.
+    #[inline]
+    pub(crate) fn release_lease(&mut self, cx: &mut Context) -> bool {
+        let Some(link) = self.lease.map(|id| &cx.links[id]) else {
+            return true;
+        };
+        let is_kept = matches!(link.role(), Role::Lease { is_kept: true, .. });
+        (!is_kept || link.is_stale(&cx.io)) && self.end_lease(cx)
+    }
+
+    /// Ends the lease unless it is in use. Returns whether the client is without one.
+    pub(crate) fn end_lease(&mut self, cx: &mut Context) -> bool {
+        let is_free = |&mut id: &mut LinkId| {
+            self.fifo.is_empty()
+                && !self.session.is_in_transaction()
+                && !cx.links[id].owes_clients()
+        };
+        if let Some(id) = self.lease.take_if(is_free) {
+            cx.pools.release(id, &mut cx.links, &mut cx.io);
+        }
+        self.lease.is_none()
+    }
+
+    /// Closes the lease, which is what unblocks a command and discards a transaction.
+    pub(crate) fn close_lease(&mut self, cx: &mut Context) {
+        if let Some(id) = self.lease.take() {
+            cx.links.close(id, &mut cx.io);
+        }
+    }
+
+    /// Gives up the lease without ending it: it has been lost, or is to become a pin.
+    pub(crate) fn take_lease(&mut self) -> Option<LinkId> {
+        self.lease.take()
+    }
+
+    #[inline]
+    pub(crate) fn send(
+        &mut self,
+        link: LinkId,
+        request: &[u8],
+        note: Option<Note>,
+        cx: &mut Context,
+    ) {
+        let taker = Taker::Client(self.client, self.fifo.push(link, note));
+        self.forget_failures();
+        cx.links[link].send(request, taker, &mut cx.io);
+    }
+
+    pub(crate) fn mark_blocking(&mut self) {
+        self.fifo.mark_blocking();
+    }
+
+    /// Counts a piece of a reply. Returns the request's note at the last piece of one in the FIFO.
+    #[inline]
+    pub(crate) fn note_piece(
+        &mut self,
+        piece: Piece<'_>,
+        purpose: Purpose,
+        cx: &Context,
+    ) -> Option<Note> {
+        self.bulk_credit = match piece.length >= cx.io.settings.thresholds.bulk {
+            true => BULK_CREDIT,
+            false => self.bulk_credit.saturating_sub(piece.is_last.into()),
+        };
+        match purpose {
+            Purpose::Job(_) => None,
+            _ if piece.is_last => self.fifo.pop(purpose),
+            _ => None,
+        }
+    }
+
+    /// Leaves its pools, and returns the session as it will be if the requests in flight succeed.
+    pub(crate) fn dissolve(mut self, cx: &mut Context) -> Session {
+        self.leave(cx);
+        cx.pools.leave(self.pool);
+        (self.fifo.changes()).for_each(|change| self.session.assume_success(change));
+        self.session
+    }
+}

@@ -1,0 +1,324 @@
+//! The commands that change a client's identity: `AUTH`, `HELLO`, `SELECT` and `RESET`.
+//!
+//! The server judges each, and the identity changes only when it has said yes. Logins go to the
+//! checker. `HELLO` and `SELECT` go to a lane of the pool that they lead to, where they change nothing.
+
+use std::fmt;
+use std::sync::Arc;
+
+use rdmux_protocol::command::Behaviour;
+use rdmux_protocol::resp::Arguments;
+use rdmux_protocol::session::{Change, Identity};
+
+use super::naming;
+use crate::admission::{Admission, PasswordCheck, refuse_for_want_of_password};
+use crate::auth::Question;
+use crate::binding::{Binding, Traffic};
+use crate::context::Context;
+use crate::labels::{Label, MAX_LABEL};
+use crate::order::Note;
+use crate::outcome::{Outcome, Refusal, Step, Stop, Wait};
+use crate::resp::{OK, command, error_text};
+
+/// The largest request that a server takes whole from a link with no login.
+const MAX_CHECKED: usize = 16 << 10;
+
+#[derive(Debug)]
+pub(super) struct Login {
+    /// Whether the client has logged in, or needs no login.
+    has_rights: bool,
+    stage: Stage,
+}
+
+/// What the checker is being asked, or has said, for the client's next request.
+enum Stage {
+    Idle,
+    /// The probe for a new client.
+    Admitting(Admission),
+    /// The probe for a `RESET`.
+    Resetting,
+    /// The probe for a request from a client without rights. If a password is still needed, the
+    /// server is asked this, or else the client gets the probe's own reply.
+    Retrying(Option<Arc<[u8]>>),
+    /// That request, whose reply is for the client.
+    Asking,
+    /// The request's login.
+    Checking,
+    Accepted,
+}
+
+/// What the checker's answer means for the client.
+#[derive(Debug)]
+pub(super) enum Verdict {
+    /// Its next request can be dispatched.
+    Proceed,
+    /// The checker is being asked something more.
+    Pending,
+    /// This is the reply to its next request.
+    Reply(Arc<[u8]>),
+    /// It must be closed, with this error if there is one.
+    Close(Option<String>),
+}
+
+impl Login {
+    /// A link that was opened before a password was set keeps its rights. So a client gets to use
+    /// one only after a probe, made since it connected, shows that no password is needed.
+    pub(super) fn admit(admission: Admission, binding: &Binding, cx: &mut Context) -> Self {
+        cx.auth.ask(binding.client(), Question::Probe);
+        Self {
+            has_rights: false,
+            stage: Stage::Admitting(admission),
+        }
+    }
+
+    #[inline]
+    pub(super) fn has_rights(&self) -> bool {
+        self.has_rights
+    }
+
+    /// Notes that the server has accepted a `HELLO` or a `SELECT` on a lane.
+    pub(super) fn handle_switch(&mut self) {
+        self.has_rights = true;
+    }
+
+    /// Forgets what was learned for a request that is done with.
+    #[inline]
+    pub(super) fn end_request(&mut self) {
+        self.stage = Stage::Idle;
+    }
+
+    /// Takes one of the four commands, or any request of a client that has no rights. The client
+    /// awaits no replies.
+    pub(super) fn dispatch(
+        &mut self,
+        behaviour: Behaviour,
+        request: &[u8],
+        binding: &mut Binding,
+        cx: &mut Context,
+    ) -> Outcome {
+        let change = Change::of(request).filter(|_| request.len() <= MAX_CHECKED);
+        match (change, behaviour) {
+            (Some(Change::Reset), _) if !cx.auth.lacks_reset() => {
+                self.ask(Question::Probe, Stage::Resetting, binding, cx)
+            }
+            (Some(change @ Change::Auth(_)), _) => self.log_in(&change, request, binding, cx),
+            (Some(change @ Change::Hello { .. }), _) if self.may_share_hello(&change, request) => {
+                self.say_hello(change, request, binding, cx)
+            }
+            _ if !self.has_rights => self.ask_without_rights(behaviour, request, binding, cx),
+            (Some(change @ Change::Select(_)), _) => switch(change, request, None, binding, cx),
+            // A bare HELLO changes nothing, and every server refuses the other two.
+            (None, Behaviour::Hello) if Arguments::new(request).remaining() == 1 => {
+                share(request, binding, cx)
+            }
+            (None, Behaviour::Select | Behaviour::Reset) => share(request, binding, cx),
+            _ => Ok(Step::Pin),
+        }
+    }
+
+    fn may_share_hello(&self, change: &Change, request: &[u8]) -> bool {
+        let has_login = matches!(change, Change::Hello { login: Some(_), .. });
+        Hello::parse(request).is_some() && (self.has_rights || has_login)
+    }
+
+    /// Such a client never reaches a lane, where one long request would get the link closed.
+    fn ask_without_rights(
+        &mut self,
+        behaviour: Behaviour,
+        request: &[u8],
+        binding: &Binding,
+        cx: &mut Context,
+    ) -> Outcome {
+        use Behaviour::*;
+        // Were the password lifted at this very moment, these could hold the checker up.
+        let is_harmless = !matches!(
+            behaviour,
+            Block | Apart | Pause | Unpause | Urgent | Wait | WaitAof | Pin
+        );
+        let is_small = request.len() <= MAX_CHECKED && Arguments::new(request).remaining() <= 10;
+        let request = (is_harmless && is_small).then(|| request.into());
+        self.ask(Question::Probe, Stage::Retrying(request), binding, cx)
+    }
+
+    fn ask<T>(
+        &mut self,
+        question: Question,
+        stage: Stage,
+        binding: &Binding,
+        cx: &mut Context,
+    ) -> Result<T, Stop> {
+        cx.auth.ask(binding.client(), question);
+        self.stage = stage;
+        Err(Wait::LoginCheck.into())
+    }
+
+    fn log_in(
+        &mut self,
+        change: &Change,
+        request: &[u8],
+        binding: &mut Binding,
+        cx: &mut Context,
+    ) -> Outcome {
+        self.check(request, binding, cx)?;
+        binding.end_lease(cx);
+        let identity = binding.session().identity().after(change);
+        if identity.database != 0 && !can_share(identity, binding, cx)? {
+            return Ok(Step::Pin);
+        }
+        binding.apply(change, OK, cx);
+        self.has_rights = true;
+        Ok(Step::Reply(OK.into()))
+    }
+
+    /// Succeeds once the server has accepted this `AUTH`.
+    fn check(&mut self, auth: &[u8], binding: &Binding, cx: &mut Context) -> Result<(), Stop> {
+        match self.stage {
+            Stage::Accepted => Ok(()),
+            _ => self.ask(Question::Login(auth.into()), Stage::Checking, binding, cx),
+        }
+    }
+
+    fn say_hello(
+        &mut self,
+        change: Change,
+        request: &[u8],
+        binding: &mut Binding,
+        cx: &mut Context,
+    ) -> Outcome {
+        let Some(Hello { version, name }) = Hello::parse(request) else {
+            return Ok(Step::Pin);
+        };
+        if let Change::Hello {
+            login: Some(login), ..
+        } = &change
+        {
+            let auth = command(&[b"AUTH", login.user().unwrap_or_default(), login.password()]);
+            self.check(&auth, binding, cx)?;
+            let identity = binding.session().identity().after(&change);
+            if self.has_rights && !can_share(identity, binding, cx)? {
+                return Ok(Step::Pin);
+            }
+        }
+        let request = match name {
+            Some(name) => command(&[b"HELLO", version, b"SETNAME", name]),
+            None => command(&[b"HELLO", version]),
+        };
+        switch(change, &request, name, binding, cx)
+    }
+
+    pub(super) fn handle_answer(
+        &mut self,
+        reply: Arc<[u8]>,
+        binding: &mut Binding,
+        cx: &mut Context,
+    ) -> Verdict {
+        let stage = std::mem::replace(&mut self.stage, Stage::Idle);
+        let is_demanded = match (&stage, PasswordCheck::of(&reply)) {
+            (Stage::Asking | Stage::Checking, _) => false,
+            (_, PasswordCheck::Unclear) => return Verdict::Close(Some(error_text(&reply))),
+            (_, check) => check == PasswordCheck::Demanded,
+        };
+        match stage {
+            Stage::Admitting(Admission::IfPasswordIsDemanded) if !is_demanded => {
+                return Verdict::Close(Some(refuse_for_want_of_password().into()));
+            }
+            Stage::Retrying(Some(request)) if is_demanded => {
+                let client = binding.client();
+                cx.auth.ask(client, Question::Anonymous(client, request));
+                self.stage = Stage::Asking;
+                return Verdict::Pending;
+            }
+            Stage::Retrying(None) if is_demanded => return Verdict::Reply(reply),
+            Stage::Admitting(_) | Stage::Retrying(_) => self.has_rights = !is_demanded,
+            Stage::Resetting => {
+                if !binding.end_lease(cx) {
+                    binding.close_lease(cx);
+                }
+                binding.apply(&Change::Reset, OK, cx);
+                binding.set_label(Label::Name, b"", cx);
+                self.has_rights = !is_demanded;
+                return Verdict::Reply(b"+RESET\r\n"[..].into());
+            }
+            Stage::Checking if *reply == *OK => self.stage = Stage::Accepted,
+            // The password has just been lifted, and the command has run on the wrong link.
+            Stage::Asking if !reply.starts_with(b"-") => return Verdict::Close(None),
+            Stage::Checking | Stage::Asking => return Verdict::Reply(reply),
+            Stage::Idle | Stage::Accepted => {}
+        }
+        Verdict::Proceed
+    }
+
+    pub(super) fn is_resetting(&self) -> bool {
+        matches!(self.stage, Stage::Resetting)
+    }
+}
+
+fn share(request: &[u8], binding: &mut Binding, cx: &mut Context) -> Outcome {
+    let link = binding.ordinary_link(Traffic::default(), cx)?;
+    binding.send(link, request, None, cx);
+    Ok(Step::Done)
+}
+
+/// A connection stays in its database when it logs in as a user who may not `SELECT` it. No lane can
+/// get into that state, so such a client must log in on a link of its own.
+fn can_share(identity: Identity, binding: &mut Binding, cx: &mut Context) -> Result<bool, Stop> {
+    binding.visit(identity, cx);
+    match binding.main_lane(cx) {
+        Err(Stop::Refused(Refusal::Server(_))) => Ok(false),
+        result => result.map(|_| true),
+    }
+}
+
+fn switch(
+    change: Change,
+    request: &[u8],
+    name: Option<&[u8]>,
+    binding: &mut Binding,
+    cx: &mut Context,
+) -> Outcome {
+    binding.end_lease(cx);
+    binding.visit(binding.session().identity().after(&change), cx);
+    let link = binding.main_lane(cx)?;
+    binding.send(
+        link,
+        request,
+        Some(Note::Switch(change, name.map(Into::into))),
+        cx,
+    );
+    if name.is_some() {
+        naming::restore_name(link, cx);
+    }
+    Err(Wait::Answer.into())
+}
+
+/// A `HELLO` that every server reads in the same way.
+struct Hello<'a> {
+    version: &'a [u8],
+    name: Option<&'a [u8]>,
+}
+
+impl<'a> Hello<'a> {
+    fn parse(request: &'a [u8]) -> Option<Self> {
+        let mut arguments = Arguments::new(request).skip(1);
+        let version = arguments.next().filter(|it| matches!(*it, b"2" | b"3"))?;
+        let (mut has_login, mut name) = (false, None);
+        let is_valid = |it: &&[u8]| it.len() <= MAX_LABEL && it.iter().all(u8::is_ascii_graphic);
+        while let Some(option) = arguments.next() {
+            if option.eq_ignore_ascii_case(b"auth") && !has_login {
+                has_login = arguments.nth(1).map(|_| true)?;
+            } else if option.eq_ignore_ascii_case(b"setname") && name.is_none() {
+                name = Some(arguments.next().filter(is_valid)?);
+            } else {
+                return None;
+            }
+        }
+        Some(Self { version, name })
+    }
+}
+
+/// A request may hold a password.
+impl fmt::Debug for Stage {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Stage")
+    }
+}

@@ -1,0 +1,332 @@
+//! A client, from its arrival to its close.
+//!
+//! Every client has a [`Connection`], which holds its life and its output. What is done with its
+//! requests depends on its [`Mode`].
+
+mod barrier;
+mod dispatch;
+mod login;
+mod naming;
+mod shared;
+
+use std::time::Duration;
+
+use shared::{MustPin, Shared};
+
+use crate::auth::Answer;
+use crate::connection::{Connection, Life};
+use crate::context::Context;
+use crate::ids::PoolId;
+use crate::link::{Link, Piece, Purpose, Taker};
+use crate::outcome::{Refusal, Wait};
+use crate::pools::main_lane;
+use crate::relay::{Opening, Relay};
+use crate::{Admission, ClientId, ClientState, LinkId, Stream, Time};
+
+/// How long a new client has for its first requests when the process is stopping. It has had no
+/// warning, and many connect for a single command.
+const GRACE: Duration = Duration::from_secs(1);
+
+#[derive(Debug)]
+pub(crate) struct Client {
+    connection: Connection,
+    arrived_at: Time,
+    mode: Mode,
+}
+
+#[derive(Debug)]
+enum Mode {
+    /// Its requests are dispatched one by one, mostly on shared links.
+    Shared(Shared),
+    /// It waits for a link of its own to open.
+    Opening(Opening),
+    /// Its bytes pass unchanged over a link of its own.
+    Relayed(Box<Relay>),
+    /// It has no link and no pool, and only its output is left.
+    Detached,
+}
+
+impl Client {
+    pub(crate) fn new(id: ClientId, admission: Admission, cx: &mut Context) -> Self {
+        let mut connection = Connection::new(id);
+        let mode = match (admission, cx.io.settings.mode) {
+            (Admission::Refused(error), _) => {
+                connection.dismiss_with(error, &mut cx.io);
+                Mode::Detached
+            }
+            (_, crate::Mode::Shared) => Mode::Shared(Shared::new(id, admission, cx)),
+            (_, crate::Mode::Dedicated) => Mode::Opening(Opening::new(id, admission, cx)),
+        };
+        Self {
+            connection,
+            arrived_at: cx.io.now,
+            mode,
+        }
+    }
+
+    pub(crate) fn id(&self) -> ClientId {
+        self.connection.id()
+    }
+
+    /// Acts on an event of its own stream.
+    #[inline]
+    pub(crate) fn handle_ready(&mut self, scratch: &mut [u8], cx: &mut Context) {
+        let connection = &mut self.connection;
+        match &mut self.mode {
+            Mode::Shared(shared) if !connection.is_closing() => {
+                if connection.unread() > 0 {
+                    cx.io.woken.push(connection.id());
+                }
+                if let Err(MustPin) = shared.read(scratch, connection, cx) {
+                    self.pin(cx);
+                }
+            }
+            _ => cx.io.woken.push(connection.id()),
+        }
+    }
+
+    /// Writes its output, and carries on with whatever was held up. Returns false once it has closed.
+    #[inline]
+    pub(crate) fn serve(&mut self, scratch: &mut [u8], cx: &mut Context) -> bool {
+        if !matches!(self.mode, Mode::Relayed(_)) {
+            self.connection.flush(&mut cx.io);
+        }
+        if matches!(self.mode, Mode::Shared(_))
+            && self.buffered(cx) > cx.io.settings.max_client_buffer
+        {
+            self.evict("--max-client-buffer", cx);
+        }
+        let connection = &mut self.connection;
+        match &mut self.mode {
+            _ if connection.is_closing() => return self.wind_up(scratch, cx),
+            Mode::Shared(shared) => {
+                if let Err(MustPin) = shared.resume(connection, cx) {
+                    self.pin(cx);
+                }
+            }
+            Mode::Opening(opening) => {
+                if let Some(link) = opening.run(connection, scratch, cx) {
+                    self.mode = Mode::Relayed(Box::new(Relay::dedicated(link)));
+                    cx.io.woken.push(self.id());
+                }
+            }
+            Mode::Relayed(relay) => relay.run(connection, scratch, cx),
+            Mode::Detached => {}
+        }
+        true
+    }
+
+    fn pin(&mut self, cx: &mut Context) {
+        if let Mode::Shared(shared) = std::mem::replace(&mut self.mode, Mode::Detached) {
+            match shared.into_relay(self.id(), cx) {
+                Some(relay) => self.mode = Mode::Relayed(Box::new(relay)),
+                None => self.connection.dismiss(&mut cx.io),
+            }
+        }
+        cx.io.woken.push(self.id());
+    }
+
+    /// Returns whether it still has output to write.
+    fn wind_up(&mut self, scratch: &mut [u8], cx: &mut Context) -> bool {
+        self.detach(cx);
+        self.connection.flush(&mut cx.io);
+        // It may not read its replies until it has finished writing.
+        if self.connection.unread() > 0
+            && let Ok(count @ 1..) = cx.io.streams.read(Stream::Client(self.id()), scratch)
+        {
+            cx.io.counters.request_bytes += count as u64;
+            cx.io.streams.requeue(Stream::Client(self.id()));
+        }
+        if self.connection.unread() == 0 {
+            self.connection.close(&mut cx.io);
+            return false;
+        }
+        true
+    }
+
+    fn detach(&mut self, cx: &mut Context) {
+        match std::mem::replace(&mut self.mode, Mode::Detached) {
+            Mode::Shared(mut shared) => {
+                shared.abandon(cx);
+                shared.into_relay(self.id(), cx);
+            }
+            Mode::Opening(opening) => drop(cx.links.close(opening.link(), &mut cx.io)),
+            Mode::Relayed(relay) => relay.close(cx),
+            Mode::Detached => {}
+        }
+    }
+
+    /// The bytes that are held for it.
+    #[inline]
+    pub(crate) fn buffered(&self, cx: &Context) -> usize {
+        self.connection.unread()
+            + match &self.mode {
+                Mode::Shared(shared) => shared.held(),
+                Mode::Relayed(relay) => relay.held(cx),
+                Mode::Opening(_) | Mode::Detached => 0,
+            }
+    }
+
+    /// Frees all that is held for it, and has it closed in this turn.
+    pub(crate) fn evict(&mut self, flag: &str, cx: &mut Context) {
+        let replies = self.connection.unread();
+        let requests = self.buffered(cx) - replies;
+        tracing::warn!(
+            "closing a client that has {requests} bytes of requests and {replies} of replies \
+             waiting, which passes {flag}"
+        );
+        // Anywhere else, an error would land among the replies that are being dropped.
+        if let Mode::Shared(shared) = &self.mode
+            && replies == 0
+            && shared.dispatcher().in_flight() == 0
+            && !self.connection.is_closing()
+        {
+            let error = format!("ERR rdmux cannot buffer this request; see {flag}");
+            self.connection.dismiss_with(&error, &mut cx.io);
+            self.connection.flush(&mut cx.io);
+        }
+        self.connection.abort(&mut cx.io);
+        self.detach(cx);
+    }
+
+    /// Has it closed as soon as that loses nothing, unless it has only just come.
+    pub(crate) fn drain(&mut self, cx: &mut Context) {
+        if self.connection.life() == Life::Open && cx.io.now >= self.arrived_at + GRACE {
+            self.connection.advance(Life::Draining, &mut cx.io);
+        }
+    }
+
+    /// Closes it if it has rights by a login that the server no longer accepts. Returns whether it has.
+    pub(crate) fn revoke(&mut self, pool: PoolId, cx: &mut Context) -> bool {
+        let is_member = matches!(&self.mode, Mode::Shared(shared)
+            if shared.dispatcher().has_rights() && shared.dispatcher().binding().pool() == pool);
+        if is_member {
+            self.connection.dismiss(&mut cx.io);
+        }
+        is_member
+    }
+
+    /// Its dispatcher and its connection, unless it has stopped following its replies.
+    #[inline]
+    fn parts(&mut self) -> Option<(&mut dispatch::Dispatcher, &mut Connection)> {
+        match &mut self.mode {
+            Mode::Shared(shared) if !self.connection.is_closing() => {
+                Some((shared.dispatcher_mut(), &mut self.connection))
+            }
+            _ => None,
+        }
+    }
+
+    /// Takes a piece of a reply, or with no `purpose` of what one of its feeds says.
+    #[inline]
+    pub(crate) fn handle_piece(
+        &mut self,
+        link: LinkId,
+        purpose: Option<Purpose>,
+        piece: Piece<'_>,
+        cx: &mut Context,
+    ) {
+        match (self.parts(), purpose) {
+            (Some((dispatcher, connection)), Some(purpose)) => {
+                dispatcher.handle_piece(link, purpose, piece, connection, cx);
+            }
+            (Some((dispatcher, connection)), None) => {
+                dispatcher.handle_feed_piece(link, piece, connection, cx);
+            }
+            (None, _) => {}
+        }
+    }
+
+    pub(crate) fn handle_answer(&mut self, answer: Answer, cx: &mut Context) {
+        if let Some((dispatcher, connection)) = self.parts() {
+            dispatcher.handle_answer(answer, connection, cx);
+        }
+    }
+
+    /// Deals with the end of a link that was its own. `refusal` is why that never became ready.
+    pub(crate) fn handle_own_link_lost(
+        &mut self,
+        link: &Link,
+        refusal: Option<&Refusal>,
+        cx: &mut Context,
+    ) {
+        let connection = &mut self.connection;
+        match &mut self.mode {
+            Mode::Shared(shared) => shared
+                .dispatcher_mut()
+                .handle_own_link_lost(link, connection, cx),
+            Mode::Opening(opening) => opening.handle_loss(refusal, connection, cx),
+            Mode::Relayed(_) | Mode::Detached => connection.dismiss(&mut cx.io),
+        }
+    }
+
+    pub(crate) fn handle_reply_lost(&mut self, link: &Link, taker: Taker, cx: &mut Context) {
+        if let Some((dispatcher, connection)) = self.parts() {
+            dispatcher.handle_reply_lost(link, taker, connection, cx);
+        }
+    }
+
+    pub(crate) fn connection(&mut self) -> &mut Connection {
+        &mut self.connection
+    }
+
+    pub(crate) fn state(&self, cx: &Context) -> ClientState {
+        let mut state = ClientState::new(self.id(), self.buffered(cx));
+        match &self.mode {
+            Mode::Shared(shared) => {
+                let (dispatcher, binding) = (shared.dispatcher(), shared.dispatcher().binding());
+                let (home, lane) = (cx.io.topology.home(), main_lane(self.id(), &cx.io));
+                state.link = (binding.current_lease().or(binding.fifo().link())).or(cx.pools.lane(
+                    binding.pool(),
+                    home,
+                    lane,
+                ));
+                state.in_flight = dispatcher.in_flight();
+                state.describe(binding.session(), binding.name(), dispatcher.has_rights());
+            }
+            Mode::Relayed(relay) => {
+                (state.link, state.in_flight) = (Some(relay.link()), relay.in_flight());
+                state.pinned_for = relay.pin_reason();
+            }
+            Mode::Opening(_) | Mode::Detached => {}
+        }
+        state
+    }
+
+    /// Checks, between turns, that something will wake it from what it waits for.
+    pub(crate) fn audit(&self, cx: &Context) -> Result<(), String> {
+        let (Mode::Shared(shared), id) = (&self.mode, self.id()) else {
+            return Ok(());
+        };
+        let dispatcher = shared.dispatcher();
+        let is_owed = |link: &Link| {
+            link.takers()
+                .any(|it| matches!(it, Taker::Client(to, _) if to == id))
+        };
+        let has_reply_coming = cx.links.iter().any(is_owed);
+        let has_waker = cx.pools.will_wake(id) || cx.io.timers.will_wake(id);
+        let will_wake = match dispatcher.wait() {
+            _ if cx.io.woken.contains(id) => true,
+            Wait::Request if dispatcher.in_flight() == 0 => {
+                self.connection.life() < Life::InputEnded
+            }
+            Wait::Request | Wait::Replies => has_reply_coming || has_waker,
+            Wait::Turn => false,
+            Wait::Answer => has_reply_coming,
+            Wait::LoginCheck => cx.auth.will_answer(id),
+            Wait::Confirmation => dispatcher
+                .router()
+                .is_some_and(|it| it.awaits_confirmation()),
+            Wait::Link => cx.pools.will_wake(id),
+            Wait::Reader => self.connection.unread() > 0,
+            Wait::Pause => cx.io.timers.will_wake(id),
+        };
+        match will_wake {
+            true => Ok(()),
+            false => Err(format!(
+                "nothing will wake {id:?} from {:?}",
+                dispatcher.wait()
+            )),
+        }
+    }
+}

@@ -1,0 +1,354 @@
+//! A client that shares links: reading its input, and cutting that into requests.
+
+use std::mem;
+
+use bytes::{Buf, BytesMut};
+use rdmux_protocol::resp::{
+    InlineError, Limits, Request, RequestError, RequestScanner, encode_inline,
+};
+
+use super::dispatch::{Dispatcher, Input, Progress};
+use crate::connection::{Connection, Life};
+use crate::context::Context;
+use crate::link::Role;
+use crate::outcome::Wait;
+use crate::relay::Relay;
+use crate::{Admission, ClientId, PinReason, Stream};
+
+/// How many reads a client gets before the others have their turn.
+const READS_PER_TURN: usize = 2;
+
+#[derive(Debug)]
+pub(super) struct Shared {
+    /// What has been read and not dispatched. It starts with the head request.
+    input: BytesMut,
+    scanner: RequestScanner,
+    dispatcher: Dispatcher,
+}
+
+/// The client must be handed to a relay, by [`Shared::into_relay`].
+#[derive(Debug)]
+pub(super) struct MustPin;
+
+impl Shared {
+    pub(super) fn new(client: ClientId, admission: Admission, cx: &mut Context) -> Self {
+        Self {
+            input: BytesMut::new(),
+            scanner: RequestScanner::default(),
+            dispatcher: Dispatcher::new(client, admission, cx),
+        }
+    }
+
+    #[inline]
+    pub(super) fn dispatcher(&self) -> &Dispatcher {
+        &self.dispatcher
+    }
+
+    #[inline]
+    pub(super) fn dispatcher_mut(&mut self) -> &mut Dispatcher {
+        &mut self.dispatcher
+    }
+
+    /// The bytes of the requests that wait, and in a cluster of their replies too.
+    #[inline]
+    pub(super) fn held(&self) -> usize {
+        self.input.len() + self.dispatcher.held()
+    }
+
+    #[inline]
+    pub(super) fn read(
+        &mut self,
+        scratch: &mut [u8],
+        connection: &mut Connection,
+        cx: &mut Context,
+    ) -> Result<(), MustPin> {
+        for _ in 0..READS_PER_TURN {
+            if connection.life() >= Life::InputEnded {
+                return Ok(());
+            }
+            if !self.wants_input(connection, cx) {
+                connection.throttle(&mut cx.io);
+                return Ok(());
+            }
+            match connection.read(scratch, &mut cx.io) {
+                Ok([]) | Err(_) => return Ok(()),
+                Ok(fresh) => self.take_input(fresh, connection, cx)?,
+            }
+        }
+        cx.io.streams.requeue(Stream::Client(connection.id()));
+        Ok(())
+    }
+
+    #[inline]
+    fn wants_input(&self, connection: &Connection, cx: &Context) -> bool {
+        let limits = &cx.io.settings.thresholds;
+        // A blocked client's close comes behind its input, and must unblock it. So it is read on,
+        // as a server would read it.
+        if self.dispatcher.may_be_blocked() {
+            return true;
+        }
+        // Many libraries write a whole pipeline before they read. Such a client's replies back up,
+        // and it would wait for ever if its input were held back too.
+        let has_room = self.input.len() < limits.read_ahead
+            || matches!(self.dispatcher.wait(), Wait::Request | Wait::Reader);
+        has_room && (connection.life() == Life::Open || self.is_midway())
+    }
+
+    /// Whether it has begun a transaction, or a large request, that it has yet to end.
+    fn is_midway(&self) -> bool {
+        self.dispatcher.binding().session().is_in_transaction() || self.dispatcher.is_streaming()
+    }
+
+    /// Carries on with whatever was held up, when the client has been woken.
+    #[inline]
+    pub(super) fn resume(
+        &mut self,
+        connection: &mut Connection,
+        cx: &mut Context,
+    ) -> Result<(), MustPin> {
+        self.dispatcher.resume_jobs(connection, cx);
+        if self.input.is_empty() && self.dispatcher.wait() == Wait::Request {
+            self.settle(connection, cx)?;
+        } else {
+            self.take_input(&[], connection, cx)?;
+        }
+        if connection.is_throttled() && self.wants_input(connection, cx) {
+            connection.unthrottle(&mut cx.io);
+        }
+        Ok(())
+    }
+
+    fn take_input(
+        &mut self,
+        fresh: &[u8],
+        connection: &mut Connection,
+        cx: &mut Context,
+    ) -> Result<(), MustPin> {
+        let (mut input, large) = (mem::take(&mut self.input), cx.io.settings.thresholds.bulk);
+        let before = input.len();
+        // Usually whole requests arrive, and are dispatched from where they were read.
+        let progress = if input.is_empty() {
+            let (used, progress) = self.dispatch_all(fresh, connection, cx);
+            if fresh.len() - used >= large {
+                input = cx.io.budget.take_input();
+            }
+            input.extend_from_slice(&fresh[used..]);
+            progress
+        } else {
+            input.extend_from_slice(fresh);
+            let (used, progress) = self.dispatch_all(&input, connection, cx);
+            input.advance(used);
+            progress
+        };
+        cx.io.budget.charge(before, input.len());
+        if !input.is_empty() {
+            self.input = input;
+        } else if before >= large {
+            cx.io.budget.return_input(input, before);
+        }
+        if self.held() + connection.unread() > cx.io.settings.max_client_buffer && !fresh.is_empty()
+        {
+            cx.io.woken.push(connection.id());
+        }
+        match progress {
+            Progress::Pin => Err(MustPin),
+            _ => self.settle(connection, cx),
+        }
+    }
+
+    /// Acts on the client's life, when dispatching has stopped.
+    #[inline]
+    fn settle(&mut self, connection: &mut Connection, cx: &mut Context) -> Result<(), MustPin> {
+        let dispatcher = &mut self.dispatcher;
+        dispatcher.settle(cx);
+        let is_starved = dispatcher.wait() == Wait::Request;
+        let is_finished = match connection.life() {
+            Life::Open | Life::Closing => false,
+            Life::InputEnded if dispatcher.may_be_blocked() => {
+                return if dispatcher.pass_on_half_close(cx) {
+                    Err(MustPin)
+                } else {
+                    Ok(())
+                };
+            }
+            Life::InputEnded => {
+                is_starved && (dispatcher.in_flight() == 0 || dispatcher.is_streaming())
+            }
+            Life::Draining => is_starved && dispatcher.in_flight() == 0 && !self.is_midway(),
+        };
+        if is_finished {
+            connection.dismiss(&mut cx.io);
+        }
+        Ok(())
+    }
+
+    /// Returns how many of the bytes are done with, and why it stopped.
+    #[inline]
+    fn dispatch_all(
+        &mut self,
+        bytes: &[u8],
+        connection: &mut Connection,
+        cx: &mut Context,
+    ) -> (usize, Progress) {
+        let mut used = 0;
+        while !connection.is_closing() && !self.dispatcher.wait().is_exclusive() {
+            let rest = &bytes[used..];
+            let (length, progress) = match self.dispatcher.is_streaming() {
+                true => self.stream(rest, connection, cx),
+                false => self.dispatch_head(rest, connection, cx),
+            };
+            match progress {
+                Progress::Done(following) => {
+                    used += length + following;
+                    self.scanner.reset();
+                }
+                Progress::Stream => used += length,
+                Progress::Wait | Progress::Pin => return (used, progress),
+            }
+        }
+        (used, Progress::Wait)
+    }
+
+    /// Returns the length of the head request, or zero if none of it is done with.
+    #[inline]
+    fn dispatch_head(
+        &mut self,
+        bytes: &[u8],
+        connection: &mut Connection,
+        cx: &mut Context,
+    ) -> (usize, Progress) {
+        let dispatcher = &mut self.dispatcher;
+        let limits = match dispatcher.has_rights() {
+            true => &cx.io.settings.request_limits,
+            false => &Limits::UNAUTHENTICATED,
+        };
+        // A request that may be redirected has to be kept, so in a cluster none is streamed.
+        let largest = match cx.io.topology.is_cluster() || !dispatcher.has_rights() {
+            true => usize::MAX,
+            false => cx.io.settings.thresholds.shared_request,
+        };
+        match self.scanner.scan(bytes, limits) {
+            Ok(Some(Request::Array(length))) if length <= largest => {
+                let (request, following) = bytes.split_at(length);
+                (
+                    length,
+                    dispatcher.dispatch(Input::Whole(request, following), connection, cx),
+                )
+            }
+            Ok(Some(Request::Inline(length))) => (
+                length,
+                self.dispatch_inline(&bytes[..length], connection, cx),
+            ),
+            Ok(Some(Request::Empty(length))) => (length, Progress::Done(0)),
+            Ok(None) if bytes.len() <= largest || bytes[0] != b'*' => {
+                (0, dispatcher.hold(Wait::Request))
+            }
+            Ok(_) => (0, dispatcher.dispatch(Input::Large(bytes), connection, cx)),
+            Err(error) => (
+                0,
+                self.refuse_malformed(&self.explain(error, cx), connection, cx),
+            ),
+        }
+    }
+
+    fn dispatch_inline(
+        &mut self,
+        line: &[u8],
+        connection: &mut Connection,
+        cx: &mut Context,
+    ) -> Progress {
+        let mut request = cx.io.budget.take_job_buffer();
+        let result = encode_inline(line, &mut request);
+        let is_large = request.len() > cx.io.settings.thresholds.shared_request;
+        let progress = match (result, self.dispatcher.has_rights()) {
+            (Ok(()), _) if request.is_empty() => Progress::Done(0),
+            (Ok(()), has_rights) if !is_large || !has_rights || cx.io.topology.is_cluster() => {
+                (self.dispatcher).dispatch(Input::Whole(&request, &[]), connection, cx)
+            }
+            (Ok(()) | Err(InlineError::Ambiguous), true) => {
+                self.dispatcher.dispatch(Input::Ambiguous, connection, cx)
+            }
+            _ => self.refuse_malformed(&InlineError::UnbalancedQuotes.to_string(), connection, cx),
+        };
+        cx.io.budget.return_job_buffer(request);
+        progress
+    }
+
+    /// Passes on the next part of a large request, and returns its length.
+    fn stream(
+        &mut self,
+        bytes: &[u8],
+        connection: &mut Connection,
+        cx: &mut Context,
+    ) -> (usize, Progress) {
+        if !self.dispatcher.can_stream(cx) {
+            return (0, Progress::Wait);
+        }
+        let is_last = match self.scanner.scan(bytes, &cx.io.settings.request_limits) {
+            Ok(request) => request.is_some(),
+            Err(error) => {
+                // Its other replies have all come, so the error is in order.
+                let error = format!("ERR Protocol error: {}", self.explain(error, cx));
+                connection.dismiss_with(&error, &mut cx.io);
+                return (0, Progress::Wait);
+            }
+        };
+        let length = self.scanner.release();
+        self.dispatcher.stream(&bytes[..length], is_last, cx);
+        match (is_last, length) {
+            (true, _) => (length, Progress::Done(0)),
+            (false, 0) => (0, self.dispatcher.hold(Wait::Request)),
+            (false, _) => (length, Progress::Stream),
+        }
+    }
+
+    fn explain(&self, error: RequestError, cx: &Context) -> String {
+        let (limits, usual) = (cx.io.settings.request_limits, Limits::default());
+        match (error, self.dispatcher.has_rights()) {
+            (RequestError::TooManyArguments, false) => "unauthenticated multibulk length".into(),
+            (RequestError::ValueTooLarge, false) => "unauthenticated bulk length".into(),
+            (RequestError::TooManyArguments, true) if limits.arguments != usual.arguments => {
+                format!("{error} (see rdmux's --max-arguments)")
+            }
+            (RequestError::ValueTooLarge, true) if limits.value_size != usual.value_size => {
+                format!("{error} (see rdmux's --max-value-size)")
+            }
+            _ => error.to_string(),
+        }
+    }
+
+    fn refuse_malformed(
+        &mut self,
+        reason: &str,
+        connection: &mut Connection,
+        cx: &mut Context,
+    ) -> Progress {
+        if self.dispatcher.in_flight() == 0 {
+            connection.dismiss_with(&format!("ERR Protocol error: {reason}"), &mut cx.io);
+        }
+        self.dispatcher.hold(Wait::Replies)
+    }
+
+    /// Drops the input, and gives up the links, once nothing more of the client's is to run.
+    pub(super) fn abandon(&mut self, cx: &mut Context) {
+        cx.io.budget.charge(mem::take(&mut self.input).len(), 0);
+        self.dispatcher.abandon(cx);
+    }
+
+    /// Leaves the pools. If the client has a lease, returns a relay that carries on over that link.
+    pub(super) fn into_relay(self, client: ClientId, cx: &mut Context) -> Option<Relay> {
+        cx.io.budget.charge(self.input.len(), 0);
+        let handover = self.dispatcher.dissolve(cx);
+        let link = handover.lease?;
+        let reason = match () {
+            _ if !handover.is_asked_for => PinReason::HalfClose,
+            _ if handover.session.is_in_transaction() => PinReason::Transaction,
+            _ => PinReason::of(&self.input),
+        };
+        cx.io.counters.pins[reason as usize] += 1;
+        cx.links.set_role(link, Role::Pinned(client));
+        let mut relay = Relay::pinned(link, reason, handover.session, handover.uncovered, cx);
+        relay.forward(&self.input, cx);
+        Some(relay)
+    }
+}

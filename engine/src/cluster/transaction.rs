@@ -1,0 +1,339 @@
+//! A client's transaction in a cluster.
+//!
+//! `MULTI` does not say which node it is for. So the commands are held here, and go as one job at
+//! `EXEC`. `WATCH` takes a lease to its slot's node, and the transaction then goes on that lease.
+//! Whether a transaction is open is for the client's session to say, as it is with one server.
+
+use std::borrow::Cow;
+use std::mem;
+
+use rdmux_protocol::command::Behaviour;
+use rdmux_protocol::session::Change;
+
+use super::CROSS_SLOT;
+use crate::LinkId;
+use crate::binding::Binding;
+use crate::budget::Budget;
+use crate::context::Context;
+use crate::link::Setup;
+use crate::order::{Kind, Target, Task};
+use crate::outcome::{Refusal, Stop, unsupported};
+use crate::plan::Placement;
+use crate::redirect::Hop;
+use crate::resp::{OK, command, error_line, error_text, is_error, printable_name};
+
+const MULTI: &[u8] = b"*1\r\n$5\r\nMULTI\r\n";
+const EXEC: &[u8] = b"*1\r\n$4\r\nEXEC\r\n";
+const ABORTED: &[u8] = b"-EXECABORT Transaction discarded because of previous errors.\r\n";
+
+#[derive(Debug, Default)]
+pub(super) struct Transaction {
+    queued: Queued,
+    watch: Option<Watch>,
+    /// A key that the client asked to have watched is not, or has moved. Nobody can say whether it
+    /// changed, so `EXEC` acts as if it had.
+    is_watch_broken: bool,
+}
+
+#[derive(Debug, Default)]
+struct Queued {
+    commands: Vec<u8>,
+    count: u32,
+    slot: Option<u16>,
+    /// Were `MULTI` refused after all, one of the commands would hold a lane up.
+    may_block: bool,
+    has_script: bool,
+    /// One of the commands was refused, so `EXEC` must run none.
+    is_doomed: bool,
+}
+
+/// Where keys are watched.
+#[derive(Clone, Copy, Debug)]
+struct Watch {
+    slot: u16,
+    lease: LinkId,
+    hop: Hop,
+}
+
+/// What to do for a request.
+#[derive(Debug)]
+pub(super) enum Next {
+    Reply(Cow<'static, [u8]>),
+    Job(Task, Vec<u8>),
+}
+
+impl Transaction {
+    pub(super) fn held(&self) -> usize {
+        self.queued.commands.len()
+    }
+
+    pub(super) fn doom(&mut self) {
+        self.queued.is_doomed = true;
+    }
+
+    /// Takes one of the five commands of transactions, or any request after `MULTI`.
+    pub(super) fn dispatch(
+        &mut self,
+        placement: Placement<'_>,
+        behaviour: Behaviour,
+        request: &[u8],
+        binding: &mut Binding,
+        cx: &mut Context,
+    ) -> Result<Next, Stop> {
+        use Behaviour::*;
+        let (is_in_multi, change) = (binding.session().is_in_multi(), Change::of(request));
+        let reply = |error: &str| Ok(Next::Reply(error_line(error).into()));
+        let arity = || {
+            format!(
+                "wrong number of arguments for '{}' command",
+                printable_name(request)
+            )
+        };
+        match (behaviour, change) {
+            (Multi | Discard | Watch | Unwatch, None) if is_in_multi => {
+                refuse(&format!("ERR {}", arity()))
+            }
+            (Multi | Discard | Watch | Unwatch, None) => reply(&format!("ERR {}", arity())),
+            (Exec, _) if !request.starts_with(b"*1\r") => {
+                self.end(binding, cx);
+                reply(&format!(
+                    "EXECABORT Transaction discarded because of: {}",
+                    arity()
+                ))
+            }
+            (Exec, _) if is_in_multi => Ok(self.commit(binding, cx)),
+            (Discard, _) if is_in_multi => {
+                self.end(binding, cx);
+                Ok(Next::Reply(OK.into()))
+            }
+            (Exec, _) => reply("ERR EXEC without MULTI"),
+            (Discard, _) => reply("ERR DISCARD without MULTI"),
+            (Multi | Watch, _) if is_in_multi => match cx.io.topology.commands() {
+                Some(table) if table.is_refused_in_multi(request) => {
+                    let name = printable_name(request);
+                    refuse(&format!(
+                        "ERR Command '{name}' not allowed inside a transaction"
+                    ))
+                }
+                _ if behaviour == Multi => reply("ERR MULTI calls can not be nested"),
+                _ => reply("ERR WATCH inside MULTI is not allowed"),
+            },
+            _ if is_in_multi => self.queue(placement, behaviour, request, cx),
+            (Multi, _) if cx.pools.may_multi(binding.pool(), cx.io.now) => {
+                binding.apply(&Change::Multi, OK, cx);
+                Ok(Next::Reply(OK.into()))
+            }
+            (Multi, _) => {
+                let task = Task {
+                    kind: Kind::Trial,
+                    ..Task::default()
+                };
+                Ok(Next::Job(task, [MULTI, EXEC].concat()))
+            }
+            (Watch, _) => Ok(self.watch(placement, request, binding, cx)),
+            _ => {
+                self.end(binding, cx);
+                Ok(Next::Reply(OK.into()))
+            }
+        }
+    }
+
+    fn watch(
+        &mut self,
+        placement: Placement<'_>,
+        request: &[u8],
+        binding: &mut Binding,
+        cx: &mut Context,
+    ) -> Next {
+        match placement {
+            Placement::Slot(slot, _) if self.watch.is_none_or(|watch| watch.slot == slot) => {
+                let task = Task {
+                    target: Target::Slot(slot),
+                    kind: Kind::Watch,
+                    needs_lease: true,
+                    ..Task::default()
+                };
+                Next::Job(task, request.into())
+            }
+            _ => {
+                self.is_watch_broken = true;
+                binding.apply(&Change::Watch, OK, cx);
+                Next::Reply(error_line(CROSS_SLOT).into())
+            }
+        }
+    }
+
+    fn queue(
+        &mut self,
+        placement: Placement<'_>,
+        behaviour: Behaviour,
+        request: &[u8],
+        cx: &mut Context,
+    ) -> Result<Next, Stop> {
+        use Behaviour::*;
+        let queued = &mut self.queued;
+        let ours = queued.slot.or(self.watch.map(|watch| watch.slot));
+        match (behaviour, placement) {
+            (Read | Write | Script | Block | Unwatch, Placement::Home | Placement::Unknown) => {}
+            (Read | Write | Script | Block, Placement::Slot(slot, _))
+                if ours.is_none_or(|it| it == slot) =>
+            {
+                queued.slot = Some(slot);
+            }
+            (
+                Read | Write | Script | Block,
+                Placement::Slot(..) | Placement::Split(..) | Placement::CrossSlot,
+            ) => {
+                return refuse(CROSS_SLOT);
+            }
+            _ => {
+                let reason = "a transaction is for one slot, and may not change its connection";
+                return Err(unsupported(request, reason));
+            }
+        }
+        queued.may_block |= behaviour == Block;
+        queued.has_script |= behaviour == Script;
+        queued.commands.extend_from_slice(request);
+        queued.count += 1;
+        cx.io.budget.charge(0, request.len());
+        Ok(Next::Reply(b"+QUEUED\r\n".into()))
+    }
+
+    fn commit(&mut self, binding: &mut Binding, cx: &mut Context) -> Next {
+        let queued = self.take_queued(&mut cx.io.budget);
+        if queued.is_doomed {
+            self.end(binding, cx);
+            return Next::Reply(ABORTED.into());
+        }
+        let is_watched = self.watch.is_some() || self.is_watch_broken;
+        let slot = queued.slot.or(self.watch.map(|watch| watch.slot));
+        let request = [MULTI, &queued.commands, EXEC].concat();
+        let task = Task {
+            target: slot.map_or(Target::Unknown, Target::Slot),
+            kind: Kind::Exec {
+                commands: queued.count,
+                is_watched,
+            },
+            sole_key: None,
+            needs_lease: is_watched
+                || queued.may_block
+                || request.len() > cx.io.settings.thresholds.shared_request,
+            has_script: queued.has_script,
+        };
+        // A watched transaction holds its lease until it has been answered.
+        if !is_watched {
+            self.end(binding, cx);
+        }
+        Next::Job(task, request)
+    }
+
+    /// Where a job must go because keys are watched there. The error is the reply for one that need
+    /// not go, since the watch is of no more use.
+    pub(super) fn watched_at(
+        &mut self,
+        kind: Kind,
+        binding: &Binding,
+    ) -> Result<Option<Hop>, Vec<u8>> {
+        if !matches!(
+            kind,
+            Kind::Watch
+                | Kind::Exec {
+                    is_watched: true,
+                    ..
+                }
+        ) {
+            return Ok(None);
+        }
+        self.is_watch_broken |= self
+            .watch
+            .is_some_and(|it| binding.current_lease() != Some(it.lease));
+        match kind {
+            _ if !self.is_watch_broken => Ok(self.watch.map(|watch| watch.hop)),
+            Kind::Watch => Err(OK.into()),
+            _ if binding.session().identity().is_resp3 => Err(b"_\r\n".into()),
+            _ => Err(b"*-1\r\n".into()),
+        }
+    }
+
+    /// Fails, with the job's reply, if a job that has been redirected cannot leave its watch behind.
+    pub(super) fn handle_redirect(&mut self, kind: Kind, binding: &Binding) -> Result<(), Vec<u8>> {
+        self.is_watch_broken |= self.watched_at(kind, binding)?.is_some();
+        self.watched_at(kind, binding).map(drop)
+    }
+
+    /// Acts on the last word on a job, which came from `hop` if a node gave it. Returns the reply that
+    /// the client is to get instead, if any.
+    pub(super) fn settle(
+        &mut self,
+        task: &Task,
+        reply: &[u8],
+        objection: Option<&[u8]>,
+        hop: Option<Hop>,
+        binding: &mut Binding,
+        cx: &mut Context,
+    ) -> Option<Vec<u8>> {
+        match (task.kind, objection) {
+            (Kind::Trial, Some(objection)) => Some(objection.into()),
+            (Kind::Trial, None) => {
+                cx.pools.allow_multi(binding.pool(), cx.io.now);
+                binding.apply(&Change::Multi, OK, cx);
+                Some(OK.into())
+            }
+            // The user may not watch, and would go without directly too.
+            (Kind::Watch, _) if reply.starts_with(b"-NOPERM") => None,
+            (Kind::Watch, _) => {
+                match (task.target, binding.current_lease().zip(hop)) {
+                    (Target::Slot(slot), Some((lease, hop))) if reply == OK => {
+                        self.watch.get_or_insert(Watch { slot, lease, hop });
+                    }
+                    _ => self.is_watch_broken = true,
+                }
+                binding.apply(&Change::Watch, OK, cx);
+                None
+            }
+            (Kind::Exec { is_watched, .. }, objection) => {
+                if is_watched {
+                    // A node that has run EXEC has forgotten the keys.
+                    self.watch
+                        .take_if(|_| hop.is_some() && !is_error(reply) && !self.is_watch_broken);
+                    self.end(binding, cx);
+                }
+                // The client was told that the command was queued, so this is its one chance to
+                // learn why not.
+                let cause = error_text(objection.filter(|_| reply.starts_with(b"-EXECABORT"))?);
+                Some(error_line(&format!(
+                    "EXECABORT Transaction discarded because of: {cause}"
+                )))
+            }
+            _ => None,
+        }
+    }
+
+    /// Ends the transaction and the watch, in the session and on the lease.
+    fn end(&mut self, binding: &mut Binding, cx: &mut Context) {
+        if let Some(watch) = self
+            .watch
+            .filter(|it| binding.current_lease() == Some(it.lease))
+        {
+            cx.links[watch.lease].set_up(&command(&[b"UNWATCH"]), Setup::State, &mut cx.io);
+        }
+        self.reset(&mut cx.io.budget);
+        binding.apply(&Change::Exec, ABORTED, cx);
+    }
+
+    /// Forgets everything. The caller closes the lease.
+    pub(super) fn reset(&mut self, budget: &mut Budget) {
+        self.take_queued(budget);
+        (self.watch, self.is_watch_broken) = (None, false);
+    }
+
+    fn take_queued(&mut self, budget: &mut Budget) -> Queued {
+        budget.charge(self.held(), 0);
+        mem::take(&mut self.queued)
+    }
+}
+
+/// A refusal inside `MULTI` dooms the transaction.
+fn refuse(error: &str) -> Result<Next, Stop> {
+    Err(Refusal::Unsupported(error.into()).into())
+}

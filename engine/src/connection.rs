@@ -1,0 +1,195 @@
+//! A client's stream: how far its life has come, and the replies that wait to be written to it.
+
+use std::io::{self, ErrorKind};
+
+use crate::budget::Queue;
+use crate::io::Io;
+use crate::resp::error_line;
+use crate::{ClientId, Stream};
+
+#[derive(Debug)]
+pub(crate) struct Connection {
+    id: ClientId,
+    life: Life,
+    output: Queue,
+    sink: Sink,
+    /// Reading stopped before the stream would block, so no event will restart it.
+    is_throttled: bool,
+}
+
+/// A client only ever moves down this list, and may skip any state.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Life {
+    Open,
+    /// The process is stopping. The client is read no further than it takes to end a transaction.
+    Draining,
+    /// It has ended its input. What it has sent still runs, and is answered.
+    InputEnded,
+    /// Nothing more of its runs. It is closed as soon as its output has gone.
+    Closing,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Sink {
+    Open,
+    /// The stream holds back the end of a spliced value until the next write.
+    Corked,
+    /// The stream cannot be written to, so replies are dropped.
+    Broken,
+}
+
+impl Connection {
+    pub(crate) fn new(id: ClientId) -> Self {
+        Self {
+            id,
+            life: Life::Open,
+            output: Queue::default(),
+            sink: Sink::Open,
+            is_throttled: false,
+        }
+    }
+
+    #[inline]
+    pub(crate) fn id(&self) -> ClientId {
+        self.id
+    }
+
+    #[inline]
+    pub(crate) fn life(&self) -> Life {
+        self.life
+    }
+
+    #[inline]
+    pub(crate) fn is_closing(&self) -> bool {
+        self.life == Life::Closing
+    }
+
+    pub(crate) fn is_broken(&self) -> bool {
+        self.sink == Sink::Broken
+    }
+
+    /// How many bytes of its replies wait to be written.
+    #[inline]
+    pub(crate) fn unread(&self) -> usize {
+        self.output.len()
+    }
+
+    /// Moves its life on to `life`, unless it is further already.
+    pub(crate) fn advance(&mut self, life: Life, io: &mut Io) {
+        self.life = self.life.max(life);
+        io.woken.push(self.id);
+    }
+
+    /// Has it closed once it has had the replies that have come.
+    pub(crate) fn dismiss(&mut self, io: &mut Io) {
+        self.advance(Life::Closing, io);
+    }
+
+    /// Dismisses a client that awaits no reply, with a reason.
+    pub(crate) fn dismiss_with(&mut self, error: &str, io: &mut Io) {
+        self.reply(&error_line(error), io);
+        self.dismiss(io);
+    }
+
+    /// Has it closed without the replies that it has yet to read.
+    pub(crate) fn abort(&mut self, io: &mut Io) {
+        self.break_off(io);
+        self.dismiss(io);
+    }
+
+    /// Reads once. Returns no bytes if the stream would block or has ended.
+    #[inline]
+    pub(crate) fn read<'a>(&mut self, buffer: &'a mut [u8], io: &mut Io) -> io::Result<&'a [u8]> {
+        match io.streams.read(Stream::Client(self.id), buffer) {
+            Ok(count @ 1..) => {
+                io.counters.request_bytes += count as u64;
+                return Ok(&buffer[..count]);
+            }
+            Ok(0) => self.advance(Life::InputEnded, io),
+            Err(error) if error.kind() == ErrorKind::WouldBlock => {}
+            Err(error) => {
+                self.break_off(io);
+                self.advance(Life::InputEnded, io);
+                return Err(error);
+            }
+        }
+        Ok(&[])
+    }
+
+    /// Notes that it is not being read, although it may have sent more.
+    pub(crate) fn throttle(&mut self, io: &mut Io) {
+        self.is_throttled = true;
+        // A blocked command must not take an element for a client that has left.
+        if self.life == Life::Draining && io.streams.has_ended(self.id) {
+            self.advance(Life::InputEnded, io);
+        }
+    }
+
+    #[inline]
+    pub(crate) fn is_throttled(&self) -> bool {
+        self.is_throttled
+    }
+
+    /// Has it read again in the next turn, if it was throttled.
+    pub(crate) fn unthrottle(&mut self, io: &mut Io) {
+        if std::mem::take(&mut self.is_throttled) {
+            io.streams.requeue(Stream::Client(self.id));
+        }
+    }
+
+    /// Adds to its output, which is written before the turn ends.
+    #[inline]
+    pub(crate) fn reply(&mut self, bytes: &[u8], io: &mut Io) {
+        if bytes.len() < io.settings.thresholds.write_through && self.sink == Sink::Open {
+            io.counters.reply_bytes += bytes.len() as u64;
+            self.output.push(bytes, &mut io.budget);
+        } else {
+            self.write_now(bytes, io);
+        }
+        io.woken.push(self.id);
+    }
+
+    /// Writes its output and then `bytes`, and keeps what the stream does not take.
+    pub(crate) fn write_now(&mut self, bytes: &[u8], io: &mut Io) {
+        io.counters.reply_bytes += bytes.len() as u64;
+        if self.sink == Sink::Corked && !bytes.is_empty() {
+            self.sink = Sink::Open;
+        }
+        let stream = Stream::Client(self.id);
+        if !self.is_broken() && io.write_through(&mut self.output, stream, bytes).is_err() {
+            self.break_off(io);
+        }
+    }
+
+    #[inline]
+    pub(crate) fn flush(&mut self, io: &mut Io) {
+        if io.flush(&mut self.output, Stream::Client(self.id)).is_err() {
+            self.break_off(io);
+        }
+    }
+
+    /// Writes its output. Returns whether all has gone, so that a value can be spliced behind it.
+    pub(crate) fn prepare_splice(&mut self, io: &mut Io) -> bool {
+        self.flush(io);
+        io.woken.push(self.id);
+        self.output.is_empty() && !self.is_broken() && !self.is_closing()
+    }
+
+    pub(crate) fn note_spliced(&mut self, count: usize, io: &mut Io) {
+        io.counters.reply_bytes += count as u64;
+        if count > 0 {
+            self.sink = Sink::Corked;
+        }
+    }
+
+    fn break_off(&mut self, io: &mut Io) {
+        self.sink = Sink::Broken;
+        self.output.clear(&mut io.budget);
+    }
+
+    pub(crate) fn close(&mut self, io: &mut Io) {
+        self.break_off(io);
+        io.timers.cancel(self.id);
+        io.streams.close(Stream::Client(self.id));
+    }
+}

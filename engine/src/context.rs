@@ -1,0 +1,20 @@
+//! All that a client's requests work with, which is everything but the clients.
+
+use crate::Streams;
+use crate::auth::Auth;
+use crate::commands::Commands;
+use crate::io::Io;
+use crate::link::Links;
+use crate::pools::Pools;
+use crate::server::Server;
+
+/// None of these parts touches a client. They name one by its id, and wake it through [`Io`].
+#[derive(Debug)]
+pub(crate) struct Context<S: ?Sized = dyn Streams> {
+    pub(crate) links: Links,
+    pub(crate) pools: Pools,
+    pub(crate) auth: Auth,
+    pub(crate) commands: Commands,
+    pub(crate) server: Server,
+    pub(crate) io: Io<S>,
+}

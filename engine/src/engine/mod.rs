@@ -1,0 +1,290 @@
+//! The engine itself: what the driver calls, and the turn that serves the clients.
+
+mod losses;
+mod replies;
+
+use std::time::Duration;
+
+use crate::client::Client;
+use crate::context::Context;
+use crate::ids::Arena;
+use crate::io::Io;
+use crate::link::Role;
+use crate::scratch::Scratch;
+use crate::timers::Timer;
+use crate::{
+    Admission, ClientId, ClientState, Counters, Event, LinkId, LinkState, LinkUse, OpenFailure,
+    Settings, Stream, Streams, Succession, Time, Topology,
+};
+
+/// How often a stopping engine looks for clients that have become old enough to close.
+const DRAIN_TICK: Duration = Duration::from_millis(10);
+
+/// Buffers that hold this much together are a burst. It is over when they have not for `CALM`.
+const BURST: usize = 1 << 20;
+const CALM: Duration = Duration::from_millis(400);
+
+/// One thread's clients and links.
+///
+/// Each turn of the driver's loop makes these calls, in this order:
+///
+/// 1. [`start_turn`](Self::start_turn), with the time.
+/// 2. Any of [`set_topology`](Self::set_topology), [`add_client`](Self::add_client),
+///    [`handle_open`](Self::handle_open), [`handle_ready`](Self::handle_ready) and
+///    [`drain`](Self::drain), for what has happened.
+/// 3. [`finish_turn`](Self::finish_turn), and then [`poll_event`](Self::poll_event) until it is empty.
+///
+/// It then waits for a stream, until [`deadline`](Self::deadline) at the latest.
+#[derive(Debug)]
+pub struct Engine<S> {
+    clients: Clients,
+    scratch: Scratch,
+    cx: Context<S>,
+}
+
+type Clients = Arena<ClientId, Client>;
+
+impl<S: Streams + 'static> Engine<S> {
+    /// `seed` starts the randomness of back-off, so that a run can be repeated.
+    pub fn new(settings: Settings, topology: Topology, streams: S, seed: u64) -> Self {
+        Self {
+            clients: Arena::default(),
+            scratch: Scratch::allocate(settings.thresholds.read_size),
+            cx: Context {
+                links: Default::default(),
+                pools: Default::default(),
+                auth: Default::default(),
+                commands: Default::default(),
+                server: Default::default(),
+                io: Io::new(settings, topology, streams, seed),
+            },
+        }
+    }
+
+    /// The driver's streams.
+    pub fn streams(&self) -> &S {
+        &self.cx.io.streams
+    }
+
+    /// The driver's streams.
+    pub fn streams_mut(&mut self) -> &mut S {
+        &mut self.cx.io.streams
+    }
+
+    /// Sets the time, which must not go back.
+    pub fn start_turn(&mut self, now: Time) {
+        self.cx.io.now = now;
+    }
+
+    /// Takes a change of where the servers are. `succession` is ignored for a cluster.
+    pub fn set_topology(&mut self, topology: Topology, succession: Succession) {
+        losses::follow_topology(topology, succession, &mut self.clients, &mut self.cx);
+    }
+
+    /// Takes a client whose stream is open. The engine first uses that stream after this has returned,
+    /// and reads it when it is first said to be ready.
+    pub fn add_client(&mut self, admission: Admission) -> ClientId {
+        (self.clients).insert_with(|id| Client::new(id, admission, &mut self.cx))
+    }
+
+    /// Takes the outcome of a [`Streams::connect`].
+    pub fn handle_open(&mut self, link: LinkId, outcome: Result<(), OpenFailure>) {
+        let cx: &mut Context = &mut self.cx;
+        match (cx.links.get_mut(link), outcome) {
+            (None, _) => {}
+            (Some(opened), Ok(())) => {
+                opened.handle_connected();
+                self.handle_ready(Stream::Link(link));
+            }
+            (Some(_), Err(failure)) => {
+                losses::handle_open_failure(link, &failure, &mut self.clients, cx)
+            }
+        }
+    }
+
+    /// Takes the news that an open stream may be readable or writable. A false alarm does no harm.
+    pub fn handle_ready(&mut self, stream: Stream) {
+        let Self {
+            clients,
+            scratch,
+            cx,
+        } = self;
+        match stream {
+            Stream::Link(link) => replies::handle_ready(link, scratch, clients, cx),
+            Stream::Client(id) => {
+                if let Some(client) = clients.get_mut(id) {
+                    client.handle_ready(scratch, cx);
+                }
+            }
+        }
+    }
+
+    /// Has each client closed as soon as that loses nothing, and then the links.
+    pub fn drain(&mut self) {
+        self.cx.io.timers.set(Timer::Drain, self.cx.io.now);
+    }
+
+    /// Acts on the deadlines that have passed, flushes each link, writes the replies, and dispatches
+    /// the requests that those have unblocked.
+    pub fn finish_turn(&mut self) {
+        let Self {
+            clients,
+            scratch,
+            cx,
+        } = self;
+        expire_timers(clients, cx);
+        serve(clients, scratch, cx);
+        while evict_largest(clients, cx) {
+            serve(clients, scratch, cx);
+        }
+        watch_for_burst(&mut cx.io);
+    }
+
+    /// The next thing that the driver should know or do.
+    pub fn poll_event(&mut self) -> Option<Event> {
+        let events = &mut self.cx.io.events;
+        (!events.is_empty()).then(|| events.remove(0))
+    }
+
+    /// When the next turn must start, even if no stream is ready.
+    pub fn deadline(&self) -> Option<Time> {
+        let io = &self.cx.io;
+        match io.woken.is_empty() && io.unflushed.is_empty() {
+            true => io.timers.next(),
+            false => Some(io.now),
+        }
+    }
+
+    /// What it has counted.
+    pub fn counters(&self) -> &Counters {
+        &self.cx.io.counters
+    }
+
+    /// How many bytes it holds for all clients and links together.
+    pub fn buffered(&self) -> usize {
+        self.cx.io.budget.used()
+    }
+
+    /// How each client stands.
+    pub fn clients(&self) -> impl Iterator<Item = ClientState> {
+        self.clients.values().map(|client| client.state(&self.cx))
+    }
+
+    /// How each link stands.
+    pub fn links(&self) -> impl Iterator<Item = LinkState> {
+        self.cx.links.iter().map(|link| LinkState {
+            id: link.id(),
+            usage: match link.role() {
+                Role::Lane(..) | Role::Retired => LinkUse::Shared,
+                Role::Lease { .. } | Role::Feed(..) => LinkUse::Leased,
+                Role::Spare(_) => LinkUse::Spare,
+                Role::Pinned(_) => LinkUse::Pinned,
+                Role::Dedicated(_) => LinkUse::Dedicated,
+                Role::Checker => LinkUse::Checker,
+            },
+            is_setting_up: !link.is_set_up(),
+            is_busy: link.owes_clients(),
+            last_error: self.cx.pools.last_error(link),
+        })
+    }
+
+    /// Checks, between turns, that every waiting client has something that will wake it. It takes
+    /// time in proportion to the clients times the requests in flight, so it is for tests.
+    pub fn audit(&self) -> Result<(), String> {
+        self.clients
+            .values()
+            .try_for_each(|client| client.audit(&self.cx))
+    }
+}
+
+fn expire_timers(clients: &mut Clients, cx: &mut Context) {
+    while let Some(client) = cx.io.timers.poll_client(cx.io.now) {
+        cx.io.woken.push(client);
+    }
+    while let Some(timer) = cx.io.timers.poll_timer(cx.io.now) {
+        match timer {
+            Timer::Retry => cx.pools.reconnect(&mut cx.links, &mut cx.io),
+            Timer::Sweep => {
+                cx.pools.sweep(&mut cx.links, &mut cx.io);
+                cx.commands.sweep(cx.io.now);
+                losses::look_for_silent_nodes(cx);
+            }
+            Timer::Shrink => {
+                cx.io.budget.shrink();
+                cx.io.events.push(Event::TrimHeap);
+            }
+            Timer::Drain => {
+                cx.io.timers.set(Timer::Drain, cx.io.now + DRAIN_TICK);
+                clients.values_mut().for_each(|client| client.drain(cx));
+                if clients.is_empty() {
+                    cx.links
+                        .ids()
+                        .into_iter()
+                        .for_each(|link| drop(cx.links.close(link, &mut cx.io)));
+                    (cx.pools, cx.auth) = Default::default();
+                }
+            }
+        }
+    }
+}
+
+fn serve(clients: &mut Clients, scratch: &mut [u8], cx: &mut Context) {
+    loop {
+        while let Some((id, answer)) = cx.auth.poll_answer() {
+            if let Some(client) = clients.get_mut(id) {
+                client.handle_answer(answer, cx);
+            }
+        }
+        // Waiting until now lets a burst of clients share one question.
+        cx.auth.run(&mut cx.links, &mut cx.io);
+        if cx.io.woken.is_empty() && cx.io.unflushed.is_empty() {
+            return;
+        }
+        while let Some(id) = cx.io.unflushed.pop() {
+            if cx
+                .links
+                .get_mut(id)
+                .is_some_and(|link| link.flush(&mut cx.io))
+            {
+                cx.pools.wake_waiters(&mut cx.io);
+            }
+        }
+        cx.io.streams.flush();
+        while let Some(id) = cx.io.woken.pop() {
+            if clients
+                .get_mut(id)
+                .is_some_and(|client| !client.serve(scratch, cx))
+            {
+                clients.remove(id);
+            }
+        }
+    }
+}
+
+/// While all buffers together pass their limit, closes the client that holds the most. Returns whether
+/// it has closed one.
+#[inline]
+fn evict_largest(clients: &mut Clients, cx: &mut Context) -> bool {
+    if !cx.io.budget.is_exhausted() {
+        return false;
+    }
+    let least = cx.io.settings.thresholds.min_evictable;
+    let largest = clients
+        .values_mut()
+        .max_by_key(|client| client.buffered(cx));
+    let largest = largest.filter(|client| client.buffered(cx) > least);
+    largest
+        .map(|it| it.evict("--max-total-buffer", cx))
+        .is_some()
+}
+
+#[inline]
+fn watch_for_burst(io: &mut Io) {
+    if io.budget.take_peak() >= BURST {
+        io.timers.stop(Timer::Shrink);
+        // While a client stalls with its buffer full, nothing needs a timer.
+        if io.budget.used() < BURST {
+            io.timers.set(Timer::Shrink, io.now + CALM);
+        }
+    }
+}

@@ -1,0 +1,157 @@
+//! Reading a link, and giving each reply to its taker.
+
+use std::io::{self, ErrorKind};
+
+use super::{Clients, losses};
+use crate::context::Context;
+use crate::link::{Piece, Role, Taker};
+use crate::outcome::Refusal;
+use crate::{LinkId, Stream};
+
+/// How many reads a link gets before the other streams have their turn.
+const READS_PER_TURN: usize = 2;
+
+/// How much is read of a reply to one of the engine's own requests.
+const MAX_OWN_REPLY: usize = 64 << 10;
+
+/// Why a link can be read no further.
+#[derive(Debug)]
+pub(super) enum End {
+    ClosedByServer,
+    Failed(String),
+    /// The server has refused to set it up.
+    Refused(Refusal),
+}
+
+/// A link is always drained, whatever its clients do: each has a buffer, and a limit.
+pub(super) fn handle_ready(
+    id: LinkId,
+    scratch: &mut [u8],
+    clients: &mut Clients,
+    cx: &mut Context,
+) {
+    let Some(link) = cx.links.get(id).filter(|link| link.is_connected()) else {
+        return;
+    };
+    if let Role::Pinned(client) | Role::Dedicated(client) = link.role() {
+        return cx.io.woken.push(client);
+    }
+    if link.backlog() > 0 {
+        cx.io.unflushed.push(id);
+    }
+    for _ in 0..READS_PER_TURN {
+        let result = match read(id, scratch, clients, cx) {
+            Ok(0) => Err(End::ClosedByServer),
+            Ok(count) => take_replies(id, &scratch[..count], clients, cx),
+            Err(error) if error.kind() == ErrorKind::WouldBlock => return,
+            Err(error) => Err(End::Failed(error.to_string())),
+        };
+        match result {
+            Err(end) => return losses::handle_end(id, end, clients, cx),
+            Ok(()) if cx.links.get(id).is_none() => return,
+            Ok(()) => {}
+        }
+    }
+    cx.io.streams.requeue(Stream::Link(id));
+}
+
+/// Reads a link, after passing on what need not be read.
+#[inline]
+fn read(
+    id: LinkId,
+    scratch: &mut [u8],
+    clients: &mut Clients,
+    cx: &mut Context,
+) -> io::Result<usize> {
+    if cx.links[id].incoming().rest_of_value() >= cx.io.settings.thresholds.splice
+        && let kept @ 1.. = splice(id, scratch, clients, cx)?
+    {
+        return Ok(kept);
+    }
+    let incoming = cx.links[id].incoming();
+    let size = incoming.read_size(scratch.len());
+    let count = cx.io.streams.read(Stream::Link(id), &mut scratch[..size])?;
+    incoming.note_read(count == size);
+    Ok(count)
+}
+
+/// Lets the middle of a large value go from the server's socket to the client's, unread. Returns how
+/// many bytes the client did not take, which are in `scratch`.
+fn splice(
+    id: LinkId,
+    scratch: &mut [u8],
+    clients: &mut Clients,
+    cx: &mut Context,
+) -> io::Result<usize> {
+    let (link, io) = (&mut cx.links[id], &mut cx.io);
+    link.incoming().note_spliced(0);
+    let taker = link
+        .forwards_to()
+        .and_then(|client| clients.get_mut(client));
+    let Some(connection) = taker.map(|client| client.connection()) else {
+        return Ok(0);
+    };
+    if !connection.prepare_splice(io) {
+        return Ok(0);
+    }
+    let limit = link.incoming().rest_of_value().min(scratch.len());
+    let spliced = io.streams.splice(id, connection.id(), limit, scratch)?;
+    link.incoming().note_spliced(spliced.sent);
+    connection.note_spliced(spliced.sent, io);
+    if link.note_activity(io.now) {
+        cx.pools.wake_waiters(io);
+    }
+    Ok(spliced.kept)
+}
+
+fn take_replies(
+    id: LinkId,
+    mut bytes: &[u8],
+    clients: &mut Clients,
+    cx: &mut Context,
+) -> Result<(), End> {
+    if cx.links[id].note_activity(cx.io.now) {
+        // Some may be waiting for a lane that leads past this one, and no longer need it.
+        cx.pools.wake_waiters(&mut cx.io);
+    }
+    // Whoever takes a reply may close the link.
+    while let (Some(link), false) = (cx.links.get_mut(id), bytes.is_empty()) {
+        let (piece, taker) = link
+            .take_piece(&mut bytes, &mut cx.io)
+            .map_err(End::Failed)?;
+        let (client, purpose) = match (taker, link.role()) {
+            (Some(Taker::Client(client, purpose)), _) => (client, Some(purpose)),
+            (None, Role::Feed(_, client)) => (client, None),
+            (taker, _) => {
+                take_own_piece(id, taker, piece, cx).map_err(End::Refused)?;
+                continue;
+            }
+        };
+        if let Some(client) = clients.get_mut(client) {
+            client.handle_piece(id, purpose, piece, cx);
+        }
+    }
+    Ok(())
+}
+
+fn take_own_piece(
+    id: LinkId,
+    taker: Option<Taker>,
+    piece: Piece<'_>,
+    cx: &mut Context,
+) -> Result<(), Refusal> {
+    let link = &mut cx.links[id];
+    let Some(taker @ (Taker::Setup(_) | Taker::Checker)) = taker else {
+        return Ok(());
+    };
+    match (taker, link.incoming().gather(piece, MAX_OWN_REPLY)) {
+        (Taker::Setup(step), Some(reply)) => {
+            if link.handle_setup_reply(step, &reply)? {
+                cx.pools.handle_ready(link, &mut cx.io);
+            }
+        }
+        (_, Some(reply)) => cx.auth.handle_reply(&reply, &mut cx.links, &mut cx.io),
+        (_, None) => {}
+    }
+    Ok(())
+}

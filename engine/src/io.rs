@@ -1,0 +1,102 @@
+//! What every part of the engine works with: the streams, the time, and the lists of work to do.
+
+use std::io::{self, IoSlice, Write};
+
+use crate::budget::{Budget, Queue};
+use crate::ids::WorkList;
+use crate::timers::Timers;
+use crate::{ClientId, Counters, LinkId, NodeId, Settings, Stream, Streams, Time, Topology};
+
+/// Something that the driver should know or do.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Event {
+    /// A link ended unasked. The message is for `rdmux status`.
+    LinkLost(NodeId, String),
+    /// A node of a cluster cannot be used.
+    NodeFailed(NodeId),
+    /// The cluster may have changed, and should be asked soon.
+    RefreshTopology,
+    /// Much memory has been freed, and can go back to the system.
+    TrimHeap,
+}
+
+/// A bundle of parts that each guard their own state. The streams come last so that the rest of the
+/// engine can take it as `Io<dyn Streams>`, and need not be generic.
+#[derive(Debug)]
+pub(crate) struct Io<S: ?Sized = dyn Streams> {
+    pub(crate) settings: Settings,
+    pub(crate) topology: Topology,
+    pub(crate) now: Time,
+    pub(crate) rng: fastrand::Rng,
+    pub(crate) budget: Budget,
+    pub(crate) timers: Timers,
+    pub(crate) counters: Counters,
+    /// The clients to serve, and the links to flush, before this turn ends.
+    pub(crate) woken: WorkList<ClientId>,
+    pub(crate) unflushed: WorkList<LinkId>,
+    pub(crate) events: Vec<Event>,
+    pub(crate) streams: S,
+}
+
+impl<S> Io<S> {
+    pub(crate) fn new(settings: Settings, topology: Topology, streams: S, seed: u64) -> Self {
+        Self {
+            budget: Budget::new(settings.max_total_buffer),
+            settings,
+            topology,
+            now: Time::default(),
+            rng: fastrand::Rng::with_seed(seed),
+            timers: Timers::default(),
+            counters: Counters::default(),
+            woken: WorkList::default(),
+            unflushed: WorkList::default(),
+            events: Vec::new(),
+            streams,
+        }
+    }
+}
+
+impl Io {
+    /// Writes from a queue until it is empty or the stream would block. Returns how much went.
+    #[inline]
+    pub(crate) fn flush(&mut self, queue: &mut Queue, stream: Stream) -> io::Result<usize> {
+        queue.flush(&mut Sink(&mut self.streams, stream), &mut self.budget)
+    }
+
+    /// Writes a queue and then `bytes`, and queues what the stream does not take.
+    pub(crate) fn write_through(
+        &mut self,
+        queue: &mut Queue,
+        stream: Stream,
+        bytes: &[u8],
+    ) -> io::Result<()> {
+        self.flush(queue, stream)?;
+        queue.write_through(
+            bytes,
+            &mut Sink(&mut self.streams, stream),
+            &mut self.budget,
+        )
+    }
+
+    pub(crate) fn request_topology_refresh(&mut self) {
+        if self.events.last() != Some(&Event::RefreshTopology) {
+            self.events.push(Event::RefreshTopology);
+        }
+    }
+}
+
+struct Sink<'a>(&'a mut dyn Streams, Stream);
+
+impl Write for Sink<'_> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.write_vectored(&[IoSlice::new(bytes)])
+    }
+
+    fn write_vectored(&mut self, slices: &[IoSlice<'_>]) -> io::Result<usize> {
+        self.0.write(self.1, slices)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}

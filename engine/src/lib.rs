@@ -1,0 +1,51 @@
+//! Every decision that the proxy and the gateway make about clients and links.
+//!
+//! The engine has no sockets, threads or clock. Its driver supplies [`Streams`], tells it the
+//! [`Time`] and the [`Topology`], and reports which streams are ready. [`Engine`] gives the order of
+//! those calls, and docs/architecture.md defines the terms: link, lane, lease, spare, pin and feed.
+//!
+//! This crate is internal to rdmux, and any release may change it.
+
+#![forbid(unsafe_code)]
+
+mod admission;
+mod auth;
+mod binding;
+mod budget;
+mod client;
+mod cluster;
+mod commands;
+mod connection;
+mod context;
+mod counters;
+mod engine;
+mod ids;
+mod inspect;
+mod io;
+mod labels;
+mod link;
+mod merge;
+mod order;
+mod outcome;
+mod plan;
+mod pools;
+mod redirect;
+mod relay;
+mod resp;
+mod scratch;
+mod server;
+mod settings;
+mod streams;
+mod timers;
+mod topology;
+
+pub use admission::{Admission, PasswordCheck};
+pub use counters::{Counters, Histogram, PinReason};
+pub use engine::Engine;
+pub use ids::{ClientId, LinkId, NodeId};
+pub use inspect::{ClientState, LinkState, LinkUse};
+pub use io::Event;
+pub use settings::{Mode, Settings, Thresholds};
+pub use streams::{LinkKind, OpenFailure, Spliced, Stream, Streams};
+pub use timers::Time;
+pub use topology::{Health, MAX_NODES, Node, SLOTS, Shards, Succession, Topology};

@@ -1,0 +1,409 @@
+//! A link: one connection to a server, with its output and the replies that it owes.
+
+mod incoming;
+mod table;
+
+use std::collections::VecDeque;
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use rdmux_protocol::session::Identity;
+
+pub(crate) use incoming::{Incoming, Piece};
+pub(crate) use table::Links;
+
+use crate::admission::PasswordCheck;
+use crate::budget::Queue;
+use crate::ids::PoolId;
+use crate::io::Io;
+use crate::labels::{Label, Labels};
+use crate::outcome::Refusal;
+use crate::resp::{command, error_text};
+use crate::{ClientId, LinkId, NodeId, Stream, Time};
+
+/// After this long without a reply, a lane is taken to be stuck behind one command, such as a write
+/// during `CLIENT PAUSE`. The server would still answer another connection.
+const STALL: Duration = Duration::from_millis(50);
+
+#[derive(Debug)]
+pub(crate) struct Link {
+    id: LinkId,
+    node: NodeId,
+    address: Arc<str>,
+    role: Role,
+    phase: Phase,
+    labels: Labels,
+    output: Queue,
+    /// Its last flush left part of the output.
+    is_blocked: bool,
+    /// How many requests of clients it has been given since its last flush.
+    batch: u64,
+    /// One entry for each reply to come.
+    owed: VecDeque<Owed>,
+    incoming: Incoming,
+    /// When it last had a reply, or began to wait for one.
+    active_at: Time,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Phase {
+    Connecting,
+    /// It has yet to be given its identity or labels. No client's request may follow until then, or
+    /// it could run with the wrong rights or in the wrong database.
+    SettingUp,
+    Ready,
+    /// Our half of it has been ended.
+    HalfClosed,
+}
+
+/// What a link is for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Role {
+    /// The clients of a pool share it.
+    Lane(PoolId, Lane),
+    /// It was a lane on a route that has been left. It takes no more requests.
+    Retired,
+    /// One client has it for now. A *kept* lease outlasts its use, so that the server lists the
+    /// client under its name.
+    Lease {
+        pool: PoolId,
+        client: ClientId,
+        is_kept: bool,
+    },
+    /// Its lease has ended, and it waits for the next.
+    Spare(PoolId),
+    /// It carries one client's subscriptions on one node of a cluster. All that it says is for that
+    /// client, pushes included.
+    Feed(PoolId, ClientId),
+    /// It was a lease, and its client's bytes now pass over it unchanged.
+    Pinned(ClientId),
+    /// Its client's bytes have always passed over it unchanged.
+    Dedicated(ClientId),
+    /// Logins are checked on it.
+    Checker,
+}
+
+/// One of a pool's shared links to one node.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Lane {
+    /// For scripts, so that a runaway one is not on a main lane. It also takes clients past a main
+    /// lane that has stalled all the same.
+    Script,
+    /// For clients that move large values.
+    Bulk,
+    Main(u16),
+}
+
+/// Who takes a reply.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Taker {
+    Client(ClientId, Purpose),
+    Setup(Setup),
+    Checker,
+    Nobody,
+}
+
+/// What a client's reply is for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Purpose {
+    /// The client gets it, and the proxy does not look at it.
+    Forward,
+    /// The client gets it, and the proxy notes from its start whether the request succeeded.
+    Tracked,
+    /// The proxy reads it whole, and the client does not get it.
+    Private,
+    /// It is for the client's job of this number.
+    Job(u32),
+}
+
+/// A step in making a link ready.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Setup {
+    Login,
+    /// It shows that no login is needed.
+    Ping,
+    /// `HELLO`, `SELECT` or `UNWATCH`.
+    State,
+    /// An error does not matter.
+    Label,
+}
+
+#[derive(Debug)]
+struct Owed {
+    taker: Taker,
+    sent_at: Time,
+}
+
+impl Link {
+    pub(crate) fn id(&self) -> LinkId {
+        self.id
+    }
+
+    #[inline]
+    pub(crate) fn node(&self) -> NodeId {
+        self.node
+    }
+
+    pub(crate) fn address(&self) -> &str {
+        &self.address
+    }
+
+    #[inline]
+    pub(crate) fn role(&self) -> Role {
+        self.role
+    }
+
+    pub(crate) fn is_connected(&self) -> bool {
+        self.phase != Phase::Connecting
+    }
+
+    /// Whether it has been set up, whatever has become of it since.
+    #[inline]
+    pub(crate) fn is_set_up(&self) -> bool {
+        matches!(self.phase, Phase::Ready | Phase::HalfClosed)
+    }
+
+    #[inline]
+    pub(crate) fn takes_requests(&self, io: &Io) -> bool {
+        self.phase == Phase::Ready && !self.is_full(io)
+    }
+
+    #[inline]
+    fn is_full(&self, io: &Io) -> bool {
+        self.output.len() >= io.settings.thresholds.full_link
+    }
+
+    /// Whether it must not be lent again: its route has been left, or our half of it has ended.
+    pub(crate) fn is_stale(&self, io: &Io) -> bool {
+        self.phase == Phase::HalfClosed || io.topology.node(self.node).is_none()
+    }
+
+    #[inline]
+    pub(crate) fn is_stalled(&self, now: Time) -> bool {
+        self.phase == Phase::Ready && self.has_been_silent(STALL, now)
+    }
+
+    /// Whether it has owed a reply for this long, and sent nothing.
+    #[inline]
+    pub(crate) fn has_been_silent(&self, duration: Duration, now: Time) -> bool {
+        !self.owed.is_empty() && now > self.active_at + duration
+    }
+
+    /// Whether it has owed nothing for this long.
+    pub(crate) fn has_been_idle(&self, duration: Duration, now: Time) -> bool {
+        self.owed.is_empty() && now >= self.active_at + duration
+    }
+
+    pub(crate) fn takers(&self) -> impl Iterator<Item = Taker> {
+        self.owed.iter().map(|owed| owed.taker)
+    }
+
+    pub(crate) fn owes_clients(&self) -> bool {
+        (self.takers()).any(|taker| matches!(taker, Taker::Client(..)))
+    }
+
+    /// How many bytes wait to be written.
+    pub(crate) fn backlog(&self) -> usize {
+        self.output.len()
+    }
+
+    pub(crate) fn handle_connected(&mut self) {
+        if self.phase == Phase::Connecting {
+            self.phase = Phase::SettingUp;
+            self.finish_setup();
+        }
+    }
+
+    /// Sends the commands that give a new link this identity.
+    pub(crate) fn assume(&mut self, identity: &Identity, io: &mut Io) {
+        // The login goes first, since some servers do not answer a failed AUTH that is behind
+        // another command.
+        match &identity.login {
+            Some(login) => {
+                let user = login.user().unwrap_or(b"default");
+                let auth = command(&[b"AUTH", user, login.password()]);
+                self.set_up(&auth, Setup::Login, io);
+            }
+            None => self.set_up(&command(&[b"PING"]), Setup::Ping, io),
+        }
+        if identity.is_resp3 {
+            self.set_up(&command(&[b"HELLO", b"3"]), Setup::State, io);
+        }
+        if identity.database != 0 {
+            let select = command(&[b"SELECT", identity.database.to_string().as_bytes()]);
+            self.set_up(&select, Setup::State, io);
+        }
+    }
+
+    /// Has the server give it a label, unless it has that already.
+    pub(crate) fn relabel(&mut self, label: Label, value: &[u8], io: &mut Io) {
+        if self.labels.get(label) != value {
+            self.set_up(&label.command(value), Setup::Label, io);
+            self.labels.set(label, value);
+        }
+    }
+
+    /// Notes a label that a client has given it.
+    pub(crate) fn note_label(&mut self, label: Label, value: &[u8]) {
+        self.labels.set(label, value);
+    }
+
+    /// Sends a request that must be answered before a client may use the link.
+    pub(crate) fn set_up(&mut self, request: &[u8], step: Setup, io: &mut Io) {
+        if self.phase == Phase::Ready {
+            self.phase = Phase::SettingUp;
+        }
+        self.send(request, Taker::Setup(step), io);
+    }
+
+    /// Returns whether the link has become ready. After an error it must be closed.
+    pub(crate) fn handle_setup_reply(
+        &mut self,
+        step: Setup,
+        reply: &[u8],
+    ) -> Result<bool, Refusal> {
+        let unusable = || Refusal::NoLink(error_text(reply).into());
+        match step {
+            Setup::Ping => match PasswordCheck::of(reply) {
+                PasswordCheck::NotDemanded => {}
+                PasswordCheck::Demanded => return Err(Refusal::Revoked),
+                PasswordCheck::Unclear => return Err(unusable()),
+            },
+            _ if !reply.starts_with(b"-") => {}
+            Setup::Login if reply.starts_with(b"-WRONGPASS") => return Err(Refusal::Revoked),
+            Setup::Login => return Err(unusable()),
+            Setup::State => return Err(Refusal::Server(reply.into())),
+            Setup::Label => {}
+        }
+        Ok(self.finish_setup())
+    }
+
+    fn finish_setup(&mut self) -> bool {
+        let is_done = self.phase == Phase::SettingUp
+            && !self.takers().any(|taker| matches!(taker, Taker::Setup(_)));
+        if is_done {
+            self.phase = Phase::Ready;
+        }
+        is_done
+    }
+
+    #[inline]
+    pub(crate) fn send(&mut self, request: &[u8], taker: Taker, io: &mut Io) {
+        self.expect(taker, io.now);
+        self.write(request, io);
+    }
+
+    /// Notes that one more reply will come.
+    #[inline]
+    pub(crate) fn expect(&mut self, taker: Taker, now: Time) {
+        if self.owed.is_empty() {
+            self.active_at = now;
+        }
+        self.batch += u64::from(matches!(taker, Taker::Client(..)));
+        let sent_at = now;
+        self.owed.push_back(Owed { taker, sent_at });
+    }
+
+    /// Adds to its output, which is flushed before the turn ends.
+    #[inline]
+    pub(crate) fn write(&mut self, bytes: &[u8], io: &mut Io) {
+        if bytes.len() < io.settings.thresholds.write_through {
+            self.output.push(bytes, &mut io.budget);
+        } else if self.write_now(bytes, io).is_err() {
+            io.streams.requeue(Stream::Link(self.id));
+        }
+        io.unflushed.push(self.id);
+    }
+
+    /// Writes its output and then `bytes`, and keeps what the stream does not take. A link that
+    /// cannot be written to is about to end, which its next read reports.
+    pub(crate) fn write_now(&mut self, bytes: &[u8], io: &mut Io) -> io::Result<()> {
+        let result = io.write_through(&mut self.output, Stream::Link(self.id), bytes);
+        result.inspect_err(|_| self.output.clear(&mut io.budget))
+    }
+
+    /// Returns whether those who wait for it may now go on: it was full and now has room, or it had
+    /// a backlog that kept it from being shut down.
+    pub(crate) fn flush(&mut self, io: &mut Io) -> bool {
+        if let (batch @ 1.., Role::Lane(..)) = (std::mem::take(&mut self.batch), self.role) {
+            io.counters.batches.record(batch);
+        }
+        let (was_full, was_blocked) = (self.is_full(io), self.is_blocked);
+        if self.write_now(&[], io).is_err() {
+            io.streams.requeue(Stream::Link(self.id));
+        }
+        self.is_blocked = !self.output.is_empty();
+        was_full && !self.is_full(io) || was_blocked && !self.is_blocked
+    }
+
+    /// Ends our half of it, once its output has gone. Returns whether it has been ended.
+    pub(crate) fn shut_down(&mut self, io: &mut Io) -> bool {
+        if self.phase != Phase::HalfClosed {
+            self.flush(io);
+            if self.output.is_empty() {
+                self.phase = Phase::HalfClosed;
+                io.streams.shutdown(self.id);
+            }
+        }
+        self.phase == Phase::HalfClosed
+    }
+
+    /// Notes that it has said something, or has changed hands. Returns whether it had stalled.
+    #[inline]
+    pub(crate) fn note_activity(&mut self, now: Time) -> bool {
+        now > std::mem::replace(&mut self.active_at, now) + STALL
+    }
+
+    pub(crate) fn incoming(&mut self) -> &mut Incoming {
+        &mut self.incoming
+    }
+
+    /// The client that takes the arriving reply as it is, if one does.
+    pub(crate) fn forwards_to(&self) -> Option<ClientId> {
+        match self.owed.front()?.taker {
+            Taker::Client(client, Purpose::Forward) if !self.incoming.is_push() => Some(client),
+            _ => None,
+        }
+    }
+
+    /// Cuts the next piece of a reply off `bytes`, and says who takes it. A feed's taker is `None`.
+    #[inline]
+    pub(crate) fn take_piece<'a>(
+        &mut self,
+        bytes: &mut &'a [u8],
+        io: &mut Io,
+    ) -> Result<(Piece<'a>, Option<Taker>), String> {
+        let piece = self.incoming.cut(bytes).map_err(|it| it.to_string())?;
+        let is_feed = matches!(self.role, Role::Feed(..));
+        let owed = match self.owed.front() {
+            _ if self.incoming.is_push() && !is_feed => return Ok((piece, Some(Taker::Nobody))),
+            Some(owed) => owed,
+            None if is_feed => return Ok((piece, None)),
+            None => {
+                return Err(format!(
+                    "the server said, unasked, {}",
+                    error_text(piece.bytes)
+                ));
+            }
+        };
+        let taker = owed.taker;
+        if piece.is_last {
+            if matches!(taker, Taker::Client(_, purpose) if purpose != Purpose::Private) {
+                let histogram = match self.role {
+                    Role::Lease { .. } => &mut io.counters.leased_latency,
+                    _ => &mut io.counters.shared_latency,
+                };
+                histogram.record(io.now.micros_since(owed.sent_at));
+            }
+            self.owed.pop_front();
+        }
+        Ok((piece, Some(taker)))
+    }
+
+    /// For a link whose replies are no longer matched to requests. Returns how many it still owed
+    /// to its client.
+    pub(crate) fn forget_replies(&mut self) -> usize {
+        std::mem::take(&mut self.owed).len()
+    }
+}

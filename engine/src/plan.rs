@@ -1,0 +1,275 @@
+//! Deciding what to do with a request. Nothing here has any effect.
+
+use rdmux_protocol::command::{Behaviour, Command, Merge, Routing};
+use rdmux_protocol::resp::{Arguments, parse_integer};
+use rdmux_protocol::session::{Change, Session};
+
+use crate::topology::slot_of;
+use crate::{SLOTS, Topology};
+
+pub(crate) const NEEDS_PIN: &str = "it needs one connection to one server";
+
+/// What a plan depends on, besides the request and the topology.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Situation<'a> {
+    /// As of the replies that have come.
+    pub(crate) session: &'a Session,
+    /// The client has logged in, or needs no login.
+    pub(crate) has_rights: bool,
+    pub(crate) has_lease: bool,
+    /// Earlier requests have yet to be answered, so the session may be about to change.
+    pub(crate) awaits_replies: bool,
+    /// In a cluster, one of its feeds has a subscription.
+    pub(crate) is_subscribed: bool,
+    /// A write would be paused, and can wait on a lease instead of in front of others' reads.
+    pub(crate) is_paused: bool,
+    /// The request is too large for a lane.
+    pub(crate) is_large: bool,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) enum Action<'a> {
+    /// Send it on a lane, or on the client's lease if that must be used.
+    Share,
+    /// Send it on a lease.
+    Lease,
+    /// It is `MULTI`: share it if the rest of the transaction has arrived, and otherwise lease.
+    Transact,
+    /// Send it on a lease in pieces, as they arrive.
+    Stream,
+    /// Send it, and all after it, on a link that the client keeps.
+    Pin,
+    /// Decide when the replies to earlier requests have come.
+    Defer,
+    /// Ask the server what the command does.
+    Describe,
+    /// It reads or sets one of the client's labels.
+    Label,
+    /// It changes the client's identity, or the client has no rights.
+    LogIn,
+    /// It is `WAIT` or `WAITAOF`, and needs a barrier.
+    Wait,
+    /// Send it on a lease in database 0, since a server that is running a script refuses `SELECT`.
+    Urgent,
+    /// Close the client.
+    Close,
+    /// Give it to the client's router.
+    Route(Route<'a>),
+    /// A cluster cannot run it, for this reason.
+    Refuse(&'static str),
+}
+
+/// What a client's router does with a request in a cluster.
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) enum Route<'a> {
+    /// Make jobs of it.
+    Jobs(Placement<'a>),
+    /// It begins, belongs to or ends a transaction.
+    Transaction(Placement<'a>),
+    /// It subscribes or unsubscribes, or comes from a RESP2 subscriber.
+    Feed,
+}
+
+/// Which nodes of a cluster a request is for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Placement<'a> {
+    /// The key is given if there is no other.
+    Slot(u16, Option<&'a [u8]>),
+    /// Any node will do.
+    Home,
+    /// A node will say where it belongs.
+    Unknown,
+    /// Its keys are in several slots, and it cannot be split.
+    CrossSlot,
+    /// Its keys are in several slots, and this many arguments apart.
+    Split(usize, Merge),
+    Primaries(Merge),
+    AllNodes(Merge),
+    Scan,
+    /// The proxy answers, as the only node.
+    Facade,
+    /// It is about one node, and the proxy cannot know which.
+    OneNode,
+}
+
+/// `behaviour` is the command's, as the operator and the server have amended it.
+#[inline]
+pub(crate) fn plan<'a>(
+    situation: Situation<'_>,
+    command: &Command,
+    behaviour: Behaviour,
+    request: &'a [u8],
+    topology: &Topology,
+) -> Action<'a> {
+    use Behaviour::*;
+    match behaviour {
+        Quit | Http if !situation.awaits_replies => Action::Close,
+        _ if !situation.has_rights => Action::LogIn,
+        _ if topology.is_cluster() => plan_for_cluster(situation, command, behaviour, request),
+        _ if situation.is_large => match behaviour {
+            _ if situation.awaits_replies => Action::Defer,
+            Read | Write | Script | Block | Apart | Watch => Action::Stream,
+            Unknown => Action::Describe,
+            _ => Action::Pin,
+        },
+        Write | Script | Multi if situation.is_paused => Action::Lease,
+        Read | Write | Script => Action::Share,
+        Exec | Discard | Unwatch if !situation.has_lease => Action::Share,
+        Multi if !situation.has_lease => Action::Transact,
+        Block | Apart | Pause | Unpause | Multi | Exec | Discard | Watch | Unwatch => Action::Lease,
+        SetName | GetName | SetInfo if !situation.has_lease => Action::Label,
+        _ if situation.awaits_replies => Action::Defer,
+        Wait | WaitAof => Action::Wait,
+        Urgent => Action::Urgent,
+        _ => plan_for_connection(situation, behaviour),
+    }
+}
+
+/// For a request that concerns its connection, when all the replies before it have come.
+fn plan_for_connection(situation: Situation<'_>, behaviour: Behaviour) -> Action<'static> {
+    use Behaviour::*;
+    match behaviour {
+        Unknown | UnknownClient => Action::Describe,
+        _ if situation.is_large => Action::Pin,
+        Reset => Action::LogIn,
+        SetName | GetName | SetInfo if !situation.session.is_in_multi() => Action::Label,
+        // In a transaction, the server alone knows when and whether these take effect.
+        Auth | Hello | Select if !situation.session.is_in_transaction() => Action::LogIn,
+        _ => Action::Pin,
+    }
+}
+
+fn plan_for_cluster<'a>(
+    situation: Situation<'_>,
+    command: &Command,
+    behaviour: Behaviour,
+    request: &'a [u8],
+) -> Action<'a> {
+    use Behaviour::*;
+    let Situation {
+        session,
+        is_subscribed,
+        ..
+    } = situation;
+    let when_idle = |action| {
+        if situation.awaits_replies {
+            Action::Defer
+        } else {
+            action
+        }
+    };
+    let is_subscription =
+        behaviour == Pin && matches!(Change::of(request), Some(Change::Subscription(_)));
+    let placement = place(command, request);
+    match behaviour {
+        Quit | Http | Reset | Unknown | UnknownClient => {
+            when_idle(plan_for_connection(situation, behaviour))
+        }
+        _ if session.is_in_multi() => Action::Route(Route::Transaction(placement)),
+        _ if is_subscription || is_subscribed && !session.identity().is_resp3 => {
+            when_idle(Action::Route(Route::Feed))
+        }
+        Auth | Hello | Select if is_subscribed => Action::Refuse("this client is subscribed"),
+        Auth | Hello | Select | SetName | GetName | SetInfo => {
+            when_idle(plan_for_connection(situation, behaviour))
+        }
+        Multi | Exec | Discard | Watch | Unwatch => Action::Route(Route::Transaction(placement)),
+        Wait | WaitAof => {
+            Action::Refuse("a client's writes are spread over shared links to several nodes")
+        }
+        _ if placement == Placement::OneNode => {
+            Action::Refuse("it is for one node. Connect to that node")
+        }
+        Pin if placement != Placement::Facade => Action::Refuse(NEEDS_PIN),
+        _ => Action::Route(Route::Jobs(placement)),
+    }
+}
+
+#[inline]
+fn place<'a>(command: &Command, request: &'a [u8]) -> Placement<'a> {
+    match command.routing() {
+        Routing::ByKey | Routing::EachKey(_) => place_by_keys(command, request),
+        Routing::BySlot => match Arguments::new(request).nth(2).and_then(parse_integer) {
+            Some(slot) if (0..SLOTS as i64).contains(&slot) => Placement::Slot(slot as u16, None),
+            _ => Placement::Home,
+        },
+        Routing::Primaries(merge) => Placement::Primaries(merge),
+        Routing::AllNodes(merge) => Placement::AllNodes(merge),
+        Routing::Scan => Placement::Scan,
+        Routing::ClusterView => Placement::Facade,
+        _ => Placement::OneNode,
+    }
+}
+
+/// Every key's slot is checked here, since a node may check only the first: Valkey's `MSETEX` would
+/// leave a key on the wrong node.
+#[inline]
+fn place_by_keys<'a>(command: &Command, request: &'a [u8]) -> Placement<'a> {
+    let mut keys = command.keys(request);
+    let Some(first) = keys.next() else {
+        return if command.has_hidden_keys() {
+            Placement::Unknown
+        } else {
+            Placement::Home
+        };
+    };
+    let (slot, mut count, mut is_in_one_slot) = (slot_of(first), 1, true);
+    for key in keys {
+        count += 1;
+        is_in_one_slot = is_in_one_slot && slot_of(key) == slot;
+    }
+    let arguments = Arguments::new(request).remaining() - 1;
+    match command.routing() {
+        // A channel is never turned away while its slot is moving, so it must not pass for the key
+        // of the same name. With the command's name in front, it is like no key.
+        _ if count == 1 && command.has_channels() => {
+            let end = first.as_ptr_range().end.addr() - request.as_ptr().addr();
+            Placement::Slot(slot, Some(&request[..end]))
+        }
+        _ if count == 1 && !command.has_hidden_keys() => Placement::Slot(slot, Some(first)),
+        _ if is_in_one_slot => Placement::Slot(slot, None),
+        Routing::EachKey(merge) if arguments % count == 0 => {
+            Placement::Split(arguments / count, merge)
+        }
+        // A value is missing, for which a node refuses it.
+        Routing::EachKey(_) => Placement::Slot(slot, None),
+        _ => Placement::CrossSlot,
+    }
+}
+
+/// Whether the requests after this one mean the same if it is never sent. After a `MULTI` or a
+/// `SELECT` that could not be sent they would not.
+pub(crate) fn stands_alone(behaviour: Behaviour) -> bool {
+    use Behaviour::*;
+    matches!(
+        behaviour,
+        Read | Write | Script | Block | Apart | Pause | Unpause | Urgent | Wait | WaitAof
+    )
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::resp::command;
+
+    #[test]
+    fn a_request_is_placed_by_all_of_its_keys() {
+        let [a, b] = [b"a", b"b"].map(|key| slot_of(key));
+        for (line, expected) in [
+            ("SET a v", Placement::Slot(a, Some(b"a"))),
+            ("Object Encoding b", Placement::Slot(b, Some(b"b"))),
+            ("RENAME a {a}2", Placement::Slot(a, None)),
+            ("RENAME a b", Placement::CrossSlot),
+            ("MSETEX 2 a 1 b 2 EX 9", Placement::CrossSlot),
+            ("MSET a 1 b 2", Placement::Split(2, Merge::Same)),
+            ("MSET a 1 b", Placement::Slot(a, None)),
+            ("SORT a STORE b", Placement::Slot(a, None)),
+            ("EVAL script 0 a", Placement::Home),
+            ("NOSUCH a", Placement::Unknown),
+            ("CLUSTER RESET", Placement::OneNode),
+        ] {
+            let request = command(&line.split(' ').map(str::as_bytes).collect::<Vec<_>>());
+            assert_eq!(place(Command::of(&request), &request), expected, "{line}");
+        }
+    }
+}

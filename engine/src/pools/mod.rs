@@ -1,0 +1,426 @@
+//! The lanes and spare links of each identity, with their limits and back-off.
+//!
+//! A *pool* serves the clients that have one login, protocol and database. [`Pools::acquire`] is the
+//! only way in which a client gets a link, with one server or with a cluster.
+
+mod slot;
+mod sweep;
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use rdmux_protocol::session::{Identity, Login};
+
+pub(crate) use slot::Ticket;
+use slot::{Failure, Shard, Slot};
+
+use crate::ids::{Arena, PoolId, WorkList};
+use crate::io::Io;
+use crate::labels::Label;
+use crate::link::{Lane, Link, Links, Role};
+use crate::outcome::{Refusal, Stop, Wait};
+use crate::timers::Timer;
+use crate::{ClientId, LinkId, NodeId, Time};
+
+/// How long a user is taken to be allowed `MULTI`, once a cluster has said so.
+const MULTI_TRUST: Duration = Duration::from_secs(1);
+
+#[derive(Debug, Default)]
+pub(crate) struct Pools {
+    pools: Arena<PoolId, Pool>,
+    by_identity: HashMap<Identity, PoolId>,
+    /// The clients that wait for a link to open or to have room.
+    waiters: WorkList<ClientId>,
+    /// Counts the failures to open a link, for [`Ticket`]s.
+    failures: u64,
+}
+
+#[derive(Debug)]
+struct Pool {
+    identity: Identity,
+    members: usize,
+    /// By the index of each node that it has used.
+    shards: Vec<Option<Shard>>,
+    /// Links whose leases have ended, the latest last.
+    spares: Vec<LinkId>,
+    may_multi_until: Time,
+}
+
+/// A client's request for a link.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Demand {
+    pub(crate) client: ClientId,
+    pub(crate) pool: PoolId,
+    pub(crate) node: NodeId,
+    pub(crate) need: Need,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Need {
+    Lane(Lane),
+    Lease,
+    Feed,
+}
+
+impl Pools {
+    /// Counts one more member of the pool of this identity. A pool with members is never removed.
+    ///
+    /// The password is part of an identity. A module may take it for a token that chooses the user,
+    /// and a client with an old one must not ride on a link that was opened with the new.
+    pub(crate) fn join(&mut self, mut identity: Identity, io: &mut Io) -> PoolId {
+        if let Some(login) = identity.login.as_mut().filter(|it| it.user().is_none()) {
+            *login = Login::new(Some(b"default"), login.password());
+        }
+        let entry = self.by_identity.entry(identity);
+        let id = *entry.or_insert_with_key(|identity| {
+            self.pools.insert_with(|_| Pool {
+                identity: identity.clone(),
+                members: 0,
+                shards: Vec::new(),
+                spares: Vec::new(),
+                may_multi_until: Time::default(),
+            })
+        });
+        self.pools[id].members += 1;
+        sweep::schedule(io);
+        id
+    }
+
+    pub(crate) fn leave(&mut self, pool: PoolId) {
+        self.pools[pool].members -= 1;
+    }
+
+    /// Gets a link, and opens one if need be. A lane is returned only when it takes requests. A lease
+    /// or a feed is the client's at once, and may have yet to open.
+    #[inline]
+    pub(crate) fn acquire(
+        &mut self,
+        demand: Demand,
+        ticket: &mut Ticket,
+        links: &mut Links,
+        io: &mut Io,
+    ) -> Result<LinkId, Stop> {
+        if let Need::Lane(lane) = demand.need
+            && let Some(id) = self.lane(demand.pool, demand.node, lane)
+            && links[id].is_set_up()
+        {
+            return self.when_ready(demand.client, &links[id], io);
+        }
+        if io.topology.node(demand.node).is_none() {
+            let error = "ERR rdmux has not run this command, since its node has left the cluster";
+            return Err(Refusal::NoLink(error.into()).into());
+        }
+        ticket.0.get_or_insert(self.failures);
+        match demand.need {
+            Need::Lane(lane) => Err(self.await_lane(demand, lane, *ticket, links, io)),
+            Need::Lease | Need::Feed => Ok(self.take_side_link(demand, *ticket, links, io)?),
+        }
+    }
+
+    /// Returns the link if it takes requests, and otherwise has the client woken when that may change.
+    #[inline]
+    pub(crate) fn when_ready(
+        &mut self,
+        client: ClientId,
+        link: &Link,
+        io: &Io,
+    ) -> Result<LinkId, Stop> {
+        if link.takes_requests(io) {
+            return Ok(link.id());
+        }
+        self.waiters.push(client);
+        Err(Wait::Link.into())
+    }
+
+    fn await_lane(
+        &mut self,
+        Demand {
+            client, pool, node, ..
+        }: Demand,
+        lane: Lane,
+        ticket: Ticket,
+        links: &mut Links,
+        io: &mut Io,
+    ) -> Stop {
+        let slot = self.pools[pool].shard_mut(node, io).slot_mut(lane);
+        if let Some(failure) = slot.failure.as_ref().filter(|it| it.is_after(ticket)) {
+            return failure.refusal.clone().into();
+        }
+        let outage = slot.outage(io);
+        match slot.backoff.pending(io.now) {
+            _ if slot.link.is_some() => {}
+            Some(at) => io.timers.set(Timer::Retry, at),
+            None => {
+                if let Err(refusal) = self.open_lane(pool, node, lane, links, io) {
+                    return refusal.into();
+                }
+            }
+        }
+        outage.map(Stop::Refused).unwrap_or_else(|| {
+            self.waiters.push(client);
+            Wait::Link.into()
+        })
+    }
+
+    fn open_lane(
+        &mut self,
+        id: PoolId,
+        node: NodeId,
+        lane: Lane,
+        links: &mut Links,
+        io: &mut Io,
+    ) -> Result<(), Refusal> {
+        if links.shared() >= io.settings.max_shared_links {
+            let error = "ERR rdmux has as many shared links as --max-shared-links allows";
+            let refusal = Refusal::NoLink(error.into());
+            // Those who wait out the back-off must learn that this attempt has failed too.
+            self.fail_lane(id, node, lane, Some(refusal.clone()), io);
+            return Err(refusal);
+        }
+        let (link, pool) = (
+            links.open(Role::Lane(id, lane), node, io),
+            &mut self.pools[id],
+        );
+        links[link].assume(&pool.identity, io);
+        links[link].relabel(Label::Name, io.settings.name.clone().as_bytes(), io);
+        pool.shard_mut(node, io).slot_mut(lane).link = Some(link);
+        Ok(())
+    }
+
+    fn take_side_link(
+        &mut self,
+        Demand {
+            client,
+            pool: id,
+            node,
+            need,
+        }: Demand,
+        ticket: Ticket,
+        links: &mut Links,
+        io: &mut Io,
+    ) -> Result<LinkId, Refusal> {
+        let pool = &mut self.pools[id];
+        let role = match need {
+            Need::Feed => Role::Feed(id, client),
+            _ => Role::Lease {
+                pool: id,
+                client,
+                is_kept: false,
+            },
+        };
+        let spare = (pool.spares.iter()).rposition(|&spare| links[spare].node() == node);
+        if let (Some(place), Need::Lease) = (spare, need) {
+            let link = pool.spares.remove(place);
+            links.set_role(link, role);
+            return Ok(link);
+        }
+        let shard = pool.shard_mut(node, io);
+        let failure = shard.side_failure.as_ref().filter(|it| it.is_after(ticket));
+        let outage = shard.slot(main_lane(client, io)).outage(io);
+        if let Some(refusal) = failure.map(|it| it.refusal.clone()).or(outage) {
+            return Err(refusal);
+        }
+        if links.side() >= io.settings.max_side_links {
+            self.close_spares(links, io);
+        }
+        if links.side() >= io.settings.max_side_links {
+            let error = "ERR rdmux has as many leased and pinned links as --max-side-links allows";
+            return Err(Refusal::NoLink(error.into()));
+        }
+        let link = links.open(role, node, io);
+        links[link].assume(&self.pools[id].identity, io);
+        Ok(link)
+    }
+
+    /// Makes a spare of a lease, which must have no state and owe its client nothing.
+    pub(crate) fn release(&mut self, id: LinkId, links: &mut Links, io: &mut Io) {
+        let (Role::Lease { pool, .. }, false) = (links[id].role(), links[id].is_stale(io)) else {
+            links.close(id, io);
+            return;
+        };
+        links.set_role(id, Role::Spare(pool));
+        links[id].note_activity(io.now);
+        // Job queues count their workers by the names in CLIENT LIST.
+        links[id].relabel(Label::Name, b"", io);
+        self.pools[pool].spares.push(id);
+    }
+
+    pub(crate) fn close_spares(&mut self, links: &mut Links, io: &mut Io) {
+        for spare in self.pools.values_mut().flat_map(|it| it.spares.drain(..)) {
+            links.close(spare, io);
+        }
+    }
+
+    /// The link of a lane, if it has one.
+    #[inline]
+    pub(crate) fn lane(&self, pool: PoolId, node: NodeId, lane: Lane) -> Option<LinkId> {
+        self.pools[pool].shard(node)?.slot(lane).link
+    }
+
+    /// Whether a lane has failed so lately that it is not to be tried yet.
+    pub(crate) fn is_backing_off(&self, pool: PoolId, node: NodeId, lane: Lane, now: Time) -> bool {
+        let shard = self.pools[pool].shard(node);
+        shard.is_some_and(|shard| shard.slot(lane).backoff.pending(now).is_some())
+    }
+
+    /// When and why the link that was last in this lane's place ended.
+    pub(crate) fn last_error(&self, link: &Link) -> Option<(Time, Arc<str>)> {
+        let Role::Lane(pool, lane) = link.role() else {
+            return None;
+        };
+        (self.pools[pool].shard(link.node())?.slot(lane).last_error).clone()
+    }
+
+    pub(crate) fn handle_ready(&mut self, link: &Link, io: &mut Io) {
+        match link.role() {
+            Role::Lane(pool, lane) => {
+                let slot = self.pools[pool].shard_mut(link.node(), io).slot_mut(lane);
+                (slot.backoff, slot.failure) = Default::default();
+                io.counters.reconnects += u64::from(std::mem::take(&mut slot.is_lost));
+            }
+            Role::Lease { pool, .. } | Role::Feed(pool, _) => {
+                if let Some(shard) = self.shard_of(pool, link) {
+                    shard.side_failure = None;
+                }
+            }
+            _ => {}
+        }
+        self.wake_waiters(io);
+    }
+
+    /// Notes why a lane is about to be lost.
+    pub(crate) fn note_error(&mut self, link: &Link, message: &str, now: Time) {
+        if let Role::Lane(pool, lane) = link.role()
+            && let Some(shard) = self.shard_of(pool, link)
+        {
+            let slot = shard.slot_mut(lane);
+            slot.last_error = Some((now, message.into()));
+            slot.is_lost |= link.is_set_up();
+        }
+    }
+
+    /// Deals with a link that has been closed. `refusal` is why it never became ready, unless it did.
+    pub(crate) fn handle_loss(&mut self, link: &Link, refusal: Option<Refusal>, io: &mut Io) {
+        match (link.role(), refusal) {
+            (Role::Lane(pool, lane), refusal) => {
+                self.fail_lane(pool, link.node(), lane, refusal, io)
+            }
+            (Role::Spare(pool), _) => self.pools[pool].spares.retain(|&it| it != link.id()),
+            (Role::Lease { pool, .. } | Role::Feed(pool, _), Some(refusal)) => {
+                let failure = self.number(refusal);
+                if let Some(shard) = self.shard_of(pool, link) {
+                    shard.side_failure = Some(failure);
+                }
+            }
+            _ => {}
+        }
+        self.wake_waiters(io);
+    }
+
+    fn fail_lane(
+        &mut self,
+        pool: PoolId,
+        node: NodeId,
+        lane: Lane,
+        refusal: Option<Refusal>,
+        io: &mut Io,
+    ) {
+        let failure = refusal.map(|refusal| self.number(refusal));
+        let shard = self.pools[pool].shards.get_mut(node.index());
+        if let Some(shard) = shard.and_then(Option::as_mut).filter(|it| it.node == node) {
+            let slot = shard.slot_mut(lane);
+            (slot.link, slot.failure) = (None, failure.or(slot.failure.take()));
+            (io.timers).set(Timer::Retry, slot.backoff.fail(io.now, &mut io.rng));
+        }
+    }
+
+    fn number(&mut self, refusal: Refusal) -> Failure {
+        self.failures += 1;
+        let number = self.failures;
+        Failure { number, refusal }
+    }
+
+    fn shard_of(&mut self, pool: PoolId, link: &Link) -> Option<&mut Shard> {
+        let shards = &mut self.pools.get_mut(pool)?.shards;
+        let shard = shards.get_mut(link.node().index())?.as_mut()?;
+        (shard.node == link.node()).then_some(shard)
+    }
+
+    /// Takes a lane out of its place, so that it gets no more requests.
+    pub(crate) fn retire(&mut self, id: LinkId, links: &mut Links) {
+        if let Role::Lane(pool, lane) = links[id].role()
+            && let Some(shard) = self.shard_of(pool, &links[id])
+        {
+            shard.slot_mut(lane).link = None;
+        }
+        links.set_role(id, Role::Retired);
+    }
+
+    /// Forgets a node's failures, which say nothing of it now that it has recovered or changed role.
+    pub(crate) fn forgive(&mut self, node: NodeId) {
+        let shards = self.pools.values_mut().flat_map(|it| &mut it.shards);
+        for shard in shards.flatten().filter(|shard| shard.node == node) {
+            (shard.slots()).for_each(|(_, slot)| (slot.backoff, slot.failure) = Default::default());
+        }
+    }
+
+    pub(crate) fn wake_waiters(&mut self, io: &mut Io) {
+        while let Some(client) = self.waiters.pop() {
+            io.woken.push(client);
+        }
+    }
+
+    pub(crate) fn wake_at_next_change(&mut self, client: ClientId) {
+        self.waiters.push(client);
+    }
+
+    pub(crate) fn will_wake(&self, client: ClientId) -> bool {
+        self.waiters.contains(client)
+    }
+
+    /// Whether a cluster has lately let this pool's user run a transaction.
+    pub(crate) fn may_multi(&self, pool: PoolId, now: Time) -> bool {
+        now < self.pools[pool].may_multi_until
+    }
+
+    pub(crate) fn allow_multi(&mut self, pool: PoolId, now: Time) {
+        self.pools[pool].may_multi_until = now + MULTI_TRUST;
+    }
+}
+
+impl Pool {
+    #[inline]
+    fn shard(&self, node: NodeId) -> Option<&Shard> {
+        let shard = self.shards.get(node.index())?.as_ref()?;
+        (shard.node == node).then_some(shard)
+    }
+
+    /// A node that has taken over an index starts afresh. Its predecessor's lanes have been retired.
+    fn shard_mut(&mut self, node: NodeId, io: &Io) -> &mut Shard {
+        if self.shards.len() <= node.index() {
+            self.shards.resize_with(node.index() + 1, || None);
+        }
+        let place = &mut self.shards[node.index()];
+        place.take_if(|shard| shard.node != node);
+        place.get_or_insert_with(|| Shard::new(node, io.settings.main_lanes))
+    }
+}
+
+impl Slot {
+    /// In a cluster, a node that could not be reached is refused at once until an attempt succeeds.
+    /// A client's requests for other nodes would otherwise wait behind each attempt.
+    fn outage(&self, io: &Io) -> Option<Refusal> {
+        let refusal = &self.failure.as_ref()?.refusal;
+        (io.topology.is_cluster() && matches!(refusal, Refusal::NoLink(_))).then(|| refusal.clone())
+    }
+}
+
+/// The main lane that a client uses at every node.
+#[inline]
+pub(crate) fn main_lane(client: ClientId, io: &Io) -> Lane {
+    match io.settings.main_lanes {
+        1 => Lane::Main(0),
+        count => Lane::Main((client.index() % count) as u16),
+    }
+}

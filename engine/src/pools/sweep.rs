@@ -1,0 +1,92 @@
+//! What pools do by the clock: reopening lanes, and letting go of what is no longer used.
+
+use std::time::Duration;
+
+use super::Pools;
+use crate::io::Io;
+use crate::link::{Lane, Links, Role};
+use crate::outcome::Refusal;
+use crate::timers::Timer;
+use crate::{LinkId, NodeId};
+
+const INTERVAL: Duration = Duration::from_secs(1);
+
+pub(super) fn schedule(io: &mut Io) {
+    io.timers.set(Timer::Sweep, io.now + INTERVAL);
+}
+
+impl Pools {
+    /// Reopens the main lanes that were lost, without waiting for a request. That is how idle
+    /// clients whose user has been deleted come to be closed.
+    pub(crate) fn reconnect(&mut self, links: &mut Links, io: &mut Io) {
+        let mut due = Vec::new();
+        for id in self.pools.ids() {
+            let pool = &mut self.pools[id];
+            for shard in pool
+                .shards
+                .iter_mut()
+                .flatten()
+                .filter(|_| pool.members > 0)
+            {
+                let node = shard.node;
+                for (lane, slot) in shard.slots() {
+                    let refusal = slot.failure.as_ref().map(|failure| &failure.refusal);
+                    let is_hopeless =
+                        matches!(refusal, Some(Refusal::Revoked | Refusal::Server(_)));
+                    let is_lost = slot.link.is_none() && slot.backoff.has_failed();
+                    match slot.backoff.pending(io.now) {
+                        _ if !is_lost || is_hopeless || !is_kept_open(node, lane, io) => {}
+                        Some(at) => io.timers.set(Timer::Retry, at),
+                        None => due.push((id, node, lane)),
+                    }
+                }
+            }
+        }
+        for (pool, node, lane) in due {
+            // At the limit on links, the failure is kept for the next request.
+            let _ = self.open_lane(pool, node, lane, links, io);
+        }
+        self.wake_waiters(io);
+    }
+
+    /// Closes the links that nobody has needed for `--spare-timeout`, and removes the empty pools.
+    pub(crate) fn sweep(&mut self, links: &mut Links, io: &mut Io) {
+        let is_idle =
+            |&mut id: &mut LinkId| links[id].has_been_idle(io.settings.spare_timeout, io.now);
+        let spent = links
+            .iter()
+            .filter(|it| it.role() == Role::Retired && !it.owes_clients());
+        let mut unneeded: Vec<_> = spent.map(|link| link.id()).collect();
+        for id in self.pools.ids() {
+            let pool = &mut self.pools[id];
+            unneeded.extend(pool.spares.extract_if(.., is_idle));
+            let mut is_in_use = pool.members > 0 || !pool.spares.is_empty();
+            for shard in pool.shards.iter_mut().flatten() {
+                let node = shard.node;
+                for (lane, slot) in shard.slots() {
+                    if pool.members == 0 || !is_kept_open(node, lane, io) {
+                        unneeded.extend(slot.link.take_if(is_idle));
+                        // Nothing tries it again unasked, so in a cluster its failure would stand.
+                        let has_passed = slot.backoff.pending(io.now).is_none();
+                        slot.failure
+                            .take_if(|_| has_passed && io.topology.is_cluster());
+                    }
+                    is_in_use |= slot.link.is_some();
+                }
+            }
+            if !is_in_use && let Some(pool) = self.pools.remove(id) {
+                self.by_identity.remove(&pool.identity);
+            }
+        }
+        for link in unneeded {
+            links.close(link, io);
+        }
+        if !self.pools.is_empty() || links.shared() > 0 {
+            schedule(io);
+        }
+    }
+}
+
+fn is_kept_open(node: NodeId, lane: Lane, io: &Io) -> bool {
+    matches!(lane, Lane::Main(_)) && io.topology.primaries().contains(&node)
+}

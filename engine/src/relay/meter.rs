@@ -1,0 +1,180 @@
+//! Counting the requests and replies that a relay passes on.
+//!
+//! It changes no byte. It is how a relay knows that it can be closed without cutting a reply or a
+//! transaction short.
+
+use rdmux_protocol::resp::{Limits, ReplyScanner, Request, RequestScanner, encode_inline};
+use rdmux_protocol::session::{Change, Session};
+
+/// This much of an array shows what it does, and is kept until the rest of it has come.
+const START: usize = 64;
+
+#[derive(Debug)]
+pub(super) struct Meter {
+    /// Replies cannot always be matched to requests here, so each request is assumed to succeed.
+    session: Session,
+    requests: RequestScanner,
+    /// The end of the last input, which the scanner has yet to see again.
+    held: Vec<u8>,
+    /// Whether the current request gets one reply, once its start has been let go.
+    is_answered: Option<bool>,
+    replies: ReplyScanner,
+    /// The reply that is arriving answers no request.
+    is_push: bool,
+    /// `MONITOR` output looks like replies that nobody asked for, so this must not go below zero.
+    owed: usize,
+    /// One direction is not RESP, as with a replica's.
+    is_lost: bool,
+}
+
+impl Default for Meter {
+    fn default() -> Self {
+        Self::resume(Session::default(), ReplyScanner::new(0), 0)
+    }
+}
+
+impl Meter {
+    /// For a link that is in use, and is between two requests.
+    pub(super) fn resume(session: Session, replies: ReplyScanner, owed: usize) -> Self {
+        Self {
+            session,
+            requests: RequestScanner::default(),
+            held: Vec::new(),
+            is_answered: None,
+            replies,
+            is_push: false,
+            owed,
+            is_lost: false,
+        }
+    }
+
+    /// Returns how many requests end among the bytes.
+    pub(super) fn handle_requests(&mut self, fresh: &[u8]) -> u64 {
+        let mut joined = std::mem::take(&mut self.held);
+        let mut rest = fresh;
+        if !joined.is_empty() {
+            joined.extend_from_slice(fresh);
+            rest = &joined;
+        }
+        let mut count = 0;
+        while !rest.is_empty() && !self.is_lost {
+            let (length, is_answered) = match self.requests.scan(rest, &unlimited()) {
+                Ok(Some(Request::Array(length))) => {
+                    let known = self.is_answered.take();
+                    (
+                        length,
+                        known.or_else(|| Some(self.handle_start(&rest[..length]))),
+                    )
+                }
+                Ok(Some(Request::Inline(length))) => (length, self.handle_inline(&rest[..length])),
+                Ok(Some(Request::Empty(length))) => (length, None),
+                Ok(None) => {
+                    if self.is_answered.is_some() || rest.len() >= START && rest[0] == b'*' {
+                        self.is_answered =
+                            self.is_answered.or_else(|| Some(self.handle_start(rest)));
+                        rest = &rest[self.requests.release()..];
+                    }
+                    self.held.extend_from_slice(rest);
+                    break;
+                }
+                Err(_) => {
+                    self.is_lost = true;
+                    break;
+                }
+            };
+            count += u64::from(is_answered.is_some());
+            self.owed += usize::from(is_answered == Some(true));
+            self.requests.reset();
+            rest = &rest[length..];
+        }
+        count
+    }
+
+    /// Returns `None` for a blank line, and otherwise whether the command gets exactly one reply.
+    fn handle_inline(&mut self, line: &[u8]) -> Option<bool> {
+        let mut request = Vec::new();
+        match encode_inline(line, &mut request) {
+            Ok(()) if request.is_empty() => None,
+            Ok(()) => Some(self.handle_start(&request)),
+            Err(_) => Some(true),
+        }
+    }
+
+    /// Takes the start of an array, and says whether it gets exactly one reply.
+    #[inline]
+    fn handle_start(&mut self, request: &[u8]) -> bool {
+        let Some(change) = Change::of(request) else {
+            return true;
+        };
+        self.session.assume_success(&change);
+        !matches!(change, Change::Subscription(_))
+    }
+
+    pub(super) fn handle_replies(&mut self, mut bytes: &[u8]) {
+        while !bytes.is_empty() && !self.is_lost {
+            if self.replies.is_between_replies() {
+                self.is_push = self.session.is_push(bytes);
+            }
+            match self.replies.scan(bytes) {
+                Ok(Some(end)) => {
+                    self.owed = self.owed.saturating_sub(usize::from(!self.is_push));
+                    bytes = &bytes[end..];
+                }
+                Ok(None) => return,
+                Err(_) => self.is_lost = true,
+            }
+        }
+    }
+
+    pub(super) fn owed(&self) -> usize {
+        self.owed
+    }
+
+    pub(super) fn session(&self) -> &Session {
+        &self.session
+    }
+
+    /// Whether every whole request is known to have had its whole reply, and no transaction is open.
+    pub(super) fn is_settled(&self) -> bool {
+        self.owed == 0
+            && self.replies.is_between_replies()
+            && !self.is_lost
+            && !self.session.is_in_transaction()
+    }
+}
+
+/// The server is the judge of a relayed request's size.
+pub(super) fn unlimited() -> Limits {
+    let mut limits = Limits::default();
+    limits.value_size = isize::MAX as usize;
+    limits
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::resp::command;
+
+    #[test]
+    fn the_count_is_the_same_however_the_bytes_are_split() {
+        let long = "x".repeat(3 * START);
+        let requests = [
+            command(&[b"SET", b"k", long.as_bytes()]),
+            command(&[b"psubscribe", long.as_bytes()]),
+            b"\r\n*0\r\nPING\r\nUNSUBSCRIBE\r\n".to_vec(),
+            format!("ECHO {long}\r\n").into_bytes(),
+        ];
+        let replies = b"+OK\r\n>3\r\n$10\r\npsubscribe\r\n+x\r\n:1\r\n+PONG\r\n$1\r\nx\r\n";
+        for size in 1..300 {
+            let mut meter = Meter::default();
+            let counts = requests.concat();
+            let count: u64 = (counts.chunks(size).map(|part| meter.handle_requests(part))).sum();
+            assert_eq!((count, meter.owed()), (5, 3), "in pieces of {size}");
+            for part in replies.chunks(size) {
+                assert!(!meter.is_settled());
+                meter.handle_replies(part);
+            }
+            assert!(meter.is_settled());
+        }
+    }
+}

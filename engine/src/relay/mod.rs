@@ -1,0 +1,238 @@
+//! Passing bytes unchanged between a client and a link of its own: a pinned client's, and every
+//! client's in dedicated mode.
+
+mod guard;
+mod meter;
+mod opening;
+
+use std::io::{self, ErrorKind};
+
+use rdmux_protocol::session::Session;
+
+use guard::Guard;
+pub(crate) use guard::Uncovered;
+use meter::Meter;
+pub(crate) use opening::Opening;
+
+use crate::connection::{Connection, Life};
+use crate::context::Context;
+use crate::{Event, LinkId, PinReason, Stream, Time};
+
+/// How many reads one direction gets before other clients have their turn.
+const READS_PER_TURN: usize = 2;
+
+/// Each side is read only while the other has taken all that came before, so a relay holds at most
+/// one read in each direction. The exception is a server that spins while it waits to send.
+#[derive(Debug)]
+pub(crate) struct Relay {
+    link: LinkId,
+    pin_reason: Option<PinReason>,
+    meter: Meter,
+    guard: Option<Box<Guard>>,
+    /// The client has had replies, and may be in the middle of one.
+    has_replied: bool,
+    /// When to give up on a client that is keeping the server spinning.
+    stall_deadline: Option<Time>,
+}
+
+/// Why no more replies were read.
+#[derive(Debug)]
+enum Halt {
+    Drained,
+    Full,
+    Ended(io::Result<()>),
+}
+
+impl Relay {
+    pub(crate) fn dedicated(link: LinkId) -> Self {
+        Self {
+            link,
+            pin_reason: None,
+            meter: Meter::default(),
+            guard: None,
+            has_replied: false,
+            stall_deadline: None,
+        }
+    }
+
+    /// Takes over a lease that has been in use.
+    pub(crate) fn pinned(
+        link: LinkId,
+        reason: PinReason,
+        session: Session,
+        uncovered: Option<Uncovered>,
+        cx: &mut Context,
+    ) -> Self {
+        let (scanner, owed) = (
+            cx.links[link].incoming().scanner(),
+            cx.links[link].forget_replies(),
+        );
+        cx.io.streams.requeue(Stream::Link(link));
+        Self {
+            pin_reason: Some(reason),
+            meter: Meter::resume(session, scanner, owed),
+            guard: uncovered.map(|uncovered| Box::new(Guard::new(uncovered))),
+            has_replied: true,
+            ..Self::dedicated(link)
+        }
+    }
+
+    pub(crate) fn link(&self) -> LinkId {
+        self.link
+    }
+
+    pub(crate) fn pin_reason(&self) -> Option<PinReason> {
+        self.pin_reason
+    }
+
+    pub(crate) fn in_flight(&self) -> usize {
+        self.meter.owed()
+    }
+
+    /// The bytes of the requests that wait to be written.
+    pub(crate) fn held(&self, cx: &Context) -> usize {
+        let backlog = cx.links.get(self.link).map_or(0, |link| link.backlog());
+        backlog + self.guard.as_ref().map_or(0, |guard| guard.held())
+    }
+
+    /// Moves what can be moved, and dismisses the client when there is no more to do.
+    pub(crate) fn run(
+        &mut self,
+        connection: &mut Connection,
+        scratch: &mut [u8],
+        cx: &mut Context,
+    ) {
+        let progress = |cx: &Context, connection: &Connection, link| {
+            let counters = &cx.io.counters;
+            let backlogs = (connection.unread(), cx.links[link].backlog());
+            (counters.request_bytes, counters.reply_bytes, backlogs)
+        };
+        let before = progress(cx, connection, self.link);
+        self.pump_requests(connection, scratch, cx);
+        let halt = self.pump_replies(connection, scratch, cx);
+        let has_moved = progress(cx, connection, self.link) != before;
+
+        let link = &mut cx.links[self.link];
+        let has_ended = connection.life() == Life::InputEnded && link.shut_down(&mut cx.io);
+        let is_drained =
+            connection.life() == Life::Draining && self.meter.is_settled() && link.backlog() == 0;
+        match halt {
+            Halt::Ended(Err(error)) if !is_reset(&error) => {
+                self.report_loss(&error, connection, cx)
+            }
+            Halt::Ended(_) => connection.dismiss(&mut cx.io),
+            _ if is_drained || has_ended && connection.is_broken() => {
+                connection.dismiss(&mut cx.io)
+            }
+            Halt::Full if cx.io.streams.must_drain(self.link) => {
+                self.watch_stall(has_moved, connection, cx)
+            }
+            Halt::Full | Halt::Drained => self.stall_deadline = None,
+        }
+    }
+
+    fn pump_requests(&mut self, connection: &mut Connection, scratch: &mut [u8], cx: &mut Context) {
+        cx.links[self.link].flush(&mut cx.io);
+        for _ in 0..READS_PER_TURN {
+            match connection.life() {
+                Life::Open => {}
+                Life::Draining if self.meter.session().is_in_transaction() => {}
+                Life::Draining => return connection.throttle(&mut cx.io),
+                Life::InputEnded | Life::Closing => return,
+            }
+            if cx.links[self.link].backlog() > 0 {
+                return;
+            }
+            match connection.read(scratch, &mut cx.io) {
+                Err(error) if !is_reset(&error) => return tracing::warn!("lost a client: {error}"),
+                Ok([]) | Err(_) => return,
+                Ok(bytes) => self.forward(bytes, cx),
+            }
+        }
+        cx.io.streams.requeue(Stream::Client(connection.id()));
+    }
+
+    /// Sends bytes of the client's.
+    pub(crate) fn forward(&mut self, bytes: &[u8], cx: &mut Context) {
+        let (link, io) = (&mut cx.links[self.link], &mut cx.io);
+        io.counters.requests += self.meter.handle_requests(bytes);
+        let Some(guard) = &mut self.guard else {
+            // A link that cannot be written to is about to end, which its next read reports.
+            return drop(link.write_now(bytes, io));
+        };
+        let before = guard.held();
+        let is_of_use = guard.filter(bytes, |part| link.write(part, io));
+        io.budget.charge(before, guard.held());
+        self.guard.take_if(|_| !is_of_use);
+        link.flush(io);
+    }
+
+    fn pump_replies(
+        &mut self,
+        connection: &mut Connection,
+        scratch: &mut [u8],
+        cx: &mut Context,
+    ) -> Halt {
+        let (stream, io) = (Stream::Link(self.link), &mut cx.io);
+        let limit = match io.streams.must_drain(self.link) && !io.budget.is_exhausted() {
+            true => io.settings.thresholds.unread,
+            false => 0,
+        };
+        connection.flush(io);
+        for _ in 0..READS_PER_TURN {
+            if connection.unread() > limit {
+                return Halt::Full;
+            }
+            match io.streams.read(stream, scratch) {
+                Ok(0) => return Halt::Ended(Ok(())),
+                Ok(count) => {
+                    connection.write_now(&scratch[..count], io);
+                    self.meter.handle_replies(&scratch[..count]);
+                    self.has_replied = true;
+                }
+                Err(error) if error.kind() == ErrorKind::WouldBlock => return Halt::Drained,
+                Err(error) => return Halt::Ended(Err(error)),
+            }
+        }
+        io.streams.requeue(stream);
+        Halt::Drained
+    }
+
+    fn watch_stall(&mut self, has_moved: bool, connection: &mut Connection, cx: &mut Context) {
+        let (timeout, io) = (cx.io.settings.stall_timeout, &mut cx.io);
+        self.stall_deadline.take_if(|_| has_moved);
+        let deadline = *self.stall_deadline.get_or_insert(io.now + timeout);
+        if io.now < deadline {
+            return io.timers.wake_at(connection.id(), deadline);
+        }
+        tracing::warn!(
+            "closing a client that has read none of its {} MiB of replies for {timeout:?}, since \
+             Valkey spins while it waits (see --stall-timeout)",
+            connection.unread() >> 20,
+        );
+        connection.abort(io);
+    }
+
+    fn report_loss(&self, error: &io::Error, connection: &mut Connection, cx: &mut Context) {
+        let link = &cx.links[self.link];
+        let message = format!("lost a link to {}: {error}", link.address());
+        tracing::warn!("{message}");
+        cx.io.counters.links_lost += 1;
+        // Later, an error could land in the middle of a reply.
+        match self.has_replied {
+            true => connection.dismiss(&mut cx.io),
+            false => connection.dismiss_with(&format!("ERR rdmux {message}"), &mut cx.io),
+        }
+        cx.io.events.push(Event::LinkLost(link.node(), message));
+    }
+
+    pub(crate) fn close(self, cx: &mut Context) {
+        (cx.io.budget).charge(self.guard.map_or(0, |guard| guard.held()), 0);
+        cx.links.close(self.link, &mut cx.io);
+    }
+}
+
+/// Whether it is the reset that a hasty close causes, which is not worth a line in the log.
+fn is_reset(error: &io::Error) -> bool {
+    error.kind() == ErrorKind::ConnectionReset && error.raw_os_error().is_some()
+}

@@ -1,0 +1,33 @@
+//! The few requests and replies that the engine makes itself.
+
+use rdmux_protocol::resp::{Arguments, encode_command};
+
+pub(crate) const OK: &[u8] = b"+OK\r\n";
+
+pub(crate) fn command(arguments: &[&[u8]]) -> Vec<u8> {
+    let mut bytes = Vec::new();
+    encode_command(arguments, &mut bytes);
+    bytes
+}
+
+/// An error reply. Whatever the message holds, it stays one line.
+pub(crate) fn error_line(message: &str) -> Vec<u8> {
+    format!("-{}\r\n", message.replace(['\r', '\n'], " ")).into_bytes()
+}
+
+/// The message in an error reply.
+pub(crate) fn error_text(reply: &[u8]) -> String {
+    let text = String::from_utf8_lossy(reply);
+    text.trim_start_matches('-').trim_end().to_owned()
+}
+
+pub(crate) fn is_error(reply: &[u8]) -> bool {
+    matches!(reply, [b'-' | b'!', ..])
+}
+
+/// A request's name in lower case, cut short and escaped so that it can go in an error.
+pub(crate) fn printable_name(request: &[u8]) -> String {
+    let name = Arguments::new(request).next().unwrap_or_default();
+    let name = name[..name.len().min(128)].to_ascii_lowercase();
+    name.escape_ascii().to_string()
+}

@@ -1,0 +1,104 @@
+//! What the engine has been told to do.
+
+use std::time::Duration;
+
+use rdmux_protocol::command::Behaviour;
+use rdmux_protocol::resp::Limits;
+use rdmux_protocol::session::Login;
+
+/// How clients use links.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Mode {
+    /// Clients share a few links, and get one of their own only while they need it.
+    Shared,
+    /// Each client has a link of its own, and its bytes pass unchanged.
+    Dedicated,
+}
+
+/// One engine's settings. Where a flag limits the whole process, this holds one engine's share.
+#[derive(Clone, Debug)]
+pub struct Settings {
+    /// `--mode`
+    pub mode: Mode,
+    /// What lanes are called in `CLIENT LIST`.
+    pub name: String,
+    /// The login for rdmux's own questions about commands.
+    pub control_login: Option<Login>,
+    /// How many main lanes a pool has to each node.
+    pub main_lanes: usize,
+    /// How many clients keep a lease so that the server lists them under their names.
+    pub named_links: usize,
+    /// Commands that the operator has classified.
+    pub overrides: Vec<(String, Behaviour)>,
+    /// What one request may hold.
+    pub request_limits: Limits,
+    /// `--max-nesting`
+    pub max_nesting: usize,
+    /// `--max-client-buffer`
+    pub max_client_buffer: usize,
+    /// `--max-total-buffer`
+    pub max_total_buffer: usize,
+    /// `--max-shared-links`
+    pub max_shared_links: usize,
+    /// `--max-side-links`
+    pub max_side_links: usize,
+    /// `--connect-timeout`
+    pub connect_timeout: Duration,
+    /// `--spare-timeout`
+    pub spare_timeout: Duration,
+    /// `--stall-timeout`
+    pub stall_timeout: Duration,
+    /// The sizes at which the engine changes its ways.
+    pub thresholds: Thresholds,
+}
+
+/// Sizes and counts that no flag sets. The simulator shrinks them, so that small inputs cross them.
+#[derive(Clone, Copy, Debug)]
+pub struct Thresholds {
+    /// The most bytes in one read. Most values then take one read and one write, and the buffer
+    /// still fits the cache.
+    pub read_size: usize,
+    /// The largest request that a lane takes. No server can be set to refuse one this small, which
+    /// would close the lane. A larger one goes on a lease.
+    pub shared_request: usize,
+    /// How much of a client's input is read ahead of a request that has to wait.
+    pub read_ahead: usize,
+    /// A request or a reply this large moves its client to the bulk lane.
+    pub bulk: usize,
+    /// With this much waiting to be written, a link takes no more requests.
+    pub full_link: usize,
+    /// A client with this much of its replies unread has no more requests sent. It is what Redis
+    /// lets a subscriber fall behind by.
+    pub unread: usize,
+    /// Bytes this many are offered to their stream at once, which saves copying them.
+    pub write_through: usize,
+    /// With less than this of a value to come, copying costs less than the system calls of a splice.
+    pub splice: usize,
+    /// A client that holds no more than this is never closed for the sake of the total.
+    pub min_evictable: usize,
+    /// How many replies a client may await. It bounds what one that stops reading can pile up.
+    pub window: usize,
+    /// The same, while the client is on the bulk lane.
+    pub bulk_window: usize,
+    /// How many jobs a client of a cluster may have. Each is compared with the others.
+    pub job_window: usize,
+}
+
+impl Default for Thresholds {
+    fn default() -> Self {
+        Self {
+            read_size: 512 << 10,
+            shared_request: (1 << 20) - (64 << 10),
+            read_ahead: 1 << 20,
+            bulk: 64 << 10,
+            full_link: 1 << 20,
+            unread: 32 << 20,
+            write_through: 16 << 10,
+            splice: 32 << 10,
+            min_evictable: 64 << 10,
+            window: 1024,
+            bulk_window: 16,
+            job_window: 256,
+        }
+    }
+}

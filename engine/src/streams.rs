@@ -1,0 +1,92 @@
+//! The trait through which all of the engine's I/O goes.
+
+use std::io::{self, IoSlice};
+
+use crate::{ClientId, LinkId, NodeId};
+
+/// One of the engine's byte streams.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Stream {
+    /// A client's connection.
+    Client(ClientId),
+    /// A connection to a server.
+    Link(LinkId),
+}
+
+/// What a link is opened for, from which the driver chooses the size of its rings.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum LinkKind {
+    /// It carries many clients' ordinary requests.
+    MainLane,
+    /// It keeps scripts or large values off a main lane, which serves if this one fails to open.
+    ExtraLane,
+    /// It is for one client at a time, or for checking logins.
+    Side,
+    /// It is a client's own in [`Mode::Dedicated`](crate::Mode::Dedicated).
+    Dedicated,
+}
+
+/// Why a link did not open.
+#[derive(Clone, Debug)]
+pub struct OpenFailure {
+    /// The cause and the cure, such as `cannot connect to ADDRESS: …`.
+    pub reason: String,
+    /// Locked memory has run out, which closing idle links may cure.
+    pub is_out_of_memory: bool,
+}
+
+/// Where the bytes of a [`Streams::splice`] went.
+#[derive(Clone, Copy, Debug)]
+pub struct Spliced {
+    /// How many the client took.
+    pub sent: usize,
+    /// How many, after those, are at the start of the buffer.
+    pub kept: usize,
+}
+
+/// Non-blocking, edge-triggered byte streams.
+///
+/// After a read or a write has returned `WouldBlock`, the driver must call
+/// [`Engine::handle_ready`](crate::Engine::handle_ready) when the stream can go on.
+pub trait Streams {
+    /// Starts to open a link. The driver reports the outcome to
+    /// [`Engine::handle_open`](crate::Engine::handle_open). Until then, reads and writes would block.
+    fn connect(&mut self, link: LinkId, node: NodeId, kind: LinkKind);
+
+    /// As [`io::Read::read`].
+    fn read(&mut self, stream: Stream, buffer: &mut [u8]) -> io::Result<usize>;
+
+    /// As [`io::Write::write_vectored`].
+    fn write(&mut self, stream: Stream, slices: &[IoSlice<'_>]) -> io::Result<usize>;
+
+    /// Reads a link, but first offers a client up to `limit` of the bytes, without copying them. The
+    /// client's stream may hold the last of those back until it is next written to.
+    fn splice(
+        &mut self,
+        from: LinkId,
+        to: ClientId,
+        limit: usize,
+        buffer: &mut [u8],
+    ) -> io::Result<Spliced>;
+
+    /// Sends what has been written, on transports that gather writes.
+    fn flush(&mut self);
+
+    /// Has a stream reported as ready in the next turn, although it has not returned `WouldBlock`.
+    fn requeue(&mut self, stream: Stream);
+
+    /// Ends our half of a link, after what has been written.
+    fn shutdown(&mut self, link: LinkId);
+
+    /// Gives a stream up. What has been written to it is still delivered.
+    fn close(&mut self, stream: Stream);
+
+    /// Whether a client has ended its half of the stream, even if bytes are still unread.
+    fn has_ended(&self, client: ClientId) -> bool;
+
+    /// Whether a link's server uses a whole core while it waits to send, as Valkey does over RDMA.
+    fn must_drain(&self, link: LinkId) -> bool;
+
+    /// The host and port at which a cluster-aware client is told that the proxy is.
+    fn announced_address(&self, client: ClientId) -> Option<(String, u16)>;
+}

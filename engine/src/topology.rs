@@ -1,0 +1,253 @@
+//! Where the servers are. One server is a topology with one shard.
+
+use std::sync::Arc;
+
+use rdmux_protocol::command::Table;
+
+use crate::NodeId;
+
+/// How many hash slots a cluster has.
+pub const SLOTS: usize = 16384;
+
+/// The most nodes that a cluster may have. Redis advises against more.
+pub const MAX_NODES: usize = 1024;
+
+/// The servers that links can be opened to, as the driver last learned of them.
+#[derive(Clone, Debug)]
+pub struct Topology {
+    /// By the index of each node's id.
+    nodes: Vec<Option<Node>>,
+    /// The node that takes logins, pub/sub, and commands with no key.
+    home: NodeId,
+    /// Another route to the one server, for links that are not lanes.
+    side: Option<NodeId>,
+    /// `None` if there is one server, which never redirects.
+    shards: Option<Shards>,
+}
+
+/// One server, at one address.
+#[derive(Clone, Debug)]
+pub struct Node {
+    /// What [`Streams::connect`](crate::Streams::connect) is given.
+    pub id: NodeId,
+    /// Its address, for messages.
+    pub address: Arc<str>,
+    /// The hosts that a redirect may call it by. The first is what the cluster prefers.
+    pub names: Vec<String>,
+    /// The port that a redirect gives for it.
+    pub port: u16,
+    /// False for a replica.
+    pub is_primary: bool,
+    /// What the cluster says of it.
+    pub health: Health,
+    /// rdmux has failed to use it a moment ago.
+    pub has_just_failed: bool,
+}
+
+/// What a cluster says of one of its nodes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Health {
+    /// It answers.
+    Well,
+    /// The node that was asked has not heard from it for `cluster-node-timeout`.
+    Suspected,
+    /// Most primaries agree that it is down.
+    Failed,
+}
+
+/// How a cluster's keys are spread over its nodes.
+#[derive(Clone, Debug)]
+pub struct Shards {
+    /// For each slot, the index of its node.
+    pub owners: Vec<Option<u16>>,
+    /// In the order of their lowest slots, which every proxy agrees on. There is at least one.
+    pub primaries: Vec<NodeId>,
+    /// It changes when a slot changes hands.
+    pub fingerprint: u64,
+    /// The commands that the nodes have.
+    pub commands: Arc<Table>,
+}
+
+/// How the one server of a new topology is related to that of the topology before it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Succession {
+    /// It is the same process, so nothing has been lost.
+    Seamless,
+    /// It is another route to the server, which may have restarted.
+    Rerouted,
+    /// It is a new primary. The old one would read stale data and lose writes.
+    Failover,
+}
+
+impl Node {
+    /// A server that is not in a cluster.
+    pub fn standalone(id: NodeId, address: &str) -> Self {
+        Self {
+            id,
+            address: address.into(),
+            names: Vec::new(),
+            port: 0,
+            is_primary: true,
+            health: Health::Well,
+            has_just_failed: false,
+        }
+    }
+}
+
+impl Topology {
+    /// One server, and perhaps a second route to it for the links that are not lanes.
+    pub fn single(server: Node, side: Option<Node>) -> Self {
+        let (home, side_id) = (server.id, side.as_ref().map(|side| side.id));
+        let mut topology = Self::new([server].into_iter().chain(side), home, None);
+        topology.side = side_id;
+        topology
+    }
+
+    /// A Redis Cluster.
+    pub fn cluster(nodes: Vec<Node>, shards: Shards) -> Self {
+        let mut topology = Self::new(nodes, shards.primaries[0], Some(shards));
+        topology.choose_home();
+        topology
+    }
+
+    fn new(nodes: impl IntoIterator<Item = Node>, home: NodeId, shards: Option<Shards>) -> Self {
+        let mut by_index = Vec::new();
+        for node in nodes {
+            let index = node.id.index();
+            by_index.resize(by_index.len().max(index + 1), None);
+            by_index[index] = Some(node);
+        }
+        Self {
+            nodes: by_index,
+            home,
+            side: None,
+            shards,
+        }
+    }
+
+    #[inline]
+    pub(crate) fn is_cluster(&self) -> bool {
+        self.shards.is_some()
+    }
+
+    #[inline]
+    pub(crate) fn home(&self) -> NodeId {
+        self.home
+    }
+
+    /// Where a lease, a pin or the checker goes in order to reach `node`.
+    pub(crate) fn side_route(&self, node: NodeId) -> NodeId {
+        self.side.unwrap_or(node)
+    }
+
+    /// Returns `None` for a node that has left, or a route that has been left.
+    pub(crate) fn node(&self, id: NodeId) -> Option<&Node> {
+        let node = self.nodes.get(id.index())?.as_ref()?;
+        (node.id == id).then_some(node)
+    }
+
+    pub(crate) fn nodes(&self) -> impl Iterator<Item = &Node> {
+        self.nodes.iter().flatten()
+    }
+
+    pub(crate) fn primaries(&self) -> &[NodeId] {
+        (self.shards.as_ref()).map_or(std::slice::from_ref(&self.home), |it| &it.primaries)
+    }
+
+    pub(crate) fn fingerprint(&self) -> u64 {
+        self.shards.as_ref().map_or(0, |shards| shards.fingerprint)
+    }
+
+    pub(crate) fn commands(&self) -> Option<&Table> {
+        self.shards.as_ref().map(|shards| &*shards.commands)
+    }
+
+    /// A slot that nobody serves goes to the home node, which says so.
+    #[inline]
+    pub(crate) fn owner(&self, slot: u16) -> NodeId {
+        let index = (self.shards.as_ref()).and_then(|shards| shards.owners[usize::from(slot)]);
+        let node = index.and_then(|index| self.nodes.get(usize::from(index))?.as_ref());
+        node.map_or(self.home, |node| node.id)
+    }
+
+    /// Takes a redirect's word until the driver gives a newer topology.
+    pub(crate) fn move_slot(&mut self, slot: u16, to: NodeId) {
+        if let Some(shards) = &mut self.shards {
+            shards.owners[usize::from(slot)] = Some(to.index() as u16);
+        }
+    }
+
+    /// The node that a redirect names. With no host, it means that of the node that it came from.
+    ///
+    /// Only known nodes are followed. A script can return any error, and must not be able to send
+    /// other clients' logins elsewhere.
+    pub(crate) fn find(&self, host: &str, port: u16, from: NodeId) -> Option<NodeId> {
+        let host = match host {
+            "" | "?" => self.node(from)?.names.last()?,
+            host => host.trim_matches(['[', ']']),
+        };
+        let is_named = |node: &&Node| node.port == port && node.names.iter().any(|it| it == host);
+        // A node that has been replaced may linger under the same address.
+        let named = self.nodes().filter(is_named);
+        Some(named.min_by_key(|node| node.health != Health::Well)?.id)
+    }
+
+    /// Notes that a node cannot be used, which may make another the home node.
+    pub(crate) fn note_failure(&mut self, id: NodeId) {
+        if let Some(node) = self.nodes.iter_mut().flatten().find(|node| node.id == id) {
+            node.has_just_failed = true;
+        }
+        self.choose_home();
+    }
+
+    fn choose_home(&mut self) {
+        let is_well = |id: &&NodeId| {
+            (self.node(**id)).is_some_and(|it| it.health == Health::Well && !it.has_just_failed)
+        };
+        let primaries = self.primaries();
+        self.home = *primaries.iter().find(is_well).unwrap_or(&primaries[0]);
+    }
+}
+
+#[inline]
+pub(crate) fn slot_of(key: &[u8]) -> u16 {
+    redis_protocol::redis_keyslot(key)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn node(index: usize, names: &[&str], port: u16) -> Node {
+        Node {
+            names: names.iter().map(|&name| name.into()).collect(),
+            port,
+            ..Node::standalone(NodeId::new(index, 1), "")
+        }
+    }
+
+    #[test]
+    fn a_redirect_leads_only_to_a_known_node_and_a_failure_moves_the_home() {
+        let nodes = vec![node(0, &["two", "::1"], 2), node(2, &["one"], 1)];
+        let [two, one] = [nodes[0].id, nodes[1].id];
+        let shards = Shards {
+            owners: vec![None; SLOTS],
+            primaries: vec![one, two],
+            fingerprint: 0,
+            commands: Arc::default(),
+        };
+        let mut topology = Topology::cluster(nodes, shards);
+        let found = [
+            ("two", 2),
+            ("[::1]", 2),
+            ("", 2),
+            ("elsewhere", 2),
+            ("two", 1),
+        ]
+        .map(|(host, port)| topology.find(host, port, two));
+        assert_eq!(found, [Some(two), Some(two), Some(two), None, None]);
+        assert_eq!(topology.owner(7), one);
+        topology.note_failure(one);
+        assert_eq!(topology.home(), two);
+    }
+}

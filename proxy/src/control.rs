@@ -1,0 +1,197 @@
+//! The control socket beside each listener, for `rdmux status` and `--take-over`.
+//!
+//! It is an abstract Unix socket named after the listener's address, so it needs no file and no
+//! setting. Each end checks the other's user. Releases talk to each other over it:
+//!
+//! - To `s`, the answer is the status as JSON, and then a close.
+//! - To `t`, the answer is one byte, with the control socket's descriptor and then the listener's,
+//!   which RDMA lacks. A `g` then says that the successor is serving. The close that follows says
+//!   that the old process has stopped listening. Without the `g`, nothing has changed.
+
+use std::io::{self, ErrorKind, IoSlice, IoSliceMut, Read, Write};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
+use rdmux_transport::{Address, HostPort};
+use rustix::net::{self, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags};
+use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
+use rustix::process::{Uid, geteuid};
+
+use crate::observe::Observer;
+use crate::report::Status;
+
+const PREFIX: &str = "rdmux/";
+
+/// What fits in a socket's address, after the prefix.
+const MAX_NAME: usize = 100;
+
+const PATIENCE: Duration = Duration::from_secs(10);
+
+/// The most status that is read: a million clients' worth.
+const MAX_STATUS: u64 = 256 << 20;
+
+/// A process that has lent its sockets, and still listens on them.
+#[derive(Debug)]
+pub(crate) struct Predecessor(UnixStream);
+
+pub(crate) fn bind(address: &Address) -> io::Result<UnixListener> {
+    let listener = UnixListener::bind_addr(&SocketAddr::from_abstract_name(name(address))?)?;
+    listener.set_nonblocking(true).map(|()| listener)
+}
+
+fn name(address: &Address) -> String {
+    let text = address.to_string();
+    let start = (text.len().saturating_sub(MAX_NAME)..).find(|&at| text.is_char_boundary(at));
+    format!("{PREFIX}{}", &text[start.unwrap_or(0)..])
+}
+
+/// The addresses that a listener for `address` may have ended up with.
+fn candidates(address: &Address) -> Vec<Address> {
+    let Some(place) = address.host_port() else {
+        return vec![address.clone()];
+    };
+    let found = place
+        .resolve()
+        .unwrap_or_default()
+        .into_iter()
+        .map(HostPort::from);
+    let with_scheme = |place| format!("{}://{place}", address.transport()).parse().ok();
+    found.filter_map(with_scheme).collect()
+}
+
+pub(crate) fn names_for(address: &Address) -> Vec<String> {
+    candidates(address).iter().map(name).collect()
+}
+
+/// The control sockets in this network namespace.
+pub(crate) fn all_names() -> io::Result<Vec<String>> {
+    let table = std::fs::read("/proc/net/unix")?;
+    let mut names: Vec<String> = (String::from_utf8_lossy(&table).lines())
+        .filter_map(|line| Some(line.split_once(" @")?.1.to_owned()))
+        .filter(|name| name.starts_with(PREFIX))
+        .collect();
+    names.sort();
+    names.dedup();
+    Ok(names)
+}
+
+fn connect(name: &str) -> io::Result<Option<UnixStream>> {
+    match UnixStream::connect_addr(&SocketAddr::from_abstract_name(name)?) {
+        Ok(stream) => stream
+            .set_read_timeout(Some(PATIENCE))
+            .map(|()| Some(stream)),
+        Err(error) if error.kind() == ErrorKind::ConnectionRefused => Ok(None),
+        Err(error) => Err(error),
+    }
+}
+
+/// rustix's form of this call cannot hold process id 0, which a peer in another container has.
+fn user_of(peer: &UnixStream) -> io::Result<Uid> {
+    Ok(Uid::from_raw(getsockopt(peer, PeerCredentials)?.uid()))
+}
+
+/// Returns `None` if there is no such socket.
+pub(crate) fn ask_status(name: &str) -> Result<Option<Status>> {
+    let Some(mut stream) = connect(name)? else {
+        return Ok(None);
+    };
+    let owner = user_of(&stream)?;
+    ensure!(
+        owner == geteuid() || geteuid().is_root(),
+        "it belongs to user {}. Run this as that user, or as root",
+        owner.as_raw()
+    );
+    let mut answer = Vec::new();
+    (stream.write_all(b"s"))
+        .and_then(|()| stream.take(MAX_STATUS).read_to_end(&mut answer))
+        .context("it does not answer")?;
+    serde_json::from_slice(&answer).context("it gave no status; see its log")
+}
+
+impl Predecessor {
+    /// Borrows the sockets of the process that listens on `address`, if there is one. Returns the
+    /// address that they are bound to as well.
+    pub(crate) fn find(address: &Address) -> Result<Option<(Self, Address, Vec<OwnedFd>)>> {
+        for address in candidates(address) {
+            let Some(mut stream) = connect(&name(&address))? else {
+                continue;
+            };
+            ensure!(
+                user_of(&stream)? == geteuid(),
+                "another user's process listens there. Start this one as that user"
+            );
+            stream.write_all(b"t")?;
+            let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(2))];
+            let mut attached = RecvAncillaryBuffer::new(&mut space);
+            let (mut byte, flags) = ([0], RecvFlags::CMSG_CLOEXEC);
+            net::recvmsg(
+                &stream,
+                &mut [IoSliceMut::new(&mut byte)],
+                &mut attached,
+                flags,
+            )
+            .context("the process that listens there does not answer")?;
+            let mut sockets = Vec::new();
+            for message in attached.drain() {
+                if let RecvAncillaryMessage::ScmRights(fds) = message {
+                    sockets.extend(fds);
+                }
+            }
+            ensure!(
+                !sockets.is_empty(),
+                "the process that listens there gave no socket"
+            );
+            return Ok(Some((Self(stream), address, sockets)));
+        }
+        Ok(None)
+    }
+
+    /// Tells it to stop, and waits until it listens no more.
+    pub(crate) fn dismiss(mut self) {
+        // If this fails, it has gone already.
+        let _ = self.0.write_all(b"g").and_then(|()| self.0.read(&mut [0]));
+    }
+}
+
+/// Serves one caller. Returns its stream if it has taken over.
+pub(crate) fn serve(
+    mut stream: UnixStream,
+    sockets: Vec<OwnedFd>,
+    observer: &Observer,
+    lend: impl FnOnce(),
+) -> io::Result<Option<UnixStream>> {
+    let (caller, mut byte) = (user_of(&stream)?, [0]);
+    if caller != geteuid() && !caller.is_root() {
+        return Ok(None);
+    }
+    stream.set_read_timeout(Some(PATIENCE))?;
+    stream.set_write_timeout(Some(PATIENCE))?;
+    stream.read_exact(&mut byte)?;
+    if byte != *b"t" {
+        drop(sockets);
+        if let Some(status) = observer.status().filter(|_| byte == *b"s") {
+            stream.write_all(&serde_json::to_vec(&status)?)?;
+        }
+        return Ok(None);
+    }
+    lend();
+    let fds: Vec<_> = sockets.iter().map(AsFd::as_fd).collect();
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(2))];
+    let mut attached = SendAncillaryBuffer::new(&mut space);
+    attached.push(SendAncillaryMessage::ScmRights(&fds));
+    net::sendmsg(
+        &stream,
+        &[IoSlice::new(b"t")],
+        &mut attached,
+        SendFlags::NOSIGNAL,
+    )?;
+    drop(sockets);
+    stream.set_read_timeout(None)?;
+    stream.read_exact(&mut byte)?;
+    Ok((byte == *b"g").then_some(stream))
+}

@@ -1,0 +1,152 @@
+//! The thread that asks a cluster how it stands.
+
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use bytes::BytesMut;
+use rdmux_client::{Connection, Error, Resp3Frame, RingSize};
+use rdmux_protocol::command::Table;
+use redis_protocol::resp3::encode::complete::extend_encode;
+
+use super::dedup::ErrorDedup;
+use super::frames::items;
+use crate::routes::{Layout, Routes, Viewpoint};
+use crate::upstream::Upstream;
+
+/// How often it asks while a primary is in trouble or a worker has asked for it, and otherwise.
+const HURRIED: Duration = Duration::from_millis(200);
+const CALM: Duration = Duration::from_secs(2);
+
+/// A node that takes longer is passed over, so that one that hangs does not hide its own failover.
+const PATIENCE: Duration = Duration::from_secs(1);
+
+/// How long the command table is good for. Until then, the engine asks about a new module's commands.
+const TABLE_LIFE: Duration = Duration::from_secs(300);
+
+/// A node that is being asked.
+#[derive(Debug)]
+struct Source {
+    route: Arc<Upstream>,
+    connection: Connection,
+    host: String,
+    prefers_names: bool,
+    commands: Arc<Table>,
+    opened_at: Instant,
+}
+
+pub(super) fn run(routes: &Routes) {
+    let (mut source, mut known) = (None::<Source>, None::<Arc<Layout>>);
+    let (mut errors, mut turn) = (ErrorDedup::default(), 0);
+    loop {
+        // The nodes that are known come first, since the seeds may have left the cluster.
+        let mut candidates: Vec<(&Arc<Upstream>, &str)> = Vec::new();
+        if let Some(known) = &known {
+            candidates.extend(known.nodes().map(|(_, node)| (&node.route, node.host())));
+            let first = turn % candidates.len().max(1);
+            candidates.rotate_left(first);
+        }
+        let seeds = routes.settings().upstreams.iter();
+        candidates.extend(seeds.map(|seed| {
+            (
+                seed,
+                seed.address.host_port().map_or("127.0.0.1", |at| &at.host),
+            )
+        }));
+        candidates.sort_by_key(|(route, _)| route.has_just_failed());
+
+        let mut candidates = candidates.into_iter();
+        let found = loop {
+            let (route, opened) = match (source.take(), candidates.as_slice().first()) {
+                (Some(open), _) => (Arc::clone(&open.route), Ok(open)),
+                (None, Some(&(route, host))) => {
+                    candidates.next();
+                    (Arc::clone(route), Source::open(route, host, routes))
+                }
+                (None, None) => break None,
+            };
+            match opened.and_then(|mut open| Ok((open.ask(routes, known.as_deref())?, open))) {
+                Ok((layout, open)) => {
+                    errors.clear(&route);
+                    // A node that has lost most of the others may be the one that is cut off.
+                    let is_sound = 2 * layout.troubles() <= layout.primaries.len();
+                    source = (is_sound && open.opened_at.elapsed() < TABLE_LIFE).then_some(open);
+                    break Some(Arc::new(layout));
+                }
+                Err(error) => {
+                    route.note_failure();
+                    errors.report(&route, "cannot learn the cluster from", &error);
+                }
+            }
+        };
+        turn += 1;
+        if let Some(layout) = &found {
+            if known
+                .as_ref()
+                .is_none_or(|old| old.primaries != layout.primaries)
+            {
+                announce(layout);
+            }
+            routes.publish_cluster(layout);
+            if known
+                .as_ref()
+                .is_some_and(|old| old.fingerprint != layout.fingerprint)
+            {
+                tracing::info!("slots have moved");
+            }
+        }
+        routes.note_first_contact();
+        let pause = if source.is_some() { HURRIED } else { PATIENCE };
+        known = found.or(known);
+        thread::sleep(pause);
+        if known.as_ref().is_some_and(|known| known.troubles() == 0) {
+            routes.await_refresh_request(CALM);
+        }
+    }
+}
+
+fn announce(layout: &Layout) {
+    let nodes = layout.primaries.iter().filter_map(|&at| layout.node(at));
+    let addresses: Vec<_> = nodes.map(|node| node.route.address.to_string()).collect();
+    tracing::info!("the cluster's primaries are {}", addresses.join(", "));
+}
+
+impl Source {
+    fn open(route: &Arc<Upstream>, host: &str, routes: &Routes) -> Result<Self, Error> {
+        let mut config = routes.settings().control_config(&route.address);
+        config.link.ring_size = RingSize::new(64 << 10).unwrap_or(RingSize::MIN);
+        config.reply_timeout = Some(PATIENCE);
+        let mut connection = Connection::open(config)?;
+        route.report_success();
+        // Only this shows which of a node's names the cluster would have clients use.
+        let slots = connection.call(["CLUSTER", "SLOTS"])?;
+        let endpoint = items(items(items(Some(&slots)).first()).get(2)).first();
+        let is_name = |text: &str| !text.is_empty() && text.parse::<IpAddr>().is_err();
+        connection.set_reply_timeout(Some(routes.settings().link.connect_timeout));
+        let (mut commands, mut reply) = (Table::default(), BytesMut::new());
+        extend_encode(&mut reply, &connection.call(["COMMAND"])?, false)
+            .map_err(|error| Error::Reply(error.to_string()))?;
+        commands.learn(&[], &reply);
+        connection.set_reply_timeout(Some(PATIENCE));
+        Ok(Self {
+            route: Arc::clone(route),
+            connection,
+            host: host.into(),
+            prefers_names: endpoint.and_then(Resp3Frame::as_str).is_some_and(is_name),
+            commands: Arc::new(commands),
+            opened_at: Instant::now(),
+        })
+    }
+
+    fn ask(&mut self, routes: &Routes, old: Option<&Layout>) -> Result<Layout, Error> {
+        let from = Viewpoint {
+            mapping: &routes.settings().mapping,
+            own_host: &self.host,
+            prefers_names: self.prefers_names,
+            commands: &self.commands,
+        };
+        let nodes = self.connection.call(["CLUSTER", "NODES"])?;
+        Layout::parse(nodes.as_str().unwrap_or_default(), &from, old).map_err(Error::Server)
+    }
+}

@@ -1,0 +1,123 @@
+//! A thread that asks one route how it is.
+//!
+//! It waits for an answer as long as the link lives. A stalled server is stalled on every route, so
+//! silence alone is no reason to leave one.
+
+use std::sync::Arc;
+use std::thread;
+use std::time::Duration;
+
+use rdmux_client::{Connection, Error, Resp3Frame, RingSize, TransportError};
+use rdmux_engine::PasswordCheck;
+
+use super::dedup::ErrorDedup;
+use crate::routes::{Answer, Routes};
+use crate::settings::{PROBE_INTERVAL, Settings};
+use crate::upstream::Upstream;
+
+/// A stalled Valkey keeps each request to connect, and pins memory for them all when it wakes. So
+/// the pause after a timeout doubles, up to this.
+const LONGEST_PAUSE: Duration = Duration::from_secs(16);
+
+#[derive(Debug)]
+struct Probe<'a> {
+    settings: &'a Settings,
+    connection: Option<Connection>,
+    errors: ErrorDedup,
+}
+
+pub(super) fn run(routes: &Routes, index: usize) {
+    let mut probe = Probe {
+        settings: routes.settings(),
+        connection: None,
+        errors: ErrorDedup::default(),
+    };
+    let (mut is_first, mut pause) = (true, PROBE_INTERVAL);
+    loop {
+        let upstream = routes.await_route(index);
+        // The first link is as large as a client's, to show at once whether that can be had.
+        let ring_size = if is_first {
+            routes.settings().link.ring_size
+        } else {
+            RingSize::MIN
+        };
+        let result = probe.ask(&upstream, ring_size);
+        pause = match result {
+            Err(Error::Connect(TransportError::TimedOut(_))) => LONGEST_PAUSE.min(2 * pause),
+            _ => PROBE_INTERVAL,
+        };
+        let answer =
+            result.inspect_err(|error| probe.errors.report(&upstream, "cannot probe", error));
+        if answer.is_err() || is_first {
+            probe.connection = None;
+        }
+        routes.handle_probe(index, answer.ok());
+        if !routes.settings().has_probes() {
+            return;
+        }
+        // A second answer is what tells two servers from a restart, so it comes soon.
+        thread::sleep(if std::mem::take(&mut is_first) {
+            pause / 10
+        } else {
+            pause
+        });
+    }
+}
+
+impl Probe<'_> {
+    fn ask(&mut self, upstream: &Arc<Upstream>, ring_size: RingSize) -> Result<Answer, Error> {
+        let settings = self.settings;
+        self.connection
+            .take_if(|open| open.config().address != upstream.address);
+        let connection = match &mut self.connection {
+            Some(connection) => connection,
+            empty => {
+                let mut config = settings.control_config(&upstream.address);
+                config.link.ring_size = ring_size;
+                // A primary that hangs is replaced, and the probe must then move on.
+                config.reply_timeout = settings
+                    .discovery
+                    .as_ref()
+                    .map(|_| config.link.connect_timeout);
+                let connection = empty.insert(Connection::open(config)?);
+                upstream.report_success();
+                connection
+            }
+        };
+        let mut answer = Answer {
+            run_id: None,
+            is_serving: true,
+        };
+        if !settings.has_probes() && !settings.take_over {
+            return Ok(answer);
+        }
+        match connection.call(["PING"]) {
+            Err(Error::Server(refusal)) if is_from_server(&refusal) => {
+                answer.is_serving = refusal.starts_with("NOAUTH") || refusal.starts_with("NOPERM");
+            }
+            result => drop(result?),
+        }
+        if settings.has_fallback() && answer.is_serving {
+            match connection.call(["INFO", "server"]) {
+                Err(error @ Error::Server(_)) => {
+                    let failing = "will not fall back, for want of the run_id of";
+                    self.errors.report(upstream, failing, &error);
+                    return Ok(answer);
+                }
+                info => answer.run_id = info_field(info?.as_str(), "run_id").map(Into::into),
+            }
+        }
+        self.errors.clear(upstream);
+        Ok(answer)
+    }
+}
+
+/// Whether an error shows that the route works, unlike a gateway's or a refusal of the link.
+fn is_from_server(refusal: &str) -> bool {
+    PasswordCheck::of(format!("-{refusal}").as_bytes()) != PasswordCheck::Unclear
+}
+
+/// A value in the reply to `INFO`.
+pub(crate) fn info_field<'a>(info: Option<&'a str>, name: &str) -> Option<&'a str> {
+    (info?.lines()).find_map(|line| line.strip_prefix(name)?.strip_prefix(':'))
+}

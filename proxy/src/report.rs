@@ -1,0 +1,97 @@
+//! A worker's answer, and the JSON of `rdmux status`.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use rdmux_engine::{Counters, LinkUse};
+use rdmux_transport::{LinkState, Statistics};
+use serde::{Deserialize, Serialize};
+
+#[derive(Debug, Default)]
+pub(crate) struct Report {
+    pub(crate) counters: Counters,
+    pub(crate) connections: u64,
+    pub(crate) statistics: Statistics,
+    pub(crate) buffered: usize,
+    /// By transport.
+    pub(crate) client_counts: BTreeMap<&'static str, u64>,
+    pub(crate) link_counts: BTreeMap<(&'static str, LinkUse), u64>,
+    /// The two lists are empty unless they were asked for.
+    pub(crate) links: Vec<LinkView>,
+    pub(crate) clients: Vec<ClientView>,
+}
+
+/// Fields may be added, and a missing one is read as empty, so that releases can ask each other.
+#[derive(Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub(crate) struct Status {
+    pub(crate) version: String,
+    pub(crate) pid: u32,
+    pub(crate) name: String,
+    pub(crate) upstreams: Vec<UpstreamView>,
+    pub(crate) links: Vec<LinkView>,
+    pub(crate) clients: Vec<ClientView>,
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub(crate) struct UpstreamView {
+    pub(crate) address: String,
+    pub(crate) transport: String,
+    pub(crate) active: bool,
+    /// `None` if it is not being probed.
+    pub(crate) up: Option<bool>,
+    pub(crate) same_server: Option<bool>,
+    pub(crate) last_error: Option<Arc<str>>,
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub(crate) struct LinkView {
+    pub(crate) id: String,
+    #[serde(rename = "use")]
+    pub(crate) usage: String,
+    pub(crate) address: String,
+    pub(crate) ring: Option<RingView>,
+    /// Why the link that was last in its place ended, or failed to open.
+    pub(crate) last_error: Option<Arc<str>>,
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub(crate) struct ClientView {
+    pub(crate) id: String,
+    pub(crate) transport: String,
+    pub(crate) address: Option<String>,
+    pub(crate) age_seconds: u64,
+    /// That of its own connection, if it came by a ring.
+    pub(crate) ring: Option<RingView>,
+    pub(crate) link: Option<String>,
+    pub(crate) name: Option<String>,
+    pub(crate) user: Option<String>,
+    pub(crate) database: Option<u32>,
+    pub(crate) in_flight: u64,
+    pub(crate) pinned_for: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub(crate) struct RingView {
+    pub(crate) queue_pair: Option<u32>,
+    pub(crate) tx_offset: u64,
+    pub(crate) tx_posted: u64,
+    pub(crate) rx_offset: u64,
+    pub(crate) rx_pos: u64,
+}
+
+impl From<LinkState> for RingView {
+    fn from(state: LinkState) -> Self {
+        Self {
+            queue_pair: state.queue_pair,
+            tx_offset: state.counters.tx_offset,
+            tx_posted: state.counters.tx_posted,
+            rx_offset: state.counters.rx_offset,
+            rx_pos: state.counters.rx_pos,
+        }
+    }
+}

@@ -1,0 +1,355 @@
+//! Where the threads agree on where traffic goes.
+
+mod destination;
+mod fallback;
+mod layout;
+
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use rdmux_engine::Health;
+use rdmux_transport::{Address, Error, Waker};
+use rustix::io::Errno;
+
+pub(crate) use destination::Destination;
+pub(crate) use fallback::Answer;
+use fallback::Fallback;
+pub(crate) use layout::{Layout, Viewpoint};
+
+use crate::report::UpstreamView;
+use crate::settings::Settings;
+use crate::upstream::Upstream;
+
+#[derive(Debug)]
+pub(crate) struct Routes {
+    settings: Arc<Settings>,
+    /// Counts the changes of destination. It is all that a worker reads in an ordinary turn.
+    generation: AtomicU64,
+    /// A worker has seen something that the cluster should be asked about.
+    is_refresh_wanted: AtomicBool,
+    board: Mutex<Board>,
+    news: Condvar,
+}
+
+#[derive(Debug)]
+struct Board {
+    destination: Destination,
+    /// Until a cluster or a sentinel has answered, `destination` is not to be used.
+    is_located: bool,
+    has_searched: bool,
+    switches: u64,
+    /// With discovery it has one route, which is whatever the destination is.
+    fallback: Fallback,
+    workers: Vec<Waker>,
+}
+
+impl Routes {
+    pub(crate) fn new(settings: &Arc<Settings>) -> Arc<Self> {
+        let board = Board {
+            destination: Destination {
+                route: Arc::clone(&settings.upstreams[0]),
+                breaks: 0,
+                cluster: None,
+            },
+            is_located: settings.discovery.is_none(),
+            has_searched: settings.discovery.is_none(),
+            switches: 0,
+            fallback: Fallback::new(
+                settings.probed_routes(),
+                settings.return_after,
+                settings.probe_patience(),
+            ),
+            workers: Vec::new(),
+        };
+        Arc::new(Self {
+            settings: Arc::clone(settings),
+            generation: AtomicU64::new(0),
+            is_refresh_wanted: AtomicBool::new(false),
+            board: Mutex::new(board),
+            news: Condvar::new(),
+        })
+    }
+
+    pub(crate) fn settings(&self) -> &Arc<Settings> {
+        &self.settings
+    }
+
+    /// Waits until every route has been tried, and says whether the one in use is up.
+    pub(crate) fn await_first_contact(&self) -> bool {
+        let is_pending = |board: &mut Board| {
+            !board.has_searched
+                || board.is_located && board.fallback.routes().iter().any(|route| !route.is_known)
+        };
+        // Connecting, logging in and answering may each take the timeout.
+        let waited = self.news.wait_timeout_while(
+            self.board(),
+            3 * self.settings.link.connect_timeout,
+            is_pending,
+        );
+        let fallback = &waited.unwrap_or_else(PoisonError::into_inner).0.fallback;
+        fallback.routes()[fallback.active()].spell.is_some()
+    }
+
+    /// What a probe is to ask.
+    pub(crate) fn await_route(&self, index: usize) -> Arc<Upstream> {
+        let board = self
+            .news
+            .wait_while(self.board(), |board| !board.is_located);
+        match self.settings.discovery {
+            Some(_) => Arc::clone(
+                &board
+                    .unwrap_or_else(PoisonError::into_inner)
+                    .destination
+                    .route,
+            ),
+            None => Arc::clone(&self.settings.upstreams[index]),
+        }
+    }
+
+    /// Has a worker woken at each change.
+    pub(crate) fn subscribe(&self, worker: Waker) {
+        self.board().workers.push(worker);
+    }
+
+    #[inline]
+    pub(crate) fn generation(&self) -> u64 {
+        self.generation.load(Ordering::Acquire)
+    }
+
+    pub(crate) fn current(&self) -> Destination {
+        self.board().destination.clone()
+    }
+
+    pub(crate) fn is_located(&self) -> bool {
+        self.board().is_located
+    }
+
+    /// Takes a worker's failure to connect, so that nobody has to wait for the next probe.
+    pub(crate) fn handle_failure(&self, route: &Arc<Upstream>, error: &Error) {
+        let mut upstreams = self.settings.upstreams.iter();
+        if let Some(index) = upstreams.position(|upstream| Arc::ptr_eq(upstream, route))
+            && self.settings.has_fallback()
+            && !is_shortage(error)
+        {
+            self.handle_probe(index, None);
+        }
+    }
+
+    /// Takes a worker's failure to use a node of a cluster. Another may become the home node.
+    pub(crate) fn handle_node_failure(&self, route: &Arc<Upstream>) {
+        route.note_failure();
+        let mut board = self.board();
+        let home = board
+            .destination
+            .cluster
+            .as_ref()
+            .and_then(|cluster| cluster.home().cloned());
+        if let Some(home) = home.filter(|home| !Arc::ptr_eq(home, &board.destination.route)) {
+            self.publish(&mut board, home);
+        }
+        drop(board);
+        self.request_topology_refresh();
+    }
+
+    /// Has the cluster asked soon.
+    pub(crate) fn request_topology_refresh(&self) {
+        if !self.is_refresh_wanted.swap(true, Ordering::Relaxed) {
+            drop(self.board());
+            self.news.notify_all();
+        }
+    }
+
+    pub(crate) fn await_refresh_request(&self, timeout: Duration) {
+        let is_calm = |_: &mut Board| !self.is_refresh_wanted.swap(false, Ordering::Relaxed);
+        drop(self.news.wait_timeout_while(self.board(), timeout, is_calm));
+    }
+
+    pub(crate) fn publish_cluster(&self, layout: &Arc<Layout>) {
+        let mut board = self.board();
+        if let Some(home) = layout.home() {
+            board.destination.cluster = Some(Arc::clone(layout));
+            self.publish(&mut board, Arc::clone(home));
+        }
+    }
+
+    pub(crate) fn publish_primary(&self, address: Address) {
+        let mut board = self.board();
+        let old = board
+            .is_located
+            .then(|| board.destination.route.address.clone());
+        if old.as_ref() != Some(&address) {
+            board.destination.breaks += 1;
+            self.publish(&mut board, Upstream::new(address.clone()));
+            drop(board);
+            match old {
+                Some(old) => {
+                    tracing::warn!("failover: the primary is now {address}, and no longer {old}")
+                }
+                None => tracing::info!("the primary is {address}"),
+            }
+        }
+    }
+
+    /// Says that the search for the servers has had its first outcome, good or bad.
+    pub(crate) fn note_first_contact(&self) {
+        if !std::mem::replace(&mut self.board().has_searched, true) {
+            self.news.notify_all();
+        }
+    }
+
+    fn publish(&self, board: &mut Board, route: Arc<Upstream>) {
+        board.switches +=
+            u64::from(board.is_located && !Arc::ptr_eq(&route, &board.destination.route));
+        (
+            board.destination.route,
+            board.is_located,
+            board.has_searched,
+        ) = (route, true, true);
+        self.generation.fetch_add(1, Ordering::Release);
+        board.workers.iter().for_each(Waker::wake);
+        self.news.notify_all();
+    }
+
+    pub(crate) fn handle_probe(&self, index: usize, answer: Option<Answer>) {
+        let mut board = self.board();
+        let verdicts = |fallback: &Fallback| -> Vec<_> {
+            fallback
+                .routes()
+                .iter()
+                .map(|route| route.is_same)
+                .collect()
+        };
+        let (was_active, old_verdicts) = (board.fallback.active(), verdicts(&board.fallback));
+        board.fallback.handle_probe(index, answer, Instant::now());
+        let (active, verdicts) = (board.fallback.active(), verdicts(&board.fallback));
+        if active != was_active {
+            board.destination.breaks += u64::from(!board.fallback.is_seamless(was_active, active));
+            self.publish(&mut board, Arc::clone(&self.settings.upstreams[active]));
+        }
+        drop(board);
+        self.news.notify_all();
+
+        let address = |index: usize| &self.settings.upstreams[index].address;
+        for index in (0..verdicts.len()).filter(|&n| verdicts[n] != old_verdicts[n]) {
+            match verdicts[index] {
+                Some(true) => tracing::info!("{} reaches the same server", address(index)),
+                _ => tracing::error!(
+                    "{} will not be used: it reaches another server (another run_id) than the \
+                     --upstream before it. Give routes to one server only",
+                    address(index)
+                ),
+            }
+        }
+        let (from, to) = (address(was_active), address(active));
+        if active > was_active {
+            let doubt = match verdicts[active] {
+                None => {
+                    ". The two have not been up together, so nothing shows that they reach the same server"
+                }
+                _ => "",
+            };
+            let transport = to.transport();
+            tracing::error!(
+                "FALLING BACK from {from} to {to}: traffic now goes over {transport}{doubt}"
+            );
+        } else if active < was_active {
+            let transport = to.transport();
+            tracing::warn!("returning from {from} to {to}: traffic now goes over {transport}");
+        }
+    }
+
+    /// Whether a client would be served now, as far as the probes can tell.
+    pub(crate) fn is_ready(&self) -> bool {
+        let board = self.board();
+        self.is_up(&board, board.fallback.active())
+    }
+
+    fn is_up(&self, board: &Board, index: usize) -> bool {
+        let spell = board.fallback.routes()[index].spell.as_ref();
+        spell.is_some_and(|spell| {
+            spell.is_serving && spell.last.elapsed() < self.settings.probe_patience()
+        })
+    }
+
+    /// How often the upstream in use has changed, and whether it is a fallback now.
+    pub(crate) fn switches(&self) -> (u64, bool) {
+        let board = self.board();
+        (board.switches, board.fallback.active() > 0)
+    }
+
+    /// The routes to the server, or a cluster's nodes, of which the primaries are in use.
+    pub(crate) fn describe(&self) -> Vec<UpstreamView> {
+        let board = self.board();
+        let view = |upstream: &Upstream, active, up, same_server| UpstreamView {
+            address: upstream.address.to_string(),
+            transport: upstream.address.transport().into(),
+            active,
+            up,
+            same_server,
+            last_error: upstream.last_error(),
+        };
+        let probed = |index| {
+            self.settings
+                .has_probes()
+                .then(|| self.is_up(&board, index))
+        };
+        match (&board.destination.cluster, &self.settings.discovery) {
+            (Some(cluster), _) => {
+                // One that has been replaced may linger under the same address.
+                let nodes = cluster.nodes().filter(|(at, node)| {
+                    node.health != Health::Failed || cluster.primaries.contains(at)
+                });
+                nodes
+                    .map(|(at, node)| {
+                        view(
+                            &node.route,
+                            cluster.primaries.contains(&at),
+                            Some(node.is_well()),
+                            None,
+                        )
+                    })
+                    .collect()
+            }
+            (None, Some(_)) if board.is_located => {
+                vec![view(&board.destination.route, true, probed(0), None)]
+            }
+            (None, Some(_)) => self
+                .settings
+                .upstreams
+                .iter()
+                .map(|seed| view(seed, false, Some(false), None))
+                .collect(),
+            (None, None) => (self
+                .settings
+                .upstreams
+                .iter()
+                .zip(board.fallback.routes())
+                .enumerate())
+            .map(|(index, (upstream, route))| {
+                view(
+                    upstream,
+                    index == board.fallback.active(),
+                    probed(index),
+                    route.is_same,
+                )
+            })
+            .collect(),
+        }
+    }
+
+    fn board(&self) -> MutexGuard<'_, Board> {
+        self.board.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+/// Whether this process ran short of something, which says nothing of the route.
+fn is_shortage(error: &Error) -> bool {
+    match *error {
+        Error::LockedMemory { .. } => true,
+        Error::Os { code, .. } => {
+            [Errno::MFILE, Errno::NFILE].contains(&Errno::from_raw_os_error(code))
+        }
+        _ => false,
+    }
+}

@@ -1,0 +1,135 @@
+//! `rdmux status`: asking running processes, and printing what they say.
+
+use std::io::{self, Write};
+
+use anyhow::{Context, Result, bail};
+use rdmux_diagnose::page::Table;
+use rdmux_diagnose::units::printable;
+use rdmux_transport::Address;
+
+use crate::control;
+use crate::report::{RingView, Status};
+
+const RING_HEADINGS: &str = "|Queue pair|tx.offset|tx.posted|rx.offset|rx.pos";
+
+/// Asks the process that listens on `address`, or with none every process.
+pub(crate) fn run(address: Option<&Address>, as_json: bool) -> Result<()> {
+    let names = match address {
+        Some(address) => control::names_for(address),
+        None => control::all_names().context("cannot list this host's sockets")?,
+    };
+    let (mut found, mut failure) = (Vec::<Status>::new(), None);
+    for name in names {
+        match control::ask_status(&name) {
+            Ok(Some(status))
+                if found
+                    .iter()
+                    .all(|other| other.name != status.name || other.pid != status.pid) =>
+            {
+                found.push(status);
+            }
+            Ok(_) => {}
+            Err(error) => {
+                failure = Some(error.context(format!("cannot ask {}", name.escape_debug())))
+            }
+        }
+    }
+    match (found.is_empty(), failure) {
+        (true, Some(error)) => return Err(error),
+        (true, None) => bail!(
+            "no rdmux is listening {}. Run this on its host, and in its container if it has one",
+            address.map_or("here".into(), |address| format!("on {address}"))
+        ),
+        (false, Some(error)) => eprintln!("warning: {error:#}"),
+        (false, None) => {}
+    }
+    let mut output = io::stdout().lock();
+    if as_json {
+        writeln!(output, "{}", serde_json::to_string_pretty(&found)?)?;
+        return Ok(());
+    }
+    Ok(found
+        .iter()
+        .try_for_each(|status| print(status, &mut output))?)
+}
+
+fn print(status: &Status, output: &mut impl Write) -> io::Result<()> {
+    let title = format!(
+        "{}: rdmux {}, process {}",
+        status.name, status.version, status.pid
+    );
+    writeln!(output, "{}\n", printable(&title))?;
+    for table in [upstreams(status), links(status), clients(status)] {
+        table.write(output)?;
+        writeln!(output)?;
+    }
+    Ok(())
+}
+
+fn upstreams(status: &Status) -> Table {
+    let mut table = Table::new("Upstream|In use|State|Last error");
+    for upstream in &status.upstreams {
+        let state = match (upstream.same_server, upstream.up) {
+            (Some(false), _) => "another server",
+            (_, Some(true)) => "up",
+            (_, Some(false)) => "down",
+            (_, None) => "not probed",
+        };
+        let is_active = if upstream.active { "yes" } else { "no" };
+        table.push(vec![
+            upstream.address.clone(),
+            is_active.into(),
+            state.into(),
+            cell(upstream.last_error.as_ref()),
+        ]);
+    }
+    table
+}
+
+fn links(status: &Status) -> Table {
+    let mut table = Table::new(&format!("Link|Use|To{RING_HEADINGS}|Last error"));
+    for link in &status.links {
+        let mut row = vec![link.id.clone(), link.usage.clone(), link.address.clone()];
+        row.extend(ring(link.ring));
+        row.push(cell(link.last_error.as_ref()));
+        table.push(row);
+    }
+    table
+}
+
+fn clients(status: &Status) -> Table {
+    let has_rings = status.clients.iter().any(|client| client.ring.is_some());
+    let more = if has_rings { RING_HEADINGS } else { "" };
+    let mut table = Table::new(&format!(
+        "Client|By|From|Age|Name|User|DB|Link|In flight|Pinned for{more}"
+    ));
+    for client in &status.clients {
+        let mut row = vec![
+            client.id.clone(),
+            client.transport.clone(),
+            cell(client.address.as_ref()),
+            format!("{}s", client.age_seconds),
+            cell(client.name.as_ref()),
+            cell(client.user.as_ref()),
+            cell(client.database),
+            cell(client.link.as_ref()),
+            client.in_flight.to_string(),
+            cell(client.pinned_for.as_ref()),
+        ];
+        row.extend(ring(client.ring).into_iter().filter(|_| has_rings));
+        table.push(row);
+    }
+    table
+}
+
+fn ring(ring: Option<RingView>) -> [String; 5] {
+    let cells = ring.map_or([None; 5], |ring| {
+        let [a, b, c, d] = [ring.tx_offset, ring.tx_posted, ring.rx_offset, ring.rx_pos].map(Some);
+        [ring.queue_pair.map(u64::from), a, b, c, d]
+    });
+    cells.map(cell)
+}
+
+fn cell(value: Option<impl ToString>) -> String {
+    value.map_or("-".into(), |value| value.to_string())
+}

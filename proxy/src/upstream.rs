@@ -1,0 +1,91 @@
+//! One address of a server, and how using it has gone.
+
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant, SystemTime};
+
+use rdmux_engine::NodeId;
+use rdmux_transport::{Address, Error};
+
+/// How long after a failure a node of a cluster is passed over, where another will do.
+const FAILURE_COOLDOWN: Duration = Duration::from_secs(5);
+
+/// Its troubles are logged once, and not once for each client.
+#[derive(Debug)]
+pub(crate) struct Upstream {
+    pub(crate) address: Address,
+    /// No other upstream has this number.
+    serial: u32,
+    /// Shared by all workers, and touched only when a link opens or ends.
+    history: Mutex<History>,
+}
+
+#[derive(Debug, Default)]
+struct History {
+    last_attempt: Option<Result<(), Error>>,
+    last_error: Option<Arc<str>>,
+    failed_at: Option<Instant>,
+}
+
+impl Upstream {
+    pub(crate) fn new(address: Address) -> Arc<Self> {
+        static NEXT: AtomicU32 = AtomicU32::new(0);
+        Arc::new(Self {
+            address,
+            serial: NEXT.fetch_add(1, Ordering::Relaxed),
+            history: Mutex::default(),
+        })
+    }
+
+    /// What the engine calls it, when it is at this index of a topology.
+    pub(crate) fn node_id(&self, index: usize) -> NodeId {
+        NodeId::new(index, self.serial)
+    }
+
+    pub(crate) fn report_success(&self) {
+        if self.is_news(Ok(())) {
+            let transport = self.address.transport();
+            tracing::info!("connected to {} over {transport}", self.address);
+        }
+    }
+
+    pub(crate) fn report_failure(&self, error: &Error) {
+        let message = format!("cannot connect to {}: {error}", self.address);
+        self.note_error(&message);
+        if self.is_news(Err(error.clone())) {
+            tracing::error!("{message}");
+        }
+    }
+
+    pub(crate) fn note_failure(&self) {
+        self.history().failed_at = Some(Instant::now());
+    }
+
+    pub(crate) fn has_just_failed(&self) -> bool {
+        self.history()
+            .failed_at
+            .is_some_and(|at| at.elapsed() < FAILURE_COOLDOWN)
+    }
+
+    /// Keeps an error for `rdmux status`.
+    pub(crate) fn note_error(&self, message: &str) {
+        self.history().last_error = Some(dated(SystemTime::now(), message));
+    }
+
+    pub(crate) fn last_error(&self) -> Option<Arc<str>> {
+        self.history().last_error.clone()
+    }
+
+    fn is_news(&self, outcome: Result<(), Error>) -> bool {
+        self.history().last_attempt.replace(outcome.clone()) != Some(outcome)
+    }
+
+    fn history(&self) -> MutexGuard<'_, History> {
+        self.history.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+/// A message with its time in front.
+pub(crate) fn dated(time: SystemTime, message: &str) -> Arc<str> {
+    format!("{} {message}", humantime::format_rfc3339_seconds(time)).into()
+}

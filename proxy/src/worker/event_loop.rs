@@ -1,0 +1,290 @@
+//! One worker's loop: it polls the reactor, and tells the engine what has happened.
+
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::mpsc::{Receiver, Sender};
+use std::time::{Instant, SystemTime};
+
+use rdmux_engine::{
+    self as engine, Admission, Engine, LinkId, LinkKind, OpenFailure, Stream, Time,
+};
+use rdmux_transport::{Error, Event, Incoming, Reactor, RingSize, Status, StreamId, Waker};
+use slab::Slab;
+
+use super::streams::{ClientInfo, Owner, ReactorStreams, handshake_tag};
+use crate::report::{ClientView, LinkView, Report};
+use crate::routes::Routes;
+use crate::upstream::{Upstream, dated};
+
+#[derive(Debug)]
+pub(super) struct Worker {
+    number: usize,
+    engine: Engine<ReactorStreams>,
+    routes: Arc<Routes>,
+    /// The count of route changes that the engine has been told of.
+    generation: u64,
+    /// The clients whose rings are being set up.
+    handshakes: Slab<(StreamId, Admission, ClientInfo)>,
+    connections: u64,
+    orders: Receiver<Order>,
+    events: Vec<Event>,
+    /// Where the engine's time starts.
+    started_at: Instant,
+    /// Set once the process is stopping.
+    is_drained: Option<Arc<AtomicBool>>,
+}
+
+/// What another thread asks of a worker.
+#[derive(Debug)]
+pub(super) enum Order {
+    Accept(Incoming, Admission, ClientInfo),
+    /// Say how things stand, and if the flag is set, list each client and link.
+    Report(bool, Sender<Report>),
+    /// Close each client as soon as that loses nothing, and set the flag when all is delivered.
+    Drain(Arc<AtomicBool>),
+}
+
+impl Worker {
+    pub(super) fn new(
+        number: usize,
+        routes: &Arc<Routes>,
+        orders: Receiver<Order>,
+    ) -> io::Result<(Self, Waker)> {
+        let (settings, mut reactor) = (routes.settings(), Reactor::new()?);
+        reactor.set_polling(settings.polling);
+        routes.subscribe(reactor.waker());
+        let (waker, started_at) = (reactor.waker(), reactor.now());
+        let (generation, destination) = (routes.generation(), routes.current());
+        let topology = destination.to_topology(settings);
+        let streams = ReactorStreams::new(reactor, Arc::clone(settings), number, destination);
+        let worker = Self {
+            number,
+            engine: Engine::new(
+                settings.for_engine(number),
+                topology,
+                streams,
+                fastrand::u64(..),
+            ),
+            routes: Arc::clone(routes),
+            generation,
+            handshakes: Slab::new(),
+            connections: 0,
+            orders,
+            events: Vec::new(),
+            started_at,
+            is_drained: None,
+        };
+        Ok((worker, waker))
+    }
+
+    pub(super) fn turn(&mut self) {
+        let mut events = std::mem::take(&mut self.events);
+        let timeout = self.engine.deadline().map(|at| at.since(self.now()));
+        (self.reactor().poll(&mut events, timeout)).expect("epoll fails only if it is misused");
+        let now = self.now();
+        self.engine.start_turn(now);
+        self.follow_route();
+        events.iter().for_each(|event| self.handle_event(event));
+        self.events = events;
+        while let Ok(order) = self.orders.try_recv() {
+            self.obey(order);
+        }
+        self.engine.finish_turn();
+        while let Some(event) = self.engine.poll_event() {
+            self.handle_engine_event(event);
+        }
+        if let Some(is_drained) = &self.is_drained {
+            is_drained.store(
+                self.engine.streams_mut().reactor().has_delivered(),
+                Ordering::Relaxed,
+            );
+        }
+    }
+
+    fn reactor(&mut self) -> &mut Reactor {
+        self.engine.streams_mut().reactor()
+    }
+
+    fn now(&mut self) -> Time {
+        Time::default() + (self.reactor().now() - self.started_at)
+    }
+
+    /// Tells the engine of a change of route, if there has been one.
+    #[inline]
+    fn follow_route(&mut self) {
+        let generation = self.routes.generation();
+        if std::mem::replace(&mut self.generation, generation) != generation {
+            let (new, settings) = (self.routes.current(), self.routes.settings());
+            let old = self.engine.streams_mut().set_destination(new.clone());
+            (self.engine).set_topology(new.to_topology(settings), new.succeeds(&old, settings));
+        }
+    }
+
+    #[inline]
+    fn handle_event(&mut self, event: &Event) {
+        match self.engine.streams_mut().owner(event) {
+            None => {}
+            Some(Owner::Handshake(index)) => self.continue_handshake(index),
+            Some(Owner::Client(id)) => self.engine.handle_ready(Stream::Client(id)),
+            Some(Owner::Link(link)) if link.is_open => {
+                let id = link.id;
+                self.engine.handle_ready(Stream::Link(id));
+            }
+            Some(Owner::Link(link)) => {
+                let (id, kind, upstream) = (link.id, link.kind, Arc::clone(&link.upstream));
+                match self.reactor().status(event.stream) {
+                    Status::Connecting => {}
+                    Status::Failed(error) => {
+                        let error = error.clone();
+                        self.handle_open_failure(id, kind, &upstream, &error);
+                    }
+                    _ => {
+                        upstream.report_success();
+                        if let Some(Owner::Link(link)) = self.engine.streams_mut().owner(event) {
+                            link.is_open = true;
+                        }
+                        self.engine.handle_open(id, Ok(()));
+                    }
+                }
+            }
+        }
+    }
+
+    fn handle_open_failure(
+        &mut self,
+        id: LinkId,
+        kind: LinkKind,
+        upstream: &Arc<Upstream>,
+        error: &Error,
+    ) {
+        let failure = OpenFailure {
+            reason: format!("cannot connect to {}: {error}", upstream.address),
+            is_out_of_memory: matches!(error, Error::LockedMemory { .. }),
+        };
+        if kind == LinkKind::ExtraLane {
+            tracing::debug!("cannot open an extra lane: {error}");
+        } else {
+            upstream.report_failure(error);
+            // If this changes the route, those who wait get a link on the new one, and no error.
+            self.routes.handle_failure(upstream, error);
+            self.follow_route();
+        }
+        self.engine.handle_open(id, Err(failure));
+    }
+
+    fn handle_engine_event(&mut self, event: engine::Event) {
+        let streams = self.engine.streams();
+        match event {
+            engine::Event::LinkLost(node, message) => {
+                streams.upstream(node).inspect(|it| it.note_error(&message));
+            }
+            engine::Event::NodeFailed(node) => {
+                streams
+                    .upstream(node)
+                    .inspect(|it| self.routes.handle_node_failure(it));
+            }
+            engine::Event::RefreshTopology => self.routes.request_topology_refresh(),
+            engine::Event::TrimHeap => rdmux_transport::trim_heap(),
+        }
+    }
+
+    fn obey(&mut self, order: Order) {
+        match order {
+            Order::Accept(incoming, admission, info) => {
+                self.connections += 1;
+                let options = self.engine.streams().options(match admission {
+                    Admission::Refused(_) => RingSize::MIN,
+                    _ => self.routes.settings().link.ring_size,
+                });
+                let tag = handshake_tag(self.handshakes.vacant_key());
+                let stream = self.reactor().accept(incoming, &options, tag);
+                let index = self.handshakes.insert((stream, admission, info));
+                self.continue_handshake(index);
+            }
+            // Whoever asked may have stopped waiting.
+            Order::Report(is_detailed, sender) => drop(sender.send(self.report(is_detailed))),
+            Order::Drain(is_drained) => {
+                self.is_drained = Some(is_drained);
+                self.engine.drain();
+            }
+        }
+    }
+
+    fn continue_handshake(&mut self, index: usize) {
+        let Some(&(stream, admission, _)) = self.handshakes.get(index) else {
+            return;
+        };
+        let is_open = match self.reactor().status(stream) {
+            Status::Connecting => return,
+            // It hung up during the handshake.
+            Status::Failed(Error::Refused) => false,
+            Status::Failed(error) => {
+                tracing::warn!("cannot accept a client: {error}");
+                false
+            }
+            _ => true,
+        };
+        let (.., info) = self.handshakes.remove(index);
+        if is_open {
+            // The main thread may have admitted it on the strength of a route that is newer.
+            self.follow_route();
+            let id = self.engine.add_client(admission);
+            self.engine.streams_mut().add_client(id, stream, info);
+        } else {
+            self.reactor().close(stream);
+        }
+    }
+
+    fn report(&mut self, is_detailed: bool) -> Report {
+        let (now, number) = (self.now(), self.number);
+        let name = |stream: StreamId| format!("{number}.{stream}");
+        let mut report = Report {
+            counters: self.engine.counters().clone(),
+            connections: self.connections,
+            statistics: self.reactor().statistics(),
+            buffered: self.engine.buffered(),
+            ..Report::default()
+        };
+        let mut links = std::collections::HashMap::new();
+        for state in self.engine.links().collect::<Vec<_>>() {
+            let link = self.engine.streams().link(state.id);
+            let (stream, address) = (link.stream, link.upstream.address.clone());
+            *report
+                .link_counts
+                .entry((address.transport(), state.usage))
+                .or_default() += 1;
+            if is_detailed {
+                links.insert(state.id, stream);
+                report.links.push(LinkView {
+                    id: name(stream),
+                    usage: state.usage.name().into(),
+                    address: address.to_string(),
+                    ring: self.reactor().inspect(stream).map(Into::into),
+                    last_error: (state.last_error)
+                        .map(|(at, error)| dated(SystemTime::now() - now.since(at), &error)),
+                });
+            }
+        }
+        for state in self.engine.clients().collect::<Vec<_>>() {
+            let (stream, info) = self.engine.streams().client(state.id);
+            *report.client_counts.entry(info.transport).or_default() += 1;
+            if is_detailed {
+                report.clients.push(ClientView {
+                    id: name(stream),
+                    transport: info.transport.into(),
+                    address: info.address.map(|address| address.to_string()),
+                    age_seconds: info.arrived_at.elapsed().as_secs(),
+                    ring: self.reactor().inspect(stream).map(Into::into),
+                    link: state.link.and_then(|id| links.get(&id).copied()).map(name),
+                    name: state.name,
+                    user: state.user,
+                    database: state.database,
+                    in_flight: state.in_flight as u64,
+                    pinned_for: state.pinned_for.map(|reason| reason.name().into()),
+                });
+            }
+        }
+        report
+    }
+}

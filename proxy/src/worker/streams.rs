@@ -1,0 +1,248 @@
+//! The engine's streams, on a worker's reactor.
+
+use std::io::{self, IoSlice, Read, Write};
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Instant;
+
+use rdmux_engine::{ClientId, LinkId, LinkKind, NodeId, Spliced, Stream, Streams};
+use rdmux_transport::{Event, HostPort, Options, Reactor, RingSize, StreamId};
+
+use crate::permit::Permit;
+use crate::routes::Destination;
+use crate::settings::Settings;
+use crate::upstream::Upstream;
+
+/// What is known of a client from its arrival.
+#[derive(Debug)]
+pub(super) struct ClientInfo {
+    pub(super) _permit: Permit,
+    pub(super) transport: &'static str,
+    pub(super) address: Option<SocketAddr>,
+    pub(super) arrived_at: Instant,
+}
+
+#[derive(Debug)]
+pub(super) struct ReactorStreams {
+    reactor: Reactor,
+    settings: Arc<Settings>,
+    /// Which worker this is.
+    number: usize,
+    destination: Destination,
+    /// By the index of each id.
+    clients: Vec<Option<Client>>,
+    links: Vec<Option<Link>>,
+}
+
+#[derive(Debug)]
+struct Client {
+    id: ClientId,
+    stream: StreamId,
+    info: ClientInfo,
+}
+
+#[derive(Debug)]
+pub(super) struct Link {
+    pub(super) id: LinkId,
+    pub(super) stream: StreamId,
+    pub(super) upstream: Arc<Upstream>,
+    pub(super) kind: LinkKind,
+    /// The engine has been told that it opened.
+    pub(super) is_open: bool,
+}
+
+/// Whose stream an event is for.
+#[derive(Debug)]
+pub(super) enum Owner<'a> {
+    /// A client that the engine has yet to be given, since its ring is being set up.
+    Handshake(usize),
+    Client(ClientId),
+    Link(&'a mut Link),
+}
+
+/// The low bits of a stream's tag say which table the rest is an index of.
+const TAG_BITS: u32 = 2;
+const HANDSHAKE: u64 = 0;
+const CLIENT: u64 = 1;
+const LINK: u64 = 2;
+
+fn tag(table: u64, index: usize) -> u64 {
+    (index as u64) << TAG_BITS | table
+}
+
+pub(super) fn handshake_tag(index: usize) -> u64 {
+    tag(HANDSHAKE, index)
+}
+
+impl ReactorStreams {
+    pub(super) fn new(
+        reactor: Reactor,
+        settings: Arc<Settings>,
+        number: usize,
+        destination: Destination,
+    ) -> Self {
+        Self {
+            reactor,
+            settings,
+            number,
+            destination,
+            clients: Vec::new(),
+            links: Vec::new(),
+        }
+    }
+
+    pub(super) fn reactor(&mut self) -> &mut Reactor {
+        &mut self.reactor
+    }
+
+    /// Sets where the nodes of the engine's next topology are. Returns the destination before.
+    pub(super) fn set_destination(&mut self, destination: Destination) -> Destination {
+        std::mem::replace(&mut self.destination, destination)
+    }
+
+    pub(super) fn upstream(&self, node: NodeId) -> Option<&Arc<Upstream>> {
+        self.destination.upstream(node, &self.settings)
+    }
+
+    /// Each worker takes the next completion vector, so that their interrupts can be spread.
+    pub(super) fn options(&self, ring_size: RingSize) -> Options {
+        let mut options = self.settings.link.clone();
+        options.ring_size = ring_size;
+        options.completion_vector = options.completion_vector.wrapping_add(self.number as u32);
+        options
+    }
+
+    /// Gives a client that the engine has taken its stream, which is open.
+    pub(super) fn add_client(&mut self, id: ClientId, stream: StreamId, info: ClientInfo) {
+        self.reactor.set_tag(stream, tag(CLIENT, id.index()));
+        self.reactor.requeue(stream);
+        *place(&mut self.clients, id.index()) = Some(Client { id, stream, info });
+    }
+
+    /// Returns `None` for a stream that has been closed since the event.
+    #[inline]
+    pub(super) fn owner(&mut self, event: &Event) -> Option<Owner<'_>> {
+        let index = (event.tag >> TAG_BITS) as usize;
+        match event.tag % (1 << TAG_BITS) {
+            HANDSHAKE => Some(Owner::Handshake(index)),
+            CLIENT => {
+                let client = self.clients[index].as_ref()?;
+                (client.stream == event.stream).then_some(Owner::Client(client.id))
+            }
+            _ => {
+                let link = self.links[index].as_mut()?;
+                (link.stream == event.stream).then_some(Owner::Link(link))
+            }
+        }
+    }
+
+    pub(super) fn client(&self, id: ClientId) -> (StreamId, &ClientInfo) {
+        let client = self.clients[id.index()].as_ref();
+        let client = client.expect("the engine names only streams that it has not closed");
+        (client.stream, &client.info)
+    }
+
+    #[inline]
+    pub(super) fn link(&self, id: LinkId) -> &Link {
+        let link = self.links[id.index()].as_ref();
+        link.expect("the engine names only streams that it has not closed")
+    }
+
+    #[inline]
+    fn id(&self, stream: Stream) -> StreamId {
+        match stream {
+            Stream::Client(client) => self.client(client).0,
+            Stream::Link(link) => self.link(link).stream,
+        }
+    }
+}
+
+fn place<T>(table: &mut Vec<Option<T>>, index: usize) -> &mut Option<T> {
+    if table.len() <= index {
+        table.resize_with(index + 1, || None);
+    }
+    &mut table[index]
+}
+
+impl Streams for ReactorStreams {
+    fn connect(&mut self, id: LinkId, node: NodeId, kind: LinkKind) {
+        let upstream = self.upstream(node);
+        let upstream =
+            Arc::clone(upstream.expect("the engine connects only to nodes of its topology"));
+        let options = self.options(match kind {
+            LinkKind::Side => self.settings.sharing.side_ring_size,
+            _ => self.settings.link.ring_size,
+        });
+        let stream = (self.reactor).connect(&upstream.address, &options, tag(LINK, id.index()));
+        *place(&mut self.links, id.index()) = Some(Link {
+            id,
+            stream,
+            upstream,
+            kind,
+            is_open: false,
+        });
+    }
+
+    fn read(&mut self, stream: Stream, buffer: &mut [u8]) -> io::Result<usize> {
+        self.reactor.stream(self.id(stream)).read(buffer)
+    }
+
+    fn write(&mut self, stream: Stream, slices: &[IoSlice<'_>]) -> io::Result<usize> {
+        self.reactor.stream(self.id(stream)).write_vectored(slices)
+    }
+
+    fn splice(
+        &mut self,
+        from: LinkId,
+        to: ClientId,
+        limit: usize,
+        buffer: &mut [u8],
+    ) -> io::Result<Spliced> {
+        let (source, sink) = (self.link(from).stream, self.client(to).0);
+        let passed = self.reactor.stream(source).pass_to(sink, limit, buffer)?;
+        Ok(Spliced {
+            sent: passed.sent,
+            kept: passed.kept,
+        })
+    }
+
+    fn flush(&mut self) {
+        self.reactor.flush();
+    }
+
+    fn requeue(&mut self, stream: Stream) {
+        self.reactor.requeue(self.id(stream));
+    }
+
+    fn shutdown(&mut self, link: LinkId) {
+        self.reactor.shutdown(self.link(link).stream);
+    }
+
+    fn close(&mut self, stream: Stream) {
+        self.reactor.close(self.id(stream));
+        match stream {
+            Stream::Client(client) => self.clients[client.index()] = None,
+            Stream::Link(link) => self.links[link.index()] = None,
+        }
+    }
+
+    fn has_ended(&self, client: ClientId) -> bool {
+        self.reactor.peer_has_ended(self.client(client).0)
+    }
+
+    fn must_drain(&self, link: LinkId) -> bool {
+        self.reactor.must_drain(self.link(link).stream)
+    }
+
+    fn announced_address(&self, client: ClientId) -> Option<(String, u16)> {
+        let local = || {
+            let at = self.reactor.local_address(self.client(client).0)?;
+            Some(HostPort::from(SocketAddr::new(
+                at.ip().to_canonical(),
+                at.port(),
+            )))
+        };
+        let HostPort { host, port } = self.settings.announce.clone().or_else(local)?;
+        Some((host, port))
+    }
+}
