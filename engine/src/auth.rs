@@ -15,6 +15,11 @@ use crate::resp::{OK, command, error_text};
 use crate::timers::{Backoff, Timer};
 use crate::{ClientId, LinkId};
 
+const LOST: &str = "ERR rdmux lost its link to the server";
+
+/// How a server or a gateway starts the error with which it turns a new connection away.
+const TURNED_AWAY: [&[u8]; 3] = [b"-ERR max number of clients", b"-DENIED", b"-ERR rdmux"];
+
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub(crate) enum Question {
     /// Does a new connection need a password?
@@ -129,6 +134,11 @@ impl Auth {
     }
 
     pub(crate) fn handle_reply(&mut self, reply: &[u8], links: &mut Links, io: &mut Io) {
+        // It is no verdict on a login, and the link is about to close.
+        if TURNED_AWAY.iter().any(|start| reply.starts_with(start)) {
+            self.close_checker(links, io);
+            return self.handle_loss(Some(Refusal::NoLink(error_text(reply).into())), io);
+        }
         match (mem::take(&mut self.stage), self.checker) {
             (Stage::Resetting(question, askers), Some(id)) if reply == b"+RESET\r\n" => {
                 if question != Question::Probe {
@@ -231,8 +241,6 @@ impl Auth {
         (self.answers).extend(askers.into_iter().map(|client| (client, answer.clone())));
     }
 }
-
-const LOST: &str = "ERR rdmux lost its link to the server";
 
 impl Question {
     fn to_request(&self) -> Vec<u8> {

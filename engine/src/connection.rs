@@ -117,12 +117,8 @@ impl Connection {
     }
 
     /// Notes that it is not being read, although it may have sent more.
-    pub(crate) fn throttle(&mut self, io: &mut Io) {
+    pub(crate) fn throttle(&mut self) {
         self.is_throttled = true;
-        // A blocked command must not take an element for a client that has left.
-        if self.life == Life::Draining && io.streams.has_ended(self.id) {
-            self.advance(Life::InputEnded, io);
-        }
     }
 
     #[inline]

@@ -81,9 +81,6 @@ pub trait Streams {
     /// Gives a stream up. What has been written to it is still delivered.
     fn close(&mut self, stream: Stream);
 
-    /// Whether a client has ended its half of the stream, even if bytes are still unread.
-    fn has_ended(&self, client: ClientId) -> bool;
-
     /// Whether a link's server uses a whole core while it waits to send, as Valkey does over RDMA.
     fn must_drain(&self, link: LinkId) -> bool;
 

@@ -67,7 +67,7 @@ impl Shared {
                 return Ok(());
             }
             if !self.wants_input(connection, cx) {
-                connection.throttle(&mut cx.io);
+                connection.throttle();
                 return Ok(());
             }
             match connection.read(scratch, &mut cx.io) {

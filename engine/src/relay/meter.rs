@@ -6,7 +6,7 @@
 use rdmux_protocol::resp::{Limits, ReplyScanner, Request, RequestScanner, encode_inline};
 use rdmux_protocol::session::{Change, Session};
 
-/// This much of an array shows what it does, and is kept until the rest of it has come.
+/// This much of an array shows what it is, and is kept until the rest of it has come.
 const START: usize = 64;
 
 #[derive(Debug)]
@@ -19,8 +19,8 @@ pub(super) struct Meter {
     /// Whether the current request gets one reply, once its start has been let go.
     is_answered: Option<bool>,
     replies: ReplyScanner,
-    /// The reply that is arriving answers no request.
-    is_push: bool,
+    /// The first bytes of the reply that is arriving, if it began in an earlier read.
+    reply_start: Vec<u8>,
     /// `MONITOR` output looks like replies that nobody asked for, so this must not go below zero.
     owed: usize,
     /// One direction is not RESP, as with a replica's.
@@ -42,7 +42,7 @@ impl Meter {
             held: Vec::new(),
             is_answered: None,
             replies,
-            is_push: false,
+            reply_start: Vec::new(),
             owed,
             is_lost: false,
         }
@@ -112,16 +112,20 @@ impl Meter {
 
     pub(super) fn handle_replies(&mut self, mut bytes: &[u8]) {
         while !bytes.is_empty() && !self.is_lost {
-            if self.replies.is_between_replies() {
-                self.is_push = self.session.is_push(bytes);
+            let Ok(end) = self.replies.scan(bytes) else {
+                self.is_lost = true;
+                return;
+            };
+            let mut start;
+            (start, bytes) = bytes.split_at(end.unwrap_or(bytes.len()));
+            if end.is_none() || !self.reply_start.is_empty() {
+                let room = START - self.reply_start.len();
+                self.reply_start.extend(&start[..start.len().min(room)]);
+                start = &self.reply_start;
             }
-            match self.replies.scan(bytes) {
-                Ok(Some(end)) => {
-                    self.owed = self.owed.saturating_sub(usize::from(!self.is_push));
-                    bytes = &bytes[end..];
-                }
-                Ok(None) => return,
-                Err(_) => self.is_lost = true,
+            if end.is_some() {
+                self.owed = (self.owed).saturating_sub(usize::from(!self.session.is_push(start)));
+                self.reply_start.clear();
             }
         }
     }
@@ -164,7 +168,7 @@ mod tests {
             b"\r\n*0\r\nPING\r\nUNSUBSCRIBE\r\n".to_vec(),
             format!("ECHO {long}\r\n").into_bytes(),
         ];
-        let replies = b"+OK\r\n>3\r\n$10\r\npsubscribe\r\n+x\r\n:1\r\n+PONG\r\n$1\r\nx\r\n";
+        let replies = b"+OK\r\n*3\r\n$10\r\npsubscribe\r\n+x\r\n:1\r\n+PONG\r\n$1\r\nx\r\n";
         for size in 1..300 {
             let mut meter = Meter::default();
             let counts = requests.concat();

@@ -134,18 +134,17 @@ impl Relay {
     fn pump_requests(&mut self, connection: &mut Connection, scratch: &mut [u8], cx: &mut Context) {
         cx.links[self.link].flush(&mut cx.io);
         for _ in 0..READS_PER_TURN {
-            match connection.life() {
-                Life::Open => {}
-                Life::Draining if self.meter.session().is_in_transaction() => {}
-                Life::Draining => return connection.throttle(&mut cx.io),
-                Life::InputEnded | Life::Closing => return,
-            }
-            if cx.links[self.link].backlog() > 0 {
+            // A stopping process takes no new work, but reads on: a blocked command must not take an
+            // element for a client whose close is waiting behind its input.
+            let is_discarding =
+                connection.life() == Life::Draining && !self.meter.session().is_in_transaction();
+            if connection.life() >= Life::InputEnded || cx.links[self.link].backlog() > 0 {
                 return;
             }
             match connection.read(scratch, &mut cx.io) {
                 Err(error) if !is_reset(&error) => return tracing::warn!("lost a client: {error}"),
                 Ok([]) | Err(_) => return,
+                Ok(_) if is_discarding => {}
                 Ok(bytes) => self.forward(bytes, cx),
             }
         }
@@ -221,7 +220,10 @@ impl Relay {
         // Later, an error could land in the middle of a reply.
         match self.has_replied {
             true => connection.dismiss(&mut cx.io),
-            false => connection.dismiss_with(&format!("ERR rdmux {message}"), &mut cx.io),
+            false => {
+                let error = format!("ERR rdmux {message}, so this command may or may not have run");
+                connection.dismiss_with(&error, &mut cx.io);
+            }
         }
         cx.io.events.push(Event::LinkLost(link.node(), message));
     }

@@ -226,10 +226,6 @@ impl Streams for ReactorStreams {
         }
     }
 
-    fn has_ended(&self, client: ClientId) -> bool {
-        self.reactor.peer_has_ended(self.client(client).0)
-    }
-
     fn must_drain(&self, link: LinkId) -> bool {
         self.reactor.must_drain(self.link(link).stream)
     }

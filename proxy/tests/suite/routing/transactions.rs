@@ -65,7 +65,7 @@ fn check_misplaced_commands(start: fn(&[&str]) -> Server) {
 }
 
 #[test]
-fn misplaced_commands_do_to_a_transaction_what_they_do_in_redis() {
+fn misplaced_commands_do_to_a_transaction_what_they_do_on_redis() {
     check_misplaced_commands(|arguments| Server::start(redis_program("server"), arguments));
 }
 
@@ -75,13 +75,13 @@ fn valkey(arguments: &[&str]) -> Server {
 
 #[test]
 #[ignore = "needs Valkey"]
-fn misplaced_commands_do_to_a_transaction_what_they_do_in_valkey() {
+fn misplaced_commands_do_to_a_transaction_what_they_do_on_valkey() {
     check_misplaced_commands(valkey);
 }
 
 #[test]
 #[ignore = "needs Valkey"]
-fn every_keys_slot_is_checked_in_valkey() {
+fn every_keys_slot_is_checked_on_valkey() {
     let cluster = Cluster::of(valkey);
     let proxy = cluster_proxy(&cluster, &[]);
     let mut client = proxy.client();

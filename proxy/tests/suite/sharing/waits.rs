@@ -99,7 +99,7 @@ fn writes_on_a_link_that_has_died_are_not_vouched_for() {
 
 #[test]
 #[ignore = "needs Valkey"]
-fn waitaof_waits_for_the_disk() {
+fn waitaof_waits_for_the_disk_on_valkey() {
     let start = |arguments| Server::start(valkey_program("server"), arguments);
     let chain = Chain::before(start(&["--appendonly", "yes", "--appendfsync", "no"]), &[]);
     let mut client = chain.proxy.client();
