@@ -37,7 +37,7 @@ fn send(job: Job) {
     std::mem::forget(jobs.take_if(|(owner, _)| !owner.is_current()));
     if jobs.is_none() {
         let (sender, receiver) = mpsc::channel();
-        let thread = thread::Builder::new().name("rdmux-caretaker".into());
+        let thread = thread::Builder::new().name("rdmux-background".into());
         *jobs = (thread.spawn(|| run(receiver)).ok()).map(|_| (Owner::current(), sender));
     }
     // With no thread to be had, a close is only abrupt.

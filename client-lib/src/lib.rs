@@ -24,7 +24,7 @@
 
 #[cfg(feature = "tokio")]
 pub mod aio;
-mod caretaker;
+mod background;
 mod command;
 mod config;
 mod connection;

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use rdmux_transport::Owner;
 
 use crate::wire::{Wire, check};
-use crate::{Address, Error, IntoConfig, Result, caretaker};
+use crate::{Address, Error, IntoConfig, Result, background};
 
 /// A link as a plain stream of bytes, for other clients to build on. It sends nothing of its own, so
 /// it ignores the login, database and protocol in its URL.
@@ -41,7 +41,7 @@ impl Stream {
         }
         let (owner, wire) = (wire.owner, Arc::new(Mutex::new(wire)));
         if let Address::Rdma(_) | Address::Urma(_) = config.address {
-            caretaker::watch(&wire);
+            background::watch(&wire);
         }
         let timeout = config.reply_timeout;
         Ok(Self {
@@ -63,7 +63,7 @@ impl Stream {
     }
 
     pub(crate) fn lock(&self) -> Result<MutexGuard<'_, Wire>> {
-        // The caretaker may have held the lock at the fork.
+        // The background thread may have held the lock at the fork.
         check(self.owner)?;
         Ok(self.wire.lock().unwrap_or_else(PoisonError::into_inner))
     }

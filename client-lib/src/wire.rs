@@ -5,9 +5,9 @@ use std::time::{Duration, Instant};
 
 use rdmux_transport::{Event, Owner, Reactor, Status, StreamId};
 
-use crate::{Config, Error, Result, TransportError, caretaker};
+use crate::{Config, Error, Result, TransportError, background};
 
-/// Its reads and writes never block. Dropping it leaves the close to the caretaker.
+/// Its reads and writes never block. Dropping it leaves the close to the background thread.
 #[derive(Debug)]
 pub(crate) struct Wire {
     /// `None` only while it is being dropped.
@@ -113,7 +113,7 @@ impl Drop for Wire {
         }
         self.close();
         if let Some(reactor) = self.reactor.take().filter(|reactor| !reactor.is_empty()) {
-            caretaker::finish(reactor);
+            background::finish(reactor);
         }
     }
 }

@@ -59,7 +59,7 @@ fn the_halves_work_from_two_tasks(route: &mut Route) {
     });
 }
 
-/// Nothing but the caretaker polls this stream.
+/// Nothing but the background thread polls this stream.
 #[test]
 #[ignore = "needs an RDMA device"]
 fn an_idle_stream_keeps_taking_what_it_is_sent() {

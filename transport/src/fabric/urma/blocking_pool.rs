@@ -7,12 +7,12 @@ use std::{fmt, thread};
 
 const MAX_THREADS: usize = 16;
 
-/// Each errand holds a link's memory. With this many waiting, no new link is started.
+/// Each job holds a link's memory. With this many waiting, no new link is started.
 const MAX_BACKLOG: usize = 4096;
 
 /// A thread is started when there is work, and ends when there is none.
 #[derive(Clone, Default)]
-pub(super) struct Errands(Arc<(Mutex<Queue>, Condvar)>);
+pub(super) struct BlockingPool(Arc<(Mutex<Queue>, Condvar)>);
 
 #[derive(Default)]
 struct Queue {
@@ -20,10 +20,10 @@ struct Queue {
     threads: usize,
 }
 
-impl Errands {
-    pub(super) fn add(&self, errand: impl FnOnce() + Send + 'static) {
+impl BlockingPool {
+    pub(super) fn add(&self, job: impl FnOnce() + Send + 'static) {
         let mut queue = self.queue();
-        queue.waiting.push_back(Box::new(errand));
+        queue.waiting.push_back(Box::new(job));
         if queue.threads < MAX_THREADS {
             queue.threads += 1;
             drop(queue);
@@ -36,9 +36,9 @@ impl Errands {
 
     fn work(&self) {
         let mut queue = self.queue();
-        while let Some(errand) = queue.waiting.pop_front() {
+        while let Some(job) = queue.waiting.pop_front() {
             drop(queue);
-            errand();
+            job();
             queue = self.queue();
         }
         queue.threads -= 1;
@@ -58,8 +58,8 @@ impl Errands {
     }
 }
 
-impl fmt::Debug for Errands {
+impl fmt::Debug for BlockingPool {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("Errands")
+        f.write_str("BlockingPool")
     }
 }

@@ -11,8 +11,8 @@ use rustix::io::Errno;
 use rustix::net::{self, RecvFlags, SendFlags};
 
 use super::Source;
+use super::blocking_pool::BlockingPool;
 use super::context::{Context, Trouble};
-use super::errands::Errands;
 use super::greeting::{Greeting, NOT_RESP, READY};
 use super::jetty::Jetty;
 use crate::fabric::{Event, Events};
@@ -29,7 +29,7 @@ pub(super) struct Endpoint {
     socket: OwnedFd,
     context: Arc<Context>,
     options: Options,
-    errands: Errands,
+    blocking_pool: BlockingPool,
     unsent: Secret,
     received: Secret,
     is_armed: bool,
@@ -63,7 +63,7 @@ impl Endpoint {
         socket: OwnedFd,
         context: Arc<Context>,
         options: Options,
-        errands: Errands,
+        blocking_pool: BlockingPool,
     ) -> Self {
         Self {
             id,
@@ -78,7 +78,7 @@ impl Endpoint {
             socket,
             context,
             options,
-            errands,
+            blocking_pool,
             unsent: Secret::default(),
             received: Secret::default(),
             is_armed: false,
@@ -165,7 +165,7 @@ impl Endpoint {
         };
         let (sender, receiver) = mpsc::channel();
         (self.state, self.binding) = (State::Binding, Some((receiver, Arc::clone(&bell))));
-        self.errands.add(move || {
+        self.blocking_pool.add(move || {
             let _ = sender.send(jetty.bind(&peer).map(|()| jetty));
             let _ = rustix::io::write(&bell, &1_u64.to_ne_bytes());
         });

@@ -3,9 +3,9 @@
 //! Each link has a TCP connection, on which the ends describe their Jetties, and whose close ends it.
 
 mod abi;
+mod blocking_pool;
 mod context;
 mod endpoint;
-mod errands;
 mod greeting;
 mod jetty;
 mod library;
@@ -19,9 +19,9 @@ use rdmux_protocol::ring::{Role, Work};
 
 use super::{Events, Fabric, IDLE_POLLS, Kind, Ready, Table, key};
 use crate::{Error, Options, StreamId, socket};
+use blocking_pool::BlockingPool;
 use context::{Context, Trouble};
 use endpoint::Endpoint;
-use errands::Errands;
 pub use library::{UrmaDevice, urma_devices};
 
 #[derive(Debug, Default)]
@@ -31,7 +31,7 @@ pub(crate) struct Urma {
     awake: Vec<StreamId>,
     /// A device is closed with its last link.
     contexts: Vec<Weak<Context>>,
-    errands: Errands,
+    blocking_pool: BlockingPool,
 }
 
 /// A descriptor of this fabric's. The number is a stream's index.
@@ -52,7 +52,7 @@ impl Urma {
         options: &Options,
         registry: &Registry,
     ) -> Result<(), Error> {
-        if self.errands.is_swamped() {
+        if self.blocking_pool.is_swamped() {
             return Err(Error::NoUrma(
                 "thousands of links are waiting for the device. See the kernel's log".into(),
             ));
@@ -73,7 +73,7 @@ impl Urma {
                 socket,
                 context,
                 options.clone(),
-                self.errands.clone(),
+                self.blocking_pool.clone(),
             ),
         );
         Ok(())
@@ -171,7 +171,7 @@ impl Fabric for Urma {
 
     fn remove(&mut self, id: StreamId) {
         if let Some(endpoint) = self.endpoints.remove(id.index()) {
-            self.errands.add(move || drop(endpoint));
+            self.blocking_pool.add(move || drop(endpoint));
         }
     }
 
@@ -183,7 +183,7 @@ impl Fabric for Urma {
 impl Drop for Urma {
     /// The process may be about to exit, which unloads the library.
     fn drop(&mut self) {
-        self.errands.wait_for_all();
+        self.blocking_pool.wait_for_all();
     }
 }
 
