@@ -1,10 +1,11 @@
-.PHONY: help demo demo-rdma test lint soak image packaging bench bench-rdma
+.PHONY: help demo demo-rdma test lint simulate soak image packaging bench bench-rdma
 
 help:
 	@echo 'make demo       Redis behind the proxy and the gateway, over shared memory'
 	@echo 'make demo-rdma  the same over real verbs, in a Soft-RoCE guest'
 	@echo 'make test       the lints and every test, those in the guest included'
 	@echo 'make lint       the lints alone'
+	@echo 'make simulate   a million simulated runs of the engine, with faults'
 	@echo 'make soak       20 minutes of churn and faults, watching memory and descriptors'
 	@echo 'make image      the container image, built with no registry and run in the guest'
 	@echo 'make packaging  the committed tree, built from a git URL as a user would'
@@ -22,6 +23,9 @@ demo-rdma:
 test: lint
 	@lab/packages demo guest
 	lab/test
+
+simulate:
+	cargo run --locked --profile lab -p rdmux-simulator -- $(ARGS)
 
 soak:
 	@lab/packages demo verbs

@@ -90,12 +90,12 @@ fn check(server: &Server) {
 }
 
 #[test]
-fn the_table_agrees_with_redis() {
+fn the_table_is_right_on_redis() {
     check(&Server::redis(&[]));
 }
 
 #[test]
 #[ignore = "needs Valkey"]
-fn the_table_agrees_with_valkey() {
+fn the_table_is_right_on_valkey() {
     check(&Server::start(valkey_program("server"), &[]));
 }

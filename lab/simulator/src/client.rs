@@ -1,0 +1,269 @@
+//! A model client: when it writes, when it reads, and how it leaves.
+
+use std::time::Duration;
+
+use fastrand::Rng;
+use rdmux_engine::Time;
+
+use crate::model::reply_length;
+use crate::network::Wire;
+use crate::oracle::{Circumstances, Oracle};
+use crate::scenario::Scenario;
+use crate::script::{self, Request};
+use crate::trace::{event, show};
+
+#[derive(Debug)]
+pub(crate) struct Client {
+    number: usize,
+    script: Vec<Request>,
+    oracle: Oracle,
+    /// How many requests it sends before it waits for a reply.
+    depth: usize,
+    /// It writes all that it has begun to before it reads, as many libraries do.
+    writes_first: bool,
+    ending: Ending,
+    state: State,
+    /// How many requests it has begun to send, and the bytes of those that the stream has not taken.
+    sent: usize,
+    unsent: Vec<u8>,
+    received: Vec<u8>,
+    /// It does nothing until then.
+    asleep_until: Time,
+    /// When it stops waiting for a command that may block for ever.
+    gives_up_at: Option<Time>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Ending {
+    /// It closes when it has had all its replies.
+    Tidy,
+    /// It ends its input after its last request, and reads on.
+    HalfClose,
+    /// It closes once it has begun this many requests.
+    CloseAfter(usize),
+    /// The same, but with a reset, which loses what is on the way.
+    ResetAfter(usize),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum State {
+    Active,
+    HalfClosed,
+    /// It has closed its socket, which is still sending what was written.
+    Leaving,
+    Gone,
+}
+
+impl Client {
+    pub(crate) fn new(number: usize, scenario: &Scenario, rng: &mut Rng) -> Self {
+        let script = script::generate(number, scenario.script, rng);
+        let client = Self {
+            number,
+            oracle: Oracle::new(scenario),
+            depth: [1, 3, usize::MAX][rng.usize(..3)],
+            writes_first: rng.u8(..4) == 0,
+            ending: match rng.u8(..8) {
+                0 => Ending::HalfClose,
+                1 => Ending::CloseAfter(rng.usize(..=script.len())),
+                2 => Ending::ResetAfter(rng.usize(..=script.len())),
+                _ => Ending::Tidy,
+            },
+            script,
+            state: State::Active,
+            sent: 0,
+            unsent: Vec::new(),
+            received: Vec::new(),
+            asleep_until: Time::default(),
+            gives_up_at: None,
+        };
+        event!(
+            "client {number} has depth {} and ends by {:?}",
+            client.depth,
+            client.ending
+        );
+        client
+    }
+
+    pub(crate) fn oracle(&mut self) -> &mut Oracle {
+        &mut self.oracle
+    }
+
+    pub(crate) fn is_gone(&self) -> bool {
+        self.state == State::Gone
+    }
+
+    /// When it will next act of its own accord.
+    pub(crate) fn deadline(&self, now: Time) -> Option<Time> {
+        let times = [Some(self.asleep_until), self.gives_up_at]
+            .into_iter()
+            .flatten();
+        times.filter(|&at| at > now && !self.is_gone()).min()
+    }
+
+    /// What it is waiting for, for the report of a run that hangs.
+    pub(crate) fn describe(&self) -> String {
+        let request = self.script.get(self.oracle.settled()).map(|it| &it.text);
+        format!(
+            "client {} is {:?}, and awaits {request:?}",
+            self.number, self.state
+        )
+    }
+
+    /// Does some of what it can. Returns whether there was anything to do.
+    pub(crate) fn step(
+        &mut self,
+        wire: &mut Wire,
+        surroundings: Surroundings,
+        rng: &mut Rng,
+    ) -> Result<bool, String> {
+        let now = surroundings.now;
+        if self.is_gone() || now < self.asleep_until {
+            return Ok(false);
+        }
+        let mut has_acted = self.oracle.pass_over_silence(&self.script[..self.sent]);
+        has_acted |= self.write(wire, surroundings.capacity, rng);
+        if self.state != State::Leaving && (!self.writes_first || self.unsent.is_empty()) {
+            has_acted |= self.read(wire, surroundings, rng)?;
+        }
+        // The proxy cannot tell when a client that skips replies has had them all. At shutdown it
+        // leaves such a client to --shutdown-timeout, which is the driver's to enforce.
+        let is_uncounted = || self.script[..self.sent].iter().any(Request::skips_replies);
+        let may_wait =
+            self.oracle.may_block(&self.script) || surroundings.is_stopping && is_uncounted();
+        if !may_wait || self.sent <= self.oracle.settled() {
+            self.gives_up_at = None;
+        } else if self.gives_up_at.is_none() {
+            self.gives_up_at = Some(now + Duration::from_millis(rng.u64(1..300)));
+        }
+        if has_acted && rng.u8(..60) == 0 {
+            self.asleep_until = now + Duration::from_millis(1 << rng.u8(..12));
+        }
+        Ok(self.leave(wire, now) || has_acted)
+    }
+
+    fn write(&mut self, wire: &mut Wire, capacity: usize, rng: &mut Rng) -> bool {
+        let last = match self.ending {
+            Ending::CloseAfter(count) | Ending::ResetAfter(count) => count,
+            _ => self.script.len(),
+        };
+        let (before, batch) = (self.sent, rng.usize(1..12));
+        while self.state == State::Active
+            && self.sent < last.min(before + batch)
+            && self.sent.saturating_sub(self.oracle.settled()) < self.depth
+        {
+            event!(
+                "client {} sends {}: {}",
+                self.number,
+                self.sent,
+                self.script[self.sent].text.escape_debug()
+            );
+            self.unsent.extend(&self.script[self.sent].bytes);
+            self.sent += 1;
+        }
+        let size = if rng.u8(..4) == 0 {
+            rng.usize(..=self.unsent.len())
+        } else {
+            self.unsent.len()
+        };
+        let count = wire.send(&self.unsent[..size], capacity);
+        let is_holding_back = count == size && size < self.unsent.len();
+        self.unsent.drain(..count);
+        self.sent > before || count > 0 || is_holding_back
+    }
+
+    fn read(
+        &mut self,
+        wire: &mut Wire,
+        surroundings: Surroundings,
+        rng: &mut Rng,
+    ) -> Result<bool, String> {
+        let bytes = wire.receive(if rng.u8(..4) == 0 {
+            rng.usize(1..200)
+        } else {
+            usize::MAX
+        });
+        self.received.extend(&bytes);
+        while let Some(length) = reply_length(&self.received) {
+            let frame: Vec<_> = self.received.drain(..length).collect();
+            event!("client {} gets {}", self.number, show(&frame));
+            let sent = &self.script[..self.sent];
+            self.oracle
+                .handle_frame(&frame, sent, surroundings.circumstances)?;
+            self.oracle.pass_over_silence(sent);
+        }
+        if wire.is_at_end() {
+            self.check_close(surroundings)?;
+            self.state = State::Gone;
+            return Ok(true);
+        }
+        Ok(!bytes.is_empty())
+    }
+
+    /// The proxy may close a client only for a reason.
+    fn check_close(&self, surroundings: Surroundings) -> Result<(), String> {
+        let waiting = &self.script[self.oracle.settled().min(self.sent)..self.sent];
+        let may_be_blocked = waiting
+            .iter()
+            .any(|it| matches!(it.name(), "BLPOP" | "M.FOLLOW"));
+        let is_finished = self.state == State::HalfClosed
+            && (may_be_blocked || self.oracle.settled() == self.script.len());
+        if surroundings.circumstances.is_troubled || self.oracle.is_closed() || is_finished {
+            Ok(())
+        } else if !surroundings.is_stopping {
+            Err("it was closed for no reason".into())
+        } else if self.state == State::HalfClosed {
+            Ok(())
+        } else if self.oracle.is_in_transaction() {
+            Err("it was closed at shutdown, inside a transaction".into())
+        } else {
+            let unanswered = self.oracle.unanswered_write();
+            unanswered.map_or(Ok(()), |tag| {
+                Err(format!(
+                    "it was closed at shutdown, and never told that {tag} ran"
+                ))
+            })
+        }
+    }
+
+    /// Returns whether it has moved on towards its end.
+    fn leave(&mut self, wire: &mut Wire, now: Time) -> bool {
+        let is_written = self.sent == self.script.len() && self.unsent.is_empty();
+        let next = match (self.state, self.ending) {
+            (State::Gone, _) => return false,
+            (State::Leaving, _) if self.unsent.is_empty() => State::Gone,
+            (State::Leaving, _) => return false,
+            _ if self.gives_up_at.is_some_and(|at| at <= now) => State::Leaving,
+            (_, Ending::ResetAfter(count)) if self.sent >= count => {
+                wire.reset();
+                State::Gone
+            }
+            (_, Ending::CloseAfter(count)) if self.sent >= count => State::Leaving,
+            (State::Active, Ending::HalfClose) if is_written => State::HalfClosed,
+            (_, Ending::Tidy) if is_written && self.oracle.settled() == self.script.len() => {
+                State::Leaving
+            }
+            _ => return false,
+        };
+        event!("client {} is {next:?}", self.number);
+        match next {
+            State::Leaving => wire.stop_reading(),
+            _ => wire.end(),
+        }
+        self.state = next;
+        true
+    }
+
+    /// Makes the checks that have to wait until nothing more can run. Returns how many writes ran.
+    pub(crate) fn finish(&mut self) -> Result<usize, String> {
+        self.oracle.finish(&self.script[..self.sent])
+    }
+}
+
+/// What a client must know of the rest of the run.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Surroundings {
+    pub(crate) now: Time,
+    pub(crate) capacity: usize,
+    pub(crate) is_stopping: bool,
+    pub(crate) circumstances: Circumstances,
+}

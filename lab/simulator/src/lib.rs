@@ -1,0 +1,86 @@
+//! A deterministic simulator for the engine.
+//!
+//! A seed chooses a scenario: the settings, one server or a cluster, the
+//! clients and their requests, and which faults may strike. The run then interleaves the engine, the
+//! clients and the servers at random on a fake clock, and checks these invariants as it goes:
+//!
+//! - Each client's replies are those of a direct connection, in order, or an error that says that a
+//!   request has not run, or the client has been closed. With no fault and no limit, nobody is closed.
+//! - No write runs twice, out of order, on the wrong node or under another identity.
+//! - A transaction commits all that the client queued, or nothing, and none of it runs outside.
+//! - A link that others will use has no state, and a spare owes no reply.
+//! - Every waiting client has something that will wake it, and in the end is answered.
+//! - The buffers stay within the budget, and buffers and links return to zero.
+
+#![forbid(unsafe_code)]
+
+mod client;
+
+pub mod model;
+mod network;
+mod oracle;
+mod scenario;
+pub mod script;
+mod servers;
+mod trace;
+mod world;
+
+use std::fmt;
+use std::panic::{self, AssertUnwindSafe};
+
+pub use world::Tally;
+use world::World;
+
+/// How many of a failed run's last events are shown.
+const TRACE_LENGTH: usize = 60;
+
+/// A broken invariant, and how to see it again.
+#[derive(Debug)]
+pub struct Failure {
+    /// The seed of the run.
+    pub seed: u64,
+    /// What went wrong.
+    pub violation: String,
+    /// The scenario, and then the events that led up to it.
+    pub trace: Vec<String>,
+}
+
+/// Runs one seed. If that fails, it is run again to record the trace.
+pub fn run(seed: u64) -> Result<Tally, Failure> {
+    attempt(seed).map_err(|violation| {
+        let (_, mut trace) = trace::record(|| attempt(seed));
+        if trace.len() > TRACE_LENGTH {
+            trace.drain(1..trace.len() - TRACE_LENGTH + 1);
+        }
+        Failure {
+            seed,
+            violation,
+            trace,
+        }
+    })
+}
+
+/// Runs one seed, and returns its outcome with every event.
+pub fn replay(seed: u64) -> (Result<Tally, String>, Vec<String>) {
+    trace::record(|| attempt(seed))
+}
+
+fn attempt(seed: u64) -> Result<Tally, String> {
+    let outcome = panic::catch_unwind(AssertUnwindSafe(|| World::new(seed).run()));
+    outcome.unwrap_or_else(|_| Err("it panicked".into()))
+}
+
+impl fmt::Display for Failure {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self {
+            seed,
+            violation,
+            trace,
+        } = self;
+        writeln!(f, "{}\nseed {seed}: {violation}", trace.join("\n"))?;
+        write!(
+            f,
+            "`make simulate ARGS='--replay {seed}'` shows the whole run."
+        )
+    }
+}

@@ -1,0 +1,453 @@
+//! A model of Redis and Valkey, alone or as a cluster: enough commands to leave every kind of state on
+//! a connection. tests/model.rs checks it against the real ones.
+
+mod commands;
+mod resp;
+mod slots;
+mod table;
+
+use std::collections::{BTreeMap, VecDeque};
+
+pub use resp::{Words, encode, reply_length};
+pub(crate) use resp::{bulk, number};
+use resp::{line, parse_request};
+pub use slots::TAGS;
+pub(crate) use slots::{FIRST_PORT, Slots, slot_of};
+use table::Entry;
+pub(crate) use table::describe_all;
+
+/// Every user's password.
+pub const PASSWORD: &str = "pw";
+
+/// Each user, and the one command that it may not run.
+pub const USERS: [(&str, &str); 4] = [
+    ("default", ""),
+    ("app", ""),
+    ("blind", "command|info"),
+    ("fixed", "select"),
+];
+
+/// How many databases there are.
+pub const DATABASES: usize = 2;
+
+/// Which server is modelled.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Flavour {
+    /// Redis 7.0
+    Redis,
+    /// Valkey 9.1
+    Valkey,
+}
+
+/// The data of all the nodes together.
+#[derive(Debug)]
+pub struct Model {
+    flavour: Flavour,
+    demands_password: bool,
+    slots: Option<Slots>,
+    /// By database and key: the value, and the offset of its last write.
+    strings: BTreeMap<(usize, Vec<u8>), (Vec<u8>, u64)>,
+    /// The lists, which are all in database 0.
+    queues: BTreeMap<Vec<u8>, VecDeque<Vec<u8>>>,
+    /// Counts the writes. A replica has those up to `acknowledged`.
+    offset: u64,
+    acknowledged: u64,
+    writes: Vec<Write>,
+}
+
+/// A write that has run, and everything about its connection that could change what it means.
+#[derive(Clone, Debug)]
+pub(crate) struct Write {
+    pub(crate) key: Vec<u8>,
+    /// Its value without the padding, which says whose request it was.
+    pub(crate) tag: String,
+    pub(crate) context: WriteContext,
+    pub(crate) offset: u64,
+    pub(crate) is_misplaced: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct WriteContext {
+    user: &'static str,
+    database: usize,
+    fieldset: Option<String>,
+    /// How many commands its transaction had, and which keys that depended on.
+    transaction: Option<(usize, Vec<String>)>,
+}
+
+/// The server's side of one connection.
+#[derive(Debug, Default)]
+pub struct Connection {
+    node: usize,
+    input: Vec<u8>,
+    output: Vec<u8>,
+    is_closed: bool,
+    /// The list that it is blocked on, and whether it may time out. With no list, it is for ever.
+    blocked: Option<(Option<Vec<u8>>, bool)>,
+    session: Session,
+    /// The offset of the data when it last ran a write.
+    write_offset: u64,
+    fieldset: Vec<u8>,
+}
+
+/// What `RESET` clears.
+#[derive(Debug, Default)]
+struct Session {
+    /// An index of [`USERS`], if it has rights.
+    user: Option<usize>,
+    database: usize,
+    is_resp3: bool,
+    name: Vec<u8>,
+    queued: Option<Vec<(Entry, Words)>>,
+    is_doomed: bool,
+    /// Each key, and the offset at which it began to be watched.
+    watched: Vec<((usize, Vec<u8>), u64)>,
+    is_watch_broken: bool,
+    /// While `EXEC` runs.
+    transaction: Option<(usize, Vec<String>)>,
+    /// Channels, and then shard channels.
+    subscriptions: [Vec<Vec<u8>>; 2],
+    is_asking: bool,
+    skips_reply: bool,
+}
+
+impl Model {
+    /// One server. With `demands_password`, a connection has no rights until it logs in.
+    pub fn new(flavour: Flavour, demands_password: bool) -> Self {
+        Self {
+            flavour,
+            demands_password,
+            slots: None,
+            strings: BTreeMap::new(),
+            queues: BTreeMap::new(),
+            offset: 0,
+            acknowledged: 0,
+            writes: Vec::new(),
+        }
+    }
+
+    /// Makes a cluster of it, whose first three nodes each have one of the [`TAGS`].
+    pub fn into_cluster(mut self) -> Self {
+        self.slots = Some(Slots::new());
+        self
+    }
+
+    /// A new connection to a node.
+    pub fn connect(&self, node: usize) -> Connection {
+        let mut connection = Connection {
+            node,
+            ..Connection::default()
+        };
+        connection.session.user = (!self.demands_password).then_some(0);
+        connection
+    }
+
+    /// Writes a key, as a client that does not go through the proxy.
+    pub fn set(&mut self, database: usize, key: &[u8], value: &[u8]) {
+        self.offset += 1;
+        self.strings
+            .insert((database, key.into()), (value.into(), self.offset));
+    }
+
+    pub(crate) fn push(&mut self, list: &[u8], element: &[u8]) {
+        self.queues
+            .entry(list.into())
+            .or_default()
+            .push_back(element.into());
+    }
+
+    /// Has the replica catch up.
+    pub(crate) fn acknowledge(&mut self) {
+        self.acknowledged = self.offset;
+    }
+
+    pub(crate) fn acknowledged(&self) -> u64 {
+        self.acknowledged
+    }
+
+    /// Starts to move the slot of one of the [`TAGS`] to a node, or ends the move that is under way.
+    pub fn move_slot(&mut self, tag: usize, to: usize) {
+        self.slots.iter_mut().for_each(|it| it.move_slot(tag, to));
+    }
+
+    /// Moves a key whose slot is on the move.
+    pub fn migrate(&mut self, database: usize, key: &[u8]) {
+        self.slots
+            .iter_mut()
+            .for_each(|it| it.migrate(database, key));
+    }
+
+    pub(crate) fn slots(&mut self) -> Option<&mut Slots> {
+        self.slots.as_mut()
+    }
+
+    pub(crate) fn keys(&self) -> Vec<(usize, Vec<u8>)> {
+        self.strings.keys().cloned().collect()
+    }
+
+    /// The writes that have run since the last call.
+    pub(crate) fn take_writes(&mut self) -> Vec<Write> {
+        std::mem::take(&mut self.writes)
+    }
+
+    /// Runs a connection's next request, or ends its wait. Returns whether there was anything to do.
+    pub fn step(&mut self, connection: &mut Connection) -> bool {
+        if connection.is_closed {
+            return false;
+        }
+        if connection.blocked.is_some() {
+            return self.unblock(connection);
+        }
+        let Some((words, length)) = parse_request(&connection.input) else {
+            return false;
+        };
+        connection.input.drain(..length);
+        let is_skipped = std::mem::take(&mut connection.session.skips_reply);
+        let reply = match words.is_empty() {
+            true => {
+                connection.is_closed = true;
+                line("-ERR Protocol error: invalid multibulk length")
+            }
+            false => self.process(connection, words),
+        };
+        if !is_skipped {
+            connection.output.extend(reply);
+        }
+        true
+    }
+
+    fn process(&mut self, connection: &mut Connection, words: Words) -> Vec<u8> {
+        let entry = Entry::find(&words, self.flavour);
+        let name = entry.as_ref().map_or("", |entry| entry.name);
+        let refusal = self.refusal(connection, entry.as_ref(), &words);
+        let redirect = entry
+            .as_ref()
+            .and_then(|it| self.redirect(connection, it, &words));
+        let session = &mut connection.session;
+        let reply = match (refusal, redirect, entry) {
+            (Some(error), ..) if name == "exec" => {
+                session.end_transaction();
+                line(&format!(
+                    "-EXECABORT Transaction discarded because of: {}",
+                    &error[1..]
+                ))
+            }
+            (None, Some(error), _) if name == "exec" => {
+                session.end_transaction();
+                line(&error)
+            }
+            (Some(error), ..) | (_, Some(error), _) => {
+                session.is_doomed = session.queued.is_some();
+                line(&error)
+            }
+            (None, None, entry) => {
+                let entry = entry.expect("an unknown command has been refused");
+                let is_immediate = matches!(
+                    name,
+                    "exec" | "discard" | "multi" | "watch" | "quit" | "reset"
+                );
+                match &mut session.queued {
+                    Some(queued) if !is_immediate => {
+                        queued.push((entry, words));
+                        line("+QUEUED")
+                    }
+                    _ => self.run(connection, &entry, &words),
+                }
+            }
+        };
+        let session = &mut connection.session;
+        session.is_asking &= name == "asking" || session.queued.is_some();
+        reply
+    }
+
+    fn refusal(
+        &self,
+        connection: &Connection,
+        entry: Option<&Entry>,
+        words: &Words,
+    ) -> Option<String> {
+        let session = &connection.session;
+        let lacks_login = session.user.is_none() && !entry.is_some_and(|it| it.has("no_auth"));
+        let name = entry.map_or("", |entry| entry.name);
+        let is_subscriber =
+            !session.is_resp3 && session.subscriptions.iter().any(|it| !it.is_empty());
+        Some(match entry {
+            _ if lacks_login && self.flavour == Flavour::Valkey => {
+                "-NOAUTH Authentication required.".into()
+            }
+            None => format!("-ERR unknown command '{}'", words[0].escape_ascii()),
+            Some(entry) if !entry.takes(words) => {
+                format!("-ERR wrong number of arguments for '{name}' command")
+            }
+            _ if lacks_login => "-NOAUTH Authentication required.".into(),
+            Some(entry) if session.queued.is_some() && entry.is_refused_in_multi(self.flavour) => {
+                format!("-ERR Command '{name}' not allowed inside a transaction")
+            }
+            _ if session.user.is_some_and(|user| USERS[user].1 == name) => {
+                "-NOPERM no permissions".into()
+            }
+            _ if is_subscriber
+                && !name.ends_with("subscribe")
+                && !matches!(name, "ping" | "quit" | "reset") =>
+            {
+                format!("-ERR Can't execute '{name}'")
+            }
+            _ => return None,
+        })
+    }
+
+    fn redirect(&self, connection: &Connection, entry: &Entry, words: &Words) -> Option<String> {
+        let (slots, session) = (self.slots.as_ref()?, &connection.session);
+        let keys_of = |entry: &Entry, words| {
+            let mut keys = entry.keys(words);
+            // Valkey 9.1.2 does not look at this command's other keys.
+            keys.truncate(if entry.name == "msetex" {
+                1
+            } else {
+                usize::MAX
+            });
+            keys
+        };
+        let keys: Vec<_> = match &session.queued {
+            _ if !entry.takes(words) => return None,
+            Some(queued) if entry.name == "exec" => queued
+                .iter()
+                .flat_map(|(entry, words)| keys_of(entry, words))
+                .collect(),
+            _ => keys_of(entry, words),
+        };
+        // A channel stays with the slot's owner until the move ends.
+        let exists = |key: &[u8]| {
+            entry.has("pubsub")
+                || self.strings.contains_key(&(session.database, key.into()))
+                || self.queues.get(key).is_some_and(|queue| !queue.is_empty())
+        };
+        slots.refusal(
+            connection.node,
+            session.database,
+            &keys,
+            session.is_asking,
+            exists,
+        )
+    }
+}
+
+impl Session {
+    fn end_transaction(&mut self) {
+        (self.queued, self.is_doomed, self.is_watch_broken) = (None, false, false);
+        self.watched.clear();
+    }
+
+    fn nil(&self, kind: char) -> Vec<u8> {
+        line(&if self.is_resp3 {
+            "_".into()
+        } else {
+            format!("{kind}-1")
+        })
+    }
+
+    fn push(&self, elements: [Vec<u8>; 3]) -> Vec<u8> {
+        [
+            line(if self.is_resp3 { ">3" } else { "*3" }),
+            elements.concat(),
+        ]
+        .concat()
+    }
+}
+
+impl Connection {
+    /// Adds to its input.
+    pub fn receive(&mut self, bytes: &[u8]) {
+        self.input.extend_from_slice(bytes);
+    }
+
+    /// What it has yet to send.
+    pub fn output(&mut self) -> &mut Vec<u8> {
+        &mut self.output
+    }
+
+    /// Whether the server is closing it, as after `QUIT`.
+    pub fn is_closed(&self) -> bool {
+        self.is_closed
+    }
+
+    /// Whether it is in a blocking command.
+    pub fn is_blocked(&self) -> bool {
+        self.blocked.is_some()
+    }
+
+    /// Ends a blocking command that has a timeout. Returns whether it was in one.
+    pub fn time_out(&mut self) -> bool {
+        let has_timed_out = self
+            .blocked
+            .take_if(|(_, may_time_out)| *may_time_out)
+            .is_some();
+        if has_timed_out {
+            self.output.extend(self.session.nil('*'));
+        }
+        has_timed_out
+    }
+
+    /// Ends a blocking command of any kind, with no reply.
+    pub(crate) fn release(&mut self) {
+        self.blocked = None;
+    }
+
+    pub(crate) fn node(&self) -> usize {
+        self.node
+    }
+
+    pub(crate) fn is_in_multi(&self) -> bool {
+        self.session.queued.is_some()
+    }
+
+    pub(crate) fn has_queued(&self, name: &str) -> bool {
+        (self.session.queued.iter().flatten()).any(|(entry, _)| entry.name == name)
+    }
+
+    pub(crate) fn skips_reply(&self) -> bool {
+        self.session.skips_reply
+    }
+
+    pub(crate) fn is_watching(&self) -> bool {
+        !self.session.watched.is_empty()
+    }
+
+    /// Whether it has anything that the next client to use it would notice.
+    pub(crate) fn has_state(&self) -> bool {
+        let session = &self.session;
+        self.is_in_multi()
+            || self.is_watching()
+            || self.is_blocked()
+            || !self.fieldset.is_empty()
+            || session.skips_reply
+            || session.subscriptions.iter().any(|names| !names.is_empty())
+    }
+
+    /// Has its next `EXEC` abort, as after a command that was refused.
+    pub(crate) fn doom(&mut self) {
+        self.session.is_doomed = self.is_in_multi();
+    }
+
+    /// Has its next `EXEC` act as if a watched key had changed.
+    pub(crate) fn break_watch(&mut self) {
+        self.session.is_watch_broken = true;
+    }
+
+    /// Gives it a message, if it has subscribed to the channel.
+    pub fn publish(&mut self, channel: &[u8], message: &[u8]) {
+        for (names, kind) in self
+            .session
+            .subscriptions
+            .iter()
+            .zip(["message", "smessage"])
+        {
+            if names.iter().any(|name| name == channel) && !self.is_closed {
+                (self.output).extend(
+                    self.session
+                        .push([bulk(kind), bulk(channel), bulk(message)]),
+                );
+            }
+        }
+    }
+}

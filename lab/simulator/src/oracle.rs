@@ -1,0 +1,341 @@
+//! Judging what one client gets, and what runs in its name, by a direct connection.
+//!
+//! The oracle has a server to itself. As each reply comes through the proxy, it sends the request to
+//! that server and compares the two. A request that the proxy says has not run is left out.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+
+use crate::model::{Connection, Model, Write, WriteContext, bulk, number, reply_length, slot_of};
+use crate::scenario::Scenario;
+use crate::script::Request;
+use crate::trace::show;
+
+#[derive(Debug)]
+pub(crate) struct Oracle {
+    is_cluster: bool,
+    server: Model,
+    direct: Connection,
+    /// How many requests have been given to the direct connection, or left out.
+    next: usize,
+    /// The frames that the last of them got, and that have yet to come through the proxy.
+    due: VecDeque<Vec<u8>>,
+    /// By tag: the writes that ran directly, and those that ran through the proxy.
+    expected: BTreeMap<String, WriteContext>,
+    actual: BTreeMap<String, Write>,
+    /// By slot, or under 0 with one server: the offset of the last write that was acknowledged.
+    acknowledged: BTreeMap<u16, u64>,
+    /// The offset of the last write that a `WAIT` must speak for.
+    unreplicated: u64,
+    /// The requests whose writes were answered, or were said to have perhaps run.
+    answered: BTreeSet<usize>,
+    /// The proxy has refused a request that later ones depend on, and must now close the client.
+    must_close: bool,
+}
+
+/// What the oracle must know of the rest of the run.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Circumstances {
+    /// A fault has struck, or a limit can be reached.
+    pub(crate) is_troubled: bool,
+    /// How far the server's replica has come.
+    pub(crate) replicated: u64,
+}
+
+impl Oracle {
+    pub(crate) fn new(scenario: &Scenario) -> Self {
+        let server = scenario.server();
+        Self {
+            is_cluster: scenario.is_cluster,
+            direct: server.connect(0),
+            server,
+            next: 0,
+            due: VecDeque::new(),
+            expected: BTreeMap::new(),
+            actual: BTreeMap::new(),
+            acknowledged: BTreeMap::new(),
+            unreplicated: 0,
+            answered: BTreeSet::new(),
+            must_close: false,
+        }
+    }
+
+    /// How many requests have had all their replies.
+    pub(crate) fn settled(&self) -> usize {
+        self.next - usize::from(!self.due.is_empty())
+    }
+
+    /// Counts as answered the next requests that get no reply. Returns whether there were any.
+    pub(crate) fn pass_over_silence(&mut self, sent: &[Request]) -> bool {
+        let before = self.next;
+        while let Some(request) = sent
+            .get(self.next)
+            .filter(|_| self.due.is_empty() && !self.is_cluster)
+            && (request.skips_replies() || self.direct.skips_reply())
+        {
+            self.send(request);
+        }
+        self.next > before
+    }
+
+    /// Whether a direct connection would have been closed by now, or the proxy must close this one.
+    pub(crate) fn is_closed(&self) -> bool {
+        self.direct.is_closed() || self.must_close
+    }
+
+    pub(crate) fn is_in_transaction(&self) -> bool {
+        self.direct.is_in_multi() || self.direct.is_watching()
+    }
+
+    /// Whether the next request may wait for ever directly too.
+    pub(crate) fn may_block(&self, script: &[Request]) -> bool {
+        let next = script
+            .get(self.next)
+            .filter(|_| self.due.is_empty() && !self.direct.is_in_multi());
+        next.is_some_and(|it| {
+            it.name() == "M.FOLLOW" || it.name() == "BLPOP" && it.text.ends_with(" 0")
+        })
+    }
+
+    /// Takes a write that a server has run in this client's name.
+    pub(crate) fn handle_write(&mut self, write: Write) -> Result<(), String> {
+        if write.is_misplaced {
+            return Err(format!(
+                "{} was written on a node that lacks its slot",
+                write.tag
+            ));
+        }
+        match self.actual.insert(write.tag.clone(), write) {
+            Some(earlier) => Err(format!("{} ran twice", earlier.tag)),
+            None => Ok(()),
+        }
+    }
+
+    /// Takes the next frame that the client has read. `script` is the requests that it has begun to send.
+    pub(crate) fn handle_frame(
+        &mut self,
+        frame: &[u8],
+        script: &[Request],
+        now: Circumstances,
+    ) -> Result<(), String> {
+        let has =
+            |text: &str| frame.starts_with(b"-") && String::from_utf8_lossy(frame).contains(text);
+        let is_proxys = has("rdmux") || has("max number of clients") || has("CROSSSLOT");
+        let rest = frame.get(4..).unwrap_or_default();
+        if rest.starts_with(&bulk("message")) || rest.starts_with(&bulk("smessage")) {
+            return Ok(());
+        } else if self.must_close {
+            return Err(format!(
+                "got {} after a refusal that later requests depend on",
+                show(frame)
+            ));
+        } else if has("cannot buffer")
+            || is_proxys && self.due.is_empty() && self.next >= script.len()
+        {
+            // It is the last word, whatever was asked.
+            self.must_close = true;
+            return excuse(now.is_troubled, frame);
+        }
+        while self.due.is_empty() {
+            let request = script
+                .get(self.next)
+                .ok_or_else(|| format!("got {}, unasked", show(frame)))?;
+            if is_proxys {
+                return self.handle_refusal(frame, request, now);
+            }
+            // Somebody else may have changed a watched key, or it may have moved.
+            if request.name() == "EXEC"
+                && matches!(frame, b"*-1\r\n" | b"_\r\n")
+                && self.direct.is_watching()
+            {
+                self.direct.break_watch();
+            }
+            let writes = self.send(request);
+            if self.direct.is_blocked() {
+                self.direct.release();
+                let is_element = frame.starts_with(b"*2\r\n") && show(frame).ends_with(" job ");
+                let is_timeout =
+                    !request.text.ends_with(" 0") && matches!(frame, b"*-1\r\n" | b"_\r\n");
+                return if is_element || is_timeout {
+                    Ok(())
+                } else {
+                    Err(mismatch(request, frame, b""))
+                };
+            }
+            self.check_acknowledged(&writes)?;
+        }
+        let (request, due) = (
+            &script[self.next - 1],
+            self.due.pop_front().unwrap_or_default(),
+        );
+        match (request.name(), frame, &due[..]) {
+            ("WAIT", b":1\r\n", [b':', ..]) if self.unreplicated > now.replicated => Err(format!(
+                "{} vouched for a write that the replica lacks",
+                request.text
+            )),
+            ("WAIT", [b':', ..], [b':', ..]) => Ok(()),
+            // In a cluster the proxy words some errors itself, and a node's come at EXEC.
+            (_, [b'-', ..], [b'-', ..]) if self.is_cluster && kind(frame) == kind(&due) => Ok(()),
+            (_, b"+QUEUED\r\n", [b'-', ..]) if self.is_cluster => Ok(()),
+            ("EXEC", b"*-1\r\n" | b"_\r\n", [b'-', ..]) if self.is_cluster => Ok(()),
+            ("HELLO", ..) if self.is_cluster && frame[..2] == due[..2] => Ok(()),
+            _ if frame == due => Ok(()),
+            _ => Err(mismatch(request, frame, &due)),
+        }
+    }
+
+    /// Takes an error of the proxy's own, for a request that a direct connection might have run.
+    fn handle_refusal(
+        &mut self,
+        error: &[u8],
+        request: &Request,
+        now: Circumstances,
+    ) -> Result<(), String> {
+        let text = String::from_utf8_lossy(error);
+        let is_documented = ["in a cluster", "CROSSSLOT", "was pinned"]
+            .iter()
+            .any(|it| text.contains(it));
+        excuse(now.is_troubled || is_documented, error)?;
+        let (name, is_in_multi) = (request.name(), self.direct.is_in_multi());
+        // The parts of a request that is split may have run, whatever became of the others.
+        if text.contains("may or may not") && name != "MULTI" && name != "WATCH"
+            || name == "MSET" && !is_in_multi && self.is_cluster
+        {
+            self.answered.insert(self.next);
+            let writes = self.send(request);
+            self.answered
+                .extend(writes.iter().map(|write| request_of(&write.tag)));
+            self.due.clear();
+            self.direct.release();
+            return Ok(());
+        }
+        match name {
+            "EXEC" if is_in_multi => {
+                self.direct.doom();
+                self.send(request);
+            }
+            _ if is_in_multi => {
+                self.direct.doom();
+                self.next += 1;
+            }
+            "WATCH" => {
+                self.send(request);
+                self.direct.break_watch();
+            }
+            "MULTI" | "AUTH" | "SELECT" | "RESET" | "HELLO"
+                if name != "HELLO" || request.text.contains("AUTH") =>
+            {
+                self.must_close = true;
+                return Ok(());
+            }
+            _ => self.next += 1,
+        }
+        self.due.clear();
+        Ok(())
+    }
+
+    /// Gives a request to the direct connection, and returns the writes that it makes.
+    fn send(&mut self, request: &Request) -> Vec<Write> {
+        self.next += 1;
+        self.direct.receive(&request.bytes);
+        self.server.step(&mut self.direct);
+        let mut output = &std::mem::take(self.direct.output())[..];
+        while let Some(length) = reply_length(output) {
+            self.due.push_back(output[..length].into());
+            output = &output[length..];
+        }
+        let writes = self.server.take_writes();
+        (self.expected).extend(writes.iter().map(|it| (it.tag.clone(), it.context.clone())));
+        writes
+    }
+
+    /// The writes of a request that has been answered must have run, after those before them.
+    fn check_acknowledged(&mut self, writes: &[Write]) -> Result<(), String> {
+        for Write { tag, key, .. } in writes {
+            let actual = self
+                .actual
+                .get(tag)
+                .ok_or_else(|| format!("{tag} was answered, and never ran"))?;
+            let lane = if self.is_cluster { slot_of(key) } else { 0 };
+            if self.acknowledged.insert(lane, actual.offset) > Some(actual.offset) {
+                return Err(format!("{tag} ran before an earlier write"));
+            }
+            self.unreplicated = actual.offset;
+            self.answered.insert(request_of(tag));
+        }
+        Ok(())
+    }
+
+    /// A request whose write has run, and whose reply the client has not had.
+    pub(crate) fn unanswered_write(&self) -> Option<&str> {
+        let mut tags = self.actual.keys();
+        tags.find(|tag| !self.answered.contains(&request_of(tag)))
+            .map(String::as_str)
+    }
+
+    /// Checks, once nothing more can run, that each write that did would have run in the same way
+    /// directly.
+    pub(crate) fn finish(&mut self, script: &[Request]) -> Result<usize, String> {
+        while let Some(request) = script.get(self.next) {
+            // Nobody saw whether this transaction committed, so the database is unknown from here on.
+            if request.name() == "EXEC"
+                && self.direct.is_watching()
+                && self.direct.has_queued("select")
+            {
+                self.actual.retain(|tag, _| request_of(tag) < self.next);
+                self.send(request);
+                break;
+            }
+            // In a cluster these may have been refused, which would only let more run.
+            match self.is_cluster
+                && (request.name().ends_with("SUBSCRIBE")
+                    || request.text.contains("PREPARE")
+                    || request.text.contains('\0'))
+            {
+                true => self.next += 1,
+                false => drop(self.send(request)),
+            }
+            self.direct.release();
+        }
+        for (tag, Write { context, .. }) in &self.actual {
+            match self.expected.get(tag) {
+                Some(expected) if expected == context => {}
+                expected => {
+                    return Err(format!(
+                        "{tag} ran with {context:?}, and directly with {expected:?}"
+                    ));
+                }
+            }
+        }
+        Ok(self.actual.len())
+    }
+}
+
+/// The number of the request that a tag is from.
+fn request_of(tag: &str) -> usize {
+    tag.split('.')
+        .nth(1)
+        .and_then(|it| number(it.as_bytes()))
+        .unwrap_or(usize::MAX)
+}
+
+/// The first word of an error.
+fn kind(error: &[u8]) -> &[u8] {
+    error.split(|&byte| byte == b' ').next().unwrap_or_default()
+}
+
+fn excuse(is_excused: bool, error: &[u8]) -> Result<(), String> {
+    if is_excused {
+        Ok(())
+    } else {
+        Err(format!("got {} although nothing is wrong", show(error)))
+    }
+}
+
+fn mismatch(request: &Request, got: &[u8], due: &[u8]) -> String {
+    format!(
+        "{:?} got {:?}, and directly {:?}",
+        request.text,
+        show(got),
+        show(due)
+    )
+}

@@ -1,0 +1,136 @@
+//! What a seed chooses before the run starts.
+
+use std::time::Duration;
+
+use fastrand::Rng;
+use rdmux_engine::{Mode, Settings, Thresholds};
+use rdmux_protocol::session::Login;
+
+use crate::model::{Flavour, Model, PASSWORD};
+use crate::script::{self, Setting};
+use crate::servers::Fault;
+
+#[derive(Clone, Debug)]
+pub(crate) struct Scenario {
+    pub(crate) settings: Settings,
+    pub(crate) script: Setting,
+    pub(crate) is_cluster: bool,
+    pub(crate) has_side_route: bool,
+    pub(crate) clients: usize,
+    /// The kinds of fault that may strike, and how many times in all.
+    pub(crate) faults: Vec<Fault>,
+    pub(crate) strikes: usize,
+    /// One of the limits is low enough to be reached.
+    pub(crate) is_tight: bool,
+    /// The process is told to stop at some point.
+    pub(crate) stops: bool,
+    /// How many bytes a stream holds in each direction.
+    pub(crate) capacity: usize,
+    /// Whether the server spins while it waits to send.
+    pub(crate) must_drain: bool,
+}
+
+const PADDING: usize = 1500;
+
+impl Scenario {
+    pub(crate) fn new(rng: &mut Rng) -> Self {
+        let (is_cluster, is_tight) = (rng.u8(..5) < 2, rng.u8(..3) == 0);
+        let is_dedicated = !is_cluster && rng.u8(..8) == 0;
+        let mut limit = |low: [usize; 2], high| match is_tight && rng.bool() {
+            true => low[rng.usize(..2)],
+            false => high,
+        };
+        let (max_shared_links, max_side_links) = (limit([1, 2], 1000), limit([1, 2], 1000));
+        let (max_client_buffer, max_total_buffer) =
+            (limit([3000, 9000], 1 << 30), limit([9000, 30_000], 1 << 30));
+        let settings = Settings {
+            mode: if is_dedicated {
+                Mode::Dedicated
+            } else {
+                Mode::Shared
+            },
+            name: "rdmux".into(),
+            control_login: rng
+                .bool()
+                .then(|| Login::new(Some(b"app"), PASSWORD.as_bytes())),
+            main_lanes: rng.usize(1..=2),
+            named_links: if is_cluster { 0 } else { rng.usize(..3) },
+            overrides: Vec::new(),
+            request_limits: Default::default(),
+            max_nesting: 16,
+            max_client_buffer,
+            max_total_buffer,
+            max_shared_links,
+            max_side_links,
+            connect_timeout: Duration::from_secs(3),
+            spare_timeout: Duration::from_secs(rng.u64(1..=2)),
+            stall_timeout: Duration::from_secs(100),
+            thresholds: thresholds(rng),
+        };
+        let possible = Fault::ALL
+            .into_iter()
+            .filter(|it| it.is_possible(is_cluster));
+        let faults: Vec<_> = possible.filter(|_| rng.u8(..3) == 0).collect();
+        Self {
+            settings,
+            script: Setting {
+                flavour: if rng.bool() {
+                    Flavour::Redis
+                } else {
+                    Flavour::Valkey
+                },
+                demands_password: rng.u8(..3) == 0,
+                padding: PADDING,
+                has_aliases: true,
+            },
+            is_cluster,
+            has_side_route: !is_cluster && !is_dedicated && rng.u8(..5) == 0,
+            clients: rng.usize(1..=5),
+            strikes: if faults.is_empty() || rng.u8(..4) == 0 {
+                0
+            } else {
+                rng.usize(1..12)
+            },
+            faults,
+            is_tight,
+            stops: rng.u8(..5) == 0,
+            capacity: [48, 400, 1 << 16][rng.usize(..3)],
+            must_drain: rng.bool(),
+        }
+    }
+
+    /// One server with the keys that the clients read.
+    pub(crate) fn server(&self) -> Model {
+        let mut model = Model::new(self.script.flavour, self.script.demands_password);
+        for (database, key, value) in script::constants(PADDING) {
+            model.set(database, key.as_bytes(), value.as_bytes());
+        }
+        model
+    }
+}
+
+/// The real thresholds, or ones so low that values of a few hundred bytes cross them.
+fn thresholds(rng: &mut Rng) -> Thresholds {
+    let usual = Thresholds::default();
+    let mut pick = |low: usize, usual: usize| {
+        if rng.u8(..3) == 0 {
+            usual
+        } else {
+            rng.usize(low..4 * low)
+        }
+    };
+    Thresholds {
+        read_size: pick(60, 4096),
+        shared_request: pick(200, usual.shared_request),
+        read_ahead: pick(50, usual.read_ahead),
+        bulk: pick(150, usual.bulk),
+        full_link: pick(50, usual.full_link),
+        unread: pick(4000, usual.unread),
+        write_through: pick(50, usual.write_through),
+        splice: pick(50, usual.splice),
+        min_evictable: 256,
+        window: pick(1, usual.window),
+        bulk_window: pick(1, usual.bulk_window),
+        job_window: pick(1, usual.job_window),
+    }
+}

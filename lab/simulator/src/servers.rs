@@ -1,0 +1,343 @@
+//! The model's nodes and their ends of the links, and the faults that strike them.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, LazyLock};
+use std::time::Duration;
+
+use fastrand::Rng;
+use rdmux_engine::{
+    Health, LinkId, Node, NodeId, OpenFailure, SLOTS, Shards, Stream, Succession, Time, Topology,
+};
+use rdmux_protocol::command::Table;
+
+use crate::model::{Connection, FIRST_PORT, Flavour, Model, TAGS, describe_all};
+use crate::network::Network;
+use crate::scenario::Scenario;
+use crate::trace::event;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Fault {
+    /// The server closes a link.
+    Kill,
+    /// A link breaks, and loses what is on the way.
+    Reset,
+    /// A node does nothing for a while.
+    Stall,
+    /// A node takes no new link for a while.
+    Refuse,
+    /// A node takes new links only to say that it has too many.
+    Full,
+    /// A node dies, and is back after a while.
+    Restart,
+    /// The one server is to be reached by another route.
+    Reroute,
+    /// A node is replaced by its replica.
+    Failover,
+    /// A slot starts to move, or ends its move.
+    MoveSlot,
+    /// Some keys of the slots that are on the move go over.
+    Migrate,
+}
+
+impl Fault {
+    pub(crate) const ALL: [Self; 10] = [
+        Self::Kill,
+        Self::Reset,
+        Self::Stall,
+        Self::Refuse,
+        Self::Full,
+        Self::Restart,
+        Self::Reroute,
+        Self::Failover,
+        Self::MoveSlot,
+        Self::Migrate,
+    ];
+
+    pub(crate) fn is_possible(self, is_cluster: bool) -> bool {
+        match self {
+            Self::Reroute => !is_cluster,
+            Self::MoveSlot | Self::Migrate => is_cluster,
+            _ => true,
+        }
+    }
+}
+
+/// Three primaries and a replica. With one server, only the first is used.
+const NODES: usize = 4;
+
+#[derive(Debug)]
+pub(crate) struct Servers {
+    model: Model,
+    flavour: Flavour,
+    has_side_route: bool,
+    nodes: [Condition; NODES],
+    /// The number of the route to the one server.
+    route: u32,
+    /// The links that are opening, and when each does or fails.
+    opening: Vec<(LinkId, usize, Time)>,
+    links: BTreeMap<LinkId, Connection>,
+}
+
+/// Until when a node suffers from each fault.
+#[derive(Clone, Copy, Debug, Default)]
+struct Condition {
+    stalled: Time,
+    refusing: Time,
+    full: Time,
+    down: Time,
+}
+
+impl Servers {
+    pub(crate) fn new(scenario: &Scenario) -> Self {
+        Self {
+            model: match scenario.is_cluster {
+                true => scenario.server().into_cluster(),
+                false => scenario.server(),
+            },
+            flavour: scenario.script.flavour,
+            has_side_route: scenario.has_side_route,
+            nodes: Default::default(),
+            route: 0,
+            opening: Vec::new(),
+            links: BTreeMap::new(),
+        }
+    }
+
+    pub(crate) fn model(&mut self) -> &mut Model {
+        &mut self.model
+    }
+
+    pub(crate) fn link(&self, id: LinkId) -> Option<&Connection> {
+        self.links.get(&id)
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.links.is_empty() && self.opening.is_empty()
+    }
+
+    /// The next time at which a link opens or a node recovers.
+    pub(crate) fn deadline(&self, now: Time) -> Option<Time> {
+        let recoveries = self.nodes.iter().flat_map(|it| [it.stalled, it.down]);
+        let openings = self.opening.iter().map(|&(.., at)| at);
+        recoveries.chain(openings).filter(|&at| at > now).min()
+    }
+
+    /// What the driver would tell the engine now.
+    pub(crate) fn topology(&mut self, now: Time) -> Topology {
+        static TABLES: LazyLock<[Arc<Table>; 2]> = LazyLock::new(|| {
+            [Flavour::Redis, Flavour::Valkey].map(|flavour| {
+                let mut table = Table::default();
+                table.learn(&[], &describe_all(flavour));
+                Arc::new(table)
+            })
+        });
+        let Some(slots) = self.model.slots().map(|slots| slots.owners()) else {
+            let side = self
+                .has_side_route
+                .then(|| Node::standalone(NodeId::new(1, 0), "side"));
+            return Topology::single(Node::standalone(NodeId::new(0, self.route), "server"), side);
+        };
+        let (mut owners, mut primaries) = (vec![None; SLOTS], Vec::new());
+        for (slot, node) in slots {
+            owners[usize::from(slot)] = Some(node as u16);
+            if !primaries.contains(&NodeId::new(node, 0)) {
+                primaries.push(NodeId::new(node, 0));
+            }
+        }
+        let nodes = self
+            .nodes
+            .iter()
+            .enumerate()
+            .map(|(index, condition)| Node {
+                names: vec!["node".into()],
+                port: FIRST_PORT + index as u16,
+                is_primary: primaries.contains(&NodeId::new(index, 0)),
+                health: match () {
+                    _ if condition.down > now => Health::Failed,
+                    _ if condition.stalled > now => Health::Suspected,
+                    _ => Health::Well,
+                },
+                ..Node::standalone(NodeId::new(index, 0), "node")
+            });
+        let (nodes, commands) = (nodes.collect(), TABLES[self.flavour as usize].clone());
+        Topology::cluster(
+            nodes,
+            Shards {
+                owners,
+                primaries,
+                fingerprint: 0,
+                commands,
+            },
+        )
+    }
+
+    /// Returns how the one server's new topology follows its old one, if it has a new one.
+    pub(crate) fn strike(
+        &mut self,
+        fault: Fault,
+        network: &mut Network,
+        now: Time,
+        rng: &mut Rng,
+    ) -> Option<Succession> {
+        let is_cluster = self.model.slots().is_some();
+        let node = if is_cluster { rng.usize(..NODES) } else { 0 };
+        let until = now + Duration::from_millis(1 << rng.u8(..13));
+        let link = rng.choice(self.links.keys().copied());
+        event!(
+            "fault: {fault:?}, at node {node} for {:?} or at link {:?}",
+            until.since(now),
+            link.map(LinkId::index)
+        );
+        match fault {
+            Fault::Kill | Fault::Reset => self.close(link?, fault == Fault::Reset, network),
+            Fault::Stall => self.nodes[node].stalled = until,
+            Fault::Refuse => self.nodes[node].refusing = until,
+            Fault::Full => self.nodes[node].full = until,
+            Fault::Restart => self.crash(node, until, network, rng),
+            Fault::Failover if is_cluster => {
+                self.crash(node, until, network, rng);
+                self.model.slots()?.replace(node, rng.usize(..NODES));
+            }
+            Fault::Reroute | Fault::Failover => {
+                self.route += 1;
+                return Some(match fault {
+                    Fault::Failover if !self.has_side_route => Succession::Failover,
+                    _ if rng.bool() => Succession::Rerouted,
+                    _ => Succession::Seamless,
+                });
+            }
+            // The last slot has the shard channel, whose move would unsubscribe its clients.
+            Fault::MoveSlot => self.model.move_slot(rng.usize(..TAGS.len() - 1), node),
+            Fault::Migrate => {
+                for (database, key) in self.model.keys().into_iter().filter(|_| rng.bool()) {
+                    self.model.migrate(database, &key);
+                }
+            }
+        }
+        None
+    }
+
+    fn crash(&mut self, node: usize, until: Time, network: &mut Network, rng: &mut Rng) {
+        self.nodes[node].down = until;
+        let links = self.links.iter().filter(|(_, link)| link.node() == node);
+        for link in links.map(|(&id, _)| id).collect::<Vec<_>>() {
+            self.close(link, rng.bool(), network);
+        }
+    }
+
+    fn close(&mut self, link: LinkId, is_reset: bool, network: &mut Network) {
+        self.links.remove(&link);
+        let wire = network.wire(Stream::Link(link));
+        wire.stop_reading();
+        if is_reset {
+            wire.reset()
+        } else {
+            wire.end()
+        }
+        if wire.is_closed() {
+            network.remove(Stream::Link(link));
+        }
+    }
+
+    /// Takes the engine's new links, and returns the outcomes of those whose time has come.
+    pub(crate) fn open_links(
+        &mut self,
+        network: &mut Network,
+        now: Time,
+        rng: &mut Rng,
+    ) -> Vec<(LinkId, Result<(), OpenFailure>)> {
+        for (link, node) in network.take_dialled() {
+            let node = if self.model.slots().is_some() {
+                node.index()
+            } else {
+                0
+            };
+            self.opening
+                .push((link, node, now + Duration::from_micros(rng.u64(..300))));
+        }
+        let mut outcomes = Vec::new();
+        for (link, node, _) in self.opening.extract_if(.., |&mut (.., at)| at <= now) {
+            let (condition, wire) = (self.nodes[node], network.wire(Stream::Link(link)));
+            if wire.is_closed() {
+                continue;
+            } else if now < condition.down.max(condition.refusing) {
+                let (reason, is_out_of_memory) = ("cannot connect".into(), rng.bool());
+                outcomes.push((
+                    link,
+                    Err(OpenFailure {
+                        reason,
+                        is_out_of_memory,
+                    }),
+                ));
+                continue;
+            }
+            wire.open();
+            outcomes.push((link, Ok(())));
+            if now < condition.full {
+                wire.send(b"-ERR max number of clients reached\r\n", usize::MAX);
+                wire.stop_reading();
+                wire.end();
+            } else {
+                self.links.insert(link, self.model.connect(node));
+            }
+        }
+        outcomes
+    }
+
+    pub(crate) fn has_links_due(&self, now: Time) -> bool {
+        self.opening.iter().any(|&(.., at)| at <= now)
+    }
+
+    /// Lets each link's server do some of what it can. Returns whether there was anything to do.
+    pub(crate) fn step(&mut self, network: &mut Network, now: Time, rng: &mut Rng) -> bool {
+        let (capacity, mut has_acted, mut finished) = (network.capacity(), false, Vec::new());
+        for (&id, connection) in &mut self.links {
+            let wire = network.wire(Stream::Link(id));
+            if now < self.nodes[connection.node()].stalled {
+                continue;
+            } else if !wire.is_quiet() && rng.u8(..3) == 0 {
+                has_acted = true;
+                continue;
+            }
+            // A server reads on while a connection is blocked, and while its output waits.
+            let input = wire.receive(usize::MAX);
+            connection.receive(&input);
+            let (limit, mut steps) = (rng.usize(1..20), 0);
+            while steps < limit && self.model.step(connection) {
+                steps += 1;
+            }
+            let has_timed_out = steps < limit && connection.time_out();
+            let sent = wire.send(connection.output(), capacity);
+            connection.output().drain(..sent);
+            has_acted |= !input.is_empty() || steps > 0 || has_timed_out || sent > 0;
+            let is_over =
+                connection.is_closed() || wire.is_at_end() && steps < limit && !has_timed_out;
+            if is_over && connection.output().is_empty() {
+                finished.push(id);
+            }
+        }
+        for &link in &finished {
+            self.close(link, false, network);
+        }
+        has_acted || !finished.is_empty()
+    }
+
+    /// Does what clients that do not go through the proxy do, and what the replica does.
+    pub(crate) fn bustle(&mut self, rng: &mut Rng) {
+        let tag = TAGS[rng.usize(..TAGS.len())];
+        match rng.u8(..6) {
+            0 => self.model.push(format!("{tag}queue").as_bytes(), b"job"),
+            1 => self.model.set(0, format!("{tag}w").as_bytes(), b"changed"),
+            2 => self.model.acknowledge(),
+            kind => {
+                let (channel, size) = (
+                    ["news", "sport", "{a}feed"][usize::from(kind - 3)],
+                    rng.usize(..300),
+                );
+                for connection in self.links.values_mut() {
+                    connection.publish(channel.as_bytes(), &vec![b'~'; size]);
+                }
+            }
+        }
+    }
+}

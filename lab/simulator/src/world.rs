@@ -1,0 +1,402 @@
+//! One run: the driver's loop around the engine, the clock, and the checks after each turn.
+
+use std::fmt;
+use std::time::Duration;
+
+use fastrand::Rng;
+use rdmux_engine::{Admission, ClientId, Engine, Event, LinkUse, Stream, Succession, Time};
+
+use crate::client::{Client, Surroundings};
+use crate::model::number;
+use crate::network::Network;
+use crate::oracle::Circumstances;
+use crate::scenario::Scenario;
+use crate::servers::{Fault, Servers};
+use crate::trace::event;
+
+/// A run hangs if its clients and servers have had nothing to do for this long. It is longer than
+/// any fault lasts, and than any of the engine's own waits.
+const PATIENCE: Duration = Duration::from_secs(40);
+
+/// No run that is getting anywhere takes this many rounds.
+const MAX_ROUNDS: usize = 200_000;
+
+/// The memory that one byte queue can hold beyond its contents.
+const CHUNK_SLACK: usize = 2 * 4096;
+
+#[derive(Debug)]
+pub(crate) struct World {
+    rng: Rng,
+    now: Time,
+    scenario: Scenario,
+    engine: Engine<Network>,
+    servers: Servers,
+    /// Each has its id once it has connected.
+    clients: Vec<(Client, Option<ClientId>)>,
+    strikes_left: usize,
+    is_troubled: bool,
+    is_stopping: bool,
+    /// When the driver next tells the engine of the topology.
+    refresh: Option<(Time, Succession)>,
+    tally: Tally,
+}
+
+/// How much a run, or many, has done.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Tally {
+    /// Runs.
+    pub seeds: u64,
+    /// Turns of the engine.
+    pub turns: u64,
+    /// Requests that the engine took.
+    pub requests: u64,
+    /// Writes that ran, and were checked.
+    pub writes: u64,
+    /// Faults that struck.
+    pub faults: u64,
+    /// Clients that were pinned.
+    pub pins: u64,
+}
+
+impl World {
+    pub(crate) fn new(seed: u64) -> Self {
+        let mut rng = Rng::with_seed(seed);
+        let scenario = Scenario::new(&mut rng);
+        event!("{scenario:?}");
+        let mut servers = Servers::new(&scenario);
+        let network = Network::new(rng.fork(), scenario.capacity, scenario.must_drain);
+        let (now, settings) = (Time::default(), scenario.settings.clone());
+        Self {
+            engine: Engine::new(settings, servers.topology(now), network, seed),
+            clients: (0..scenario.clients)
+                .map(|it| (Client::new(it, &scenario, &mut rng), None))
+                .collect(),
+            strikes_left: scenario.strikes,
+            is_troubled: scenario.is_tight,
+            is_stopping: false,
+            refresh: None,
+            tally: Tally {
+                seeds: 1,
+                ..Tally::default()
+            },
+            rng,
+            now,
+            scenario,
+            servers,
+        }
+    }
+
+    pub(crate) fn run(mut self) -> Result<Tally, String> {
+        self.run_until(|world| world.clients.iter().all(|(client, _)| client.is_gone()))?;
+        // The clients have gone, so the engine must let go of them and then of their links.
+        self.strikes_left = 0;
+        self.servers
+            .model()
+            .slots()
+            .into_iter()
+            .for_each(|it| it.finish_moves());
+        self.run_until(|world| world.engine.clients().next().is_none())?;
+        self.run_until(|world| {
+            world
+                .engine
+                .links()
+                .all(|link| link.usage == LinkUse::Checker)
+        })?;
+        self.stop();
+        self.run_until(|world| world.servers.is_empty() && world.engine.links().next().is_none())?;
+        let (open, buffered) = (self.engine.streams().open_streams(), self.engine.buffered());
+        if !open.is_empty() || buffered > 0 {
+            return Err(format!(
+                "the engine is left with {open:?} and {buffered} bytes"
+            ));
+        }
+        for (number, (client, _)) in self.clients.iter_mut().enumerate() {
+            let writes = client
+                .finish()
+                .map_err(|error| format!("client {number}: {error}"))?;
+            self.tally.writes += writes as u64;
+        }
+        let counters = self.engine.counters();
+        (self.tally.requests, self.tally.pins) = (counters.requests, counters.pins.iter().sum());
+        Ok(self.tally)
+    }
+
+    fn run_until(&mut self, is_done: fn(&Self) -> bool) -> Result<(), String> {
+        let mut active_at = self.now;
+        for _ in 0..MAX_ROUNDS {
+            if is_done(self) {
+                return Ok(());
+            }
+            let has_acted = self.step_clients()? | self.step_servers()?;
+            if has_acted {
+                self.disturb();
+            }
+            let is_engine_due = self.is_engine_due();
+            if is_engine_due && self.rng.u8(..4) > 0 {
+                self.turn()?;
+            }
+            self.now = match (has_acted || is_engine_due, self.next_deadline()) {
+                (true, _) => self.now + Duration::from_micros(self.rng.u64(..100)),
+                (false, deadline) => deadline.unwrap_or(self.now + PATIENCE),
+            };
+            if self.engine.counters().requests > self.tally.requests
+                || has_acted && self.has_live_clients()
+            {
+                (active_at, self.tally.requests) = (self.now, self.engine.counters().requests);
+            } else if self.now >= active_at + PATIENCE && !is_done(self) {
+                break;
+            }
+        }
+        let waiting = self.clients.iter().filter(|(client, _)| !client.is_gone());
+        let waiting: Vec<_> = waiting.map(|(client, _)| client.describe()).collect();
+        let (clients, links) = (self.engine.clients().count(), self.engine.links().count());
+        Err(format!(
+            "it hangs, with {clients} clients and {links} links in the engine. {}",
+            waiting.join("; ")
+        ))
+    }
+
+    fn has_live_clients(&self) -> bool {
+        self.clients.iter().any(|(client, _)| !client.is_gone())
+    }
+
+    fn is_engine_due(&self) -> bool {
+        let deadlines = [self.engine.deadline(), self.refresh.map(|(at, _)| at)];
+        deadlines.into_iter().flatten().any(|at| at <= self.now)
+            || self.engine.streams().has_ready()
+            || self.engine.streams().has_dialled()
+            || self.servers.has_links_due(self.now)
+    }
+
+    fn next_deadline(&self) -> Option<Time> {
+        let clients = self
+            .clients
+            .iter()
+            .map(|(client, _)| client.deadline(self.now));
+        let others = [
+            self.engine.deadline(),
+            self.refresh.map(|(at, _)| at),
+            self.servers.deadline(self.now),
+        ];
+        clients
+            .chain(others)
+            .flatten()
+            .min()
+            .map(|at| at.max(self.now))
+    }
+
+    fn step_clients(&mut self) -> Result<bool, String> {
+        let surroundings = Surroundings {
+            now: self.now,
+            capacity: self.scenario.capacity,
+            is_stopping: self.is_stopping,
+            circumstances: Circumstances {
+                is_troubled: self.is_troubled,
+                replicated: self.servers.model().acknowledged(),
+            },
+        };
+        let mut has_acted = false;
+        for (number, (client, id)) in self.clients.iter_mut().enumerate() {
+            if id.is_none() && self.rng.u8(..12) == 0 {
+                self.engine.start_turn(self.now);
+                let new = *id.insert(self.engine.add_client(Admission::Granted));
+                self.engine.streams_mut().add_client(new);
+                event!("client {number} connects as client stream {}", new.index());
+            }
+            has_acted |= match *id {
+                None => true,
+                Some(id) => {
+                    let wire = self.engine.streams_mut().wire(Stream::Client(id));
+                    let step = client.step(wire, surroundings, &mut self.rng);
+                    step.map_err(|error| format!("client {number}: {error}"))?
+                }
+            };
+        }
+        Ok(has_acted)
+    }
+
+    fn step_servers(&mut self) -> Result<bool, String> {
+        let has_acted = self
+            .servers
+            .step(self.engine.streams_mut(), self.now, &mut self.rng);
+        for write in self.servers.model().take_writes() {
+            event!("server runs {}", write.tag);
+            // The proxy's own barrier has no tag.
+            if let Some(number) = write
+                .tag
+                .split_once('.')
+                .and_then(|(it, _)| number(it.as_bytes()))
+            {
+                self.clients[number].0.oracle().handle_write(write)?;
+            }
+        }
+        Ok(has_acted)
+    }
+
+    /// Faults are timed by the rounds in which something happens, so that they strike amid traffic.
+    fn disturb(&mut self) {
+        if self.has_live_clients() && self.rng.u8(..8) == 0 {
+            self.servers.bustle(&mut self.rng);
+        }
+        if self.scenario.stops && !self.is_stopping && self.rng.u8(..40) == 0 {
+            self.stop();
+            // Only clients that are more than a second old are closed.
+            self.now = self.now + Duration::from_secs(1);
+        }
+        if self.strikes_left == 0 || self.rng.u8(..12) > 0 {
+            return;
+        }
+        let fault = self.scenario.faults[self.rng.usize(..self.scenario.faults.len())];
+        (self.strikes_left, self.tally.faults) = (self.strikes_left - 1, self.tally.faults + 1);
+        // A stall only delays one server's clients.
+        self.is_troubled |= fault != Fault::Stall || self.scenario.is_cluster;
+        let network = self.engine.streams_mut();
+        match self.servers.strike(fault, network, self.now, &mut self.rng) {
+            Some(succession) => self.refresh = Some((self.now, succession)),
+            None if self.scenario.is_cluster => self.request_refresh(2000),
+            None => {}
+        }
+    }
+
+    fn request_refresh(&mut self, most_millis: u64) {
+        let at = self.now + Duration::from_millis(self.rng.u64(..most_millis));
+        self.refresh = Some((
+            self.refresh.map_or(at, |(old, _)| old.min(at)),
+            Succession::Seamless,
+        ));
+    }
+
+    fn stop(&mut self) {
+        event!("the process is told to stop");
+        self.is_stopping = true;
+        self.engine.drain();
+    }
+
+    fn turn(&mut self) -> Result<(), String> {
+        event!("turn at {:?}", self.now.since(Time::default()));
+        self.tally.turns += 1;
+        self.engine.start_turn(self.now);
+        if let Some((_, succession)) = self.refresh.take_if(|(at, _)| *at <= self.now) {
+            event!("the engine is told of the topology: {succession:?}");
+            (self.engine).set_topology(self.servers.topology(self.now), succession);
+            // The driver asks a cluster again while a node is in trouble.
+            if self.scenario.is_cluster && self.servers.deadline(self.now).is_some() {
+                self.request_refresh(1000);
+            }
+        }
+        let mut ready = self.engine.streams_mut().take_ready();
+        for (link, outcome) in
+            self.servers
+                .open_links(self.engine.streams_mut(), self.now, &mut self.rng)
+        {
+            event!("link {} opens: {}", link.index(), outcome.is_ok());
+            self.engine.handle_open(link, outcome);
+        }
+        self.rng.shuffle(&mut ready);
+        ready
+            .into_iter()
+            .for_each(|stream| self.engine.handle_ready(stream));
+        self.engine.finish_turn();
+        while let Some(event) = self.engine.poll_event() {
+            if event == Event::RefreshTopology {
+                self.request_refresh(200);
+            }
+        }
+        self.engine.audit()?;
+        self.check_links()?;
+        self.check_buffers()
+    }
+
+    fn check_links(&mut self) -> Result<(), String> {
+        let spares: Vec<_> = self
+            .engine
+            .links()
+            .filter(|it| it.usage == LinkUse::Spare)
+            .collect();
+        for link in spares {
+            // What the engine has sent to clean it may still be on the way.
+            let is_settled = !link.is_setting_up
+                && self
+                    .engine
+                    .streams_mut()
+                    .wire(Stream::Link(link.id))
+                    .is_quiet();
+            if link.is_busy
+                || is_settled && self.servers.link(link.id).is_some_and(|it| it.has_state())
+            {
+                return Err(format!(
+                    "spare link {} has state, or owes a reply",
+                    link.id.index()
+                ));
+            }
+        }
+        let mut lanes = self.engine.links().filter(|it| it.usage == LinkUse::Shared);
+        match lanes.find(|it| {
+            self.servers
+                .link(it.id)
+                .is_some_and(|it| it.has_state() && !it.is_in_multi())
+        }) {
+            Some(lane) => Err(format!(
+                "shared link {} has been given state, or is blocked",
+                lane.id.index()
+            )),
+            None => Ok(()),
+        }
+    }
+
+    /// Beyond the limit there may only be what no client is closed for: the little that each holds,
+    /// and the output of the links.
+    fn check_buffers(&self) -> Result<(), String> {
+        let (settings, buffered) = (&self.scenario.settings, self.engine.buffered());
+        let held: usize = self.engine.clients().map(|client| client.buffered).sum();
+        if held > buffered {
+            return Err(format!(
+                "clients hold {held} bytes, and the budget counts {buffered}"
+            ));
+        }
+        let largest = self
+            .engine
+            .clients()
+            .map(|client| client.buffered)
+            .max()
+            .unwrap_or(0);
+        let slack = CHUNK_SLACK * self.engine.streams().open_streams().len();
+        match buffered > settings.max_total_buffer + slack
+            && largest > settings.thresholds.min_evictable
+        {
+            true => Err(format!(
+                "the buffers hold {buffered} bytes, and one client {largest} of them"
+            )),
+            false => Ok(()),
+        }
+    }
+}
+
+impl Tally {
+    /// Adds another's counts to it.
+    pub fn add(&mut self, other: &Self) {
+        self.seeds += other.seeds;
+        self.turns += other.turns;
+        self.requests += other.requests;
+        self.writes += other.writes;
+        self.faults += other.faults;
+        self.pins += other.pins;
+    }
+}
+
+impl fmt::Display for Tally {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self {
+            seeds,
+            turns,
+            requests,
+            writes,
+            faults,
+            pins,
+        } = self;
+        write!(
+            f,
+            "{seeds} seeds passed: {turns} turns, {requests} requests, {writes} writes, {faults} faults, {pins} pins"
+        )
+    }
+}
