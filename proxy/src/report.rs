@@ -29,6 +29,7 @@ pub(crate) struct Status {
     pub(crate) pid: u32,
     pub(crate) name: String,
     pub(crate) upstreams: Vec<UpstreamView>,
+    pub(crate) sentinels: Vec<SentinelView>,
     pub(crate) links: Vec<LinkView>,
     pub(crate) clients: Vec<ClientView>,
 }
@@ -42,6 +43,18 @@ pub(crate) struct UpstreamView {
     /// `None` if it is not being probed.
     pub(crate) up: Option<bool>,
     pub(crate) same_server: Option<bool>,
+    pub(crate) last_error: Option<Arc<str>>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub(crate) struct SentinelView {
+    pub(crate) address: String,
+    /// The server that it names as the primary. `None` while it does not answer.
+    pub(crate) names: Option<String>,
+    pub(crate) epoch: Option<u64>,
+    /// What that server says it is.
+    pub(crate) role: Option<String>,
     pub(crate) last_error: Option<Arc<str>>,
 }
 

@@ -59,7 +59,8 @@ fn print(status: &Status, output: &mut impl Write) -> io::Result<()> {
         status.name, status.version, status.pid
     );
     writeln!(output, "{}\n", printable(&title))?;
-    for table in [upstreams(status), links(status), clients(status)] {
+    let tables = [upstreams(status)].into_iter().chain(sentinels(status));
+    for table in tables.chain([links(status), clients(status)]) {
         table.write(output)?;
         writeln!(output)?;
     }
@@ -84,6 +85,20 @@ fn upstreams(status: &Status) -> Table {
         ]);
     }
     table
+}
+
+fn sentinels(status: &Status) -> Option<Table> {
+    let mut table = Table::new("Sentinel|Names|Epoch|Its role|Last error");
+    for sentinel in &status.sentinels {
+        table.push(vec![
+            sentinel.address.clone(),
+            cell(sentinel.names.as_ref()),
+            cell(sentinel.epoch),
+            cell(sentinel.role.as_ref()),
+            cell(sentinel.last_error.as_ref()),
+        ]);
+    }
+    (!status.sentinels.is_empty()).then_some(table)
 }
 
 fn links(status: &Status) -> Table {

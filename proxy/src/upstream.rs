@@ -1,5 +1,6 @@
 //! One address of a server, and how using it has gone.
 
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant, SystemTime};
@@ -9,6 +10,8 @@ use rdmux_transport::{Address, Error};
 
 /// How long after a failure a node of a cluster is passed over, where another will do.
 const FAILURE_COOLDOWN: Duration = Duration::from_secs(5);
+
+const NOWHERE: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), 0);
 
 /// Its troubles are logged once, and not once for each client.
 #[derive(Debug)]
@@ -37,6 +40,16 @@ impl Upstream {
         })
     }
 
+    /// Where links go while there is no server that may be used. Nothing can listen on port 0, so
+    /// clients see what they would of a server that is down.
+    pub(crate) fn nowhere() -> Arc<Self> {
+        Self::new(Address::Tcp(NOWHERE.into()))
+    }
+
+    pub(crate) fn is_nowhere(&self) -> bool {
+        self.address == Address::Tcp(NOWHERE.into())
+    }
+
     /// What the engine calls it, when it is at this index of a topology.
     pub(crate) fn node_id(&self, index: usize) -> NodeId {
         NodeId::new(index, self.serial)
@@ -52,7 +65,7 @@ impl Upstream {
     pub(crate) fn report_failure(&self, error: &Error) {
         let message = format!("cannot connect to {}: {error}", self.address);
         self.note_error(&message);
-        if self.is_news(Err(error.clone())) {
+        if self.is_news(Err(error.clone())) && !self.is_nowhere() {
             tracing::error!("{message}");
         }
     }

@@ -1,15 +1,20 @@
 //! The threads that find the servers and watch them, and publish what they learn to [`Routes`].
 
+mod ballot;
 mod cluster;
 mod dedup;
 mod frames;
 mod probe;
+mod role;
 mod sentinel;
 
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::{io, thread};
 
+pub(crate) use ballot::{Ballot, Role, Verdict};
 pub(crate) use probe::info_field;
+pub(crate) use role::{RoleCheck, is_withheld};
+pub(crate) use sentinel::ask as ask_sentinel;
 
 use crate::routes::Routes;
 use crate::settings::Discovery;
@@ -23,14 +28,7 @@ pub(crate) fn start(routes: &Arc<Routes>) -> io::Result<()> {
     let settings = routes.settings();
     match &settings.discovery {
         Some(Discovery::Cluster) => spawn("cluster", Box::new(cluster::run))?,
-        Some(Discovery::Sentinel(service)) => {
-            let ballot = Arc::new(Mutex::new(sentinel::Ballot::new(settings.upstreams.len())));
-            for index in 0..settings.upstreams.len() {
-                let (service, ballot) = (Arc::clone(service), Arc::clone(&ballot));
-                let run = move |routes: &Routes| sentinel::run(routes, &service, index, &ballot);
-                spawn("sentinel", Box::new(run))?;
-            }
-        }
+        Some(Discovery::Sentinel(service)) => sentinel::start(routes, service)?,
         None => {}
     }
     (0..settings.probed_routes())

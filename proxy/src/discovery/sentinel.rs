@@ -1,151 +1,210 @@
-//! The threads that ask each sentinel where the primary is.
+//! The threads that ask each sentinel where the primary is, and each server that is named for its role.
+//!
+//! Every sentinel and server has a thread, so that one that hangs does not hide its own failover.
 
-use std::sync::{Mutex, PoisonError};
-use std::thread;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
+use std::{io, thread};
 
-use rdmux_client::{Connection, Error, Resp3Frame, RingSize};
+use rdmux_client::{Config, Connection, Error, Resp3Frame, RingSize};
 use rdmux_transport::Address;
 
+use super::ballot::{Ballot, Role, Verdict, Vote};
 use super::dedup::ErrorDedup;
 use super::frames::{field, items};
+use super::role::{RoleCheck, is_withheld};
+use crate::mapping::Mapping;
+use crate::report::SentinelView;
 use crate::routes::Routes;
 use crate::settings::Service;
+use crate::upstream::Upstream;
 
 const INTERVAL: Duration = Duration::from_millis(200);
 const AFTER_FAILURE: Duration = Duration::from_secs(1);
 
-/// What the sentinels have said.
+/// What the threads share.
 #[derive(Debug)]
-pub(super) struct Ballot {
-    /// `None` until it has been asked, and then `Some(None)` while it does not answer.
-    votes: Vec<Option<Option<Vote>>>,
-    epoch: Option<u64>,
+struct Watch {
+    routes: Arc<Routes>,
+    service: Arc<Service>,
+    ballot: Mutex<Ballot>,
 }
 
-/// Each failover raises the epoch.
-#[derive(Clone, Debug, PartialEq, Eq)]
-struct Vote {
-    epoch: u64,
-    primary: Address,
+pub(super) fn start(routes: &Arc<Routes>, service: &Arc<Service>) -> io::Result<()> {
+    let sentinels = routes.settings().upstreams.len();
+    let watch = Arc::new(Watch {
+        routes: Arc::clone(routes),
+        service: Arc::clone(service),
+        ballot: Mutex::new(Ballot::new(sentinels)),
+    });
+    (0..sentinels).try_for_each(|index| {
+        let watch = Arc::clone(&watch);
+        let thread = thread::Builder::new().name("rdmux-sentinel".into());
+        thread.spawn(move || watch.follow_sentinel(index)).map(drop)
+    })
 }
 
-impl Ballot {
-    pub(super) fn new(sentinels: usize) -> Self {
-        let votes = vec![None; sentinels];
-        Self { votes, epoch: None }
-    }
-
-    /// Returns the primary, if all have been asked and that settles it. A sentinel that is cut off keeps naming an old
-    /// one, so a vote counts only if it is the newest yet, or if all agree, as after they were reset.
-    fn cast(&mut self, index: usize, vote: Option<Vote>) -> Option<Address> {
-        self.votes[index] = Some(vote);
-        let heard = self
-            .votes
-            .iter()
-            .map(Option::as_ref)
-            .collect::<Option<Vec<_>>>()?;
-        let vote = heard
-            .into_iter()
-            .flatten()
-            .max_by_key(|vote| vote.epoch)?
-            .clone();
-        let is_unanimous = self
-            .votes
-            .iter()
-            .all(|other| other.as_ref().and_then(Option::as_ref) == Some(&vote));
-        (Some(vote.epoch) > self.epoch || is_unanimous).then(|| {
-            self.epoch = Some(vote.epoch);
-            vote.primary
-        })
-    }
-}
-
-pub(super) fn run(routes: &Routes, service: &Service, index: usize, ballot: &Mutex<Ballot>) {
-    let sentinel = &routes.settings().upstreams[index];
-    let mut config = (routes.settings()).config_with(&sentinel.address, service.login.as_ref());
-    (config.link.ring_size, config.reply_timeout) =
-        (RingSize::MIN, Some(config.link.connect_timeout));
-    let (mut connection, mut errors) = (None, ErrorDedup::default());
-    loop {
-        let opened = connection
-            .take()
-            .map_or_else(|| Connection::open(&config), Ok);
-        let vote =
-            match opened.and_then(|mut open| Ok((ask(&mut open, &service.name, routes)?, open))) {
-                Ok((vote, open)) => {
-                    connection = Some(open);
+impl Watch {
+    fn follow_sentinel(self: &Arc<Self>, index: usize) {
+        let settings = self.routes.settings();
+        let sentinel = &settings.upstreams[index];
+        let (mut connection, mut errors) = (None, ErrorDedup::default());
+        loop {
+            let config = || settings.config_with(&sentinel.address, self.service.login.as_ref());
+            let opened = connection.take().map_or_else(|| open(config()), Ok);
+            let answer = opened.and_then(|mut open| {
+                let vote = ask(&mut open, &self.service.name, &settings.mapping)?;
+                connection = Some(open);
+                Ok(vote)
+            });
+            match &answer {
+                Ok(_) => {
                     sentinel.report_success();
                     errors.clear(sentinel);
-                    Some(vote)
                 }
                 Err(error) => {
-                    errors.report(
-                        sentinel,
-                        "cannot learn the primary from the sentinel",
-                        &error,
-                    );
-                    None
+                    let failing = "cannot learn the primary from the sentinel";
+                    errors.report(sentinel, failing, error);
                 }
-            };
-        let mut ballot = ballot.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some(primary) = ballot.cast(index, vote) {
-            routes.publish_primary(primary);
+            }
+            let pause = answer.as_ref().map_or(AFTER_FAILURE, |_| INTERVAL);
+            self.cast(index, answer.ok());
+            thread::sleep(pause);
         }
-        if ballot.votes.iter().all(Option::is_some) {
-            routes.note_first_contact();
-        }
-        drop(ballot);
-        thread::sleep(if connection.is_some() {
-            INTERVAL
-        } else {
-            AFTER_FAILURE
-        });
     }
+
+    fn cast(self: &Arc<Self>, index: usize, vote: Option<Vote>) {
+        let mut ballot = self.ballot();
+        if let Some(new) = vote.as_ref().filter(|&new| {
+            let old = ballot.vote(index).map(|old| (&old.server, old.epoch));
+            old != Some((&new.server, new.epoch))
+        }) {
+            let sentinel = &self.routes.settings().upstreams[index].address;
+            let Vote { server, epoch, .. } = new;
+            tracing::info!("the sentinel {sentinel} names {server}, with epoch {epoch}");
+        }
+        let unchecked = ballot.handle_vote(index, vote);
+        self.publish(&ballot);
+        drop(ballot);
+        if let Some(server) = unchecked {
+            self.start_checking(&server);
+        }
+    }
+
+    /// The server cannot be used until it has a thread, so this keeps trying.
+    fn start_checking(self: &Arc<Self>, server: &Address) {
+        loop {
+            let (watch, upstream) = (Arc::clone(self), Upstream::new(server.clone()));
+            let thread = thread::Builder::new().name("rdmux-role".into());
+            match thread.spawn(move || watch.follow_server(&upstream)) {
+                Ok(_) => return,
+                Err(error) => tracing::error!(
+                    "cannot start a thread to check the role of {server}: {error}. See `ulimit -u`"
+                ),
+            }
+            thread::sleep(AFTER_FAILURE);
+        }
+    }
+
+    fn follow_server(&self, server: &Upstream) {
+        let (settings, address) = (self.routes.settings(), &server.address);
+        let (mut check, mut errors) = (None, ErrorDedup::default());
+        let mut was_replica = false;
+        loop {
+            let connect = || open(settings.control_config(address)).map(RoleCheck::new);
+            let opened = check.take().map_or_else(connect, Ok);
+            let answer = opened.and_then(|open| check.insert(open).is_primary());
+            let role = match &answer {
+                Ok(true) => Role::Primary,
+                Ok(false) => Role::Replica,
+                Err(error) if is_withheld(error) => Role::Withheld,
+                Err(_) => Role::Unreachable,
+            };
+            let mut ballot = self.ballot();
+            if ballot.release(address) {
+                return;
+            }
+            ballot.handle_role(address, role);
+            let is_replica = ballot.role(address) == Some(Role::Replica);
+            self.publish(&ballot);
+            drop(ballot);
+
+            if is_replica && !was_replica {
+                tracing::warn!(
+                    "{address} is a replica, so it is not used, though a sentinel has named it as \
+                     the primary. If this lasts, `rdmux status` shows which sentinel to correct"
+                );
+            }
+            was_replica = is_replica;
+            match &answer {
+                Ok(_) => {
+                    server.report_success();
+                    errors.clear(server);
+                }
+                Err(error) => errors.report(server, "cannot check the role of", error),
+            }
+            // Only a new connection can bring another login, so one that has none is kept.
+            if answer.is_err() && (role == Role::Unreachable || settings.control_login.is_some()) {
+                check = None;
+            }
+            thread::sleep(answer.map_or(AFTER_FAILURE, |_| INTERVAL));
+        }
+    }
+
+    /// The ballot stays locked meanwhile, so that verdicts are published in order.
+    fn publish(&self, ballot: &Ballot) {
+        let sentinels = self.routes.settings().upstreams.iter().enumerate();
+        let views = sentinels.map(|(index, sentinel)| {
+            let vote = ballot.vote(index);
+            let role = vote.and_then(|vote| ballot.role(&vote.server));
+            SentinelView {
+                address: sentinel.address.to_string(),
+                names: vote.map(|vote| vote.server.to_string()),
+                epoch: vote.map(|vote| vote.epoch),
+                role: role.map(|role| role.name().into()),
+                last_error: sentinel.last_error(),
+            }
+        });
+        self.routes.publish_sentinels(views.collect());
+        match ballot.verdict() {
+            Verdict::Pending => {}
+            Verdict::Primary(server) => self.routes.publish_primary(server),
+            Verdict::Vacant => self.routes.withdraw_primary(),
+        }
+    }
+
+    fn ballot(&self) -> MutexGuard<'_, Ballot> {
+        self.ballot.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+fn open(mut config: Config) -> Result<Connection, Error> {
+    config.link.ring_size = RingSize::MIN;
+    config.reply_timeout = Some(config.link.connect_timeout);
+    Connection::open(config)
 }
 
 /// The address is asked for apart, since the sentinel that leads a failover gives the new one here
 /// first. It comes second, so that it is never older than the epoch.
-fn ask(connection: &mut Connection, name: &str, routes: &Routes) -> Result<Vote, Error> {
-    let state = connection.call(["SENTINEL", "MASTER", name])?;
-    let place = connection.call(["SENTINEL", "GET-MASTER-ADDR-BY-NAME", name])?;
+pub(crate) fn ask(sentinel: &mut Connection, name: &str, mapping: &Mapping) -> Result<Vote, Error> {
+    let state = sentinel.call(["SENTINEL", "MASTER", name])?;
+    let place = sentinel.call(["SENTINEL", "GET-MASTER-ADDR-BY-NAME", name])?;
+    let stated = |name| field(Some(&state), name).and_then(Resp3Frame::as_str);
     let read = || {
         let [host, port] = items(Some(&place)) else {
             return None;
         };
-        let epoch = field(Some(&state), "config-epoch")?
-            .as_str()?
-            .parse()
-            .ok()?;
-        Some((epoch, host.as_str()?, port.as_str()?.parse().ok()?))
+        let (host, port) = (host.as_str()?, port.as_str()?);
+        let is_seen_as_replica =
+            ["ip", "port", "role-reported"].map(stated) == [host, port, "slave"].map(Some);
+        let epoch = stated("config-epoch")?.parse().ok()?;
+        Some((host, port.parse().ok()?, epoch, is_seen_as_replica))
     };
-    let (epoch, host, port) = read().ok_or_else(|| Error::Reply("it names no primary".into()))?;
-    let primary = routes
-        .settings()
-        .mapping
-        .apply(&[host], port)
-        .map_err(Error::Server)?;
-    Ok(Vote { epoch, primary })
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_stale_sentinel_is_outvoted_even_when_it_is_alone() {
-        let mut ballot = Ballot::new(2);
-        let mut cast = |index, vote: Option<(u64, u16)>| {
-            let primary = |port: u16| port.to_string().parse().unwrap();
-            let vote = vote.map(|(epoch, port)| Vote {
-                epoch,
-                primary: primary(port),
-            });
-            Some(ballot.cast(index, vote)?.host_port()?.port)
-        };
-        assert_eq!(cast(0, Some((0, 1))), None);
-        assert_eq!(cast(1, Some((5, 2))), Some(2));
-        assert_eq!((cast(1, None), cast(0, Some((0, 1)))), (None, None));
-        assert_eq!(cast(1, Some((0, 1))), Some(1));
-    }
+    let (host, port, epoch, is_seen_as_replica) =
+        read().ok_or_else(|| Error::Reply("it names no primary".into()))?;
+    Ok(Vote {
+        server: mapping.apply(&[host], port).map_err(Error::Server)?,
+        epoch,
+        is_seen_as_replica,
+    })
 }

@@ -1,6 +1,7 @@
 //! `rdmux doctor`: whether this host, and a server, are fit for the settings.
 
 mod memory;
+mod sentinel;
 mod server;
 
 use std::io::{self, Write};
@@ -13,7 +14,7 @@ use rdmux_diagnose::{Finding, Host, Level, check_devices};
 use rdmux_transport::{Address, UrmaDevice, urma_devices};
 use rustix::process::Resource;
 
-use crate::settings::{Discovery, Settings};
+use crate::settings::{Discovery, Service, Settings};
 
 /// `given` is the URL on the command line, which may hold a login.
 pub(crate) fn run(settings: &Settings, given: Option<&Config>, as_json: bool) -> Result<ExitCode> {
@@ -39,23 +40,11 @@ pub(crate) fn run(settings: &Settings, given: Option<&Config>, as_json: bool) ->
     if needs_urma || servers.is_empty() {
         findings.extend(check_urma(needs_urma));
     }
-    let mut run_ids = Vec::new();
-    for address in servers {
-        let mut config = match &settings.discovery {
-            Some(Discovery::Sentinel(service)) => {
-                settings.config_with(address, service.login.as_ref())
-            }
-            _ => settings.control_config(address),
-        };
-        if let Some(given) = given.filter(|given| given.password.is_some()) {
-            (config.user, config.password) = (given.user.clone(), given.password.clone());
+    match &settings.discovery {
+        Some(Discovery::Sentinel(service)) => {
+            check_service(service, settings, given, &mut findings);
         }
-        config.password = config.password.or(std::env::var("REDISCLI_AUTH").ok());
-        run_ids.extend(server::check(config, settings, &mut findings));
-    }
-    if settings.discovery.is_none() && run_ids.iter().any(|id| *id != run_ids[0]) {
-        let finding = Finding::ok("same-server", "the upstreams reach different servers");
-        findings.push(finding.fail("Give routes to one server only"));
+        _ => check_servers(&servers, settings, given, &mut findings),
     }
 
     let needs_login =
@@ -88,6 +77,54 @@ pub(crate) fn run(settings: &Settings, given: Option<&Config>, as_json: bool) ->
     } else {
         ExitCode::FAILURE
     })
+}
+
+fn check_servers(
+    servers: &[&Address],
+    settings: &Settings,
+    given: Option<&Config>,
+    findings: &mut Vec<Finding>,
+) {
+    let mut run_ids = Vec::new();
+    for address in servers {
+        let config = complete(settings.control_config(address), given);
+        run_ids.extend(server::check(config, settings, findings));
+    }
+    if settings.discovery.is_none() && run_ids.iter().any(|id| *id != run_ids[0]) {
+        let finding = Finding::ok("same-server", "the upstreams reach different servers");
+        findings.push(finding.fail("Give routes to one server only"));
+    }
+}
+
+/// Tries each sentinel, and then the primary that they name.
+fn check_service(
+    service: &Service,
+    settings: &Settings,
+    given: Option<&Config>,
+    findings: &mut Vec<Finding>,
+) {
+    let mut sentinels = Vec::new();
+    for sentinel in &settings.upstreams {
+        let config = settings.config_with(&sentinel.address, service.login.as_ref());
+        let (config, start) = (complete(config, given), findings.len());
+        server::check(config.clone(), settings, findings);
+        let is_up = (findings[start..].iter()).all(|finding| finding.level < Level::Failure);
+        sentinels.push(is_up.then_some(config));
+    }
+    let config = |server: &Address| complete(settings.control_config(server), None);
+    if let Some(primary) = sentinel::check(&sentinels, &service.name, settings, config, findings) {
+        server::check(config(&primary), settings, findings);
+    }
+}
+
+/// Adds a time limit, and any login from the URL or the environment.
+fn complete(mut config: Config, given: Option<&Config>) -> Config {
+    if let Some(given) = given.filter(|given| given.password.is_some()) {
+        (config.user, config.password) = (given.user.clone(), given.password.clone());
+    }
+    config.password = config.password.or(std::env::var("REDISCLI_AUTH").ok());
+    config.reply_timeout = Some(config.link.connect_timeout);
+    config
 }
 
 /// Most hosts have no URMA, which is no fault unless the settings use it.

@@ -19,12 +19,11 @@ const SOUND_VALKEY: [u32; 3] = [9, 1, 2];
 
 /// Returns the server's `run_id`, if it got that far.
 pub(super) fn check(
-    mut config: Config,
+    config: Config,
     settings: &Settings,
     findings: &mut Vec<Finding>,
 ) -> Option<String> {
     let address = config.address.clone();
-    config.reply_timeout = Some(config.link.connect_timeout);
     let ring = match open(&config) {
         Ok(ring) => ring,
         Err(error) => {

@@ -45,6 +45,7 @@ impl Observer {
             pid: std::process::id(),
             name: self.settings.sharing.name.clone(),
             upstreams: self.routes.describe(),
+            sentinels: self.routes.describe_sentinels(),
             links: Vec::new(),
             clients: Vec::new(),
         };

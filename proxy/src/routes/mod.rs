@@ -17,7 +17,7 @@ pub(crate) use fallback::Answer;
 use fallback::Fallback;
 pub(crate) use layout::{Layout, Viewpoint};
 
-use crate::report::UpstreamView;
+use crate::report::{SentinelView, UpstreamView};
 use crate::settings::Settings;
 use crate::upstream::Upstream;
 
@@ -35,12 +35,14 @@ pub(crate) struct Routes {
 #[derive(Debug)]
 struct Board {
     destination: Destination,
-    /// Until a cluster or a sentinel has answered, `destination` is not to be used.
+    /// Until a cluster or a sentinel has answered, and while the sentinels have no primary,
+    /// `destination` is not to be used.
     is_located: bool,
     has_searched: bool,
     switches: u64,
     /// With discovery it has one route, which is whatever the destination is.
     fallback: Fallback,
+    sentinels: Vec<SentinelView>,
     workers: Vec<Waker>,
 }
 
@@ -60,6 +62,7 @@ impl Routes {
                 settings.return_after,
                 settings.probe_patience(),
             ),
+            sentinels: Vec::new(),
             workers: Vec::new(),
         };
         Arc::new(Self {
@@ -173,12 +176,12 @@ impl Routes {
         }
     }
 
-    pub(crate) fn publish_primary(&self, address: Address) {
+    pub(crate) fn publish_primary(&self, address: &Address) {
         let mut board = self.board();
         let old = board
             .is_located
             .then(|| board.destination.route.address.clone());
-        if old.as_ref() != Some(&address) {
+        if old.as_ref() != Some(address) {
             board.destination.breaks += 1;
             self.publish(&mut board, Upstream::new(address.clone()));
             drop(board);
@@ -189,6 +192,32 @@ impl Routes {
                 None => tracing::info!("the primary is {address}"),
             }
         }
+    }
+
+    /// Closes every link to the primary, if there was one, and serves nobody until the next.
+    pub(crate) fn withdraw_primary(&self) {
+        let mut board = self.board();
+        if !board.is_located {
+            drop(board);
+            return self.note_first_contact();
+        }
+        let old = board.destination.route.address.clone();
+        board.destination.breaks += 1;
+        self.publish(&mut board, Upstream::nowhere());
+        board.is_located = false;
+        drop(board);
+        tracing::error!(
+            "left {old}, and no sentinel names a primary that can be used, so no client is served. \
+             `rdmux status` shows what each sentinel says"
+        );
+    }
+
+    pub(crate) fn publish_sentinels(&self, sentinels: Vec<SentinelView>) {
+        self.board().sentinels = sentinels;
+    }
+
+    pub(crate) fn describe_sentinels(&self) -> Vec<SentinelView> {
+        self.board().sentinels.clone()
     }
 
     /// Says that the search for the servers has had its first outcome, good or bad.
@@ -262,7 +291,7 @@ impl Routes {
     /// Whether a client would be served now, as far as the probes can tell.
     pub(crate) fn is_ready(&self) -> bool {
         let board = self.board();
-        self.is_up(&board, board.fallback.active())
+        board.is_located && self.is_up(&board, board.fallback.active())
     }
 
     fn is_up(&self, board: &Board, index: usize) -> bool {

@@ -4,6 +4,7 @@ mod commands;
 mod failures;
 mod resharding;
 mod sentinel;
+mod sentinel_discovery;
 mod transactions;
 
 use rdmux_testkit::{Cluster, Rdmux};
