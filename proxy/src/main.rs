@@ -7,6 +7,7 @@ mod control;
 mod discovery;
 mod doctor;
 mod logging;
+mod login;
 mod mapping;
 mod observe;
 mod permit;

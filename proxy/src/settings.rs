@@ -11,6 +11,7 @@ use rdmux_protocol::resp::Limits;
 use rdmux_protocol::session::Login;
 use rdmux_transport::{Address, HostPort, Options, Polling, RingSize};
 
+use crate::login::LoginFile;
 use crate::mapping::Mapping;
 use crate::upstream::Upstream;
 
@@ -36,7 +37,7 @@ pub(crate) struct Settings {
     /// How long an earlier upstream must stay well before it is gone back to.
     pub(crate) return_after: Duration,
     /// For the process's own questions.
-    pub(crate) control_login: Option<Login>,
+    pub(crate) control_login: Option<LoginFile>,
     /// For accepted links too.
     pub(crate) link: Options,
     pub(crate) mode: Mode,
@@ -73,7 +74,7 @@ pub(crate) enum Discovery {
 pub(crate) struct Service {
     pub(crate) name: String,
     /// For the sentinels themselves.
-    pub(crate) login: Option<Login>,
+    pub(crate) login: Option<LoginFile>,
 }
 
 /// What only [`Mode::Shared`] uses.
@@ -107,7 +108,7 @@ impl Settings {
                 Mode::Dedicated => engine::Mode::Dedicated,
             },
             name: format!("{}:{number}", sharing.name),
-            control_login: self.control_login.clone(),
+            control_login: self.last_control_login(),
             main_lanes: sharing.links,
             named_links: sharing.named_links,
             overrides: sharing.overrides.clone(),
@@ -147,13 +148,20 @@ impl Settings {
         self.discovery.is_none() && self.upstreams.len() > 1
     }
 
+    /// It does no I/O, so workers may call it.
+    pub(crate) fn last_control_login(&self) -> Option<Login> {
+        self.control_login.as_ref().map(LoginFile::last)
+    }
+
     /// How to connect for the process's own questions.
     pub(crate) fn control_config(&self, address: &Address) -> Config {
         self.config_with(address, self.control_login.as_ref())
     }
 
-    /// The login is from a text file, so nothing of it is lost in the client library's strings.
-    pub(crate) fn config_with(&self, address: &Address, login: Option<&Login>) -> Config {
+    /// Reads the file again. It is text, so nothing of it is lost in the client library's strings.
+    pub(crate) fn config_with(&self, address: &Address, file: Option<&LoginFile>) -> Config {
+        let login = file.map(LoginFile::read);
+        let login = login.as_ref();
         let text = |bytes| String::from_utf8_lossy(bytes).into_owned();
         let mut config = Config::new(address.clone());
         config.link = self.link.clone();

@@ -5,6 +5,8 @@ mod replies;
 
 use std::time::Duration;
 
+use rdmux_protocol::session::Login;
+
 use crate::client::Client;
 use crate::context::Context;
 use crate::ids::Arena;
@@ -79,6 +81,11 @@ impl<S: Streams + 'static> Engine<S> {
     /// Takes a change of where the servers are. `succession` is ignored for a cluster.
     pub fn set_topology(&mut self, topology: Topology, succession: Succession) {
         losses::follow_topology(topology, succession, &mut self.clients, &mut self.cx);
+    }
+
+    /// Replaces [`Settings::control_login`], from the next question on.
+    pub fn set_control_login(&mut self, login: Option<Login>) {
+        self.cx.io.settings.control_login = login;
     }
 
     /// Takes a client whose stream is open. The engine first uses that stream after this has returned,

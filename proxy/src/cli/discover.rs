@@ -7,7 +7,8 @@ use anyhow::{Result, bail};
 use clap::Args;
 use rdmux_transport::{Address, HostPort};
 
-use super::values::{self, AddressParser};
+use super::values::AddressParser;
+use crate::login::LoginFile;
 use crate::mapping::{Mapping, Rule};
 use crate::settings::{Discovery, Service};
 
@@ -54,7 +55,7 @@ impl Discover {
                 let login = self
                     .sentinel_login
                     .as_deref()
-                    .map(values::read_login)
+                    .map(LoginFile::open)
                     .transpose()?;
                 Some(Discovery::Sentinel(Arc::new(Service { name, login })))
             }

@@ -13,6 +13,7 @@ use super::discover::Discover;
 use super::share::Share;
 use super::values::{self, AddressParser};
 use crate::logging::{Format, Verbosity};
+use crate::login::LoginFile;
 use crate::settings::{Discovery, Mode, Settings};
 use crate::upstream::Upstream;
 
@@ -299,7 +300,7 @@ impl Serve {
             control_login: self
                 .control_login
                 .as_deref()
-                .map(values::read_login)
+                .map(LoginFile::open)
                 .transpose()?,
             link: options,
             shutdown_delay: self.shutdown_delay,

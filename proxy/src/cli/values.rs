@@ -2,14 +2,11 @@
 
 use std::ffi::OsStr;
 use std::net::IpAddr;
-use std::path::Path;
 
-use anyhow::{Context, bail};
 use clap::builder::TypedValueParser;
 use clap::error::ErrorKind;
 use ipnet::IpNet;
 pub(super) use rdmux_diagnose::units::{delay, duration, size};
-use rdmux_protocol::session::Login;
 use rdmux_transport::{Address, RingSize};
 
 /// Unlike clap's own parsers, it does not repeat a bad value, which may hold a password.
@@ -61,18 +58,4 @@ pub(super) fn mode(text: &str) -> Result<u32, String> {
         .ok()
         .filter(|&mode| mode <= 0o777))
     .ok_or_else(|| "write permissions in octal, such as 660".into())
-}
-
-pub(super) fn read_login(path: &Path) -> anyhow::Result<Login> {
-    let text = std::fs::read_to_string(path)
-        .with_context(|| format!("cannot read the login in {}", path.display()))?;
-    let lines = text.trim_start_matches('\u{feff}').lines();
-    match lines.filter(|line| !line.is_empty()).collect::<Vec<_>>()[..] {
-        [password] => Ok(Login::new(None, password.as_bytes())),
-        [user, password] => Ok(Login::new(Some(user.as_bytes()), password.as_bytes())),
-        _ => bail!(
-            "{} must hold a user and a password on two lines, or a password alone",
-            path.display()
-        ),
-    }
 }

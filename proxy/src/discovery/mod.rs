@@ -4,6 +4,7 @@ mod ballot;
 mod cluster;
 mod dedup;
 mod frames;
+mod login;
 mod probe;
 mod role;
 mod sentinel;
@@ -26,6 +27,9 @@ pub(crate) fn start(routes: &Arc<Routes>) -> io::Result<()> {
         thread.spawn(move || job(&routes)).map(drop)
     };
     let settings = routes.settings();
+    if settings.control_login.is_some() {
+        spawn("login", Box::new(login::run))?;
+    }
     match &settings.discovery {
         Some(Discovery::Cluster) => spawn("cluster", Box::new(cluster::run))?,
         Some(Discovery::Sentinel(service)) => sentinel::start(routes, service)?,

@@ -102,6 +102,11 @@ impl Probe<'_> {
                 Err(error @ Error::Server(_)) => {
                     let failing = "will not fall back, for want of the run_id of";
                     self.errors.report(upstream, failing, &error);
+                    // The login file may since have been given a user who may ask.
+                    let now = settings.control_config(&upstream.address);
+                    self.connection.take_if(|open| {
+                        (&open.config().user, &open.config().password) != (&now.user, &now.password)
+                    });
                     return Ok(answer);
                 }
                 info => answer.run_id = info_field(info?.as_str(), "run_id").map(Into::into),

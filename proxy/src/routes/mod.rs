@@ -24,7 +24,7 @@ use crate::upstream::Upstream;
 #[derive(Debug)]
 pub(crate) struct Routes {
     settings: Arc<Settings>,
-    /// Counts the changes of destination. It is all that a worker reads in an ordinary turn.
+    /// Counts the changes of destination and of the control login. It is all that a worker reads in an ordinary turn.
     generation: AtomicU64,
     /// A worker has seen something that the cluster should be asked about.
     is_refresh_wanted: AtomicBool,
@@ -218,6 +218,12 @@ impl Routes {
 
     pub(crate) fn describe_sentinels(&self) -> Vec<SentinelView> {
         self.board().sentinels.clone()
+    }
+
+    /// Has each worker take the control login that was read last.
+    pub(crate) fn note_new_login(&self) {
+        self.generation.fetch_add(1, Ordering::Release);
+        self.board().workers.iter().for_each(Waker::wake);
     }
 
     /// Says that the search for the servers has had its first outcome, good or bad.

@@ -110,12 +110,13 @@ impl Worker {
         Time::default() + (self.reactor().now() - self.started_at)
     }
 
-    /// Tells the engine of a change of route, if there has been one.
+    /// Tells the engine of a change of route or of the control login, if there has been one.
     #[inline]
     fn follow_route(&mut self) {
         let generation = self.routes.generation();
         if std::mem::replace(&mut self.generation, generation) != generation {
             let (new, settings) = (self.routes.current(), self.routes.settings());
+            self.engine.set_control_login(settings.last_control_login());
             let old = self.engine.streams_mut().set_destination(new.clone());
             (self.engine).set_topology(new.to_topology(settings), new.succeeds(&old, settings));
         }

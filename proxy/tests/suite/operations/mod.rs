@@ -3,6 +3,7 @@
 mod config;
 mod doctor;
 pub(crate) mod fallback;
+mod login_files;
 mod metrics;
 mod restart;
 mod soak;

@@ -1,0 +1,78 @@
+//! A file that holds one of rdmux's own logins, and may be changed while the process runs.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use anyhow::{Context, Result, bail};
+use rdmux_protocol::session::Login;
+
+#[derive(Debug)]
+pub(crate) struct LoginFile {
+    path: PathBuf,
+    /// False for a pipe, such as the shell's `<(…)`, which can be read only once.
+    is_rereadable: bool,
+    /// The last good login. It is never locked during a read, since workers ask for it.
+    login: Mutex<Login>,
+    /// Why the last read failed. It is locked during a read, so that an old one cannot finish last.
+    fault: Mutex<Option<String>>,
+}
+
+impl LoginFile {
+    pub(crate) fn open(path: &Path) -> Result<Self> {
+        Ok(Self {
+            path: path.into(),
+            is_rereadable: path.is_file(),
+            login: Mutex::new(parse(path)?),
+            fault: Mutex::default(),
+        })
+    }
+
+    /// The login in the file now, or if that is unusable, the last good one. It may block.
+    pub(crate) fn read(&self) -> Login {
+        if !self.is_rereadable {
+            return self.last();
+        }
+        let mut fault = lock(&self.fault);
+        match parse(&self.path) {
+            Ok(login) => {
+                let old = std::mem::replace(&mut *lock(&self.login), login.clone());
+                if fault.take().is_some() || old != login {
+                    tracing::info!("now using the login in {}", self.path.display());
+                }
+            }
+            Err(error) => {
+                let message = format!("{error:#}");
+                if fault.as_ref() != Some(&message) {
+                    tracing::error!("{message}. Until that is corrected, the last login is kept");
+                    *fault = Some(message);
+                }
+            }
+        }
+        self.last()
+    }
+
+    /// What [`read`](Self::read) returned last. It does no I/O.
+    pub(crate) fn last(&self) -> Login {
+        lock(&self.login).clone()
+    }
+}
+
+/// No error repeats anything that is in the file.
+fn parse(path: &Path) -> Result<Login> {
+    let text = fs::read_to_string(path)
+        .with_context(|| format!("cannot read the login in {}", path.display()))?;
+    let lines = text.trim_start_matches('\u{feff}').lines();
+    match lines.filter(|line| !line.is_empty()).collect::<Vec<_>>()[..] {
+        [password] => Ok(Login::new(None, password.as_bytes())),
+        [user, password] => Ok(Login::new(Some(user.as_bytes()), password.as_bytes())),
+        _ => bail!(
+            "{} must hold a user and a password on two lines, or a password alone",
+            path.display()
+        ),
+    }
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
