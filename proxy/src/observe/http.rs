@@ -16,6 +16,12 @@ const OK: &str = "200 OK";
 const UNAVAILABLE: &str = "503 Service Unavailable";
 const STUCK: &str = "a worker thread does not answer\n";
 
+/// Whether these bytes can be answered, if only with an error.
+pub(crate) fn is_whole_request(bytes: &[u8]) -> bool {
+    let mut headers = [httparse::EMPTY_HEADER; MAX_HEADERS];
+    httparse::Request::new(&mut headers).parse(bytes) != Ok(httparse::Status::Partial)
+}
+
 pub(crate) fn serve(mut stream: TcpStream, observer: &Observer) -> io::Result<()> {
     let (status, body, is_head) = match read_request(&mut stream)? {
         Some((method, path)) if method == "GET" || method == "HEAD" => {

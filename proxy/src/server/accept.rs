@@ -1,21 +1,22 @@
 //! Taking in clients for the workers, and callers who have a question.
 
-use std::cell::RefCell;
 use std::fs::File;
 use std::io::{self, ErrorKind};
-use std::net::TcpStream;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::sync::mpsc::Sender;
 use std::thread;
 use std::time::Duration;
 
+use mio::Registry;
 use rdmux_engine::Admission;
-use rdmux_transport::{Incoming, Listener};
+use rdmux_transport::{Address, Incoming, Listener};
 use rustix::net::{SocketFlags, accept_with};
 
 use super::admission;
 use super::listen::ListenSocket;
+use super::lobby::Lobby;
 use crate::control;
 use crate::observe::{Observer, http};
 use crate::permit::{Permit, Permits};
@@ -29,7 +30,7 @@ const ACCEPTS_PER_TURN: usize = 256;
 /// How many clients beyond the limit may be waiting to be told so. Any more are just dropped.
 const MAX_REFUSALS: usize = 128;
 
-/// How many callers of one kind are served at once, each on a thread. Any more are dropped.
+/// How many callers of one kind are served at once, each on a thread. Any more wait.
 const MAX_CALLERS: usize = 64;
 
 /// How many descriptors are kept from clients, so that health checks pass when they have the rest.
@@ -44,11 +45,14 @@ const NOT_LOCATED: &str = "ERR rdmux has yet to learn where the servers are; see
 #[derive(Debug)]
 pub(super) struct Acceptor {
     pub(super) observer: Arc<Observer>,
-    pub(super) successors: Sender<Successor>,
-    pub(super) waker: Arc<mio::Waker>,
-    pub(super) http_callers: Permits,
-    pub(super) control_callers: Permits,
-    pub(super) reserve: RefCell<Vec<File>>,
+    successors: Sender<Successor>,
+    waker: Arc<mio::Waker>,
+    http_lobby: Lobby<()>,
+    /// With the address whose control socket each came to.
+    control_lobby: Lobby<Address>,
+    http_callers: Permits,
+    control_callers: Permits,
+    reserve: Vec<File>,
 }
 
 /// A process that has taken over. Dropping this tells it that we listen no more.
@@ -59,10 +63,27 @@ pub(super) struct Successor {
 }
 
 impl Acceptor {
-    pub(super) fn take_clients(&self, socket: &mut ListenSocket) -> Option<Duration> {
-        let mut reserve = self.reserve.borrow_mut();
-        let missing = RESERVE - reserve.len();
-        reserve.extend((0..missing).map_while(|_| File::open("/").ok()));
+    pub(super) fn new(
+        observer: Observer,
+        successors: Sender<Successor>,
+        waker: mio::Waker,
+    ) -> Self {
+        Self {
+            observer: Arc::new(observer),
+            successors,
+            waker: Arc::new(waker),
+            http_lobby: Lobby::new(http::is_whole_request),
+            // Its requests are one byte long.
+            control_lobby: Lobby::new(|_| true),
+            http_callers: Permits::default(),
+            control_callers: Permits::default(),
+            reserve: Vec::new(),
+        }
+    }
+
+    pub(super) fn take_clients(&mut self, socket: &mut ListenSocket) -> Option<Duration> {
+        let missing = RESERVE - self.reserve.len();
+        (self.reserve).extend((0..missing).map_while(|_| File::open("/").ok()));
         for _ in 0..ACCEPTS_PER_TURN {
             match socket.listener.as_mut()?.accept() {
                 Ok(Some(incoming)) => self.deal(incoming, socket.address.transport()),
@@ -95,64 +116,104 @@ impl Acceptor {
         }
     }
 
-    pub(super) fn take_http_callers(&self, socket: &mut ListenSocket) -> Option<Duration> {
-        self.take_callers(socket, &self.http_callers, |socket| {
-            let listener = socket.listener.as_ref().and_then(Listener::socket);
-            let stream = accept_with(listener.ok_or(ErrorKind::WouldBlock)?, SocketFlags::CLOEXEC)?;
-            let observer = Arc::clone(&self.observer);
-            Ok(move || http::serve(TcpStream::from(stream), &observer))
+    pub(super) fn take_http_callers(
+        &mut self,
+        socket: &ListenSocket,
+        registry: &Registry,
+    ) -> Option<Duration> {
+        let listener = socket.listener.as_ref().and_then(Listener::socket)?;
+        self.take_callers(listener, |this, caller| {
+            this.http_lobby.admit(caller, (), registry)
         })
     }
 
-    pub(super) fn take_control_callers(&self, socket: &mut ListenSocket) -> Option<Duration> {
-        self.take_callers(socket, &self.control_callers, |socket| {
-            let (stream, _) = socket
-                .control
-                .as_ref()
-                .ok_or(ErrorKind::WouldBlock)?
-                .accept()?;
-            let (descriptors, loans) = (socket.sockets()?, socket.loans.clone());
-            let (observer, waker) = (Arc::clone(&self.observer), Arc::clone(&self.waker));
-            let successors = self.successors.clone();
-            Ok(move || {
-                let mut _loan = None;
-                let lend = || _loan = Some(loans.take());
-                if let Some(_stream) = control::serve(stream, descriptors, &observer, lend)? {
-                    // The receiver lives as long as the process.
-                    let _ = successors.send(Successor { _stream, _loan });
-                    waker.wake()?;
-                }
-                Ok(())
-            })
+    pub(super) fn take_control_callers(
+        &mut self,
+        socket: &ListenSocket,
+        registry: &Registry,
+    ) -> Option<Duration> {
+        self.take_callers(socket.control.as_ref()?.as_fd(), |this, caller| {
+            (this.control_lobby).admit(caller, socket.address.clone(), registry)
         })
     }
 
-    fn take_callers<Job: FnOnce() -> io::Result<()> + Send + 'static>(
-        &self,
-        socket: &mut ListenSocket,
-        callers: &Permits,
-        accept: impl Fn(&ListenSocket) -> io::Result<Job>,
+    fn take_callers(
+        &mut self,
+        listener: BorrowedFd<'_>,
+        admit: impl Fn(&mut Self, OwnedFd) -> io::Result<()>,
     ) -> Option<Duration> {
         for _ in 0..MAX_CALLERS {
-            let started = accept(socket).and_then(|job| {
-                if callers.taken() < MAX_CALLERS {
-                    let permit = callers.take();
-                    // A caller that leaves or dawdles harms only itself.
-                    let run = move || drop((job(), permit));
-                    thread::Builder::new()
-                        .name("rdmux-caller".into())
-                        .spawn(run)?;
-                }
-                Ok(())
-            });
-            match started {
+            let caller = accept_with(listener, SocketFlags::CLOEXEC).map_err(io::Error::from);
+            match caller.and_then(|caller| admit(self, caller)) {
                 Ok(()) => {}
                 Err(error) if error.kind() == ErrorKind::WouldBlock => return None,
-                Err(_) if !self.reserve.take().is_empty() => {}
+                Err(_) if self.free_descriptors() => {}
                 // The socket's clients meet the same shortage, and that is logged.
                 Err(_) => return Some(RETRY),
             }
         }
         Some(Duration::ZERO)
+    }
+
+    /// Returns whether there were any to free.
+    fn free_descriptors(&mut self) -> bool {
+        !std::mem::take(&mut self.reserve).is_empty()
+            || self.http_lobby.make_room()
+            || self.control_lobby.make_room()
+    }
+
+    /// Gives a thread to each caller whose request has come. `sockets` are those that are still open.
+    pub(super) fn serve_callers(&mut self, sockets: &[&ListenSocket]) -> Option<Duration> {
+        let room = |callers: &Permits| MAX_CALLERS.saturating_sub(callers.taken());
+        let (http_room, control_room) = (room(&self.http_callers), room(&self.control_callers));
+        let http = self.http_lobby.take_ready(http_room);
+        let control = self.control_lobby.take_ready(control_room);
+        // Nothing wakes the loop when a thread ends.
+        let is_crowded = http.len() == http_room || control.len() == control_room;
+        for (caller, ()) in http {
+            let observer = Arc::clone(&self.observer);
+            spawn(&self.http_callers, move || {
+                http::serve(caller.into(), &observer)
+            });
+        }
+        for (caller, address) in control {
+            let socket = sockets.iter().find(|socket| socket.address == address);
+            self.serve_control_caller(caller.into(), socket.copied());
+        }
+        let waits = [self.http_lobby.timeout(), self.control_lobby.timeout()];
+        let wait = waits.into_iter().flatten().min()?;
+        Some(if is_crowded { wait.min(RETRY) } else { wait })
+    }
+
+    fn serve_control_caller(&mut self, caller: UnixStream, socket: Option<&ListenSocket>) {
+        // Only a successor needs the copies, and it says so if it is given none.
+        let descriptors = loop {
+            match socket.map(ListenSocket::sockets) {
+                Some(Err(_)) if self.free_descriptors() => {}
+                copies => break copies.and_then(Result::ok).unwrap_or_default(),
+            }
+        };
+        let loans = socket.map(|socket| socket.loans.clone());
+        let (observer, waker) = (Arc::clone(&self.observer), Arc::clone(&self.waker));
+        let successors = self.successors.clone();
+        spawn(&self.control_callers, move || {
+            let mut _loan = None;
+            let lend = || _loan = loans.map(|loans| loans.take());
+            if let Some(_stream) = control::serve(caller, descriptors, &observer, lend)? {
+                // The receiver lives as long as the process.
+                let _ = successors.send(Successor { _stream, _loan });
+                waker.wake()?;
+            }
+            Ok(())
+        });
+    }
+}
+
+/// A caller that leaves or dawdles harms only itself, so the job's failure is of no interest.
+fn spawn(callers: &Permits, job: impl FnOnce() -> io::Result<()> + Send + 'static) {
+    let (permit, thread) = (callers.take(), thread::Builder::new());
+    let run = move || drop((job(), permit));
+    if let Err(error) = thread.name("rdmux-caller".into()).spawn(run) {
+        tracing::error!("cannot start a thread to answer a caller: {error}. See `ulimit -u`");
     }
 }

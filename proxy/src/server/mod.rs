@@ -3,6 +3,7 @@
 mod accept;
 mod admission;
 mod listen;
+mod lobby;
 mod start;
 
 use std::io::ErrorKind;
@@ -21,7 +22,6 @@ use signal_hook_mio::v1_0::Signals;
 use crate::discovery;
 use crate::logging::Limiter;
 use crate::observe::Observer;
-use crate::permit::Permits;
 use crate::routes::Routes;
 use crate::settings::Settings;
 use crate::worker::Handle;
@@ -145,19 +145,13 @@ impl Server {
         start::announce(&sockets, metrics.as_ref(), &settings);
 
         let (sender, successors) = mpsc::channel();
-        let acceptor = Acceptor {
-            observer: Arc::new(Observer {
-                settings,
-                routes,
-                workers,
-                is_stopping: false.into(),
-            }),
-            successors: sender,
-            waker: Arc::new(Waker::new(poll.registry(), Token(1))?),
-            http_callers: Permits::default(),
-            control_callers: Permits::default(),
-            reserve: Default::default(),
+        let observer = Observer {
+            settings,
+            routes,
+            workers,
+            is_stopping: false.into(),
         };
+        let acceptor = Acceptor::new(observer, sender, Waker::new(poll.registry(), Token(1))?);
         Ok(Self {
             poll,
             signals,
@@ -172,22 +166,18 @@ impl Server {
 
     /// Returns how soon to come back, even with no event.
     fn accept(&mut self) -> Option<Duration> {
-        let (acceptor, mut waits) = (&self.acceptor, Vec::new());
+        let (acceptor, mut waits) = (&mut self.acceptor, Vec::new());
+        let registry = self.poll.registry();
         for socket in &mut self.sockets {
-            waits.push(
-                match socket.reopen(&acceptor.observer.settings, self.poll.registry()) {
-                    true => acceptor.take_clients(socket),
-                    false => Some(accept::RETRY),
-                },
-            );
+            waits.push(match socket.reopen(&acceptor.observer.settings, registry) {
+                true => acceptor.take_clients(socket),
+                false => Some(accept::RETRY),
+            });
         }
-        waits.extend(
-            self.metrics
-                .as_mut()
-                .map(|socket| acceptor.take_http_callers(socket)),
-        );
-        let all = self.sockets.iter_mut().chain(&mut self.metrics);
-        waits.extend(all.map(|socket| acceptor.take_control_callers(socket)));
+        waits.extend((self.metrics.iter()).map(|it| acceptor.take_http_callers(it, registry)));
+        let all: Vec<_> = self.sockets.iter().chain(&self.metrics).collect();
+        waits.extend((all.iter()).map(|it| acceptor.take_control_callers(it, registry)));
+        waits.push(acceptor.serve_callers(&all));
         waits.into_iter().flatten().min()
     }
 

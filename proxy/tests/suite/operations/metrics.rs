@@ -102,6 +102,41 @@ fn readiness_follows_the_server_and_health_does_not() {
 }
 
 #[test]
+fn idle_callers_do_not_keep_a_health_check_out() {
+    rdmux_testkit::raise_descriptor_limit();
+    let server = Server::redis(&[]);
+    let command = command("proxy", LOOPBACK, &server.url(), &METRICS);
+    for (setup, count, sent) in [
+        ("exec", 64, ""),
+        ("exec", 640, ""),
+        ("exec", 640, "GET /healthz HTTP/1.1\r\n"),
+        ("ulimit -n 40; exec", 64, ""),
+    ] {
+        let proxy = Rdmux::start(&mut after(setup, &command));
+        let (address, before) = (metrics_address(&proxy), proxy.process.descriptors());
+        let mut idle: Vec<_> = (0..count)
+            .map(|_| TcpStream::connect(&address).unwrap())
+            .collect();
+        // The oldest may have been closed already.
+        (idle.iter_mut()).for_each(|caller| drop(caller.write(sent.as_bytes())));
+        assert_eq!(get(&proxy, "/healthz").0, 200);
+        assert!(proxy.process.descriptors() < before + 150);
+    }
+}
+
+#[test]
+fn a_request_that_comes_in_parts_is_answered() {
+    let server = Server::redis(&[]);
+    let proxy = proxy(&server.url(), &METRICS);
+    let mut slow = rdmux_testkit::Client::connect(&format!("tcp://{}", metrics_address(&proxy)));
+    slow.write(b"GET /healthz HT");
+    // This one came later, so the first has been looked at by the time that it is answered.
+    assert_eq!(get(&proxy, "/healthz").0, 200);
+    slow.write(b"TP/1.1\r\n\r\n");
+    assert!(slow.rest().starts_with("HTTP/1.1 200"));
+}
+
+#[test]
 fn a_flood_of_warnings_is_cut_short_in_json() {
     let server = Server::redis(&[]);
     let mut proxy = proxy(&server.url(), &["--log-format", "json"]);

@@ -1,5 +1,8 @@
 //! `rdmux status`
 
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::{SocketAddr, UnixStream};
+
 use rdmux_testkit::{Server, eventually};
 
 use super::*;
@@ -68,4 +71,15 @@ fn it_shows_which_link_each_client_uses_and_where_its_ring_stands() {
         !is_ok && message.contains("no rdmux is listening"),
         "{message}"
     );
+}
+
+#[test]
+fn idle_callers_do_not_keep_it_out() {
+    rdmux_testkit::raise_descriptor_limit();
+    let server = Server::redis(&[]);
+    let proxy = proxy(&server.url(), &[]);
+    let control = SocketAddr::from_abstract_name(format!("rdmux/{}", proxy.url)).unwrap();
+    let connect = |_| UnixStream::connect_addr(&control).unwrap();
+    let _idle: Vec<_> = (0..640).map(connect).collect();
+    assert_eq!(status(&proxy)["pid"], proxy.process.id());
 }
