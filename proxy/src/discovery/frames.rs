@@ -11,7 +11,7 @@ pub(super) fn items(frame: Option<&Frame>) -> &[Frame] {
 }
 
 /// A value of a map, which RESP2 gives as its keys and values in turn.
-pub(super) fn field<'a>(map: Option<&'a Frame>, name: &str) -> Option<&'a Frame> {
+pub(crate) fn field<'a>(map: Option<&'a Frame>, name: &str) -> Option<&'a Frame> {
     let mut pairs = items(map).chunks_exact(2);
     pairs
         .find(|pair| pair[0].as_str() == Some(name))

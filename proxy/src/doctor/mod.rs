@@ -1,5 +1,6 @@
 //! `rdmux doctor`: whether this host, and a server, are fit for the settings.
 
+mod fitness;
 mod memory;
 mod sentinel;
 mod server;

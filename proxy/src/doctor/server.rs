@@ -6,9 +6,9 @@ use rdmux_client::{Config, Connection, Error, Resp3Frame, TransportError};
 use rdmux_diagnose::Finding;
 use rdmux_transport::{Address, LinkState, Reactor, Status};
 
-use super::memory;
+use super::{fitness, memory};
 use crate::discovery::info_field;
-use crate::settings::Settings;
+use crate::settings::{Discovery, Settings};
 
 pub(super) const NO_PASSWORD: &str = "the server demands no password";
 
@@ -49,7 +49,7 @@ pub(super) fn check(
         }
     }
     let is_valkey_rdma = ring.is_some_and(|ring| !ring.is_extended);
-    let asked = converse(&config, is_valkey_rdma, findings);
+    let asked = converse(&config, settings, is_valkey_rdma, findings);
     asked.unwrap_or_else(|error| {
         findings.push(explain_refusal(&config, &error));
         None
@@ -108,6 +108,7 @@ fn explain_failure(config: &Config, error: &anyhow::Error) -> Finding {
 
 fn converse(
     config: &Config,
+    settings: &Settings,
     is_valkey_rdma: bool,
     findings: &mut Vec<Finding>,
 ) -> Result<Option<String>, Error> {
@@ -130,10 +131,17 @@ fn converse(
     let message = format!("{median} µs over {transport}, the median of {PINGS} PINGs");
     findings.push(Finding::ok("round-trip", message));
 
+    let expects_sentinel = matches!(settings.discovery, Some(Discovery::Sentinel(_)))
+        && (settings.upstreams.iter()).any(|it| it.address == config.address);
     let info = match connection.call(["INFO", "server"]) {
-        Err(Error::Server(refusal)) => {
+        Err(Error::Server(refusal)) if expects_sentinel => {
             let cure = "Use a login that may run INFO: ACL SETUSER NAME +info";
             findings.push(Finding::ok("version", refusal).warn(cure));
+            return Ok(None);
+        }
+        Err(Error::Server(refusal)) => {
+            findings.push(explain_no_info(&refusal));
+            findings.extend(fitness::check(connection, settings));
             return Ok(None);
         }
         info => info?,
@@ -156,7 +164,26 @@ fn converse(
         finding = judge_threads(finding, version, threads);
     }
     findings.push(finding);
+    match field("redis_mode").or(field("server_mode")) {
+        _ if expects_sentinel => {}
+        Some("sentinel") => {
+            let message = format!("{} is a sentinel, which holds no data", config.address);
+            let cure = "To follow its primary, add: --sentinel NAME";
+            findings.push(Finding::ok("role", message).warn(cure));
+        }
+        _ => findings.extend(fitness::check(connection, settings)),
+    }
     Ok(field("run_id").map(Into::into))
+}
+
+fn explain_no_info(refusal: &str) -> Finding {
+    let message = format!(
+        "the server refuses INFO: {}. rdmux reads its run_id on each new link to notice a restart. \
+         Without it, clients are closed whenever their shared link is lost",
+        refusal.trim_end_matches(['.', ' '])
+    );
+    Finding::ok("version", message)
+        .warn("Let the control login and each client's user run it: ACL SETUSER NAME +info")
 }
 
 /// `threads` is `None` if the server would not say.

@@ -60,6 +60,39 @@ fn it_tells_of_the_route_the_login_and_the_server() {
 }
 
 #[test]
+fn it_warns_of_an_output_limit_that_shared_links_would_pass() {
+    let server = Server::redis(&[]);
+    let url = server.url();
+    expect(&mut doctor(&url), "output-limit", "ok", "has none");
+    for limit in ["normal 1048576 0 0", "normal 0 65536 10"] {
+        let order = ["CONFIG", "SET", "client-output-buffer-limit", limit].map(str::as_bytes);
+        assert_eq!(server.client().call_with(&order), OK.as_bytes());
+        expect(&mut doctor(&url), "output-limit", "warning", limit);
+    }
+    let (_, report) = outcome(doctor(&url).args(DEDICATED));
+    assert!(
+        report.contains("is a primary") && !report.contains("output-limit"),
+        "{report}"
+    );
+}
+
+#[test]
+fn it_warns_of_a_replica_and_of_a_login_that_may_not_run_info() {
+    let server = Server::redis(&[]);
+    let orders = format!(
+        "ACL SETUSER app on >hunter2 +@all -@dangerous; REPLICAOF 127.0.0.1 {}",
+        free_port()
+    );
+    assert_eq!(server.client().call(&orders), OK.repeat(2));
+    expect(&mut doctor(&server.url()), "role", "warning", "READONLY");
+
+    let limited = || doctor(&format!("redis://app:hunter2@127.0.0.1:{}", server.port));
+    expect(&mut limited(), "version", "warning", "to notice a restart");
+    expect(&mut limited(), "role", "warning", "READONLY");
+    expect(&mut limited(), "output-limit", "ok", "not checked");
+}
+
+#[test]
 fn a_wrong_control_login_is_logged_at_the_start() {
     let (server, file) = (
         Server::redis(&["--requirepass", "secret"]),

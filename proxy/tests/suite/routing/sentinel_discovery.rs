@@ -103,6 +103,17 @@ fn a_replica_is_passed_over_even_if_it_has_the_latest_epoch() {
 }
 
 #[test]
+fn doctor_knows_a_sentinel_that_is_given_as_a_server() {
+    let server = Server::redis(&[]);
+    let sentinel = Sentinel::start(&server, 0, "");
+    let report = outcome(&mut rdmux(&["doctor", &sentinel.url])).1;
+    assert!(
+        report.contains("--sentinel NAME") && !report.contains("replica"),
+        "{report}"
+    );
+}
+
+#[test]
 fn a_demoted_primary_serves_nobody_until_it_is_promoted() {
     for mode in ["shared", "dedicated"] {
         let server = Server::redis(&[]);

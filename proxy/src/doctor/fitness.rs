@@ -1,0 +1,61 @@
+//! What about a working server would make its clients fail behind rdmux.
+
+use rdmux_client::{Connection, Resp3Frame};
+use rdmux_diagnose::Finding;
+
+use crate::discovery::{RoleCheck, field};
+use crate::settings::{Mode, Settings};
+
+const OUTPUT_LIMIT: &str = "client-output-buffer-limit";
+
+pub(super) fn check(mut connection: Connection, settings: &Settings) -> Vec<Finding> {
+    let mut findings = Vec::new();
+    if settings.mode == Mode::Shared {
+        findings.push(check_output_limit(&mut connection));
+    }
+    // A replica is a good seed for a cluster, and the sentinels' choice has been checked already.
+    if settings.discovery.is_none() {
+        findings.extend(check_role(connection));
+    }
+    findings
+}
+
+fn check_output_limit(connection: &mut Connection) -> Finding {
+    const CHECK: &str = "output-limit";
+    let reply = connection.call(["CONFIG", "GET", OUTPUT_LIMIT]).ok();
+    let value = field(reply.as_ref(), OUTPUT_LIMIT).and_then(Resp3Frame::as_str);
+    let words: Vec<_> = value.unwrap_or_default().split(' ').collect();
+    match words.chunks_exact(4).find(|class| class[0] == "normal") {
+        None => Finding::ok(
+            CHECK,
+            format!("not checked, since the server does not answer: CONFIG GET {OUTPUT_LIMIT}"),
+        ),
+        Some([_, "0", "0", _]) => Finding::ok(CHECK, "the server has none for normal clients"),
+        Some(class) => {
+            let message = format!(
+                "the server has `{OUTPUT_LIMIT} {}`. A shared link adds up the replies of several \
+                 clients, so the server may close them all at once",
+                class.join(" ")
+            );
+            Finding::ok(CHECK, message).warn(format!(
+                "On the server: CONFIG SET {OUTPUT_LIMIT} \"normal 0 0 0\", and limit each client \
+                 with --max-client-buffer\nOr give each client a link of its own: --mode dedicated"
+            ))
+        }
+    }
+}
+
+fn check_role(connection: Connection) -> Option<Finding> {
+    let address = connection.config().address.clone();
+    Some(match RoleCheck::new(connection).is_primary().ok()? {
+        true => Finding::ok("role", format!("{address} is a primary")),
+        false => Finding::ok(
+            "role",
+            format!("{address} is a replica, so writes get READONLY"),
+        )
+        .warn(
+            "Unless clients only read, give the primary as --upstream, or follow it with \
+             --sentinel or --cluster",
+        ),
+    })
+}
