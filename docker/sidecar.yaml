@@ -38,7 +38,7 @@ spec:
           resources:
             requests: {cpu: 500m, memory: 64Mi}
             limits:
-              memory: 3Gi # Above --max-total-buffer.
+              memory: 3Gi # The default --max-total-buffer fits this.
               example.com/rdma_vf: 1 # As your device plugin names it.
           securityContext:
             runAsNonRoot: true

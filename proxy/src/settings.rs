@@ -191,9 +191,11 @@ impl Settings {
         let (listeners, ring) = (listeners.join(" and "), self.link.ring_size.bytes() >> 10);
         let mode = format!("{:?}", self.mode).to_lowercase();
         format!(
-            "from {listeners} to {}, with mode={mode} threads={} ring-size={ring}KiB",
+            "from {listeners} to {}, with mode={mode} threads={} ring-size={ring}KiB \
+             max-total-buffer={}KiB",
             self.destination(),
-            self.threads
+            self.threads,
+            self.max_total_buffer >> 10
         )
     }
 }

@@ -2,6 +2,7 @@
 
 mod analyze;
 mod discover;
+mod memory;
 mod serve;
 mod share;
 mod sources;

@@ -10,6 +10,7 @@ use rdmux_transport::{Address, Options, Polling, RingSize};
 use rustix::thread::{CpuSet, sched_getaffinity};
 
 use super::discover::Discover;
+use super::memory::default_total_buffer;
 use super::share::Share;
 use super::values::{self, AddressParser};
 use crate::logging::{Format, Verbosity};
@@ -166,9 +167,10 @@ pub(super) struct Serve {
     #[arg(long, value_name = "N", default_value = "65536", value_parser = values::count, help_heading = "Limits")]
     max_clients: usize,
 
-    /// The most bytes to hold for all clients together
-    #[arg(long, value_name = "SIZE", default_value = "2GiB", value_parser = values::size, help_heading = "Limits")]
-    max_total_buffer: usize,
+    /// The most bytes to hold for all clients together [default: 2GiB, or what fits the cgroup's
+    /// memory limit]
+    #[arg(long, value_name = "SIZE", value_parser = values::size, help_heading = "Limits")]
+    max_total_buffer: Option<usize>,
 
     /// Close a client that has read nothing for this long. (Valkey uses a whole core while it waits
     /// to send.)
@@ -318,7 +320,7 @@ impl Serve {
             },
             cpus: self.cpus,
             max_clients: self.max_clients,
-            max_total_buffer: self.max_total_buffer,
+            max_total_buffer: self.max_total_buffer.unwrap_or_else(default_total_buffer),
             stall_timeout: self.stall_timeout,
         })
     }
