@@ -3,6 +3,7 @@
 #![forbid(unsafe_code)]
 
 mod compare;
+mod fairness;
 mod fleet;
 mod library;
 mod load;
@@ -33,6 +34,8 @@ enum Cli {
     },
     /// Compares the proxy's processor time for each request with that of another build of rdmux
     Cpu(compare::Builds),
+    /// Times one client's GETs beside another that pipelines large values, directly and through rdmux
+    Neighbour(fairness::Neighbour),
     /// Measures the ring alone, against loopback TCP and memcpy
     Ring,
     /// Runs one load with a Rust client library, and prints it as `redis-benchmark --csv` does
@@ -45,6 +48,7 @@ fn main() -> ExitCode {
         Cli::Host(plan) => compare::on_host(&plan),
         Cli::Verbs { server, plan } => compare::on_verbs(server, &plan),
         Cli::Cpu(builds) => builds.run(),
+        Cli::Neighbour(neighbour) => neighbour.run(),
         Cli::Run(run) => run.run(),
         Cli::Agent(agent) => agent.run(),
         Cli::Ring => ring::run(),

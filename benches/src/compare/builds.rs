@@ -32,7 +32,7 @@ impl Builds {
             load.proxies == 1,
             "each build runs one proxy, so leave :PROXIES out of --load"
         );
-        let programs = [find(&self.baseline)?, find(&own_build()?)?];
+        let programs = [find_program(&self.baseline)?, find_program(&own_build()?)?];
         let server = Server::redis(&["--maxclients", "12000"]);
         let target = Target {
             place: format!("127.0.0.1:{}", server.port),
@@ -64,7 +64,7 @@ impl Builds {
 }
 
 /// The whole path, since each process starts in a folder of its own.
-fn find(program: &Path) -> Result<PathBuf> {
+pub(crate) fn find_program(program: &Path) -> Result<PathBuf> {
     let whole = program.canonicalize().ok().filter(|path| path.is_file());
     whole.with_context(|| {
         format!(

@@ -14,7 +14,7 @@ use rdmux_testkit::{Cluster, Server, rdma_host};
 
 use crate::load::Load;
 use arm::{Arm, Target};
-pub(crate) use builds::Builds;
+pub(crate) use builds::{Builds, find_program};
 pub(crate) use report::Spread;
 use report::{Report, Row, Section};
 

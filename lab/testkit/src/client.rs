@@ -13,12 +13,17 @@ impl Client {
     /// Connects to a `tcp://` address.
     #[track_caller]
     pub fn connect(url: &str) -> Self {
+        Self::try_connect(url).unwrap()
+    }
+
+    /// Connects to a `tcp://` address, unless that fails.
+    pub fn try_connect(url: &str) -> io::Result<Self> {
         crate::raise_descriptor_limit();
-        let stream = TcpStream::connect(url.strip_prefix("tcp://").unwrap()).unwrap();
-        stream.set_nodelay(true).unwrap();
-        stream.set_read_timeout(Some(PATIENCE)).unwrap();
-        stream.set_write_timeout(Some(PATIENCE)).unwrap();
-        Self(BufReader::new(stream))
+        let stream = TcpStream::connect(url.strip_prefix("tcp://").unwrap())?;
+        stream.set_nodelay(true)?;
+        stream.set_read_timeout(Some(PATIENCE))?;
+        stream.set_write_timeout(Some(PATIENCE))?;
+        Ok(Self(BufReader::new(stream)))
     }
 
     /// The socket.
@@ -52,6 +57,12 @@ impl Client {
     pub fn call_with(&mut self, arguments: &[&[u8]]) -> Vec<u8> {
         self.write(&encode(arguments));
         self.reply()
+    }
+
+    /// Sends one request as it is, and returns its reply, unless the connection ends first.
+    pub fn try_call(&mut self, request: &[u8]) -> io::Result<Vec<u8>> {
+        self.socket().write_all(request)?;
+        self.try_reply()
     }
 
     /// The next reply, as text.
