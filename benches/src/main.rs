@@ -36,6 +36,8 @@ enum Cli {
     Cpu(compare::Builds),
     /// Times one client's GETs beside another that pipelines large values, directly and through rdmux
     Neighbour(fairness::Neighbour),
+    /// Runs greedy loads against a proxy whose address space is capped, and fails if it dies
+    Memory(fairness::Memory),
     /// Measures the ring alone, against loopback TCP and memcpy
     Ring,
     /// Runs one load with a Rust client library, and prints it as `redis-benchmark --csv` does
@@ -49,6 +51,7 @@ fn main() -> ExitCode {
         Cli::Verbs { server, plan } => compare::on_verbs(server, &plan),
         Cli::Cpu(builds) => builds.run(),
         Cli::Neighbour(neighbour) => neighbour.run(),
+        Cli::Memory(memory) => memory.run(),
         Cli::Run(run) => run.run(),
         Cli::Agent(agent) => agent.run(),
         Cli::Ring => ring::run(),
