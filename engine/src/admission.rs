@@ -14,6 +14,8 @@ pub enum Admission {
     Granted,
     /// It is let in if a probe, made now, shows that the server demands a password.
     IfPasswordIsDemanded,
+    /// It is closed without a word, as if the server were down.
+    Unavailable,
     /// It is given this error, and closed.
     Refused(&'static str),
 }

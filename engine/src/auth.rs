@@ -6,16 +6,22 @@
 
 use std::collections::{HashMap, HashSet, VecDeque};
 use std::sync::Arc;
+use std::time::Duration;
 use std::{fmt, mem};
 
 use crate::io::Io;
 use crate::link::{Links, Role, Taker};
 use crate::outcome::Refusal;
-use crate::resp::{OK, command, error_text};
+use crate::resp::{OK, command};
 use crate::timers::{Backoff, Timer};
-use crate::{ClientId, LinkId};
+use crate::{ClientId, LinkId, Time};
 
-const LOST: &str = "ERR rdmux lost its link to the server";
+/// How long the checker may be silent before the other links are tried too, and before it is replaced.
+const SUSPICION: Duration = Duration::from_millis(250);
+const PATIENCE: Duration = Duration::from_secs(1);
+
+/// How long [`Silence::Ending`] lasts.
+const SETTLING: Duration = Duration::from_millis(100);
 
 /// How a server or a gateway starts the error with which it turns a new connection away.
 const TURNED_AWAY: [&[u8]; 3] = [b"-ERR max number of clients", b"-DENIED", b"-ERR rdmux"];
@@ -30,8 +36,21 @@ pub(crate) enum Question {
     Anonymous(ClientId, Arc<[u8]>),
 }
 
-/// The server's reply, or the error for a client whose question could not be put.
-pub(crate) type Answer = Result<Arc<[u8]>, Arc<str>>;
+/// The server's reply, or why the question could not be put.
+pub(crate) type Answer = Result<Arc<[u8]>, Refusal>;
+
+/// How long the checker has gone unanswered.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Silence {
+    Suspected,
+    /// The checker has been replaced, and will be again until one is answered.
+    Confirmed,
+    /// A new checker was answered at this time. The answers are held back for a moment, in which any other
+    /// link that is alive will speak too.
+    Ending(Time),
+    /// That moment has passed.
+    Ended,
+}
 
 #[derive(Debug, Default)]
 pub(crate) struct Auth {
@@ -44,6 +63,9 @@ pub(crate) struct Auth {
     answers: VecDeque<(ClientId, Answer)>,
     checker: Option<LinkId>,
     backoff: Backoff,
+    /// When the question that is on the checker was sent.
+    asked_at: Time,
+    silence: Option<Silence>,
     /// The checker was lost, and has answered nothing since.
     is_retrying: bool,
     /// Before 6.2, Redis has no `RESET`, and only a new link has no login.
@@ -77,6 +99,9 @@ impl Auth {
     }
 
     pub(crate) fn poll_answer(&mut self) -> Option<(ClientId, Answer)> {
+        if let Some(Silence::Ending(_)) = self.silence {
+            return None;
+        }
         let (client, answer) = self.answers.pop_front()?;
         self.waiting.remove(&client);
         Some((client, answer))
@@ -120,6 +145,8 @@ impl Auth {
             links.close(old, io);
         }
         let id = *(self.checker).get_or_insert_with(|| links.open(Role::Checker, node, io));
+        self.asked_at = io.now;
+        io.timers.set(Timer::Checker, io.now + SUSPICION);
         if needs_no_login && !self.lacks_reset {
             links[id].send(&command(&[b"RESET"]), Taker::Checker, io);
             // A client's request must wait, since it would run if the RESET failed.
@@ -133,11 +160,51 @@ impl Auth {
         }
     }
 
+    /// Replaces a checker that has been silent for too long. Returns the silence if it has changed.
+    pub(crate) fn handle_deadline(&mut self, links: &mut Links, io: &mut Io) -> Option<Silence> {
+        if let Some(Silence::Ending(at)) = self.silence {
+            io.timers
+                .set(Timer::Checker, (at + SETTLING).max(io.now + SETTLING / 2));
+            return self
+                .silence
+                .take_if(|_| io.now >= at + SETTLING)
+                .map(|_| Silence::Ended);
+        }
+        let checker = self
+            .checker
+            .filter(|_| !matches!(self.stage, Stage::Idle))?;
+        io.timers.set(Timer::Checker, io.now + SUSPICION);
+        // A client's own request cannot be asked again, so it is given up only for others' sake.
+        let is_needed = !matches!(self.stage, Stage::Asked(Question::Anonymous(..), _))
+            || !self.queue.is_empty();
+        let silence = match io.now.since(self.asked_at) {
+            _ if !links[checker].is_connected() => return None,
+            waited if waited < SUSPICION => return None,
+            waited if waited < PATIENCE || !is_needed || self.silence.is_none() => {
+                Silence::Suspected
+            }
+            _ => {
+                self.move_checker(links, io);
+                Silence::Confirmed
+            }
+        };
+        let is_news = self.silence < Some(silence);
+        self.silence = self.silence.max(Some(silence));
+        is_news.then_some(silence)
+    }
+
     pub(crate) fn handle_reply(&mut self, reply: &[u8], links: &mut Links, io: &mut Io) {
+        self.silence = match self.silence {
+            Some(Silence::Confirmed) => {
+                io.timers.set(Timer::Checker, io.now + SETTLING);
+                Some(Silence::Ending(io.now))
+            }
+            silence => silence.filter(|it| matches!(it, Silence::Ending(_))),
+        };
         // It is no verdict on a login, and the link is about to close.
         if TURNED_AWAY.iter().any(|start| reply.starts_with(start)) {
             self.close_checker(links, io);
-            return self.handle_loss(Some(Refusal::NoLink(error_text(reply).into())), io);
+            return self.handle_loss(Some(Refusal::turned_away(reply)), io);
         }
         match (mem::take(&mut self.stage), self.checker) {
             (Stage::Resetting(question, askers), Some(id)) if reply == b"+RESET\r\n" => {
@@ -152,7 +219,7 @@ impl Auth {
                 self.enqueue(question, askers);
                 self.close_checker(links, io);
                 if !self.lacks_reset {
-                    self.handle_loss(Some(Refusal::NoLink(error_text(reply).into())), io);
+                    self.handle_loss(Some(Refusal::turned_away(reply)), io);
                 }
             }
             (Stage::Asked(question, mut askers), _) => {
@@ -171,16 +238,16 @@ impl Auth {
     /// Deals with the end of the checker. `refusal` is why it could not be used, if that is known.
     pub(crate) fn handle_loss(&mut self, refusal: Option<Refusal>, io: &mut Io) {
         self.checker = None;
-        if let Some(Refusal::NoLink(reason)) = refusal {
+        if let Some(refusal) = refusal {
             self.backoff.fail(io.now, &mut io.rng);
-            self.withdraw(Some(&reason));
+            self.withdraw(Some(refusal.clone()));
             while let Some((_, askers)) = self.dequeue() {
-                self.answer(askers, &Err(reason.clone()));
+                self.answer(askers, &Err(refusal.clone()));
             }
         } else if !matches!(self.stage, Stage::Idle) {
             // The server may have closed it for idleness just as it was asked.
             let has_retried = mem::replace(&mut self.is_retrying, true);
-            self.withdraw(has_retried.then_some(LOST));
+            self.withdraw(has_retried.then(lost));
             self.is_retrying = !has_retried;
         }
     }
@@ -205,18 +272,18 @@ impl Auth {
 
     /// Takes back the question that is on the checker. Its askers get `error`, or with none the
     /// question waits again. A client's own request that may have run is never repeated.
-    fn withdraw(&mut self, error: Option<&str>) {
+    fn withdraw(&mut self, error: Option<Refusal>) {
         let (question, askers, error) = match mem::take(&mut self.stage) {
             Stage::Idle => return,
             Stage::Asked(question @ Question::Anonymous(..), askers) => {
-                (question, askers, error.or(Some(LOST)))
+                (question, askers, error.or(Some(lost())))
             }
             Stage::Resetting(question, askers) | Stage::Asked(question, askers) => {
                 (question, askers, error)
             }
         };
         match error {
-            Some(error) => self.answer(askers, &Err(error.into())),
+            Some(error) => self.answer(askers, &Err(error)),
             None => self.enqueue(question, askers),
         }
     }
@@ -240,6 +307,10 @@ impl Auth {
     fn answer(&mut self, askers: VecDeque<ClientId>, answer: &Answer) {
         (self.answers).extend(askers.into_iter().map(|client| (client, answer.clone())));
     }
+}
+
+fn lost() -> Refusal {
+    Refusal::Unreachable("ERR rdmux lost its link to the server".into())
 }
 
 impl Question {

@@ -8,12 +8,10 @@ use crate::ids::PoolId;
 use crate::labels::{Label, Labels};
 use crate::link::{Lane, Piece, Purpose, Role, Taker};
 use crate::order::{Fifo, Note};
-use crate::outcome::{Refusal, Stop, Wait};
+use crate::outcome::{Refusal, Stop, TIMED_OUT, Wait};
 use crate::pools::{Demand, Need, Ticket, main_lane};
-use crate::{ClientId, LinkId, NodeId};
-
-/// After a large request or reply, a client stays on the bulk lane for this many small replies.
-const BULK_CREDIT: u8 = 64;
+use crate::window::Window;
+use crate::{ClientId, LinkId, NodeId, Time};
 
 #[derive(Debug)]
 pub(crate) struct Binding {
@@ -26,8 +24,14 @@ pub(crate) struct Binding {
     visited: Option<PoolId>,
     lease: Option<LinkId>,
     fifo: Fifo,
-    bulk_credit: u8,
+    window: Window,
+    /// It has sent a request, and so may have state on the server, such as a cached script.
+    has_sent: bool,
+    /// It has had a lease from its pool.
+    is_lessee: bool,
     ticket: Ticket,
+    /// When the present wait for a link passes `--request-timeout`.
+    deadline: Option<Time>,
 }
 
 /// What the choice of a lane depends on.
@@ -47,7 +51,10 @@ impl Binding {
             visited: None,
             lease: None,
             fifo: Fifo::default(),
-            bulk_credit: 0,
+            window: Window::default(),
+            has_sent: false,
+            is_lessee: false,
+            deadline: None,
             ticket: Ticket::default(),
         }
     }
@@ -77,8 +84,12 @@ impl Binding {
     }
 
     #[inline]
-    pub(crate) fn is_bulk(&self) -> bool {
-        self.bulk_credit > 0
+    pub(crate) fn window(&mut self) -> &mut Window {
+        &mut self.window
+    }
+
+    pub(crate) fn has_sent(&self) -> bool {
+        self.has_sent
     }
 
     pub(crate) fn name(&self) -> &[u8] {
@@ -99,8 +110,16 @@ impl Binding {
         self.session.handle_reply(change, reply);
         if *self.session.identity() != before {
             let pool = cx.pools.join(self.session.identity().clone(), &mut cx.io);
-            cx.pools.leave(std::mem::replace(&mut self.pool, pool));
+            self.leave_own_pool(cx);
+            self.pool = pool;
         }
+    }
+
+    fn leave_own_pool(&mut self, cx: &mut Context) {
+        if std::mem::take(&mut self.is_lessee) {
+            cx.pools.count_lessee(self.pool, false);
+        }
+        cx.pools.leave(self.pool);
     }
 
     /// Has main lanes and leases come from another identity's pool, until [`leave`](Self::leave).
@@ -124,7 +143,34 @@ impl Binding {
     /// Has the next wait for a link begin afresh.
     #[inline]
     pub(crate) fn forget_failures(&mut self) {
-        self.ticket = Ticket::default();
+        (self.ticket, self.deadline) = (Ticket::default(), None);
+    }
+
+    /// Whether a wait for a link or a login has passed `--request-timeout`. If it has yet to, the client
+    /// will be woken when it does.
+    pub(crate) fn is_overdue(&mut self, cx: &mut Context) -> bool {
+        cx.io.settings.request_timeout.is_some_and(|timeout| {
+            let deadline = *self.deadline.get_or_insert(cx.io.now + timeout);
+            if cx.io.now < deadline {
+                cx.io.timers.wake_at(self.client, deadline);
+            }
+            cx.io.now >= deadline
+        })
+    }
+
+    /// Turns a wait for a link into a refusal, once it has passed `--request-timeout`.
+    #[inline]
+    pub(crate) fn in_time<T>(
+        &mut self,
+        result: Result<T, Stop>,
+        cx: &mut Context,
+    ) -> Result<T, Stop> {
+        match result {
+            Err(Stop::Wait(Wait::Link)) if self.is_overdue(cx) => {
+                Err(Refusal::NoLink(TIMED_OUT.into()).into())
+            }
+            result => result,
+        }
     }
 
     /// The link for an ordinary request: the lease if that must be used, or else a lane.
@@ -153,15 +199,14 @@ impl Binding {
         behind: Option<LinkId>,
         cx: &mut Context,
     ) -> Result<LinkId, Stop> {
-        if traffic.size >= cx.io.settings.thresholds.bulk {
-            self.bulk_credit = BULK_CREDIT;
-        }
+        self.window
+            .note_size(traffic.size, &cx.io.settings.thresholds);
         let (pool, main, now) = (self.pool, main_lane(self.client, &cx.io), cx.io.now);
         let is_stalled =
             |lane| (cx.pools.lane(pool, node, lane)).is_some_and(|it| cx.links[it].is_stalled(now));
         let extra = match traffic.has_script {
             true => Some(Lane::Script).filter(|&lane| !is_stalled(lane)),
-            false if self.is_bulk() => Some(Lane::Bulk),
+            false if self.window.is_bulk() => Some(Lane::Bulk),
             false => Some(Lane::Script).filter(|_| behind.is_none() && is_stalled(main)),
         };
         // The extra lanes are a courtesy. If one cannot be had, the main lane serves.
@@ -193,12 +238,12 @@ impl Binding {
 
     /// The client's lease to a node, once it is ready. A client has one lease, which it gives up to
     /// get one to another node, or by another route.
-    pub(crate) fn lease(&mut self, node: NodeId, cx: &mut Context) -> Result<LinkId, Stop> {
-        let node = cx.io.topology.side_route(node);
+    pub(crate) fn lease(&mut self, asked: NodeId, cx: &mut Context) -> Result<LinkId, Stop> {
+        let node = cx.io.topology.side_route(asked);
         if let Some(id) = self.lease {
             let link = &cx.links[id];
             let is_needed = self.session.is_in_transaction();
-            if link.node() == node && !link.is_stale(&cx.io) {
+            if [node, asked].contains(&link.node()) && !link.is_stale(&cx.io) {
                 return cx.pools.when_ready(self.client, link, &cx.io);
             } else if link.owes_clients() {
                 return Err(Wait::Replies.into());
@@ -216,8 +261,24 @@ impl Binding {
         }
         let id = self.acquire(self.visited.unwrap_or(self.pool), node, Need::Lease, cx)?;
         self.lease = Some(id);
+        if self.visited.is_none() && !std::mem::replace(&mut self.is_lessee, true) {
+            cx.pools.count_lessee(self.pool, true);
+        }
         self.give_labels(id, cx);
         cx.pools.when_ready(self.client, &cx.links[id], &cx.io)
+    }
+
+    /// Closes the lease, with the proxy's own requests that are held up on it, and takes one of the pool's
+    /// idle links instead. Returns false if that link is not to be had, or the lease has state.
+    pub(crate) fn exchange_lease(&mut self, link: LinkId, cx: &mut Context) -> bool {
+        let is_had = !self.session.is_in_transaction()
+            && (cx.pools).requisition(link, self.client, self.pool, &mut cx.links, &cx.io);
+        if is_had {
+            self.close_lease(cx);
+            (self.lease, self.fifo) = (Some(link), Fifo::default());
+            self.give_labels(link, cx);
+        }
+        is_had
     }
 
     /// Starts to open a feed to a node. The caller must close it.
@@ -245,6 +306,13 @@ impl Binding {
     }
 
     fn give_labels(&self, link: LinkId, cx: &mut Context) {
+        // If the client is pinned to it, its alias will stand for the link's id.
+        if cx.aliases.has_alias(self.client)
+            && self.visited.is_none()
+            && !cx.io.topology.is_cluster()
+        {
+            cx.links[link].learn_server_id(self.session.identity(), &mut cx.io);
+        }
         for label in Label::ALL {
             cx.links[link].relabel(label, self.labels.get(label), &mut cx.io);
         }
@@ -313,6 +381,7 @@ impl Binding {
         cx: &mut Context,
     ) {
         let taker = Taker::Client(self.client, self.fifo.push(link, note));
+        self.has_sent = true;
         self.forget_failures();
         cx.links[link].send(request, taker, &mut cx.io);
     }
@@ -329,10 +398,11 @@ impl Binding {
         purpose: Purpose,
         cx: &Context,
     ) -> Option<Note> {
-        self.bulk_credit = match piece.length >= cx.io.settings.thresholds.bulk {
-            true => BULK_CREDIT,
-            false => self.bulk_credit.saturating_sub(piece.is_last.into()),
-        };
+        if piece.is_last {
+            self.window.note_reply();
+        }
+        self.window
+            .note_size(piece.length, &cx.io.settings.thresholds);
         match purpose {
             Purpose::Job(_) => None,
             _ if piece.is_last => self.fifo.pop(purpose),
@@ -340,10 +410,15 @@ impl Binding {
         }
     }
 
+    /// Stops waiting for the oldest reply, which is one that is simply forwarded.
+    pub(crate) fn give_up_reply(&mut self) {
+        self.fifo.pop(Purpose::Forward);
+    }
+
     /// Leaves its pools, and returns the session as it will be if the requests in flight succeed.
     pub(crate) fn dissolve(mut self, cx: &mut Context) -> Session {
         self.leave(cx);
-        cx.pools.leave(self.pool);
+        self.leave_own_pool(cx);
         (self.fifo.changes()).for_each(|change| self.session.assume_success(change));
         self.session
     }

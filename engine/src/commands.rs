@@ -75,7 +75,7 @@ impl Commands {
                 return Behaviour::Read;
             }
             Some(_) => {
-                if self.descriptions % MAX_ANSWERS == 0 {
+                if self.descriptions.is_multiple_of(MAX_ANSWERS) {
                     (self.described, self.described_at) = (Table::default(), now);
                 }
                 self.descriptions += 1;

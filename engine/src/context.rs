@@ -1,6 +1,7 @@
 //! All that a client's requests work with, which is everything but the clients.
 
 use crate::Streams;
+use crate::aliases::Aliases;
 use crate::auth::Auth;
 use crate::commands::Commands;
 use crate::io::Io;
@@ -14,6 +15,7 @@ pub(crate) struct Context<S: ?Sized = dyn Streams> {
     pub(crate) links: Links,
     pub(crate) pools: Pools,
     pub(crate) auth: Auth,
+    pub(crate) aliases: Aliases,
     pub(crate) commands: Commands,
     pub(crate) server: Server,
     pub(crate) io: Io<S>,

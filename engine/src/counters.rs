@@ -53,7 +53,7 @@ pub enum PinReason {
     Monitor,
     /// `CLIENT TRACKING`
     Tracking,
-    /// `CLIENT ID` or `CLIENT INFO`
+    /// `CLIENT ID` or `CLIENT INFO`, or a request has named the id that `HELLO` gave it.
     ClientId,
     /// Another subcommand of `CLIENT`, or `READONLY`.
     ClientOption,

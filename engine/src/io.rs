@@ -10,8 +10,8 @@ use crate::{ClientId, Counters, LinkId, NodeId, Settings, Stream, Streams, Time,
 /// Something that the driver should know or do.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Event {
-    /// A link ended unasked. The message is for `rdmux status`.
-    LinkLost(NodeId, String),
+    /// Something went wrong with a node, or with a link to it. The message is for `rdmux status`.
+    Trouble(NodeId, String),
     /// A node of a cluster cannot be used.
     NodeFailed(NodeId),
     /// The cluster may have changed, and should be asked soon.
@@ -76,6 +76,20 @@ impl Io {
             &mut Sink(&mut self.streams, stream),
             &mut self.budget,
         )
+    }
+
+    /// Whether the budget lets a client come to hold `bytes`. If not, the client will be woken.
+    #[inline]
+    pub(crate) fn may_hold(&mut self, client: ClientId, bytes: usize) -> bool {
+        (self.budget).permits(client, bytes, self.now, &self.settings.thresholds)
+    }
+
+    /// As much of a buffer as the budget lets one read for a client fill.
+    #[inline]
+    pub(crate) fn read_room<'a>(&self, client: ClientId, buffer: &'a mut [u8]) -> &'a mut [u8] {
+        let most = self.budget.read_size(client, &self.settings.thresholds);
+        let size = buffer.len().min(most);
+        &mut buffer[..size]
     }
 
     pub(crate) fn request_topology_refresh(&mut self) {

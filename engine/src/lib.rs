@@ -9,6 +9,7 @@
 #![forbid(unsafe_code)]
 
 mod admission;
+mod aliases;
 mod auth;
 mod binding;
 mod budget;
@@ -38,6 +39,7 @@ mod settings;
 mod streams;
 mod timers;
 mod topology;
+mod window;
 
 pub use admission::{Admission, PasswordCheck};
 pub use counters::{Counters, Histogram, PinReason};

@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 use std::sync::Arc;
 
-use crate::resp::{error_line, printable_name};
+use crate::resp::{error_line, error_text, printable_name};
 
 pub(crate) type Outcome = Result<Step, Stop>;
 
@@ -50,6 +50,8 @@ pub(crate) enum Wait {
     Link,
     /// Its own reading of its replies. Its stream becomes writable.
     Reader,
+    /// Room in the buffers. The [`Budget`](crate::budget::Budget) wakes it in its turn.
+    Memory,
     /// The end of a pause between redirects. It has a deadline.
     Pause,
 }
@@ -69,6 +71,10 @@ pub(crate) enum Refusal {
     Server(Arc<[u8]>),
     /// No link could be had. The text is the error for the client.
     NoLink(Arc<str>),
+    /// The server could not be reached, for the reason in the text. A library must see that as a
+    /// failure of its connection and not of a command, so the client is closed without a reply. In a
+    /// cluster that would take its other slots down too, so there a job gets the text as its error.
+    Unreachable(Arc<str>),
     /// The server no longer accepts the client's login.
     Revoked,
     /// The proxy cannot do what the request asks. The text is the error for the client.
@@ -76,17 +82,39 @@ pub(crate) enum Refusal {
 }
 
 impl Refusal {
+    /// From the error with which a server or a gateway has turned a new link away.
+    pub(crate) fn turned_away(error: &[u8]) -> Self {
+        // Released gateways say this when they cannot reach the server.
+        match error.starts_with(b"-ERR rdmux cannot connect")
+            || error.starts_with(b"-ERR rdmux lost")
+        {
+            true => Self::Unreachable(error_text(error).into()),
+            false => Self::NoLink(error_text(error).into()),
+        }
+    }
+
+    /// Whether the link failed for a cause that has nothing to do with its identity.
+    pub(crate) fn is_link_failure(&self) -> bool {
+        matches!(self, Self::NoLink(_) | Self::Unreachable(_))
+    }
+
     pub(crate) fn to_reply(&self) -> Vec<u8> {
         match self {
             Self::Server(reply) => reply.to_vec(),
-            Self::NoLink(error) | Self::Unsupported(error) => error_line(error),
+            Self::NoLink(error) | Self::Unreachable(error) | Self::Unsupported(error) => {
+                error_line(error)
+            }
             Self::Revoked => error_line(
-                "ERR rdmux: the node for this key refuses this client's login. \
-                 Give every node the same users",
+                "NOAUTH rdmux needs another link for this command, and the server refuses this \
+                 client's login. Log in again. In a cluster, give every node the same users",
             ),
         }
     }
 }
+
+/// The error for a request that has passed `--request-timeout`.
+pub(crate) const TIMED_OUT: &str =
+    "ERR rdmux had no reply within --request-timeout. This command may have run, or may yet";
 
 /// The refusal of a request that a cluster cannot run.
 pub(crate) fn unsupported(request: &[u8], reason: &str) -> Stop {

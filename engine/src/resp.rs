@@ -1,6 +1,6 @@
 //! The few requests and replies that the engine makes itself.
 
-use rdmux_protocol::resp::{Arguments, encode_command};
+use rdmux_protocol::resp::{Arguments, Elements, encode_command};
 
 pub(crate) const OK: &[u8] = b"+OK\r\n";
 
@@ -30,4 +30,18 @@ pub(crate) fn printable_name(request: &[u8]) -> String {
     let name = Arguments::new(request).next().unwrap_or_default();
     let name = name[..name.len().min(128)].to_ascii_lowercase();
     name.escape_ascii().to_string()
+}
+
+/// The text of a string or a number in a reply to `HELLO`.
+pub(crate) fn hello_field<'a>(hello: &'a [u8], name: &[u8]) -> Option<&'a [u8]> {
+    let text = |element: &'a [u8]| match element {
+        [b'$', ..] => element
+            .split(|&byte| byte == b'\n')
+            .nth(1)
+            .map(<[u8]>::trim_ascii_end),
+        _ => element.get(1..).map(<[u8]>::trim_ascii_end),
+    };
+    let mut elements = Elements::of(hello)?;
+    let mut pairs = std::iter::from_fn(|| elements.next().zip(elements.next()));
+    text(pairs.find(|&(key, _)| text(key) == Some(name))?.1)
 }

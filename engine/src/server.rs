@@ -1,24 +1,71 @@
-//! What the engine has observed of the server as a whole.
+//! What the engine has observed of the one server. In a cluster, none of it is used.
 
 use std::time::Duration;
 
-use crate::Time;
+use crate::{NodeId, Time};
+
+/// How soon, at first and at most, a server that keeps saying `READONLY`, or stays silent, is checked again.
+const FIRST_RECHECK: Duration = Duration::from_millis(250);
+const LAST_RECHECK: Duration = Duration::from_secs(4);
 
 #[derive(Debug, Default)]
 pub(crate) struct Server {
-    epoch: u64,
+    /// It differs for each start of each server.
+    run_id: Option<Vec<u8>>,
     paused_until: Time,
+    /// When it was last checked, and how long to wait before the next check.
+    recheck: Option<(Time, Duration)>,
+    /// A route that was left because it failed.
+    failed_route: Option<NodeId>,
+}
+
+/// What a link's reply to `INFO server` shows.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Sighting {
+    /// It is the server that the other links reach, as far as can be told.
+    Same,
+    /// It is another process: the server has restarted, or its address leads elsewhere.
+    Other,
+    /// The link's user may not ask.
+    Forbidden,
 }
 
 impl Server {
-    /// It changes whenever the server may have lost writes, as by a restart.
-    #[inline]
-    pub(crate) fn epoch(&self) -> u64 {
-        self.epoch
+    pub(crate) fn identify(&mut self, info: &[u8]) -> Sighting {
+        let mut lines = info.split(|&byte| byte == b'\n');
+        match lines.find_map(|line| line.strip_prefix(b"run_id:")) {
+            Some(id) if self.run_id.get_or_insert_with(|| id.into()) == id => Sighting::Same,
+            Some(id) => {
+                *self = Self::default();
+                self.run_id = Some(id.into());
+                Sighting::Other
+            }
+            // A server that is running a script has not restarted.
+            None if info.starts_with(b"-BUSY") => Sighting::Same,
+            None => Sighting::Forbidden,
+        }
     }
 
-    pub(crate) fn start_epoch(&mut self) {
-        self.epoch += 1;
+    /// Takes a sign that the server may have been replaced. If it is time to check where its address
+    /// leads, returns whether this is the first check in a while.
+    pub(crate) fn handle_doubt(&mut self, now: Time) -> Option<bool> {
+        let (pause, is_first) = match self.recheck {
+            Some((at, pause)) if now < at + pause => return None,
+            Some((at, pause)) if now < at + 15 * LAST_RECHECK => {
+                (LAST_RECHECK.min(2 * pause), false)
+            }
+            _ => (FIRST_RECHECK, true),
+        };
+        self.recheck = Some((now, pause));
+        Some(is_first)
+    }
+
+    pub(crate) fn note_failed_route(&mut self, route: NodeId) {
+        self.failed_route = Some(route);
+    }
+
+    pub(crate) fn take_failed_route(&mut self) -> Option<NodeId> {
+        self.failed_route.take()
     }
 
     /// Whether a `CLIENT PAUSE` that came through this engine is in force.

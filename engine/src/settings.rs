@@ -44,6 +44,8 @@ pub struct Settings {
     pub max_side_links: usize,
     /// `--connect-timeout`
     pub connect_timeout: Duration,
+    /// `--request-timeout`
+    pub request_timeout: Option<Duration>,
     /// `--spare-timeout`
     pub spare_timeout: Duration,
     /// `--stall-timeout`
@@ -76,10 +78,14 @@ pub struct Thresholds {
     pub splice: usize,
     /// A client that holds no more than this is never closed for the sake of the total.
     pub min_evictable: usize,
-    /// How many replies a client may await. It bounds what one that stops reading can pile up.
-    pub window: usize,
-    /// The same, while the client is on the bulk lane.
+    /// A client that awaits this many replies moves to the bulk lane.
+    pub main_window: usize,
+    /// So does one that is expected to have this many bytes of requests or replies in flight.
+    pub main_window_bytes: usize,
+    /// The most replies that a client may await.
     pub bulk_window: usize,
+    /// The most bytes that it may be expected to have in flight.
+    pub bulk_window_bytes: usize,
     /// How many jobs a client of a cluster may have. Each is compared with the others.
     pub job_window: usize,
 }
@@ -96,8 +102,10 @@ impl Default for Thresholds {
             write_through: 16 << 10,
             splice: 32 << 10,
             min_evictable: 64 << 10,
-            window: 1024,
-            bulk_window: 16,
+            main_window: 64,
+            main_window_bytes: 128 << 10,
+            bulk_window: 1024,
+            bulk_window_bytes: 2 << 20,
             job_window: 256,
         }
     }

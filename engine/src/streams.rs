@@ -31,8 +31,9 @@ pub enum LinkKind {
 pub struct OpenFailure {
     /// The cause and the cure, such as `cannot connect to ADDRESS: …`.
     pub reason: String,
-    /// Locked memory has run out, which closing idle links may cure.
-    pub is_out_of_memory: bool,
+    /// This process ran short of descriptors or of locked memory. Otherwise the server could not be
+    /// reached.
+    pub is_shortage: bool,
 }
 
 /// Where the bytes of a [`Streams::splice`] went.

@@ -44,12 +44,29 @@ pub(crate) enum Timer {
     Sweep,
     /// A burst is over, so its memory goes back to the system.
     Shrink,
+    /// The checker may have been silent for too long.
+    Checker,
+    /// A route that has failed has had time to deliver its last replies.
+    FailedRoute,
+    /// Requests may have passed `--request-timeout`.
+    Timeouts,
+    /// A period of grace of the budget's ends.
+    Budget,
     /// The process is stopping, and more clients may be old enough to close.
     Drain,
 }
 
 impl Timer {
-    const ALL: [Self; 4] = [Self::Retry, Self::Sweep, Self::Shrink, Self::Drain];
+    const ALL: [Self; 8] = [
+        Self::Retry,
+        Self::Sweep,
+        Self::Shrink,
+        Self::Checker,
+        Self::FailedRoute,
+        Self::Timeouts,
+        Self::Budget,
+        Self::Drain,
+    ];
 }
 
 /// Each timer and each client has one deadline, the earliest that was asked for. Whoever needs a

@@ -50,6 +50,7 @@ pub(crate) struct Settings {
     pub(crate) max_total_buffer: usize,
     /// How long a client may read nothing while Valkey is waiting to send to it.
     pub(crate) stall_timeout: Duration,
+    pub(crate) request_timeout: Option<Duration>,
     pub(crate) shutdown_delay: Duration,
     pub(crate) shutdown_timeout: Duration,
     pub(crate) sharing: SharingSettings,
@@ -119,6 +120,7 @@ impl Settings {
             max_shared_links: part(sharing.max_shared_links),
             max_side_links: part(sharing.max_side_links),
             connect_timeout: self.link.connect_timeout,
+            request_timeout: self.request_timeout,
             spare_timeout: sharing.spare_timeout,
             stall_timeout: self.stall_timeout,
             thresholds: Thresholds::default(),

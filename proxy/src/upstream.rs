@@ -7,6 +7,7 @@ use std::time::{Duration, Instant, SystemTime};
 
 use rdmux_engine::NodeId;
 use rdmux_transport::{Address, Error};
+use rustix::io::Errno;
 
 /// How long after a failure a node of a cluster is passed over, where another will do.
 const FAILURE_COOLDOWN: Duration = Duration::from_secs(5);
@@ -101,4 +102,15 @@ impl Upstream {
 /// A message with its time in front.
 pub(crate) fn dated(time: SystemTime, message: &str) -> Arc<str> {
     format!("{} {message}", humantime::format_rfc3339_seconds(time)).into()
+}
+
+/// Whether this process ran short of something, which says nothing of the server.
+pub(crate) fn is_shortage(error: &Error) -> bool {
+    match *error {
+        Error::LockedMemory { .. } => true,
+        Error::Os { code, .. } => {
+            [Errno::MFILE, Errno::NFILE].contains(&Errno::from_raw_os_error(code))
+        }
+        _ => false,
+    }
 }

@@ -61,7 +61,8 @@ pub enum Error {
     /// The server turned the connection away without a word.
     #[error(
         "the server closed the connection as it opened. It may be at its client limit \
-         (maxclients), in protected mode, or out of locked memory (`ulimit -l`); see its log"
+         (maxclients), in protected mode or out of locked memory (`ulimit -l`), or be a gateway whose \
+         server is down; see its log"
     )]
     Refused,
 

@@ -12,8 +12,9 @@ use rustix::net::{self, AddressFamily, sockopt};
 use crate::fabric;
 use crate::{Address, Error, socket};
 
-/// The kernel lowers this to `net.core.somaxconn`.
-const BACKLOG: i32 = 65535;
+/// Twice Redis's. What clients write while they wait here runs when they are accepted, however long
+/// ago they gave up, so it must not be much larger.
+const BACKLOG: i32 = 1024;
 
 /// A bound address. Its descriptor becomes readable when [`accept`](Self::accept) has work.
 #[derive(Debug)]

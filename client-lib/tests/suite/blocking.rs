@@ -213,7 +213,7 @@ fn a_server_is_killed_mid_pipeline(route: &mut Route) {
     let error = Connection::open(route.with("db=1")).unwrap_err();
     let is_named = matches!(
         error,
-        Error::Connect(TransportError::NothingListening(_)) | Error::Setup(_)
+        Error::Connect(TransportError::NothingListening(_) | TransportError::Refused)
     );
     assert!(is_named && !error.may_have_run(), "{error}");
 

@@ -1,169 +1,197 @@
 //! Making `WAIT` and `WAITAOF` speak for writes that went on other links.
 //!
-//! They wait for the last write of the connection that they come on, and on a fresh one would report
-//! durability at once. So the lease first makes a write of its own, a *barrier*, which comes after
-//! all of the client's. A `PUBLISH` touches no data, but reaches replicas only, and in a cluster not
-//! even them. Failing that, a reserved key is set and deleted.
+//! They wait for the replication offset of the connection that they come on, which on a fresh one
+//! would report durability at once. So the client's lease must first *cover* its writes: get an offset
+//! that is not before any of theirs. It does so by the first of these ways that works:
+//!
+//! 1. The writes all went on that link.
+//! 2. Up to Redis 7.0, any command gives a connection the latest offset.
+//! 3. The link sends a *barrier*, a command that moves the offset and that no other client notices.
+//!    `SPUBLISH` touches no data and matches no pattern. Without a replica it moves nothing, so `WAITAOF`
+//!    then needs `SWAPDB 0 0`, which only the append-only file sees. Neither works on a node of a cluster.
+//! 4. The link sets and deletes a key.
+//!
+//! If a barrier is held up, as by `CLIENT PAUSE`, the client takes the link that its writes went on as its
+//! lease.
 
-use rdmux_protocol::command::Behaviour;
+use std::time::Duration;
 
-use crate::LinkId;
 use crate::binding::Binding;
 use crate::context::Context;
 use crate::order::{Note, Probe};
 use crate::outcome::{Refusal, Stop, Wait};
-use crate::relay::Uncovered;
-use crate::resp::{OK, command, error_text};
+use crate::plan::Cover;
+use crate::resp::{OK, command, error_text, hello_field};
+use crate::{LinkId, Time};
 
-/// The reserved channel, and the reserved key.
+/// The reserved shard channel, and the reserved key.
 const NAME: &[u8] = b"rdmux:barrier";
+
+/// A barrier that has had no reply for this long is taken to be paused.
+const PATIENCE: Duration = Duration::from_millis(20);
 
 #[derive(Debug, Default)]
 pub(super) struct Barrier {
-    /// The server's epoch when the client first wrote, if it has.
-    first_write: Option<u64>,
-    progress: Option<Box<Progress>>,
+    writes: Writes,
+    /// A link that covers the writes for `WAIT`, and perhaps not for `WAITAOF`.
+    published_on: Option<LinkId>,
+    attempt: Option<Box<Attempt>>,
 }
 
-/// How far the barrier for the client's next request has come.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+enum Writes {
+    #[default]
+    None,
+    CoveredBy(LinkId),
+    /// No one link is known to cover them.
+    Scattered,
+}
+
+/// How far covering has come for the client's next request.
 #[derive(Debug)]
-struct Progress {
+struct Attempt {
     link: LinkId,
-    is_standalone: bool,
-    has_published: Option<bool>,
-    has_written: Option<Result<(), String>>,
+    next: Next,
+    has_replica: bool,
+    /// When to look for another way, while a barrier is in flight.
+    deadline: Option<Time>,
+}
+
+#[derive(Debug)]
+enum Next {
+    Ask,
+    Publish,
+    Swap,
+    Write,
+    /// The key could not be written, for this reason.
+    GiveUp(String),
 }
 
 impl Barrier {
     #[inline]
-    pub(super) fn note_write(&mut self, cx: &Context) {
-        self.first_write.get_or_insert(cx.server.epoch());
+    pub(super) fn note_write(&mut self, link: LinkId) {
+        self.published_on = None;
+        self.writes = match self.cover_of(link) {
+            Cover::WaitAndWaitAof => Writes::CoveredBy(link),
+            _ => Writes::Scattered,
+        };
     }
 
-    pub(super) fn has_writes(&self) -> bool {
-        self.first_write.is_some()
+    #[inline]
+    pub(super) fn cover_of(&self, link: LinkId) -> Cover {
+        match self.writes {
+            Writes::None => Cover::WaitAndWaitAof,
+            Writes::CoveredBy(it) if it == link => Cover::WaitAndWaitAof,
+            _ if self.published_on == Some(link) => Cover::Wait,
+            _ => Cover::Neither,
+        }
     }
 
-    /// Forgets the barrier of a request that is done with.
+    /// Forgets the attempt for a request that is done with.
     #[inline]
     pub(super) fn end_request(&mut self) {
-        self.progress = None;
+        self.attempt = None;
     }
 
-    /// Succeeds once the client's lease has made a write after all of the client's.
-    pub(super) fn cover_wait(
+    /// Succeeds once the client's lease has the cover that is `needed`. For `Neither`, it is given as much
+    /// as it can have without a write.
+    pub(super) fn cover(
         &mut self,
-        behaviour: Behaviour,
+        needed: Cover,
         binding: &mut Binding,
         cx: &mut Context,
     ) -> Result<(), Stop> {
-        let refuse = |why: &str| {
-            let error = format!("ERR rdmux cannot wait for this client's writes: {why}");
-            Err(Refusal::Unsupported(error.into()).into())
-        };
-        match self.first_write {
-            None => return Ok(()),
-            Some(epoch) if epoch == cx.server.epoch() => {}
-            Some(_) => {
-                self.first_write = Some(cx.server.epoch());
-                return refuse(
-                    "a link to the server has been lost since, and they may have been too",
-                );
-            }
-        }
         let link = binding.lease(cx.io.topology.home(), cx)?;
-        if behaviour == Behaviour::Wait && self.publish(link, binding, cx)? {
+        if self.cover_of(link) >= needed.max(Cover::Wait) {
             return Ok(());
         }
-        match &self.progress(link).has_written {
-            Some(Ok(())) => Ok(()),
-            Some(Err(error)) => refuse(&format!(
-                "it must write the key rdmux:barrier to do so, and got \"{error}\". \
-                 Permit that, or use --mode dedicated"
-            )),
-            None => {
-                probe(
-                    Probe::Set,
-                    &[b"SET", NAME, b"", b"PX", b"1000"],
-                    link,
-                    binding,
-                    cx,
+        self.attempt.take_if(|attempt| attempt.link != link);
+        let fresh = || {
+            Box::new(Attempt {
+                link,
+                next: Next::Ask,
+                has_replica: false,
+                deadline: None,
+            })
+        };
+        let attempt = self.attempt.get_or_insert_with(fresh);
+        let mut send = |probe, words: &[&[u8]]| {
+            binding.send(link, &command(words), Some(Note::Barrier(probe)), cx);
+        };
+        match &attempt.next {
+            Next::Ask => {
+                send(Probe::Hello, &[b"HELLO"]);
+                send(Probe::CountReplicas, &[b"WAIT", b"0", b"0"]);
+            }
+            Next::Publish => send(Probe::Publish, &[b"SPUBLISH", NAME, b""]),
+            _ if needed == Cover::Neither => return Ok(()),
+            Next::Swap => send(Probe::Swap, &[b"SWAPDB", b"0", b"0"]),
+            Next::Write => {
+                send(Probe::Set, &[b"SET", NAME, b"", b"PX", b"1000"]);
+                send(Probe::Delete, &[b"DEL", NAME]);
+            }
+            Next::GiveUp(cause) => {
+                let error = format!(
+                    "ERR rdmux cannot wait for this client's writes: it must write the key \
+                     rdmux:barrier to do so, and got \"{cause}\". Permit that, or use --mode dedicated"
                 );
-                probe(Probe::Delete, &[b"DEL", NAME], link, binding, cx);
-                Err(Wait::Answer.into())
+                return Err(Refusal::Unsupported(error.into()).into());
             }
         }
-    }
-
-    /// Nothing can be added to a pinned link's requests later, so it gets the gentler barrier now.
-    pub(super) fn cover_pin(
-        &mut self,
-        link: LinkId,
-        binding: &mut Binding,
-        cx: &mut Context,
-    ) -> Result<(), Stop> {
-        if self.first_write == Some(cx.server.epoch()) && !binding.session().is_in_multi() {
-            self.publish(link, binding, cx)?;
+        if !matches!(attempt.next, Next::Ask) {
+            let deadline = *attempt.deadline.insert(cx.io.now + PATIENCE);
+            cx.io.timers.wake_at(binding.client(), deadline);
         }
-        Ok(())
-    }
-
-    /// The commands that would mislead the client once it is pinned.
-    pub(super) fn uncovered(&self) -> Option<Uncovered> {
-        self.first_write?;
-        Some(
-            match self.progress.as_ref().and_then(|it| it.has_published) {
-                Some(true) => Uncovered::WaitAof,
-                _ => Uncovered::Both,
-            },
-        )
-    }
-
-    /// Returns whether a `PUBLISH` has served as a barrier for `WAIT`.
-    fn publish(
-        &mut self,
-        link: LinkId,
-        binding: &mut Binding,
-        cx: &mut Context,
-    ) -> Result<bool, Stop> {
-        if let Some(has_published) = self.progress(link).has_published {
-            return Ok(has_published);
-        }
-        probe(Probe::Mode, &[b"HELLO"], link, binding, cx);
-        probe(Probe::Publish, &[b"PUBLISH", NAME, b""], link, binding, cx);
         Err(Wait::Answer.into())
     }
 
     pub(super) fn handle_reply(&mut self, probe: Probe, link: LinkId, reply: &[u8]) {
-        const STANDALONE: &[u8] = b"mode\r\n$10\r\nstandalone\r\n";
-        let progress = self.progress(link);
-        match probe {
-            Probe::Mode => {
-                progress.is_standalone = reply.windows(STANDALONE.len()).any(|it| it == STANDALONE);
+        let Some(attempt) = &mut self.attempt else {
+            return;
+        };
+        let is_number = reply.starts_with(b":");
+        let next = match probe {
+            Probe::Hello if is_redis_up_to_7_0(reply) => None,
+            Probe::Hello if hello_field(reply, b"mode") == Some(b"standalone") => {
+                Some(Next::Publish)
             }
-            Probe::Publish => {
-                progress.has_published = Some(progress.is_standalone && reply.starts_with(b":"));
+            Probe::CountReplicas => return attempt.has_replica = is_number && reply != b":0\r\n",
+            Probe::Publish if is_number && attempt.has_replica => None,
+            Probe::Publish if !attempt.has_replica => {
+                self.published_on = is_number.then_some(link);
+                Some(Next::Swap)
             }
-            Probe::Set if reply == OK => progress.has_written = Some(Ok(())),
-            Probe::Set => progress.has_written = Some(Err(error_text(reply))),
-            Probe::Delete => {}
+            Probe::Swap | Probe::Set if reply == OK => None,
+            Probe::Hello | Probe::Publish | Probe::Swap => Some(Next::Write),
+            Probe::Set => Some(Next::GiveUp(error_text(reply))),
+            Probe::Delete => return,
+        };
+        attempt.deadline = None;
+        match next {
+            Some(next) => attempt.next = next,
+            None => self.writes = Writes::CoveredBy(link),
         }
     }
 
-    /// A barrier that was made on another link must be made again.
-    fn progress(&mut self, link: LinkId) -> &mut Progress {
-        self.progress.take_if(|progress| progress.link != link);
-        self.progress.get_or_insert_with(|| {
-            Box::new(Progress {
-                link,
-                is_standalone: false,
-                has_published: None,
-                has_written: None,
-            })
-        })
+    /// If the barrier is held up, tries to lease the link that has the writes. Returns whether it has.
+    pub(super) fn take_over(&mut self, binding: &mut Binding, cx: &mut Context) -> bool {
+        let deadline = self.attempt.as_mut().and_then(|it| it.deadline.as_mut());
+        let (Some(deadline), Writes::CoveredBy(link)) = (deadline, self.writes) else {
+            return false;
+        };
+        if cx.io.now >= *deadline {
+            if binding.exchange_lease(link, cx) {
+                return true;
+            }
+            *deadline = cx.io.now + PATIENCE;
+        }
+        cx.io.timers.wake_at(binding.client(), *deadline);
+        false
     }
 }
 
-fn probe(probe: Probe, words: &[&[u8]], link: LinkId, binding: &mut Binding, cx: &mut Context) {
-    binding.send(link, &command(words), Some(Note::Barrier(probe)), cx);
+fn is_redis_up_to_7_0(hello: &[u8]) -> bool {
+    let is_old = |version: &[u8]| version.starts_with(b"6.") || version.starts_with(b"7.0.");
+    hello_field(hello, b"server") == Some(b"redis")
+        && hello_field(hello, b"version").is_some_and(is_old)
 }

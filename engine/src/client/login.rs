@@ -18,7 +18,7 @@ use crate::context::Context;
 use crate::labels::{Label, MAX_LABEL};
 use crate::order::Note;
 use crate::outcome::{Outcome, Refusal, Step, Stop, Wait};
-use crate::resp::{OK, command, error_text};
+use crate::resp::{OK, command, error_line};
 
 /// The largest request that a server takes whole from a link with no login.
 const MAX_CHECKED: usize = 16 << 10;
@@ -27,6 +27,8 @@ const MAX_CHECKED: usize = 16 << 10;
 pub(super) struct Login {
     /// Whether the client has logged in, or needs no login.
     has_rights: bool,
+    /// A `WATCH` has been refused for want of a login that works, and the client may not know that yet.
+    has_refused_watch: bool,
     stage: Stage,
 }
 
@@ -57,7 +59,7 @@ pub(super) enum Verdict {
     /// This is the reply to its next request.
     Reply(Arc<[u8]>),
     /// It must be closed, with this error if there is one.
-    Close(Option<String>),
+    Close(Option<Vec<u8>>),
 }
 
 impl Login {
@@ -67,6 +69,7 @@ impl Login {
         cx.auth.ask(binding.client(), Question::Probe);
         Self {
             has_rights: false,
+            has_refused_watch: false,
             stage: Stage::Admitting(admission),
         }
     }
@@ -74,6 +77,20 @@ impl Login {
     #[inline]
     pub(super) fn has_rights(&self) -> bool {
         self.has_rights
+    }
+
+    pub(super) fn note_refused_watch(&mut self) {
+        self.has_refused_watch = true;
+    }
+
+    /// Whether a request could start a transaction that a refused `WATCH` was to guard. A client shows that
+    /// it has done with that `WATCH` by `UNWATCH`, or by logging in again.
+    #[inline]
+    pub(super) fn forbids(&mut self, behaviour: Behaviour) -> bool {
+        use Behaviour::*;
+        self.has_refused_watch =
+            self.has_refused_watch && !matches!(behaviour, Unwatch | Auth | Hello | Reset);
+        self.has_refused_watch && matches!(behaviour, Multi | Pin)
     }
 
     /// Notes that the server has accepted a `HELLO` or a `SELECT` on a lane.
@@ -107,10 +124,16 @@ impl Login {
             }
             _ if !self.has_rights => self.ask_without_rights(behaviour, request, binding, cx),
             (Some(change @ Change::Select(_)), _) => switch(change, request, None, binding, cx),
-            // A bare HELLO changes nothing, and every server refuses the other two.
             (None, Behaviour::Hello) if Arguments::new(request).remaining() == 1 => {
-                share(request, binding, cx)
+                let version = if binding.session().identity().is_resp3 {
+                    b"3"
+                } else {
+                    b"2"
+                };
+                let change = Change::of(&command(&[b"HELLO", version]));
+                change.map_or(Ok(Step::Pin), |it| switch(it, request, None, binding, cx))
             }
+            // Every server refuses it.
             (None, Behaviour::Select | Behaviour::Reset) => share(request, binding, cx),
             _ => Ok(Step::Pin),
         }
@@ -162,8 +185,13 @@ impl Login {
         self.check(request, binding, cx)?;
         binding.end_lease(cx);
         let identity = binding.session().identity().after(change);
-        if identity.database != 0 && !can_share(identity, binding, cx)? {
-            return Ok(Step::Pin);
+        // The lane is opened now, while the login works, since its password may soon be withdrawn.
+        let needs_lane = identity.database != 0;
+        match can_share(identity, binding, cx) {
+            Ok(true) => {}
+            Ok(false) => return Ok(Step::Pin),
+            Err(Stop::Refused(Refusal::NoLink(_))) if !needs_lane => {}
+            Err(stop) => return Err(stop),
         }
         binding.apply(change, OK, cx);
         self.has_rights = true;
@@ -215,12 +243,12 @@ impl Login {
         let stage = std::mem::replace(&mut self.stage, Stage::Idle);
         let is_demanded = match (&stage, PasswordCheck::of(&reply)) {
             (Stage::Asking | Stage::Checking, _) => false,
-            (_, PasswordCheck::Unclear) => return Verdict::Close(Some(error_text(&reply))),
+            (_, PasswordCheck::Unclear) => return Verdict::Close(Some(reply.to_vec())),
             (_, check) => check == PasswordCheck::Demanded,
         };
         match stage {
             Stage::Admitting(Admission::IfPasswordIsDemanded) if !is_demanded => {
-                return Verdict::Close(Some(refuse_for_want_of_password().into()));
+                return Verdict::Close(Some(error_line(refuse_for_want_of_password())));
             }
             Stage::Retrying(Some(request)) if is_demanded => {
                 let client = binding.client();
@@ -246,6 +274,10 @@ impl Login {
             Stage::Idle | Stage::Accepted => {}
         }
         Verdict::Proceed
+    }
+
+    pub(super) fn is_admitting(&self) -> bool {
+        matches!(self.stage, Stage::Admitting(_))
     }
 
     pub(super) fn is_resetting(&self) -> bool {

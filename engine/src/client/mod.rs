@@ -4,6 +4,7 @@
 //! requests depends on its [`Mode`].
 
 mod barrier;
+mod batch;
 mod dispatch;
 mod login;
 mod naming;
@@ -35,6 +36,10 @@ pub(crate) struct Client {
 }
 
 #[derive(Debug)]
+#[expect(
+    clippy::large_enum_variant,
+    reason = "the large one is the usual one, and is on the hot path"
+)]
 enum Mode {
     /// Its requests are dispatched one by one, mostly on shared links.
     Shared(Shared),
@@ -52,6 +57,10 @@ impl Client {
         let mode = match (admission, cx.io.settings.mode) {
             (Admission::Refused(error), _) => {
                 connection.dismiss_with(error, &mut cx.io);
+                Mode::Detached
+            }
+            (Admission::Unavailable, _) => {
+                connection.dismiss(&mut cx.io);
                 Mode::Detached
             }
             (_, crate::Mode::Shared) => Mode::Shared(Shared::new(id, admission, cx)),
@@ -145,6 +154,7 @@ impl Client {
     }
 
     fn detach(&mut self, cx: &mut Context) {
+        cx.aliases.settle(self.id(), None, &mut cx.io);
         match std::mem::replace(&mut self.mode, Mode::Detached) {
             Mode::Shared(mut shared) => {
                 shared.abandon(cx);
@@ -196,14 +206,63 @@ impl Client {
         }
     }
 
-    /// Closes it if it has rights by a login that the server no longer accepts. Returns whether it has.
-    pub(crate) fn revoke(&mut self, pool: PoolId, cx: &mut Context) -> bool {
-        let is_member = matches!(&self.mode, Mode::Shared(shared)
-            if shared.dispatcher().has_rights() && shared.dispatcher().binding().pool() == pool);
-        if is_member {
-            self.connection.dismiss(&mut cx.io);
+    /// Closes it as its own connection to the server would have been, if it has used the server. With a
+    /// pool, it is closed only if it is in that pool and has no link to tell it. Returns whether it is.
+    pub(crate) fn disconnect(&mut self, pool: Option<PoolId>, cx: &mut Context) -> bool {
+        let Some((dispatcher, connection)) = self.parts() else {
+            return false;
+        };
+        let binding = dispatcher.binding();
+        let lease = binding.current_lease().and_then(|it| cx.links.get(it));
+        let has_link = lease.is_some_and(Link::is_set_up) || dispatcher.in_flight() > 0;
+        let has_used =
+            binding.has_sent() || pool.is_some() && binding.session().identity().login.is_some();
+        let is_affected = has_used && pool.is_none_or(|pool| pool == binding.pool() && !has_link);
+        if is_affected {
+            connection.dismiss(&mut cx.io);
         }
-        is_member
+        is_affected
+    }
+
+    /// Whether it waits for the server before its first request can be looked at.
+    pub(crate) fn is_admitting(&self) -> bool {
+        match &self.mode {
+            Mode::Shared(shared) => shared.dispatcher().is_admitting(),
+            mode => matches!(mode, Mode::Opening(_)),
+        }
+    }
+
+    /// The bytes that are held for it by its own doing: replies that it has not read, and requests that
+    /// it has not finished or has put behind a blocking one.
+    pub(crate) fn hoard(&self, cx: &Context) -> usize {
+        let Mode::Shared(shared) = &self.mode else {
+            return self.connection.unread();
+        };
+        let (dispatcher, input) = (shared.dispatcher(), shared.input_size());
+        let is_own_doing = matches!(dispatcher.wait(), Wait::Request | Wait::Reader)
+            || dispatcher.may_be_blocked();
+        let requests = match dispatcher.in_flight() == 0 {
+            true => shared.held(),
+            false => input,
+        };
+        let is_excused = !is_own_doing || cx.io.budget.excuses(self.id(), requests, cx.io.now);
+        self.connection.unread() + if is_excused { 0 } else { requests }
+    }
+
+    /// Returns whether the request has been answered, so that its late reply must go to nobody.
+    pub(crate) fn handle_timeout(
+        &mut self,
+        link: LinkId,
+        purpose: Purpose,
+        cx: &mut Context,
+    ) -> bool {
+        (self.parts())
+            .is_none_or(|(it, connection)| it.handle_timeout(link, purpose, connection, cx))
+    }
+
+    /// Whether a link whose next reply is for this client should be left unread for now.
+    pub(crate) fn pause_link(&mut self, link: LinkId, cx: &Context) -> bool {
+        (self.parts()).is_some_and(|(it, connection)| it.pause_link(link, connection, cx))
     }
 
     /// Its dispatcher and its connection, unless it has stopped following its replies.
@@ -319,6 +378,7 @@ impl Client {
                 .is_some_and(|it| it.awaits_confirmation()),
             Wait::Link => cx.pools.will_wake(id),
             Wait::Reader => self.connection.unread() > 0,
+            Wait::Memory => cx.io.budget.will_wake(id),
             Wait::Pause => cx.io.timers.will_wake(id),
         };
         match will_wake {

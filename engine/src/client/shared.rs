@@ -11,7 +11,7 @@ use super::dispatch::{Dispatcher, Input, Progress};
 use crate::connection::{Connection, Life};
 use crate::context::Context;
 use crate::link::Role;
-use crate::outcome::Wait;
+use crate::outcome::{TIMED_OUT, Wait};
 use crate::relay::Relay;
 use crate::{Admission, ClientId, PinReason, Stream};
 
@@ -55,6 +55,10 @@ impl Shared {
         self.input.len() + self.dispatcher.held()
     }
 
+    pub(super) fn input_size(&self) -> usize {
+        self.input.len()
+    }
+
     #[inline]
     pub(super) fn read(
         &mut self,
@@ -66,17 +70,25 @@ impl Shared {
             if connection.life() >= Life::InputEnded {
                 return Ok(());
             }
-            if !self.wants_input(connection, cx) {
+            if !self.may_read(connection, cx) {
                 connection.throttle();
                 return Ok(());
             }
-            match connection.read(scratch, &mut cx.io) {
+            match connection.read(cx.io.read_room(connection.id(), scratch), &mut cx.io) {
                 Ok([]) | Err(_) => return Ok(()),
                 Ok(fresh) => self.take_input(fresh, connection, cx)?,
             }
         }
         cx.io.streams.requeue(Stream::Client(connection.id()));
         Ok(())
+    }
+
+    #[inline]
+    fn may_read(&self, connection: &Connection, cx: &mut Context) -> bool {
+        self.wants_input(connection, cx)
+            && cx
+                .io
+                .may_hold(connection.id(), self.held() + connection.unread())
     }
 
     #[inline]
@@ -89,9 +101,10 @@ impl Shared {
         }
         // Many libraries write a whole pipeline before they read. Such a client's replies back up,
         // and it would wait for ever if its input were held back too.
-        let has_room = self.input.len() < limits.read_ahead
-            || matches!(self.dispatcher.wait(), Wait::Request | Wait::Reader);
-        has_room && (connection.life() == Life::Open || self.is_midway())
+        let wait = self.dispatcher.wait();
+        let has_room = self.input.len() < limits.read_ahead || wait == Wait::Request;
+        self.dispatcher.awaits_reader()
+            || has_room && (connection.life() == Life::Open || self.is_midway())
     }
 
     /// Whether it has begun a transaction, or a large request, that it has yet to end.
@@ -106,13 +119,16 @@ impl Shared {
         connection: &mut Connection,
         cx: &mut Context,
     ) -> Result<(), MustPin> {
-        self.dispatcher.resume_jobs(connection, cx);
-        if self.input.is_empty() && self.dispatcher.wait() == Wait::Request {
+        self.dispatcher.resume(connection, cx);
+        if self.input.is_empty()
+            && self.dispatcher.wait() == Wait::Request
+            && !cx.aliases.is_wanted(connection.id())
+        {
             self.settle(connection, cx)?;
         } else {
             self.take_input(&[], connection, cx)?;
         }
-        if connection.is_throttled() && self.wants_input(connection, cx) {
+        if connection.is_throttled() && self.may_read(connection, cx) {
             connection.unthrottle(&mut cx.io);
         }
         Ok(())
@@ -161,6 +177,9 @@ impl Shared {
     fn settle(&mut self, connection: &mut Connection, cx: &mut Context) -> Result<(), MustPin> {
         let dispatcher = &mut self.dispatcher;
         dispatcher.settle(cx);
+        if !self.input.is_empty() && !connection.is_closing() && dispatcher.is_check_overdue(cx) {
+            connection.dismiss_with(TIMED_OUT, &mut cx.io);
+        }
         let is_starved = dispatcher.wait() == Wait::Request;
         let is_finished = match connection.life() {
             Life::Open | Life::Closing => false,
@@ -192,6 +211,11 @@ impl Shared {
     ) -> (usize, Progress) {
         let mut used = 0;
         while !connection.is_closing() && !self.dispatcher.wait().is_exclusive() {
+            if cx.aliases.is_wanted(connection.id())
+                && let Some(progress) = self.dispatcher.pin_for_caller(cx)
+            {
+                return (used, progress);
+            }
             let rest = &bytes[used..];
             let (length, progress) = match self.dispatcher.is_streaming() {
                 true => self.stream(rest, connection, cx),
@@ -203,6 +227,7 @@ impl Shared {
                     self.scanner.reset();
                 }
                 Progress::Stream => used += length,
+                Progress::Rescan => {}
                 Progress::Wait | Progress::Pin => return (used, progress),
             }
         }
@@ -223,9 +248,9 @@ impl Shared {
             false => &Limits::UNAUTHENTICATED,
         };
         // A request that may be redirected has to be kept, so in a cluster none is streamed.
-        let largest = match cx.io.topology.is_cluster() || !dispatcher.has_rights() {
-            true => usize::MAX,
-            false => cx.io.settings.thresholds.shared_request,
+        let largest = match dispatcher.may_stream() {
+            true => cx.io.settings.thresholds.shared_request,
+            false => usize::MAX,
         };
         match self.scanner.scan(bytes, limits) {
             Ok(Some(Request::Array(length))) if length <= largest => {
@@ -341,13 +366,16 @@ impl Shared {
         let handover = self.dispatcher.dissolve(cx);
         let link = handover.lease?;
         let reason = match () {
+            _ if !handover.is_asked_for && cx.aliases.is_wanted(client) => PinReason::ClientId,
             _ if !handover.is_asked_for => PinReason::HalfClose,
             _ if handover.session.is_in_transaction() => PinReason::Transaction,
             _ => PinReason::of(&self.input),
         };
         cx.io.counters.pins[reason as usize] += 1;
         cx.links.set_role(link, Role::Pinned(client));
-        let mut relay = Relay::pinned(link, reason, handover.session, handover.uncovered, cx);
+        cx.aliases
+            .settle(client, cx.links[link].server_id(), &mut cx.io);
+        let mut relay = Relay::pinned(client, link, reason, handover.session, handover.cover, cx);
         relay.forward(&self.input, cx);
         Some(relay)
     }

@@ -10,6 +10,7 @@ mod split;
 mod transaction;
 
 use rdmux_protocol::command::{Behaviour, Merge};
+use rdmux_protocol::resp::Arguments;
 
 use feeds::Feeds;
 use transaction::{Next, Transaction};
@@ -18,10 +19,10 @@ use crate::binding::{Binding, Traffic};
 use crate::connection::{Connection, Life};
 use crate::context::Context;
 use crate::io::Io;
-use crate::link::{Link, Piece, Taker};
+use crate::link::{Piece, Taker};
 use crate::merge::{Merger, ScanPlace};
-use crate::order::{Jobs, Kind, Loss, Target, Task, Turn};
-use crate::outcome::{Outcome, Step, Stop, Wait};
+use crate::order::{JOB_OVERHEAD, Jobs, Kind, Loss, Target, Task, Turn};
+use crate::outcome::{Outcome, Refusal, Step, Stop, Wait};
 use crate::plan::{Placement, Route};
 use crate::redirect::{Hop, Redirect, Redirects, endless_redirects};
 use crate::resp::{command, error_line};
@@ -94,6 +95,15 @@ impl Router {
         let first = self.jobs.len();
         let reply = match route {
             Route::Feed => return self.feeds.dispatch(request, binding, cx),
+            // Each key may become a job of its own.
+            Route::Jobs(Placement::Split(..))
+                if !cx.io.may_hold(
+                    binding.client(),
+                    Arguments::new(request).remaining() * JOB_OVERHEAD,
+                ) =>
+            {
+                return Err(Wait::Memory.into());
+            }
             Route::Jobs(placement) => self.make_jobs(placement, behaviour, request, binding, cx),
             Route::Transaction(placement) => {
                 match self
@@ -179,15 +189,21 @@ impl Router {
         connection: &mut Connection,
         cx: &mut Context,
     ) {
-        let mut has_failed = false;
+        let (mut has_failed, mut awaits_lease) = (false, false);
         while let Some(index) = self.jobs.next_waiting(first) {
+            first = index + 1;
+            // A client has one lease, which a later job must not take while it opens for an earlier one.
+            let needs_lease = self.jobs.task(index).needs_lease;
+            if needs_lease && awaits_lease {
+                continue;
+            }
             if let Err(reply) = self.try_send(index, binding, cx) {
                 if !self.finish(index, Some(reply), None, binding, cx) {
                     return self.close(connection, cx);
                 }
                 has_failed = true;
             }
-            first = index + 1;
+            awaits_lease |= needs_lease && self.jobs.next_waiting(index) == Some(index);
         }
         if has_failed {
             self.jobs.deliver(connection, &mut cx.io);
@@ -234,11 +250,17 @@ impl Router {
             size: self.jobs.request_size(index),
             has_script: task.has_script,
         };
-        let link = match task.needs_lease {
-            true => binding.lease(node, cx),
-            false => binding.lane(node, traffic, behind, cx),
+        let link = match task.needs_lease.then(|| binding.lease(node, cx)) {
+            // A large value goes on a lane if the login can open no lease.
+            Some(Err(Stop::Refused(Refusal::Revoked)))
+                if matches!(task.kind, Kind::Plain | Kind::Script) =>
+            {
+                binding.lane(node, traffic, behind, cx)
+            }
+            Some(lease) => lease,
+            None => binding.lane(node, traffic, behind, cx),
         };
-        let link = match link {
+        let link = match binding.in_time(link, cx) {
             Ok(link) => &mut cx.links[link],
             Err(Stop::Wait(_)) => return Ok(()),
             Err(Stop::Refused(refusal)) => return Err(refusal.to_reply()),
@@ -363,17 +385,20 @@ impl Router {
         connection.dismiss(&mut cx.io);
     }
 
-    /// Answers a job whose link has ended. It is never sent again.
-    pub(crate) fn handle_job_lost(
+    /// Gives a job that was sent an error in place of its reply, since its link has ended or it has timed
+    /// out. It is never sent again. Returns false if the client has had part of the reply.
+    pub(crate) fn fail_job(
         &mut self,
-        link: &Link,
         number: u32,
+        error: Vec<u8>,
+        is_link_lost: bool,
         binding: &mut Binding,
         connection: &mut Connection,
         cx: &mut Context,
-    ) {
+    ) -> bool {
         match self.jobs.loss(number) {
             None => {}
+            Some(Loss::CutShort) if !is_link_lost => return false,
             Some(Loss::CutShort) => connection.dismiss(&mut cx.io),
             Some(Loss::Unanswered(index))
                 if self.jobs.task(index).kind == Kind::Blocking
@@ -382,17 +407,18 @@ impl Router {
                 connection.dismiss(&mut cx.io);
             }
             Some(Loss::Unanswered(index)) => {
-                let error = error_line(&format!(
-                    "ERR rdmux lost its link to {}, so this command may or may not have run",
-                    link.address()
-                ));
                 cx.io.woken.push(binding.client());
+                // It may yet leave keys watched on its lease.
+                if self.jobs.task(index).needs_lease && !is_link_lost {
+                    binding.close_lease(cx);
+                }
                 match self.finish(index, Some(error), None, binding, cx) {
                     true => self.jobs.deliver(connection, &mut cx.io),
                     false => self.close(connection, cx),
                 }
             }
         }
+        true
     }
 
     /// Ends our half of the link on which the client is blocked.

@@ -33,6 +33,9 @@ pub(super) struct Transaction {
     /// A key that the client asked to have watched is not, or has moved. Nobody can say whether it
     /// changed, so `EXEC` acts as if it had.
     is_watch_broken: bool,
+    /// The key of the first `WATCH`, while it is the only key that is watched or queued. If that `WATCH` was
+    /// sent on to a node that is importing the slot, no other key is known to have arrived there.
+    sole_key: Option<Vec<u8>>,
 }
 
 #[derive(Debug, Default)]
@@ -146,7 +149,11 @@ impl Transaction {
         cx: &mut Context,
     ) -> Next {
         match placement {
-            Placement::Slot(slot, _) if self.watch.is_none_or(|watch| watch.slot == slot) => {
+            Placement::Slot(slot, key) if self.watch.is_none_or(|watch| watch.slot == slot) => {
+                match self.watch {
+                    None => self.sole_key = key.map(Into::into),
+                    Some(_) => self.note_key(key),
+                }
                 let task = Task {
                     target: Target::Slot(slot),
                     kind: Kind::Watch,
@@ -171,14 +178,14 @@ impl Transaction {
         cx: &mut Context,
     ) -> Result<Next, Stop> {
         use Behaviour::*;
-        let queued = &mut self.queued;
-        let ours = queued.slot.or(self.watch.map(|watch| watch.slot));
+        let ours = self.queued.slot.or(self.watch.map(|watch| watch.slot));
         match (behaviour, placement) {
             (Read | Write | Script | Block | Unwatch, Placement::Home | Placement::Unknown) => {}
-            (Read | Write | Script | Block, Placement::Slot(slot, _))
+            (Read | Write | Script | Block, Placement::Slot(slot, key))
                 if ours.is_none_or(|it| it == slot) =>
             {
-                queued.slot = Some(slot);
+                self.queued.slot = Some(slot);
+                self.note_key(key);
             }
             (
                 Read | Write | Script | Block,
@@ -191,12 +198,19 @@ impl Transaction {
                 return Err(unsupported(request, reason));
             }
         }
+        let queued = &mut self.queued;
         queued.may_block |= behaviour == Block;
         queued.has_script |= behaviour == Script;
         queued.commands.extend_from_slice(request);
         queued.count += 1;
         cx.io.budget.charge(0, request.len());
         Ok(Next::Reply(b"+QUEUED\r\n".into()))
+    }
+
+    fn note_key(&mut self, key: Option<&[u8]>) {
+        self.sole_key.take_if(|sole| key != Some(sole));
+        self.is_watch_broken |=
+            self.sole_key.is_none() && self.watch.is_some_and(|it| it.hop.is_asking);
     }
 
     fn commit(&mut self, binding: &mut Binding, cx: &mut Context) -> Next {

@@ -8,12 +8,15 @@ use std::time::Duration;
 use super::Clients;
 use super::replies::End;
 use crate::context::Context;
+use crate::ids::PoolId;
 use crate::link::{Lane, Link, Role, Taker};
 use crate::outcome::Refusal;
+use crate::timers::Timer;
 use crate::{Event, Health, LinkId, OpenFailure, Succession, Topology};
 
-/// A node that the cluster doubts, and that has left us unanswered this long, is taken to be down.
-const SILENCE: Duration = Duration::from_secs(1);
+/// A server that has left us unanswered this long is in doubt. If its cluster doubts it too, it is taken
+/// to be down.
+pub(super) const SILENCE: Duration = Duration::from_secs(1);
 
 pub(super) fn handle_open_failure(
     id: LinkId,
@@ -21,11 +24,12 @@ pub(super) fn handle_open_failure(
     clients: &mut Clients,
     cx: &mut Context,
 ) {
-    if failure.is_out_of_memory {
-        cx.pools.close_spares(&mut cx.links, &mut cx.io);
-    }
-    let error = format!("ERR rdmux {}", failure.reason);
-    lose_link(id, Some(Refusal::NoLink(error.into())), clients, cx);
+    let error = format!("ERR rdmux {}", failure.reason).into();
+    let refusal = match failure.is_shortage {
+        true => Refusal::NoLink(error),
+        false => Refusal::Unreachable(error),
+    };
+    lose_link(id, Some(refusal), clients, cx);
 }
 
 pub(super) fn handle_end(id: LinkId, end: End, clients: &mut Clients, cx: &mut Context) {
@@ -45,18 +49,25 @@ pub(super) fn handle_end(id: LinkId, end: End, clients: &mut Clients, cx: &mut C
         cx.io.counters.links_lost += u64::from(link.is_set_up());
         cx.io
             .events
-            .push(Event::LinkLost(link.node(), message.clone()));
+            .push(Event::Trouble(link.node(), message.clone()));
     } else {
         tracing::debug!("{message}");
     }
+    if let Some(pool) = link
+        .role()
+        .pool()
+        .filter(|_| link.is_set_up() && !cx.io.topology.is_cluster())
+    {
+        cx.pools.check_on_server(pool, &mut cx.io);
+    }
     let refusal =
-        (!link.is_set_up()).then(|| Refusal::NoLink(format!("ERR rdmux {message}").into()));
+        (!link.is_set_up()).then(|| Refusal::Unreachable(format!("ERR rdmux {message}").into()));
     lose_link(id, refusal, clients, cx);
 }
 
 /// A lease that is kept for a client's name takes the client with it only if the server closes it, as
 /// `CLIENT KILL` does. Call this when it ends in any other way.
-fn spare_keeper(id: LinkId, cx: &mut Context) {
+pub(super) fn spare_keeper(id: LinkId, cx: &mut Context) {
     if let Role::Lease { pool, client, .. } = cx.links[id].role() {
         let is_kept = false;
         cx.links.set_role(
@@ -71,14 +82,28 @@ fn spare_keeper(id: LinkId, cx: &mut Context) {
 }
 
 /// Closes a link, and tells all who were using it. `refusal` says why, if it was not ready.
-fn lose_link(id: LinkId, refusal: Option<Refusal>, clients: &mut Clients, cx: &mut Context) {
+pub(super) fn lose_link(
+    id: LinkId,
+    mut refusal: Option<Refusal>,
+    clients: &mut Clients,
+    cx: &mut Context,
+) {
     let Some(link) = cx.links.close(id, &mut cx.io) else {
         return;
     };
+    // Idle links give way to one that is needed, which is then tried again. In a cluster, the failure
+    // is more likely that of a node that is down.
+    let may_lack_room = match &refusal {
+        Some(Refusal::Unreachable(_)) => !cx.io.topology.is_cluster(),
+        refusal => matches!(refusal, Some(Refusal::NoLink(_))),
+    };
+    if may_lack_room && cx.pools.make_room(&mut cx.links, &mut cx.io) {
+        refusal = None;
+    }
     if cx.io.topology.is_cluster() {
         // An extra lane may have failed for want of memory that the main lane has.
         let is_extra = matches!(link.role(), Role::Lane(_, Lane::Script | Lane::Bulk));
-        if matches!(refusal, Some(Refusal::NoLink(_))) && !is_extra {
+        if refusal.as_ref().is_some_and(Refusal::is_link_failure) && !is_extra {
             cx.io.topology.note_failure(link.node());
             cx.io.events.push(Event::NodeFailed(link.node()));
         }
@@ -86,20 +111,12 @@ fn lose_link(id: LinkId, refusal: Option<Refusal>, clients: &mut Clients, cx: &m
     }
     let home = cx.io.topology.home();
     cx.pools.handle_loss(&link, refusal.clone(), &mut cx.io);
+    if let Some((pool, why)) = strands_pool(&link, refusal.as_ref(), cx)
+        && let count @ 1.. = close_clients(Some(pool), clients, cx)
+    {
+        tracing::warn!("closing {count} clients, since {why}");
+    }
     match link.role() {
-        // Nodes of a cluster can differ in their users, and the home node is the one that judges.
-        Role::Lane(pool, Lane::Main(_))
-            if refusal == Some(Refusal::Revoked) && link.node() == home =>
-        {
-            let count = clients
-                .values_mut()
-                .filter_map(|it| it.revoke(pool, cx).then_some(()))
-                .count();
-            if count > 0 {
-                tracing::warn!("closing {count} clients whose login no longer works");
-            }
-        }
-        Role::Lane(..) | Role::Retired if refusal.is_none() => cx.server.start_epoch(),
         Role::Lane(..) | Role::Retired | Role::Spare(_) => {}
         Role::Lease { client, .. }
         | Role::Feed(_, client)
@@ -112,13 +129,7 @@ fn lose_link(id: LinkId, refusal: Option<Refusal>, clients: &mut Clients, cx: &m
         Role::Checker if link.node() != cx.io.topology.side_route(home) => {
             cx.auth.move_checker(&mut cx.links, &mut cx.io);
         }
-        Role::Checker => {
-            // While a lane is open, its own fate tells of a restart.
-            if link.is_connected() && cx.links.shared() == 0 {
-                cx.server.start_epoch();
-            }
-            cx.auth.handle_loss(refusal, &mut cx.io);
-        }
+        Role::Checker => cx.auth.handle_loss(refusal, &mut cx.io),
     }
     for taker in link.takers() {
         if let Taker::Client(client, _) = taker
@@ -129,6 +140,48 @@ fn lose_link(id: LinkId, refusal: Option<Refusal>, clients: &mut Clients, cx: &m
     }
 }
 
+/// Whether the end of a link means that the connections of its pool's clients would have ended too, had
+/// they been direct, and if so why.
+fn strands_pool(
+    link: &Link,
+    refusal: Option<&Refusal>,
+    cx: &Context,
+) -> Option<(PoolId, &'static str)> {
+    let (pool, home) = (link.role().pool()?, cx.io.topology.home());
+    let is_main = matches!(link.role(), Role::Lane(_, Lane::Main(_)));
+    // Nodes of a cluster can differ in their users, and the home node is the one that judges.
+    let is_unreplaced = matches!(link.role(), Role::Lane(_, lane) if is_main && link.node() == home && cx.pools.is_lost(pool, home, lane));
+    let why = match refusal {
+        Some(Refusal::Revoked) if is_unreplaced => {
+            "their link has ended, and their login no longer works"
+        }
+        Some(Refusal::Unreachable(_)) if is_unreplaced && !cx.io.topology.is_cluster() => {
+            "the server cannot be reached"
+        }
+        None if link.is_set_up()
+            && cx.pools.is_blind(pool)
+            && (is_main || cx.pools.lane(pool, home, Lane::Main(0)).is_none()) =>
+        {
+            "their link has ended, and their user may not run INFO to show that the server is the same"
+        }
+        _ => return None,
+    };
+    Some((pool, why))
+}
+
+/// Closes the clients that have used the server, and returns how many they are. With a pool, it closes
+/// only that pool's, and of those only the ones with no link of their own to tell them.
+pub(super) fn close_clients(
+    pool: Option<PoolId>,
+    clients: &mut Clients,
+    cx: &mut Context,
+) -> usize {
+    let closed = clients
+        .values_mut()
+        .filter_map(|it| it.disconnect(pool, cx).then_some(()));
+    closed.count()
+}
+
 pub(super) fn follow_topology(
     new: Topology,
     succession: Succession,
@@ -137,23 +190,34 @@ pub(super) fn follow_topology(
 ) {
     let old = std::mem::replace(&mut cx.io.topology, new);
     let checker_node = cx.io.topology.side_route(cx.io.topology.home());
-    if succession != Succession::Seamless {
-        cx.server.start_epoch();
+    match succession {
+        _ if cx.io.topology.is_cluster() => {}
+        Succession::Seamless => {}
+        Succession::Rerouted => {
+            cx.server.note_failed_route(old.home());
+            cx.io.timers.set(
+                Timer::FailedRoute,
+                cx.io.now + cx.io.settings.connect_timeout,
+            );
+        }
+        Succession::Failover => {
+            cx.server = Default::default();
+            close_clients(None, clients, cx);
+        }
     }
     for id in cx.links.ids() {
         match cx.links.get(id) {
             None => {}
+            Some(link) if link.role() == Role::Checker && link.node() == checker_node => {}
             Some(link) if link.role() == Role::Checker => {
-                if link.node() != checker_node {
-                    cx.auth.move_checker(&mut cx.links, &mut cx.io);
-                }
+                cx.auth.move_checker(&mut cx.links, &mut cx.io)
             }
             Some(link) if cx.io.topology.is_cluster() => {
                 if let Some(why) = why_doomed(link, &old, cx) {
                     let message = format!("gave up on a link to {}: {why}", link.address());
                     tracing::warn!("{message}");
-                    let refusal = Refusal::NoLink(format!("ERR rdmux {message}").into());
-                    cx.io.events.push(Event::LinkLost(link.node(), message));
+                    let refusal = Refusal::Unreachable(format!("ERR rdmux {message}").into());
+                    cx.io.events.push(Event::Trouble(link.node(), message));
                     lose_link(id, Some(refusal), clients, cx);
                 }
             }
@@ -185,7 +249,14 @@ fn leave_route(id: LinkId, succession: Succession, clients: &mut Clients, cx: &m
             spare_keeper(id, cx);
             lose_link(id, None, clients, cx);
         }
-        Role::Spare(_) => lose_link(id, None, clients, cx),
+        Role::Spare(_) if succession == Succession::Rerouted => lose_link(id, None, clients, cx),
+        Role::Spare(_) => {
+            let spare = cx.links.close(id, &mut cx.io);
+            spare.inspect(|spare| cx.pools.handle_loss(spare, None, &mut cx.io));
+        }
+        Role::Lane(pool, _) if succession == Succession::Rerouted && cx.pools.is_blind(pool) => {
+            lose_link(id, None, clients, cx);
+        }
         Role::Lane(..) => {
             cx.pools.retire(id, &mut cx.links);
             if !cx.links[id].owes_clients() {
@@ -216,7 +287,7 @@ pub(super) fn look_for_silent_nodes(cx: &mut Context) {
     let is_doubtful = |link: &Link| {
         !matches!(link.role(), Role::Lease { .. }) && link.has_been_silent(SILENCE, cx.io.now)
     };
-    if cx.io.topology.is_cluster() && cx.links.iter().any(is_doubtful) {
+    if cx.links.iter().any(is_doubtful) {
         cx.io.request_topology_refresh();
     }
 }

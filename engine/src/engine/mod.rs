@@ -1,6 +1,8 @@
 //! The engine itself: what the driver calls, and the turn that serves the clients.
 
+mod limits;
 mod losses;
+mod outages;
 mod replies;
 
 use std::time::Duration;
@@ -40,6 +42,8 @@ const CALM: Duration = Duration::from_millis(400);
 #[derive(Debug)]
 pub struct Engine<S> {
     clients: Clients,
+    /// The clients that were waiting to be admitted when last they were counted.
+    newcomers: Vec<ClientId>,
     scratch: Scratch,
     cx: Context<S>,
 }
@@ -51,11 +55,13 @@ impl<S: Streams + 'static> Engine<S> {
     pub fn new(settings: Settings, topology: Topology, streams: S, seed: u64) -> Self {
         Self {
             clients: Arena::default(),
+            newcomers: Vec::new(),
             scratch: Scratch::allocate(settings.thresholds.read_size),
             cx: Context {
                 links: Default::default(),
                 pools: Default::default(),
                 auth: Default::default(),
+                aliases: Default::default(),
                 commands: Default::default(),
                 server: Default::default(),
                 io: Io::new(settings, topology, streams, seed),
@@ -91,7 +97,17 @@ impl<S: Streams + 'static> Engine<S> {
     /// Takes a client whose stream is open. The engine first uses that stream after this has returned,
     /// and reads it when it is first said to be ready.
     pub fn add_client(&mut self, admission: Admission) -> ClientId {
-        (self.clients).insert_with(|id| Client::new(id, admission, &mut self.cx))
+        limits::schedule_timeouts(&mut self.cx);
+        let id = (self.clients).insert_with(|id| Client::new(id, admission, &mut self.cx));
+        self.newcomers.push(id);
+        id
+    }
+
+    /// How many new clients are waiting for the server. The driver should take no more while there are
+    /// many, as a server that has stalled takes none.
+    pub fn newcomers(&mut self) -> usize {
+        (self.newcomers).retain(|&id| self.clients.get(id).is_some_and(Client::is_admitting));
+        self.newcomers.len()
     }
 
     /// Takes the outcome of a [`Streams::connect`].
@@ -115,6 +131,7 @@ impl<S: Streams + 'static> Engine<S> {
             clients,
             scratch,
             cx,
+            ..
         } = self;
         match stream {
             Stream::Link(link) => replies::handle_ready(link, scratch, clients, cx),
@@ -138,10 +155,11 @@ impl<S: Streams + 'static> Engine<S> {
             clients,
             scratch,
             cx,
+            ..
         } = self;
         expire_timers(clients, cx);
         serve(clients, scratch, cx);
-        while evict_largest(clients, cx) {
+        while limits::balance(clients, cx) {
             serve(clients, scratch, cx);
         }
         watch_for_burst(&mut cx.io);
@@ -214,12 +232,20 @@ fn expire_timers(clients: &mut Clients, cx: &mut Context) {
             Timer::Sweep => {
                 cx.pools.sweep(&mut cx.links, &mut cx.io);
                 cx.commands.sweep(cx.io.now);
-                losses::look_for_silent_nodes(cx);
+                match cx.io.topology.is_cluster() {
+                    true => losses::look_for_silent_nodes(cx),
+                    false => outages::watch_lanes(cx),
+                }
             }
             Timer::Shrink => {
                 cx.io.budget.shrink();
                 cx.io.events.push(Event::TrimHeap);
             }
+            Timer::Checker => outages::watch_checker(clients, cx),
+            Timer::FailedRoute => outages::abandon_failed_route(clients, cx),
+            Timer::Timeouts => limits::time_out_requests(clients, cx),
+            // Every turn ends with a look at the budget.
+            Timer::Budget => {}
             Timer::Drain => {
                 cx.io.timers.set(Timer::Drain, cx.io.now + DRAIN_TICK);
                 clients.values_mut().for_each(|client| client.drain(cx));
@@ -266,23 +292,6 @@ fn serve(clients: &mut Clients, scratch: &mut [u8], cx: &mut Context) {
             }
         }
     }
-}
-
-/// While all buffers together pass their limit, closes the client that holds the most. Returns whether
-/// it has closed one.
-#[inline]
-fn evict_largest(clients: &mut Clients, cx: &mut Context) -> bool {
-    if !cx.io.budget.is_exhausted() {
-        return false;
-    }
-    let least = cx.io.settings.thresholds.min_evictable;
-    let largest = clients
-        .values_mut()
-        .max_by_key(|client| client.buffered(cx));
-    let largest = largest.filter(|client| client.buffered(cx) > least);
-    largest
-        .map(|it| it.evict("--max-total-buffer", cx))
-        .is_some()
 }
 
 #[inline]

@@ -2,9 +2,9 @@
 
 use std::io::{self, ErrorKind};
 
-use super::{Clients, losses};
+use super::{Clients, losses, outages};
 use crate::context::Context;
-use crate::link::{Piece, Role, Taker};
+use crate::link::{Lane, Piece, Role, Setup, Taker};
 use crate::outcome::Refusal;
 use crate::{LinkId, Stream};
 
@@ -23,7 +23,7 @@ pub(super) enum End {
     Refused(Refusal),
 }
 
-/// A link is always drained, whatever its clients do: each has a buffer, and a limit.
+/// A link that owes replies to several clients is always drained: each has a buffer, and a limit.
 pub(super) fn handle_ready(
     id: LinkId,
     scratch: &mut [u8],
@@ -40,6 +40,21 @@ pub(super) fn handle_ready(
         cx.io.unflushed.push(id);
     }
     for _ in 0..READS_PER_TURN {
+        let taker = cx.links[id]
+            .forwards_to()
+            .and_then(|client| clients.get_mut(client));
+        // A main lane may be the only link that its login can still have.
+        let is_main = matches!(cx.links[id].role(), Role::Lane(_, Lane::Main(_)));
+        if !is_main
+            && !cx.io.streams.must_drain(id)
+            && taker.is_some_and(|it| it.pause_link(id, cx))
+        {
+            if let Role::Lane(..) = cx.links[id].role() {
+                cx.pools.retire(id, &mut cx.links);
+                cx.pools.wake_waiters(&mut cx.io);
+            }
+            return;
+        }
         let result = match read(id, scratch, clients, cx) {
             Ok(0) => Err(End::ClosedByServer),
             Ok(count) => take_replies(id, &scratch[..count], clients, cx),
@@ -123,10 +138,14 @@ fn take_replies(
             (Some(Taker::Client(client, purpose)), _) => (client, Some(purpose)),
             (None, Role::Feed(_, client)) => (client, None),
             (taker, _) => {
-                take_own_piece(id, taker, piece, cx).map_err(End::Refused)?;
+                take_own_piece(id, taker, piece, clients, cx).map_err(End::Refused)?;
                 continue;
             }
         };
+        if piece.bytes.starts_with(b"-READONLY") && piece.is_first() && !cx.io.topology.is_cluster()
+        {
+            outages::handle_read_only(id, cx);
+        }
         if let Some(client) = clients.get_mut(client) {
             client.handle_piece(id, purpose, piece, cx);
         }
@@ -138,6 +157,7 @@ fn take_own_piece(
     id: LinkId,
     taker: Option<Taker>,
     piece: Piece<'_>,
+    clients: &mut Clients,
     cx: &mut Context,
 ) -> Result<(), Refusal> {
     let link = &mut cx.links[id];
@@ -146,11 +166,17 @@ fn take_own_piece(
     };
     match (taker, link.incoming().gather(piece, MAX_OWN_REPLY)) {
         (Taker::Setup(step), Some(reply)) => {
+            if step == Setup::Identify {
+                outages::handle_info(id, &reply, clients, cx);
+            }
+            let link = &mut cx.links[id];
             if link.handle_setup_reply(step, &reply)? {
                 cx.pools.handle_ready(link, &mut cx.io);
             }
         }
-        (_, Some(reply)) => cx.auth.handle_reply(&reply, &mut cx.links, &mut cx.io),
+        (_, Some(reply)) => {
+            cx.auth.handle_reply(&reply, &mut cx.links, &mut cx.io);
+        }
         (_, None) => {}
     }
     Ok(())

@@ -71,6 +71,10 @@ impl Incoming {
         self.is_push
     }
 
+    pub(super) fn is_under_way(&self) -> bool {
+        !self.scanner.is_between_replies()
+    }
+
     /// Keeps a piece. At the last, returns the reply, or its first `limit` bytes.
     pub(crate) fn gather<'a>(&mut self, piece: Piece<'a>, limit: usize) -> Option<Cow<'a, [u8]>> {
         let room = limit.saturating_sub(self.gathered.len());

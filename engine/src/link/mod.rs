@@ -8,6 +8,7 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
+use rdmux_protocol::resp::parse_integer;
 use rdmux_protocol::session::Identity;
 
 pub(crate) use incoming::{Incoming, Piece};
@@ -19,7 +20,7 @@ use crate::ids::PoolId;
 use crate::io::Io;
 use crate::labels::{Label, Labels};
 use crate::outcome::Refusal;
-use crate::resp::{command, error_text};
+use crate::resp::{command, error_text, hello_field};
 use crate::{ClientId, LinkId, NodeId, Stream, Time};
 
 /// After this long without a reply, a lane is taken to be stuck behind one command, such as a write
@@ -33,6 +34,12 @@ pub(crate) struct Link {
     address: Arc<str>,
     role: Role,
     phase: Phase,
+    /// It has been shown to reach the server that the other links do.
+    is_identified: bool,
+    /// A request on it has timed out, and may still be holding it up.
+    has_timed_out: bool,
+    /// What the server calls it, if it has said `HELLO`.
+    server_id: Option<i64>,
     labels: Labels,
     output: Queue,
     /// Its last flush left part of the output.
@@ -84,6 +91,18 @@ pub(crate) enum Role {
     Checker,
 }
 
+impl Role {
+    pub(crate) fn pool(self) -> Option<PoolId> {
+        match self {
+            Self::Lane(pool, _)
+            | Self::Lease { pool, .. }
+            | Self::Spare(pool)
+            | Self::Feed(pool, _) => Some(pool),
+            Self::Retired | Self::Pinned(_) | Self::Dedicated(_) | Self::Checker => None,
+        }
+    }
+}
+
 /// One of a pool's shared links to one node.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Lane {
@@ -123,6 +142,8 @@ pub(crate) enum Setup {
     Login,
     /// It shows that no login is needed.
     Ping,
+    /// `INFO server`, which shows whether the server is the one that the other links reach.
+    Identify,
     /// `HELLO`, `SELECT` or `UNWATCH`.
     State,
     /// An error does not matter.
@@ -174,9 +195,12 @@ impl Link {
         self.output.len() >= io.settings.thresholds.full_link
     }
 
-    /// Whether it must not be lent again: its route has been left, or our half of it has ended.
+    /// Whether it must not be lent again: its route has been left, our half of it has ended, or a request on
+    /// it has timed out.
     pub(crate) fn is_stale(&self, io: &Io) -> bool {
-        self.phase == Phase::HalfClosed || io.topology.node(self.node).is_none()
+        self.phase == Phase::HalfClosed
+            || self.has_timed_out
+            || io.topology.node(self.node).is_none()
     }
 
     #[inline]
@@ -188,6 +212,52 @@ impl Link {
     #[inline]
     pub(crate) fn has_been_silent(&self, duration: Duration, now: Time) -> bool {
         !self.owed.is_empty() && now > self.active_at + duration
+    }
+
+    /// Whether it has said nothing for this long, whatever it owes.
+    pub(crate) fn has_been_quiet(&self, duration: Duration, now: Time) -> bool {
+        now >= self.active_at + duration
+    }
+
+    pub(crate) fn active_at(&self) -> Time {
+        self.active_at
+    }
+
+    pub(crate) fn is_identified(&self) -> bool {
+        self.is_identified
+    }
+
+    pub(crate) fn note_identified(&mut self) {
+        self.is_identified = true;
+    }
+
+    /// The first reply from the place `start` on, if it is overdue. One that is arriving is not.
+    pub(crate) fn overdue(
+        &self,
+        start: usize,
+        timeout: Duration,
+        now: Time,
+    ) -> Option<(usize, Taker)> {
+        let is_arriving = self.incoming.is_under_way() && !self.has_been_quiet(timeout, now);
+        let place = start.max(usize::from(is_arriving));
+        let owed = self.owed.get(place)?;
+        // On a lease, a request may have been behind a blocking one until the last reply.
+        let since = match self.role {
+            Role::Lease { .. } => owed.sent_at.max(self.active_at),
+            _ => owed.sent_at,
+        };
+        (now >= since + timeout).then_some((place, owed.taker))
+    }
+
+    /// The client whose reply has begun to arrive.
+    pub(crate) fn is_answering(&self, client: ClientId) -> bool {
+        self.incoming.is_under_way()
+            && matches!(self.takers().next(), Some(Taker::Client(to, _)) if to == client)
+    }
+
+    /// Has the reply at this place go to nobody.
+    pub(crate) fn disown(&mut self, place: usize) {
+        (self.owed[place].taker, self.has_timed_out) = (Taker::Nobody, true);
     }
 
     /// Whether it has owed nothing for this long.
@@ -216,7 +286,7 @@ impl Link {
     }
 
     /// Sends the commands that give a new link this identity.
-    pub(crate) fn assume(&mut self, identity: &Identity, io: &mut Io) {
+    pub(crate) fn assume(&mut self, identity: &Identity, may_identify: bool, io: &mut Io) {
         // The login goes first, since some servers do not answer a failed AUTH that is behind
         // another command.
         match &identity.login {
@@ -227,12 +297,26 @@ impl Link {
             }
             None => self.set_up(&command(&[b"PING"]), Setup::Ping, io),
         }
+        if may_identify {
+            self.set_up(&command(&[b"INFO", b"server"]), Setup::Identify, io);
+        }
         if identity.is_resp3 {
             self.set_up(&command(&[b"HELLO", b"3"]), Setup::State, io);
         }
         if identity.database != 0 {
             let select = command(&[b"SELECT", identity.database.to_string().as_bytes()]);
             self.set_up(&select, Setup::State, io);
+        }
+    }
+
+    pub(crate) fn server_id(&self) -> Option<i64> {
+        self.server_id
+    }
+
+    /// Asks for its [`server_id`](Self::server_id), if its identity has not made it say `HELLO`.
+    pub(crate) fn learn_server_id(&mut self, identity: &Identity, io: &mut Io) {
+        if self.server_id.is_none() && !identity.is_resp3 {
+            self.set_up(&command(&[b"HELLO", b"2"]), Setup::State, io);
         }
     }
 
@@ -263,18 +347,23 @@ impl Link {
         step: Setup,
         reply: &[u8],
     ) -> Result<bool, Refusal> {
-        let unusable = || Refusal::NoLink(error_text(reply).into());
+        let unusable = || Refusal::turned_away(reply);
         match step {
             Setup::Ping => match PasswordCheck::of(reply) {
                 PasswordCheck::NotDemanded => {}
                 PasswordCheck::Demanded => return Err(Refusal::Revoked),
                 PasswordCheck::Unclear => return Err(unusable()),
             },
+            Setup::State if !reply.starts_with(b"-") => {
+                self.server_id = hello_field(reply, b"id")
+                    .and_then(parse_integer)
+                    .or(self.server_id);
+            }
             _ if !reply.starts_with(b"-") => {}
             Setup::Login if reply.starts_with(b"-WRONGPASS") => return Err(Refusal::Revoked),
             Setup::Login => return Err(unusable()),
             Setup::State => return Err(Refusal::Server(reply.into())),
-            Setup::Label => {}
+            Setup::Identify | Setup::Label => {}
         }
         Ok(self.finish_setup())
     }

@@ -44,8 +44,10 @@ pub(crate) enum Note {
 /// One of the commands that make a barrier.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Probe {
-    Mode,
+    Hello,
+    CountReplicas,
     Publish,
+    Swap,
     Set,
     Delete,
 }
@@ -80,7 +82,10 @@ impl Fifo {
         let Some(note) = note else {
             return Purpose::Forward;
         };
-        let is_private = matches!(note, Note::GetName | Note::Barrier(_) | Note::Describe(_));
+        let is_private = matches!(
+            note,
+            Note::Switch(..) | Note::GetName | Note::Barrier(_) | Note::Describe(_)
+        );
         self.notes.push_back(note);
         if is_private {
             Purpose::Private

@@ -16,6 +16,10 @@ use crate::merge::Merger;
 use crate::redirect::Redirects;
 use crate::{ClientId, LinkId, NodeId};
 
+/// What a job costs besides its request and its reply: its place in a queue that grows by doubling, its
+/// two allocations, and its link's record of it.
+pub(crate) const JOB_OVERHEAD: usize = 2 * size_of::<Job>() + 128;
+
 #[derive(Debug, Default)]
 pub(crate) struct Jobs {
     queue: VecDeque<Job>,
@@ -390,7 +394,7 @@ impl Jobs {
 impl Job {
     #[inline]
     fn size(&self) -> usize {
-        size_of::<Self>() + self.request.len() + self.reply.len()
+        JOB_OVERHEAD + self.request.len() + self.reply.len()
     }
 
     /// Whether it shares the queue with no later request.

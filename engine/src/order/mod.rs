@@ -8,4 +8,4 @@ mod fifo;
 mod jobs;
 
 pub(crate) use fifo::{Fifo, Note, Probe};
-pub(crate) use jobs::{Jobs, Kind, Loss, Target, Task, Turn};
+pub(crate) use jobs::{JOB_OVERHEAD, Jobs, Kind, Loss, Target, Task, Turn};

@@ -3,8 +3,8 @@
 //! A *pool* serves the clients that have one login, protocol and database. [`Pools::acquire`] is the
 //! only way in which a client gets a link, with one server or with a cluster.
 
+mod reclaim;
 mod slot;
-mod sweep;
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -40,6 +40,10 @@ pub(crate) struct Pools {
 struct Pool {
     identity: Identity,
     members: usize,
+    /// How many of the members have had a lease.
+    lessees: usize,
+    /// Its user may not run `INFO`, so a restart cannot be told from the loss of a link.
+    is_blind: bool,
     /// By the index of each node that it has used.
     shards: Vec<Option<Shard>>,
     /// Links whose leases have ended, the latest last.
@@ -77,18 +81,95 @@ impl Pools {
             self.pools.insert_with(|_| Pool {
                 identity: identity.clone(),
                 members: 0,
+                lessees: 0,
+                is_blind: false,
                 shards: Vec::new(),
                 spares: Vec::new(),
                 may_multi_until: Time::default(),
             })
         });
         self.pools[id].members += 1;
-        sweep::schedule(io);
+        reclaim::schedule_sweep(io);
         id
     }
 
     pub(crate) fn leave(&mut self, pool: PoolId) {
         self.pools[pool].members -= 1;
+    }
+
+    /// Counts a member that has taken its first lease, or with `false` one such that is leaving.
+    pub(crate) fn count_lessee(&mut self, pool: PoolId, is_new: bool) {
+        let lessees = &mut self.pools[pool].lessees;
+        *lessees = if is_new { *lessees + 1 } else { *lessees - 1 };
+    }
+
+    pub(crate) fn note_blind(&mut self, link: &Link) {
+        if let Some(pool) = link.role().pool().and_then(|it| self.pools.get_mut(it)) {
+            pool.is_blind = true;
+        }
+    }
+
+    pub(crate) fn is_blind(&self, pool: PoolId) -> bool {
+        self.pools.get(pool).is_some_and(|pool| pool.is_blind)
+    }
+
+    /// Finds out where the server's address now leads, by opening a spare. A pool that cannot ask the
+    /// server which it is gets new lanes instead.
+    pub(crate) fn look_again(&mut self, id: PoolId, links: &mut Links, io: &mut Io) {
+        if self.pools[id].is_blind {
+            let lanes = links
+                .iter()
+                .filter(|it| matches!(it.role(), Role::Lane(pool, _) if pool == id));
+            for lane in lanes.map(Link::id).collect::<Vec<_>>() {
+                self.retire(lane, links);
+            }
+            self.close_spares(links, io);
+        } else {
+            if links.side() >= io.settings.max_side_links {
+                self.close_spares(links, io);
+            }
+            let pool = &mut self.pools[id];
+            let spare = pool.open(Role::Spare(id), io.topology.home(), links, io);
+            pool.spares.insert(0, spare);
+        }
+        self.wake_waiters(io);
+    }
+
+    /// Makes a lease of one of a pool's lanes or spares, if that is idle. Returns whether it has.
+    pub(crate) fn requisition(
+        &mut self,
+        id: LinkId,
+        client: ClientId,
+        pool: PoolId,
+        links: &mut Links,
+        io: &Io,
+    ) -> bool {
+        let is_idle =
+            |link: &&Link| link.has_been_idle(Duration::ZERO, io.now) && !link.is_stale(io);
+        match links.get(id).filter(is_idle).map(Link::role) {
+            Some(Role::Lane(owner, _)) if owner == pool => self.retire(id, links),
+            Some(Role::Spare(owner)) if owner == pool => {
+                self.pools[pool].spares.retain(|&it| it != id)
+            }
+            _ => return false,
+        }
+        let is_kept = false;
+        links.set_role(
+            id,
+            Role::Lease {
+                pool,
+                client,
+                is_kept,
+            },
+        );
+        true
+    }
+
+    /// Whether a lane that was in use has ended, and has yet to be replaced.
+    pub(crate) fn is_lost(&self, pool: PoolId, node: NodeId, lane: Lane) -> bool {
+        self.pools[pool]
+            .shard(node)
+            .is_some_and(|shard| shard.slot(lane).is_lost)
     }
 
     /// Gets a link, and opens one if need be. A lane is returned only when it takes requests. A lease
@@ -171,18 +252,15 @@ impl Pools {
         links: &mut Links,
         io: &mut Io,
     ) -> Result<(), Refusal> {
-        if links.shared() >= io.settings.max_shared_links {
+        if links.shared() >= io.settings.max_shared_links && !self.give_way(1, links, io) {
             let error = "ERR rdmux has as many shared links as --max-shared-links allows";
             let refusal = Refusal::NoLink(error.into());
             // Those who wait out the back-off must learn that this attempt has failed too.
             self.fail_lane(id, node, lane, Some(refusal.clone()), io);
             return Err(refusal);
         }
-        let (link, pool) = (
-            links.open(Role::Lane(id, lane), node, io),
-            &mut self.pools[id],
-        );
-        links[link].assume(&pool.identity, io);
+        let pool = &mut self.pools[id];
+        let link = pool.open(Role::Lane(id, lane), node, links, io);
         links[link].relabel(Label::Name, io.settings.name.clone().as_bytes(), io);
         pool.shard_mut(node, io).slot_mut(lane).link = Some(link);
         Ok(())
@@ -228,9 +306,7 @@ impl Pools {
             let error = "ERR rdmux has as many leased and pinned links as --max-side-links allows";
             return Err(Refusal::NoLink(error.into()));
         }
-        let link = links.open(role, node, io);
-        links[link].assume(&self.pools[id].identity, io);
-        Ok(link)
+        Ok(self.pools[id].open(role, node, links, io))
     }
 
     /// Makes a spare of a lease, which must have no state and owe its client nothing.
@@ -287,6 +363,18 @@ impl Pools {
             _ => {}
         }
         self.wake_waiters(io);
+    }
+
+    /// Has a main lane opened for a pool that has none, when the server has ended another of its links.
+    /// That shows its idle clients whether the server is still there.
+    pub(crate) fn check_on_server(&mut self, id: PoolId, io: &mut Io) {
+        let (home, main) = (io.topology.home(), Lane::Main(0));
+        let shard = self.pools[id].shard_mut(home, io);
+        let is_main = |(lane, _): &(Lane, _)| matches!(lane, Lane::Main(_));
+        if (shard.slots().filter(is_main)).all(|(_, slot)| slot.link.is_none() && !slot.is_lost) {
+            shard.slot_mut(main).is_lost = true;
+            self.fail_lane(id, home, main, None, io);
+        }
     }
 
     /// Notes why a lane is about to be lost.
@@ -390,6 +478,16 @@ impl Pools {
 }
 
 impl Pool {
+    fn open(&self, role: Role, node: NodeId, links: &mut Links, io: &mut Io) -> LinkId {
+        let id = links.open(role, node, io);
+        links[id].assume(
+            &self.identity,
+            !self.is_blind && !io.topology.is_cluster(),
+            io,
+        );
+        id
+    }
+
     #[inline]
     fn shard(&self, node: NodeId) -> Option<&Shard> {
         let shard = self.shards.get(node.index())?.as_ref()?;
@@ -412,7 +510,7 @@ impl Slot {
     /// A client's requests for other nodes would otherwise wait behind each attempt.
     fn outage(&self, io: &Io) -> Option<Refusal> {
         let refusal = &self.failure.as_ref()?.refusal;
-        (io.topology.is_cluster() && matches!(refusal, Refusal::NoLink(_))).then(|| refusal.clone())
+        (io.topology.is_cluster() && refusal.is_link_failure()).then(|| refusal.clone())
     }
 }
 

@@ -1,94 +1,139 @@
-//! Keeping a pinned client's `WAIT` from vouching for writes that went on other links.
+//! The two kinds of request that a pinned client's link must not get as they are.
 //!
-//! Replies on a pinned link cannot be counted, so the proxy can add none. It replaces the command
-//! with one that the server refuses in its turn, and whose name gives the reason.
+//! - A request that names an [alias](crate::aliases) waits until that can be replaced by a real id.
+//! - A `WAIT` must not vouch for writes that went on other links. Replies on a pinned link cannot be
+//!   counted, so the proxy can add none. It replaces the command with one that the server refuses in its
+//!   turn, and whose name gives the reason.
 
-use bytes::{Buf, BytesMut};
+use std::mem;
+
 use rdmux_protocol::command::Behaviour;
-use rdmux_protocol::resp::{Request, RequestScanner, encode_command, encode_inline};
+use rdmux_protocol::resp::{Request, RequestScanner, encode_inline};
 
 use super::meter::unlimited;
+use crate::aliases::Translation;
+use crate::context::Context;
+use crate::plan::Cover;
+use crate::resp::command;
+use crate::{ClientId, LinkId};
 
 const REASON: &[u8] =
     b"rdmux cannot wait for writes made before this connection was pinned; reconnect";
 
-/// A request longer than this is no `WAIT`, and is passed on as it comes.
+/// A request longer than this is of neither kind, and is passed on as it comes.
 const MAX_HELD: usize = 128 << 10;
-
-/// The commands that no barrier has covered, which must be refused.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Uncovered {
-    WaitAof,
-    Both,
-}
 
 #[derive(Debug)]
 pub(super) struct Guard {
-    uncovered: Uncovered,
-    held: BytesMut,
+    client: ClientId,
+    cover: Cover,
+    held: Vec<u8>,
     scanner: RequestScanner,
+    state: State,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum State {
+    Scanning,
     /// The start of the current request has been passed on.
-    is_streaming: bool,
+    Streaming,
+    /// The first request that is held waits for another client to be pinned.
+    Waiting,
+    /// A request was malformed. The server is the judge of that, so everything is passed on.
+    Lost,
 }
 
 impl Guard {
-    pub(super) fn new(uncovered: Uncovered) -> Self {
+    pub(super) fn new(client: ClientId, cover: Cover) -> Self {
         Self {
-            uncovered,
-            held: BytesMut::new(),
+            client,
+            cover,
+            held: Vec::new(),
             scanner: RequestScanner::default(),
-            is_streaming: false,
+            state: State::Scanning,
         }
     }
 
-    /// The bytes of a request that has yet to arrive whole.
     pub(super) fn held(&self) -> usize {
         self.held.len()
     }
 
-    /// Gives `emit` what may be sent. Returns false after a malformed request, of which the server
-    /// is the judge: all that was held has been emitted, and the guard is of no more use.
-    pub(super) fn filter(&mut self, bytes: &[u8], mut emit: impl FnMut(&[u8])) -> bool {
-        self.held.extend_from_slice(bytes);
-        loop {
-            let length = match self.scanner.scan(&self.held, &unlimited()) {
-                Ok(Some(request)) => self.pass_whole(request, &mut emit),
-                Ok(None) if self.is_streaming || self.held.len() > MAX_HELD => {
-                    self.is_streaming = true;
-                    emit(&self.held.split_to(self.scanner.release()));
-                    return true;
-                }
-                Ok(None) => return true,
-                Err(_) => {
-                    emit(&self.held.split());
-                    return false;
-                }
-            };
-            self.held.advance(length);
+    /// If so, [`filter`](Self::filter) must be called again when the client is woken.
+    pub(super) fn is_waiting(&self) -> bool {
+        self.state == State::Waiting
+    }
+
+    /// Writes what may be sent to the link, and holds the rest.
+    pub(super) fn filter(&mut self, fresh: &[u8], link: LinkId, cx: &mut Context) {
+        let mut held = mem::take(&mut self.held);
+        let before = held.len();
+        if held.is_empty() {
+            held.extend_from_slice(&fresh[self.pass(fresh, link, cx)..]);
+        } else {
+            held.extend_from_slice(fresh);
+            let used = self.pass(&held, link, cx);
+            held.drain(..used);
+        }
+        cx.io.budget.charge(before, held.len());
+        if !held.is_empty() {
+            self.held = held;
         }
     }
 
-    fn pass_whole(&mut self, request: Request, emit: &mut impl FnMut(&[u8])) -> usize {
-        let (Request::Array(length) | Request::Inline(length) | Request::Empty(length)) = request;
-        let (bytes, mut encoded) = (&self.held[..length], Vec::new());
-        let behaviour = match request {
-            Request::Array(_) if !self.is_streaming => Behaviour::of(bytes),
-            Request::Inline(_) if encode_inline(bytes, &mut encoded).is_ok() => {
-                Behaviour::of(&encoded)
+    /// Returns how many of the bytes are done with.
+    fn pass(&mut self, bytes: &[u8], link: LinkId, cx: &mut Context) -> usize {
+        let (mut written, mut used) = (0, 0);
+        while self.state != State::Lost {
+            let rest = &bytes[used..];
+            let request = match self.scanner.scan(rest, &unlimited()) {
+                Ok(Some(request)) => request,
+                Ok(None) if self.state == State::Streaming || rest.len() > MAX_HELD => {
+                    (self.state, used) = (State::Streaming, used + self.scanner.release());
+                    break;
+                }
+                Ok(None) => break,
+                Err(_) => {
+                    self.state = State::Lost;
+                    break;
+                }
+            };
+            self.scanner.reset();
+            let (Request::Array(length) | Request::Inline(length) | Request::Empty(length)) =
+                request;
+            let mut encoded = Vec::new();
+            let translation = match (mem::replace(&mut self.state, State::Scanning), request) {
+                (State::Streaming, _) => Translation::Unchanged,
+                (_, Request::Array(_)) => self.translate(&rest[..length], cx),
+                (_, Request::Inline(_)) if encode_inline(&rest[..length], &mut encoded).is_ok() => {
+                    self.translate(&encoded, cx)
+                }
+                _ => Translation::Unchanged,
+            };
+            match translation {
+                Translation::Unchanged => {}
+                Translation::Changed(request) => {
+                    cx.links[link].write(&bytes[written..used], &mut cx.io);
+                    cx.links[link].write(&request, &mut cx.io);
+                    written = used + length;
+                }
+                Translation::Pending => {
+                    self.state = State::Waiting;
+                    break;
+                }
             }
-            _ => Behaviour::Unknown,
-        };
-        if behaviour == Behaviour::WaitAof
-            || behaviour == Behaviour::Wait && self.uncovered == Uncovered::Both
-        {
-            encoded.clear();
-            encode_command(&[REASON], &mut encoded);
-            emit(&encoded);
-        } else {
-            emit(bytes);
+            used += length;
         }
-        self.scanner.reset();
-        self.is_streaming = false;
-        length
+        if self.state == State::Lost {
+            used = bytes.len();
+        }
+        cx.links[link].write(&bytes[written..used], &mut cx.io);
+        used
+    }
+
+    fn translate(&self, request: &[u8], cx: &mut Context) -> Translation {
+        match Cover::needed_by(Behaviour::of(request)) > self.cover {
+            true => Translation::Changed(command(&[REASON])),
+            false => cx.aliases.translate(request, self.client, &mut cx.io),
+        }
     }
 }

@@ -3,6 +3,7 @@
 //! It changes no byte. It is how a relay knows that it can be closed without cutting a reply or a
 //! transaction short.
 
+use rdmux_protocol::command::{Behaviour, Command, Table};
 use rdmux_protocol::resp::{Limits, ReplyScanner, Request, RequestScanner, encode_inline};
 use rdmux_protocol::session::{Change, Session};
 
@@ -23,6 +24,10 @@ pub(super) struct Meter {
     reply_start: Vec<u8>,
     /// `MONITOR` output looks like replies that nobody asked for, so this must not go below zero.
     owed: usize,
+    /// How many of those come up to and include the last that may take as long as it likes.
+    blocked: usize,
+    /// The client may have turned its replies off, so those that are owed may never come.
+    is_uncounted: bool,
     /// One direction is not RESP, as with a replica's.
     is_lost: bool,
 }
@@ -44,6 +49,9 @@ impl Meter {
             replies,
             reply_start: Vec::new(),
             owed,
+            // A lease is pinned with replies owed only when it is blocked.
+            blocked: owed,
+            is_uncounted: false,
             is_lost: false,
         }
     }
@@ -103,6 +111,17 @@ impl Meter {
     /// Takes the start of an array, and says whether it gets exactly one reply.
     #[inline]
     fn handle_start(&mut self, request: &[u8]) -> bool {
+        use Behaviour::*;
+        let command = Command::of(request);
+        match command.behaviour() {
+            Read | Write => return true,
+            Unknown if Table::is_shareable_module_command(request) => return true,
+            Block | Apart | Urgent | Wait | WaitAof | Unknown => self.blocked = self.owed + 1,
+            _ => {
+                self.is_uncounted |= command.breaks_reply_order()
+                    || request.contains(&0) && command.behaviour() == Pin
+            }
+        }
         let Some(change) = Change::of(request) else {
             return true;
         };
@@ -124,7 +143,9 @@ impl Meter {
                 start = &self.reply_start;
             }
             if end.is_some() {
-                self.owed = (self.owed).saturating_sub(usize::from(!self.session.is_push(start)));
+                let answers = usize::from(!self.session.is_push(start));
+                self.owed = self.owed.saturating_sub(answers);
+                self.blocked = self.blocked.saturating_sub(answers);
                 self.reply_start.clear();
             }
         }
@@ -132,6 +153,15 @@ impl Meter {
 
     pub(super) fn owed(&self) -> usize {
         self.owed
+    }
+
+    /// Whether the server should be answering promptly, and has yet to begin.
+    pub(super) fn is_reply_due(&self) -> bool {
+        self.owed > 0
+            && self.blocked == 0
+            && !self.is_uncounted
+            && !self.is_lost
+            && self.replies.is_between_replies()
     }
 
     pub(super) fn session(&self) -> &Session {

@@ -10,13 +10,14 @@ use std::io::{self, ErrorKind};
 use rdmux_protocol::session::Session;
 
 use guard::Guard;
-pub(crate) use guard::Uncovered;
 use meter::Meter;
 pub(crate) use opening::Opening;
 
 use crate::connection::{Connection, Life};
 use crate::context::Context;
-use crate::{Event, LinkId, PinReason, Stream, Time};
+use crate::outcome::TIMED_OUT;
+use crate::plan::Cover;
+use crate::{ClientId, Event, LinkId, PinReason, Stream, Time};
 
 /// How many reads one direction gets before other clients have their turn.
 const READS_PER_TURN: usize = 2;
@@ -29,8 +30,8 @@ pub(crate) struct Relay {
     pin_reason: Option<PinReason>,
     meter: Meter,
     guard: Option<Box<Guard>>,
-    /// The client has had replies, and may be in the middle of one.
-    has_replied: bool,
+    /// When the oldest reply that is owed passes `--request-timeout`.
+    reply_deadline: Option<Time>,
     /// When to give up on a client that is keeping the server spinning.
     stall_deadline: Option<Time>,
 }
@@ -50,17 +51,18 @@ impl Relay {
             pin_reason: None,
             meter: Meter::default(),
             guard: None,
-            has_replied: false,
+            reply_deadline: None,
             stall_deadline: None,
         }
     }
 
     /// Takes over a lease that has been in use.
     pub(crate) fn pinned(
+        client: ClientId,
         link: LinkId,
         reason: PinReason,
         session: Session,
-        uncovered: Option<Uncovered>,
+        cover: Cover,
         cx: &mut Context,
     ) -> Self {
         let (scanner, owed) = (
@@ -71,8 +73,8 @@ impl Relay {
         Self {
             pin_reason: Some(reason),
             meter: Meter::resume(session, scanner, owed),
-            guard: uncovered.map(|uncovered| Box::new(Guard::new(uncovered))),
-            has_replied: true,
+            guard: (cover < Cover::WaitAndWaitAof || !cx.aliases.is_empty())
+                .then(|| Box::new(Guard::new(client, cover))),
             ..Self::dedicated(link)
         }
     }
@@ -113,7 +115,9 @@ impl Relay {
         let has_moved = progress(cx, connection, self.link) != before;
 
         let link = &mut cx.links[self.link];
-        let has_ended = connection.life() == Life::InputEnded && link.shut_down(&mut cx.io);
+        let has_ended = connection.life() == Life::InputEnded
+            && !self.is_held_up()
+            && link.shut_down(&mut cx.io);
         let is_drained =
             connection.life() == Life::Draining && self.meter.is_settled() && link.backlog() == 0;
         match halt {
@@ -127,21 +131,48 @@ impl Relay {
             Halt::Full if cx.io.streams.must_drain(self.link) => {
                 self.watch_stall(has_moved, connection, cx)
             }
-            Halt::Full | Halt::Drained => self.stall_deadline = None,
+            Halt::Full => self.stall_deadline = None,
+            Halt::Drained => {
+                self.stall_deadline = None;
+                self.watch_replies(connection, cx);
+            }
+        }
+    }
+
+    /// No reply can be dropped from bytes that pass unchanged, so a timeout closes the client.
+    fn watch_replies(&mut self, connection: &mut Connection, cx: &mut Context) {
+        let Some(timeout) = cx
+            .io
+            .settings
+            .request_timeout
+            .filter(|_| self.meter.is_reply_due())
+        else {
+            self.reply_deadline = None;
+            return;
+        };
+        match *self.reply_deadline.get_or_insert(cx.io.now + timeout) {
+            deadline if cx.io.now < deadline => cx.io.timers.wake_at(connection.id(), deadline),
+            _ => connection.dismiss_with(TIMED_OUT, &mut cx.io),
         }
     }
 
     fn pump_requests(&mut self, connection: &mut Connection, scratch: &mut [u8], cx: &mut Context) {
+        if self.is_held_up() {
+            self.forward(&[], cx);
+        }
         cx.links[self.link].flush(&mut cx.io);
         for _ in 0..READS_PER_TURN {
             // A stopping process takes no new work, but reads on: a blocked command must not take an
             // element for a client whose close is waiting behind its input.
             let is_discarding =
                 connection.life() == Life::Draining && !self.meter.session().is_in_transaction();
-            if connection.life() >= Life::InputEnded || cx.links[self.link].backlog() > 0 {
+            if connection.life() >= Life::InputEnded
+                || cx.links[self.link].backlog() > 0
+                || self.is_held_up()
+            {
                 return;
             }
-            match connection.read(scratch, &mut cx.io) {
+            match connection.read(cx.io.read_room(connection.id(), scratch), &mut cx.io) {
                 Err(error) if !is_reset(&error) => return tracing::warn!("lost a client: {error}"),
                 Ok([]) | Err(_) => return,
                 Ok(_) if is_discarding => {}
@@ -159,11 +190,12 @@ impl Relay {
             // A link that cannot be written to is about to end, which its next read reports.
             return drop(link.write_now(bytes, io));
         };
-        let before = guard.held();
-        let is_of_use = guard.filter(bytes, |part| link.write(part, io));
-        io.budget.charge(before, guard.held());
-        self.guard.take_if(|_| !is_of_use);
-        link.flush(io);
+        guard.filter(bytes, self.link, cx);
+        cx.links[self.link].flush(&mut cx.io);
+    }
+
+    fn is_held_up(&self) -> bool {
+        self.guard.as_ref().is_some_and(|guard| guard.is_waiting())
     }
 
     fn pump_replies(
@@ -173,7 +205,7 @@ impl Relay {
         cx: &mut Context,
     ) -> Halt {
         let (stream, io) = (Stream::Link(self.link), &mut cx.io);
-        let limit = match io.streams.must_drain(self.link) && !io.budget.is_exhausted() {
+        let limit = match io.streams.must_drain(self.link) && !io.budget.is_pressed() {
             true => io.settings.thresholds.unread,
             false => 0,
         };
@@ -182,12 +214,14 @@ impl Relay {
             if connection.unread() > limit {
                 return Halt::Full;
             }
-            match io.streams.read(stream, scratch) {
+            let room = io.read_room(connection.id(), scratch);
+            match io.streams.read(stream, room) {
                 Ok(0) => return Halt::Ended(Ok(())),
                 Ok(count) => {
                     connection.write_now(&scratch[..count], io);
                     self.meter.handle_replies(&scratch[..count]);
-                    self.has_replied = true;
+                    self.reply_deadline = None;
+                    cx.links[self.link].note_activity(io.now);
                 }
                 Err(error) if error.kind() == ErrorKind::WouldBlock => return Halt::Drained,
                 Err(error) => return Halt::Ended(Err(error)),
@@ -217,15 +251,8 @@ impl Relay {
         let message = format!("lost a link to {}: {error}", link.address());
         tracing::warn!("{message}");
         cx.io.counters.links_lost += 1;
-        // Later, an error could land in the middle of a reply.
-        match self.has_replied {
-            true => connection.dismiss(&mut cx.io),
-            false => {
-                let error = format!("ERR rdmux {message}, so this command may or may not have run");
-                connection.dismiss_with(&error, &mut cx.io);
-            }
-        }
-        cx.io.events.push(Event::LinkLost(link.node(), message));
+        connection.dismiss(&mut cx.io);
+        cx.io.events.push(Event::Trouble(link.node(), message));
     }
 
     pub(crate) fn close(self, cx: &mut Context) {

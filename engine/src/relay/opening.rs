@@ -13,9 +13,6 @@ use crate::{Admission, ClientId, LinkId, Stream, Time};
 /// The longest answer to the probe that is read.
 const MAX_ANSWER: usize = 1024;
 
-const NO_ANSWER: &str =
-    "ERR rdmux cannot tell whether the server demands a password, since it does not answer";
-
 #[derive(Debug)]
 pub(crate) struct Opening {
     link: LinkId,
@@ -51,20 +48,24 @@ impl Opening {
         if self.admission != Admission::Granted
             && let Err(error) = self.probe(connection.id(), scratch, cx)?
         {
-            connection.dismiss_with(&error, &mut cx.io);
+            match error {
+                Some(error) => connection.dismiss_with(&error, &mut cx.io),
+                None => connection.dismiss(&mut cx.io),
+            }
             return None;
         }
         Some(self.link)
     }
 
     /// Succeeds if the server demands a password, and returns `None` until that is known. The probe
-    /// uses the client's own link, whose rights a later change of password would not alter.
+    /// uses the client's own link, whose rights a later change of password would not alter. A server
+    /// that does not answer is one that cannot be reached, so there is then no error for the client.
     fn probe(
         &mut self,
         client: ClientId,
         scratch: &mut [u8],
         cx: &mut Context,
-    ) -> Option<Result<(), String>> {
+    ) -> Option<Result<(), Option<String>>> {
         let (link, io) = (&mut cx.links[self.link], &mut cx.io);
         let (answer, deadline) = self.probe.get_or_insert_with(|| {
             link.write(&command(&[b"PING"]), io);
@@ -82,13 +83,13 @@ impl Opening {
                     io.timers.wake_at(client, *deadline);
                     return None;
                 }
-                _ => return Some(Err(NO_ANSWER.into())),
+                _ => return Some(Err(None)),
             }
         }
         Some(match PasswordCheck::of(answer) {
             PasswordCheck::Demanded => Ok(()),
-            PasswordCheck::NotDemanded => Err(refuse_for_want_of_password().into()),
-            PasswordCheck::Unclear => Err(error_text(answer)),
+            PasswordCheck::NotDemanded => Err(Some(refuse_for_want_of_password().into())),
+            PasswordCheck::Unclear => Err(Some(error_text(answer))),
         })
     }
 
@@ -100,6 +101,7 @@ impl Opening {
         cx: &mut Context,
     ) {
         match refusal {
+            Some(Refusal::Unreachable(_)) => connection.dismiss(&mut cx.io),
             Some(refusal) => {
                 connection.reply(&refusal.to_reply(), &mut cx.io);
                 connection.dismiss(&mut cx.io);

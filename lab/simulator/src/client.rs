@@ -8,7 +8,7 @@ use rdmux_engine::Time;
 use crate::model::reply_length;
 use crate::network::Wire;
 use crate::oracle::{Circumstances, Oracle};
-use crate::scenario::Scenario;
+use crate::scenario::{MIN_EVICTABLE, Scenario};
 use crate::script::{self, Request};
 use crate::trace::{event, show};
 
@@ -121,7 +121,7 @@ impl Client {
             return Ok(false);
         }
         let mut has_acted = self.oracle.pass_over_silence(&self.script[..self.sent]);
-        has_acted |= self.write(wire, surroundings.capacity, rng);
+        has_acted |= self.write(wire, surroundings, rng);
         if self.state != State::Leaving && (!self.writes_first || self.unsent.is_empty()) {
             has_acted |= self.read(wire, surroundings, rng)?;
         }
@@ -141,7 +141,7 @@ impl Client {
         Ok(self.leave(wire, now) || has_acted)
     }
 
-    fn write(&mut self, wire: &mut Wire, capacity: usize, rng: &mut Rng) -> bool {
+    fn write(&mut self, wire: &mut Wire, surroundings: Surroundings, rng: &mut Rng) -> bool {
         let last = match self.ending {
             Ending::CloseAfter(count) | Ending::ResetAfter(count) => count,
             _ => self.script.len(),
@@ -157,7 +157,8 @@ impl Client {
                 self.sent,
                 self.script[self.sent].text.escape_debug()
             );
-            self.unsent.extend(&self.script[self.sent].bytes);
+            self.unsent
+                .extend(self.script[self.sent].naming(surroundings.latest_id));
             self.sent += 1;
         }
         let size = if rng.u8(..4) == 0 {
@@ -165,7 +166,7 @@ impl Client {
         } else {
             self.unsent.len()
         };
-        let count = wire.send(&self.unsent[..size], capacity);
+        let count = wire.send(&self.unsent[..size], surroundings.capacity);
         let is_holding_back = count == size && size < self.unsent.len();
         self.unsent.drain(..count);
         self.sent > before || count > 0 || is_holding_back
@@ -207,7 +208,16 @@ impl Client {
             .any(|it| matches!(it.name(), "BLPOP" | "M.FOLLOW"));
         let is_finished = self.state == State::HalfClosed
             && (may_be_blocked || self.oracle.settled() == self.script.len());
-        if surroundings.circumstances.is_troubled || self.oracle.is_closed() || is_finished {
+        let Circumstances {
+            is_troubled,
+            is_short_of_memory,
+            ..
+        } = surroundings.circumstances;
+        if is_troubled
+            || is_short_of_memory && self.may_hoard()
+            || self.oracle.is_closed()
+            || is_finished
+        {
             Ok(())
         } else if !surroundings.is_stopping {
             Err("it was closed for no reason".into())
@@ -225,6 +235,17 @@ impl Client {
         }
     }
 
+    /// Whether the proxy may have had much to hold for it. If not, it is a bystander at a memory limit.
+    fn may_hoard(&self) -> bool {
+        let waiting = &self.script[self.oracle.settled().min(self.sent)..self.sent];
+        let has_much_coming = |it: &Request| it.text.contains("large") || it.text.contains("HELLO");
+        self.script[..self.sent]
+            .iter()
+            .any(|it| it.text.contains("SUBSCRIBE") || it.name() == "MULTI")
+            || waiting.iter().any(has_much_coming)
+            || waiting.iter().map(|it| it.bytes.len()).sum::<usize>() > MIN_EVICTABLE / 2
+    }
+
     /// Returns whether it has moved on towards its end.
     fn leave(&mut self, wire: &mut Wire, now: Time) -> bool {
         let is_written = self.sent == self.script.len() && self.unsent.is_empty();
@@ -232,7 +253,9 @@ impl Client {
             (State::Gone, _) => return false,
             (State::Leaving, _) if self.unsent.is_empty() => State::Gone,
             (State::Leaving, _) => return false,
-            _ if self.gives_up_at.is_some_and(|at| at <= now) => State::Leaving,
+            _ if self.oracle.is_lost() || self.gives_up_at.is_some_and(|at| at <= now) => {
+                State::Leaving
+            }
             (_, Ending::ResetAfter(count)) if self.sent >= count => {
                 wire.reset();
                 State::Gone
@@ -254,8 +277,8 @@ impl Client {
     }
 
     /// Makes the checks that have to wait until nothing more can run. Returns how many writes ran.
-    pub(crate) fn finish(&mut self) -> Result<usize, String> {
-        self.oracle.finish(&self.script[..self.sent])
+    pub(crate) fn finish(&mut self, is_rotated: bool) -> Result<usize, String> {
+        self.oracle.finish(&self.script[..self.sent], is_rotated)
     }
 }
 
@@ -265,5 +288,7 @@ pub(crate) struct Surroundings {
     pub(crate) now: Time,
     pub(crate) capacity: usize,
     pub(crate) is_stopping: bool,
+    /// The last id that any client has had from `HELLO`.
+    pub(crate) latest_id: Option<usize>,
     pub(crate) circumstances: Circumstances,
 }

@@ -10,7 +10,14 @@
 //! - A transaction commits all that the client queued, or nothing, and none of it runs outside.
 //! - A link that others will use has no state, and a spare owes no reply.
 //! - Every waiting client has something that will wake it, and in the end is answered.
-//! - The buffers stay within the budget, and buffers and links return to zero.
+//! - The buffers stay within the budget, and buffers and links return to zero. At a limit on buffers, a
+//!   client that has little outstanding is not closed.
+//! - One server that cannot be reached shows as a close, and never as an error. No client has writes run
+//!   on two starts of it.
+//! - No new client waits while a new connection would be served, and no request on a lane outlives
+//!   `--request-timeout`.
+//! - After a password has been withdrawn, ordinary commands go on, and any other is served or is told to
+//!   log in again.
 
 #![forbid(unsafe_code)]
 

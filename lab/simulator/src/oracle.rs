@@ -5,9 +5,12 @@
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
-use crate::model::{Connection, Model, Write, WriteContext, bulk, number, reply_length, slot_of};
+use crate::model::{
+    Connection, Model, PASSWORD, Write, WriteContext, bulk, number, reply_length, slot_of,
+};
 use crate::scenario::Scenario;
 use crate::script::Request;
+use crate::servers::UNREACHABLE;
 use crate::trace::show;
 
 #[derive(Debug)]
@@ -30,13 +33,22 @@ pub(crate) struct Oracle {
     answered: BTreeSet<usize>,
     /// The proxy has refused a request that later ones depend on, and must now close the client.
     must_close: bool,
+    /// A request that may change the connection has timed out or been refused, so later replies cannot be
+    /// judged.
+    is_lost: bool,
+    /// The id in its last reply to `HELLO`, until that is taken.
+    id: Option<usize>,
 }
 
 /// What the oracle must know of the rest of the run.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Circumstances {
-    /// A fault has struck, or a limit can be reached.
+    /// A fault has struck, or a limit on links can be reached.
     pub(crate) is_troubled: bool,
+    /// A limit on buffers can be reached.
+    pub(crate) is_short_of_memory: bool,
+    /// A password has been withdrawn.
+    pub(crate) is_rotated: bool,
     /// How far the server's replica has come.
     pub(crate) replicated: u64,
 }
@@ -56,7 +68,17 @@ impl Oracle {
             unreplicated: 0,
             answered: BTreeSet::new(),
             must_close: false,
+            is_lost: false,
+            id: None,
         }
+    }
+
+    pub(crate) fn is_lost(&self) -> bool {
+        self.is_lost
+    }
+
+    pub(crate) fn take_id(&mut self) -> Option<usize> {
+        self.id.take()
     }
 
     /// How many requests have had all their replies.
@@ -104,6 +126,19 @@ impl Oracle {
                 write.tag
             ));
         }
+        // Its scripts and its state went with the first, and it can tell only by being closed.
+        let is_elsewhere = |earlier: &Write| {
+            earlier
+                .run_id
+                .zip(write.run_id)
+                .is_some_and(|(a, b)| a != b)
+        };
+        if self.actual.values().any(is_elsewhere) {
+            return Err(format!(
+                "{} ran on another server than the writes before it",
+                write.tag
+            ));
+        }
         match self.actual.insert(write.tag.clone(), write) {
             Some(earlier) => Err(format!("{} ran twice", earlier.tag)),
             None => Ok(()),
@@ -119,9 +154,19 @@ impl Oracle {
     ) -> Result<(), String> {
         let has =
             |text: &str| frame.starts_with(b"-") && String::from_utf8_lossy(frame).contains(text);
-        let is_proxys = has("rdmux") || has("max number of clients") || has("CROSSSLOT");
+        if has(UNREACHABLE) && !self.is_cluster {
+            return Err(format!(
+                "got {}, where a library must see a close",
+                show(frame)
+            ));
+        }
+        let is_proxys = has("rdmux")
+            || has("WRONGPASS") && now.is_rotated
+            || has("max number of clients")
+            || has("CROSSSLOT");
         let rest = frame.get(4..).unwrap_or_default();
-        if rest.starts_with(&bulk("message")) || rest.starts_with(&bulk("smessage")) {
+        if self.is_lost || rest.starts_with(&bulk("message")) || rest.starts_with(&bulk("smessage"))
+        {
             return Ok(());
         } else if self.must_close {
             return Err(format!(
@@ -129,11 +174,15 @@ impl Oracle {
                 show(frame)
             ));
         } else if has("cannot buffer")
+            || has("unbalanced quotes") && now.is_rotated
             || is_proxys && self.due.is_empty() && self.next >= script.len()
         {
             // It is the last word, whatever was asked.
             self.must_close = true;
-            return excuse(now.is_troubled, frame);
+            return excuse(
+                now.is_troubled || now.is_short_of_memory || has("quotes"),
+                frame,
+            );
         }
         while self.due.is_empty() {
             let request = script
@@ -177,7 +226,13 @@ impl Oracle {
             (_, [b'-', ..], [b'-', ..]) if self.is_cluster && kind(frame) == kind(&due) => Ok(()),
             (_, b"+QUEUED\r\n", [b'-', ..]) if self.is_cluster => Ok(()),
             ("EXEC", b"*-1\r\n" | b"_\r\n", [b'-', ..]) if self.is_cluster => Ok(()),
-            ("HELLO", ..) if self.is_cluster && frame[..2] == due[..2] => Ok(()),
+            ("HELLO", [b'*' | b'%', ..], _) if frame[..2] == due[..2] => {
+                self.id = frame
+                    .rsplit(|&byte| byte == b':')
+                    .next()
+                    .and_then(|it| number(it.trim_ascii()));
+                Ok(())
+            }
             _ if frame == due => Ok(()),
             _ => Err(mismatch(request, frame, &due)),
         }
@@ -191,13 +246,34 @@ impl Oracle {
         now: Circumstances,
     ) -> Result<(), String> {
         let text = String::from_utf8_lossy(error);
+        // It is the server's verdict, and the connection stays as it was.
+        if text.starts_with("-WRONGPASS") && matches!(request.name(), "AUTH" | "HELLO" | "auth\0x")
+        {
+            self.next += 1;
+            return Ok(());
+        }
         let is_documented = ["in a cluster", "CROSSSLOT", "was pinned"]
             .iter()
             .any(|it| text.contains(it));
-        excuse(now.is_troubled || is_documented, error)?;
         let (name, is_in_multi) = (request.name(), self.direct.is_in_multi());
+        // After a rotation, only what needs a further link may fail, as a long inline command does. In a
+        // cluster, any request may.
+        let is_ordinary = matches!(
+            name,
+            "GET" | "SET" | "MGET" | "MSET" | "ECHO" | "PING" | "EVAL"
+        );
+        let needs_login = now.is_rotated
+            && (text.starts_with("-NOAUTH") || text.contains("--request-timeout"))
+            && (!is_ordinary || self.is_cluster || request.bytes[0] != b'*');
+        excuse(now.is_troubled || is_documented || needs_login, error)?;
+        if text.contains("--request-timeout") && !self.is_cluster && (!is_ordinary || is_in_multi) {
+            self.is_lost = true;
+            return Ok(());
+        }
         // The parts of a request that is split may have run, whatever became of the others.
-        if text.contains("may or may not") && name != "MULTI" && name != "WATCH"
+        if (text.contains("may or may not") || text.contains("may have run"))
+            && name != "MULTI"
+            && name != "WATCH"
             || name == "MSET" && !is_in_multi && self.is_cluster
         {
             self.answered.insert(self.next);
@@ -209,6 +285,10 @@ impl Oracle {
             return Ok(());
         }
         match name {
+            _ if needs_login && is_ordinary && !self.is_cluster => {
+                self.is_lost = true;
+                return Ok(());
+            }
             "EXEC" if is_in_multi => {
                 self.direct.doom();
                 self.send(request);
@@ -217,12 +297,18 @@ impl Oracle {
                 self.direct.doom();
                 self.next += 1;
             }
+            // The client is left open, but must not get as far as a transaction.
+            "WATCH" if needs_login && !self.is_cluster => {
+                self.direct.break_watch();
+                self.next += 1;
+            }
             "WATCH" => {
                 self.send(request);
                 self.direct.break_watch();
             }
             "MULTI" | "AUTH" | "SELECT" | "RESET" | "HELLO"
-                if name != "HELLO" || request.text.contains("AUTH") =>
+                if (name != "HELLO" || request.text.contains("AUTH"))
+                    && request.text != "SELECT" =>
             {
                 self.must_close = true;
                 return Ok(());
@@ -274,7 +360,7 @@ impl Oracle {
 
     /// Checks, once nothing more can run, that each write that did would have run in the same way
     /// directly.
-    pub(crate) fn finish(&mut self, script: &[Request]) -> Result<usize, String> {
+    pub(crate) fn finish(&mut self, script: &[Request], is_rotated: bool) -> Result<usize, String> {
         while let Some(request) = script.get(self.next) {
             // Nobody saw whether this transaction committed, so the database is unknown from here on.
             if request.name() == "EXEC"
@@ -285,9 +371,17 @@ impl Oracle {
                 self.send(request);
                 break;
             }
+            // Nor did anybody see whether this login worked.
+            if is_rotated && request.text.contains(PASSWORD) {
+                self.actual.retain(|tag, _| request_of(tag) < self.next);
+                break;
+            }
+            if self.is_cluster && request.name() == "SELECT" {
+                self.direct.doom();
+            }
             // In a cluster these may have been refused, which would only let more run.
             match self.is_cluster
-                && (request.name().ends_with("SUBSCRIBE")
+                && (matches!(request.name(), "SUBSCRIBE" | "SSUBSCRIBE")
                     || request.text.contains("PREPARE")
                     || request.text.contains('\0'))
             {

@@ -20,8 +20,6 @@ pub(crate) struct Scenario {
     /// The kinds of fault that may strike, and how many times in all.
     pub(crate) faults: Vec<Fault>,
     pub(crate) strikes: usize,
-    /// One of the limits is low enough to be reached.
-    pub(crate) is_tight: bool,
     /// The process is told to stop at some point.
     pub(crate) stops: bool,
     /// How many bytes a stream holds in each direction.
@@ -32,9 +30,13 @@ pub(crate) struct Scenario {
 
 const PADDING: usize = 1500;
 
+/// A client that holds no more than this is never closed for the sake of the total.
+pub(crate) const MIN_EVICTABLE: usize = 256;
+
 impl Scenario {
     pub(crate) fn new(rng: &mut Rng) -> Self {
         let (is_cluster, is_tight) = (rng.u8(..5) < 2, rng.u8(..3) == 0);
+        let stops = rng.u8(..5) == 0;
         let is_dedicated = !is_cluster && rng.u8(..8) == 0;
         let mut limit = |low: [usize; 2], high| match is_tight && rng.bool() {
             true => low[rng.usize(..2)],
@@ -63,9 +65,11 @@ impl Scenario {
             max_shared_links,
             max_side_links,
             connect_timeout: Duration::from_secs(3),
+            request_timeout: (!stops && rng.u8(..5) == 0)
+                .then(|| Duration::from_millis(100 << rng.u8(..4))),
             spare_timeout: Duration::from_secs(rng.u64(1..=2)),
             stall_timeout: Duration::from_secs(100),
-            thresholds: thresholds(rng),
+            thresholds: thresholds(is_cluster, rng),
         };
         let possible = Fault::ALL
             .into_iter()
@@ -81,7 +85,8 @@ impl Scenario {
                 },
                 demands_password: rng.u8(..3) == 0,
                 padding: PADDING,
-                has_aliases: true,
+                // The oracle cannot tell why a login that is spelled in such a way has failed.
+                has_misspellings: !faults.contains(&Fault::Rotate),
             },
             is_cluster,
             has_side_route: !is_cluster && !is_dedicated && rng.u8(..5) == 0,
@@ -92,11 +97,26 @@ impl Scenario {
                 rng.usize(1..12)
             },
             faults,
-            is_tight,
-            stops: rng.u8(..5) == 0,
+            stops,
             capacity: [48, 400, 1 << 16][rng.usize(..3)],
             must_drain: rng.bool(),
         }
+    }
+
+    /// Whether a limit on links is low enough to be reached.
+    pub(crate) fn is_short_of_links(&self) -> bool {
+        self.settings
+            .max_shared_links
+            .min(self.settings.max_side_links)
+            < 1000
+    }
+
+    /// Whether a limit on buffers is.
+    pub(crate) fn is_short_of_memory(&self) -> bool {
+        self.settings
+            .max_client_buffer
+            .min(self.settings.max_total_buffer)
+            < 1 << 30
     }
 
     /// One server with the keys that the clients read.
@@ -110,7 +130,7 @@ impl Scenario {
 }
 
 /// The real thresholds, or ones so low that values of a few hundred bytes cross them.
-fn thresholds(rng: &mut Rng) -> Thresholds {
+fn thresholds(is_cluster: bool, rng: &mut Rng) -> Thresholds {
     let usual = Thresholds::default();
     let mut pick = |low: usize, usual: usize| {
         if rng.u8(..3) == 0 {
@@ -125,12 +145,14 @@ fn thresholds(rng: &mut Rng) -> Thresholds {
         read_ahead: pick(50, usual.read_ahead),
         bulk: pick(150, usual.bulk),
         full_link: pick(50, usual.full_link),
-        unread: pick(4000, usual.unread),
+        unread: pick(if is_cluster { 4000 } else { 500 }, usual.unread),
         write_through: pick(50, usual.write_through),
         splice: pick(50, usual.splice),
-        min_evictable: 256,
-        window: pick(1, usual.window),
-        bulk_window: pick(1, usual.bulk_window),
+        min_evictable: MIN_EVICTABLE,
+        main_window: pick(1, usual.main_window),
+        main_window_bytes: pick(100, usual.main_window_bytes),
+        bulk_window: pick(2, usual.bulk_window),
+        bulk_window_bytes: pick(1000, usual.bulk_window_bytes),
         job_window: pick(1, usual.job_window),
     }
 }

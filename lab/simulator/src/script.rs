@@ -12,6 +12,9 @@ use crate::model::{DATABASES, Flavour, PASSWORD, TAGS, USERS, encode};
 /// The script that `EVAL` runs.
 const SET_SCRIPT: &str = "return(redis.call('set',KEYS[1],ARGV[1]))";
 
+/// Stands for the id that some client has had from `HELLO`, until the request is sent.
+const NO_ID: &str = "1000000000000000";
+
 /// One request.
 #[derive(Clone, Debug)]
 pub struct Request {
@@ -31,7 +34,7 @@ pub struct Setting {
     /// The most bytes of padding in a value.
     pub padding: usize,
     /// Whether it may use names that only some of a real server's hash seeds would accept.
-    pub has_aliases: bool,
+    pub has_misspellings: bool,
 }
 
 /// The keys that scripts read, with their databases and values.
@@ -128,6 +131,8 @@ impl Writer<'_> {
                 "CLIENT GETNAME",
                 "HELLO 2 SETNAME $n",
                 "CLIENT ID",
+                "HELLO 2; CLIENT UNBLOCK $i",
+                "CLIENT UNBLOCK $i",
             ]),
             10 => self.add_one_of(&[
                 "BLPOP $q 0",
@@ -159,7 +164,7 @@ impl Writer<'_> {
                 self.add("RESET");
                 self.greet();
             }
-            16 if self.setting.has_aliases => {
+            16 if self.setting.has_misspellings => {
                 self.add_one_of(&[
                     "select\0x 1",
                     "auth\0x $u $p",
@@ -278,6 +283,7 @@ impl Writer<'_> {
             b'u' => USERS[self.rng.usize(..USERS.len())].0.into(),
             b'p' => PASSWORD.into(),
             b'n' => format!("name{}-{}", self.client, self.requests.len()),
+            b'i' => NO_ID.into(),
             b's' => SET_SCRIPT.into(),
             _ => {
                 *part += 1;
@@ -299,6 +305,16 @@ impl Writer<'_> {
 }
 
 impl Request {
+    /// What is sent, if this is the latest id that the proxy has given to a client.
+    pub(crate) fn naming(&self, id: Option<usize>) -> Vec<u8> {
+        match id.filter(|_| self.text.ends_with(NO_ID)) {
+            Some(id) => String::from_utf8_lossy(&self.bytes)
+                .replace(NO_ID, &format!("{id}"))
+                .into(),
+            None => self.bytes.clone(),
+        }
+    }
+
     /// Whether it asks for no reply, to itself or to the next request.
     pub fn skips_replies(&self) -> bool {
         self.text.ends_with(" skip")

@@ -10,7 +10,7 @@ use rdmux_engine::{
 };
 use rdmux_protocol::command::Table;
 
-use crate::model::{Connection, FIRST_PORT, Flavour, Model, TAGS, describe_all};
+use crate::model::{Connection, FIRST_PORT, Flavour, Model, TAGS, USERS, describe_all};
 use crate::network::Network;
 use crate::scenario::Scenario;
 use crate::trace::event;
@@ -29,6 +29,10 @@ pub(crate) enum Fault {
     Full,
     /// A node dies, and is back after a while.
     Restart,
+    /// The one server hangs for good, and new connections reach its replica.
+    Swap,
+    /// A user's password is withdrawn.
+    Rotate,
     /// The one server is to be reached by another route.
     Reroute,
     /// A node is replaced by its replica.
@@ -40,13 +44,15 @@ pub(crate) enum Fault {
 }
 
 impl Fault {
-    pub(crate) const ALL: [Self; 10] = [
+    pub(crate) const ALL: [Self; 12] = [
         Self::Kill,
         Self::Reset,
         Self::Stall,
         Self::Refuse,
         Self::Full,
         Self::Restart,
+        Self::Swap,
+        Self::Rotate,
         Self::Reroute,
         Self::Failover,
         Self::MoveSlot,
@@ -55,12 +61,18 @@ impl Fault {
 
     pub(crate) fn is_possible(self, is_cluster: bool) -> bool {
         match self {
-            Self::Reroute => !is_cluster,
+            Self::Swap | Self::Reroute => !is_cluster,
             Self::MoveSlot | Self::Migrate => is_cluster,
             _ => true,
         }
     }
 }
+
+/// Why a link does not open, when the cause is not in the engine's own process.
+pub(crate) const UNREACHABLE: &str = "cannot reach the server";
+
+/// How long a link to a server that hangs for good lasts, until its transport gives up.
+const LINGER: Duration = Duration::from_secs(25);
 
 /// Three primaries and a replica. With one server, only the first is used.
 const NODES: usize = 4;
@@ -76,6 +88,9 @@ pub(crate) struct Servers {
     /// The links that are opening, and when each does or fails.
     opening: Vec<(LinkId, usize, Time)>,
     links: BTreeMap<LinkId, Connection>,
+    /// The links to a server that hangs for good, and when each breaks.
+    hung: Vec<(LinkId, Time)>,
+    swapped_at: Time,
 }
 
 /// Until when a node suffers from each fault.
@@ -100,6 +115,8 @@ impl Servers {
             route: 0,
             opening: Vec::new(),
             links: BTreeMap::new(),
+            hung: Vec::new(),
+            swapped_at: Time::default(),
         }
     }
 
@@ -111,6 +128,21 @@ impl Servers {
         self.links.get(&id)
     }
 
+    /// Since when every new connection to the one server has been served.
+    pub(crate) fn well_since(&self) -> Time {
+        let Condition {
+            stalled,
+            refusing,
+            full,
+            down,
+        } = self.nodes[0];
+        stalled
+            .max(refusing)
+            .max(full)
+            .max(down)
+            .max(self.swapped_at)
+    }
+
     pub(crate) fn is_empty(&self) -> bool {
         self.links.is_empty() && self.opening.is_empty()
     }
@@ -119,7 +151,12 @@ impl Servers {
     pub(crate) fn deadline(&self, now: Time) -> Option<Time> {
         let recoveries = self.nodes.iter().flat_map(|it| [it.stalled, it.down]);
         let openings = self.opening.iter().map(|&(.., at)| at);
-        recoveries.chain(openings).filter(|&at| at > now).min()
+        let breaks = self.hung.iter().map(|&(_, at)| at);
+        recoveries
+            .chain(openings)
+            .chain(breaks)
+            .filter(|&at| at > now)
+            .min()
     }
 
     /// What the driver would tell the engine now.
@@ -194,6 +231,13 @@ impl Servers {
             Fault::Refuse => self.nodes[node].refusing = until,
             Fault::Full => self.nodes[node].full = until,
             Fault::Restart => self.crash(node, until, network, rng),
+            Fault::Swap => {
+                self.model.replace();
+                self.swapped_at = now;
+                let links = std::mem::take(&mut self.links).into_keys();
+                self.hung.extend(links.map(|link| (link, now + LINGER)));
+            }
+            Fault::Rotate => self.model.withdraw_password(rng.usize(..USERS.len())),
             Fault::Failover if is_cluster => {
                 self.crash(node, until, network, rng);
                 self.model.slots()?.replace(node, rng.usize(..NODES));
@@ -201,7 +245,10 @@ impl Servers {
             Fault::Reroute | Fault::Failover => {
                 self.route += 1;
                 return Some(match fault {
-                    Fault::Failover if !self.has_side_route => Succession::Failover,
+                    Fault::Failover if !self.has_side_route => {
+                        self.model.replace();
+                        Succession::Failover
+                    }
                     _ if rng.bool() => Succession::Rerouted,
                     _ => Succession::Seamless,
                 });
@@ -219,6 +266,7 @@ impl Servers {
 
     fn crash(&mut self, node: usize, until: Time, network: &mut Network, rng: &mut Rng) {
         self.nodes[node].down = until;
+        self.model.replace();
         let links = self.links.iter().filter(|(_, link)| link.node() == node);
         for link in links.map(|(&id, _)| id).collect::<Vec<_>>() {
             self.close(link, rng.bool(), network);
@@ -261,12 +309,18 @@ impl Servers {
             if wire.is_closed() {
                 continue;
             } else if now < condition.down.max(condition.refusing) {
-                let (reason, is_out_of_memory) = ("cannot connect".into(), rng.bool());
+                let is_shortage = now >= condition.down && rng.bool();
+                let reason = if is_shortage {
+                    "has no descriptors"
+                } else {
+                    UNREACHABLE
+                }
+                .into();
                 outcomes.push((
                     link,
                     Err(OpenFailure {
                         reason,
-                        is_out_of_memory,
+                        is_shortage,
                     }),
                 ));
                 continue;
@@ -316,6 +370,11 @@ impl Servers {
                 finished.push(id);
             }
         }
+        finished.extend(
+            self.hung
+                .extract_if(.., |&mut (_, at)| at <= now)
+                .map(|(link, _)| link),
+        );
         for &link in &finished {
             self.close(link, false, network);
         }

@@ -18,8 +18,11 @@ use crate::trace::event;
 /// any fault lasts, and than any of the engine's own waits.
 const PATIENCE: Duration = Duration::from_secs(40);
 
+/// The longest that a new client may wait for a server that is well.
+const ADMISSION: Duration = Duration::from_secs(3);
+
 /// No run that is getting anywhere takes this many rounds.
-const MAX_ROUNDS: usize = 200_000;
+const MAX_ROUNDS: usize = 30_000;
 
 /// The memory that one byte queue can hold beyond its contents.
 const CHUNK_SLACK: usize = 2 * 4096;
@@ -35,9 +38,16 @@ pub(crate) struct World {
     clients: Vec<(Client, Option<ClientId>)>,
     strikes_left: usize,
     is_troubled: bool,
+    is_rotated: bool,
+    /// The last id that any client has had from `HELLO`.
+    latest_id: Option<usize>,
     is_stopping: bool,
     /// When the driver next tells the engine of the topology.
     refresh: Option<(Time, Succession)>,
+    /// Since when some new client has been waiting.
+    newcomers_since: Option<Time>,
+    /// The engine's counts of requests and of reply bytes, and when they last changed.
+    last_progress: ((u64, u64), Time),
     tally: Tally,
 }
 
@@ -72,9 +82,13 @@ impl World {
                 .map(|it| (Client::new(it, &scenario, &mut rng), None))
                 .collect(),
             strikes_left: scenario.strikes,
-            is_troubled: scenario.is_tight,
+            is_troubled: scenario.is_short_of_links(),
+            is_rotated: false,
+            latest_id: None,
             is_stopping: false,
             refresh: None,
+            newcomers_since: None,
+            last_progress: Default::default(),
             tally: Tally {
                 seeds: 1,
                 ..Tally::default()
@@ -112,7 +126,7 @@ impl World {
         }
         for (number, (client, _)) in self.clients.iter_mut().enumerate() {
             let writes = client
-                .finish()
+                .finish(self.is_rotated)
                 .map_err(|error| format!("client {number}: {error}"))?;
             self.tally.writes += writes as u64;
         }
@@ -149,6 +163,7 @@ impl World {
         }
         let waiting = self.clients.iter().filter(|(client, _)| !client.is_gone());
         let waiting: Vec<_> = waiting.map(|(client, _)| client.describe()).collect();
+
         let (clients, links) = (self.engine.clients().count(), self.engine.links().count());
         Err(format!(
             "it hangs, with {clients} clients and {links} links in the engine. {}",
@@ -190,8 +205,11 @@ impl World {
             now: self.now,
             capacity: self.scenario.capacity,
             is_stopping: self.is_stopping,
+            latest_id: self.latest_id,
             circumstances: Circumstances {
                 is_troubled: self.is_troubled,
+                is_short_of_memory: self.scenario.is_short_of_memory(),
+                is_rotated: self.is_rotated,
                 replicated: self.servers.model().acknowledged(),
             },
         };
@@ -211,6 +229,12 @@ impl World {
                     step.map_err(|error| format!("client {number}: {error}"))?
                 }
             };
+            // A pinned client is told the model's own id, which is 1.
+            self.latest_id = client
+                .oracle()
+                .take_id()
+                .filter(|&id| id > 1)
+                .or(self.latest_id);
         }
         Ok(has_acted)
     }
@@ -248,8 +272,18 @@ impl World {
         }
         let fault = self.scenario.faults[self.rng.usize(..self.scenario.faults.len())];
         (self.strikes_left, self.tally.faults) = (self.strikes_left - 1, self.tally.faults + 1);
-        // A stall only delays one server's clients.
-        self.is_troubled |= fault != Fault::Stall || self.scenario.is_cluster;
+        self.is_rotated |= fault == Fault::Rotate;
+        self.is_troubled |= match fault {
+            // It only delays one server's clients, unless the engine gives up waiting, as it does for
+            // the request of a client that has yet to log in.
+            Fault::Stall => {
+                self.scenario.is_cluster
+                    || self.scenario.settings.request_timeout.is_some()
+                    || self.scenario.script.demands_password
+            }
+            Fault::Rotate => false,
+            _ => true,
+        };
         let network = self.engine.streams_mut();
         match self.servers.strike(fault, network, self.now, &mut self.rng) {
             Some(succession) => self.refresh = Some((self.now, succession)),
@@ -304,7 +338,40 @@ impl World {
         }
         self.engine.audit()?;
         self.check_links()?;
+        self.check_waits()?;
         self.check_buffers()
+    }
+
+    /// No new client waits for long while a new connection would be served, and no request that a lane
+    /// carries waits for much longer than `--request-timeout`.
+    fn check_waits(&mut self) -> Result<(), String> {
+        if self.engine.newcomers() == 0 || self.scenario.is_cluster {
+            self.newcomers_since = None;
+        } else if self.now
+            > (*self.newcomers_since.get_or_insert(self.now)).max(self.servers.well_since())
+                + ADMISSION
+        {
+            return Err("a new client waits, although a new connection would be served".into());
+        }
+        let Some(timeout) = self.scenario.settings.request_timeout else {
+            return Ok(());
+        };
+        let is_busy = self
+            .engine
+            .links()
+            .any(|it| it.usage == LinkUse::Shared && it.is_busy)
+            // A link may be left unread for a client that is not reading.
+            && self.engine.clients().all(|it| it.buffered < self.scenario.settings.thresholds.min_evictable / 16);
+        let progress = (
+            self.engine.counters().requests,
+            self.engine.counters().reply_bytes,
+        );
+        if !is_busy || progress != self.last_progress.0 {
+            self.last_progress = (progress, self.now);
+        } else if self.now > self.last_progress.1 + 2 * timeout {
+            return Err("a request has outlived --request-timeout".into());
+        }
+        Ok(())
     }
 
     fn check_links(&mut self) -> Result<(), String> {

@@ -87,7 +87,7 @@ fn check_one_server(flavour: Flavour, program: fn(&str) -> std::process::Command
             flavour,
             demands_password,
             padding: 100,
-            has_aliases: false,
+            has_misspellings: false,
         };
         let mut rng = Rng::with_seed(1);
         for number in 0..250 {

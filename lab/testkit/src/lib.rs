@@ -2,6 +2,7 @@
 
 #![forbid(unsafe_code)]
 
+mod balancer;
 mod client;
 mod cluster;
 mod module;
@@ -11,6 +12,7 @@ mod server;
 
 use std::time::{Duration, Instant};
 
+pub use balancer::Balancer;
 pub use client::{Client, bulk, encode};
 pub use cluster::Cluster;
 pub use module::Module;

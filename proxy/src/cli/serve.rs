@@ -177,6 +177,11 @@ pub(super) struct Serve {
     #[arg(long, value_name = "TIME", default_value = "10s", value_parser = values::duration, help_heading = "Limits")]
     stall_timeout: Duration,
 
+    /// Answer a non-blocking command with an error if the server has not answered it by then. The
+    /// command may still run. 0s waits for ever
+    #[arg(long, value_name = "TIME", default_value = "0s", value_parser = values::delay, help_heading = "Limits")]
+    request_timeout: Duration,
+
     #[command(flatten)]
     sharing: Share,
 
@@ -322,6 +327,7 @@ impl Serve {
             max_clients: self.max_clients,
             max_total_buffer: self.max_total_buffer.unwrap_or_else(default_total_buffer),
             stall_timeout: self.stall_timeout,
+            request_timeout: Some(self.request_timeout).filter(|it| !it.is_zero()),
         })
     }
 }

@@ -10,7 +10,6 @@ use std::time::{Duration, Instant};
 
 use rdmux_engine::Health;
 use rdmux_transport::{Address, Error, Waker};
-use rustix::io::Errno;
 
 pub(crate) use destination::Destination;
 pub(crate) use fallback::Answer;
@@ -19,7 +18,7 @@ pub(crate) use layout::{Layout, Viewpoint};
 
 use crate::report::{SentinelView, UpstreamView};
 use crate::settings::Settings;
-use crate::upstream::Upstream;
+use crate::upstream::{Upstream, is_shortage};
 
 #[derive(Debug)]
 pub(crate) struct Routes {
@@ -375,16 +374,5 @@ impl Routes {
 
     fn board(&self) -> MutexGuard<'_, Board> {
         self.board.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-}
-
-/// Whether this process ran short of something, which says nothing of the route.
-fn is_shortage(error: &Error) -> bool {
-    match *error {
-        Error::LockedMemory { .. } => true,
-        Error::Os { code, .. } => {
-            [Errno::MFILE, Errno::NFILE].contains(&Errno::from_raw_os_error(code))
-        }
-        _ => false,
     }
 }

@@ -20,12 +20,18 @@ use super::lobby::Lobby;
 use crate::control;
 use crate::observe::{Observer, http};
 use crate::permit::{Permit, Permits};
+use crate::worker::Handle;
 
 /// How long to wait after a failure to accept, such as having no descriptor to spare.
 pub(super) const RETRY: Duration = Duration::from_millis(100);
 
 /// How many connections one listener gives before the others, and signals, get a turn.
 const ACCEPTS_PER_TURN: usize = 256;
+
+/// While this many new clients wait for the server, others stay in the listener's backlog, as they would
+/// at a server that has stalled. The count is looked at again after the pause.
+const MAX_NEWCOMERS: usize = 512;
+const NEWCOMER_PAUSE: Duration = Duration::from_millis(1);
 
 /// How many clients beyond the limit may be waiting to be told so. Any more are just dropped.
 const MAX_REFUSALS: usize = 128;
@@ -38,8 +44,6 @@ const RESERVE: usize = 4;
 
 /// In Redis's words, which some clients look for.
 const TOO_MANY_CLIENTS: &str = "ERR max number of clients reached";
-
-const NOT_LOCATED: &str = "ERR rdmux has yet to learn where the servers are; see its log";
 
 /// Its methods return how soon to come back, if connections may still be waiting.
 #[derive(Debug)]
@@ -85,6 +89,10 @@ impl Acceptor {
         let missing = RESERVE - self.reserve.len();
         (self.reserve).extend((0..missing).map_while(|_| File::open("/").ok()));
         for _ in 0..ACCEPTS_PER_TURN {
+            let workers = self.observer.workers.iter();
+            if workers.map(Handle::newcomers).sum::<usize>() >= MAX_NEWCOMERS {
+                return Some(NEWCOMER_PAUSE);
+            }
             match socket.listener.as_mut()?.accept() {
                 Ok(Some(incoming)) => self.deal(incoming, socket.address.transport()),
                 Ok(None) => {
@@ -106,7 +114,7 @@ impl Acceptor {
         } = &*self.observer;
         let clients: usize = workers.iter().map(|worker| worker.clients()).sum();
         let admission = match clients.checked_sub(settings.max_clients) {
-            None if !self.observer.routes.is_located() => Admission::Refused(NOT_LOCATED),
+            None if !self.observer.routes.is_located() => Admission::Unavailable,
             None => admission::of(incoming.peer(), &settings.allow),
             Some(..MAX_REFUSALS) => Admission::Refused(TOO_MANY_CLIENTS),
             Some(_) => return,

@@ -214,7 +214,8 @@ impl Server {
             Phase::Lingering(end) if now < end => return Some(end - now),
             Phase::Lingering(_) => {
                 // Those who are already waiting would otherwise be reset.
-                while self.accept() == Some(Duration::ZERO) && now.elapsed() < accept::RETRY {}
+                let is_brief = |wait| wait < accept::RETRY;
+                while self.accept().is_some_and(is_brief) && is_brief(now.elapsed()) {}
                 self.drain(now, "told to stop");
             }
             Phase::Draining(_) if observer.workers.iter().all(Handle::is_drained) => {

@@ -13,9 +13,10 @@ use rdmux_transport::{Error, Event, Incoming, Reactor, RingSize, Status, StreamI
 use slab::Slab;
 
 use super::streams::{ClientInfo, Owner, ReactorStreams, handshake_tag};
+use crate::permit::{Permit, Permits};
 use crate::report::{ClientView, LinkView, Report};
 use crate::routes::Routes;
-use crate::upstream::{Upstream, dated};
+use crate::upstream::{Upstream, dated, is_shortage};
 
 #[derive(Debug)]
 pub(super) struct Worker {
@@ -27,6 +28,8 @@ pub(super) struct Worker {
     /// The clients whose rings are being set up.
     handshakes: Slab<(StreamId, Admission, ClientInfo)>,
     connections: u64,
+    /// One permit for each new client that waits for the server, and where the permits come from.
+    newcomers: (Vec<Permit>, Permits),
     orders: Receiver<Order>,
     events: Vec<Event>,
     /// Where the engine's time starts.
@@ -38,7 +41,8 @@ pub(super) struct Worker {
 /// What another thread asks of a worker.
 #[derive(Debug)]
 pub(super) enum Order {
-    Accept(Incoming, Admission, ClientInfo),
+    /// Take a client. The permit counts it as a newcomer until the worker does.
+    Accept(Incoming, Admission, ClientInfo, Permit),
     /// Say how things stand, and if the flag is set, list each client and link.
     Report(bool, Sender<Report>),
     /// Close each client as soon as that loses nothing, and set the flag when all is delivered.
@@ -50,6 +54,7 @@ impl Worker {
         number: usize,
         routes: &Arc<Routes>,
         orders: Receiver<Order>,
+        newcomers: Permits,
     ) -> io::Result<(Self, Waker)> {
         let (settings, mut reactor) = (routes.settings(), Reactor::new()?);
         reactor.set_polling(settings.polling);
@@ -70,6 +75,7 @@ impl Worker {
             generation,
             handshakes: Slab::new(),
             connections: 0,
+            newcomers: (Vec::new(), newcomers),
             orders,
             events: Vec::new(),
             started_at,
@@ -91,6 +97,8 @@ impl Worker {
             self.obey(order);
         }
         self.engine.finish_turn();
+        let (held, permits) = &mut self.newcomers;
+        held.resize_with(self.engine.newcomers(), || permits.take());
         while let Some(event) = self.engine.poll_event() {
             self.handle_engine_event(event);
         }
@@ -161,7 +169,7 @@ impl Worker {
     ) {
         let failure = OpenFailure {
             reason: format!("cannot connect to {}: {error}", upstream.address),
-            is_out_of_memory: matches!(error, Error::LockedMemory { .. }),
+            is_shortage: is_shortage(error),
         };
         if kind == LinkKind::ExtraLane {
             tracing::debug!("cannot open an extra lane: {error}");
@@ -177,7 +185,7 @@ impl Worker {
     fn handle_engine_event(&mut self, event: engine::Event) {
         let streams = self.engine.streams();
         match event {
-            engine::Event::LinkLost(node, message) => {
+            engine::Event::Trouble(node, message) => {
                 streams.upstream(node).inspect(|it| it.note_error(&message));
             }
             engine::Event::NodeFailed(node) => {
@@ -192,10 +200,11 @@ impl Worker {
 
     fn obey(&mut self, order: Order) {
         match order {
-            Order::Accept(incoming, admission, info) => {
+            Order::Accept(incoming, admission, info, permit) => {
+                self.newcomers.0.push(permit);
                 self.connections += 1;
                 let options = self.engine.streams().options(match admission {
-                    Admission::Refused(_) => RingSize::MIN,
+                    Admission::Refused(_) | Admission::Unavailable => RingSize::MIN,
                     _ => self.routes.settings().link.ring_size,
                 });
                 let tag = handshake_tag(self.handshakes.vacant_key());

@@ -20,6 +20,7 @@ use crate::routes::Routes;
 #[derive(Debug)]
 pub(crate) struct Handle {
     clients: Permits,
+    newcomers: Permits,
     orders: Sender<Order>,
     waker: Waker,
     is_drained: Arc<AtomicBool>,
@@ -28,12 +29,13 @@ pub(crate) struct Handle {
 impl Handle {
     fn new(number: usize, routes: &Arc<Routes>) -> io::Result<(Worker, Self)> {
         let (orders, receiver) = mpsc::channel();
-        let (worker, waker) = Worker::new(number, routes, receiver)?;
-        let (clients, is_drained) = Default::default();
+        let (clients, newcomers, is_drained): (_, Permits, _) = Default::default();
+        let (worker, waker) = Worker::new(number, routes, receiver, newcomers.clone())?;
         Ok((
             worker,
             Self {
                 clients,
+                newcomers,
                 orders,
                 waker,
                 is_drained,
@@ -72,12 +74,22 @@ impl Handle {
             address: incoming.peer().address,
             arrived_at: Instant::now(),
         };
-        self.send(Order::Accept(incoming, admission, info));
+        self.send(Order::Accept(
+            incoming,
+            admission,
+            info,
+            self.newcomers.take(),
+        ));
     }
 
     /// How many clients it has.
     pub(crate) fn clients(&self) -> usize {
         self.clients.taken()
+    }
+
+    /// How many of them are new, and wait for the server.
+    pub(crate) fn newcomers(&self) -> usize {
+        self.newcomers.taken()
     }
 
     pub(crate) fn ask(&self, is_detailed: bool) -> Receiver<Report> {

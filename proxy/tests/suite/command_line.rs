@@ -66,12 +66,12 @@ fn a_host_with_no_rdma_device_is_told_so() {
     };
     let output = failure(&mut command("gateway", "rdma://127.0.0.1", ":1", &[]));
     assert!(output.contains(reason), "{output}");
-    check_refusal(&proxy("rdma://127.0.0.1", &[]), reason);
+    check_unreachable(&proxy("rdma://127.0.0.1", &[]), reason);
 }
 
 #[test]
 fn shm_pointed_at_a_redis_socket_is_told_so() {
     let server = Server::redis(&["--unixsocket", "s"]);
     let url = format!("shm://{}/s", server.process.folder().display());
-    check_refusal(&proxy(&url, &[]), "Use shm:// at both ends");
+    check_unreachable(&proxy(&url, &[]), "Use shm:// at both ends");
 }

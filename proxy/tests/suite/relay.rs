@@ -79,16 +79,16 @@ fn it_recovers_when_the_gateway_or_the_server_returns() {
     let mut client = served(&chain.proxy);
     chain.gateway.process.kill();
     assert_eq!(client.rest(), "");
-    check_refusal(&chain.proxy, "nothing is listening");
+    check_unreachable(&chain.proxy, "nothing is listening");
     chain.restart_gateway();
     served(&chain.proxy);
 
     chain.server.process.kill();
-    let reply = chain.proxy.client().call("PING");
-    assert!(
-        reply.contains(&format!("{}: nothing", chain.server.url())),
-        "{reply}"
-    );
+    assert!(!is_serving(&chain.proxy));
+    chain
+        .gateway
+        .process
+        .await_output(&format!("{}: nothing", chain.server.url()));
     chain.server.restart();
     served(&chain.proxy);
 }
@@ -99,7 +99,7 @@ fn a_silent_upstream_times_out_while_open_links_carry_on() {
     let mut client = served(&chain.proxy);
     chain.gateway.process.pause();
     client.send("PING");
-    check_refusal(&chain.proxy, "no answer within 500ms");
+    check_unreachable(&chain.proxy, "no answer within 500ms");
     chain.gateway.process.resume();
     assert_eq!(client.text(), PONG);
 }

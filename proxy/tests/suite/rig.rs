@@ -152,17 +152,27 @@ pub(crate) fn check_blocked_client_leaves(proxy: &Rdmux, server: &Server) {
     eventually("it has gone", || direct.info("blocked_clients") == 0);
 }
 
-/// Waits for the proxy to give this reason to a client, and checks that it logged it once.
+/// Checks that clients are closed, as by a server that is down, and that the reason is logged once.
+pub(crate) fn check_unreachable(proxy: &Rdmux, reason: &str) {
+    check_turned_away(proxy, reason, str::is_empty);
+}
+
+/// The same, for a reason that the clients are given as an error.
+#[cfg_attr(not(feature = "verbs"), expect(dead_code))]
 pub(crate) fn check_refusal(proxy: &Rdmux, reason: &str) {
+    check_turned_away(proxy, reason, |reply| {
+        reply.starts_with("-ERR rdmux") && reply.contains(reason)
+    });
+}
+
+fn check_turned_away(proxy: &Rdmux, reason: &str, is_right: impl Fn(&str) -> bool) {
     for _ in 0..2 {
         let mut client = proxy.client();
         client.send("PING");
-        let reply = client.text();
-        assert!(
-            reply.starts_with("-ERR rdmux") && reply.contains(reason),
-            "{reply}"
-        );
+        let reply = client.rest();
+        assert!(is_right(&reply), "{reply}");
     }
+    eventually("it is logged", || proxy.process.output().contains(reason));
     assert_eq!(proxy.process.output().matches(reason).count(), 1);
 }
 

@@ -66,7 +66,7 @@ fn redis_tools_reach_redis() {
     gateway.process.kill();
     assert_eq!(client.rest(), "");
     assert!(!gateway.process.output().contains("misuse"));
-    check_refusal(
+    check_unreachable(
         &start("proxy", LOOPBACK, &server.url().replace("tcp", "urma"), &[]),
         "Use urma:// at both ends",
     );

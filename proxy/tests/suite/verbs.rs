@@ -164,8 +164,8 @@ fn five_hundred_connections_leave_nothing_behind() {
 #[ignore = "needs an RDMA device"]
 fn each_failure_to_connect_is_named_and_passes() {
     let nowhere = format!("rdma://{}:{}", rdma_host(), free_port());
-    check_refusal(&proxy(&nowhere, DEDICATED), "--rdma-port");
-    check_refusal(
+    check_unreachable(&proxy(&nowhere, DEDICATED), "--rdma-port");
+    check_unreachable(
         &proxy("rdma://127.0.0.1", DEDICATED),
         "no RDMA interface reaches",
     );
@@ -174,12 +174,12 @@ fn each_failure_to_connect_is_named_and_passes() {
     let mut direct = valkey.client();
     assert_eq!(direct.call("PING"), PONG);
     let proxy = proxy(&valkey.rdma_url(), DEDICATED);
-    check_refusal(&proxy, "maxclients");
+    check_unreachable(&proxy, "maxclients");
     assert_eq!(direct.call("CONFIG SET maxclients 100"), OK);
     let mut client = served(&proxy);
 
     valkey.process.pause();
-    check_refusal(&proxy, "no answer within 3s");
+    check_unreachable(&proxy, "no answer within 3s");
     valkey.process.resume();
     // A request that is withdrawn before Valkey accepts it crashes Valkey 3 s later.
     assert_eq!(client.call("BLPOP nothing 4"), "*-1\r\n");

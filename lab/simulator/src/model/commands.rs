@@ -2,7 +2,7 @@
 
 use super::resp::{Words, array, bulk, integer, line, number};
 use super::table::{Entry, describe};
-use super::{Connection, DATABASES, Model, PASSWORD, Session, USERS, Write, WriteContext};
+use super::{Connection, DATABASES, Flavour, Model, PASSWORD, Session, USERS, Write, WriteContext};
 
 impl Model {
     pub(super) fn run(
@@ -49,7 +49,8 @@ impl Model {
                 connection.blocked = Some((None, false));
                 return Vec::new();
             }
-            "publish" => {
+            "info" => return bulk(format!("# Server\r\nrun_id:{}\r\n", connection.run_id)),
+            "spublish" => {
                 // In a cluster it does not go to the replica.
                 if self.slots.is_none() {
                     self.offset += 1;
@@ -116,6 +117,8 @@ impl Model {
                 transaction: session.transaction.clone(),
             },
             offset: self.offset,
+            run_id: (session.user.filter(|&user| USERS[user].1 != "info"))
+                .map(|_| connection.run_id),
             is_misplaced: !is_imported
                 && self
                     .slots
@@ -220,6 +223,7 @@ impl Model {
             "client|getname" if session.name.is_empty() => return session.nil('$'),
             "client|getname" => return bulk(&session.name),
             "client|id" => return integer(1),
+            "client|unblock" => return integer(0),
             "client|reply" => {
                 session.skips_reply = true;
                 return Vec::new();
@@ -230,8 +234,10 @@ impl Model {
     }
 
     fn log_in(&self, session: &mut Session, user: &[u8], password: &[u8]) -> Result<(), Vec<u8>> {
-        let is_right =
-            |&user: &usize| password == PASSWORD.as_bytes() || user == 0 && !self.demands_password;
+        let is_right = |&user: &usize| {
+            password == PASSWORD.as_bytes() && !self.withdrawn.contains(&user)
+                || user == 0 && !self.demands_password
+        };
         let user = USERS
             .iter()
             .position(|(name, _)| name.as_bytes() == user)
@@ -262,10 +268,15 @@ impl Model {
         } else {
             "standalone"
         };
+        let (server, version) = match self.flavour {
+            Flavour::Redis => ("redis", "7.0.15"),
+            Flavour::Valkey => ("valkey", "9.1.2"),
+        };
+        let texts = ["server", server, "version", version, "mode", mode, "id"].map(bulk);
         Ok([
-            line(if is_resp3 { "%1" } else { "*2" }),
-            bulk("mode"),
-            bulk(mode),
+            line(if is_resp3 { "%4" } else { "*8" }),
+            texts.concat(),
+            integer(1),
         ]
         .concat())
     }

@@ -20,11 +20,12 @@ pub(crate) use table::describe_all;
 pub const PASSWORD: &str = "pw";
 
 /// Each user, and the one command that it may not run.
-pub const USERS: [(&str, &str); 4] = [
+pub const USERS: [(&str, &str); 5] = [
     ("default", ""),
     ("app", ""),
     ("blind", "command|info"),
     ("fixed", "select"),
+    ("lost", "info"),
 ];
 
 /// How many databases there are.
@@ -53,6 +54,10 @@ pub struct Model {
     offset: u64,
     acknowledged: u64,
     writes: Vec<Write>,
+    /// Counts the starts of the one server.
+    run_id: u32,
+    /// The users whose password has been withdrawn.
+    withdrawn: Vec<usize>,
 }
 
 /// A write that has run, and everything about its connection that could change what it means.
@@ -64,6 +69,8 @@ pub(crate) struct Write {
     pub(crate) context: WriteContext,
     pub(crate) offset: u64,
     pub(crate) is_misplaced: bool,
+    /// Which start of the one server it ran on, unless its user may not ask that.
+    pub(crate) run_id: Option<u32>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -79,13 +86,14 @@ pub(crate) struct WriteContext {
 #[derive(Debug, Default)]
 pub struct Connection {
     node: usize,
+    run_id: u32,
     input: Vec<u8>,
     output: Vec<u8>,
     is_closed: bool,
     /// The list that it is blocked on, and whether it may time out. With no list, it is for ever.
     blocked: Option<(Option<Vec<u8>>, bool)>,
     session: Session,
-    /// The offset of the data when it last ran a write.
+    /// The offset of the data when it last ran a write, or on Redis 7.0 any command.
     write_offset: u64,
     fieldset: Vec<u8>,
 }
@@ -123,6 +131,8 @@ impl Model {
             offset: 0,
             acknowledged: 0,
             writes: Vec::new(),
+            run_id: 0,
+            withdrawn: Vec::new(),
         }
     }
 
@@ -136,6 +146,7 @@ impl Model {
     pub fn connect(&self, node: usize) -> Connection {
         let mut connection = Connection {
             node,
+            run_id: self.run_id,
             ..Connection::default()
         };
         connection.session.user = (!self.demands_password).then_some(0);
@@ -154,6 +165,16 @@ impl Model {
             .entry(list.into())
             .or_default()
             .push_back(element.into());
+    }
+
+    /// Has new connections reach another process. It has the same data.
+    pub(crate) fn replace(&mut self) {
+        self.run_id += u32::from(self.slots.is_none());
+    }
+
+    /// Has this user's password refused from now on. Connections that have logged in keep their rights.
+    pub(crate) fn withdraw_password(&mut self, user: usize) {
+        self.withdrawn.push(user);
     }
 
     /// Has the replica catch up.
@@ -251,7 +272,13 @@ impl Model {
                         queued.push((entry, words));
                         line("+QUEUED")
                     }
-                    _ => self.run(connection, &entry, &words),
+                    _ => {
+                        let reply = self.run(connection, &entry, &words);
+                        if self.flavour == Flavour::Redis {
+                            connection.write_offset = self.offset;
+                        }
+                        reply
+                    }
                 }
             }
         };

@@ -97,22 +97,12 @@ fn a_route_is_not_used_unless_it_may_be_to_the_same_server() {
     let mut astray = proxy_over(&first.url(), &other.url(), &[]);
     astray.process.await_output("it reaches another server");
     first.process.kill();
-    assert!(
-        astray
-            .client()
-            .call("SET k v")
-            .starts_with("-ERR rdmux cannot connect")
-    );
+    assert!(!is_serving(&astray));
 
     assert_eq!(other.client().call("CONFIG SET requirepass secret"), OK);
     let mut blind = proxy_over(&first.url(), &other.url(), &[]);
     blind.process.await_output("Give a --control-login");
-    assert!(
-        blind
-            .client()
-            .call("AUTH secret")
-            .starts_with("-ERR rdmux cannot connect")
-    );
+    assert_eq!(blind.client().rest(), "");
 
     let file = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&file, "secret").unwrap();
@@ -142,5 +132,5 @@ fn a_hung_gateway_is_left_and_a_named_client_outlives_a_dead_one() {
         metric(&proxy, "links{transport=\"shm\",use=\"leased\"}") == 0.0
     });
     assert_eq!(named.call("CLIENT GETNAME"), "$1\r\nn\r\n");
-    assert!(named.call("WAIT 0 0").starts_with("-ERR rdmux cannot wait"));
+    assert_eq!(named.call("WAIT 0 0"), ":0\r\n");
 }

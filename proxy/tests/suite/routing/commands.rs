@@ -332,6 +332,6 @@ fn a_wrong_seed_is_explained() {
     ] {
         let proxy = proxy(&server.url(), flags);
         assert!(proxy.process.output().contains(cure));
-        assert!(proxy.client().call("PING").contains("has yet to learn"));
+        assert_eq!(proxy.client().rest(), "");
     }
 }

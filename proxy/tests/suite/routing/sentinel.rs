@@ -34,15 +34,14 @@ fn service() -> (Server, Server, [(Process, String); 3]) {
 }
 
 #[test]
-fn a_client_outlives_a_killed_primary() {
+fn clients_learn_of_a_killed_primary_and_reach_the_new_one() {
     let (mut primary, replica, sentinels) = service();
     let proxy = proxy(&sentinels[0].1, &["--sentinel", "main"]);
     let mut client = served(&proxy);
     primary.process.kill();
-    eventually("the loss is noticed", || {
-        proxy.process.output().contains("lost a link")
-    });
-    check_recovery(&replica, || client.call("INCR n") == ":1\r\n");
+    assert_eq!(client.rest(), "");
+    check_recovery(&replica, || is_serving(&proxy));
+    assert_eq!(proxy.client().call("INCR n"), ":1\r\n");
 }
 
 #[test]
@@ -74,14 +73,18 @@ fn it_moves_to_the_new_primary_and_leaves_nobody_on_the_old() {
     primary.process.pause();
     waiting.send("INCR n");
     check_recovery(&replica, || {
-        shared.process.output().contains("failover") && idle.call("SET k v") == OK
+        shared.process.output().contains("failover") && is_serving(&shared)
     });
-    assert_eq!([waiting.rest(), subscriber.rest(), relayed.rest()], [""; 3]);
-    assert!(
-        writer
-            .call("WAIT 0 0")
-            .starts_with("-ERR rdmux cannot wait")
-    );
+    for client in [
+        &mut idle,
+        &mut writer,
+        &mut waiting,
+        &mut subscriber,
+        &mut relayed,
+    ] {
+        assert_eq!(client.rest(), "");
+    }
+    assert_eq!(shared.client().call("SET k v"), OK);
     assert_eq!(
         served(&dedicated).call("GET n; GET k"),
         "$1\r\n0\r\n$1\r\nv\r\n"

@@ -10,53 +10,26 @@ use crate::rig::*;
 
 #[test]
 fn only_clients_with_something_on_a_dead_link_are_closed() {
-    let mut chain = Chain::new(&["--named-links", "0"]);
+    let chain = Chain::new(&["--named-links", "0"]);
     let [mut idle, mut watcher, mut subscriber, mut waiting] =
         [(); 4].map(|()| served(&chain.proxy));
     idle.call("HELLO 3; SELECT 2; CLIENT SETNAME me; SET k v");
     watcher.call("WATCH k");
     subscriber.call("SUBSCRIBE c");
-    chain.gateway.process.pause();
+    let mut direct = chain.server.client();
+    direct.call("CLIENT PAUSE 90000 WRITE");
     waiting.send("INCR n");
-    let mut newcomer = chain.proxy.client();
-    chain.gateway.process.kill();
-    assert_eq!(watcher.rest() + &subscriber.rest(), "");
-    assert!(
-        waiting
-            .try_reply()
-            .map_or(true, |reply| reply.starts_with(b"-ERR rdmux"))
-    );
-    assert!(newcomer.rest().starts_with("-ERR rdmux"));
-
-    let replies = idle.call("GET k; GET k");
-    assert_eq!(
-        replies.matches("nothing is listening").count(),
-        2,
-        "{replies}"
-    );
-    chain.restart_gateway();
+    eventually("it is paused", || direct.info("blocked_clients") == 1);
+    direct.call("CLIENT KILL TYPE normal; CLIENT KILL TYPE pubsub; CLIENT UNPAUSE");
+    assert_eq!(watcher.rest() + &subscriber.rest() + &waiting.rest(), "");
+    eventually("its lane is back", || {
+        direct.call("CLIENT LIST").contains("db=2")
+    });
     assert_eq!(
         idle.call("GET k; GET j; CLIENT GETNAME"),
         "$1\r\nv\r\n_\r\n$2\r\nme\r\n"
     );
-    assert_eq!(chain.server.client().call("EXISTS n"), ":0\r\n");
-}
-
-#[test]
-fn a_restarted_server_is_found_again_behind_the_gateway() {
-    let mut chain = Chain::new(&[]);
-    let mut idle = served(&chain.proxy);
-    chain.server.process.kill();
-    chain.proxy.process.await_output("lost a link");
-    for client in [&mut idle, &mut chain.proxy.client()] {
-        let reply = client.call("PING");
-        assert!(
-            reply.contains(&format!("{}: nothing is listening", chain.server.url())),
-            "{reply}"
-        );
-    }
-    chain.server.restart();
-    assert_eq!(idle.call("PING"), PONG);
+    assert_eq!(direct.call("EXISTS n"), ":0\r\n");
 }
 
 /// Increments counters that are its own, each once, until told to stop.
@@ -87,11 +60,9 @@ fn hammer(url: &str, me: u64, answered: &AtomicU64, is_over: &AtomicBool) {
             for expected in frame().into_iter().chain(expected).chain(frame()) {
                 match client.try_reply() {
                     Ok(reply) if reply == expected => drop(answered.fetch_add(1, Relaxed)),
-                    Ok(reply) => assert!(
-                        reply.starts_with(b"-ERR rdmux") || reply.starts_with(b"-LOADING"),
-                        "{}",
-                        reply.escape_ascii()
-                    ),
+                    Ok(reply) => {
+                        assert!(reply.starts_with(b"-LOADING"), "{}", reply.escape_ascii())
+                    }
                     Err(_) => break 'connection,
                 }
             }

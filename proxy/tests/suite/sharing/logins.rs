@@ -165,6 +165,70 @@ fn a_password_is_set_rotated_and_its_user_deleted_under_load() {
 }
 
 #[test]
+fn a_client_keeps_its_rights_when_its_password_is_withdrawn() {
+    over_shm(&["--spare-timeout", "1ms"], |route| {
+        let mut direct = route.direct();
+        direct.call("ACL SETUSER u on >old ~* &* +@all; ACL SETUSER worker on >old ~* +@all");
+        let [mut client, mut worker] = [(); 2].map(|()| route.client());
+        assert_eq!(client.call("AUTH u old"), OK);
+        assert_eq!(
+            worker.call("AUTH worker old; BLPOP q 0.01"),
+            "+OK\r\n*-1\r\n"
+        );
+        direct.call("ACL SETUSER u resetpass >new; ACL SETUSER worker resetpass >new");
+
+        assert_eq!(
+            client.call("SET k v; EVAL return(1) 0; MULTI; DEL k; EXEC"),
+            "+OK\r\n:1\r\n+OK\r\n+QUEUED\r\n*1\r\n:1\r\n"
+        );
+        assert_eq!(
+            client.call_with(&[b"SET", b"big", &vec![0; 3 << 20]]),
+            OK.as_bytes()
+        );
+        assert!(client.call_with(&[b"GET", b"big"]).len() > 3 << 20);
+        let replies = client.call(&format!(
+            "MULTI; SET a {}; DEL a; EXEC",
+            "x".repeat(3 << 20)
+        ));
+        assert!(replies.ends_with("*2\r\n+OK\r\n:1\r\n"), "{replies}");
+        for command in ["BLPOP q 0", "SUBSCRIBE c", "CLIENT ID", "WATCH k"] {
+            let replies = client.call(&format!("{command}; PING"));
+            assert!(
+                replies.contains("Log in again") && replies.ends_with(PONG),
+                "{replies}"
+            );
+        }
+        assert_eq!(
+            client.call("AUTH u new; WATCH k; MULTI; EXEC"),
+            OK.repeat(3) + "*0\r\n"
+        );
+
+        // The sweep that closes this spare must leave the worker's.
+        assert_eq!(
+            route.client().call("SELECT 5; BLPOP q 0.01"),
+            "+OK\r\n*-1\r\n"
+        );
+        eventually("idle links go", || {
+            !direct.call("CLIENT LIST").contains("db=5")
+        });
+        assert_eq!(worker.call("BLPOP q 0.01"), "*-1\r\n");
+    });
+}
+
+#[test]
+fn a_transaction_does_not_run_without_the_watch_that_a_rotation_has_cost_it() {
+    over_shm(&[], |route| {
+        let (mut direct, mut client) = (route.direct(), route.client());
+        direct.call("ACL SETUSER u on >old ~* +@all");
+        assert_eq!(client.call("AUTH u old"), OK);
+        direct.call("ACL SETUSER u resetpass >new");
+        client.send("WATCH k; MULTI; SET k v; EXEC");
+        assert_eq!(client.rest().matches("Log in again").count(), 2);
+        assert_eq!(direct.call("EXISTS k"), ":0\r\n");
+    });
+}
+
+#[test]
 fn a_waiting_client_gains_rights_when_the_password_is_lifted() {
     over_shm(&[], |route| {
         let mut direct = route.direct();

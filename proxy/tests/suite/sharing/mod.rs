@@ -1,9 +1,12 @@
 //! `--mode shared`: a client gets the same bytes that it would get from the server directly.
 
 mod faults;
+mod ids;
 mod isolation;
 mod limits;
 mod logins;
+mod outages;
+mod shares;
 mod shortages;
 mod spellings;
 mod splicing;

@@ -1,9 +1,11 @@
 //! `WAIT` and `WAITAOF` never report durability that is not there.
 
+use std::process::Command;
+
 use rdmux_testkit::{Client, Server, eventually, valkey_program};
 
 use super::state::kill_links;
-use super::{Route, over_both, over_shm};
+use super::{Route, over_both};
 use crate::rig::*;
 
 over_both!(wait_follows_a_real_replica);
@@ -43,17 +45,46 @@ fn wait_follows_a_real_replica(route: &Route<'_>) {
     assert_eq!(client.text(), ":1\r\n");
 }
 
+/// Runs each case on Redis 7.0, whose links need no barrier, and on Valkey, whose links do.
+macro_rules! on_both_servers {
+    ($($case:ident),+ $(,)?) => {$(
+        mod $case {
+            #[test]
+            fn on_redis() {
+                super::with_replica(rdmux_testkit::redis_program, super::$case);
+            }
+
+            #[test]
+            #[ignore = "needs Valkey"]
+            fn run_on_valkey() {
+                super::with_replica(rdmux_testkit::valkey_program, super::$case);
+            }
+        }
+    )+};
+}
+
+on_both_servers!(
+    a_pin_or_a_transaction_vouches_for_nothing_that_it_did_not_cover,
+    writes_on_a_link_that_has_gone_are_waited_for,
+    a_pause_does_not_hold_up_what_writes_nothing,
+    no_subscriber_hears_the_barrier,
+);
+
+fn with_replica(program: fn(&str) -> Command, case: impl FnOnce(&Route<'_>, &Server)) {
+    let Chain { proxy, server, .. } = &Chain::before(Server::start(program("server"), &[]), &[]);
+    let route = Route { proxy, server };
+    case(&route, &replica_of(&route, &mut route.direct()));
+}
+
 #[test]
-fn a_client_that_may_not_publish_uses_a_key_or_is_told_why_not() {
-    over_shm(&[], |route| {
+#[ignore = "needs Valkey"]
+fn a_client_that_may_not_publish_uses_a_key_or_is_told_why_not_on_valkey() {
+    with_replica(valkey_program, |route, replica| {
         let mut direct = route.direct();
         direct.call("ACL SETUSER wide on >p ~* +@all; ACL SETUSER narrow on >p ~k +@all");
-        let replica = replica_of(route, &mut direct);
         replica.process.pause();
-        assert_eq!(
-            route.client().call("AUTH wide p; SET k v; WAIT 1 50"),
-            "+OK\r\n+OK\r\n:0\r\n"
-        );
+        let replies = route.client().call("AUTH wide p; SET k v; WAIT 1 50");
+        assert_eq!(replies, "+OK\r\n+OK\r\n:0\r\n");
         let replies = route
             .client()
             .call("AUTH narrow p; SET k v; WAIT 1 50; PING");
@@ -65,36 +96,78 @@ fn a_client_that_may_not_publish_uses_a_key_or_is_told_why_not() {
     });
 }
 
-#[test]
-fn a_pin_or_a_transaction_vouches_for_nothing_that_it_did_not_cover() {
-    over_shm(&[], |route| {
-        let replica = replica_of(route, &mut route.direct());
-        replica.process.pause();
-        let replies = route
-            .client()
-            .call("SET k v; CLIENT NO-EVICT ON; WAIT 1 50; WAITAOF 0 1 50; PING");
-        assert!(replies.starts_with("+OK\r\n+OK\r\n:0\r\n-ERR"), "{replies}");
-        assert!(replies.contains("before this connection was pinned") && replies.ends_with(PONG));
-        let replies = route.client().call("SET k v; MULTI; WAIT 1 50; EXEC");
-        assert!(
-            replies.contains("rdmux cannot wait") && replies.contains("EXECABORT"),
-            "{replies}"
-        );
-    });
+fn a_pin_or_a_transaction_vouches_for_nothing_that_it_did_not_cover(
+    route: &Route<'_>,
+    replica: &Server,
+) {
+    replica.process.pause();
+    let replies = route
+        .client()
+        .call("SET k v; CLIENT NO-EVICT ON; WAIT 1 50");
+    assert_eq!(replies, "+OK\r\n+OK\r\n:0\r\n");
+    let replies = route.client().call("SET k v; MULTI; WAIT 1 50; EXEC");
+    assert!(
+        replies.contains("rdmux cannot wait") && replies.contains("EXECABORT"),
+        "{replies}"
+    );
+}
+
+fn writes_on_a_link_that_has_gone_are_waited_for(route: &Route<'_>, replica: &Server) {
+    let (mut client, mut direct) = (route.client(), route.direct());
+    replica.process.pause();
+    assert_eq!(client.call("SET k v"), OK);
+    kill_links(&mut direct, 1);
+    assert_eq!(client.call("WAIT 1 50"), ":0\r\n");
+    replica.process.resume();
+    assert_eq!(client.call("WAIT 1 0"), ":1\r\n");
+}
+
+fn a_pause_does_not_hold_up_what_writes_nothing(route: &Route<'_>, _: &Server) {
+    let mut direct = route.direct();
+    for (command, is_proxied) in [
+        ("WAIT 1 0", true),
+        ("WAIT 1 0", false),
+        ("CLIENT ID", true),
+        ("CLIENT ID", false),
+    ] {
+        let mut client = route.client();
+        assert_eq!(client.call("SET k v"), OK);
+        let pauser = if is_proxied { &mut client } else { &mut direct };
+        assert_eq!(pauser.call("CLIENT PAUSE 1000000 WRITE"), OK);
+        let reply = client.call(command);
+        assert!(reply.starts_with(':') && reply != ":0\r\n", "{reply}");
+        assert_eq!(route.client().call("CLIENT UNPAUSE"), OK);
+    }
+}
+
+fn no_subscriber_hears_the_barrier(route: &Route<'_>, _: &Server) {
+    let (mut listener, mut direct) = (route.direct(), route.direct());
+    listener.call("PSUBSCRIBE *");
+    route
+        .client()
+        .call("SET k v; WAIT 1 0; SET k v; SUBSCRIBE c");
+    direct.call("PUBLISH last word");
+    assert!(listener.text().contains("word"));
 }
 
 #[test]
-fn writes_on_a_link_that_has_died_are_not_vouched_for() {
-    over_shm(&[], |route| {
-        let mut client = route.client();
-        assert_eq!(client.call("SET k v"), OK);
-        let mut direct = route.direct();
-        let replica = replica_of(route, &mut direct);
-        replica.process.pause();
-        kill_links(&mut direct, 1);
-        assert!(client.call("SET k v; WAIT 1 50").contains("has been lost"));
-        assert_eq!(client.call("WAIT 1 50"), ":0\r\n");
-    });
+#[ignore = "needs Valkey"]
+fn waitaof_is_unheard_and_works_at_maxmemory_on_valkey() {
+    let chain = Chain::before(
+        Server::start(valkey_program("server"), &["--appendonly", "yes"]),
+        &[],
+    );
+    let mut client = chain.proxy.client();
+    let mut listener = chain.server.client();
+    listener.call("CONFIG SET notify-keyspace-events KA; PSUBSCRIBE *barrier* last");
+    listener.reply();
+    assert_eq!(client.call("SET k v; CONFIG SET maxmemory 1"), OK.repeat(2));
+    assert_eq!(
+        client.call("DEL k; WAITAOF 1 0 0"),
+        ":1\r\n*2\r\n:1\r\n:0\r\n"
+    );
+    client.call("PUBLISH last word");
+    assert!(listener.text().contains("word"));
 }
 
 #[test]
@@ -106,6 +179,15 @@ fn waitaof_waits_for_the_disk_on_valkey() {
     assert_eq!(
         client.call("SET k v; WAITAOF 1 0 100"),
         "+OK\r\n*2\r\n:0\r\n:0\r\n"
+    );
+    // The barrier of a pin is not enough for it.
+    let replies = chain
+        .proxy
+        .client()
+        .call("SET k v; CLIENT ID; WAITAOF 1 0 100");
+    assert!(
+        replies.contains("before this connection was pinned"),
+        "{replies}"
     );
     let replies = client.call("CONFIG SET appendfsync always; SET k v; WAITAOF 1 0 0");
     assert_eq!(replies, "+OK\r\n+OK\r\n*2\r\n:1\r\n:0\r\n");

@@ -1,112 +1,15 @@
-//! The count of every buffered byte, and the byte queues that draw on it.
-//!
-//! An empty queue holds no memory, so idle clients cost no buffer. Memory that is given back is
-//! reused, so steady traffic allocates nothing.
+//! A queue of bytes in chunks from the budget. An empty one holds no memory, so idle clients cost no
+//! buffer.
 
 use std::collections::VecDeque;
 use std::io::{self, ErrorKind, IoSlice, Write};
 
 use bytes::{Buf, BytesMut};
 
-const CHUNK: usize = 4096;
+use super::Budget;
 
 /// How many chunks one write takes.
 const SLICES: usize = 64;
-
-/// How many free buffers of each kind are kept, and the largest that are.
-const FREE_CHUNKS: usize = 1024;
-const FREE_INPUTS: (usize, usize) = (8, 2 << 20);
-const FREE_JOB_BUFFERS: (usize, usize) = (4096, 2048);
-
-#[derive(Debug)]
-pub(crate) struct Budget {
-    /// The bytes of the chunks that are in use, and of all that has been [`charge`](Self::charge)d.
-    used: usize,
-    peak: usize,
-    limit: usize,
-    chunks: Vec<BytesMut>,
-    /// For large requests that arrive in pieces. Fresh pages cost more than filling them does.
-    inputs: Vec<BytesMut>,
-    job_buffers: Vec<Vec<u8>>,
-}
-
-impl Budget {
-    pub(crate) fn new(limit: usize) -> Self {
-        Self {
-            used: 0,
-            peak: 0,
-            limit,
-            chunks: Vec::with_capacity(FREE_CHUNKS),
-            inputs: Vec::new(),
-            job_buffers: Vec::new(),
-        }
-    }
-
-    pub(crate) fn used(&self) -> usize {
-        self.used
-    }
-
-    #[inline]
-    pub(crate) fn is_exhausted(&self) -> bool {
-        self.used > self.limit
-    }
-
-    /// The most that has been in use since the last call.
-    pub(crate) fn take_peak(&mut self) -> usize {
-        std::mem::replace(&mut self.peak, self.used)
-    }
-
-    /// Counts a buffer that has memory of its own, and has changed size.
-    #[inline]
-    pub(crate) fn charge(&mut self, before: usize, after: usize) {
-        self.used = self.used + after - before;
-        self.peak = self.peak.max(self.used);
-    }
-
-    /// Frees the buffers that are kept for reuse.
-    pub(crate) fn shrink(&mut self) {
-        self.chunks.clear();
-        self.inputs.clear();
-        self.job_buffers = Vec::new();
-    }
-
-    pub(crate) fn take_input(&mut self) -> BytesMut {
-        self.inputs.pop().unwrap_or_default()
-    }
-
-    /// Takes an empty buffer that has just held `size` bytes.
-    pub(crate) fn return_input(&mut self, mut input: BytesMut, size: usize) {
-        let (count, largest) = FREE_INPUTS;
-        if self.inputs.len() < count && input.try_reclaim(size) && input.capacity() <= largest {
-            self.inputs.push(input);
-        }
-    }
-
-    pub(crate) fn take_job_buffer(&mut self) -> Vec<u8> {
-        self.job_buffers.pop().unwrap_or_default()
-    }
-
-    pub(crate) fn return_job_buffer(&mut self, mut buffer: Vec<u8>) {
-        let (count, largest) = FREE_JOB_BUFFERS;
-        if self.job_buffers.len() < count && buffer.capacity() <= largest {
-            buffer.clear();
-            self.job_buffers.push(buffer);
-        }
-    }
-
-    fn take_chunk(&mut self) -> BytesMut {
-        self.charge(0, CHUNK);
-        (self.chunks.pop()).unwrap_or_else(|| BytesMut::with_capacity(CHUNK))
-    }
-
-    fn return_chunk(&mut self, mut chunk: BytesMut) {
-        self.used -= CHUNK;
-        chunk.clear();
-        if self.chunks.len() < FREE_CHUNKS && chunk.try_reclaim(CHUNK) {
-            self.chunks.push(chunk);
-        }
-    }
-}
 
 /// It must be [`clear`](Self::clear)ed before it is dropped, to keep the budget's count right.
 #[derive(Debug, Default)]
@@ -206,6 +109,7 @@ impl Queue {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::budget::CHUNK;
 
     /// Takes a random amount, or blocks.
     struct Fitful(fastrand::Rng, Vec<u8>);

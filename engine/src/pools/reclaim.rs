@@ -1,17 +1,17 @@
-//! What pools do by the clock: reopening lanes, and letting go of what is no longer used.
+//! What pools do unasked: reopening lanes, and letting go of links that are not needed.
 
 use std::time::Duration;
 
 use super::Pools;
 use crate::io::Io;
-use crate::link::{Lane, Links, Role};
+use crate::link::{Lane, Link, Links, Role};
 use crate::outcome::Refusal;
 use crate::timers::Timer;
-use crate::{LinkId, NodeId};
+use crate::{LinkId, NodeId, Time};
 
 const INTERVAL: Duration = Duration::from_secs(1);
 
-pub(super) fn schedule(io: &mut Io) {
+pub(super) fn schedule_sweep(io: &mut Io) {
     io.timers.set(Timer::Sweep, io.now + INTERVAL);
 }
 
@@ -49,6 +49,50 @@ impl Pools {
         self.wake_waiters(io);
     }
 
+    /// Closes up to `count` idle lanes that no client depends on, the longest idle first. Returns whether
+    /// there were any. A main lane of a pool with members is never among them, since those may have no
+    /// other way to the server.
+    pub(super) fn give_way(&mut self, count: usize, links: &mut Links, io: &mut Io) -> bool {
+        let mut idle: Vec<_> = self.expendable_lanes(links, io).collect();
+        idle.sort_unstable();
+        for &(_, id) in idle.iter().take(count) {
+            self.retire(id, links);
+            links.close(id, io);
+        }
+        !idle.is_empty()
+    }
+
+    fn expendable_lanes(&self, links: &Links, io: &Io) -> impl Iterator<Item = (Time, LinkId)> {
+        let is_expendable = |link: &&Link| match link.role() {
+            Role::Lane(pool, Lane::Main(_)) => self.pools[pool].members == 0,
+            role => matches!(role, Role::Lane(..) | Role::Retired),
+        };
+        let idle = links
+            .iter()
+            .filter(|link| link.has_been_idle(Duration::ZERO, io.now));
+        idle.filter(is_expendable)
+            .map(|link| (link.active_at(), link.id()))
+    }
+
+    /// Closes idle links, when a new one has failed, perhaps for want of the room that they take in the
+    /// server or in this process. Returns whether there were any.
+    ///
+    /// Half go each time, so that there are several tries while the server notices the closes.
+    pub(crate) fn make_room(&mut self, links: &mut Links, io: &mut Io) -> bool {
+        let count = self.expendable_lanes(links, io).count().div_ceil(2);
+        let mut has_closed = self.give_way(count, links, io);
+        for pool in self
+            .pools
+            .values_mut()
+            .filter(|pool| count == 0 || pool.members == 0)
+        {
+            let half = pool.spares.len().div_ceil(2);
+            has_closed |= half > 0;
+            (pool.spares.drain(..half)).for_each(|spare| drop(links.close(spare, io)));
+        }
+        has_closed
+    }
+
     /// Closes the links that nobody has needed for `--spare-timeout`, and removes the empty pools.
     pub(crate) fn sweep(&mut self, links: &mut Links, io: &mut Io) {
         let is_idle =
@@ -59,7 +103,14 @@ impl Pools {
         let mut unneeded: Vec<_> = spent.map(|link| link.id()).collect();
         for id in self.pools.ids() {
             let pool = &mut self.pools[id];
-            unneeded.extend(pool.spares.extract_if(.., is_idle));
+            // If the password is withdrawn, these are the only leases that its clients can have.
+            let reserved = if pool.identity.login.is_some() {
+                pool.lessees
+            } else {
+                0
+            };
+            let expendable = pool.spares.len().saturating_sub(reserved);
+            unneeded.extend(pool.spares.extract_if(..expendable, is_idle));
             let mut is_in_use = pool.members > 0 || !pool.spares.is_empty();
             for shard in pool.shards.iter_mut().flatten() {
                 let node = shard.node;
@@ -82,7 +133,7 @@ impl Pools {
             links.close(link, io);
         }
         if !self.pools.is_empty() || links.shared() > 0 {
-            schedule(io);
+            schedule_sweep(io);
         }
     }
 }

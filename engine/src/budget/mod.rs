@@ -1,0 +1,229 @@
+//! The count of every buffered byte, and the one rule for slowing or closing a client.
+//!
+//! 1. Up to half of the limit, nobody is slowed.
+//! 2. Beyond that, a client that holds more than a small *allowance* is not read, and has no more
+//!    requests sent. One such client at a time has the *overdraft*, and goes on, so that large requests
+//!    still finish in turn.
+//! 3. Once the limit has been passed for a second, or by half, the client that holds the most by its
+//!    own doing is closed. What waits for the server, or for the overdraft, is not a client's doing.
+//!
+//! Memory that is given back is reused, so steady traffic allocates nothing.
+
+mod queue;
+
+use std::time::Duration;
+
+use bytes::BytesMut;
+
+pub(crate) use queue::Queue;
+
+use crate::ids::WorkList;
+use crate::{ClientId, Thresholds, Time};
+
+const CHUNK: usize = 4096;
+
+/// How long the limit may be passed, and how long a client keeps the overdraft while others want it.
+const GRACE: Duration = Duration::from_secs(1);
+
+/// How many free buffers of each kind are kept, and the largest that are.
+const FREE_CHUNKS: usize = 1024;
+const FREE_INPUTS: (usize, usize) = (8, 2 << 20);
+const FREE_JOB_BUFFERS: (usize, usize) = (4096, 2048);
+
+#[derive(Debug)]
+pub(crate) struct Budget {
+    /// The bytes of the chunks that are in use, and of all that has been [`charge`](Self::charge)d.
+    used: usize,
+    peak: usize,
+    limit: usize,
+    /// Since when the limit has been passed.
+    exceeded_at: Option<Time>,
+    /// Who has the overdraft and since when, and who waits for it.
+    overdraft: Option<(ClientId, Time)>,
+    slowed: WorkList<ClientId>,
+    chunks: Vec<BytesMut>,
+    /// For large requests that arrive in pieces. Fresh pages cost more than filling them does.
+    inputs: Vec<BytesMut>,
+    job_buffers: Vec<Vec<u8>>,
+}
+
+impl Budget {
+    pub(crate) fn new(limit: usize) -> Self {
+        Self {
+            used: 0,
+            peak: 0,
+            limit,
+            exceeded_at: None,
+            overdraft: None,
+            slowed: WorkList::default(),
+            chunks: Vec::with_capacity(FREE_CHUNKS),
+            inputs: Vec::new(),
+            job_buffers: Vec::new(),
+        }
+    }
+
+    pub(crate) fn used(&self) -> usize {
+        self.used
+    }
+
+    #[inline]
+    pub(crate) fn is_exhausted(&self) -> bool {
+        self.used > self.limit
+    }
+
+    #[inline]
+    pub(crate) fn is_pressed(&self) -> bool {
+        self.used > self.limit / 2
+    }
+
+    /// Whether there is nothing to [`review`](Self::review).
+    #[inline]
+    pub(crate) fn is_calm(&self) -> bool {
+        !self.is_pressed()
+            && self.slowed.is_empty()
+            && self.overdraft.is_none()
+            && self.exceeded_at.is_none()
+    }
+
+    /// How much a client may hold without the overdraft. Past the limit it shrinks, so that a crowd of
+    /// clients cannot go far beyond.
+    #[inline]
+    pub(crate) fn allowance(&self, limits: &Thresholds) -> usize {
+        match self.is_pressed() {
+            false => usize::MAX,
+            true if self.is_exhausted() => limits.min_evictable / 16,
+            true => limits.min_evictable,
+        }
+    }
+
+    /// The most bytes for one read on a client's behalf.
+    #[inline]
+    pub(crate) fn read_size(&self, client: ClientId, limits: &Thresholds) -> usize {
+        if self.overdraft_holder() == Some(client) {
+            usize::MAX
+        } else {
+            self.allowance(limits)
+        }
+    }
+
+    #[inline]
+    pub(crate) fn permits(
+        &mut self,
+        client: ClientId,
+        bytes: usize,
+        now: Time,
+        limits: &Thresholds,
+    ) -> bool {
+        if bytes <= self.allowance(limits) {
+            return true;
+        }
+        let has_overdraft = self.overdraft.get_or_insert((client, now)).0 == client;
+        if !has_overdraft {
+            self.slowed.push(client);
+        }
+        has_overdraft
+    }
+
+    #[inline]
+    pub(crate) fn overdraft_holder(&self) -> Option<ClientId> {
+        self.overdraft.map(|(client, _)| client)
+    }
+
+    pub(crate) fn end_overdraft(&mut self) {
+        self.overdraft = None;
+    }
+
+    pub(crate) fn will_wake(&self, client: ClientId) -> bool {
+        self.slowed.contains(client)
+    }
+
+    /// Whether `input` bytes of a client's requests are the budget's doing and not its own: it has been
+    /// kept from finishing them, or has only just been allowed to.
+    pub(crate) fn excuses(&self, client: ClientId, input: usize, now: Time) -> bool {
+        let is_recent = |(holder, since)| holder == client && now < since + GRACE;
+        self.slowed.contains(client) || self.overdraft.is_some_and(is_recent) && input <= self.limit
+    }
+
+    /// Passes the overdraft on, or wakes all who wait if it is no longer needed. Returns whether a client
+    /// should be closed, and when to review again.
+    pub(crate) fn review(
+        &mut self,
+        now: Time,
+        woken: &mut WorkList<ClientId>,
+    ) -> (bool, Option<Time>) {
+        let is_exhausted = self.is_exhausted();
+        self.exceeded_at = is_exhausted.then(|| self.exceeded_at.unwrap_or(now));
+        // Past the limit, a second holder would only take the buffers further.
+        let may_pass_on = !is_exhausted && !self.slowed.is_empty();
+        (self.overdraft).take_if(|(_, since)| may_pass_on && now >= *since + GRACE);
+        if !self.is_pressed() {
+            self.overdraft = None;
+            std::iter::from_fn(|| self.slowed.pop()).for_each(|client| woken.push(client));
+        } else if self.overdraft.is_none() {
+            self.overdraft = self.slowed.pop().map(|client| (client, now));
+            self.overdraft.inspect(|&(client, _)| woken.push(client));
+        }
+        let is_overdue = self.exceeded_at.is_some_and(|at| now >= at + GRACE);
+        let must_close = is_overdue || self.used - self.used.min(self.limit) > self.limit / 2;
+        (
+            must_close,
+            (is_exhausted || !self.slowed.is_empty()).then(|| now + GRACE / 4),
+        )
+    }
+
+    /// The most that has been in use since the last call.
+    pub(crate) fn take_peak(&mut self) -> usize {
+        std::mem::replace(&mut self.peak, self.used)
+    }
+
+    /// Counts a buffer that has memory of its own, and has changed size.
+    #[inline]
+    pub(crate) fn charge(&mut self, before: usize, after: usize) {
+        self.used = self.used + after - before;
+        self.peak = self.peak.max(self.used);
+    }
+
+    /// Frees the buffers that are kept for reuse.
+    pub(crate) fn shrink(&mut self) {
+        self.chunks.clear();
+        self.inputs.clear();
+        self.job_buffers = Vec::new();
+    }
+
+    pub(crate) fn take_input(&mut self) -> BytesMut {
+        self.inputs.pop().unwrap_or_default()
+    }
+
+    /// Takes an empty buffer that has just held `size` bytes.
+    pub(crate) fn return_input(&mut self, mut input: BytesMut, size: usize) {
+        let (count, largest) = FREE_INPUTS;
+        if self.inputs.len() < count && input.try_reclaim(size) && input.capacity() <= largest {
+            self.inputs.push(input);
+        }
+    }
+
+    pub(crate) fn take_job_buffer(&mut self) -> Vec<u8> {
+        self.job_buffers.pop().unwrap_or_default()
+    }
+
+    pub(crate) fn return_job_buffer(&mut self, mut buffer: Vec<u8>) {
+        let (count, largest) = FREE_JOB_BUFFERS;
+        if self.job_buffers.len() < count && buffer.capacity() <= largest {
+            buffer.clear();
+            self.job_buffers.push(buffer);
+        }
+    }
+
+    fn take_chunk(&mut self) -> BytesMut {
+        self.charge(0, CHUNK);
+        (self.chunks.pop()).unwrap_or_else(|| BytesMut::with_capacity(CHUNK))
+    }
+
+    fn return_chunk(&mut self, mut chunk: BytesMut) {
+        self.used -= CHUNK;
+        chunk.clear();
+        if self.chunks.len() < FREE_CHUNKS && chunk.try_reclaim(CHUNK) {
+            self.chunks.push(chunk);
+        }
+    }
+}

@@ -1,0 +1,45 @@
+//! Finding a transaction that has arrived whole, and so can go on a lane.
+
+use rdmux_protocol::command::Behaviour;
+use rdmux_protocol::resp::{Request, RequestScanner};
+
+use crate::context::Context;
+
+/// What follows a `MULTI` in a client's input.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Batch {
+    /// The rest of the transaction: its length, its count of commands, and the behaviour of the most
+    /// demanding. Even if the server refuses `MULTI`, none of them harms a lane.
+    Whole(usize, u64, Behaviour),
+    /// Such commands, and then part of another.
+    Arriving,
+    /// Such commands, and nothing more. The client may be waiting for their replies.
+    Unfinished,
+    /// A command that needs a link of the client's own.
+    Unshareable,
+}
+
+impl Batch {
+    pub(super) fn of(input: &[u8], cx: &Context) -> Self {
+        let (mut used, mut count, mut worst) = (0, 0, Behaviour::Read);
+        loop {
+            let rest = &input[used..];
+            let length = match RequestScanner::default().scan(rest, &cx.io.settings.request_limits)
+            {
+                Ok(Some(Request::Array(length))) => length,
+                Ok(None) if rest.is_empty() => return Self::Unfinished,
+                Ok(None) => return Self::Arriving,
+                _ => return Self::Unshareable,
+            };
+            (used, count) = (used + length, count + 1);
+            match cx.commands.classify(&rest[..length], &cx.io).1 {
+                Behaviour::Read => {}
+                Behaviour::Write if worst == Behaviour::Script => {}
+                behaviour @ (Behaviour::Write | Behaviour::Script) => worst = behaviour,
+                // Even an EXEC that the server refuses ends the transaction.
+                Behaviour::Exec => return Self::Whole(used, count, worst),
+                _ => return Self::Unshareable,
+            }
+        }
+    }
+}

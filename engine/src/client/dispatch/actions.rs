@@ -1,0 +1,272 @@
+//! Carrying out the plan for the head request.
+
+use std::time::Duration;
+
+use rdmux_protocol::command::Behaviour;
+use rdmux_protocol::resp::{Arguments, parse_integer};
+use rdmux_protocol::session::{Change, Identity};
+
+use super::{Dispatcher, Head, Progress};
+use crate::binding::Traffic;
+use crate::client::batch::Batch;
+use crate::client::naming;
+use crate::commands::full_name;
+use crate::connection::Connection;
+use crate::context::Context;
+use crate::order::Note;
+use crate::outcome::{Outcome, Step, Stop, Wait, unsupported};
+use crate::plan::{Action, Cover, NEEDS_PIN};
+use crate::resp::{OK, command};
+
+/// A client that has sent no more of a transaction for this long is taken to be waiting for replies.
+const BATCH_PATIENCE: Duration = Duration::from_millis(250);
+
+impl Dispatcher {
+    pub(super) fn carry_out(
+        &mut self,
+        action: Action<'_>,
+        behaviour: Behaviour,
+        request: &[u8],
+        following: &[u8],
+        connection: &mut Connection,
+        cx: &mut Context,
+    ) -> Outcome {
+        let binding = &mut self.binding;
+        match action {
+            Action::Share => self.share(behaviour, request, cx),
+            Action::Lease => self.send_on_lease(behaviour, request, cx),
+            Action::Transact => self.transact(request, following, cx),
+            Action::Stream => self.start_stream(behaviour, cx),
+            Action::Pin => self.prepare_pin(request, cx),
+            Action::Defer => Err(Wait::Replies.into()),
+            Action::Describe => self.describe(request, cx),
+            Action::Label => naming::dispatch(behaviour, request, binding, cx),
+            Action::LogIn => self.login.dispatch(behaviour, request, binding, cx),
+            Action::Wait if binding.session().is_in_multi() => {
+                // No barrier can be made inside a transaction.
+                match binding
+                    .current_lease()
+                    .is_some_and(|it| self.barrier.cover_of(it) >= Cover::needed_by(behaviour))
+                {
+                    true => self.send_on_lease(behaviour, request, cx),
+                    false => Ok(Step::Pin),
+                }
+            }
+            Action::Wait => {
+                self.barrier
+                    .cover(Cover::needed_by(behaviour), binding, cx)?;
+                self.send_on_lease(behaviour, request, cx)
+            }
+            Action::Urgent => self.send_urgent(request, cx),
+            Action::Close => {
+                match behaviour {
+                    Behaviour::Quit => connection.reply(OK, &mut cx.io),
+                    _ => tracing::warn!("closing a client that sent an HTTP request"),
+                }
+                connection.dismiss(&mut cx.io);
+                Ok(Step::Done)
+            }
+            Action::Route(route) => {
+                let router = self.router.get_or_insert_default();
+                router.dispatch(route, behaviour, request, binding, connection, cx)
+            }
+            Action::Refuse(reason) => Err(unsupported(request, reason)),
+        }
+    }
+
+    /// Sends a request that any link of the client's pool can take.
+    #[inline]
+    pub(super) fn share(
+        &mut self,
+        behaviour: Behaviour,
+        request: &[u8],
+        cx: &mut Context,
+    ) -> Outcome {
+        let traffic = Traffic {
+            size: request.len(),
+            has_script: behaviour == Behaviour::Script,
+        };
+        let link = self.binding.ordinary_link(traffic, cx)?;
+        if matches!(behaviour, Behaviour::Write | Behaviour::Script) {
+            self.barrier.note_write(link);
+        }
+        self.binding.send(link, request, None, cx);
+        Ok(Step::Done)
+    }
+
+    fn send_on_lease(&mut self, behaviour: Behaviour, request: &[u8], cx: &mut Context) -> Outcome {
+        let note = match behaviour {
+            Behaviour::Pause => {
+                let millis = Arguments::new(request).nth(2).and_then(parse_integer);
+                let millis = millis.and_then(|it| it.try_into().ok()).unwrap_or(0);
+                Some(Note::Pause(Some(Duration::from_millis(millis))))
+            }
+            Behaviour::Unpause => Some(Note::Pause(None)),
+            _ => Change::of(request).map(Note::Change),
+        };
+        self.lease_and_send(behaviour, request, note, cx)
+    }
+
+    fn lease_and_send(
+        &mut self,
+        behaviour: Behaviour,
+        request: &[u8],
+        note: Option<Note>,
+        cx: &mut Context,
+    ) -> Outcome {
+        use Behaviour::*;
+        let link = self.binding.lease(cx.io.topology.home(), cx)?;
+        if !self.binding.name().is_empty() {
+            self.binding.keep_lease(cx);
+        }
+        if matches!(behaviour, Write | Script | Block) {
+            self.barrier.note_write(link);
+        }
+        self.binding.send(link, request, note, cx);
+        if matches!(behaviour, Block | Apart | Urgent | Wait | WaitAof) {
+            self.binding.mark_blocking();
+        }
+        Ok(Step::Done)
+    }
+
+    fn start_stream(&mut self, behaviour: Behaviour, cx: &mut Context) -> Outcome {
+        let note = (behaviour == Behaviour::Watch).then_some(Note::Change(Change::Watch));
+        self.lease_and_send(behaviour, &[], note, cx)?;
+        self.head = Head::Streaming;
+        Ok(Step::Done)
+    }
+
+    /// Returns whether the lease has room for more of a large request.
+    pub(in crate::client) fn can_stream(&mut self, cx: &mut Context) -> bool {
+        let (client, lease) = (self.binding.client(), self.binding.current_lease());
+        self.wait = Wait::Link;
+        lease.is_some_and(|id| cx.pools.when_ready(client, &cx.links[id], &cx.io).is_ok())
+    }
+
+    /// Passes on the next part of a large request.
+    pub(in crate::client) fn stream(&mut self, bytes: &[u8], is_last: bool, cx: &mut Context) {
+        if let Some(lease) = self.binding.current_lease() {
+            cx.links[lease].write(bytes, &mut cx.io);
+        }
+        if is_last {
+            self.end_request(cx);
+        }
+    }
+
+    /// Shares a transaction that has arrived whole. If no lease can be had for one that has not, the rest
+    /// of it is waited for.
+    fn transact(&mut self, multi: &[u8], following: &[u8], cx: &mut Context) -> Outcome {
+        let room = match self.head {
+            Head::Unleased(_) => usize::MAX,
+            _ => cx
+                .io
+                .settings
+                .thresholds
+                .shared_request
+                .saturating_sub(multi.len()),
+        };
+        let (length, count, worst) = match (
+            Batch::of(&following[..following.len().min(room)], cx),
+            &mut self.head,
+        ) {
+            (Batch::Whole(length, count, worst), _) => (length, count, worst),
+            (Batch::Arriving, Head::Unleased(since)) => {
+                *since = cx.io.now;
+                return Err(Wait::Request.into());
+            }
+            (Batch::Unfinished, &mut Head::Unleased(since))
+                if cx.io.now < since + BATCH_PATIENCE =>
+            {
+                cx.io
+                    .timers
+                    .wake_at(self.binding.client(), since + BATCH_PATIENCE);
+                return Err(Wait::Request.into());
+            }
+            _ => return self.send_on_lease(Behaviour::Multi, multi, cx),
+        };
+        let traffic = Traffic {
+            size: multi.len() + length,
+            has_script: worst == Behaviour::Script,
+        };
+        let link = self.binding.ordinary_link(traffic, cx)?;
+        if worst != Behaviour::Read {
+            self.barrier.note_write(link);
+        }
+        self.binding.send(link, multi, None, cx);
+        self.binding.send(link, &following[..length], None, cx);
+        (1..count).for_each(|_| self.binding.send(link, &[], None, cx));
+        cx.io.counters.requests += count;
+        Ok(Step::DoneWith(length))
+    }
+
+    fn send_urgent(&mut self, request: &[u8], cx: &mut Context) -> Outcome {
+        if !self.binding.is_visiting() && !self.binding.release_lease(cx) {
+            return self.send_on_lease(Behaviour::Urgent, request, cx);
+        }
+        let identity = self.binding.session().identity().after(&Change::Select(0));
+        self.binding.visit(identity, cx);
+        let link = self.binding.lease(cx.io.topology.home(), cx)?;
+        self.binding.send(link, request, Some(Note::Urgent), cx);
+        Err(Wait::Answer.into())
+    }
+
+    /// Asks the server about a command, with the control login if there is one.
+    fn describe(&mut self, request: &[u8], cx: &mut Context) -> Outcome {
+        if let Some(login) = cx.io.settings.control_login.clone() {
+            let identity = Identity::default().after(&Change::Auth(login));
+            self.binding.visit(identity, cx);
+        }
+        let link = match self.binding.main_lane(cx) {
+            Ok(link) => link,
+            Err(Stop::Refused(refusal)) if self.router.is_none() || !refusal.is_link_failure() => {
+                tracing::debug!("cannot ask the server about a command: {refusal:?}");
+                // The server can still judge the command, on a link that is the client's own.
+                self.binding.leave(cx);
+                self.head = Head::Described(Behaviour::Pin);
+                return Ok(Step::Replan);
+            }
+            Err(stop) => return Err(stop),
+        };
+        let name = full_name(request).unwrap_or_default();
+        let question = command(&[b"COMMAND", b"INFO", &name]);
+        self.binding
+            .send(link, &question, Some(Note::Describe(name)), cx);
+        Err(Wait::Answer.into())
+    }
+
+    /// Gets a link ready for the client to be pinned to.
+    pub(super) fn prepare_pin(&mut self, request: &[u8], cx: &mut Context) -> Outcome {
+        if self.router.is_some() {
+            return Err(unsupported(request, NEEDS_PIN));
+        }
+        if self.in_flight() > 0 {
+            return Err(Wait::Replies.into());
+        }
+        self.head = Head::Pinning;
+        self.binding.leave(cx);
+        // Nothing can be added to a pinned link's requests later, so its writes are covered now.
+        match self.binding.session().is_in_multi() {
+            true => drop(self.binding.lease(cx.io.topology.home(), cx)?),
+            false => self.barrier.cover(Cover::Neither, &mut self.binding, cx)?,
+        }
+        Ok(Step::Pin)
+    }
+
+    /// Works towards a pin that another client's request waits for. With `None`, the client's own requests
+    /// must go on first.
+    pub(in crate::client) fn pin_for_caller(&mut self, cx: &mut Context) -> Option<Progress> {
+        if self.may_be_blocked() {
+            return Some(Progress::Pin);
+        } else if self.head != Head::New {
+            return None;
+        }
+        let outcome = self.may_pin().then(|| self.prepare_pin(b"", cx));
+        self.head = Head::New;
+        match outcome {
+            Some(Ok(_)) => return Some(Progress::Pin),
+            Some(Err(Stop::Wait(wait))) => return Some(self.hold(wait)),
+            _ => cx.aliases.settle(self.binding.client(), None, &mut cx.io),
+        }
+        None
+    }
+}

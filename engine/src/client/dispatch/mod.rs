@@ -1,0 +1,461 @@
+//! Deciding when each of a client's requests goes, waits or is refused.
+
+mod actions;
+mod replies;
+
+use rdmux_protocol::command::{Behaviour, Routing};
+use rdmux_protocol::session::{Change, Session};
+
+use super::barrier::Barrier;
+use super::login::Login;
+use crate::binding::Binding;
+use crate::cluster::Router;
+use crate::connection::Connection;
+use crate::context::Context;
+use crate::link::Taker;
+use crate::outcome::{Outcome, Refusal, Step, Stop, Wait};
+use crate::plan::{Action, Cover, Situation, plan, stands_alone};
+use crate::{Admission, ClientId, LinkId, Stream, Time};
+
+/// A pause opens no side links beyond this many, since every client may want one at once.
+const PAUSED_LEASES: usize = 16;
+
+/// The *head* request is the one at the front of the client's input. It stays
+/// there until it has been sent or answered, and is dispatched again each time the client is woken.
+#[derive(Debug)]
+pub(super) struct Dispatcher {
+    binding: Binding,
+    login: Login,
+    barrier: Barrier,
+    /// Only in a cluster.
+    router: Option<Box<Router>>,
+    head: Head,
+    wait: Wait,
+    /// The link that is not being read until the client has read more of its replies.
+    paused_link: Option<LinkId>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Head {
+    New,
+    /// The server has been asked about its command, which does this if it is still unknown.
+    Described(Behaviour),
+    /// It is large, or would be paused, or starts a transaction, but the login can open no lease for it. So it
+    /// goes on a lane. The time is when that was found, or when part of the transaction last came.
+    Unleased(Time),
+    /// Only a link of the client's own can hold the state that it leads to.
+    Pinning,
+    /// It is large, and its first bytes have gone to the lease.
+    Streaming,
+    /// It has had its reply, and only needs taking off the input.
+    Answered,
+}
+
+/// A request at the front of the input.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Input<'a> {
+    /// An array, and the input behind it.
+    Whole(&'a [u8], &'a [u8]),
+    /// The start of an array that is too large for a lane.
+    Large(&'a [u8]),
+    /// An inline command that servers read in different ways.
+    Ambiguous,
+}
+
+/// What the owner of the input must do next.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Progress {
+    /// Take the head request off the input, and this many bytes behind it.
+    Done(usize),
+    /// Pass the head request to [`Dispatcher::stream`] as it arrives.
+    Stream,
+    /// Wait for the whole of the head request, however large it is.
+    Rescan,
+    /// Stop until the client is woken.
+    Wait,
+    /// Hand the client and its input to a relay.
+    Pin,
+}
+
+impl Dispatcher {
+    pub(super) fn new(client: ClientId, admission: Admission, cx: &mut Context) -> Self {
+        let binding = Binding::new(client, cx);
+        Self {
+            login: Login::admit(admission, &binding, cx),
+            binding,
+            barrier: Barrier::default(),
+            router: cx.io.topology.is_cluster().then(Box::default),
+            head: Head::New,
+            wait: Wait::LoginCheck,
+            paused_link: None,
+        }
+    }
+
+    #[inline]
+    pub(super) fn binding(&self) -> &Binding {
+        &self.binding
+    }
+
+    #[inline]
+    pub(super) fn wait(&self) -> Wait {
+        self.wait
+    }
+
+    #[inline]
+    pub(super) fn has_rights(&self) -> bool {
+        self.login.has_rights()
+    }
+
+    #[inline]
+    pub(super) fn is_streaming(&self) -> bool {
+        self.head == Head::Streaming
+    }
+
+    #[inline]
+    pub(super) fn may_stream(&self) -> bool {
+        self.may_pin() && !matches!(self.head, Head::Unleased(_))
+    }
+
+    #[inline]
+    fn may_pin(&self) -> bool {
+        self.has_rights() && self.router.is_none()
+    }
+
+    /// Whether nothing more can be done until the client reads.
+    #[inline]
+    pub(super) fn awaits_reader(&self) -> bool {
+        self.wait == Wait::Reader || self.paused_link.is_some()
+    }
+
+    pub(super) fn is_admitting(&self) -> bool {
+        self.login.is_admitting()
+    }
+
+    /// How many of the client's requests, or jobs, await their replies.
+    #[inline]
+    pub(super) fn in_flight(&self) -> usize {
+        self.binding.fifo().len() + self.router.as_ref().map_or(0, |router| router.jobs())
+    }
+
+    /// Whether one of them may wait in the server for as long as it likes.
+    #[inline]
+    pub(super) fn may_be_blocked(&self) -> bool {
+        self.binding.fifo().may_block() && !self.is_streaming()
+            || self
+                .router
+                .as_ref()
+                .is_some_and(|router| router.is_blocked())
+    }
+
+    pub(super) fn held(&self) -> usize {
+        self.router.as_ref().map_or(0, |router| router.held())
+    }
+
+    pub(super) fn router(&self) -> Option<&Router> {
+        self.router.as_deref()
+    }
+
+    #[inline]
+    pub(super) fn dispatch(
+        &mut self,
+        input: Input<'_>,
+        connection: &mut Connection,
+        cx: &mut Context,
+    ) -> Progress {
+        loop {
+            let (outcome, behaviour) = match self.head {
+                Head::Answered => (Ok(Step::Done), Behaviour::Read),
+                _ => self.decide(input, connection, cx),
+            };
+            let following = match self.binding.in_time(outcome, cx) {
+                Ok(Step::Done) if self.is_streaming() => return Progress::Stream,
+                Ok(Step::Done) => 0,
+                Ok(Step::DoneWith(following)) => following,
+                Ok(Step::Reply(reply)) => {
+                    self.answer(&reply, connection, cx);
+                    0
+                }
+                Ok(Step::Pin) if self.head == Head::Pinning => return Progress::Pin,
+                Ok(Step::Pin) => {
+                    self.head = Head::Pinning;
+                    continue;
+                }
+                Ok(Step::Replan) => continue,
+                Err(Stop::Wait(wait)) => return self.hold(wait),
+                Err(Stop::Refused(Refusal::Revoked))
+                    if !matches!(self.head, Head::Unleased(_) | Head::Pinning)
+                        && matches!(
+                            behaviour,
+                            Behaviour::Read
+                                | Behaviour::Write
+                                | Behaviour::Script
+                                | Behaviour::Multi
+                        ) =>
+                {
+                    self.head = Head::Unleased(cx.io.now);
+                    match input {
+                        Input::Large(_) => return Progress::Rescan,
+                        _ => continue,
+                    }
+                }
+                // Its error must not overtake their replies.
+                Err(Stop::Refused(_)) if self.in_flight() > 0 => return self.hold(Wait::Replies),
+                Err(Stop::Refused(refusal)) => {
+                    self.refuse(&refusal, behaviour, input, connection, cx);
+                    0
+                }
+            };
+            self.end_request(cx);
+            return Progress::Done(following);
+        }
+    }
+
+    #[inline]
+    pub(super) fn hold(&mut self, wait: Wait) -> Progress {
+        self.wait = wait;
+        Progress::Wait
+    }
+
+    #[inline]
+    fn end_request(&mut self, cx: &mut Context) {
+        cx.io.counters.requests += 1;
+        self.head = Head::New;
+        self.login.end_request();
+        self.barrier.end_request();
+        self.binding.leave(cx);
+    }
+
+    #[inline]
+    fn decide(
+        &mut self,
+        input: Input<'_>,
+        connection: &mut Connection,
+        cx: &mut Context,
+    ) -> (Outcome, Behaviour) {
+        let limits = &cx.io.settings.thresholds;
+        if connection.unread() >= backlog_limit(cx) {
+            return (Err(Wait::Reader.into()), Behaviour::Read);
+        }
+        let in_flight = self.in_flight();
+        if !self.binding.window().admit(in_flight, limits) {
+            return (Err(Wait::Replies.into()), Behaviour::Read);
+        }
+        let is_router_busy =
+            |router: &Router| !self.binding.fifo().is_empty() || router.is_busy(&cx.io);
+        if self.router.as_deref().is_some_and(is_router_busy) {
+            return (Err(Wait::Replies.into()), Behaviour::Read);
+        }
+        let (request, following) = match input {
+            Input::Whole(request, following) => (request, following),
+            Input::Large(start) => (start, &[][..]),
+            Input::Ambiguous => return (self.prepare_pin(b"", cx), Behaviour::Pin),
+        };
+        let (command, behaviour) = match (cx.commands.classify(request, &cx.io), self.head) {
+            ((command, Behaviour::Unknown | Behaviour::UnknownClient), Head::Described(it)) => {
+                (command, it)
+            }
+            (classified, _) => classified,
+        };
+        if self.login.forbids(behaviour) {
+            return (Err(Refusal::Revoked.into()), behaviour);
+        }
+        let has_lease = self.binding.current_lease().is_some();
+        let may_lease = !matches!(self.head, Head::Unleased(_));
+        let situation = Situation {
+            session: self.binding.session(),
+            has_rights: self.has_rights(),
+            has_lease,
+            awaits_replies: in_flight > 0,
+            is_subscribed: self.router.as_ref().is_some_and(|it| it.is_subscribed()),
+            is_paused: cx.server.is_paused(cx.io.now)
+                && may_lease
+                && (has_lease || cx.links.side() < PAUSED_LEASES),
+            is_large: request.len() > limits.shared_request && may_lease,
+        };
+        let action = match self.head {
+            Head::Pinning => Action::Pin,
+            _ if command.routing() == Routing::OneNode
+                && self.may_pin()
+                && cx.aliases.is_named_in(request) =>
+            {
+                Action::Pin
+            }
+            _ => plan(situation, command, behaviour, request, &cx.io.topology),
+        };
+        let outcome = match action {
+            Action::Share => self.share(behaviour, request, cx),
+            action => self.carry_out(action, behaviour, request, following, connection, cx),
+        };
+        (outcome, behaviour)
+    }
+
+    /// Gives a reply of the proxy's own, in its turn.
+    fn answer(&mut self, reply: &[u8], connection: &mut Connection, cx: &mut Context) {
+        match &mut self.router {
+            Some(router) if router.jobs() > 0 => router.queue_reply(reply, cx),
+            _ => connection.reply(reply, &mut cx.io),
+        }
+    }
+
+    /// Every request that the proxy will not send comes here. It fails closed: what the client sent
+    /// after the request runs only if it does not depend on the request.
+    fn refuse(
+        &mut self,
+        refusal: &Refusal,
+        behaviour: Behaviour,
+        input: Input<'_>,
+        connection: &mut Connection,
+        cx: &mut Context,
+    ) {
+        let change = match input {
+            Input::Whole(request, _) => Change::of(request),
+            Input::Large(_) | Input::Ambiguous => None,
+        };
+        let is_survivable = match (refusal, change) {
+            (Refusal::Unreachable(_), _) => return connection.dismiss(&mut cx.io),
+            // The rest of a large request cannot be skipped.
+            _ if matches!(input, Input::Large(_)) => false,
+            // A transaction that lacks one of its commands must not commit.
+            _ if self.binding.session().is_in_multi() => self
+                .router
+                .as_mut()
+                .map(|it| it.doom_transaction())
+                .is_some(),
+            // The server has refused it, as it would have directly.
+            (Refusal::Server(_), Some(Change::Select(_) | Change::Hello { .. })) => true,
+            (Refusal::Unsupported(_), None | Some(Change::Mode | Change::Subscription(_))) => true,
+            // The client must have the chance to log in again.
+            (Refusal::Revoked, None | Some(Change::Mode | Change::Subscription(_))) => {
+                matches!(input, Input::Whole(..))
+            }
+            (Refusal::Revoked, Some(Change::Watch)) => {
+                self.login.note_refused_watch();
+                true
+            }
+            (
+                Refusal::Unsupported(_) | Refusal::Revoked,
+                Some(Change::Hello { login: None, .. }),
+            ) => true,
+            _ => stands_alone(behaviour),
+        };
+        connection.reply(&refusal.to_reply(), &mut cx.io);
+        if !is_survivable {
+            connection.dismiss(&mut cx.io);
+        }
+    }
+
+    /// Carries on with the client's jobs or its barrier, when it has been woken.
+    #[inline]
+    pub(super) fn resume(&mut self, connection: &mut Connection, cx: &mut Context) {
+        if self.paused_link.is_some() && connection.unread() < backlog_limit(cx) {
+            self.resume_link(cx);
+        }
+        if self.wait == Wait::Answer && self.barrier.take_over(&mut self.binding, cx) {
+            self.wait = Wait::Turn;
+        }
+        if let Some(router) = &mut self.router {
+            router.send_waiting(0, &mut self.binding, connection, cx);
+        }
+    }
+
+    /// Whether a link that owes replies to this client alone should be left unread, so that the server holds
+    /// them as it would for a direct connection. That is for a client whose window has misjudged them.
+    pub(super) fn pause_link(
+        &mut self,
+        link: LinkId,
+        connection: &Connection,
+        cx: &Context,
+    ) -> bool {
+        let (owed, limit) = (self.binding.fifo().len(), backlog_limit(cx));
+        let is_alone = || {
+            cx.links[link]
+                .takers()
+                .all(|it| matches!(it, Taker::Client(to, _) if to == connection.id()))
+        };
+        let is_flooded =
+            connection.unread() >= limit && self.binding.window().overshoot(owed) >= limit;
+        self.paused_link = (is_flooded && is_alone()).then_some(link);
+        self.paused_link.is_some()
+    }
+
+    fn resume_link(&mut self, cx: &mut Context) {
+        if let Some(link) = self
+            .paused_link
+            .take()
+            .filter(|&it| cx.links.get(it).is_some())
+        {
+            cx.io.streams.requeue(Stream::Link(link));
+        }
+    }
+
+    /// Lets go of what the client no longer needs, when dispatching has stopped.
+    #[inline]
+    pub(super) fn settle(&mut self, cx: &mut Context) {
+        if let Some(router) = &mut self.router {
+            router.close_unused_feeds(self.wait, cx);
+        }
+        if self.wait == Wait::Request && !self.router().is_some_and(Router::has_waiting_jobs) {
+            self.binding.forget_failures();
+            if self.in_flight() == 0 {
+                self.binding.release_lease(cx);
+            }
+        }
+    }
+
+    /// Whether the client has waited for the check of its login beyond `--request-timeout`.
+    #[inline]
+    pub(super) fn is_check_overdue(&mut self, cx: &mut Context) -> bool {
+        self.wait == Wait::LoginCheck && self.binding.is_overdue(cx)
+    }
+
+    /// Tells the server that a blocked client has left, since only the server knows whether to answer
+    /// it or to unblock it. Returns whether the client must be pinned for that.
+    pub(super) fn pass_on_half_close(&mut self, cx: &mut Context) -> bool {
+        match &self.router {
+            Some(router) => router.pass_on_half_close(self.binding.client(), cx),
+            None => return true,
+        }
+        false
+    }
+
+    /// Gives up the client's links and jobs, once nothing more of its is to run.
+    pub(super) fn abandon(&mut self, cx: &mut Context) {
+        self.resume_link(cx);
+        // A client that is closing has stopped following its replies, which may have left state.
+        if self.in_flight() > 0 || !self.binding.end_lease(cx) {
+            self.binding.close_lease(cx);
+        }
+        if let Some(router) = &mut self.router {
+            router.reset(cx);
+        }
+        cx.auth.forget(self.binding.client());
+    }
+
+    /// Leaves the client's pools. Returns what a relay needs to take over from here.
+    pub(super) fn dissolve(mut self, cx: &mut Context) -> Handover {
+        let lease = self.binding.take_lease();
+        Handover {
+            lease,
+            is_asked_for: self.head == Head::Pinning,
+            cover: lease.map_or(Cover::Neither, |link| self.barrier.cover_of(link)),
+            session: self.binding.dissolve(cx),
+        }
+    }
+}
+
+/// How much of a client's replies may be unread before the proxy holds the rest back.
+#[inline]
+fn backlog_limit(cx: &Context) -> usize {
+    let limits = &cx.io.settings.thresholds;
+    limits.unread.min(cx.io.budget.allowance(limits))
+}
+
+#[derive(Debug)]
+pub(super) struct Handover {
+    pub(super) lease: Option<LinkId>,
+    /// Whether the head request needs a pin. Otherwise the client has ended its input, or
+    /// another has named it.
+    pub(super) is_asked_for: bool,
+    pub(super) session: Session,
+    pub(super) cover: Cover,
+}

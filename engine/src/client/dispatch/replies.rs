@@ -1,0 +1,245 @@
+//! Acting on a client's replies, and on those that are late or lost.
+
+use super::{Dispatcher, Head};
+use crate::LinkId;
+use crate::auth::Answer;
+use crate::client::login::Verdict;
+use crate::client::naming;
+use crate::connection::Connection;
+use crate::context::Context;
+use crate::labels::Label;
+use crate::link::{Link, Piece, Purpose, Role, Taker};
+use crate::order::Note;
+use crate::outcome::{Refusal, TIMED_OUT, Wait};
+use crate::resp::{error_line, is_error};
+
+/// How much of a forwarded reply is enough to tell how it went, and how much is read of a reply
+/// that is for the proxy itself.
+const GLIMPSE: usize = 16;
+const MAX_PRIVATE_REPLY: usize = 1 << 20;
+
+impl Dispatcher {
+    #[inline]
+    pub(in crate::client) fn handle_piece(
+        &mut self,
+        link: LinkId,
+        purpose: Purpose,
+        piece: Piece<'_>,
+        connection: &mut Connection,
+        cx: &mut Context,
+    ) {
+        if piece.is_too_deep {
+            tracing::warn!("closing a client whose reply nests deeper than --max-nesting");
+            let error = "ERR rdmux will not pass on a reply that nests deeper than --max-nesting";
+            return match piece.is_first() && self.router.is_none() {
+                true => connection.dismiss_with(error, &mut cx.io),
+                false => connection.dismiss(&mut cx.io),
+            };
+        }
+        let note = self.binding.note_piece(piece, purpose, cx);
+        let limit = match purpose {
+            Purpose::Forward => {
+                connection.reply(piece.bytes, &mut cx.io);
+                return self.check_stream(piece, connection, cx);
+            }
+            Purpose::Job(number) => {
+                let router = self.router.get_or_insert_default();
+                return router.handle_piece(link, number, piece, &mut self.binding, connection, cx);
+            }
+            Purpose::Tracked => {
+                connection.reply(piece.bytes, &mut cx.io);
+                GLIMPSE
+            }
+            Purpose::Private => MAX_PRIVATE_REPLY,
+        };
+        if let (Some(reply), Some(note)) = (cx.links[link].incoming().gather(piece, limit), note) {
+            self.handle_note(note, link, &reply, connection, cx);
+            cx.io.woken.push(connection.id());
+        }
+        self.check_stream(piece, connection, cx);
+    }
+
+    /// A reply to half a request is the server's refusal of it. The rest must reach no link.
+    #[inline]
+    fn check_stream(&mut self, piece: Piece<'_>, connection: &mut Connection, cx: &mut Context) {
+        if piece.is_last && self.is_streaming() {
+            self.binding.close_lease(cx);
+            connection.dismiss(&mut cx.io);
+        }
+    }
+
+    /// `reply` is only a glimpse if it has been forwarded.
+    fn handle_note(
+        &mut self,
+        note: Note,
+        link: LinkId,
+        reply: &[u8],
+        connection: &mut Connection,
+        cx: &mut Context,
+    ) {
+        let binding = &mut self.binding;
+        match (note, is_error(reply)) {
+            (Note::Change(change), _) => binding.apply(&change, reply, cx),
+            (Note::Switch(change, name), false) => {
+                let reply = &cx.aliases.disguise(binding.client(), reply, &mut cx.io);
+                connection.reply(reply, &mut cx.io);
+                binding.apply(&change, reply, cx);
+                if let Some(name) = name {
+                    binding.set_label(Label::Name, &name, cx);
+                }
+                self.login.handle_switch();
+                self.head = Head::Answered;
+            }
+            (Note::Switch(..), true) => {
+                connection.reply(reply, &mut cx.io);
+                self.head = Head::Answered;
+            }
+            (Note::Label(label, value), false) => binding.set_label(label, &value, cx),
+            (Note::Pause(Some(duration)), false) => cx.server.pause(duration, cx.io.now),
+            (Note::Pause(None), false) => cx.server.unpause(),
+            (Note::Label(..) | Note::Pause(_), true) => {}
+            (Note::Urgent, _) => {
+                binding.end_lease(cx);
+                self.head = Head::Answered;
+            }
+            (Note::GetName, false) => connection.reply(&naming::own_name(binding), &mut cx.io),
+            (Note::GetName, true) => connection.reply(reply, &mut cx.io),
+            (Note::Barrier(probe), _) => self.barrier.handle_reply(probe, link, reply),
+            (Note::Describe(name), _) => {
+                binding.leave(cx);
+                self.head = Head::Described(cx.commands.learn(name, reply, cx.io.now));
+            }
+        }
+        if self.wait == Wait::Answer && self.binding.fifo().is_empty() {
+            self.wait = Wait::Turn;
+        }
+    }
+
+    pub(in crate::client) fn handle_feed_piece(
+        &mut self,
+        link: LinkId,
+        piece: Piece<'_>,
+        connection: &mut Connection,
+        cx: &mut Context,
+    ) {
+        let router = self.router.get_or_insert_default();
+        if let Some(is_answered) = router.handle_feed_piece(link, piece, connection, cx) {
+            self.wait = Wait::Turn;
+            if is_answered {
+                self.head = Head::Answered;
+            }
+            cx.io.woken.push(connection.id());
+        }
+    }
+
+    pub(in crate::client) fn handle_answer(
+        &mut self,
+        answer: Answer,
+        connection: &mut Connection,
+        cx: &mut Context,
+    ) {
+        if let (Some(router), true) = (&mut self.router, self.login.is_resetting()) {
+            router.reset(cx);
+        }
+        let verdict = match answer {
+            Ok(reply) => self.login.handle_answer(reply, &mut self.binding, cx),
+            Err(Refusal::Unreachable(_)) => Verdict::Close(None),
+            Err(refusal) => Verdict::Close(Some(refusal.to_reply())),
+        };
+        match verdict {
+            Verdict::Pending => return,
+            Verdict::Proceed => {}
+            Verdict::Reply(reply) => {
+                connection.reply(&reply, &mut cx.io);
+                self.head = Head::Answered;
+            }
+            Verdict::Close(error) => {
+                connection.reply(&error.unwrap_or_default(), &mut cx.io);
+                connection.dismiss(&mut cx.io);
+            }
+        }
+        self.wait = Wait::Turn;
+        cx.io.woken.push(connection.id());
+    }
+
+    /// Answers a request that has passed `--request-timeout`. Returns whether it has, so that the late
+    /// reply must go to nobody.
+    pub(in crate::client) fn handle_timeout(
+        &mut self,
+        link: LinkId,
+        purpose: Purpose,
+        connection: &mut Connection,
+        cx: &mut Context,
+    ) -> bool {
+        if self.may_be_blocked() || self.is_streaming() || self.paused_link.is_some() {
+            return false;
+        }
+        let error = error_line(TIMED_OUT);
+        match (purpose, &mut self.router) {
+            // The error would land inside a reply, so the client can only be left waiting or be closed.
+            _ if cx.links[link].is_answering(connection.id()) => {
+                let timeout = cx.io.settings.request_timeout.unwrap_or_default();
+                if !cx.links[link].has_been_quiet(timeout, cx.io.now) {
+                    return false;
+                }
+                connection.dismiss(&mut cx.io);
+            }
+            (Purpose::Job(number), Some(router)) => {
+                return router.fail_job(number, error, false, &mut self.binding, connection, cx);
+            }
+            (Purpose::Forward, _) if !self.binding.session().is_in_transaction() => {
+                self.binding.give_up_reply();
+                connection.reply(&error, &mut cx.io);
+            }
+            // The state of its connection is unknown from here on.
+            _ => connection.dismiss_with(TIMED_OUT, &mut cx.io),
+        }
+        true
+    }
+
+    /// Deals with the end of the client's lease or feed.
+    pub(in crate::client) fn handle_own_link_lost(
+        &mut self,
+        link: &Link,
+        connection: &mut Connection,
+        cx: &mut Context,
+    ) {
+        let is_fatal = match (link.role(), &mut self.router) {
+            (Role::Feed(..), Some(router)) => router.handle_feed_lost(link.id(), cx),
+            (role, router) => {
+                self.binding.take_lease();
+                // In a cluster, a watch that was on it is found to be lost at EXEC.
+                matches!(role, Role::Lease { is_kept: true, .. })
+                    || router.is_none() && self.binding.session().is_in_transaction()
+            }
+        };
+        if is_fatal {
+            connection.dismiss(&mut cx.io);
+        }
+        cx.io.woken.push(connection.id());
+    }
+
+    /// Deals with a reply that will never come.
+    ///
+    /// The command may have run, so it is neither sent again nor reported to have failed. The client
+    /// is closed, as a direct connection would have been. In a cluster that would take its other
+    /// slots down too, so there it is told just that.
+    pub(in crate::client) fn handle_reply_lost(
+        &mut self,
+        link: &Link,
+        taker: Taker,
+        connection: &mut Connection,
+        cx: &mut Context,
+    ) {
+        match (taker, &mut self.router) {
+            (Taker::Client(_, Purpose::Job(number)), Some(router)) => {
+                let error = error_line(&format!(
+                    "ERR rdmux lost its link to {}, so this command may or may not have run",
+                    link.address()
+                ));
+                router.fail_job(number, error, true, &mut self.binding, connection, cx);
+            }
+            _ => connection.dismiss(&mut cx.io),
+        }
+    }
+}

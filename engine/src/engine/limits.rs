@@ -1,0 +1,71 @@
+//! Enforcing `--max-total-buffer` and `--request-timeout`.
+
+use std::time::Duration;
+
+use super::Clients;
+use crate::context::Context;
+use crate::link::{Link, Taker};
+use crate::timers::Timer;
+
+/// Applies the second half of the [`Budget`](crate::budget::Budget)'s rule: wakes those that it has
+/// slowed, or closes the client that holds the most by its own doing. Returns whether it has closed one.
+#[inline]
+pub(super) fn balance(clients: &mut Clients, cx: &mut Context) -> bool {
+    if cx.io.budget.is_calm() {
+        return false;
+    }
+    let holder = cx.io.budget.overdraft_holder();
+    let small = cx.io.budget.allowance(&cx.io.settings.thresholds);
+    if holder.is_some_and(|id| clients.get(id).is_none_or(|it| it.buffered(cx) <= small)) {
+        cx.io.budget.end_overdraft();
+    }
+    let (must_close, next_review) = cx.io.budget.review(cx.io.now, &mut cx.io.woken);
+    if let Some(at) = next_review {
+        cx.io.timers.set(Timer::Budget, at);
+    }
+    let least = cx.io.settings.thresholds.min_evictable;
+    let hoarders = clients.values_mut().take_while(|_| must_close);
+    let largest = hoarders
+        .map(|client| (client.hoard(cx), client))
+        .max_by_key(|&(hoard, _)| hoard);
+    let largest = largest.filter(|&(hoard, _)| hoard > least);
+    largest
+        .map(|(_, client)| client.evict("--max-total-buffer", cx))
+        .is_some()
+}
+
+/// Has the requests in flight looked at in due course, if they can time out.
+pub(super) fn schedule_timeouts(cx: &mut Context) {
+    if let Some(timeout) = cx.io.settings.request_timeout {
+        let interval = (timeout / 8).max(Duration::from_millis(1));
+        cx.io.timers.set(Timer::Timeouts, cx.io.now + interval);
+    }
+}
+
+/// Answers the requests that have waited too long, and has their late replies go to nobody.
+pub(super) fn time_out_requests(clients: &mut Clients, cx: &mut Context) {
+    let Some(timeout) = cx.io.settings.request_timeout else {
+        return;
+    };
+    for id in cx.links.ids() {
+        let mut start = 0;
+        while let Some((place, taker)) = cx
+            .links
+            .get(id)
+            .and_then(|it| it.overdue(start, timeout, cx.io.now))
+        {
+            start = place + 1;
+            if let Taker::Client(client, purpose) = taker
+                && clients
+                    .get_mut(client)
+                    .is_none_or(|it| it.handle_timeout(id, purpose, cx))
+                && let Some(link) = cx.links.get_mut(id)
+            {
+                link.disown(place);
+            }
+        }
+    }
+    if !clients.is_empty() || cx.links.iter().any(Link::owes_clients) {
+        schedule_timeouts(cx);
+    }
+}

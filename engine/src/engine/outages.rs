@@ -1,0 +1,161 @@
+//! Noticing that the one server is down, silent, restarted, replaced or demoted, and letting its clients
+//! learn of that as they would on a connection of their own: by being closed.
+
+use std::time::Duration;
+
+use super::Clients;
+use super::losses::{SILENCE, close_clients, lose_link, spare_keeper};
+use crate::auth::Silence;
+use crate::context::Context;
+use crate::link::{Lane, Link, Role, Taker};
+use crate::resp::command;
+use crate::server::Sighting;
+use crate::{Event, LinkId};
+
+/// When a new checker is answered, a link that has been silent for this long leads nowhere.
+const DEAD_SILENCE: Duration = Duration::from_millis(500);
+
+/// Logs something about the server, and has `rdmux status` show it.
+fn report(what: &str, cx: &mut Context) {
+    let home = cx.io.topology.home();
+    let address = cx.io.topology.node(home).map_or("", |node| &node.address);
+    let message = format!("the server at {address} {what}");
+    tracing::warn!("{message}");
+    cx.io.events.push(Event::Trouble(home, message));
+}
+
+/// Takes a new link's reply to `INFO server`, before any client has used that link.
+pub(super) fn handle_info(id: LinkId, info: &[u8], clients: &mut Clients, cx: &mut Context) {
+    match cx.server.identify(info) {
+        Sighting::Same => cx.links[id].note_identified(),
+        Sighting::Forbidden => cx.pools.note_blind(&cx.links[id]),
+        Sighting::Other => {
+            let count = close_clients(None, clients, cx);
+            report(
+                &format!(
+                    "has restarted or been replaced. Closing the {count} clients that were using it"
+                ),
+                cx,
+            );
+            let is_old = |link: &&Link| link.is_identified() || link.is_set_up();
+            let old = cx
+                .links
+                .iter()
+                .filter(is_old)
+                .filter(|link| link.role() != Role::Checker);
+            for link in old.map(|link| link.id()).collect::<Vec<_>>() {
+                spare_keeper(link, cx);
+                lose_link(link, None, clients, cx);
+            }
+            cx.links[id].note_identified();
+            cx.auth.move_checker(&mut cx.links, &mut cx.io);
+        }
+    }
+}
+
+/// A server that says `READONLY` may have been demoted, and its address may now lead to the new
+/// primary. A client that reconnects would find that out directly, so a new link is opened to look.
+pub(super) fn handle_read_only(id: LinkId, cx: &mut Context) {
+    let (Role::Lane(pool, _) | Role::Lease { pool, .. }) = cx.links[id].role() else {
+        return;
+    };
+    let Some(is_first) = cx.server.handle_doubt(cx.io.now) else {
+        return;
+    };
+    if is_first {
+        report(
+            "refuses writes (READONLY). If its address comes to lead to a primary, rdmux will move there",
+            cx,
+        );
+    }
+    cx.pools.look_again(pool, &mut cx.links, &mut cx.io);
+}
+
+/// A lane that has gone silent may lead to a server that a load balancer has given up on.
+pub(super) fn watch_lanes(cx: &mut Context) {
+    let is_opening = |link: &Link| matches!(link.role(), Role::Spare(_)) && !link.is_set_up();
+    let silent = cx.links.iter().find_map(|link| match link.role() {
+        Role::Lane(pool, Lane::Main(_) | Lane::Bulk)
+            if link.has_been_silent(SILENCE, cx.io.now) =>
+        {
+            Some(pool)
+        }
+        _ => None,
+    });
+    if let Some(pool) = silent
+        && !cx.links.iter().any(is_opening)
+        && cx.server.handle_doubt(cx.io.now).is_some()
+    {
+        cx.pools.look_again(pool, &mut cx.links, &mut cx.io);
+    }
+}
+
+/// A new client must not wait behind a silent checker if a new connection would be served, as it may
+/// be behind a load balancer.
+pub(super) fn watch_checker(clients: &mut Clients, cx: &mut Context) {
+    match cx.auth.handle_deadline(&mut cx.links, &mut cx.io) {
+        Some(Silence::Suspected) => {
+            // By the time that a new checker is answered, these show which other links are alive.
+            for id in cx.links.ids() {
+                let link = &mut cx.links[id];
+                if matches!(link.role(), Role::Lane(..) | Role::Spare(_))
+                    && link.has_been_idle(Duration::ZERO, cx.io.now)
+                {
+                    link.send(&command(&[b"PING"]), Taker::Nobody, &mut cx.io);
+                }
+            }
+        }
+        Some(Silence::Confirmed) => {
+            report("has stopped answering. Trying new connections to it", cx)
+        }
+        Some(Silence::Ended) => handle_checker_recovered(clients, cx),
+        Some(Silence::Ending(_)) | None => {}
+    }
+}
+
+/// Takes the links that are still silent out of use, when a new checker has been answered.
+fn handle_checker_recovered(clients: &mut Clients, cx: &mut Context) {
+    tracing::info!("the server answers again");
+    for id in cx.links.ids() {
+        match cx
+            .links
+            .get(id)
+            .filter(|link| link.has_been_silent(DEAD_SILENCE, cx.io.now))
+        {
+            Some(link) if matches!(link.role(), Role::Lane(..)) && link.owes_clients() => {
+                cx.pools.retire(id, &mut cx.links);
+            }
+            Some(link) if matches!(link.role(), Role::Lane(..) | Role::Spare(_)) => {
+                lose_link(id, None, clients, cx);
+            }
+            _ => {}
+        }
+    }
+    cx.pools.wake_waiters(&mut cx.io);
+}
+
+/// Gives up on the requests that a failed route has still not answered. Until now they may have been
+/// on a gateway that was only stopping.
+pub(super) fn abandon_failed_route(clients: &mut Clients, cx: &mut Context) {
+    let route = cx.server.take_failed_route();
+    let route = route.filter(|&route| cx.io.topology.node(route).is_none());
+    for id in cx.links.ids() {
+        let Some(link) = cx.links.get(id).filter(|link| Some(link.node()) == route) else {
+            continue;
+        };
+        let owes = match link.role() {
+            Role::Pinned(client) | Role::Dedicated(client) => clients
+                .get(client)
+                .is_some_and(|it| it.state(cx).in_flight > 0),
+            _ => link.owes_clients(),
+        };
+        if owes && link.has_been_quiet(cx.io.settings.connect_timeout / 2, cx.io.now) {
+            tracing::warn!(
+                "gave up on a link to {}, which has stopped answering",
+                link.address()
+            );
+            spare_keeper(id, cx);
+            lose_link(id, None, clients, cx);
+        }
+    }
+}

@@ -1,0 +1,207 @@
+//! A client learns that its server is down, restarted, replaced or demoted, as it would directly.
+
+use std::io::Write;
+use std::net::TcpStream;
+use std::time::Duration;
+
+use rdmux_testkit::{Balancer, Rdmux, Server, eventually};
+
+use crate::operations::status;
+use crate::rig::*;
+
+/// What a new client gets for one command before it is closed, or its reply.
+fn ask(proxy: &Rdmux, command: &str) -> String {
+    let mut client = proxy.client();
+    client.send(command);
+    String::from_utf8(client.try_reply().unwrap_or_default()).unwrap()
+}
+
+fn last_error(proxy: &Rdmux) -> String {
+    status(proxy)["upstreams"][0]["last_error"].to_string()
+}
+
+#[test]
+fn a_server_that_is_down_shows_as_a_close_in_every_mode() {
+    for (flags, has_gateway) in [
+        (&[][..], false),
+        (&[], true),
+        (DEDICATED, false),
+        (DEDICATED, true),
+    ] {
+        let mut chain = Chain::new(flags);
+        let plain = proxy(&chain.server.url(), flags);
+        let (proxy, nearest) = if has_gateway {
+            (&chain.proxy, &chain.gateway)
+        } else {
+            (&plain, &plain)
+        };
+        let [mut idle, mut blocked] = [(); 2].map(|()| served(proxy));
+        blocked.send("BLPOP q 0");
+        chain.server.process.kill();
+        assert_eq!([idle.rest(), blocked.rest(), ask(proxy, "PING")], [""; 3]);
+        assert!(last_error(nearest).contains("nothing is listening"));
+        chain.server.restart();
+        eventually("it serves", || is_serving(proxy));
+    }
+}
+
+#[test]
+fn a_client_whose_scripts_went_with_a_restart_is_closed_however_brief_that_was() {
+    let mut server = Server::redis(&[]);
+    let mut proxy = proxy(&server.url(), &[]);
+    let mut client = proxy.client();
+    assert_eq!(client.call("EVAL return(1) 0"), ":1\r\n");
+    proxy.process.pause();
+    server.restart();
+    proxy.process.resume();
+    assert_eq!(client.rest(), "");
+    proxy.process.await_output("has restarted or been replaced");
+    assert!(last_error(&proxy).contains("has restarted"));
+}
+
+#[test]
+fn a_user_who_may_not_ask_which_server_it_is_goes_with_its_link() {
+    let server = Server::redis(&[]);
+    let (proxy, mut direct) = (proxy(&server.url(), &[]), server.client());
+    direct.call("ACL SETUSER u on >p ~* +@all -info");
+    let [mut blind, mut sighted] = [(); 2].map(|()| served(&proxy));
+    assert_eq!(blind.call("AUTH u p; SET k v"), OK.repeat(2));
+    super::state::kill_links(&mut direct, 1);
+    assert_eq!(
+        (blind.rest(), sighted.call("PING")),
+        (String::new(), PONG.into())
+    );
+}
+
+#[test]
+fn a_demoted_primary_is_left_once_its_address_leads_elsewhere() {
+    for login in ["PING", "AUTH u p"] {
+        let (old, new) = (Server::redis(&[]), Server::redis(&[]));
+        for server in [&old, &new] {
+            server.client().call("ACL SETUSER u on >p ~* +@all -info");
+        }
+        let address = Balancer::before(&old);
+        let proxy = proxy(&address.url, &[]);
+        let write = || {
+            let mut client = proxy.client();
+            client.send(&format!("{login}; SET k v"));
+            client
+                .try_reply()
+                .and_then(|_| client.try_reply())
+                .unwrap_or_default()
+        };
+        assert_eq!(write(), OK.as_bytes());
+        old.client()
+            .call(&format!("REPLICAOF 127.0.0.1 {}", new.port));
+        assert!(write().starts_with(b"-READONLY"));
+        eventually("it is shown", || last_error(&proxy).contains("READONLY"));
+        address.switch_to(&new);
+        eventually("writes work", || write() == OK.as_bytes());
+        assert_eq!(new.client().call("EXISTS k"), ":1\r\n");
+    }
+}
+
+#[test]
+fn nobody_stays_behind_a_silent_server_that_a_balancer_has_left() {
+    for has_newcomer in [true, false] {
+        let (primary, backup) = (Server::redis(&[]), Server::redis(&[]));
+        let address = Balancer::before(&primary);
+        let mut proxy = proxy(&address.url, &[]);
+        let mut old = served(&proxy);
+        primary.process.pause();
+        address.switch_to(&backup);
+        if has_newcomer {
+            assert_eq!(ask(&proxy, "SET k v"), OK);
+            proxy.process.await_output("has stopped answering");
+        } else {
+            old.send("INCR n");
+        }
+        assert_eq!(old.rest(), "");
+        assert_eq!(ask(&proxy, "EXISTS n"), ":0\r\n");
+    }
+}
+
+#[test]
+fn a_request_on_a_stopped_gateway_ends_with_the_fallback() {
+    for mode in ["shared", "dedicated"] {
+        let chain = Chain::new(&[]);
+        let flags = [
+            "--upstream",
+            &chain.server.url(),
+            "--connect-timeout",
+            "500ms",
+            "--mode",
+            mode,
+        ];
+        let proxy = proxy(&chain.gateway.url, &flags);
+        let mut client = served(&proxy);
+        chain.gateway.process.pause();
+        client.send("INCR n");
+        assert_eq!(client.rest(), "");
+        assert!(is_serving(&proxy));
+    }
+}
+
+#[test]
+fn a_stalled_server_bounds_the_clients_that_are_taken_in() {
+    rdmux_testkit::raise_descriptor_limit();
+    let server = Server::redis(&[]);
+    let proxy = proxy(&server.url(), &[]);
+    served(&proxy);
+    server.process.pause();
+    let address = proxy.url["tcp://".len()..].parse().unwrap();
+    let connect = |_| TcpStream::connect_timeout(&address, Duration::from_millis(1500)).ok();
+    let taken = (0..6000)
+        .map_while(connect)
+        .map(|mut it| it.write_all(b"INCR n\r\n"))
+        .count();
+    assert!(taken < 1600 && proxy.process.descriptors() < 600, "{taken}");
+    server.process.resume();
+    eventually("they are served", || {
+        ask(&proxy, "GET n").ends_with(&format!("\n{taken}\r\n"))
+    });
+}
+
+#[test]
+fn a_request_times_out_and_its_late_reply_reaches_nobody() {
+    let server = Server::redis(&[]);
+    let start = |mode| {
+        proxy(
+            &server.url(),
+            &["--request-timeout", "300ms", "--mode", mode],
+        )
+    };
+    let (shared, dedicated) = (start("shared"), start("dedicated"));
+    let [mut client, mut watcher, mut blocked] = [(); 3].map(|()| served(&shared));
+    let [mut relayed, mut relayed_blocked] = [(); 2].map(|()| served(&dedicated));
+    assert_eq!(watcher.call("WATCH k"), OK);
+    blocked.send("BLPOP q 0");
+    relayed_blocked.send("BLPOP q 0");
+    eventually("they block", || {
+        server.client().info("blocked_clients") == 2
+    });
+
+    server.process.pause();
+    assert_eq!(
+        client
+            .call("INCR n; ECHO late")
+            .matches("may have run")
+            .count(),
+        2
+    );
+    // Nothing is known of these connections from here on, so they are closed.
+    for client in [&mut watcher, &mut relayed, &mut shared.client()] {
+        client.send("GET k");
+        assert!(client.rest().contains("--request-timeout"));
+    }
+    server.process.resume();
+    let reply = std::iter::repeat_with(|| client.call("ECHO mine"))
+        .take(100)
+        .find(|it| !it.contains("may have run"));
+    assert_eq!(reply.unwrap(), "$4\r\nmine\r\n");
+    assert_eq!(
+        server.client().call("GET n; RPUSH q a b"),
+        "$1\r\n1\r\n:2\r\n"
+    );
+    assert!(blocked.text().starts_with("*2") && relayed_blocked.text().starts_with("*2"));
+}
