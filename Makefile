@@ -1,4 +1,4 @@
-.PHONY: help demo demo-rdma test lint simulate soak image packaging bench bench-rdma
+.PHONY: help demo demo-rdma test lint simulate soak outages image packaging bench bench-rdma
 
 help:
 	@echo 'make demo       Redis behind the proxy and the gateway, over shared memory'
@@ -7,6 +7,7 @@ help:
 	@echo 'make lint       the lints alone'
 	@echo 'make simulate   a million simulated runs of the engine, with faults'
 	@echo 'make soak       20 minutes of churn and faults, watching memory and descriptors'
+	@echo 'make outages    job queues and clients through outages, directly and through the proxy'
 	@echo 'make image      the container image, built with no registry and run in the guest'
 	@echo 'make packaging  the committed tree, built from a git URL as a user would'
 	@echo 'make bench      rdmux beside HAProxy and twemproxy, on this host'
@@ -30,6 +31,10 @@ simulate:
 soak:
 	@lab/packages demo verbs
 	lab/test soak
+
+outages:
+	@lab/packages demo verbs outages
+	lab/outages/run $(ARGS)
 
 image:
 	@lab/packages demo verbs guest image
