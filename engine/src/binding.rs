@@ -6,7 +6,7 @@ use rdmux_protocol::session::{Change, Identity, Session};
 use crate::context::Context;
 use crate::ids::PoolId;
 use crate::labels::{Label, Labels};
-use crate::link::{Lane, Piece, Purpose, Role, Taker};
+use crate::link::{Lane, Link, Piece, Purpose, Role, Taker};
 use crate::order::{Fifo, Note};
 use crate::outcome::{Refusal, Stop, TIMED_OUT, Wait};
 use crate::pools::{Demand, Need, Ticket, main_lane};
@@ -32,6 +32,8 @@ pub(crate) struct Binding {
     ticket: Ticket,
     /// When the present wait for a link passes `--request-timeout`.
     deadline: Option<Time>,
+    /// The links on which requests of its have timed out.
+    late_on: Vec<LinkId>,
 }
 
 /// What the choice of a lane depends on.
@@ -55,6 +57,7 @@ impl Binding {
             has_sent: false,
             is_lessee: false,
             deadline: None,
+            late_on: Vec::new(),
             ticket: Ticket::default(),
         }
     }
@@ -173,6 +176,28 @@ impl Binding {
         }
     }
 
+    pub(crate) fn note_timeout(&mut self, link: LinkId) {
+        if !self.late_on.contains(&link) {
+            self.late_on.push(link);
+        }
+    }
+
+    /// A request that has timed out may yet run, and no later one may run before it.
+    #[inline]
+    fn await_late_replies(&mut self, node: NodeId, cx: &mut Context) -> Result<(), Stop> {
+        if self.late_on.is_empty() {
+            return Ok(());
+        }
+        (self.late_on).retain(|&id| cx.links.get(id).is_some_and(Link::has_late_replies));
+        let is_in_the_way =
+            |&id: &LinkId| !cx.io.topology.is_cluster() || cx.links[id].node() == node;
+        if self.late_on.iter().any(is_in_the_way) {
+            cx.pools.wake_at_next_change(self.client);
+            return Err(Wait::Link.into());
+        }
+        Ok(())
+    }
+
     /// The link for an ordinary request: the lease if that must be used, or else a lane.
     #[inline]
     pub(crate) fn ordinary_link(
@@ -199,6 +224,7 @@ impl Binding {
         behind: Option<LinkId>,
         cx: &mut Context,
     ) -> Result<LinkId, Stop> {
+        self.await_late_replies(node, cx)?;
         self.window
             .note_size(traffic.size, &cx.io.settings.thresholds);
         let (pool, main, now) = (self.pool, main_lane(self.client, &cx.io), cx.io.now);
@@ -239,6 +265,7 @@ impl Binding {
     /// The client's lease to a node, once it is ready. A client has one lease, which it gives up to
     /// get one to another node, or by another route.
     pub(crate) fn lease(&mut self, asked: NodeId, cx: &mut Context) -> Result<LinkId, Stop> {
+        self.await_late_replies(asked, cx)?;
         let node = cx.io.topology.side_route(asked);
         if let Some(id) = self.lease {
             let link = &cx.links[id];
@@ -254,7 +281,10 @@ impl Binding {
             } else if is_needed {
                 return cx.pools.when_ready(self.client, link, &cx.io);
             }
-            self.end_lease(cx);
+            if !self.end_lease(cx) {
+                cx.pools.wake_at_next_change(self.client);
+                return Err(Wait::Link.into());
+            }
         }
         if !self.fifo.is_empty() {
             return Err(Wait::Replies.into());
@@ -353,6 +383,7 @@ impl Binding {
             self.fifo.is_empty()
                 && !self.session.is_in_transaction()
                 && !cx.links[id].owes_clients()
+                && !cx.links[id].has_late_replies()
         };
         if let Some(id) = self.lease.take_if(is_free) {
             cx.pools.release(id, &mut cx.links, &mut cx.io);
@@ -364,6 +395,7 @@ impl Binding {
     pub(crate) fn close_lease(&mut self, cx: &mut Context) {
         if let Some(id) = self.lease.take() {
             cx.links.close(id, &mut cx.io);
+            cx.pools.wake_waiters(&mut cx.io);
         }
     }
 

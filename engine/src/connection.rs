@@ -13,8 +13,18 @@ pub(crate) struct Connection {
     life: Life,
     output: Queue,
     sink: Sink,
-    /// Reading stopped before the stream would block, so no event will restart it.
-    is_throttled: bool,
+    input: Input,
+}
+
+/// How the last reading of the stream ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Input {
+    /// It would have blocked.
+    Drained,
+    /// It stopped before that, so no event will restart it.
+    Throttled,
+    /// It is to go on in the next turn.
+    Flowing,
 }
 
 /// A client only ever moves down this list, and may skip any state.
@@ -45,7 +55,7 @@ impl Connection {
             life: Life::Open,
             output: Queue::default(),
             sink: Sink::Open,
-            is_throttled: false,
+            input: Input::Flowing,
         }
     }
 
@@ -103,10 +113,11 @@ impl Connection {
         match io.streams.read(Stream::Client(self.id), buffer) {
             Ok(count @ 1..) => {
                 io.counters.request_bytes += count as u64;
+                self.input = Input::Flowing;
                 return Ok(&buffer[..count]);
             }
             Ok(0) => self.advance(Life::InputEnded, io),
-            Err(error) if error.kind() == ErrorKind::WouldBlock => {}
+            Err(error) if error.kind() == ErrorKind::WouldBlock => self.input = Input::Drained,
             Err(error) => {
                 self.break_off(io);
                 self.advance(Life::InputEnded, io);
@@ -118,17 +129,23 @@ impl Connection {
 
     /// Notes that it is not being read, although it may have sent more.
     pub(crate) fn throttle(&mut self) {
-        self.is_throttled = true;
+        self.input = Input::Throttled;
     }
 
     #[inline]
     pub(crate) fn is_throttled(&self) -> bool {
-        self.is_throttled
+        self.input == Input::Throttled
+    }
+
+    /// Whether it has sent nothing that has yet to be read.
+    pub(crate) fn is_drained(&self) -> bool {
+        self.input == Input::Drained || self.life >= Life::InputEnded
     }
 
     /// Has it read again in the next turn, if it was throttled.
     pub(crate) fn unthrottle(&mut self, io: &mut Io) {
-        if std::mem::take(&mut self.is_throttled) {
+        if self.is_throttled() {
+            self.input = Input::Flowing;
             io.streams.requeue(Stream::Client(self.id));
         }
     }

@@ -25,6 +25,9 @@ const CHUNK: usize = 4096;
 /// How long the limit may be passed, and how long a client keeps the overdraft while others want it.
 const GRACE: Duration = Duration::from_secs(1);
 
+/// How many clients make a crowd.
+const CROWD: usize = 512;
+
 /// How many free buffers of each kind are kept, and the largest that are.
 const FREE_CHUNKS: usize = 1024;
 const FREE_INPUTS: (usize, usize) = (8, 2 << 20);
@@ -93,6 +96,15 @@ impl Budget {
             false => usize::MAX,
             true if self.is_exhausted() => limits.min_evictable / 16,
             true => limits.min_evictable,
+        }
+    }
+
+    /// A client that holds no more than this is not closed. It is less if a crowd of such clients has taken the
+    /// buffers far past the limit.
+    pub(crate) fn least_evictable(&self, limits: &Thresholds) -> usize {
+        match self.used.saturating_sub(self.limit) > self.limit / 2 + CROWD * limits.min_evictable {
+            true => self.allowance(limits),
+            false => limits.min_evictable,
         }
     }
 

@@ -224,6 +224,13 @@ impl Client {
         is_affected
     }
 
+    pub(crate) fn pool(&self) -> Option<PoolId> {
+        match &self.mode {
+            Mode::Shared(shared) => Some(shared.dispatcher().binding().pool()),
+            _ => None,
+        }
+    }
+
     /// Whether it waits for the server before its first request can be looked at.
     pub(crate) fn is_admitting(&self) -> bool {
         match &self.mode {

@@ -85,20 +85,18 @@ impl Shared {
 
     #[inline]
     fn may_read(&self, connection: &Connection, cx: &mut Context) -> bool {
-        self.wants_input(connection, cx)
-            && cx
-                .io
-                .may_hold(connection.id(), self.held() + connection.unread())
+        // A blocked client's close comes behind its input, and must unblock it. So it is read on,
+        // as a server would read it.
+        self.dispatcher.may_be_blocked()
+            || self.wants_input(connection, cx)
+                && cx
+                    .io
+                    .may_hold(connection.id(), self.held() + connection.unread())
     }
 
     #[inline]
     fn wants_input(&self, connection: &Connection, cx: &Context) -> bool {
         let limits = &cx.io.settings.thresholds;
-        // A blocked client's close comes behind its input, and must unblock it. So it is read on,
-        // as a server would read it.
-        if self.dispatcher.may_be_blocked() {
-            return true;
-        }
         // Many libraries write a whole pipeline before they read. Such a client's replies back up,
         // and it would wait for ever if its input were held back too.
         let wait = self.dispatcher.wait();
@@ -306,7 +304,7 @@ impl Shared {
         connection: &mut Connection,
         cx: &mut Context,
     ) -> (usize, Progress) {
-        if !self.dispatcher.can_stream(cx) {
+        if !self.dispatcher.can_stream(connection, cx) {
             return (0, Progress::Wait);
         }
         let is_last = match self.scanner.scan(bytes, &cx.io.settings.request_limits) {

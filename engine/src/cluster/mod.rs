@@ -409,8 +409,11 @@ impl Router {
             Some(Loss::Unanswered(index)) => {
                 cx.io.woken.push(binding.client());
                 // It may yet leave keys watched on its lease.
-                if self.jobs.task(index).needs_lease && !is_link_lost {
-                    binding.close_lease(cx);
+                if let (Kind::Watch | Kind::Exec { .. }, Some(lease)) =
+                    (self.jobs.task(index).kind, binding.current_lease())
+                    && !is_link_lost
+                {
+                    cx.links[lease].condemn();
                 }
                 match self.finish(index, Some(error), None, binding, cx) {
                     true => self.jobs.deliver(connection, &mut cx.io),

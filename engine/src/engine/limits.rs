@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use super::Clients;
+use crate::client::Client;
 use crate::context::Context;
 use crate::link::{Link, Taker};
 use crate::timers::Timer;
@@ -14,16 +15,21 @@ pub(super) fn balance(clients: &mut Clients, cx: &mut Context) -> bool {
     if cx.io.budget.is_calm() {
         return false;
     }
-    let holder = cx.io.budget.overdraft_holder();
-    let small = cx.io.budget.allowance(&cx.io.settings.thresholds);
-    if holder.is_some_and(|id| clients.get(id).is_none_or(|it| it.buffered(cx) <= small)) {
+    let limits = cx.io.settings.thresholds;
+    let has_done = |client: &mut Client| match client.buffered(cx) {
+        bytes if bytes <= cx.io.budget.allowance(&limits) => true,
+        // Such a client is never closed, so it must not keep the others waiting.
+        bytes => bytes <= limits.min_evictable && client.connection().is_drained(),
+    };
+    if (cx.io.budget.overdraft_holder()).is_some_and(|id| clients.get_mut(id).is_none_or(has_done))
+    {
         cx.io.budget.end_overdraft();
     }
     let (must_close, next_review) = cx.io.budget.review(cx.io.now, &mut cx.io.woken);
     if let Some(at) = next_review {
         cx.io.timers.set(Timer::Budget, at);
     }
-    let least = cx.io.settings.thresholds.min_evictable;
+    let least = cx.io.budget.least_evictable(&limits);
     let hoarders = clients.values_mut().take_while(|_| must_close);
     let largest = hoarders
         .map(|client| (client.hoard(cx), client))

@@ -171,11 +171,7 @@ fn strands_pool(
 
 /// Closes the clients that have used the server, and returns how many they are. With a pool, it closes
 /// only that pool's, and of those only the ones with no link of their own to tell them.
-pub(super) fn close_clients(
-    pool: Option<PoolId>,
-    clients: &mut Clients,
-    cx: &mut Context,
-) -> usize {
+fn close_clients(pool: Option<PoolId>, clients: &mut Clients, cx: &mut Context) -> usize {
     let closed = clients
         .values_mut()
         .filter_map(|it| it.disconnect(pool, cx).then_some(()));
@@ -259,7 +255,7 @@ fn leave_route(id: LinkId, succession: Succession, clients: &mut Clients, cx: &m
         }
         Role::Lane(..) => {
             cx.pools.retire(id, &mut cx.links);
-            if !cx.links[id].owes_clients() {
+            if !cx.links[id].owes_clients() && !cx.links[id].has_late_replies() {
                 cx.links.close(id, &mut cx.io);
             }
         }

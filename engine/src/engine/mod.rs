@@ -234,7 +234,7 @@ fn expire_timers(clients: &mut Clients, cx: &mut Context) {
                 cx.commands.sweep(cx.io.now);
                 match cx.io.topology.is_cluster() {
                     true => losses::look_for_silent_nodes(cx),
-                    false => outages::watch_lanes(cx),
+                    false => outages::watch_lanes(clients, cx),
                 }
             }
             Timer::Shrink => {

@@ -4,10 +4,11 @@
 use std::time::Duration;
 
 use super::Clients;
-use super::losses::{SILENCE, close_clients, lose_link, spare_keeper};
+use super::losses::{SILENCE, lose_link, spare_keeper};
 use crate::auth::Silence;
 use crate::context::Context;
-use crate::link::{Lane, Link, Role, Taker};
+use crate::ids::PoolId;
+use crate::link::{Lane, Link, Role, Setup, Taker};
 use crate::resp::command;
 use crate::server::Sighting;
 use crate::{Event, LinkId};
@@ -30,22 +31,31 @@ pub(super) fn handle_info(id: LinkId, info: &[u8], clients: &mut Clients, cx: &m
         Sighting::Same => cx.links[id].note_identified(),
         Sighting::Forbidden => cx.pools.note_blind(&cx.links[id]),
         Sighting::Other => {
-            let count = close_clients(None, clients, cx);
+            // If every link to the old server has ended, a user who cannot ask has been closed with its
+            // link, and any that it has now lead to the new one.
+            let has_old = cx.links.iter().any(Link::is_identified);
+            let is_old = |pool: Option<PoolId>, cx: &Context| {
+                has_old || !pool.is_some_and(|it| cx.pools.is_blind(it))
+            };
+            let mut count = 0;
+            for client in clients.values_mut() {
+                count += usize::from(is_old(client.pool(), cx) && client.disconnect(None, cx));
+            }
             report(
                 &format!(
                     "has restarted or been replaced. Closing the {count} clients that were using it"
                 ),
                 cx,
             );
-            let is_old = |link: &&Link| link.is_identified() || link.is_set_up();
-            let old = cx
-                .links
-                .iter()
-                .filter(is_old)
-                .filter(|link| link.role() != Role::Checker);
-            for link in old.map(|link| link.id()).collect::<Vec<_>>() {
-                spare_keeper(link, cx);
-                lose_link(link, None, clients, cx);
+            for link in cx.links.ids().into_iter().filter(|&it| it != id) {
+                if cx
+                    .links
+                    .get(link)
+                    .is_some_and(|it| it.role() != Role::Checker && is_old(it.role().pool(), cx))
+                {
+                    spare_keeper(link, cx);
+                    lose_link(link, None, clients, cx);
+                }
             }
             cx.links[id].note_identified();
             cx.auth.move_checker(&mut cx.links, &mut cx.io);
@@ -72,22 +82,29 @@ pub(super) fn handle_read_only(id: LinkId, cx: &mut Context) {
 }
 
 /// A lane that has gone silent may lead to a server that a load balancer has given up on.
-pub(super) fn watch_lanes(cx: &mut Context) {
-    let is_opening = |link: &Link| matches!(link.role(), Role::Spare(_)) && !link.is_set_up();
-    let silent = cx.links.iter().find_map(|link| match link.role() {
-        Role::Lane(pool, Lane::Main(_) | Lane::Bulk)
-            if link.has_been_silent(SILENCE, cx.io.now) =>
-        {
-            Some(pool)
-        }
-        _ => None,
-    });
-    if let Some(pool) = silent
-        && !cx.links.iter().any(is_opening)
-        && cx.server.handle_doubt(cx.io.now).is_some()
-    {
-        cx.pools.look_again(pool, &mut cx.links, &mut cx.io);
+pub(super) fn watch_lanes(clients: &mut Clients, cx: &mut Context) {
+    let now = cx.io.now;
+    let is_silent = |link: &&Link| link.has_been_silent(SILENCE, now);
+    let silent = cx
+        .links
+        .iter()
+        .filter(is_silent)
+        .find_map(|link| match link.role() {
+            Role::Lane(pool, Lane::Main(_) | Lane::Bulk) if !cx.pools.is_blind(pool) => Some(pool),
+            _ => None,
+        });
+    let Some(pool) = silent.filter(|_| cx.server.handle_doubt(cx.io.now).is_some()) else {
+        return;
+    };
+    // An earlier look may have reached the server that is silent.
+    let looks = cx
+        .links
+        .iter()
+        .filter(|it| it.role() == Role::Spare(pool) && !it.is_identified());
+    for look in looks.filter(is_silent).map(Link::id).collect::<Vec<_>>() {
+        lose_link(look, None, clients, cx);
     }
+    cx.pools.look_again(pool, &mut cx.links, &mut cx.io);
 }
 
 /// A new client must not wait behind a silent checker if a new connection would be served, as it may
@@ -96,12 +113,15 @@ pub(super) fn watch_checker(clients: &mut Clients, cx: &mut Context) {
     match cx.auth.handle_deadline(&mut cx.links, &mut cx.io) {
         Some(Silence::Suspected) => {
             // By the time that a new checker is answered, these show which other links are alive.
+            let ping = command(&[b"PING"]);
             for id in cx.links.ids() {
                 let link = &mut cx.links[id];
-                if matches!(link.role(), Role::Lane(..) | Role::Spare(_))
-                    && link.has_been_idle(Duration::ZERO, cx.io.now)
-                {
-                    link.send(&command(&[b"PING"]), Taker::Nobody, &mut cx.io);
+                match link.role() {
+                    _ if !link.has_been_idle(Duration::ZERO, cx.io.now) => {}
+                    Role::Lane(..) => link.send(&ping, Taker::Nobody, &mut cx.io),
+                    // Whoever leases it must not be pinned to it with this reply still to come.
+                    Role::Spare(_) => link.set_up(&ping, Setup::Label, &mut cx.io),
+                    _ => {}
                 }
             }
         }

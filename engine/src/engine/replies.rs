@@ -137,6 +137,10 @@ fn take_replies(
         let (client, purpose) = match (taker, link.role()) {
             (Some(Taker::Client(client, purpose)), _) => (client, Some(purpose)),
             (None, Role::Feed(_, client)) => (client, None),
+            (Some(Taker::Late), _) => {
+                cx.pools.wake_waiters(&mut cx.io);
+                continue;
+            }
             (taker, _) => {
                 take_own_piece(id, taker, piece, clients, cx).map_err(End::Refused)?;
                 continue;

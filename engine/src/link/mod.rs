@@ -36,8 +36,10 @@ pub(crate) struct Link {
     phase: Phase,
     /// It has been shown to reach the server that the other links do.
     is_identified: bool,
-    /// A request on it has timed out, and may still be holding it up.
-    has_timed_out: bool,
+    /// How many of the replies that it owes are to requests that have timed out.
+    late: usize,
+    /// It must be closed after its present use.
+    is_condemned: bool,
     /// What the server calls it, if it has said `HELLO`.
     server_id: Option<i64>,
     labels: Labels,
@@ -120,6 +122,8 @@ pub(crate) enum Taker {
     Client(ClientId, Purpose),
     Setup(Setup),
     Checker,
+    /// Nobody, since its request has timed out.
+    Late,
     Nobody,
 }
 
@@ -195,11 +199,11 @@ impl Link {
         self.output.len() >= io.settings.thresholds.full_link
     }
 
-    /// Whether it must not be lent again: its route has been left, our half of it has ended, or a request on
-    /// it has timed out.
+    /// Whether it must not be lent again: its route has been left, our half of it has ended, or it has been
+    /// condemned.
     pub(crate) fn is_stale(&self, io: &Io) -> bool {
         self.phase == Phase::HalfClosed
-            || self.has_timed_out
+            || self.is_condemned
             || io.topology.node(self.node).is_none()
     }
 
@@ -217,6 +221,10 @@ impl Link {
     /// Whether it has said nothing for this long, whatever it owes.
     pub(crate) fn has_been_quiet(&self, duration: Duration, now: Time) -> bool {
         now >= self.active_at + duration
+    }
+
+    pub(crate) fn condemn(&mut self) {
+        self.is_condemned = true;
     }
 
     pub(crate) fn active_at(&self) -> Time {
@@ -257,7 +265,13 @@ impl Link {
 
     /// Has the reply at this place go to nobody.
     pub(crate) fn disown(&mut self, place: usize) {
-        (self.owed[place].taker, self.has_timed_out) = (Taker::Nobody, true);
+        self.owed[place].taker = Taker::Late;
+        self.late += 1;
+    }
+
+    /// Whether a request that has timed out may have yet to run.
+    pub(crate) fn has_late_replies(&self) -> bool {
+        self.late > 0
     }
 
     /// Whether it has owed nothing for this long.
@@ -485,6 +499,7 @@ impl Link {
                 };
                 histogram.record(io.now.micros_since(owed.sent_at));
             }
+            self.late -= usize::from(taker == Taker::Late);
             self.owed.pop_front();
         }
         Ok((piece, Some(taker)))
@@ -493,6 +508,7 @@ impl Link {
     /// For a link whose replies are no longer matched to requests. Returns how many it still owed
     /// to its client.
     pub(crate) fn forget_replies(&mut self) -> usize {
+        debug_assert!(self.takers().all(|it| matches!(it, Taker::Client(..))));
         std::mem::take(&mut self.owed).len()
     }
 }

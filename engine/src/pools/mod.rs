@@ -123,7 +123,7 @@ impl Pools {
             for lane in lanes.map(Link::id).collect::<Vec<_>>() {
                 self.retire(lane, links);
             }
-            self.close_spares(links, io);
+            (self.pools[id].spares.drain(..)).for_each(|spare| drop(links.close(spare, io)));
         } else {
             if links.side() >= io.settings.max_side_links {
                 self.close_spares(links, io);
@@ -194,7 +194,12 @@ impl Pools {
         }
         ticket.0.get_or_insert(self.failures);
         match demand.need {
-            Need::Lane(lane) => Err(self.await_lane(demand, lane, *ticket, links, io)),
+            Need::Lane(lane) => match self.await_lane(demand, lane, *ticket, links, io) {
+                Stop::Refused(Refusal::Revoked) if matches!(lane, Lane::Main(_)) => {
+                    self.promote_spare(demand, lane, links, io)
+                }
+                stop => Err(stop),
+            },
             Need::Lease | Need::Feed => Ok(self.take_side_link(demand, *ticket, links, io)?),
         }
     }
@@ -242,6 +247,26 @@ impl Pools {
             self.waiters.push(client);
             Wait::Link.into()
         })
+    }
+
+    /// Makes a main lane of a spare, for a login that can open no more links.
+    fn promote_spare(
+        &mut self,
+        demand: Demand,
+        lane: Lane,
+        links: &mut Links,
+        io: &mut Io,
+    ) -> Result<LinkId, Stop> {
+        let pool = &mut self.pools[demand.pool];
+        let is_fit =
+            |&spare: &LinkId| links[spare].node() == demand.node && links[spare].is_set_up();
+        let place = pool.spares.iter().position(is_fit);
+        let place = place.filter(|_| pool.shard_mut(demand.node, io).slot(lane).link.is_none());
+        let id = pool.spares.remove(place.ok_or(Refusal::Revoked)?);
+        let slot = pool.shard_mut(demand.node, io).slot_mut(lane);
+        (slot.link, slot.failure, slot.is_lost) = (Some(id), None, false);
+        links.set_role(id, Role::Lane(demand.pool, lane));
+        self.when_ready(demand.client, &links[id], io)
     }
 
     fn open_lane(

@@ -97,9 +97,9 @@ impl Pools {
     pub(crate) fn sweep(&mut self, links: &mut Links, io: &mut Io) {
         let is_idle =
             |&mut id: &mut LinkId| links[id].has_been_idle(io.settings.spare_timeout, io.now);
-        let spent = links
-            .iter()
-            .filter(|it| it.role() == Role::Retired && !it.owes_clients());
+        let spent = links.iter().filter(|it| {
+            it.role() == Role::Retired && !it.owes_clients() && !it.has_late_replies()
+        });
         let mut unneeded: Vec<_> = spent.map(|link| link.id()).collect();
         for id in self.pools.ids() {
             let pool = &mut self.pools[id];

@@ -3,7 +3,7 @@
 use std::io;
 use std::net::{Shutdown, TcpListener, TcpStream};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU16, Ordering};
+use std::sync::atomic::{AtomicU16, AtomicUsize, Ordering};
 use std::thread;
 
 use crate::Server;
@@ -14,6 +14,7 @@ pub struct Balancer {
     /// Where it listens.
     pub url: String,
     target: Arc<AtomicU16>,
+    connections: Arc<AtomicUsize>,
 }
 
 impl Balancer {
@@ -22,16 +23,27 @@ impl Balancer {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let url = format!("tcp://{}", listener.local_addr().unwrap());
         let target = Arc::new(AtomicU16::new(server.port));
-        let port = Arc::clone(&target);
+        let connections = Arc::new(AtomicUsize::new(0));
+        let (port, count) = (Arc::clone(&target), Arc::clone(&connections));
         thread::spawn(move || {
             for near in listener.incoming().flatten() {
                 if let Ok(far) = TcpStream::connect(("127.0.0.1", port.load(Ordering::SeqCst))) {
                     pump(near.try_clone().unwrap(), far.try_clone().unwrap());
                     pump(far, near);
+                    count.fetch_add(1, Ordering::SeqCst);
                 }
             }
         });
-        Self { url, target }
+        Self {
+            url,
+            target,
+            connections,
+        }
+    }
+
+    /// How many connections it has made.
+    pub fn connections(&self) -> usize {
+        self.connections.load(Ordering::SeqCst)
     }
 
     /// Sends new connections to this server.

@@ -14,7 +14,7 @@ use crate::commands::full_name;
 use crate::connection::Connection;
 use crate::context::Context;
 use crate::order::Note;
-use crate::outcome::{Outcome, Step, Stop, Wait, unsupported};
+use crate::outcome::{Outcome, Step, Stop, TIMED_OUT, Wait, unsupported};
 use crate::plan::{Action, Cover, NEEDS_PIN};
 use crate::resp::{OK, command};
 
@@ -137,10 +137,21 @@ impl Dispatcher {
     }
 
     /// Returns whether the lease has room for more of a large request.
-    pub(in crate::client) fn can_stream(&mut self, cx: &mut Context) -> bool {
+    pub(in crate::client) fn can_stream(
+        &mut self,
+        connection: &mut Connection,
+        cx: &mut Context,
+    ) -> bool {
         let (client, lease) = (self.binding.client(), self.binding.current_lease());
         self.wait = Wait::Link;
-        lease.is_some_and(|id| cx.pools.when_ready(client, &cx.links[id], &cx.io).is_ok())
+        let has_room =
+            lease.is_some_and(|id| cx.pools.when_ready(client, &cx.links[id], &cx.io).is_ok());
+        if has_room {
+            self.binding.forget_failures();
+        } else if self.binding.is_overdue(cx) {
+            connection.dismiss_with(TIMED_OUT, &mut cx.io);
+        }
+        has_room
     }
 
     /// Passes on the next part of a large request.

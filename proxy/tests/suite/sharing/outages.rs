@@ -4,10 +4,11 @@ use std::io::Write;
 use std::net::TcpStream;
 use std::time::Duration;
 
-use rdmux_testkit::{Balancer, Rdmux, Server, eventually};
+use rdmux_testkit::{Balancer, Cluster, Rdmux, Server, encode, eventually};
 
 use crate::operations::status;
 use crate::rig::*;
+use crate::routing::cluster_proxy;
 
 /// What a new client gets for one command before it is closed, or its reply.
 fn ask(proxy: &Rdmux, command: &str) -> String {
@@ -107,14 +108,22 @@ fn nobody_stays_behind_a_silent_server_that_a_balancer_has_left() {
         let (primary, backup) = (Server::redis(&[]), Server::redis(&[]));
         let address = Balancer::before(&primary);
         let mut proxy = proxy(&address.url, &[]);
+        proxy.process.await_output("connected to");
         let mut old = served(&proxy);
         primary.process.pause();
-        address.switch_to(&backup);
         if has_newcomer {
-            assert_eq!(ask(&proxy, "SET k v"), OK);
+            // Its lease opens on the server that hangs.
+            old.send("BLPOP q 0");
+            eventually("it opens", || address.connections() == 4);
+            address.switch_to(&backup);
+            assert_eq!(ask(&proxy, "WATCH k"), OK);
             proxy.process.await_output("has stopped answering");
         } else {
             old.send("INCR n");
+            eventually("the first look has gone astray", || {
+                address.connections() == 4
+            });
+            address.switch_to(&backup);
         }
         assert_eq!(old.rest(), "");
         assert_eq!(ask(&proxy, "EXISTS n"), ":0\r\n");
@@ -204,4 +213,63 @@ fn a_request_times_out_and_its_late_reply_reaches_nobody() {
         "$1\r\n1\r\n:2\r\n"
     );
     assert!(blocked.text().starts_with("*2") && relayed_blocked.text().starts_with("*2"));
+}
+
+#[test]
+fn a_write_that_has_timed_out_is_not_overtaken() {
+    let server = Server::redis(&[]);
+    let proxy = proxy(&server.url(), &["--request-timeout", "200ms"]);
+    let (mut client, mut direct) = (proxy.client(), server.client());
+    client.call("EVAL return(1) 0");
+    assert_eq!(direct.call("CLIENT PAUSE 90000 WRITE"), OK);
+    // With the main lane stalled, a new request would otherwise take the script lane.
+    for command in ["SET k old", "GET k"] {
+        assert!(client.call(command).contains("may have run"));
+    }
+    direct.call("CLIENT UNPAUSE");
+    eventually("it has run", || client.call("GET k") == "$3\r\nold\r\n");
+}
+
+#[test]
+fn a_large_request_times_out_too() {
+    let server = Server::redis(&[]);
+    let proxy = proxy(&server.url(), &["--request-timeout", "200ms"]);
+    let mut client = proxy.client();
+    client.call("BLPOP q 0.01");
+    server.process.pause();
+    let _ = client
+        .socket()
+        .write_all(&encode(&[b"SET", &b"k"[..], &vec![0; 32 << 20]]));
+    assert!(client.text().contains("--request-timeout"));
+
+    let cluster = Cluster::redis(0, &[]);
+    let proxy = cluster_proxy(&cluster, &["--request-timeout", "200ms"]);
+    let (mut client, value) = (served(&proxy), vec![0; 1 << 20]);
+    let mut nodes: Vec<_> = cluster.nodes.iter().map(Server::client).collect();
+    nodes
+        .iter_mut()
+        .for_each(|node| drop(node.call("CLIENT PAUSE 90000 WRITE")));
+    assert!(
+        client
+            .call_with(&[b"MSET", b"b", &value, b"f", &value])
+            .starts_with(b"-ERR rdmux had no reply")
+    );
+    nodes
+        .iter_mut()
+        .for_each(|node| drop(node.call("CLIENT UNPAUSE")));
+    eventually("it is served", || client.call("PING") == PONG);
+}
+
+#[test]
+fn a_pin_made_during_a_stall_gets_only_its_own_replies() {
+    let server = Server::redis(&[]);
+    let mut proxy = proxy(&server.url(), &[]);
+    let mut client = proxy.client();
+    client.call("WATCH k; UNWATCH");
+    server.process.pause();
+    let _newcomer = proxy.client();
+    proxy.process.await_output("has stopped answering");
+    client.send("CLIENT ID");
+    server.process.resume();
+    assert!(client.text().starts_with(':'));
 }

@@ -115,3 +115,30 @@ fn a_crowd_with_one_wrong_password_is_told_so() {
         .iter_mut()
         .for_each(|client| assert!(client.text().starts_with("-WRONGPASS")));
 }
+
+#[test]
+fn small_unfinished_requests_at_the_limit_hold_nobody_up() {
+    let server = Server::redis(&[]);
+    let proxy = proxy(
+        &server.url(),
+        &["--max-total-buffer", "2MiB", "--metrics", ":0"],
+    );
+    let request = encode(&[b"SET", &b"k"[..], &[0; 100_000]]);
+    let mut idlers: Vec<_> = (0..40).map(|_| served(&proxy)).collect();
+    idlers
+        .iter_mut()
+        .for_each(|client| client.write(&request[..60_000]));
+    eventually("the limit is passed", || {
+        metric(&proxy, "buffered_bytes") > 2.1e6
+    });
+    assert_eq!(
+        proxy.client().call_with(&[b"SET", b"k", &[0; 20_000]]),
+        OK.as_bytes()
+    );
+
+    let (mut blocked, mut direct) = (proxy.client(), server.client());
+    blocked.send(&format!("BLPOP q 0; SET k {}", "x".repeat(20_000)));
+    eventually("it blocks", || direct.info("blocked_clients") == 1);
+    drop(blocked);
+    eventually("it has gone", || direct.info("blocked_clients") == 0);
+}
