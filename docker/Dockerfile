@@ -1,8 +1,9 @@
 # Build from the repository's root:  docker build -f docker/Dockerfile -t rdmux .
 #
-# The bases can be any two images of one Debian or Ubuntu release, the first with Rust.
-ARG BUILD_IMAGE=rust:1-slim-bookworm
-ARG RUN_IMAGE=debian:bookworm-slim
+# The bases can be any two images of one Debian or Ubuntu release, the first with Rust. Debian 13 has
+# rdma-core 56.1. Broadcom's Thor 2 needs 50 or later, and Debian 12 has 44.
+ARG BUILD_IMAGE=rust:1-slim-trixie
+ARG RUN_IMAGE=debian:trixie-slim
 
 FROM ${BUILD_IMAGE} AS build
 RUN apt-get update && apt-get install -y --no-install-recommends \

@@ -6,13 +6,14 @@ use std::io::ErrorKind;
 use crate::{Device, Finding, Host, Level, Port};
 
 /// How a device's name or its card's driver starts, and the provider that it needs.
-const PROVIDERS: [(&str, &str); 8] = [
+const PROVIDERS: [(&str, &str); 9] = [
     ("mlx5", "mlx5"),
     ("mlx4", "mlx4"),
     ("bnxt", "bnxt_re"),
     ("irdma", "irdma"),
     ("ice", "irdma"),
     ("i40e", "irdma"),
+    ("erdma", "erdma"),
     ("rxe", "rxe"),
     ("siw", "siw"),
 ];
@@ -95,6 +96,16 @@ fn check_node(host: &Host, name: Option<&str>, module: &str) -> Finding {
 
 fn check_port(device: &Device, port: &Port) -> Vec<Finding> {
     let name = format!("{}/{}", device.name, port.number);
+    if [Some(&device.name), device.driver.as_ref()]
+        .iter()
+        .flatten()
+        .any(|it| it.starts_with("efa"))
+    {
+        let message = format!("{name} is an Amazon EFA, which has no reliable connections");
+        return vec![
+            Finding::ok("port", message).fail("Valkey's protocol needs them, so use tcp:// here"),
+        ];
+    }
     let interface = port.interface.as_deref().unwrap_or("IFACE");
     let state = format!(
         "{name} is {}: {}, {}",
@@ -117,7 +128,7 @@ fn check_port(device: &Device, port: &Port) -> Vec<Finding> {
         let payload = 1 << mtu.saturating_sub(ROCE_HEADERS).clamp(256, 4096).ilog2();
         let roce = Finding::ok("mtu", format!("{text}, so RoCE's is {payload}"));
         findings.push(match payload {
-            _ if port.link_layer != "Ethernet" => Finding::ok("mtu", text),
+            _ if port.link_layer != "Ethernet" || device.is_iwarp => Finding::ok("mtu", text),
             4096 => roce,
             _ => roce.warn(format!(
                 "Large values go faster in larger packets. If every switch and peer allows it: \
@@ -138,7 +149,16 @@ fn check_port(device: &Device, port: &Port) -> Vec<Finding> {
         true => Finding::ok(check, format!("{name} has none")).fail(&assign),
         false => Finding::ok(check, format!("{name} has {}", items.join(", "))),
     };
-    findings.push(listed("gids", gids.collect()));
+    if !device.is_iwarp {
+        findings.push(listed("gids", gids.collect()));
+    } else if !device.name.starts_with("erdma") {
+        let message =
+            format!("{name} is iWARP, and few such devices can write with immediate data");
+        findings.push(
+            Finding::ok("transport", message)
+                .warn("If `rdmux doctor URL` fails, use its RoCE mode or tcp://"),
+        );
+    }
     findings.push(listed("addresses", addresses.collect()));
     findings
 }
@@ -187,6 +207,21 @@ mod tests {
     }
 
     #[test]
+    fn an_efa_is_not_told_to_get_an_address() {
+        let findings = trouble(&[(
+            "sys/class/infiniband/efa_0/ports/1/state",
+            Some("4: ACTIVE"),
+        )]);
+        let cures: Vec<_> = findings
+            .iter()
+            .filter_map(|it| it.cure.as_deref())
+            .collect();
+        assert!(
+            cures.iter().any(|it| it.contains("tcp://")) && !cures.concat().contains("ip address")
+        );
+    }
+
+    #[test]
     fn each_fault_is_found_alone_with_its_cure() {
         use Level::*;
         assert_eq!(trouble(&[]), []);
@@ -198,6 +233,12 @@ mod tests {
             ("dev/infiniband/uverbs0", None, Failure, "--device"),
             ("PORT/state", Some("1: DOWN"), Failure, "set card0 up"),
             ("PORT/state", Some("2: INIT"), Failure, "opensm"),
+            (
+                "PORT/../../node_type",
+                Some("4: RNIC"),
+                Warning,
+                "RoCE mode",
+            ),
             ("PORT/gids/1", None, Failure, "address add"),
             ("sys/class/net/card0/mtu", Some("1500"), Warning, "mtu 4200"),
             ("PORT/../2/state", Some("1: DOWN"), Warning, "cable"),

@@ -42,7 +42,7 @@ pub const COUNTERS: &[Counter] = &[
         "packet_seq_err seq_err_naks_rcvd rcvd_seq_err"),
     counter("duplicates_received", "Requests that arrived twice.", "duplicate_request dup_req"),
     counter("retries", "Times that requests were sent again for want of an answer.",
-        "local_ack_timeout_err to_retransmits tcpRetransSegs completer_retry_err"),
+        "local_ack_timeout_err roce_adp_retrans to_retransmits tcpRetransSegs completer_retry_err"),
     counter("rnr_naks_received", "Times that a peer had no receive posted.",
         "rnr_nak_retry_err rnr_naks_rcvd rcvd_rnr_err"),
     counter("out_of_receives", "Times that this port had no receive posted.",

@@ -19,6 +19,8 @@ pub struct Device {
     pub driver: Option<String>,
     /// Its file under `/dev/infiniband`.
     pub node: Option<String>,
+    /// Whether it carries RDMA over TCP, and not over InfiniBand or RoCE.
+    pub is_iwarp: bool,
     /// Its ports, in order.
     pub ports: Vec<Port>,
 }
@@ -80,6 +82,7 @@ impl Host {
                 driver: driver.and_then(|to| Some(to.file_name()?.to_str()?.into())),
                 node: (list(&nodes).into_iter())
                     .find(|node| read(&nodes.join(node).join("ibdev")).as_ref() == Some(&name)),
+                is_iwarp: read(&folder.join("node_type")).is_some_and(|it| it.ends_with("RNIC")),
                 ports: ports.map(|number| self.port(&folder, number)).collect(),
                 name,
             }

@@ -14,7 +14,7 @@ use crate::link::{Links, Role, Taker};
 use crate::outcome::Refusal;
 use crate::resp::{OK, command};
 use crate::timers::{Backoff, Timer};
-use crate::{ClientId, LinkId, Time};
+use crate::{ClientId, LinkId, LinkKind, Time};
 
 /// How long the checker may be silent before the other links are tried too, and before it is replaced.
 const SUSPICION: Duration = Duration::from_millis(250);
@@ -43,7 +43,7 @@ pub(crate) type Answer = Result<Arc<[u8]>, Refusal>;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Silence {
     Suspected,
-    /// The checker has been replaced, and will be again until one is answered.
+    /// The checker is replaced each second until one is answered.
     Confirmed,
     /// A new checker was answered at this time. The answers are held back for a moment, in which any other
     /// link that is alive will speak too.
@@ -144,7 +144,8 @@ impl Auth {
         if let Some(old) = self.checker.take_if(is_unfit) {
             links.close(old, io);
         }
-        let id = *(self.checker).get_or_insert_with(|| links.open(Role::Checker, node, io));
+        let id = *(self.checker)
+            .get_or_insert_with(|| links.open(Role::Checker, LinkKind::Side, node, None, io));
         self.asked_at = io.now;
         io.timers.set(Timer::Checker, io.now + SUSPICION);
         if needs_no_login && !self.lacks_reset {
@@ -183,6 +184,8 @@ impl Auth {
             waited if waited < PATIENCE || !is_needed || self.silence.is_none() => {
                 Silence::Suspected
             }
+            // No balancer stands before Valkey's RDMA port, and each close would cost it.
+            _ if io.streams.must_drain(checker) => Silence::Confirmed,
             _ => {
                 self.move_checker(links, io);
                 Silence::Confirmed

@@ -11,7 +11,7 @@ use crate::order::{Fifo, Note};
 use crate::outcome::{Refusal, Stop, TIMED_OUT, Wait};
 use crate::pools::{Demand, Need, Ticket, main_lane};
 use crate::window::Window;
-use crate::{ClientId, LinkId, NodeId, Time};
+use crate::{ClientId, LinkId, LinkKind, NodeId, Time};
 
 #[derive(Debug)]
 pub(crate) struct Binding {
@@ -23,6 +23,8 @@ pub(crate) struct Binding {
     /// A pool that the next request is moving the client to, or borrows a link from.
     visited: Option<PoolId>,
     lease: Option<LinkId>,
+    /// It has sent a request since it took its lease.
+    has_used_lease: bool,
     fifo: Fifo,
     window: Window,
     /// It has sent a request, and so may have state on the server, such as a cached script.
@@ -52,6 +54,7 @@ impl Binding {
             pool: cx.pools.join(Identity::default(), &mut cx.io),
             visited: None,
             lease: None,
+            has_used_lease: false,
             fifo: Fifo::default(),
             window: Window::default(),
             has_sent: false,
@@ -265,6 +268,22 @@ impl Binding {
     /// The client's lease to a node, once it is ready. A client has one lease, which it gives up to
     /// get one to another node, or by another route.
     pub(crate) fn lease(&mut self, asked: NodeId, cx: &mut Context) -> Result<LinkId, Stop> {
+        self.lease_for(Need::Lease, asked, cx)
+    }
+
+    /// Takes a lease for a large request, unless the client needs the one that it has.
+    pub(crate) fn lease_for_large(&mut self, cx: &mut Context) -> Result<LinkId, Stop> {
+        let home = cx.io.topology.home();
+        let has_rings = cx.io.topology.node(home).is_some_and(|it| it.has_rings);
+        // It goes to the back of the queue with each request.
+        if has_rings && self.lease.is_some() && self.has_used_lease && self.end_lease(cx) {
+            cx.io.woken.push(self.client);
+            return Err(Wait::Turn.into());
+        }
+        self.lease_for(Need::Large, home, cx)
+    }
+
+    fn lease_for(&mut self, need: Need, asked: NodeId, cx: &mut Context) -> Result<LinkId, Stop> {
         self.await_late_replies(asked, cx)?;
         let node = cx.io.topology.side_route(asked);
         if let Some(id) = self.lease {
@@ -289,8 +308,13 @@ impl Binding {
         if !self.fifo.is_empty() {
             return Err(Wait::Replies.into());
         }
-        let id = self.acquire(self.visited.unwrap_or(self.pool), node, Need::Lease, cx)?;
-        self.lease = Some(id);
+        let node = if matches!(need, Need::Large) {
+            asked
+        } else {
+            node
+        };
+        let id = self.acquire(self.visited.unwrap_or(self.pool), node, need, cx)?;
+        (self.lease, self.has_used_lease) = (Some(id), false);
         if self.visited.is_none() && !std::mem::replace(&mut self.is_lessee, true) {
             cx.pools.count_lessee(self.pool, true);
         }
@@ -354,6 +378,9 @@ impl Binding {
             .lease
             .filter(|_| cx.links.kept() < cx.io.settings.named_links)
             && let Role::Lease { pool, client, .. } = cx.links[id].role()
+            // A kept lease takes all of its client's traffic, which must not leave RDMA for the sake of a name.
+            && !cx.links[id].is_overflow()
+            && cx.links[id].kind() != LinkKind::Bulk
         {
             let is_kept = true;
             cx.links.set_role(
@@ -413,7 +440,7 @@ impl Binding {
         cx: &mut Context,
     ) {
         let taker = Taker::Client(self.client, self.fifo.push(link, note));
-        self.has_sent = true;
+        (self.has_sent, self.has_used_lease) = (true, true);
         self.forget_failures();
         cx.links[link].send(request, taker, &mut cx.io);
     }

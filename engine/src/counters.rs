@@ -16,6 +16,8 @@ pub struct Counters {
     pub links_lost: u64,
     /// Lanes that were opened again after a loss.
     pub reconnects: u64,
+    /// Links that went to the TCP port of a server whose RDMA connections are scarce.
+    pub overflow_links: u64,
     /// Clients that were pinned, by [`PinReason`].
     pub pins: [u64; PinReason::ALL.len()],
     /// Microseconds from sending a request on a lane to having its whole reply.

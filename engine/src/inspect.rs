@@ -73,7 +73,7 @@ pub enum LinkUse {
     Shared,
     /// A lease or a feed.
     Leased,
-    /// A link whose lease has ended.
+    /// A link whose lease has ended, or that is parked.
     Spare,
     /// A pinned client's own.
     Pinned,

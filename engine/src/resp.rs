@@ -45,3 +45,13 @@ pub(crate) fn hello_field<'a>(hello: &'a [u8], name: &[u8]) -> Option<&'a [u8]> 
     let mut pairs = std::iter::from_fn(|| elements.next().zip(elements.next()));
     text(pairs.find(|&(key, _)| text(key) == Some(name))?.1)
 }
+
+/// A value in a reply to `INFO`.
+pub(crate) fn info_field<'a>(info: &'a [u8], name: &str) -> Option<&'a [u8]> {
+    let mut lines = info.split(|&byte| byte == b'\n');
+    lines.find_map(|line| {
+        line.trim_ascii_end()
+            .strip_prefix(name.as_bytes())?
+            .strip_prefix(b":")
+    })
+}

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use crate::resp::info_field;
 use crate::{NodeId, Time};
 
 /// How soon, at first and at most, a server that keeps saying `READONLY`, or stays silent, is checked again.
@@ -31,9 +32,13 @@ pub(crate) enum Sighting {
 }
 
 impl Server {
+    /// Whether `info` is from this server. It is `None` if `info` does not say.
+    pub(crate) fn recognises(&self, info: &[u8]) -> Option<bool> {
+        info_field(info, "run_id").map(|id| self.run_id.as_deref() == Some(id))
+    }
+
     pub(crate) fn identify(&mut self, info: &[u8]) -> Sighting {
-        let mut lines = info.split(|&byte| byte == b'\n');
-        match lines.find_map(|line| line.strip_prefix(b"run_id:")) {
+        match info_field(info, "run_id") {
             Some(id) if self.run_id.get_or_insert_with(|| id.into()) == id => Sighting::Same,
             Some(id) => {
                 *self = Self::default();
@@ -48,12 +53,16 @@ impl Server {
 
     /// Takes a sign that the server may have been replaced. If it is time to check where its address
     /// leads, returns whether this is the first check in a while.
-    pub(crate) fn handle_doubt(&mut self, now: Time) -> Option<bool> {
+    pub(crate) fn handle_doubt(&mut self, is_scarce: bool, now: Time) -> Option<bool> {
+        // Each check costs a connection.
+        let longest = if is_scarce {
+            15 * LAST_RECHECK
+        } else {
+            LAST_RECHECK
+        };
         let (pause, is_first) = match self.recheck {
             Some((at, pause)) if now < at + pause => return None,
-            Some((at, pause)) if now < at + 15 * LAST_RECHECK => {
-                (LAST_RECHECK.min(2 * pause), false)
-            }
+            Some((at, pause)) if now < at + 15 * longest => (longest.min(2 * pause), false),
             _ => (FIRST_RECHECK, true),
         };
         self.recheck = Some((now, pause));

@@ -18,8 +18,10 @@ pub enum Stream {
 pub enum LinkKind {
     /// It carries many clients' ordinary requests.
     MainLane,
-    /// It keeps scripts or large values off a main lane, which serves if this one fails to open.
+    /// It keeps scripts off a main lane, which serves if this one fails to open.
     ExtraLane,
+    /// It carries large values or deep pipelines. Another kind serves if this one fails to open.
+    Bulk,
     /// It is for one client at a time, or for checking logins.
     Side,
     /// It is a client's own in [`Mode::Dedicated`](crate::Mode::Dedicated).
@@ -52,7 +54,9 @@ pub struct Spliced {
 pub trait Streams {
     /// Starts to open a link. The driver reports the outcome to
     /// [`Engine::handle_open`](crate::Engine::handle_open). Until then, reads and writes would block.
-    fn connect(&mut self, link: LinkId, node: NodeId, kind: LinkKind);
+    ///
+    /// With a `tcp_port`, it goes by TCP to that port of the node's host.
+    fn connect(&mut self, link: LinkId, node: NodeId, kind: LinkKind, tcp_port: Option<u16>);
 
     /// As [`io::Read::read`].
     fn read(&mut self, stream: Stream, buffer: &mut [u8]) -> io::Result<usize>;
@@ -82,7 +86,8 @@ pub trait Streams {
     /// Gives a stream up. What has been written to it is still delivered.
     fn close(&mut self, stream: Stream);
 
-    /// Whether a link's server uses a whole core while it waits to send, as Valkey does over RDMA.
+    /// Whether a link goes to Valkey's RDMA port. Valkey uses a whole core while it waits to send there, and
+    /// such connections are scarce.
     fn must_drain(&self, link: LinkId) -> bool;
 
     /// The host and port at which a cluster-aware client is told that the proxy is.

@@ -36,6 +36,8 @@ pub struct Node {
     pub names: Vec<String>,
     /// The port that a redirect gives for it.
     pub port: u16,
+    /// Whether its links are rings, whose size depends on their [`LinkKind`](crate::LinkKind).
+    pub has_rings: bool,
     /// False for a replica.
     pub is_primary: bool,
     /// What the cluster says of it.
@@ -87,6 +89,7 @@ impl Node {
             address: address.into(),
             names: Vec::new(),
             port: 0,
+            has_rings: false,
             is_primary: true,
             health: Health::Well,
             has_just_failed: false,

@@ -97,6 +97,9 @@ pub(crate) struct SharingSettings {
     pub(crate) max_client_buffer: usize,
     pub(crate) max_shared_links: usize,
     pub(crate) max_side_links: usize,
+    /// For each worker.
+    pub(crate) max_rdma_links: usize,
+    pub(crate) may_overflow: bool,
 }
 
 impl Settings {
@@ -119,12 +122,19 @@ impl Settings {
             max_total_buffer: part(self.max_total_buffer),
             max_shared_links: part(sharing.max_shared_links),
             max_side_links: part(sharing.max_side_links),
+            max_rdma_links: sharing.max_rdma_links,
+            may_overflow: sharing.may_overflow,
             connect_timeout: self.link.connect_timeout,
             request_timeout: self.request_timeout,
             spare_timeout: sharing.spare_timeout,
             stall_timeout: self.stall_timeout,
             thresholds: Thresholds::default(),
         }
+    }
+
+    /// The size of the rings of the links for large values.
+    pub(crate) fn bulk_ring_size(&self) -> RingSize {
+        RingSize::new(2 * u64::from(self.link.ring_size.bytes())).unwrap_or(RingSize::MAX)
     }
 
     /// How many routes are probed. With discovery there is one, which is wherever the server is.

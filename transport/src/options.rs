@@ -26,6 +26,12 @@ pub struct Options {
     /// Which of the card's interrupts wakes the reactor, modulo how many it has. It applies to the
     /// completion queues that are made for this stream, which later streams may share.
     pub completion_vector: u32,
+    /// How long an RDMA device waits for a packet to be acknowledged before it sends it again. A link ends
+    /// after eight tries, or six on Soft-RoCE. `None` is 268 ms, or 1.07 s on Soft-RoCE.
+    pub ack_timeout: Option<Duration>,
+    /// Whether small RDMA writes are copied into the send queue, which saves the card a read of memory. `None`
+    /// does so except on Broadcom's cards, where some versions of rdma-core corrupt them.
+    pub inline_sends: Option<bool>,
     /// The name of the URMA device to use, if not the first.
     pub urma_device: Option<String>,
     /// The priority of URMA traffic, from 0 to 15, if not the highest that allows reliable connections.
@@ -40,6 +46,8 @@ impl Default for Options {
             source: None,
             tos: None,
             completion_vector: 0,
+            ack_timeout: None,
+            inline_sends: None,
             urma_device: None,
             urma_priority: None,
         }

@@ -22,7 +22,8 @@ const HOST_LOADS: &str = "get:64:1:1 get:64:50:1 get:64:50:16 get:262144:8:1 set
                           set:262144:8:1 get:64:1000:1 get:64:10000:1 get:64:2:1:20";
 /// Their keys are random, so a GET would find nothing.
 const CLUSTER_LOADS: &str = "set:64:50:1 set:64:50:16";
-const VERBS_LOADS: &str = "get:64:1:1 get:64:50:1 set:1024:50:1 get:64:50:16 get:262144:8:1";
+const VERBS_LOADS: &str = "get:64:1:1 get:64:8:1 get:64:50:1 get:64:50:16 set:1024:50:1 get:16384:8:1 \
+                           set:16384:8:1 get:262144:8:1 set:262144:8:1 get:4194304:8:1 set:4194304:8:1";
 
 #[derive(Debug, clap::Args)]
 pub(crate) struct Plan {

@@ -40,7 +40,13 @@ pub(super) fn dispatch(
         _ => None,
     };
     // A link of its own is a courtesy. If none can be had, the name is only held here.
-    if name.is_some_and(|name| !name.is_empty()) && cx.links.kept() < cx.io.settings.named_links {
+    if name.is_some_and(|name| !name.is_empty())
+        && cx.links.kept() < cx.io.settings.named_links
+        && !cx
+            .pools
+            .supply()
+            .may_overflow(cx.io.topology.home(), &cx.io)
+    {
         match binding.lease(cx.io.topology.home(), cx) {
             Ok(_) => binding.keep_lease(cx),
             Err(Stop::Refused(_)) => {}

@@ -12,7 +12,7 @@ use crate::ids::PoolId;
 use crate::link::{Lane, Link, Role, Taker};
 use crate::outcome::Refusal;
 use crate::timers::Timer;
-use crate::{Event, Health, LinkId, OpenFailure, Succession, Topology};
+use crate::{Event, Health, LinkId, LinkKind, OpenFailure, Succession, Topology};
 
 /// A server that has left us unanswered this long is in doubt. If its cluster doubts it too, it is taken
 /// to be down.
@@ -32,9 +32,24 @@ pub(super) fn handle_open_failure(
     lose_link(id, Some(refusal), clients, cx);
 }
 
+/// Takes the server's refusal to set a link up. If it is only the identity that is refused, a scarce link
+/// can be used for another.
+pub(super) fn handle_refusal(
+    id: LinkId,
+    refusal: Refusal,
+    clients: &mut Clients,
+    cx: &mut Context,
+) {
+    if !refusal.is_link_failure() && cx.links[id].is_worth_parking(&cx.io) {
+        let link = cx.links.park_refused(id, &cx.io);
+        tell_users(&link, Some(refusal), clients, cx);
+    } else {
+        lose_link(id, Some(refusal), clients, cx);
+    }
+}
+
 pub(super) fn handle_end(id: LinkId, end: End, clients: &mut Clients, cx: &mut Context) {
     let problem = match end {
-        End::Refused(refusal) => return lose_link(id, Some(refusal), clients, cx),
         End::ClosedByServer => "the server closed it".into(),
         End::Failed(problem) => {
             spare_keeper(id, cx);
@@ -84,13 +99,24 @@ pub(super) fn spare_keeper(id: LinkId, cx: &mut Context) {
 /// Closes a link, and tells all who were using it. `refusal` says why, if it was not ready.
 pub(super) fn lose_link(
     id: LinkId,
-    mut refusal: Option<Refusal>,
+    refusal: Option<Refusal>,
     clients: &mut Clients,
     cx: &mut Context,
 ) {
-    let Some(link) = cx.links.close(id, &mut cx.io) else {
-        return;
-    };
+    if let Some(link) = cx.links.close(id, &mut cx.io) {
+        tell_users(&link, refusal, clients, cx);
+    }
+}
+
+fn tell_users(link: &Link, mut refusal: Option<Refusal>, clients: &mut Clients, cx: &mut Context) {
+    // Those who wait for it get an RDMA link instead. Once the port has been shown to be the server's, a
+    // refusal of a login, or at `maxclients`, says nothing against it.
+    let supply = cx.pools.supply();
+    let condemns_port =
+        |it: &mut Refusal| !supply.is_tcp_shown() || matches!(it, Refusal::Unreachable(_));
+    if link.is_overflow() && refusal.take_if(condemns_port).is_some() {
+        supply.note_tcp_failure(link, cx.io.now);
+    }
     // Idle links give way to one that is needed, which is then tried again. In a cluster, the failure
     // is more likely that of a node that is down.
     let may_lack_room = match &refusal {
@@ -102,7 +128,7 @@ pub(super) fn lose_link(
     }
     if cx.io.topology.is_cluster() {
         // An extra lane may have failed for want of memory that the main lane has.
-        let is_extra = matches!(link.role(), Role::Lane(_, Lane::Script | Lane::Bulk));
+        let is_extra = matches!(link.kind(), LinkKind::ExtraLane | LinkKind::Bulk);
         if refusal.as_ref().is_some_and(Refusal::is_link_failure) && !is_extra {
             cx.io.topology.note_failure(link.node());
             cx.io.events.push(Event::NodeFailed(link.node()));
@@ -110,20 +136,20 @@ pub(super) fn lose_link(
         cx.io.request_topology_refresh();
     }
     let home = cx.io.topology.home();
-    cx.pools.handle_loss(&link, refusal.clone(), &mut cx.io);
-    if let Some((pool, why)) = strands_pool(&link, refusal.as_ref(), cx)
+    cx.pools.handle_loss(link, refusal.clone(), &mut cx.io);
+    if let Some((pool, why)) = strands_pool(link, refusal.as_ref(), cx)
         && let count @ 1.. = close_clients(Some(pool), clients, cx)
     {
         tracing::warn!("closing {count} clients, since {why}");
     }
     match link.role() {
-        Role::Lane(..) | Role::Retired | Role::Spare(_) => {}
+        Role::Lane(..) | Role::Retired | Role::Spare(_) | Role::Parked => {}
         Role::Lease { client, .. }
         | Role::Feed(_, client)
         | Role::Pinned(client)
         | Role::Dedicated(client) => {
             if let Some(client) = clients.get_mut(client) {
-                client.handle_own_link_lost(&link, refusal.as_ref(), cx);
+                client.handle_own_link_lost(link, refusal.as_ref(), cx);
             }
         }
         Role::Checker if link.node() != cx.io.topology.side_route(home) => {
@@ -135,7 +161,7 @@ pub(super) fn lose_link(
         if let Taker::Client(client, _) = taker
             && let Some(client) = clients.get_mut(client)
         {
-            client.handle_reply_lost(&link, taker, cx);
+            client.handle_reply_lost(link, taker, cx);
         }
     }
 }
@@ -186,6 +212,9 @@ pub(super) fn follow_topology(
 ) {
     let old = std::mem::replace(&mut cx.io.topology, new);
     let checker_node = cx.io.topology.side_route(cx.io.topology.home());
+    if cx.io.topology.home() != old.home() {
+        *cx.pools.supply() = Default::default();
+    }
     match succession {
         _ if cx.io.topology.is_cluster() => {}
         Succession::Seamless => {}
@@ -246,7 +275,7 @@ fn leave_route(id: LinkId, succession: Succession, clients: &mut Clients, cx: &m
             lose_link(id, None, clients, cx);
         }
         Role::Spare(_) if succession == Succession::Rerouted => lose_link(id, None, clients, cx),
-        Role::Spare(_) => {
+        Role::Spare(_) | Role::Parked => {
             let spare = cx.links.close(id, &mut cx.io);
             spare.inspect(|spare| cx.pools.handle_loss(spare, None, &mut cx.io));
         }

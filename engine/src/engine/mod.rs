@@ -202,7 +202,7 @@ impl<S: Streams + 'static> Engine<S> {
             usage: match link.role() {
                 Role::Lane(..) | Role::Retired => LinkUse::Shared,
                 Role::Lease { .. } | Role::Feed(..) => LinkUse::Leased,
-                Role::Spare(_) => LinkUse::Spare,
+                Role::Spare(_) | Role::Parked => LinkUse::Spare,
                 Role::Pinned(_) => LinkUse::Pinned,
                 Role::Dedicated(_) => LinkUse::Dedicated,
                 Role::Checker => LinkUse::Checker,

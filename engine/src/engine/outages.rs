@@ -3,13 +3,16 @@
 
 use std::time::Duration;
 
+use rdmux_protocol::resp::parse_integer;
+
 use super::Clients;
 use super::losses::{SILENCE, lose_link, spare_keeper};
 use crate::auth::Silence;
 use crate::context::Context;
 use crate::ids::PoolId;
 use crate::link::{Lane, Link, Role, Setup, Taker};
-use crate::resp::command;
+use crate::outcome::Refusal;
+use crate::resp::{command, info_field};
 use crate::server::Sighting;
 use crate::{Event, LinkId};
 
@@ -38,6 +41,7 @@ pub(super) fn handle_info(id: LinkId, info: &[u8], clients: &mut Clients, cx: &m
                 has_old || !pool.is_some_and(|it| cx.pools.is_blind(it))
             };
             let mut count = 0;
+            *cx.pools.supply() = Default::default();
             for client in clients.values_mut() {
                 count += usize::from(is_old(client.pool(), cx) && client.disconnect(None, cx));
             }
@@ -61,6 +65,30 @@ pub(super) fn handle_info(id: LinkId, info: &[u8], clients: &mut Clients, cx: &m
             cx.auth.move_checker(&mut cx.links, &mut cx.io);
         }
     }
+    if let Some(port) = info_field(info, "tcp_port").and_then(parse_integer) {
+        cx.pools.supply().set_tcp_port(port.try_into().ok());
+    }
+}
+
+/// The same for a link to the server's TCP port. It fails unless that is the server that the others reach.
+pub(super) fn handle_overflow_info(
+    id: LinkId,
+    info: &[u8],
+    cx: &mut Context,
+) -> Result<(), Refusal> {
+    match cx.server.recognises(info) {
+        Some(true) => {
+            cx.links[id].note_identified();
+            cx.pools.supply().note_tcp_shown(&cx.links[id]);
+        }
+        None if cx.pools.supply().is_tcp_shown() => {}
+        _ => {
+            return Err(Refusal::Unreachable(
+                "ERR rdmux found another server at the TCP port".into(),
+            ));
+        }
+    }
+    Ok(())
 }
 
 /// A server that says `READONLY` may have been demoted, and its address may now lead to the new
@@ -69,7 +97,10 @@ pub(super) fn handle_read_only(id: LinkId, cx: &mut Context) {
     let (Role::Lane(pool, _) | Role::Lease { pool, .. }) = cx.links[id].role() else {
         return;
     };
-    let Some(is_first) = cx.server.handle_doubt(cx.io.now) else {
+    let Some(is_first) = cx
+        .server
+        .handle_doubt(cx.pools.supply().is_scarce(), cx.io.now)
+    else {
         return;
     };
     if is_first {
@@ -93,7 +124,9 @@ pub(super) fn watch_lanes(clients: &mut Clients, cx: &mut Context) {
             Role::Lane(pool, Lane::Main(_) | Lane::Bulk) if !cx.pools.is_blind(pool) => Some(pool),
             _ => None,
         });
-    let Some(pool) = silent.filter(|_| cx.server.handle_doubt(cx.io.now).is_some()) else {
+    let Some(pool) = silent
+        .filter(|_| !cx.pools.supply().is_scarce() && cx.server.handle_doubt(false, now).is_some())
+    else {
         return;
     };
     // An earlier look may have reached the server that is silent.
@@ -125,9 +158,10 @@ pub(super) fn watch_checker(clients: &mut Clients, cx: &mut Context) {
                 }
             }
         }
-        Some(Silence::Confirmed) => {
-            report("has stopped answering. Trying new connections to it", cx)
-        }
+        Some(Silence::Confirmed) => report(
+            "has stopped answering. New clients wait until a connection to it is served",
+            cx,
+        ),
         Some(Silence::Ended) => handle_checker_recovered(clients, cx),
         Some(Silence::Ending(_)) | None => {}
     }
@@ -136,6 +170,9 @@ pub(super) fn watch_checker(clients: &mut Clients, cx: &mut Context) {
 /// Takes the links that are still silent out of use, when a new checker has been answered.
 fn handle_checker_recovered(clients: &mut Clients, cx: &mut Context) {
     tracing::info!("the server answers again");
+    if cx.pools.supply().is_scarce() {
+        return;
+    }
     for id in cx.links.ids() {
         match cx
             .links

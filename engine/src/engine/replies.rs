@@ -19,8 +19,6 @@ const MAX_OWN_REPLY: usize = 64 << 10;
 pub(super) enum End {
     ClosedByServer,
     Failed(String),
-    /// The server has refused to set it up.
-    Refused(Refusal),
 }
 
 /// A link that owes replies to several clients is always drained: each has a buffer, and a limit.
@@ -142,7 +140,9 @@ fn take_replies(
                 continue;
             }
             (taker, _) => {
-                take_own_piece(id, taker, piece, clients, cx).map_err(End::Refused)?;
+                if let Err(refusal) = take_own_piece(id, taker, piece, clients, cx) {
+                    losses::handle_refusal(id, refusal, clients, cx);
+                }
                 continue;
             }
         };
@@ -170,15 +170,22 @@ fn take_own_piece(
     };
     match (taker, link.incoming().gather(piece, MAX_OWN_REPLY)) {
         (Taker::Setup(step), Some(reply)) => {
-            if step == Setup::Identify {
-                outages::handle_info(id, &reply, clients, cx);
+            match (step, link.is_overflow()) {
+                (Setup::Identify, false) => outages::handle_info(id, &reply, clients, cx),
+                (Setup::Identify, true) => outages::handle_overflow_info(id, &reply, cx)?,
+                _ => {}
             }
             let link = &mut cx.links[id];
-            if link.handle_setup_reply(step, &reply)? {
-                cx.pools.handle_ready(link, &mut cx.io);
+            cx.pools.supply().observe(link, &cx.io);
+            match link.handle_setup_reply(step, &reply, &mut cx.io)? {
+                false => {}
+                // It was only a trial of the TCP port.
+                true if link.role() == Role::Parked => drop(cx.links.close(id, &mut cx.io)),
+                true => cx.pools.handle_ready(link, &mut cx.io),
             }
         }
         (_, Some(reply)) => {
+            cx.pools.supply().observe(link, &cx.io);
             cx.auth.handle_reply(&reply, &mut cx.links, &mut cx.io);
         }
         (_, None) => {}

@@ -21,7 +21,7 @@ use crate::io::Io;
 use crate::labels::{Label, Labels};
 use crate::outcome::Refusal;
 use crate::resp::{command, error_text, hello_field};
-use crate::{ClientId, LinkId, NodeId, Stream, Time};
+use crate::{ClientId, LinkId, LinkKind, NodeId, Stream, Time};
 
 /// After this long without a reply, a lane is taken to be stuck behind one command, such as a write
 /// during `CLIENT PAUSE`. The server would still answer another connection.
@@ -33,6 +33,9 @@ pub(crate) struct Link {
     node: NodeId,
     address: Arc<str>,
     role: Role,
+    kind: LinkKind,
+    /// It goes to the TCP port of a node whose RDMA connections are scarce.
+    is_overflow: bool,
     phase: Phase,
     /// It has been shown to reach the server that the other links do.
     is_identified: bool,
@@ -44,6 +47,8 @@ pub(crate) struct Link {
     server_id: Option<i64>,
     labels: Labels,
     output: Queue,
+    /// What is to be written once a `RESET` has been answered.
+    deferred: Option<Vec<u8>>,
     /// Its last flush left part of the output.
     is_blocked: bool,
     /// How many requests of clients it has been given since its last flush.
@@ -82,6 +87,8 @@ pub(crate) enum Role {
     },
     /// Its lease has ended, and it waits for the next.
     Spare(PoolId),
+    /// It belongs to no pool, and is kept because closing it would cost the server.
+    Parked,
     /// It carries one client's subscriptions on one node of a cluster. All that it says is for that
     /// client, pushes included.
     Feed(PoolId, ClientId),
@@ -100,7 +107,9 @@ impl Role {
             | Self::Lease { pool, .. }
             | Self::Spare(pool)
             | Self::Feed(pool, _) => Some(pool),
-            Self::Retired | Self::Pinned(_) | Self::Dedicated(_) | Self::Checker => None,
+            Self::Retired | Self::Parked | Self::Pinned(_) | Self::Dedicated(_) | Self::Checker => {
+                None
+            }
         }
     }
 }
@@ -143,6 +152,8 @@ pub(crate) enum Purpose {
 /// A step in making a link ready.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Setup {
+    /// It makes a parked link as good as new.
+    Reset,
     Login,
     /// It shows that no login is needed.
     Ping,
@@ -161,6 +172,56 @@ struct Owed {
 }
 
 impl Link {
+    fn new(id: LinkId, role: Role, kind: LinkKind, node: NodeId, io: &Io) -> Self {
+        Self {
+            id,
+            node,
+            address: io
+                .topology
+                .node(node)
+                .map(|it| it.address.clone())
+                .unwrap_or_default(),
+            role,
+            kind,
+            is_overflow: false,
+            phase: Phase::Connecting,
+            is_identified: false,
+            late: 0,
+            is_condemned: false,
+            server_id: None,
+            labels: Labels::default(),
+            output: Queue::default(),
+            deferred: None,
+            is_blocked: false,
+            batch: 0,
+            owed: VecDeque::new(),
+            incoming: Incoming::new(io.settings.max_nesting),
+            active_at: io.now,
+        }
+    }
+
+    pub(crate) fn kind(&self) -> LinkKind {
+        self.kind
+    }
+
+    pub(crate) fn is_overflow(&self) -> bool {
+        self.is_overflow
+    }
+
+    pub(crate) fn is_worth_parking(&self, io: &Io) -> bool {
+        self.is_connected()
+            && io.streams.must_drain(self.id)
+            && !self.is_stale(io)
+            && !self.owes_clients()
+    }
+
+    /// Starts to make a parked link new. The login that follows must be alone in the server's input.
+    fn reset(&mut self, io: &mut Io) {
+        self.set_up(&command(&[b"RESET"]), Setup::Reset, io);
+        self.labels.set(Label::Name, b"");
+        (self.is_identified, self.deferred) = (false, Some(Vec::new()));
+    }
+
     pub(crate) fn id(&self) -> LinkId {
         self.id
     }
@@ -360,9 +421,15 @@ impl Link {
         &mut self,
         step: Setup,
         reply: &[u8],
+        io: &mut Io,
     ) -> Result<bool, Refusal> {
         let unusable = || Refusal::turned_away(reply);
         match step {
+            Setup::Reset if reply == b"+RESET\r\n" => {
+                let deferred = self.deferred.take().unwrap_or_default();
+                self.write(&deferred, io);
+            }
+            Setup::Reset => return Err(unusable()),
             Setup::Ping => match PasswordCheck::of(reply) {
                 PasswordCheck::NotDemanded => {}
                 PasswordCheck::Demanded => return Err(Refusal::Revoked),
@@ -379,6 +446,11 @@ impl Link {
             Setup::State => return Err(Refusal::Server(reply.into())),
             Setup::Identify | Setup::Label => {}
         }
+        io.counters.overflow_links += u64::from(
+            self.is_overflow
+                && matches!(step, Setup::Login | Setup::Ping)
+                && self.role != Role::Parked,
+        );
         Ok(self.finish_setup())
     }
 
@@ -411,7 +483,9 @@ impl Link {
     /// Adds to its output, which is flushed before the turn ends.
     #[inline]
     pub(crate) fn write(&mut self, bytes: &[u8], io: &mut Io) {
-        if bytes.len() < io.settings.thresholds.write_through {
+        if let Some(deferred) = &mut self.deferred {
+            deferred.extend_from_slice(bytes);
+        } else if bytes.len() < io.settings.thresholds.write_through {
             self.output.push(bytes, &mut io.budget);
         } else if self.write_now(bytes, io).is_err() {
             io.streams.requeue(Stream::Link(self.id));

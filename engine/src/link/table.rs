@@ -1,10 +1,8 @@
 //! Every link, and how many count against each limit.
 
-use std::collections::VecDeque;
 use std::ops::{Index, IndexMut};
 
-use super::{Incoming, Lane, Link, Phase, Role};
-use crate::budget::Queue;
+use super::{Link, Phase, Role, Taker};
 use crate::ids::Arena;
 use crate::io::Io;
 use crate::labels::Labels;
@@ -19,36 +17,41 @@ pub(crate) struct Links {
 }
 
 impl Links {
-    /// Starts to open a link to a node of the topology.
-    pub(crate) fn open(&mut self, role: Role, node: NodeId, io: &mut Io) -> LinkId {
-        let address = io.topology.node(node).map(|node| node.address.clone());
-        let id = self.table.insert_with(|id| Link {
-            id,
-            node,
-            address: address.unwrap_or_default(),
-            role,
-            phase: Phase::Connecting,
-            is_identified: false,
-            late: 0,
-            is_condemned: false,
-            server_id: None,
-            labels: Labels::default(),
-            output: Queue::default(),
-            is_blocked: false,
-            batch: 0,
-            owed: VecDeque::new(),
-            incoming: Incoming::new(io.settings.max_nesting),
-            active_at: io.now,
-        });
+    /// Starts to open a link to a node of the topology, or to a TCP port of its host.
+    pub(crate) fn open(
+        &mut self,
+        role: Role,
+        kind: LinkKind,
+        node: NodeId,
+        tcp_port: Option<u16>,
+        io: &mut Io,
+    ) -> LinkId {
+        let id = self
+            .table
+            .insert_with(|id| Link::new(id, role, kind, node, io));
+        self.table[id].is_overflow = tcp_port.is_some();
         self.count(role, 1);
-        let kind = match role {
-            Role::Lane(_, Lane::Main(_)) => LinkKind::MainLane,
-            Role::Lane(..) => LinkKind::ExtraLane,
-            Role::Dedicated(_) => LinkKind::Dedicated,
-            _ => LinkKind::Side,
-        };
-        io.streams.connect(id, node, kind);
+        io.streams.connect(id, node, kind, tcp_port);
         id
+    }
+
+    /// Gives a parked link a role. It must then be given an identity.
+    pub(crate) fn reuse(&mut self, id: LinkId, role: Role, io: &mut Io) -> LinkId {
+        self.set_role(id, role);
+        self.table[id].reset(io);
+        id
+    }
+
+    /// Parks a link whose identity the server has refused. Returns a stand-in for it, as if it had been closed.
+    pub(crate) fn park_refused(&mut self, id: LinkId, io: &Io) -> Link {
+        let link = &mut self.table[id];
+        let stand_in = Link::new(id, link.role, link.kind, link.node, io);
+        link.owed
+            .iter_mut()
+            .for_each(|owed| owed.taker = Taker::Nobody);
+        (link.phase, link.labels) = (Phase::Ready, Labels::default());
+        self.set_role(id, Role::Parked);
+        stand_in
     }
 
     /// Closes a link, and returns what it was. The caller deals with those who were using it.
@@ -78,7 +81,7 @@ impl Links {
             Role::Lease { .. } | Role::Spare(_) | Role::Feed(..) | Role::Pinned(_) => {
                 add(&mut self.side);
             }
-            Role::Dedicated(_) | Role::Checker => {}
+            Role::Parked | Role::Dedicated(_) | Role::Checker => {}
         }
     }
 

@@ -3,8 +3,10 @@
 //! A *pool* serves the clients that have one login, protocol and database. [`Pools::acquire`] is the
 //! only way in which a client gets a link, with one server or with a cluster.
 
+mod leases;
 mod reclaim;
 mod slot;
+mod supply;
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -12,8 +14,10 @@ use std::time::Duration;
 
 use rdmux_protocol::session::{Identity, Login};
 
+use leases::LargeQueue;
 pub(crate) use slot::Ticket;
 use slot::{Failure, Shard, Slot};
+use supply::Supply;
 
 use crate::ids::{Arena, PoolId, WorkList};
 use crate::io::Io;
@@ -21,7 +25,7 @@ use crate::labels::Label;
 use crate::link::{Lane, Link, Links, Role};
 use crate::outcome::{Refusal, Stop, Wait};
 use crate::timers::Timer;
-use crate::{ClientId, LinkId, NodeId, Time};
+use crate::{ClientId, LinkId, LinkKind, NodeId, Time};
 
 /// How long a user is taken to be allowed `MULTI`, once a cluster has said so.
 const MULTI_TRUST: Duration = Duration::from_secs(1);
@@ -34,6 +38,8 @@ pub(crate) struct Pools {
     waiters: WorkList<ClientId>,
     /// Counts the failures to open a link, for [`Ticket`]s.
     failures: u64,
+    supply: Supply,
+    large: LargeQueue,
 }
 
 #[derive(Debug)]
@@ -64,6 +70,8 @@ pub(crate) struct Demand {
 pub(crate) enum Need {
     Lane(Lane),
     Lease,
+    /// A lease for a large request, which should have large rings.
+    Large,
     Feed,
 }
 
@@ -126,43 +134,23 @@ impl Pools {
             (self.pools[id].spares.drain(..)).for_each(|spare| drop(links.close(spare, io)));
         } else {
             if links.side() >= io.settings.max_side_links {
-                self.close_spares(links, io);
+                self.dismiss_spares(links, io);
             }
-            let pool = &mut self.pools[id];
-            let spare = pool.open(Role::Spare(id), io.topology.home(), links, io);
-            pool.spares.insert(0, spare);
+            let spare = links.open(
+                Role::Spare(id),
+                LinkKind::Side,
+                io.topology.home(),
+                None,
+                io,
+            );
+            links[spare].assume(&self.pools[id].identity, true, io);
+            // Only a new link can look, so parked ones would pile up.
+            if self.supply.is_scarce() {
+                links[spare].condemn();
+            }
+            self.pools[id].spares.insert(0, spare);
         }
         self.wake_waiters(io);
-    }
-
-    /// Makes a lease of one of a pool's lanes or spares, if that is idle. Returns whether it has.
-    pub(crate) fn requisition(
-        &mut self,
-        id: LinkId,
-        client: ClientId,
-        pool: PoolId,
-        links: &mut Links,
-        io: &Io,
-    ) -> bool {
-        let is_idle =
-            |link: &&Link| link.has_been_idle(Duration::ZERO, io.now) && !link.is_stale(io);
-        match links.get(id).filter(is_idle).map(Link::role) {
-            Some(Role::Lane(owner, _)) if owner == pool => self.retire(id, links),
-            Some(Role::Spare(owner)) if owner == pool => {
-                self.pools[pool].spares.retain(|&it| it != id)
-            }
-            _ => return false,
-        }
-        let is_kept = false;
-        links.set_role(
-            id,
-            Role::Lease {
-                pool,
-                client,
-                is_kept,
-            },
-        );
-        true
     }
 
     /// Whether a lane that was in use has ended, and has yet to be replaced.
@@ -200,7 +188,19 @@ impl Pools {
                 }
                 stop => Err(stop),
             },
-            Need::Lease | Need::Feed => Ok(self.take_side_link(demand, *ticket, links, io)?),
+            Need::Large => match self.take_large_link(demand, links, io)? {
+                Some(link) => Ok(link),
+                None => self.take_side_link(
+                    Demand {
+                        node: io.topology.side_route(demand.node),
+                        ..demand
+                    },
+                    ticket,
+                    links,
+                    io,
+                ),
+            },
+            Need::Lease | Need::Feed => self.take_side_link(demand, ticket, links, io),
         }
     }
 
@@ -235,7 +235,7 @@ impl Pools {
         }
         let outage = slot.outage(io);
         match slot.backoff.pending(io.now) {
-            _ if slot.link.is_some() => {}
+            _ if slot.link.is_some() || self.supply.awaits_port(node, links, io) => {}
             Some(at) => io.timers.set(Timer::Retry, at),
             None => {
                 if let Err(refusal) = self.open_lane(pool, node, lane, links, io) {
@@ -258,8 +258,11 @@ impl Pools {
         io: &mut Io,
     ) -> Result<LinkId, Stop> {
         let pool = &mut self.pools[demand.pool];
-        let is_fit =
-            |&spare: &LinkId| links[spare].node() == demand.node && links[spare].is_set_up();
+        let is_fit = |&spare: &LinkId| {
+            links[spare].node() == demand.node
+                && links[spare].is_set_up()
+                && !links[spare].is_stale(io)
+        };
         let place = pool.spares.iter().position(is_fit);
         let place = place.filter(|_| pool.shard_mut(demand.node, io).slot(lane).link.is_none());
         let id = pool.spares.remove(place.ok_or(Refusal::Revoked)?);
@@ -284,73 +287,83 @@ impl Pools {
             self.fail_lane(id, node, lane, Some(refusal.clone()), io);
             return Err(refusal);
         }
-        let pool = &mut self.pools[id];
-        let link = pool.open(Role::Lane(id, lane), node, links, io);
+        let kind = match lane {
+            Lane::Main(_) => LinkKind::MainLane,
+            Lane::Script => LinkKind::ExtraLane,
+            Lane::Bulk => LinkKind::Bulk,
+        };
+        let Some(link) = self.open(id, Role::Lane(id, lane), kind, node, links, io) else {
+            let refusal = Refusal::NoLink(
+                "ERR rdmux has as many RDMA links as --max-rdma-links allows".into(),
+            );
+            self.fail_lane(id, node, lane, Some(refusal.clone()), io);
+            return Err(refusal);
+        };
         links[link].relabel(Label::Name, io.settings.name.clone().as_bytes(), io);
-        pool.shard_mut(node, io).slot_mut(lane).link = Some(link);
+        self.pools[id].shard_mut(node, io).slot_mut(lane).link = Some(link);
         Ok(())
     }
 
-    fn take_side_link(
+    /// Gets a link with a pool's identity: a parked one, a new one, or one by TCP. Returns `None` for an extra
+    /// lane or a large link that `--max-rdma-links` leaves no room for.
+    fn open(
         &mut self,
-        Demand {
-            client,
-            pool: id,
-            node,
-            need,
-        }: Demand,
-        ticket: Ticket,
+        id: PoolId,
+        role: Role,
+        kind: LinkKind,
+        node: NodeId,
         links: &mut Links,
         io: &mut Io,
-    ) -> Result<LinkId, Refusal> {
-        let pool = &mut self.pools[id];
-        let role = match need {
-            Need::Feed => Role::Feed(id, client),
-            _ => Role::Lease {
-                pool: id,
-                client,
-                is_kept: false,
-            },
+    ) -> Option<LinkId> {
+        let is_full = |this: &Self, links: &Links, io: &Io| {
+            kind == LinkKind::Side || this.supply.is_full(node, links, io)
         };
-        let spare = (pool.spares.iter()).rposition(|&spare| links[spare].node() == node);
-        if let (Some(place), Need::Lease) = (spare, need) {
-            let link = pool.spares.remove(place);
-            links.set_role(link, role);
-            return Ok(link);
+        if kind != LinkKind::Side
+            && is_full(self, links, io)
+            && supply::find_parked(kind, node, links, io).is_none()
+        {
+            self.free_rdma_link(role, node, links, io);
         }
-        let shard = pool.shard_mut(node, io);
-        let failure = shard.side_failure.as_ref().filter(|it| it.is_after(ticket));
-        let outage = shard.slot(main_lane(client, io)).outage(io);
-        if let Some(refusal) = failure.map(|it| it.refusal.clone()).or(outage) {
-            return Err(refusal);
-        }
-        if links.side() >= io.settings.max_side_links {
-            self.close_spares(links, io);
-        }
-        if links.side() >= io.settings.max_side_links {
-            let error = "ERR rdmux has as many leased and pinned links as --max-side-links allows";
-            return Err(Refusal::NoLink(error.into()));
-        }
-        Ok(self.pools[id].open(role, node, links, io))
+        let (is_blind, overflows) = (self.pools[id].is_blind, is_full(self, links, io));
+        let link = match supply::find_parked(kind, node, links, io) {
+            Some(link) => links.reuse(link, role, io),
+            None if !overflows => links.open(role, kind, node, None, io),
+            None if matches!(kind, LinkKind::ExtraLane | LinkKind::Bulk) => return None,
+            None => {
+                if !is_blind && let Some(port) = self.supply.poll_trial(io.now) {
+                    let trial = links.open(
+                        Role::Parked,
+                        LinkKind::Side,
+                        io.topology.home(),
+                        Some(port),
+                        io,
+                    );
+                    links[trial].assume(&self.pools[id].identity, true, io);
+                }
+                links.open(
+                    role,
+                    kind,
+                    node,
+                    self.supply.overflow_port(node, is_blind, io),
+                    io,
+                )
+            }
+        };
+        links[link].assume(
+            &self.pools[id].identity,
+            !is_blind && !io.topology.is_cluster(),
+            io,
+        );
+        Some(link)
     }
 
-    /// Makes a spare of a lease, which must have no state and owe its client nothing.
-    pub(crate) fn release(&mut self, id: LinkId, links: &mut Links, io: &mut Io) {
-        let (Role::Lease { pool, .. }, false) = (links[id].role(), links[id].is_stale(io)) else {
-            links.close(id, io);
-            return;
-        };
-        links.set_role(id, Role::Spare(pool));
-        links[id].note_activity(io.now);
-        // Job queues count their workers by the names in CLIENT LIST.
-        links[id].relabel(Label::Name, b"", io);
-        self.pools[pool].spares.push(id);
+    pub(crate) fn supply(&mut self) -> &mut Supply {
+        &mut self.supply
     }
 
-    pub(crate) fn close_spares(&mut self, links: &mut Links, io: &mut Io) {
-        for spare in self.pools.values_mut().flat_map(|it| it.spares.drain(..)) {
-            links.close(spare, io);
-        }
+    #[inline]
+    pub(crate) fn large_queue(&mut self) -> &mut LargeQueue {
+        &mut self.large
     }
 
     /// The link of a lane, if it has one.
@@ -420,6 +433,9 @@ impl Pools {
                 self.fail_lane(pool, link.node(), lane, refusal, io)
             }
             (Role::Spare(pool), _) => self.pools[pool].spares.retain(|&it| it != link.id()),
+            (Role::Lease { .. }, Some(_)) if link.kind() == LinkKind::Bulk => {
+                self.large.note_failure(io.now)
+            }
             (Role::Lease { pool, .. } | Role::Feed(pool, _), Some(refusal)) => {
                 let failure = self.number(refusal);
                 if let Some(shard) = self.shard_of(pool, link) {
@@ -460,8 +476,11 @@ impl Pools {
         (shard.node == link.node()).then_some(shard)
     }
 
-    /// Takes a lane out of its place, so that it gets no more requests.
+    /// Takes a lane or a spare out of its place, so that it gets no more requests.
     pub(crate) fn retire(&mut self, id: LinkId, links: &mut Links) {
+        if let Role::Spare(pool) = links[id].role() {
+            self.pools[pool].spares.retain(|&spare| spare != id);
+        }
         if let Role::Lane(pool, lane) = links[id].role()
             && let Some(shard) = self.shard_of(pool, &links[id])
         {
@@ -503,16 +522,6 @@ impl Pools {
 }
 
 impl Pool {
-    fn open(&self, role: Role, node: NodeId, links: &mut Links, io: &mut Io) -> LinkId {
-        let id = links.open(role, node, io);
-        links[id].assume(
-            &self.identity,
-            !self.is_blind && !io.topology.is_cluster(),
-            io,
-        );
-        id
-    }
-
     #[inline]
     fn shard(&self, node: NodeId) -> Option<&Shard> {
         let shard = self.shards.get(node.index())?.as_ref()?;

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::Pools;
+use super::{Pools, supply};
 use crate::io::Io;
 use crate::link::{Lane, Link, Links, Role};
 use crate::outcome::Refusal;
@@ -43,23 +43,55 @@ impl Pools {
             }
         }
         for (pool, node, lane) in due {
+            if self.supply.awaits_port(node, links, io) {
+                io.timers.set(Timer::Retry, io.now + INTERVAL / 10);
+                continue;
+            }
             // At the limit on links, the failure is kept for the next request.
             let _ = self.open_lane(pool, node, lane, links, io);
         }
         self.wake_waiters(io);
     }
 
-    /// Closes up to `count` idle lanes that no client depends on, the longest idle first. Returns whether
+    /// Lets go of up to `count` idle lanes that no client depends on, the longest idle first. Returns whether
     /// there were any. A main lane of a pool with members is never among them, since those may have no
     /// other way to the server.
     pub(super) fn give_way(&mut self, count: usize, links: &mut Links, io: &mut Io) -> bool {
         let mut idle: Vec<_> = self.expendable_lanes(links, io).collect();
         idle.sort_unstable();
         for &(_, id) in idle.iter().take(count) {
-            self.retire(id, links);
-            links.close(id, io);
+            self.dismiss(id, links, io);
         }
         !idle.is_empty()
+    }
+
+    /// Lets go of an idle lane or spare.
+    pub(super) fn dismiss(&mut self, id: LinkId, links: &mut Links, io: &mut Io) {
+        self.retire(id, links);
+        supply::let_go(id, links, io);
+    }
+
+    /// Parks the idle RDMA link that is least needed, for a link of this role. An extra lane takes only that of
+    /// a pool with no clients, or two would take one link from each other in turn.
+    pub(super) fn free_rdma_link(
+        &mut self,
+        role: Role,
+        node: NodeId,
+        links: &mut Links,
+        io: &mut Io,
+    ) {
+        let is_needed = matches!(role, Role::Lane(_, Lane::Main(_)) | Role::Lease { .. });
+        let rank = |link: &Link| match link.role() {
+            _ if !link.has_been_idle(Duration::ZERO, io.now) => None,
+            Role::Lane(pool, _) | Role::Spare(pool) if self.pools[pool].members == 0 => Some(0),
+            Role::Lane(_, Lane::Script | Lane::Bulk) | Role::Spare(_) if is_needed => Some(1),
+            _ => None,
+        };
+        let ranked = supply::counted(node, links)
+            .filter_map(|it| Some((rank(it)?, it.active_at(), it.id())));
+        if let Some((.., id)) = ranked.min() {
+            self.dismiss(id, links, io);
+        }
     }
 
     fn expendable_lanes(&self, links: &Links, io: &Io) -> impl Iterator<Item = (Time, LinkId)> {
@@ -81,6 +113,13 @@ impl Pools {
     pub(crate) fn make_room(&mut self, links: &mut Links, io: &mut Io) -> bool {
         let count = self.expendable_lanes(links, io).count().div_ceil(2);
         let mut has_closed = self.give_way(count, links, io);
+        let parked = links
+            .iter()
+            .filter(|it| it.role() == Role::Parked && !it.is_overflow());
+        let parked: Vec<_> = parked.map(Link::id).collect();
+        for &id in &parked[..parked.len().div_ceil(2)] {
+            has_closed |= links.close(id, io).is_some();
+        }
         for pool in self
             .pools
             .values_mut()
@@ -93,7 +132,7 @@ impl Pools {
         has_closed
     }
 
-    /// Closes the links that nobody has needed for `--spare-timeout`, and removes the empty pools.
+    /// Lets go of the links that nobody has needed for `--spare-timeout`, and removes the empty pools.
     pub(crate) fn sweep(&mut self, links: &mut Links, io: &mut Io) {
         let is_idle =
             |&mut id: &mut LinkId| links[id].has_been_idle(io.settings.spare_timeout, io.now);
@@ -130,7 +169,7 @@ impl Pools {
             }
         }
         for link in unneeded {
-            links.close(link, io);
+            supply::let_go(link, links, io);
         }
         if !self.pools.is_empty() || links.shared() > 0 {
             schedule_sweep(io);

@@ -8,7 +8,7 @@ use crate::context::Context;
 use crate::link::Role;
 use crate::outcome::Refusal;
 use crate::resp::{command, error_text};
-use crate::{Admission, ClientId, LinkId, Stream, Time};
+use crate::{Admission, ClientId, LinkId, LinkKind, Stream, Time};
 
 /// The longest answer to the probe that is read.
 const MAX_ANSWER: usize = 1024;
@@ -23,7 +23,13 @@ pub(crate) struct Opening {
 
 impl Opening {
     pub(crate) fn new(client: ClientId, admission: Admission, cx: &mut Context) -> Self {
-        let link = (cx.links).open(Role::Dedicated(client), cx.io.topology.home(), &mut cx.io);
+        let link = (cx.links).open(
+            Role::Dedicated(client),
+            LinkKind::Dedicated,
+            cx.io.topology.home(),
+            None,
+            &mut cx.io,
+        );
         Self {
             link,
             admission,

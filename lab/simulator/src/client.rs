@@ -92,6 +92,11 @@ impl Client {
         self.state == State::Gone
     }
 
+    /// False if its user may not run `INFO`, or it may leave in the middle of a large request.
+    pub(crate) fn spares_rdma_links(&self) -> bool {
+        self.ending == Ending::Tidy && !self.script.iter().any(|it| it.text.contains("lost"))
+    }
+
     /// When it will next act of its own accord.
     pub(crate) fn deadline(&self, now: Time) -> Option<Time> {
         let times = [Some(self.asleep_until), self.gives_up_at]

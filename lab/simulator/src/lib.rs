@@ -16,6 +16,8 @@
 //!   on two starts of it.
 //! - No new client waits while a new connection would be served, and no request on a lane outlives
 //!   `--request-timeout`.
+//! - Valkey's RDMA port gets only a few links while its TCP port leads to it. No write runs at a TCP port that
+//!   leads elsewhere.
 //! - After a password has been withdrawn, ordinary commands go on, and any other is served or is told to
 //!   log in again.
 

@@ -20,6 +20,8 @@ pub(crate) struct Network {
     wires: BTreeMap<Stream, Wire>,
     /// The links that the engine has asked for, and that have yet to open or fail.
     dialled: Vec<(LinkId, NodeId)>,
+    /// How many links to Valkey's RDMA port it has ever asked for.
+    rdma_links: usize,
     flushes: usize,
 }
 
@@ -27,6 +29,8 @@ pub(crate) struct Network {
 #[derive(Debug, Default)]
 pub(crate) struct Wire {
     is_connecting: bool,
+    /// It goes to the TCP port of a server whose other links are RDMA.
+    is_overflow: bool,
     inbound: VecDeque<u8>,
     outbound: VecDeque<u8>,
     /// The far end has ended its half. The engine sees that after the last of `inbound`.
@@ -52,6 +56,7 @@ impl Network {
             must_drain,
             wires: BTreeMap::new(),
             dialled: Vec::new(),
+            rdma_links: 0,
             flushes: 0,
         }
     }
@@ -76,6 +81,10 @@ impl Network {
 
     pub(crate) fn capacity(&self) -> usize {
         self.capacity
+    }
+
+    pub(crate) fn rdma_links(&self) -> usize {
+        self.rdma_links
     }
 
     pub(crate) fn has_dialled(&self) -> bool {
@@ -150,6 +159,10 @@ impl Wire {
         (self.is_shut || self.is_closed) && self.outbound.is_empty()
     }
 
+    pub(crate) fn is_overflow(&self) -> bool {
+        self.is_overflow
+    }
+
     pub(crate) fn is_closed(&self) -> bool {
         self.is_closed
     }
@@ -179,9 +192,10 @@ impl Wire {
 }
 
 impl Streams for Network {
-    fn connect(&mut self, link: LinkId, node: NodeId, kind: LinkKind) {
+    fn connect(&mut self, link: LinkId, node: NodeId, kind: LinkKind, tcp_port: Option<u16>) {
+        self.rdma_links += usize::from(self.must_drain && tcp_port.is_none());
         event!(
-            "engine dials link {} to node {} as {kind:?}",
+            "engine dials link {} to node {} as {kind:?}, by TCP port {tcp_port:?}",
             link.index(),
             node.index()
         );
@@ -189,6 +203,7 @@ impl Streams for Network {
             Stream::Link(link),
             Wire {
                 is_connecting: true,
+                is_overflow: tcp_port.is_some(),
                 ..Wire::default()
             },
         );
@@ -292,8 +307,8 @@ impl Streams for Network {
         wire.is_closed = true;
     }
 
-    fn must_drain(&self, _: LinkId) -> bool {
-        self.must_drain
+    fn must_drain(&self, link: LinkId) -> bool {
+        self.must_drain && !self.wires[&Stream::Link(link)].is_overflow
     }
 
     fn announced_address(&self, _: ClientId) -> Option<(String, u16)> {

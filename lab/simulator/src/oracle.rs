@@ -121,10 +121,7 @@ impl Oracle {
     /// Takes a write that a server has run in this client's name.
     pub(crate) fn handle_write(&mut self, write: Write) -> Result<(), String> {
         if write.is_misplaced {
-            return Err(format!(
-                "{} was written on a node that lacks its slot",
-                write.tag
-            ));
+            return Err(format!("{} was written on the wrong server", write.tag));
         }
         // Its scripts and its state went with the first, and it can tell only by being closed.
         let is_elsewhere = |earlier: &Write| {

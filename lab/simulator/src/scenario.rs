@@ -24,8 +24,17 @@ pub(crate) struct Scenario {
     pub(crate) stops: bool,
     /// How many bytes a stream holds in each direction.
     pub(crate) capacity: usize,
-    /// Whether the server spins while it waits to send.
+    /// Whether links go to Valkey's RDMA port.
     pub(crate) must_drain: bool,
+    pub(crate) tcp_port: TcpPort,
+}
+
+/// What is at the TCP port that the server names.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum TcpPort {
+    SameServer,
+    OtherServer,
+    Nothing,
 }
 
 const PADDING: usize = 1500;
@@ -36,7 +45,7 @@ pub(crate) const MIN_EVICTABLE: usize = 256;
 impl Scenario {
     pub(crate) fn new(rng: &mut Rng) -> Self {
         let (is_cluster, is_tight) = (rng.u8(..5) < 2, rng.u8(..3) == 0);
-        let stops = rng.u8(..5) == 0;
+        let (stops, must_drain) = (rng.u8(..5) == 0, rng.bool());
         let is_dedicated = !is_cluster && rng.u8(..8) == 0;
         let mut limit = |low: [usize; 2], high| match is_tight && rng.bool() {
             true => low[rng.usize(..2)],
@@ -64,6 +73,8 @@ impl Scenario {
             max_total_buffer,
             max_shared_links,
             max_side_links,
+            max_rdma_links: [1, 2, 4][rng.usize(..3)],
+            may_overflow: rng.u8(..4) > 0,
             connect_timeout: Duration::from_secs(3),
             request_timeout: (!stops && rng.u8(..5) == 0)
                 .then(|| Duration::from_millis(100 << rng.u8(..4))),
@@ -73,7 +84,9 @@ impl Scenario {
         };
         let possible = Fault::ALL
             .into_iter()
-            .filter(|it| it.is_possible(is_cluster));
+            .filter(|it| it.is_possible(is_cluster))
+            // No balancer stands before an RDMA port.
+            .filter(|&it| it != Fault::Swap || !must_drain);
         let faults: Vec<_> = possible.filter(|_| rng.u8(..3) == 0).collect();
         Self {
             settings,
@@ -99,7 +112,11 @@ impl Scenario {
             faults,
             stops,
             capacity: [48, 400, 1 << 16][rng.usize(..3)],
-            must_drain: rng.bool(),
+            must_drain,
+            tcp_port: [TcpPort::OtherServer, TcpPort::Nothing]
+                .get(rng.usize(..6))
+                .copied()
+                .unwrap_or(TcpPort::SameServer),
         }
     }
 

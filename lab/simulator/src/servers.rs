@@ -12,7 +12,7 @@ use rdmux_protocol::command::Table;
 
 use crate::model::{Connection, FIRST_PORT, Flavour, Model, TAGS, USERS, describe_all};
 use crate::network::Network;
-use crate::scenario::Scenario;
+use crate::scenario::{Scenario, TcpPort};
 use crate::trace::event;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -82,6 +82,8 @@ pub(crate) struct Servers {
     model: Model,
     flavour: Flavour,
     has_side_route: bool,
+    has_rings: bool,
+    tcp_port: TcpPort,
     nodes: [Condition; NODES],
     /// The number of the route to the one server.
     route: u32,
@@ -111,6 +113,8 @@ impl Servers {
             },
             flavour: scenario.script.flavour,
             has_side_route: scenario.has_side_route,
+            has_rings: scenario.must_drain,
+            tcp_port: scenario.tcp_port,
             nodes: Default::default(),
             route: 0,
             opening: Vec::new(),
@@ -172,7 +176,11 @@ impl Servers {
             let side = self
                 .has_side_route
                 .then(|| Node::standalone(NodeId::new(1, 0), "side"));
-            return Topology::single(Node::standalone(NodeId::new(0, self.route), "server"), side);
+            let server = Node {
+                has_rings: self.has_rings,
+                ..Node::standalone(NodeId::new(0, self.route), "server")
+            };
+            return Topology::single(server, side);
         };
         let (mut owners, mut primaries) = (vec![None; SLOTS], Vec::new());
         for (slot, node) in slots {
@@ -308,7 +316,9 @@ impl Servers {
             let (condition, wire) = (self.nodes[node], network.wire(Stream::Link(link)));
             if wire.is_closed() {
                 continue;
-            } else if now < condition.down.max(condition.refusing) {
+            } else if now < condition.down.max(condition.refusing)
+                || wire.is_overflow() && self.tcp_port == TcpPort::Nothing
+            {
                 let is_shortage = now >= condition.down && rng.bool();
                 let reason = if is_shortage {
                     "has no descriptors"
@@ -332,7 +342,11 @@ impl Servers {
                 wire.stop_reading();
                 wire.end();
             } else {
-                self.links.insert(link, self.model.connect(node));
+                let mut connection = self.model.connect(node);
+                if wire.is_overflow() && self.tcp_port == TcpPort::OtherServer {
+                    connection.estrange();
+                }
+                self.links.insert(link, connection);
             }
         }
         outcomes

@@ -4,13 +4,13 @@ use std::fmt;
 use std::time::Duration;
 
 use fastrand::Rng;
-use rdmux_engine::{Admission, ClientId, Engine, Event, LinkUse, Stream, Succession, Time};
+use rdmux_engine::{Admission, ClientId, Engine, Event, LinkUse, Mode, Stream, Succession, Time};
 
 use crate::client::{Client, Surroundings};
 use crate::model::number;
 use crate::network::Network;
 use crate::oracle::Circumstances;
-use crate::scenario::Scenario;
+use crate::scenario::{Scenario, TcpPort};
 use crate::servers::{Fault, Servers};
 use crate::trace::event;
 
@@ -111,11 +111,12 @@ impl World {
             .for_each(|it| it.finish_moves());
         self.run_until(|world| world.engine.clients().next().is_none())?;
         self.run_until(|world| {
-            world
-                .engine
-                .links()
-                .all(|link| link.usage == LinkUse::Checker)
+            world.engine.links().all(|link| {
+                link.usage == LinkUse::Checker
+                    || link.usage == LinkUse::Spare && world.scenario.must_drain
+            })
         })?;
+        self.check_rdma_links()?;
         self.stop();
         self.run_until(|world| world.servers.is_empty() && world.engine.links().next().is_none())?;
         let (open, buffered) = (self.engine.streams().open_streams(), self.engine.buffered());
@@ -372,6 +373,27 @@ impl World {
             return Err("a request has outlived --request-timeout".into());
         }
         Ok(())
+    }
+
+    /// With a TCP port to overflow to and no trouble, the whole run takes only the stated few RDMA links.
+    fn check_rdma_links(&self) -> Result<(), String> {
+        let (scenario, settings) = (&self.scenario, &self.scenario.settings);
+        let overflows = settings.may_overflow
+            && scenario.tcp_port == TcpPort::SameServer
+            && settings.mode == Mode::Shared
+            && !scenario.is_cluster
+            && !scenario.has_side_route;
+        let is_calm = self.tally.faults == 0
+            && !self.is_troubled
+            && !self.is_stopping
+            && self.clients.iter().all(|(it, _)| it.spares_rdma_links());
+        match self.engine.streams().rdma_links() {
+            // The checker is one more.
+            count if overflows && is_calm && count > settings.max_rdma_links + 1 => {
+                Err(format!("it opened {count} RDMA links"))
+            }
+            _ => Ok(()),
+        }
     }
 
     fn check_links(&mut self) -> Result<(), String> {

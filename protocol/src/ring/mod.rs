@@ -4,6 +4,7 @@
 //! from, and which work requests to post.
 
 mod close;
+mod credit;
 mod negotiation;
 mod queue;
 mod rx;
@@ -15,6 +16,7 @@ use std::time::{Duration, Instant};
 use crate::Violation;
 use crate::control::{Grant, HALF_CLOSE, MESSAGE_SIZE, Message, SEVERAL_GRANTS};
 use close::Close;
+use credit::Credit;
 use negotiation::Negotiation;
 use queue::SendQueue;
 use rx::Rx;
@@ -51,6 +53,9 @@ pub struct Config {
     pub max_write: u32,
     /// How often to probe the peer's device. `None` suits a fabric that notices a dead peer itself.
     pub keepalive: Option<Duration>,
+    /// Whether each request uses up one of the peer's posted receives. A client then holds data back rather
+    /// than use up the last.
+    pub counts_receives: bool,
 }
 
 impl Config {
@@ -64,6 +69,7 @@ impl Config {
             queue_depth: 128,
             max_write: u32::MAX,
             keepalive: None,
+            counts_receives: false,
         }
     }
 }
@@ -143,6 +149,7 @@ pub struct Ring {
     negotiation: Negotiation,
     close: Close,
     keepalive: Option<Keepalive>,
+    credit: Option<Credit>,
 }
 
 #[derive(Debug)]
@@ -167,6 +174,7 @@ impl Ring {
             queue: SendQueue::new(config.queue_depth, config.send_size),
             negotiation: Negotiation::new(config.role),
             close: Close::new(config.role, now),
+            credit: (config.counts_receives && config.role == Role::Client).then(Credit::default),
             keepalive: config.keepalive.map(|interval| Keepalive {
                 interval,
                 due: now + interval,
@@ -178,6 +186,9 @@ impl Ring {
     /// Takes a message that arrived by SEND.
     pub fn handle_control(&mut self, bytes: &[u8], now: Instant) -> Result<(), Violation> {
         match Message::decode(bytes)? {
+            Message::GetServerFeature(_) if self.awaits_confirmation() => {
+                self.credit.iter_mut().for_each(Credit::handle_answer);
+            }
             Message::GetServerFeature(_) if self.close.awaits_answer() => {
                 self.close.handle_answer(&self.tx, &self.rx, now);
             }
@@ -245,23 +256,51 @@ impl Ring {
         if self.queue.is_full() {
             return None;
         }
-        // Grants go before data, so that our backlog never holds up the peer.
-        let several = self.negotiation.has(SEVERAL_GRANTS);
-        let routine = (self.negotiation.poll_message())
-            .or_else(|| self.rx.poll_grant(several).map(Message::RegisterXferMemory))
-            .map(Operation::from)
-            .or_else(|| self.tx.poll_write());
-        if let Some(operation) = routine {
-            return Some(self.queue.push(operation, self.tx.posted, false));
+        let (operation, must_signal) = match self.poll_routine() {
+            Some(operation) => (operation, false),
+            None => (
+                self.poll_farewell(now)
+                    .or_else(|| self.poll_keepalive(now))?
+                    .into(),
+                true,
+            ),
+        };
+        self.credit.iter_mut().for_each(Credit::note_post);
+        Some(self.queue.push(operation, self.tx.posted, must_signal))
+    }
+
+    /// Grants go before data, so that our backlog never holds up the peer.
+    fn poll_routine(&mut self) -> Option<Operation> {
+        let (several, is_settled) = (
+            self.negotiation.has(SEVERAL_GRANTS),
+            self.negotiation.is_settled(),
+        );
+        let message = (self.negotiation.poll_message())
+            .or_else(|| self.rx.poll_grant(several).map(Message::RegisterXferMemory));
+        let is_valkey = is_settled && !self.peer_is_extended();
+        let (None, Some(credit)) = (message, &mut self.credit) else {
+            return message
+                .map(Operation::from)
+                .or_else(|| self.tx.poll_write());
+        };
+        // Every question gets the same answer, so only one is asked at a time.
+        if is_settled && !self.close.awaits_answer() && credit.poll_question(is_valkey) {
+            return Some(negotiation::question().into());
         }
-        let message = self
-            .poll_farewell(now)
-            .or_else(|| self.poll_keepalive(now))?;
-        Some(self.queue.push(message.into(), self.tx.posted, true))
+        credit
+            .allows_data(is_valkey)
+            .then(|| self.tx.poll_write())?
+    }
+
+    fn awaits_confirmation(&self) -> bool {
+        self.credit.as_ref().is_some_and(Credit::awaits_answer)
     }
 
     fn poll_farewell(&mut self, now: Instant) -> Option<Message> {
-        if self.tx.posted < self.tx.offset || !self.negotiation.is_settled() {
+        if self.tx.posted < self.tx.offset
+            || !self.negotiation.is_settled()
+            || self.awaits_confirmation()
+        {
             return None;
         }
         let half_close = self.negotiation.has(HALF_CLOSE);
@@ -288,7 +327,11 @@ impl Ring {
             .map(|keepalive| keepalive.due);
         keepalive
             .into_iter()
-            .chain(self.close.deadline(&self.queue))
+            .chain(
+                self.close
+                    .deadline(&self.queue)
+                    .filter(|_| !self.awaits_confirmation()),
+            )
             .min()
     }
 

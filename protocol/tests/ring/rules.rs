@@ -32,12 +32,17 @@ struct Bench {
 
 impl Bench {
     fn new(role: Role) -> Self {
+        Self::with(role, false)
+    }
+
+    fn with(role: Role, counts_receives: bool) -> Self {
         let receive = Grant {
             address: 0,
             length: 4 * WINDOW,
             key: 0,
         };
         let mut config = Config::new(role, 1 << 16, receive);
+        config.counts_receives = counts_receives;
         config.keepalive = Some(Duration::from_secs(3));
         let now = Instant::now();
         let ring = Ring::new(&config, now);
@@ -122,6 +127,27 @@ fn a_full_queue_holds_bytes_back_and_then_batches_them() {
     bench.ring.handle_completion(last.id);
     assert_eq!(bench.flush().len(), 1);
     assert_eq!(bench.ring.counters().tx_posted, 5000);
+}
+
+#[test]
+fn a_stalled_server_keeps_some_receives_and_then_gets_one_batch() {
+    for (bits, receives) in [(0, 1024), (ALL, 128 - 16)] {
+        let mut bench = Bench::with(Role::Client, true);
+        let answer = Message::GetServerFeature(features(bits));
+        let mut posted = bench.flush();
+        bench.receive(grant(0, 1 << 30)).unwrap();
+        bench.receive(answer).unwrap();
+        for _ in 0..5000 {
+            bench.ring.commit(1);
+            posted.extend(bench.flush());
+            bench.ring.handle_completion(posted.last().unwrap().id);
+        }
+        assert!((receives * 3 / 4..receives - 8).contains(&posted.len()));
+        assert!(bench.ring.counters().tx_posted < receives as u64);
+        bench.receive(answer).unwrap();
+        assert!(bench.flush().len() <= 2);
+        assert_eq!(bench.ring.counters().tx_posted, 5000);
+    }
 }
 
 #[test]

@@ -73,6 +73,7 @@ impl Ours {
         config.windows = windows;
         config.queue_depth = any_size(rng, 7) as u16;
         config.max_write = any_size(rng, 14);
+        config.counts_receives = rng.bool();
         config.keepalive = rng.bool().then_some(Duration::from_millis(30));
         Self {
             ring: Ring::new(&config, now),

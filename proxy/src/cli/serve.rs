@@ -146,6 +146,15 @@ pub(super) struct Serve {
     #[arg(long, value_name = "0-255", help_heading = "Links")]
     tos: Option<u8>,
 
+    /// How long an RDMA card waits before it sends a lost packet again. A link ends after eight tries
+    /// [default: 268ms, or 1s on Soft-RoCE]
+    #[arg(long, value_name = "TIME", value_parser = values::duration, help_heading = "Links")]
+    ack_timeout: Option<Duration>,
+
+    /// Whether small RDMA writes are copied into the send queue [default: true, except on Broadcom's cards]
+    #[arg(long, value_name = "BOOL", value_parser = clap::builder::BoolishValueParser::new(), help_heading = "Links")]
+    inline_sends: Option<bool>,
+
     /// The device for urma:// [default: the first]
     #[arg(long, value_name = "NAME", help_heading = "Links")]
     urma_device: Option<String>,
@@ -295,6 +304,7 @@ impl Serve {
         options.connect_timeout = self.connect_timeout;
         options.source = self.source;
         options.tos = self.tos;
+        (options.ack_timeout, options.inline_sends) = (self.ack_timeout, self.inline_sends);
         (options.urma_device, options.urma_priority) = (self.urma_device, self.urma_priority);
         Ok(Settings {
             listen: self.listen,

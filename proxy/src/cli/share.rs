@@ -11,6 +11,14 @@ use super::values::{self, AddressParser};
 use crate::settings::SharingSettings;
 use crate::upstream::Upstream;
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+enum Overflow {
+    /// To the same server's TCP port, if it has one at that address
+    Tcp,
+    /// To its RDMA port, where each link locks over 1 MiB in Valkey
+    Rdma,
+}
+
 #[derive(Debug, Args)]
 #[command(next_help_heading = "Sharing")]
 pub(super) struct Share {
@@ -59,6 +67,19 @@ pub(super) struct Share {
     /// The most leased, spare and pinned links
     #[arg(long, value_name = "N", default_value = "10000", value_parser = values::count)]
     max_side_links: usize,
+
+    /// How many links each thread opens to Valkey's RDMA port for shared traffic and large values
+    #[arg(long, value_name = "N", default_value = "4", value_parser = values::count)]
+    max_rdma_links: usize,
+
+    /// Where further links to that Valkey go, and those of blocked, watching and pinned clients
+    #[arg(
+        long,
+        value_name = "TRANSPORT",
+        default_value = "tcp",
+        ignore_case = true
+    )]
+    rdma_overflow: Overflow,
 
     /// The largest argument of a request
     #[arg(long, value_name = "SIZE", default_value = "512MiB", value_parser = values::size)]
@@ -111,6 +132,8 @@ impl Share {
             max_client_buffer: self.max_client_buffer,
             max_shared_links: self.max_shared_links,
             max_side_links: self.max_side_links,
+            max_rdma_links: self.max_rdma_links,
+            may_overflow: self.rdma_overflow == Overflow::Tcp,
         }
     }
 }

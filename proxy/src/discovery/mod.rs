@@ -14,7 +14,7 @@ use std::{io, thread};
 
 pub(crate) use ballot::{Ballot, Role, Verdict};
 pub(crate) use frames::field;
-pub(crate) use probe::info_field;
+pub(crate) use probe::{info_field, try_full_packets};
 pub(crate) use role::{RoleCheck, is_withheld};
 pub(crate) use sentinel::ask as ask_sentinel;
 

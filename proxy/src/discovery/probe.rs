@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use rdmux_client::{Connection, Error, Resp3Frame, RingSize, TransportError};
 use rdmux_engine::PasswordCheck;
+use rdmux_transport::Address;
 
 use super::dedup::ErrorDedup;
 use crate::routes::{Answer, Routes};
@@ -18,6 +19,9 @@ use crate::upstream::Upstream;
 /// A stalled Valkey keeps each request to connect, and pins memory for them all when it wakes. So
 /// the pause after a timeout doubles, up to this.
 const LONGEST_PAUSE: Duration = Duration::from_secs(16);
+
+/// A device gives up on a packet within this time.
+const DEVICE_PATIENCE: Duration = Duration::from_secs(15);
 
 #[derive(Debug)]
 struct Probe<'a> {
@@ -35,13 +39,7 @@ pub(super) fn run(routes: &Routes, index: usize) {
     let (mut is_first, mut pause) = (true, PROBE_INTERVAL);
     loop {
         let upstream = routes.await_route(index);
-        // The first link is as large as a client's, to show at once whether that can be had.
-        let ring_size = if is_first {
-            routes.settings().link.ring_size
-        } else {
-            RingSize::MIN
-        };
-        let result = probe.ask(&upstream, ring_size);
+        let result = probe.ask(&upstream, is_first);
         pause = match result {
             Err(Error::Connect(TransportError::TimedOut(_))) => LONGEST_PAUSE.min(2 * pause),
             _ => PROBE_INTERVAL,
@@ -65,7 +63,7 @@ pub(super) fn run(routes: &Routes, index: usize) {
 }
 
 impl Probe<'_> {
-    fn ask(&mut self, upstream: &Arc<Upstream>, ring_size: RingSize) -> Result<Answer, Error> {
+    fn ask(&mut self, upstream: &Arc<Upstream>, is_first: bool) -> Result<Answer, Error> {
         let settings = self.settings;
         self.connection
             .take_if(|open| open.config().address != upstream.address);
@@ -73,13 +71,20 @@ impl Probe<'_> {
             Some(connection) => connection,
             empty => {
                 let mut config = settings.control_config(&upstream.address);
-                config.link.ring_size = ring_size;
+                // The first link is as large as a client's, to show at once whether that can be had.
+                if !is_first {
+                    config.link.ring_size = RingSize::MIN;
+                }
                 // A primary that hangs is replaced, and the probe must then move on.
                 config.reply_timeout = settings
                     .discovery
                     .as_ref()
                     .map(|_| config.link.connect_timeout);
-                let connection = empty.insert(Connection::open(config)?);
+                let mut connection = Connection::open(config)?;
+                if matches!(upstream.address, Address::Rdma(_)) {
+                    try_full_packets(&mut connection)?;
+                }
+                let connection = empty.insert(connection);
                 upstream.report_success();
                 connection
             }
@@ -114,6 +119,19 @@ impl Probe<'_> {
         }
         self.errors.clear(upstream);
         Ok(answer)
+    }
+}
+
+/// Sends packets of the largest size, which a path with too small an MTU drops. The link's error then says so.
+/// A server takes a request of this size without a login, if only to refuse it.
+pub(crate) fn try_full_packets(connection: &mut Connection) -> Result<(), Error> {
+    let timeout = connection.config().reply_timeout;
+    connection.set_reply_timeout(timeout.map(|it| it.max(DEVICE_PATIENCE)));
+    let result = connection.call([&b"ECHO"[..], &[b'.'; 8 << 10]]);
+    connection.set_reply_timeout(timeout);
+    match result {
+        Ok(_) | Err(Error::Server(_)) => Ok(()),
+        Err(error) => Err(error),
     }
 }
 

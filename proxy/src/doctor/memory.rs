@@ -12,6 +12,9 @@ const CHECK: &str = "locked-memory";
 /// Room for this many links of clients' own is the least that passes without a warning.
 const ENOUGH_LINKS: u64 = 64;
 
+/// What the queues that Valkey asks for lock on an mlx5 card, for each link.
+const VALKEY_QUEUES: u64 = 1344 << 10;
+
 /// What the settings lock at one end, in bytes.
 #[derive(Debug)]
 struct Need {
@@ -37,8 +40,8 @@ impl Need {
         let is_side_rdma =
             (sharing.side.as_ref()).is_none_or(|side| matches!(side.address, Address::Rdma(_)));
         let side = cost(sharing.side_ring_size) * u64::from(is_side_rdma);
-        // A pool has a bulk and a detour lane beside its main ones, and a thread has a checker.
-        let thread = (sharing.links as u64 + 2) * main + side;
+        // A pool has a script and a bulk lane beside its main ones, and a thread has a checker.
+        let thread = (sharing.links as u64 + 1) * main + cost(settings.bulk_ring_size()) + side;
         Self {
             least: settings.threads as u64 * thread + probe,
             each: side,
@@ -96,17 +99,29 @@ fn is_exempt() -> bool {
         && capabilities(None).is_ok_and(|sets| sets.effective.contains(CapabilitySet::IPC_LOCK))
 }
 
-/// For each link Valkey locks its window, a copy of ours, and 64 KiB. Our window is a quarter ring.
+/// For each link Valkey locks its window, a copy of ours, which is half a ring, and 64 KiB.
 pub(super) fn for_valkey(settings: &Settings, window: u32) -> Finding {
-    let need = Need::of(settings, |ring| {
-        u64::from(window + ring.bytes() / 4) + (64 << 10)
-    });
-    let message = format!(
-        "for this proxy, Valkey locks {}. It crashes at its limit, so give it \
-         LimitMEMLOCK=infinity, or for up to {ENOUGH_LINKS} such links {}K",
-        need.describe(settings),
-        need.ample() >> 10
-    );
+    let cost = |ring: RingSize| u64::from(window + ring.bytes() / 2) + (64 << 10) + VALKEY_QUEUES;
+    let need = Need::of(settings, cost);
+    let start = "Valkey crashes at its locked-memory limit, so give it LimitMEMLOCK=infinity. With a card's queues, it";
+    let message = match settings.mode {
+        Mode::Shared if settings.sharing.may_overflow => {
+            let lanes = settings.sharing.max_rdma_links as u64 * cost(settings.bulk_ring_size());
+            let checker = cost(settings.sharing.side_ring_size);
+            let total = settings.threads as u64 * (lanes + checker) + cost(settings.link.ring_size);
+            format!(
+                "{start} needs {}K for this proxy if it answers TCP at the same address, and otherwise {} KiB more \
+                 for each blocked or pinned client",
+                total >> 10,
+                need.each >> 10
+            )
+        }
+        _ => format!(
+            "{start} locks {} for this proxy, so up to {ENOUGH_LINKS} such links need {}K",
+            need.describe(settings),
+            need.ample() >> 10
+        ),
+    };
     Finding::ok("server-memory", message)
 }
 

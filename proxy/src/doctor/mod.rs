@@ -4,6 +4,7 @@ mod fitness;
 mod memory;
 mod sentinel;
 mod server;
+mod transfer;
 
 use std::io::{self, Write};
 use std::process::ExitCode;

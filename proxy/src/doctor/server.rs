@@ -6,7 +6,7 @@ use rdmux_client::{Config, Connection, Error, Resp3Frame, TransportError};
 use rdmux_diagnose::Finding;
 use rdmux_transport::{Address, LinkState, Reactor, Status};
 
-use super::{fitness, memory};
+use super::{fitness, memory, transfer};
 use crate::discovery::info_field;
 use crate::settings::{Discovery, Settings};
 
@@ -113,6 +113,17 @@ fn converse(
     findings: &mut Vec<Finding>,
 ) -> Result<Option<String>, Error> {
     let mut connection = Connection::open(config)?;
+    let expects_sentinel = matches!(settings.discovery, Some(Discovery::Sentinel(_)))
+        && (settings.upstreams.iter()).any(|it| it.address == config.address);
+    if !matches!(config.address, Address::Tcp(_) | Address::Unix(_)) {
+        match transfer::check(&mut connection) {
+            Ok(finding) => findings.push(finding),
+            Err(finding) => {
+                findings.push(finding);
+                return Ok(None);
+            }
+        }
+    }
     let mut times = Vec::new();
     for _ in 0..PINGS {
         let start = Instant::now();
@@ -131,8 +142,6 @@ fn converse(
     let message = format!("{median} µs over {transport}, the median of {PINGS} PINGs");
     findings.push(Finding::ok("round-trip", message));
 
-    let expects_sentinel = matches!(settings.discovery, Some(Discovery::Sentinel(_)))
-        && (settings.upstreams.iter()).any(|it| it.address == config.address);
     let info = match connection.call(["INFO", "server"]) {
         Err(Error::Server(refusal)) if expects_sentinel => {
             let cure = "Use a login that may run INFO: ACL SETUSER NAME +info";

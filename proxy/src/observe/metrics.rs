@@ -77,13 +77,14 @@ fn census(page: &mut Page, observer: &Observer, reports: &[Report]) {
 fn traffic(page: &mut Page, reports: &[Report]) {
     type Figure = fn(&Report) -> u64;
     #[rustfmt::skip]
-    let counters: [(_, _, Figure); 8] = [
+    let counters: [(_, _, Figure); 9] = [
         ("connections_total", "Clients taken in, refused ones included.", |r| r.connections),
         ("requests_total", "Requests taken from clients.", |r| r.counters.requests),
         ("request_bytes_total", "Bytes read from clients.", |r| r.counters.request_bytes),
         ("reply_bytes_total", "Bytes of replies for clients.", |r| r.counters.reply_bytes),
         ("links_lost_total", "Shared links that ended unasked, and relayed links that failed.", |r| r.counters.links_lost),
         ("reconnects_total", "Shared links that were opened again after a loss.", |r| r.counters.reconnects),
+        ("overflow_links_total", "Links that went to Valkey's TCP port, to spare its RDMA connections.", |r| r.counters.overflow_links),
         ("work_requests_total", "Work requests posted to rings.", |r| r.statistics.work_requests),
         ("completions_total", "Completions taken from rings.", |r| r.statistics.completions),
     ];

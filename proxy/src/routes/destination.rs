@@ -4,6 +4,8 @@ use std::sync::Arc;
 
 use rdmux_engine::{Node, NodeId, Succession, Topology};
 
+use rdmux_transport::Address;
+
 use super::layout::Layout;
 use crate::settings::Settings;
 use crate::upstream::Upstream;
@@ -23,8 +25,9 @@ pub(crate) struct Destination {
 
 impl Destination {
     pub(crate) fn to_topology(&self, settings: &Settings) -> Topology {
-        let node = |upstream: &Upstream, index| {
-            Node::standalone(upstream.node_id(index), &upstream.address.to_string())
+        let node = |upstream: &Upstream, index| Node {
+            has_rings: !matches!(upstream.address, Address::Tcp(_) | Address::Unix(_)),
+            ..Node::standalone(upstream.node_id(index), &upstream.address.to_string())
         };
         match &self.cluster {
             Some(layout) => layout.to_topology(),

@@ -130,6 +130,8 @@ impl Layout {
             port: node.port,
             is_primary: node.is_primary,
             health: node.health,
+            // A large request has been buffered whole, so it need not queue for a link.
+            has_rings: false,
             has_just_failed: node.route.has_just_failed(),
         });
         let id = |&at: &usize| Some(self.node(at)?.route.node_id(at));

@@ -6,9 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{Receiver, Sender};
 use std::time::{Instant, SystemTime};
 
-use rdmux_engine::{
-    self as engine, Admission, Engine, LinkId, LinkKind, OpenFailure, Stream, Time,
-};
+use rdmux_engine::{self as engine, Admission, Engine, LinkId, OpenFailure, Stream, Time};
 use rdmux_transport::{Error, Event, Incoming, Reactor, RingSize, Status, StreamId, Waker};
 use slab::Slab;
 
@@ -141,12 +139,13 @@ impl Worker {
                 self.engine.handle_ready(Stream::Link(id));
             }
             Some(Owner::Link(link)) => {
-                let (id, kind, upstream) = (link.id, link.kind, Arc::clone(&link.upstream));
+                let (id, has_substitute, upstream) =
+                    (link.id, link.has_substitute, Arc::clone(&link.upstream));
                 match self.reactor().status(event.stream) {
                     Status::Connecting => {}
                     Status::Failed(error) => {
                         let error = error.clone();
-                        self.handle_open_failure(id, kind, &upstream, &error);
+                        self.handle_open_failure(id, has_substitute, &upstream, &error);
                     }
                     _ => {
                         upstream.report_success();
@@ -163,7 +162,7 @@ impl Worker {
     fn handle_open_failure(
         &mut self,
         id: LinkId,
-        kind: LinkKind,
+        has_substitute: bool,
         upstream: &Arc<Upstream>,
         error: &Error,
     ) {
@@ -171,8 +170,8 @@ impl Worker {
             reason: format!("cannot connect to {}: {error}", upstream.address),
             is_shortage: is_shortage(error),
         };
-        if kind == LinkKind::ExtraLane {
-            tracing::debug!("cannot open an extra lane: {error}");
+        if has_substitute {
+            tracing::debug!("{}", failure.reason);
         } else {
             upstream.report_failure(error);
             // If this changes the route, those who wait get a link on the new one, and no error.

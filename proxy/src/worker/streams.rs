@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use rdmux_engine::{ClientId, LinkId, LinkKind, NodeId, Spliced, Stream, Streams};
-use rdmux_transport::{Event, HostPort, Options, Reactor, RingSize, StreamId};
+use rdmux_transport::{Address, Event, HostPort, Options, Reactor, RingSize, StreamId};
 
 use crate::permit::Permit;
 use crate::routes::Destination;
@@ -29,6 +29,8 @@ pub(super) struct ReactorStreams {
     /// Which worker this is.
     number: usize,
     destination: Destination,
+    /// The TCP port of a server whose RDMA connections are scarce.
+    overflow: Option<Arc<Upstream>>,
     /// By the index of each id.
     clients: Vec<Option<Client>>,
     links: Vec<Option<Link>>,
@@ -46,7 +48,8 @@ pub(super) struct Link {
     pub(super) id: LinkId,
     pub(super) stream: StreamId,
     pub(super) upstream: Arc<Upstream>,
-    pub(super) kind: LinkKind,
+    /// If it fails to open, the engine uses a link of another kind.
+    pub(super) has_substitute: bool,
     /// The engine has been told that it opened.
     pub(super) is_open: bool,
 }
@@ -86,6 +89,7 @@ impl ReactorStreams {
             settings,
             number,
             destination,
+            overflow: None,
             clients: Vec::new(),
             links: Vec::new(),
         }
@@ -165,12 +169,21 @@ fn place<T>(table: &mut Vec<Option<T>>, index: usize) -> &mut Option<T> {
 }
 
 impl Streams for ReactorStreams {
-    fn connect(&mut self, id: LinkId, node: NodeId, kind: LinkKind) {
+    fn connect(&mut self, id: LinkId, node: NodeId, kind: LinkKind, tcp_port: Option<u16>) {
         let upstream = self.upstream(node);
-        let upstream =
+        let mut upstream =
             Arc::clone(upstream.expect("the engine connects only to nodes of its topology"));
+        if let (Some(port), Some(place)) = (tcp_port, upstream.address.host_port()) {
+            let address = Address::Tcp(HostPort {
+                host: place.host.clone(),
+                port,
+            });
+            self.overflow.take_if(|known| known.address != address);
+            upstream = Arc::clone(self.overflow.get_or_insert_with(|| Upstream::new(address)));
+        }
         let options = self.options(match kind {
             LinkKind::Side => self.settings.sharing.side_ring_size,
+            LinkKind::Bulk => self.settings.bulk_ring_size(),
             _ => self.settings.link.ring_size,
         });
         let stream = (self.reactor).connect(&upstream.address, &options, tag(LINK, id.index()));
@@ -178,7 +191,8 @@ impl Streams for ReactorStreams {
             id,
             stream,
             upstream,
-            kind,
+            has_substitute: tcp_port.is_some()
+                || matches!(kind, LinkKind::ExtraLane | LinkKind::Bulk),
             is_open: false,
         });
     }

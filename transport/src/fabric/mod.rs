@@ -4,6 +4,7 @@
 //! It makes no decision of the ring's. To add one, implement [`Fabric`], and give it a [`Kind`] and
 //! a line in each method of [`Fabrics`].
 
+mod blocking_pool;
 mod shape;
 pub(crate) mod shm;
 pub(crate) mod urma;

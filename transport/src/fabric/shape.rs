@@ -14,7 +14,7 @@ use crate::options::MAX_SENDS;
 const KEEPALIVE: Duration = Duration::from_secs(2);
 
 /// What the device and a port allow.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Limits {
     pub(super) queue_depth: u32,
     pub(super) completions: u32,
@@ -81,6 +81,11 @@ impl Shape {
         config.queue_depth = self.sends as u16;
         config.max_write = self.message_size;
         config.keepalive = Some(KEEPALIVE);
+        config.counts_receives = true;
+        // Valkey holds one grant at a time, and spins until the next. With two, one is read as the other fills.
+        if role == Role::Client {
+            config.windows = 2;
+        }
         Memory {
             send: local.slice(0..self.ring as usize),
             receive: receive.clone(),

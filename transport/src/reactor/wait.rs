@@ -106,7 +106,10 @@ impl Reactor {
             for &kind in Kind::ALL {
                 self.fabrics.get(kind).poll(&mut self.fabric_events);
             }
-            self.handle_fabric_events();
+            // A peer that has filled its window is waiting for the next, and Valkey spins meanwhile.
+            if self.handle_fabric_events() {
+                self.flush_links();
+            }
             self.handle_timers();
 
             let is_woken = self.waiter.waker.take();

@@ -7,6 +7,7 @@ use rdmux_protocol::resp::{Arguments, parse_integer};
 use rdmux_protocol::session::{Change, Identity};
 
 use super::{Dispatcher, Head, Progress};
+use crate::LinkKind;
 use crate::binding::Traffic;
 use crate::client::batch::Batch;
 use crate::client::naming;
@@ -131,6 +132,12 @@ impl Dispatcher {
 
     fn start_stream(&mut self, behaviour: Behaviour, cx: &mut Context) -> Outcome {
         let note = (behaviour == Behaviour::Watch).then_some(Note::Change(Change::Watch));
+        if matches!(
+            behaviour,
+            Behaviour::Read | Behaviour::Write | Behaviour::Script
+        ) {
+            self.binding.lease_for_large(cx)?;
+        }
         self.lease_and_send(behaviour, &[], note, cx)?;
         self.head = Head::Streaming;
         Ok(Step::Done)
@@ -158,6 +165,9 @@ impl Dispatcher {
     pub(in crate::client) fn stream(&mut self, bytes: &[u8], is_last: bool, cx: &mut Context) {
         if let Some(lease) = self.binding.current_lease() {
             cx.links[lease].write(bytes, &mut cx.io);
+            if cx.links[lease].kind() == LinkKind::Bulk {
+                cx.pools.large_queue().note_sent(bytes.len(), cx.io.now);
+            }
         }
         if is_last {
             self.end_request(cx);
@@ -193,7 +203,14 @@ impl Dispatcher {
                     .wake_at(self.binding.client(), since + BATCH_PATIENCE);
                 return Err(Wait::Request.into());
             }
-            _ => return self.send_on_lease(Behaviour::Multi, multi, cx),
+            (batch, _) => {
+                if batch == Batch::Arriving
+                    && following.len() >= cx.io.settings.thresholds.write_through
+                {
+                    self.binding.lease_for_large(cx)?;
+                }
+                return self.send_on_lease(Behaviour::Multi, multi, cx);
+            }
         };
         let traffic = Traffic {
             size: multi.len() + length,

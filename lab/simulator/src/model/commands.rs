@@ -49,7 +49,12 @@ impl Model {
                 connection.blocked = Some((None, false));
                 return Vec::new();
             }
-            "info" => return bulk(format!("# Server\r\nrun_id:{}\r\n", connection.run_id)),
+            "info" => {
+                return bulk(format!(
+                    "# Server\r\nrun_id:{}\r\ntcp_port:6379\r\n",
+                    connection.run_id
+                ));
+            }
             "spublish" => {
                 // In a cluster it does not go to the replica.
                 if self.slots.is_none() {
@@ -119,11 +124,12 @@ impl Model {
             offset: self.offset,
             run_id: (session.user.filter(|&user| USERS[user].1 != "info"))
                 .map(|_| connection.run_id),
-            is_misplaced: !is_imported
-                && self
-                    .slots
-                    .as_ref()
-                    .is_some_and(|it| !it.is_owner(node, key)),
+            is_misplaced: connection.run_id == u32::MAX
+                || !is_imported
+                    && self
+                        .slots
+                        .as_ref()
+                        .is_some_and(|it| !it.is_owner(node, key)),
         });
     }
 

@@ -68,6 +68,7 @@ pub(crate) struct Write {
     pub(crate) tag: String,
     pub(crate) context: WriteContext,
     pub(crate) offset: u64,
+    /// It ran on a node that lacks its slot, or on a stranger.
     pub(crate) is_misplaced: bool,
     /// Which start of the one server it ran on, unless its user may not ask that.
     pub(crate) run_id: Option<u32>,
@@ -413,6 +414,11 @@ impl Connection {
             self.output.extend(self.session.nil('*'));
         }
         has_timed_out
+    }
+
+    /// Makes it a connection to a server that has nothing to do with the others.
+    pub(crate) fn estrange(&mut self) {
+        self.run_id = u32::MAX;
     }
 
     /// Ends a blocking command of any kind, with no reply.

@@ -170,10 +170,8 @@ fn what_cannot_work_is_refused(proxy: &Rdmux) {
             "PSUBSCRIBE __keyevent@0__:*",
             "-ERR rdmux cannot run this PSUBSCRIBE",
         ),
-        (
-            "MULTI; MULTI; DISCARD",
-            "+OK\r\n-ERR MULTI calls can not be nested",
-        ),
+        // Redis and Valkey word it differently.
+        ("MULTI; MULTI; DISCARD", "+OK\r\n-ERR "),
         ("HELLO 4", "-ERR rdmux cannot run this"),
         ("SCAN x", "-ERR invalid cursor"),
     ] {

@@ -11,10 +11,10 @@ use rustix::io::Errno;
 use rustix::net::{self, RecvFlags, SendFlags};
 
 use super::Source;
-use super::blocking_pool::BlockingPool;
 use super::context::{Context, Trouble};
 use super::greeting::{Greeting, NOT_RESP, READY};
 use super::jetty::Jetty;
+use crate::fabric::blocking_pool::BlockingPool;
 use crate::fabric::{Event, Events};
 use crate::{Error, Options, RingSize, StreamId, socket};
 

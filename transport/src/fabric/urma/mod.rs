@@ -3,7 +3,6 @@
 //! Each link has a TCP connection, on which the ends describe their Jetties, and whose close ends it.
 
 mod abi;
-mod blocking_pool;
 mod context;
 mod endpoint;
 mod greeting;
@@ -17,9 +16,9 @@ use std::sync::{Arc, Weak};
 use mio::{Interest, Registry, Token};
 use rdmux_protocol::ring::{Role, Work};
 
+use super::blocking_pool::BlockingPool;
 use super::{Events, Fabric, IDLE_POLLS, Kind, Ready, Table, key};
 use crate::{Error, Options, StreamId, socket};
-use blocking_pool::BlockingPool;
 use context::{Context, Trouble};
 use endpoint::Endpoint;
 pub use library::{UrmaDevice, urma_devices};

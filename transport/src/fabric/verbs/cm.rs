@@ -5,13 +5,13 @@ use std::fs::File;
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::ptr::{self, NonNull};
-use std::sync::Arc;
+use std::sync::{Arc, Once};
 use std::{io, mem, slice};
 
 use rdma_sys::*;
 use rustix::net::addr::SocketAddrArg;
 
-use super::{check, created, set_nonblocking, sockaddr};
+use super::{check, created, mtu_bytes, set_nonblocking, sockaddr};
 use crate::Error;
 
 // From rdma_cma.h; rdma-sys lacks them.
@@ -48,6 +48,15 @@ pub(super) struct CmEvent {
 
 impl EventChannel {
     pub(super) fn open() -> Result<Arc<Self>, Error> {
+        // Before Linux 5.12, a fork would part this process from the queues that its card uses. The call comes
+        // too late if the program has registered memory of its own, which is then the program's concern.
+        static FORK_SUPPORT: Once = Once::new();
+        // SAFETY: Neither takes an argument.
+        FORK_SUPPORT.call_once(|| unsafe {
+            if ibv_is_fork_initialized() == IBV_FORK_DISABLED {
+                ibv_fork_init();
+            }
+        });
         // SAFETY: It takes no arguments.
         let raw = created(unsafe { rdma_create_event_channel() }).map_err(|error| {
             match error.raw_os_error() {
@@ -150,6 +159,8 @@ pub(super) struct CmId {
 
 // SAFETY: librdmacm is thread-safe, and its objects are tied to no thread.
 unsafe impl Send for CmId {}
+// SAFETY: As above.
+unsafe impl Sync for CmId {}
 
 impl CmId {
     pub(super) fn new(channel: &Arc<EventChannel>) -> Result<Self, Error> {
@@ -261,6 +272,26 @@ impl CmId {
         // SAFETY: The identifier is alive, and the other two are places for results.
         check(unsafe { rdma_init_qp_attr(self.raw.as_ptr(), &mut attributes, &mut mask) })?;
         Ok((attributes, mask))
+    }
+
+    /// The most bytes in one packet, once the peer's parameters are known.
+    pub(super) fn path_mtu(&self) -> Option<u32> {
+        let (attributes, _) = self.attributes(ibv_qp_state::IBV_QPS_RTR).ok()?;
+        (attributes.path_mtu > 0).then(|| mtu_bytes(attributes.path_mtu))
+    }
+
+    /// Sets the card's options that the request or the response will carry.
+    pub(super) fn set_options(&self, mut options: ibv_ece) {
+        // SAFETY: The identifier is alive. If it fails, the handshake carries none.
+        unsafe { rdma_set_local_ece(self.raw.as_ptr(), &mut options) };
+    }
+
+    pub(super) fn peer_options(&self) -> Option<ibv_ece> {
+        // SAFETY: The identifier is alive. The structure is all integers, and is a place for the result.
+        unsafe {
+            let mut options = mem::zeroed();
+            (rdma_get_remote_ece(self.raw.as_ptr(), &mut options) == 0).then_some(options)
+        }
     }
 
     /// The device that the address resolved to, valid while this identifier lives, and its port.

@@ -1,7 +1,8 @@
 //! Setting connections up through rdma_cm, one event at a time.
 //!
 //! A client resolves the address and the route, makes its queue pair, and sends a request. It
-//! activates the queue pair on the response. A server does all of its part on the request.
+//! activates the queue pair on the response. A server does all of its part on the request. The steps that take
+//! long are the [`Builder`]'s.
 
 use std::ffi::c_int;
 use std::net::SocketAddr;
@@ -10,18 +11,17 @@ use std::sync::Arc;
 
 use mio::{Interest, Registry};
 use rdma_sys::rdma_cm_event_type::*;
-use slab::Slab;
 
+use super::builder::{Builder, Step};
 use super::cm::{CmEvent, CmId, EventChannel};
-use super::device::Device;
-use super::endpoint::{Cause, Endpoint, State};
+use super::endpoint::{Cause, Endpoint, STALE_CONNECTION, State};
 use super::listener::private_data;
-use super::objects::Context;
-use super::queue_pair::QueuePair;
 use super::{Request, Source, Verbs, WorkId};
-use crate::fabric::shape::Shape;
-use crate::fabric::{Events, Fabric};
+use crate::fabric::Events;
 use crate::{Error, Options, RingSize, StreamId, socket};
+
+/// How many queue-pair numbers are tried, if the server rejects them as stale.
+const MAX_STALE: usize = 64;
 
 /// How many requests may wait at a stalled server. It pins memory for each when it wakes.
 const MAX_UNANSWERED: usize = 4;
@@ -38,17 +38,7 @@ impl Verbs {
         if unanswered.count() >= MAX_UNANSWERED {
             return Err(Error::TimedOut(options.connect_timeout));
         }
-        let cm = CmId::new(&self.channel(registry)?)?;
-        if let Some(tos) = options.tos {
-            cm.set_tos(tos)
-                .map_err(Error::at("set the traffic class"))?;
-        }
-        if let Some(source) = options.source {
-            cm.bind(SocketAddr::new(source, 0))?;
-        }
-        if target.ip().is_loopback() || cm.resolve_address(target, millis(options)).is_err() {
-            return Err(Error::NoRdmaRoute(target.ip()));
-        }
+        let cm = resolve(&self.channel(registry)?, target, options)?;
         self.insert(id, cm, Some(target), options);
         Ok(())
     }
@@ -61,17 +51,17 @@ impl Verbs {
         registry: &Registry,
     ) -> Result<(), Error> {
         (cm.migrate(&self.channel(registry)?)).map_err(Error::at("adopt a connection"))?;
-        let ring_size = ring_size.unwrap_or(RingSize::MAX).min(options.ring_size);
-        self.insert(id, cm, None, options);
-        let accepted = self.endpoints.get(id.index()).map_or(Ok(()), |endpoint| {
-            let Endpoint { cm, work, .. } = &*endpoint;
-            let queue_pair =
-                open_queue_pair(&mut self.devices, *work, cm, ring_size, options, registry)?;
-            let queue_pair = endpoint.queue_pair.insert(queue_pair);
-            queue_pair.activate(&endpoint.cm, options.tos)?;
-            (endpoint.cm.accept(queue_pair.number())).map_err(Error::at("accept a connection"))
-        });
-        accepted.inspect_err(|_| self.remove(id))
+        let mut options = options.clone();
+        options.ring_size = ring_size.unwrap_or(RingSize::MAX).min(options.ring_size);
+        let link = self.insert(id, cm, None, &options);
+        self.build(link);
+        Ok(())
+    }
+
+    fn build(&mut self, link: WorkId) {
+        if let Some(builder) = &mut self.builder {
+            builder.build(link, &mut self.endpoints, &mut self.devices);
+        }
     }
 
     fn channel(&mut self, registry: &Registry) -> Result<Arc<EventChannel>, Error> {
@@ -79,6 +69,7 @@ impl Verbs {
             return Ok(Arc::clone(channel));
         }
         let channel = EventChannel::open()?;
+        self.builder = Some(Builder::new(registry)?);
         socket::watch(
             registry,
             channel.as_fd(),
@@ -88,27 +79,74 @@ impl Verbs {
         Ok(Arc::clone(self.channel.insert(channel)))
     }
 
-    fn insert(&mut self, id: StreamId, cm: CmId, target: Option<SocketAddr>, options: &Options) {
+    fn insert(
+        &mut self,
+        id: StreamId,
+        cm: CmId,
+        target: Option<SocketAddr>,
+        options: &Options,
+    ) -> WorkId {
         self.generation = self.generation.wrapping_add(1);
         self.by_cm.insert(cm.key(), id.index());
+        let work = WorkId::link(id.index(), self.generation);
         let endpoint = Endpoint {
             id,
-            work: WorkId::link(id.index(), self.generation),
+            work,
             queue_pair: None,
-            cm,
+            cm: Arc::new(cm),
             target,
             options: options.clone(),
             state: State::Connecting,
+            rejected: Vec::new(),
+            packets: Default::default(),
         };
         self.endpoints.insert(id, endpoint);
+        work
     }
 
-    pub(super) fn handle_cm_events(&mut self, registry: &Registry, events: &mut Events) {
+    pub(super) fn handle_jobs(&mut self, registry: &Registry, events: &mut Events) {
+        while let Some(builder) = &mut self.builder
+            && let Some((index, step)) =
+                builder.poll(&mut self.endpoints, &mut self.devices, registry)
+            && let Some(endpoint) = self.endpoints.get(index)
+        {
+            let (cm, options) = (&endpoint.cm, &endpoint.options);
+            let is_connecting = endpoint.state == State::Connecting;
+            let result = match step {
+                Step::Built(queue_pair) => {
+                    let number = endpoint.queue_pair.insert(queue_pair).number();
+                    match endpoint.target {
+                        _ if !is_connecting => Ok(()),
+                        Some(_) => cm
+                            .connect(number, &private_data(options.ring_size))
+                            .map_err(Error::at("connect")),
+                        None => cm.accept(number).map_err(Error::at("accept a connection")),
+                    }
+                }
+                // It fails if the server has hung up already.
+                Step::Activated if is_connecting => {
+                    let established = cm.establish().map_err(|_| Error::Refused);
+                    established.map(|()| endpoint.establish(events))
+                }
+                Step::Activated => Ok(()),
+                Step::Stopped => {
+                    self.ending.push(endpoint.id);
+                    Ok(())
+                }
+                Step::Failed(error) => Err(error),
+            };
+            if let Err(error) = result {
+                self.stop(index, error.into());
+            }
+        }
+    }
+
+    pub(super) fn handle_cm_events(&mut self, events: &mut Events) {
         while let Some(Ok(Some(event))) = self.channel.as_ref().map(EventChannel::next_event) {
             self.parting.remove(&event.key);
             self.unanswered.remove(&event.key);
             if let Some(&index) = self.by_cm.get(&event.key)
-                && let Err(cause) = self.handle_cm_event(index, &event, registry, events)
+                && let Err(cause) = self.handle_cm_event(index, &event, events)
             {
                 self.stop(index, cause);
             }
@@ -119,7 +157,6 @@ impl Verbs {
         &mut self,
         index: usize,
         event: &CmEvent,
-        registry: &Registry,
         events: &mut Events,
     ) -> Result<(), Cause> {
         let Some(endpoint) = self.endpoints.get(index) else {
@@ -134,25 +171,28 @@ impl Verbs {
                 }
             }
             RDMA_CM_EVENT_ROUTE_RESOLVED => {
-                let ring_size = options.ring_size;
-                let queue_pair = open_queue_pair(
-                    &mut self.devices,
-                    endpoint.work,
-                    cm,
-                    ring_size,
-                    options,
-                    registry,
-                )?;
-                let sent = cm.connect(queue_pair.number(), &private_data(ring_size));
-                endpoint.queue_pair = Some(queue_pair);
-                sent.map_err(Error::at("connect"))?;
+                let link = endpoint.work;
+                self.build(link);
             }
             RDMA_CM_EVENT_CONNECT_RESPONSE => {
-                if let Some(queue_pair) = &endpoint.queue_pair {
-                    queue_pair.activate(cm, options.tos)?;
-                    // It fails if the server has hung up already.
-                    cm.establish().map_err(|_| Error::Refused)?;
-                    endpoint.establish(events);
+                self.builder.iter_mut().for_each(|it| it.activate(endpoint))
+            }
+            RDMA_CM_EVENT_REJECTED
+                if event.status == STALE_CONNECTION && endpoint.rejected.len() < MAX_STALE =>
+            {
+                let (Some(target), Some(channel), Some(builder)) =
+                    (endpoint.target, &self.channel, &mut self.builder)
+                else {
+                    return Err(endpoint.explain(event));
+                };
+                let fresh = resolve(channel, target, options)?;
+                self.by_cm.remove(&cm.key());
+                self.by_cm.insert(fresh.key(), index);
+                endpoint.cm = Arc::new(fresh);
+                if let Some(queue_pair) = endpoint.queue_pair.take() {
+                    endpoint.rejected.push(queue_pair.handle());
+                    let reservation = queue_pair.reservation();
+                    builder.destroy(queue_pair, Some(reservation));
                 }
             }
             RDMA_CM_EVENT_ESTABLISHED => endpoint.establish(events),
@@ -164,41 +204,25 @@ impl Verbs {
     }
 }
 
-fn open_queue_pair(
-    devices: &mut Slab<Device>,
-    link: WorkId,
-    cm: &CmId,
-    ring_size: RingSize,
+/// Makes an identifier, and starts to look for the device that reaches `target`.
+fn resolve(
+    channel: &Arc<EventChannel>,
+    target: SocketAddr,
     options: &Options,
-    registry: &Registry,
-) -> Result<QueuePair, Error> {
-    let known = devices.iter().find(|(_, device)| device.context.serves(cm));
-    let key = match known {
-        Some((key, _)) => key,
-        None => {
-            let (context, key) = (Context::open(cm)?, devices.vacant_key());
-            let watch = |fd, source: Source| {
-                socket::watch(registry, fd, source.token(), Interest::READABLE)
-            };
-            watch(context.completion_fd(), Source::Completions(key))?;
-            watch(context.async_fd(), Source::Async(key))?;
-            devices.insert(Device::new(context))
-        }
-    };
-    let device = &mut devices[key];
-    let limits = device.context.limits(cm)?;
-    let shape = Shape::new(ring_size, limits);
-    let result = (device.reserve(
-        shape.completions(),
-        limits.completions,
-        options.completion_vector,
-    ))
-    .and_then(|queue| {
-        let key = queue.key();
-        QueuePair::new(link, cm, shape, queue)
-            .inspect_err(|_| device.release(key, shape.completions()))
-    });
-    result.map_err(|error| error.or_locked_memory(ring_size))
+) -> Result<CmId, Error> {
+    let cm = CmId::new(channel)?;
+    if let Some(tos) = options.tos {
+        cm.set_tos(tos)
+            .map_err(Error::at("set the traffic class"))?;
+    }
+    if let Some(source) = options.source {
+        cm.bind(SocketAddr::new(source, 0))?;
+    }
+    // The kernel would tie it to whichever device comes first.
+    if target.ip().is_loopback() || cm.resolve_address(target, millis(options)).is_err() {
+        return Err(Error::NoRdmaRoute(target.ip()));
+    }
+    Ok(cm)
 }
 
 fn millis(options: &Options) -> c_int {

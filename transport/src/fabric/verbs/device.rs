@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
+use super::jobs::Reservation;
 use super::objects::{CompletionQueue, Context};
-use crate::Error;
 
 /// The most entries in one queue. Links beyond that get another.
 const MAX_CAPACITY: u32 = 32767;
@@ -31,37 +31,37 @@ impl Device {
         Self { context, queues }
     }
 
-    /// Finds a queue with room for `entries` more, adding one of at most `limit` if need be.
-    pub(super) fn reserve(
-        &mut self,
-        entries: u32,
-        limit: u32,
-        vector: u32,
-    ) -> Result<Arc<CompletionQueue>, Error> {
+    /// Finds a queue with room for `entries` more.
+    pub(super) fn reserve(&mut self, entries: u32) -> Option<Arc<CompletionQueue>> {
         let has_room = |shared: &&mut SharedQueue| shared.reserved + entries <= shared.capacity;
-        if let Some(shared) = self.queues.iter_mut().find(has_room) {
-            shared.reserved += entries;
-            return Ok(Arc::clone(&shared.queue));
-        }
-        // A queue is pinned memory too, so start small. Growing threefold keeps them few.
-        let so_far: u32 = self.queues.iter().map(|shared| shared.capacity).sum();
-        let capacity = (2 * so_far.max(entries)).min(MAX_CAPACITY).min(limit);
-        let queue = CompletionQueue::new(&self.context, capacity, vector)
-            .map_err(Error::at("create a completion queue"))?;
-        self.queues.push(SharedQueue {
-            queue: Arc::clone(&queue),
-            capacity,
-            is_armed: false,
-            reserved: entries,
-            retiring: 0,
-        });
-        Ok(queue)
+        let shared = self.queues.iter_mut().find(has_room)?;
+        shared.reserved += entries;
+        Some(Arc::clone(&shared.queue))
     }
 
-    /// Gives back a reservation, if the queue with this key is ours.
-    pub(super) fn release(&mut self, key: usize, entries: u32) {
-        if let Some(shared) = self.find(key) {
-            shared.retiring += entries;
+    /// A queue is locked memory too, so the first is small. Growing threefold keeps them few.
+    pub(super) fn next_capacity(&self, entries: u32) -> u32 {
+        let so_far: u32 = self.queues.iter().map(|shared| shared.capacity).sum();
+        (2 * so_far.max(entries))
+            .min(MAX_CAPACITY)
+            .min(self.context.traits().limits.completions)
+            .max(entries)
+    }
+
+    pub(super) fn add(&mut self, queue: Arc<CompletionQueue>, capacity: u32) {
+        self.queues.push(SharedQueue {
+            queue,
+            capacity,
+            is_armed: false,
+            reserved: 0,
+            retiring: 0,
+        });
+    }
+
+    /// Gives back a reservation, if its queue is ours.
+    pub(super) fn release(&mut self, reservation: Reservation) {
+        if let Some(shared) = self.find(reservation.queue) {
+            shared.retiring += reservation.entries;
         }
     }
 
@@ -74,13 +74,10 @@ impl Device {
         }
     }
 
-    /// Frees the newest queues while they are unused. Returns whether any is left. If not, the device
-    /// should be closed: nothing would tell us of its removal, which may wait for us.
-    pub(super) fn trim(&mut self) -> bool {
-        while self.queues.last().is_some_and(|last| last.reserved == 0) {
-            self.queues.pop();
-        }
-        !self.queues.is_empty()
+    /// Gives up the newest queue if it is unused. With none left, the device should be closed: nothing would
+    /// tell us of its removal, which may wait for us.
+    pub(super) fn trim(&mut self) -> Option<SharedQueue> {
+        self.queues.pop_if(|last| last.reserved == 0)
     }
 
     fn find(&mut self, key: usize) -> Option<&mut SharedQueue> {

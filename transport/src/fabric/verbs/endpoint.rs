@@ -2,20 +2,26 @@
 
 use std::ffi::CStr;
 use std::net::SocketAddr;
+use std::ops::RangeInclusive;
+use std::sync::Arc;
 
 use rdma_sys::ibv_wc_status::*;
 use rdma_sys::rdma_cm_event_type::*;
 use rdma_sys::{ibv_wc, ibv_wc_opcode, ibv_wc_status_str};
-use rdmux_protocol::ring::Role;
+use rdmux_protocol::ring::{Operation, Role, Work};
 
 use super::WorkId;
 use super::cm::{CmEvent, CmId};
+use super::handle::Handle;
 use super::queue_pair::QueuePair;
 use crate::fabric::{Event, Events};
 use crate::{Error, Options, StreamId};
 
 /// The InfiniBand CM's reason for rejecting a request to a port that nobody has bound.
 const INVALID_SERVICE_ID: i32 = 8;
+
+/// Its reason for rejecting a queue-pair number that it still remembers from an earlier connection.
+pub(super) const STALE_CONNECTION: i32 = 10;
 
 const NOT_LISTENING: &str = "Start Valkey with --rdma-port and --rdma-bind, or `rdmux gateway`; \
                              a TCP port does not answer RDMA";
@@ -25,18 +31,56 @@ pub(super) struct Endpoint {
     pub(super) id: StreamId,
     pub(super) work: WorkId,
     pub(super) queue_pair: Option<QueuePair>,
-    pub(super) cm: CmId,
+    pub(super) cm: Arc<CmId>,
     /// Where it connects to, if it is a client.
     pub(super) target: Option<SocketAddr>,
     pub(super) options: Options,
     pub(super) state: State,
+    /// Queue pairs whose numbers the server has rejected as stale. While they live, the next gets another.
+    pub(super) rejected: Vec<Arc<Handle>>,
+    pub(super) packets: PacketSizes,
+}
+
+/// What tells a path that drops large packets from one that has been cut.
+#[derive(Debug, Default)]
+pub(super) struct PacketSizes {
+    /// The largest write that is known to have arrived.
+    proven: u32,
+    /// The largest that has been posted, and the number of its request.
+    tried: (u32, u16),
+}
+
+impl PacketSizes {
+    /// No packet is larger, and every path carries the smallest.
+    const RANGE: RangeInclusive<u32> = 256..=4096;
+
+    #[inline]
+    pub(super) fn note_posted(&mut self, work: &[Work]) {
+        for work in work {
+            if let Operation::Write { target, .. } = work.operation
+                && target.length.min(*Self::RANGE.end()) > self.tried.0
+            {
+                self.tried = (target.length.min(*Self::RANGE.end()), work.id);
+            }
+        }
+    }
+
+    fn note_completed(&mut self, number: u16) {
+        if number.wrapping_sub(self.tried.1) as i16 >= 0 {
+            self.proven = self.tried.0;
+        }
+    }
+
+    fn is_suspect(&self) -> bool {
+        self.tried.0 > self.proven.max(*Self::RANGE.start())
+    }
 }
 
 #[derive(Debug, PartialEq, Eq)]
 pub(super) enum State {
     Connecting,
     Open,
-    /// Its queue pair has stopped. The end is reported after the completions that came before it.
+    /// Its queue pair is being stopped. The end is reported after the completions that came before it.
     Ending(Cause),
     Ended,
 }
@@ -72,7 +116,16 @@ impl Endpoint {
         events: &mut Events,
     ) -> Result<(), Cause> {
         // Only `wr_id` and `status` are valid in a failed completion.
-        if wc.status != IBV_WC_SUCCESS {
+        if wc.status == IBV_WC_RETRY_EXC_ERR && self.packets.is_suspect() {
+            let mtu = self
+                .cm
+                .path_mtu()
+                .map_or(String::new(), |it| format!(", which is {it} here"));
+            return Err(Error::LinkLost(format!(
+                "the peer's device stopped answering at the link's first large packet. If the network is up, the \
+                 peer or a switch has a smaller RDMA MTU than this host{mtu}: give them all the same MTU"
+            )).into());
+        } else if wc.status != IBV_WC_SUCCESS {
             return Err(completion_failure(wc.status, WorkId(wc.wr_id).is_receive()));
         }
         if self.state == State::Connecting {
@@ -84,7 +137,10 @@ impl Endpoint {
         };
         let work = WorkId(wc.wr_id);
         let event = match wc.opcode {
-            _ if !work.is_receive() => Event::Completed(work.number()),
+            _ if !work.is_receive() => {
+                self.packets.note_completed(work.number());
+                Event::Completed(work.number())
+            }
             ibv_wc_opcode::IBV_WC_RECV_RDMA_WITH_IMM => {
                 // SAFETY: Both members of the union are `u32`.
                 Event::Immediate(u32::from_be(unsafe {
@@ -100,12 +156,9 @@ impl Endpoint {
         Ok(())
     }
 
-    /// Stops the queue pair. Returns whether that is news. The first real cause is kept.
+    /// Starts to end it. Returns whether that is news. The first real cause is kept.
     pub(super) fn stop(&mut self, cause: Cause) -> bool {
         let is_news = matches!(self.state, State::Connecting | State::Open);
-        if is_news && let Some(queue_pair) = &self.queue_pair {
-            queue_pair.stop();
-        }
         if is_news || self.state == State::Ending(Cause::Flushed) {
             self.state = State::Ending(cause);
         }
@@ -134,6 +187,11 @@ impl Endpoint {
             (RDMA_CM_EVENT_REJECTED, Some(_)) if event.status == INVALID_SERVICE_ID => {
                 Error::NothingListening(NOT_LISTENING)
             }
+            // iWARP gives TCP's error.
+            (RDMA_CM_EVENT_REJECTED, Some(_)) if -event.status == libc::ECONNRESET => Error::NothingListening(NOT_LISTENING),
+            (RDMA_CM_EVENT_REJECTED, Some(_)) if event.status == STALE_CONNECTION => Error::LinkLost(
+                "the server still remembers each queue-pair number that was tried. Try again in a few seconds".into(),
+            ),
             (RDMA_CM_EVENT_REJECTED, Some(_)) => Error::Refused,
             (RDMA_CM_EVENT_UNREACHABLE, Some(_)) => Error::NothingListening(NOT_LISTENING),
             (RDMA_CM_EVENT_DEVICE_REMOVAL, _) => Error::LinkLost("its device was removed".into()),
@@ -147,6 +205,9 @@ fn completion_failure(status: rdma_sys::ibv_wc_status::Type, is_receive: bool) -
         IBV_WC_WR_FLUSH_ERR => return Cause::Flushed,
         IBV_WC_RETRY_EXC_ERR => {
             "the peer's device stopped answering. Check the network and its host"
+        }
+        IBV_WC_RNR_RETRY_EXC_ERR => {
+            "the peer has stalled, and this device cannot wait for it. See why it is busy"
         }
         IBV_WC_LOC_LEN_ERR => "the peer sent a control message of more than 32 bytes",
         IBV_WC_REM_ACCESS_ERR | IBV_WC_LOC_ACCESS_ERR if is_receive => {

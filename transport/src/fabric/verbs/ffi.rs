@@ -50,3 +50,8 @@ pub(super) unsafe fn sockaddr(address: *const libc::sockaddr) -> Option<SocketAd
         }
     }
 }
+
+/// The size that an `ibv_mtu` stands for.
+pub(super) fn mtu_bytes(mtu: u32) -> u32 {
+    128 << mtu.min(5)
+}

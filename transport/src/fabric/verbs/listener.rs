@@ -5,7 +5,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::{iter, ptr};
 
-use rdma_sys::rdma_cm_event_type::RDMA_CM_EVENT_DEVICE_REMOVAL;
+use rdma_sys::rdma_cm_event_type::{RDMA_CM_EVENT_ADDR_CHANGE, RDMA_CM_EVENT_DEVICE_REMOVAL};
 
 use super::cm::{CmId, EventChannel};
 use super::sockaddr;
@@ -18,7 +18,7 @@ const MAGIC: [u8; 4] = *b"RDMX";
 
 #[derive(Debug)]
 pub(crate) struct Listener {
-    /// `None` once its device has been removed.
+    /// `None` once its device has been removed, or its address has moved as a bond fails over.
     id: Option<CmId>,
     channel: Arc<EventChannel>,
 }
@@ -56,6 +56,11 @@ impl Listener {
             if is_ours && event.kind == RDMA_CM_EVENT_DEVICE_REMOVAL {
                 self.id = None;
                 return Err(Error::NoDevice("the listener's was removed".into()));
+            } else if is_ours && event.kind == RDMA_CM_EVENT_ADDR_CHANGE {
+                self.id = None;
+                return Err(Error::NoDevice(
+                    "the listener's address has moved to another".into(),
+                ));
             }
         }
         Ok(None)

@@ -1,10 +1,13 @@
-//! The ring over InfiniBand and RoCE, as Valkey speaks it.
+//! The ring over InfiniBand, RoCE and iWARP, as Valkey speaks it.
 
+mod builder;
 mod cm;
 mod connect;
 mod device;
 mod endpoint;
 mod ffi;
+mod handle;
+mod jobs;
 mod listener;
 mod objects;
 mod queue_pair;
@@ -22,10 +25,11 @@ use slab::Slab;
 
 use super::{Events, Fabric, Kind, Ready, Table, key};
 use crate::{Error, StreamId};
+use builder::Builder;
 use cm::{CmId, EventChannel};
 use device::Device;
 use endpoint::{Cause, Endpoint, State};
-use ffi::{check, created, set_nonblocking, sockaddr};
+use ffi::{check, created, mtu_bytes, set_nonblocking, sockaddr};
 pub(crate) use listener::{Listener, Request};
 use objects::AsyncEvent;
 use queue_pair::QueuePair;
@@ -45,12 +49,14 @@ pub(crate) struct Verbs {
     /// Endpoints whose end has yet to be reported.
     ending: Vec<StreamId>,
     /// Identifiers that have sent a disconnect. The kernel resends it only while they live.
-    parting: HashMap<usize, CmId>,
+    parting: HashMap<usize, Arc<CmId>>,
     /// Requests that we gave up on and the server has not answered, with where they went. Valkey
     /// crashes if one is withdrawn before it has accepted it, so they wait for their answers.
-    unanswered: HashMap<usize, (CmId, SocketAddr)>,
+    unanswered: HashMap<usize, (Arc<CmId>, SocketAddr)>,
     devices: Slab<Device>,
     channel: Option<Arc<EventChannel>>,
+    /// It comes with the channel.
+    builder: Option<Builder>,
     generation: u32,
     space: CompletionSpace,
 }
@@ -59,15 +65,18 @@ impl Fabric for Verbs {
     fn post(&mut self, id: StreamId, work: &[Work], _: &mut Events) {
         if let Some(endpoint) = self.endpoints.get(id.index())
             && let (State::Open, Some(queue_pair)) = (&endpoint.state, &endpoint.queue_pair)
-            && let Err(error) = queue_pair.post(work)
         {
-            self.stop(id.index(), error.into());
+            endpoint.packets.note_posted(work);
+            if let Err(error) = queue_pair.post(work) {
+                self.stop(id.index(), error.into());
+            }
         }
     }
 
     fn handle_ready(&mut self, ready: &Ready, registry: &Registry, events: &mut Events) {
         match Source::of(ready.token()) {
-            Source::Cm => self.handle_cm_events(registry, events),
+            Source::Cm => self.handle_cm_events(events),
+            Source::Jobs => self.handle_jobs(registry, events),
             Source::Completions(key) => self
                 .devices
                 .get_mut(key)
@@ -116,7 +125,7 @@ impl Fabric for Verbs {
     }
 
     fn is_settled(&self) -> bool {
-        self.unanswered.is_empty()
+        self.unanswered.is_empty() && self.builder.as_ref().is_none_or(Builder::is_idle)
     }
 
     fn remove(&mut self, id: StreamId) {
@@ -126,15 +135,21 @@ impl Fabric for Verbs {
         let key = endpoint.cm.key();
         self.by_cm.remove(&key);
         let has_asked = endpoint.queue_pair.is_some();
-        if let Some(queue_pair) = endpoint.queue_pair {
-            self.retire(queue_pair);
-        }
         if endpoint.state != State::Connecting {
             if endpoint.cm.disconnect().is_ok() && endpoint.state == State::Open {
                 self.parting.insert(key, endpoint.cm);
             }
         } else if let (true, Some(target)) = (has_asked, endpoint.target) {
             self.unanswered.insert(key, (endpoint.cm, target));
+        }
+        // The disconnect has gone first, so the peer has begun to forget the queue pair's number.
+        if let Some(builder) = self
+            .builder
+            .as_mut()
+            .filter(|_| has_asked || !endpoint.rejected.is_empty())
+        {
+            let reservation = endpoint.queue_pair.as_ref().map(QueuePair::reservation);
+            builder.destroy((endpoint.queue_pair, endpoint.rejected), reservation);
         }
     }
 }
@@ -152,12 +167,10 @@ impl Verbs {
                     };
                     for completion in completions {
                         let work = WorkId(completion.wr_id);
-                        if let Some(endpoint) = self.endpoints.get(work.index())
-                            && work.belongs_to(endpoint.work)
+                        if let Some(endpoint) = work.find(&mut self.endpoints)
                             && let Err(cause) = endpoint.handle_completion(completion, events)
-                            && endpoint.stop(cause)
                         {
-                            self.ending.push(endpoint.id);
+                            stop(endpoint, cause, &mut self.builder, &mut self.ending);
                         }
                     }
                     if completions.len() < BATCH {
@@ -167,10 +180,23 @@ impl Verbs {
                 }
             }
         }
-        self.devices.retain(|_, device| device.trim());
+        self.trim();
         if let Some(key) = failed {
             self.abandon(key, "a completion queue failed");
         }
+    }
+
+    /// Destroys the completion queues and closes the devices that no link uses.
+    fn trim(&mut self) {
+        let Some(builder) = self.builder.as_mut().filter(|it| !it.has_waiting()) else {
+            return;
+        };
+        self.devices.retain(|_, device| {
+            while let Some(queue) = device.trim() {
+                builder.destroy(queue, None);
+            }
+            !device.queues.is_empty()
+        });
     }
 
     fn handle_async_events(&mut self, key: usize, events: &mut Events) {
@@ -178,8 +204,15 @@ impl Verbs {
             && let Some(event) = context.next_async_event()
         {
             match event {
-                AsyncEvent::QueuePair(index, why) => {
-                    self.stop(index, Error::LinkLost(why.into()).into());
+                AsyncEvent::QueuePair(tag, why) => {
+                    if let Some(endpoint) = WorkId::of_tag(tag).find(&mut self.endpoints) {
+                        stop(
+                            endpoint,
+                            Error::LinkLost(why.into()).into(),
+                            &mut self.builder,
+                            &mut self.ending,
+                        );
+                    }
                 }
                 AsyncEvent::Fatal(why) => {
                     tracing::error!("RDMA device {}: {why}", context.name());
@@ -217,23 +250,23 @@ impl Verbs {
     }
 
     fn stop(&mut self, index: usize, cause: Cause) {
-        if let Some(endpoint) = self.endpoints.get(index)
-            && endpoint.stop(cause)
-        {
-            self.ending.push(endpoint.id);
+        if let Some(endpoint) = self.endpoints.get(index) {
+            stop(endpoint, cause, &mut self.builder, &mut self.ending);
         }
     }
+}
 
-    /// Destroys a queue pair, and gives back its share of its completion queue.
-    fn retire(&mut self, queue_pair: QueuePair) {
-        let (key, entries) = (
-            queue_pair.completions().key(),
-            queue_pair.shape().completions(),
-        );
-        drop(queue_pair);
-        for (_, device) in &mut self.devices {
-            device.release(key, entries);
-        }
+/// Has an endpoint's end reported once its queue pair has stopped.
+fn stop(
+    endpoint: &mut Endpoint,
+    cause: Cause,
+    builder: &mut Option<Builder>,
+    ending: &mut Vec<StreamId>,
+) {
+    match (endpoint.stop(cause), &endpoint.queue_pair, builder) {
+        (false, ..) => {}
+        (true, Some(queue_pair), Some(builder)) => builder.stop(endpoint.work, queue_pair),
+        (true, ..) => ending.push(endpoint.id),
     }
 }
 
@@ -241,6 +274,7 @@ impl Verbs {
 #[derive(Clone, Copy, Debug)]
 enum Source {
     Cm,
+    Jobs,
     Completions(usize),
     Async(usize),
 }
@@ -249,15 +283,17 @@ impl Source {
     fn token(self) -> Token {
         Kind::Verbs.token(match self {
             Self::Cm => 0,
-            Self::Completions(device) => 2 * device + 1,
-            Self::Async(device) => 2 * device + 2,
+            Self::Jobs => 1,
+            Self::Completions(device) => 2 * device + 2,
+            Self::Async(device) => 2 * device + 3,
         })
     }
 
     fn of(token: Token) -> Self {
         match key(token) {
             0 => Self::Cm,
-            key if key % 2 == 1 => Self::Completions(key / 2),
+            1 => Self::Jobs,
+            key if key % 2 == 0 => Self::Completions(key / 2 - 1),
             key => Self::Async(key / 2 - 1),
         }
     }

@@ -1,6 +1,6 @@
 //! Owned verbs objects. Each holds what it was made from, which fixes the order of teardown.
 
-use std::ffi::{CStr, c_int};
+use std::ffi::{CStr, c_int, c_void};
 use std::io;
 use std::mem::{self, MaybeUninit};
 use std::os::fd::BorrowedFd;
@@ -10,7 +10,7 @@ use std::sync::Arc;
 use rdma_sys::*;
 
 use super::cm::CmId;
-use super::{check, created, set_nonblocking};
+use super::{check, created, mtu_bytes, set_nonblocking};
 use crate::Error;
 use crate::fabric::shape::Limits;
 use crate::memory::Region;
@@ -23,7 +23,21 @@ use crate::memory::Region;
 pub(super) struct Context {
     raw: NonNull<ibv_context>,
     channel: *mut ibv_comp_channel,
+    traits: Traits,
 }
+
+/// What a device, and the port that it was opened for, allow and get wrong.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Traits {
+    pub(super) limits: Limits,
+    pub(super) is_iwarp: bool,
+    pub(super) is_soft_roce: bool,
+    pub(super) is_broadcom: bool,
+}
+
+/// Makers, as devices give them.
+const SOFT_ROCE: u32 = 0xff_ffff;
+const BROADCOM: u32 = 0x14e4;
 
 /// An asynchronous event, already acknowledged.
 #[derive(Debug)]
@@ -46,20 +60,15 @@ impl Context {
     /// Opens the device that `id` has resolved to.
     pub(super) fn open(id: &CmId) -> Result<Arc<Self>, Error> {
         let (device, _) = id.device().ok_or_else(no_device)?;
-        // SAFETY: `id` keeps the device alive.
-        if unsafe { device.as_ref() }.transport_type != ibv_transport_type::IBV_TRANSPORT_IB {
-            return Err(Error::Unsupported(
-                "this address is on an iWARP device, which cannot wait for a busy server. Use \
-                 InfiniBand or RoCE",
-            ));
-        }
-        // SAFETY: As above. The new context takes its own reference to the device.
+        // SAFETY: `id` keeps the device alive. The new context takes its own reference to it.
         let raw = created(unsafe { ibv_open_device(device.as_ptr()) })
             .map_err(Error::at("open the RDMA device"))?;
         let mut context = Self {
             raw,
             channel: ptr::null_mut(),
+            traits: Traits::default(),
         };
+        context.traits = context.query(id)?;
         // SAFETY: The context is open.
         context.channel = created(unsafe { ibv_create_comp_channel(raw.as_ptr()) })
             .map_err(Error::at("create a completion channel"))?
@@ -82,22 +91,51 @@ impl Context {
         name.to_string_lossy().into_owned()
     }
 
-    pub(super) fn limits(&self, id: &CmId) -> Result<Limits, Error> {
-        let (_, port_number) = id.device().ok_or_else(no_device)?;
-        // SAFETY: Both structures are all integers, and are places for the results of the queries.
-        let (device, port) = unsafe {
-            let (mut device, mut port): (ibv_device_attr, ibv_port_attr) = mem::zeroed();
-            let context = self.raw.as_ptr();
-            check(ibv_query_device(context, &mut device))
-                .and_then(|()| check(ibv_query_port(context, port_number, (&raw mut port).cast())))
+    pub(super) fn traits(&self) -> Traits {
+        self.traits
+    }
+
+    fn query(&self, id: &CmId) -> Result<Traits, Error> {
+        let ((raw, _), port) = (id.device().ok_or_else(no_device)?, self.port(id)?);
+        // SAFETY: The structure is all integers, and is a place for the result.
+        let device = unsafe {
+            let mut device: ibv_device_attr = mem::zeroed();
+            check(ibv_query_device(self.raw.as_ptr(), &mut device))
                 .map_err(Error::at("query the RDMA device"))?;
-            (device, port)
+            device
         };
-        Ok(Limits {
-            queue_depth: device.max_qp_wr.max(1) as u32,
-            completions: device.max_cqe.max(1) as u32,
-            message_size: port.max_msg_sz.max(1),
+        Ok(Traits {
+            limits: Limits {
+                queue_depth: device.max_qp_wr.max(1) as u32,
+                completions: device.max_cqe.max(1) as u32,
+                message_size: port.max_msg_sz.max(1),
+            },
+            // SAFETY: `id` keeps the device alive.
+            is_iwarp: unsafe { raw.as_ref() }.transport_type
+                == ibv_transport_type::IBV_TRANSPORT_IWARP,
+            is_soft_roce: device.vendor_id == SOFT_ROCE || self.name().starts_with("rxe"),
+            is_broadcom: device.vendor_id == BROADCOM,
         })
+    }
+
+    /// The most bytes in one packet at the port that `id` has resolved to.
+    pub(super) fn mtu(&self, id: &CmId) -> Option<u32> {
+        self.port(id).ok().map(|port| mtu_bytes(port.active_mtu))
+    }
+
+    fn port(&self, id: &CmId) -> Result<ibv_port_attr, Error> {
+        let (_, number) = id.device().ok_or_else(no_device)?;
+        // SAFETY: The structure is all integers, and is a place for the result.
+        unsafe {
+            let mut port: ibv_port_attr = mem::zeroed();
+            check(ibv_query_port(
+                self.raw.as_ptr(),
+                number,
+                (&raw mut port).cast(),
+            ))
+            .map_err(Error::at("query the RDMA port"))?;
+            Ok(port)
+        }
     }
 
     pub(super) fn completion_fd(&self) -> BorrowedFd<'_> {
@@ -281,10 +319,19 @@ impl MemoryRegion {
         memory: Region,
         access: ibv_access_flags,
     ) -> io::Result<Self> {
-        let start = memory.pointer(0, memory.len()).as_ptr().cast();
+        let start = memory.pointer(0, memory.len()).as_ptr().cast::<c_void>();
+        // Bytes are read only after their completion, so the card may write them in any order. A device that
+        // cannot ignores the flag.
+        let access = access.0 | ibv_access_flags::IBV_ACCESS_RELAXED_ORDERING.0;
         // SAFETY: The memory stays mapped until it is deregistered, and is never borrowed.
         let raw = created(unsafe {
-            ibv_reg_mr(domain.as_ptr(), start, memory.len(), access.0 as c_int)
+            ibv_reg_mr_iova2(
+                domain.as_ptr(),
+                start,
+                memory.len(),
+                start.addr() as u64,
+                access,
+            )
         })?;
         // SAFETY: Just created.
         let keys = unsafe { raw.as_ref() };

@@ -1,56 +1,41 @@
 //! A link's queue pair, with the memory that it uses.
 
-use std::ffi::c_int;
-use std::ptr::{self, NonNull};
 use std::sync::Arc;
-use std::{io, mem};
+use std::{mem, ptr};
 
 use rdma_sys::*;
 use rdmux_protocol::control::MESSAGE_SIZE;
 use rdmux_protocol::ring::{Operation, Role, Work};
 
-use super::cm::{CmId, RETRIES, RNR_RETRIES};
+use super::cm::CmId;
+use super::handle::Handle;
+use super::jobs::Reservation;
 use super::objects::{CompletionQueue, MemoryRegion, ProtectionDomain};
-use super::{WorkId, check, created};
-use crate::Error;
+use super::{WorkId, check};
 use crate::fabric::Memory;
 use crate::fabric::shape::Shape;
 use crate::memory::Region;
+use crate::{Error, Options};
 
-/// A packet is resent after 4.096 µs × 2¹⁸ = 1.07 s, so six tries take 6.4 s, or twice that on
-/// cards that round up.
-///
-/// It must exceed the 655 ms that a stalled Valkey asks us to wait, or Soft-RoCE counts each of
-/// those waits as a lost packet.
-const ACK_TIMEOUT: u8 = 18;
-
-/// Asks a peer that finds no receive posted to try again in 0.64 ms. The default means 655 ms.
-const RNR_TIMER: u8 = 12;
-
-/// Inline sizes to ask for, in turn. No query tells what a device allows. With their headers, these
-/// fill a whole number of 64-byte queue entries.
-const INLINE_SIZES: [u32; 3] = [220, 92, 0];
+const NO_IMMEDIATE: &str = "this iWARP device cannot write with immediate data, which Valkey's protocol needs. \
+                            Use its RoCE mode if it has one, or else tcp://";
 
 /// The most work requests in one call to the device.
 const CHAIN: usize = 16;
 
 #[derive(Debug)]
 pub(super) struct QueuePair {
-    raw: NonNull<ibv_qp>,
+    /// It goes before the memory, unless a job still holds it. Then the memory's keys are withdrawn first.
+    handle: Arc<Handle>,
     link: WorkId,
     shape: Shape,
-    inline_size: u32,
     /// Receives complete in order, so the slots to repost are always the next `unposted`.
     next_slot: u32,
     unposted: u32,
     /// The only memory that the peer may write.
     receive: MemoryRegion,
     local: MemoryRegion,
-    completions: Arc<CompletionQueue>,
 }
-
-// SAFETY: libibverbs is thread-safe, and its objects are tied to no thread.
-unsafe impl Send for QueuePair {}
 
 impl QueuePair {
     /// Makes a queue pair in the INIT state, with its receives posted.
@@ -59,6 +44,7 @@ impl QueuePair {
         cm: &CmId,
         shape: Shape,
         completions: Arc<CompletionQueue>,
+        options: &Options,
     ) -> Result<Self, Error> {
         let domain = ProtectionDomain::new(completions.context())
             .map_err(Error::at("allocate a protection domain"))?;
@@ -70,79 +56,36 @@ impl QueuePair {
         let remote_write = local_write | ibv_access_flags::IBV_ACCESS_REMOTE_WRITE;
         let receive = register(shape.ring as usize, remote_write)?;
         let local = register(shape.local_size(), local_write)?;
-
-        let mut result = Err(io::ErrorKind::Unsupported.into());
-        for inline_size in INLINE_SIZES {
-            result = result.or_else(|_| create(link, &domain, &completions, shape, inline_size));
-        }
-        let (raw, inline_size) = result.map_err(Error::at("create a queue pair"))?;
         let mut queue_pair = Self {
-            raw,
+            handle: Arc::new(Handle::new(link, cm, shape, domain, completions, options)?),
             link,
             shape,
-            inline_size,
             next_slot: 0,
             unposted: shape.receives,
             receive,
             local,
-            completions,
         };
-        (queue_pair.enter(cm, ibv_qp_state::IBV_QPS_INIT, None))
-            .map_err(Error::at("initialise a queue pair"))?;
         queue_pair.post_receives()?;
         Ok(queue_pair)
     }
 
-    /// Makes it ready to receive and to send, once the peer's parameters are known.
-    pub(super) fn activate(&self, cm: &CmId, tos: Option<u8>) -> Result<(), Error> {
-        use ibv_qp_state::*;
-        [IBV_QPS_INIT, IBV_QPS_RTR, IBV_QPS_RTS]
-            .into_iter()
-            .try_for_each(|state| self.enter(cm, state, tos))
-            .map_err(Error::at("connect a queue pair"))
-    }
-
-    fn enter(&self, cm: &CmId, state: ibv_qp_state::Type, tos: Option<u8>) -> io::Result<()> {
-        // The mask picks, from these, the ones that belong to `state`.
-        let (mut attributes, mask) = cm.attributes(state)?;
-        attributes.qp_access_flags = ibv_access_flags::IBV_ACCESS_REMOTE_WRITE.0;
-        attributes.max_rd_atomic = 1;
-        attributes.max_dest_rd_atomic = 1;
-        attributes.min_rnr_timer = RNR_TIMER;
-        attributes.timeout = ACK_TIMEOUT;
-        attributes.retry_cnt = RETRIES;
-        // Valkey asks for no RNR retries, which would end the link whenever it stalls for long.
-        attributes.rnr_retry = RNR_RETRIES;
-        if let Some(tos) = tos {
-            attributes.ah_attr.grh.traffic_class = tos;
-        }
-        // SAFETY: The queue pair is alive, and the attributes hold no pointer.
-        check(unsafe { ibv_modify_qp(self.raw.as_ptr(), &mut attributes, mask) })
-    }
-
-    /// Enters the error state. Whatever has arrived is in the completion queue afterwards.
-    pub(super) fn stop(&self) {
-        // SAFETY: The attributes are all integers, and the queue pair is alive. It fails only if
-        // the device has gone, which has stopped it too.
-        unsafe {
-            let mut attributes: ibv_qp_attr = mem::zeroed();
-            attributes.qp_state = ibv_qp_state::IBV_QPS_ERR;
-            let mask = ibv_qp_attr_mask::IBV_QP_STATE.0 as c_int;
-            ibv_modify_qp(self.raw.as_ptr(), &mut attributes, mask);
-        }
+    pub(super) fn handle(&self) -> Arc<Handle> {
+        Arc::clone(&self.handle)
     }
 
     pub(super) fn number(&self) -> u32 {
-        // SAFETY: The queue pair is alive.
-        unsafe { (*self.raw.as_ptr()).qp_num }
+        self.handle.number()
     }
 
-    pub(super) fn shape(&self) -> Shape {
-        self.shape
+    pub(super) fn reservation(&self) -> Reservation {
+        Reservation {
+            queue: self.completions().key(),
+            entries: self.shape.completions(),
+        }
     }
 
     pub(super) fn completions(&self) -> &CompletionQueue {
-        &self.completions
+        self.handle.completions()
     }
 
     /// What the ring needs to run on this queue pair.
@@ -170,8 +113,11 @@ impl QueuePair {
             }
             // SAFETY: The chain is in `slots`, which the device reads only during the call. The
             // bytes that it names stay registered until the queue pair is destroyed.
-            check(unsafe { ibv_post_send(self.raw.as_ptr(), next, &mut ptr::null_mut()) })
-                .map_err(Error::at("post a work request"))?;
+            check(unsafe { ibv_post_send(self.handle.as_ptr(), next, &mut ptr::null_mut()) })
+                .map_err(|error| match self.handle.traits().is_iwarp {
+                    true => Error::Unsupported(NO_IMMEDIATE),
+                    false => Error::at("post a work request")(error),
+                })?;
         }
         Ok(())
     }
@@ -201,7 +147,7 @@ impl QueuePair {
         if work.signalled {
             request.send_flags |= ibv_send_flags::IBV_SEND_SIGNALED.0;
         }
-        if element.length <= self.inline_size {
+        if element.length <= self.handle.inline_size() {
             request.send_flags |= ibv_send_flags::IBV_SEND_INLINE.0;
         }
         (request, element)
@@ -243,47 +189,11 @@ impl QueuePair {
                 next = request;
             }
             // SAFETY: As in `post`. A slot is read only between its completion and its reposting.
-            check(unsafe { ibv_post_recv(self.raw.as_ptr(), next, &mut ptr::null_mut()) })
+            check(unsafe { ibv_post_recv(self.handle.as_ptr(), next, &mut ptr::null_mut()) })
                 .map_err(Error::at("post a receive"))?;
             self.next_slot = (self.next_slot + count) % self.shape.receives;
             self.unposted -= count;
         }
         Ok(())
     }
-}
-
-impl Drop for QueuePair {
-    fn drop(&mut self) {
-        // SAFETY: It goes before the fields that hold its memory and queue. Every asynchronous
-        // event is acknowledged as it is read, so this does not wait.
-        unsafe { ibv_destroy_qp(self.raw.as_ptr()) };
-    }
-}
-
-/// Returns the queue pair and the most bytes that it takes inline.
-fn create(
-    link: WorkId,
-    domain: &ProtectionDomain,
-    completions: &CompletionQueue,
-    shape: Shape,
-    inline_size: u32,
-) -> io::Result<(NonNull<ibv_qp>, u32)> {
-    let mut attributes = ibv_qp_init_attr {
-        qp_context: ptr::without_provenance_mut(link.index()),
-        send_cq: completions.as_ptr(),
-        recv_cq: completions.as_ptr(),
-        srq: ptr::null_mut(),
-        cap: ibv_qp_cap {
-            max_send_wr: shape.sends,
-            max_recv_wr: shape.receives,
-            max_send_sge: 1,
-            max_recv_sge: 1,
-            max_inline_data: inline_size,
-        },
-        qp_type: ibv_qp_type::IBV_QPT_RC,
-        sq_sig_all: 0,
-    };
-    // SAFETY: The domain and the queue are alive, and the caller keeps them so.
-    let raw = created(unsafe { ibv_create_qp(domain.as_ptr(), &mut attributes) })?;
-    Ok((raw, attributes.cap.max_inline_data))
 }

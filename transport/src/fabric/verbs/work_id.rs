@@ -1,3 +1,6 @@
+use super::endpoint::Endpoint;
+use crate::fabric::Table;
+
 /// A `wr_id`. From the top: 23 bits of generation, by which a closed link's late completions are
 /// dropped; 24 of the link's index; one for receives; and 16 for the request's number.
 #[derive(Clone, Copy, Debug)]
@@ -25,8 +28,21 @@ impl WorkId {
         (self.0 >> LINK_SHIFT) as usize % (1 << INDEX_BITS)
     }
 
-    pub(super) fn belongs_to(self, link: Self) -> bool {
-        self.0 >> LINK_SHIFT == link.0 >> LINK_SHIFT
+    /// The endpoint whose request this is, if that is still there.
+    #[inline]
+    pub(super) fn find(self, endpoints: &mut Table<Endpoint>) -> Option<&mut Endpoint> {
+        endpoints
+            .get(self.index())
+            .filter(|it| it.work.tag() == self.tag())
+    }
+
+    /// What a queue pair's asynchronous events carry.
+    pub(super) fn tag(self) -> usize {
+        (self.0 >> LINK_SHIFT) as usize
+    }
+
+    pub(super) fn of_tag(tag: usize) -> Self {
+        Self((tag as u64) << LINK_SHIFT)
     }
 
     pub(super) fn is_receive(self) -> bool {

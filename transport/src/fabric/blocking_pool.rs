@@ -1,33 +1,41 @@
-//! Threads for the calls that an event loop cannot wait for. Binding a Jetty waits for the peer's kernel,
-//! and deleting one for its flush, and either can take half a minute.
+//! Threads for the calls that an event loop cannot wait for.
 
 use std::collections::VecDeque;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::{fmt, thread};
 
-const MAX_THREADS: usize = 16;
-
 /// Each job holds a link's memory. With this many waiting, no new link is started.
 const MAX_BACKLOG: usize = 4096;
 
 /// A thread is started when there is work, and ends when there is none.
-#[derive(Clone, Default)]
+#[derive(Clone)]
 pub(super) struct BlockingPool(Arc<(Mutex<Queue>, Condvar)>);
 
-#[derive(Default)]
 struct Queue {
+    name: &'static str,
+    max_threads: usize,
     waiting: VecDeque<Box<dyn FnOnce() + Send>>,
     threads: usize,
 }
 
 impl BlockingPool {
+    pub(super) fn new(name: &'static str, max_threads: usize) -> Self {
+        let queue = Queue {
+            name,
+            max_threads,
+            waiting: VecDeque::new(),
+            threads: 0,
+        };
+        Self(Arc::new((Mutex::new(queue), Condvar::new())))
+    }
+
     pub(super) fn add(&self, job: impl FnOnce() + Send + 'static) {
         let mut queue = self.queue();
         queue.waiting.push_back(Box::new(job));
-        if queue.threads < MAX_THREADS {
+        if queue.threads < queue.max_threads {
             queue.threads += 1;
+            let (this, builder) = (self.clone(), thread::Builder::new().name(queue.name.into()));
             drop(queue);
-            let (this, builder) = (self.clone(), thread::Builder::new().name("urma".into()));
             if builder.spawn(move || this.work()).is_err() {
                 self.work();
             }
@@ -61,5 +69,13 @@ impl BlockingPool {
 impl fmt::Debug for BlockingPool {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("BlockingPool")
+    }
+}
+
+/// For URMA, where binding a Jetty waits for the peer's kernel and deleting one for its flush. Either can take
+/// half a minute.
+impl Default for BlockingPool {
+    fn default() -> Self {
+        Self::new("urma", 16)
     }
 }

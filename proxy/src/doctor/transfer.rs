@@ -1,0 +1,49 @@
+//! Proving a path with large values. Small requests pass on one that drops large packets.
+
+use std::time::Instant;
+
+use rdmux_client::{Connection, Error, Resp3Frame};
+use rdmux_diagnose::Finding;
+
+use crate::discovery::try_full_packets;
+
+const CHECK: &str = "transfer";
+
+/// The size is under the least that a server can be set to refuse.
+const SIZE: usize = 1_000_000;
+const ROUNDS: usize = 4;
+
+/// Has the server echo them, which writes nothing. The error is a finding after which the link is of no use.
+pub(super) fn check(connection: &mut Connection) -> Result<Finding, Finding> {
+    let lost = |error: Error| {
+        let message = format!("a large request was lost: {error}");
+        Finding::ok(CHECK, message)
+            .fail("Compare the MTU of both hosts' interfaces, and of the switches between: ip link")
+    };
+    try_full_packets(connection).map_err(lost)?;
+    // Without a login, the server would close the link at a larger request.
+    if let Err(Error::Server(refusal)) = connection.call(["ECHO", ""]) {
+        let message = format!("8 KiB reached the server, which will not echo: {refusal}");
+        return Ok(Finding::ok(CHECK, message));
+    }
+    let (start, mut value) = (Instant::now(), vec![0; SIZE]);
+    for _ in 0..ROUNDS {
+        fastrand::fill(&mut value);
+        let echo = connection.call([&b"ECHO"[..], &value]).map_err(lost)?;
+        if echo.as_bytes() != Some(&value) {
+            let finding = Finding::ok(CHECK, "the server echoed other bytes than it was sent");
+            return Err(
+                finding.fail("Do not use this path. Update the card's firmware and rdma-core")
+            );
+        }
+    }
+    let (megabytes, transport) = (
+        ROUNDS * SIZE / 1_000_000,
+        connection.config().address.transport(),
+    );
+    let message = format!(
+        "{megabytes} MB went each way over {transport}, unchanged, in {} ms",
+        start.elapsed().as_millis()
+    );
+    Ok(Finding::ok(CHECK, message))
+}
