@@ -53,8 +53,8 @@ unsafe extern "C" fn rdma_getaddrinfo(
     hints: Option<&rdma_addrinfo>,
     out: *mut *mut rdma_addrinfo,
 ) -> c_int {
-    // SAFETY: The contract.
     let text = |text: *const c_char| {
+        // SAFETY: The contract.
         (!text.is_null()).then(|| unsafe { CStr::from_ptr(text) }.to_string_lossy())
     };
     let port = text(service).map_or(Some(0), |service| service.parse::<u16>().ok());

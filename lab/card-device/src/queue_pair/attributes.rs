@@ -62,6 +62,7 @@ impl Attributes {
             (IBV_QPS_INIT, IBV_QPS_RTR) => (FOR_RTR, ACCESS | PKEY),
             (IBV_QPS_RTR, IBV_QPS_RTS) => (FOR_RTS, CURRENT | ACCESS | RNR_TIMER),
             (IBV_QPS_RTS, IBV_QPS_RTS) => (0, CURRENT | ACCESS | RNR_TIMER),
+            (IBV_QPS_RTR, IBV_QPS_RTR) if SETTINGS.is_iwarp => (0, 0),
             _ => return Err(Errno::INVAL),
         };
         let has = |bit: Mask| mask & bit.0 != 0;

@@ -105,9 +105,8 @@ impl Peer {
             }];
             let is_allowed = self.inbox.get(Field::Access) as u32 & REMOTE_WRITE != 0;
             // SAFETY: The caller's promise.
-            if !is_allowed
-                || unsafe { self.scatter(payload, target, REMOTE_WRITE) } != IBV_WC_SUCCESS
-            {
+            let status = is_allowed.then(|| unsafe { self.scatter(payload, target, REMOTE_WRITE) });
+            if status != Some(IBV_WC_SUCCESS) {
                 return Err(self.fail(IBV_EVENT_QP_ACCESS_ERR, IBV_WC_REM_ACCESS_ERR));
             }
             result.opcode = IBV_WC_RECV_RDMA_WITH_IMM;
