@@ -11,7 +11,7 @@ help:
 	@echo 'make image      the container image, built with no registry and run in the guest'
 	@echo 'make packaging  the committed tree, built from a git URL as a user would'
 	@echo 'make bench      rdmux beside HAProxy and twemproxy, on this host'
-	@echo 'make bench-rdma TCP beside RDMA: in the guest, or to SERVER=HOST:PORT'
+	@echo 'make bench-rdma TCP beside RDMA: on the software card, or to SERVER=HOST:PORT'
 
 demo:
 	@lab/packages demo

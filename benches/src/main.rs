@@ -38,6 +38,8 @@ enum Cli {
     Neighbour(fairness::Neighbour),
     /// Runs greedy loads against a proxy whose address space is capped, and fails if it dies
     Memory(fairness::Memory),
+    /// Times one client's GETs while many RDMA links open and close
+    Opening(fairness::Opening),
     /// Measures the ring alone, against loopback TCP and memcpy
     Ring,
     /// Runs one load with a Rust client library, and prints it as `redis-benchmark --csv` does
@@ -52,6 +54,7 @@ fn main() -> ExitCode {
         Cli::Cpu(builds) => builds.run(),
         Cli::Neighbour(neighbour) => neighbour.run(),
         Cli::Memory(memory) => memory.run(),
+        Cli::Opening(opening) => opening.run(),
         Cli::Run(run) => run.run(),
         Cli::Agent(agent) => agent.run(),
         Cli::Ring => ring::run(),

@@ -4,7 +4,7 @@ use std::fmt;
 
 use rdmux_protocol::resp::{Limits, Request, RequestScanner, encode_bulk, encode_header};
 
-use crate::{Error, Result};
+use crate::{Error, Result, recycle};
 
 /// Room at the front for the longest array header, so that adding an argument moves nothing.
 const HEADROOM: usize = 24;
@@ -60,14 +60,14 @@ impl Command {
 
     #[cfg(feature = "tokio")]
     pub(crate) fn into_bytes(self) -> bytes::Bytes {
-        bytes::Bytes::from(self.bytes).split_off(self.start)
+        recycle::into_bytes(self.bytes).split_off(self.start)
     }
 }
 
 impl<T: AsRef<[u8]>> From<&[T]> for Command {
     fn from(words: &[T]) -> Self {
         let size: usize = words.iter().map(|word| word.as_ref().len() + 16).sum();
-        let mut bytes = Vec::with_capacity(2 * HEADROOM + size);
+        let mut bytes = recycle::take(2 * HEADROOM + size);
         bytes.resize(HEADROOM, 0);
         words
             .iter()

@@ -32,6 +32,7 @@ mod decode;
 mod error;
 mod exchange;
 mod inbox;
+mod recycle;
 #[cfg(feature = "redis")]
 mod redis_rs;
 mod session;

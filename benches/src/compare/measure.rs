@@ -21,6 +21,7 @@ pub(super) struct Sample {
     pub(super) server_cpu: f64,
     pub(super) proxy_cpu: f64,
     pub(super) gateway_cpu: f64,
+    pub(super) client_cpu: f64,
 }
 
 /// What a route costs on verbs. All but the memory are for each request, and what cannot be counted
@@ -72,7 +73,7 @@ pub(super) fn sample(
     let mut servers = places
         .map(Connection::open)
         .collect::<Result<Vec<_>, _>>()?;
-    let mut cpu_times = || -> Result<[f64; 3]> {
+    let mut cpu_times = || -> Result<[f64; 4]> {
         let seconds =
             |processes: &[Process]| processes.iter().map(|p| p.cpu_time().as_secs_f64()).sum();
         let used =
@@ -82,6 +83,7 @@ pub(super) fn sample(
             server,
             seconds(&route.proxies),
             seconds(route.gateway.as_slice()),
+            ended_children_seconds()?,
         ])
     };
     let (before, start) = (cpu_times()?, Instant::now());
@@ -111,7 +113,25 @@ pub(super) fn sample(
         server_cpu: cpu(0),
         proxy_cpu: cpu(1),
         gateway_cpu: cpu(2),
+        client_cpu: cpu(3),
     })
+}
+
+/// The processor time of the children that have ended, which during a run are the benchmarks. The kernel counts it
+/// in ticks of 10 ms.
+fn ended_children_seconds() -> Result<f64> {
+    let statistics = std::fs::read_to_string("/proc/self/stat")?;
+    let fields = statistics
+        .rsplit(')')
+        .next()
+        .unwrap_or_default()
+        .split_whitespace();
+    let ticks = fields
+        .skip(13)
+        .take(2)
+        .map(str::parse::<f64>)
+        .sum::<Result<f64, _>>()?;
+    Ok(ticks / 100.0)
 }
 
 /// A run apart from the timed ones, with fresh processes, since counting slows them.

@@ -85,6 +85,24 @@ pub(crate) fn on_verbs(place: Option<String>, plan: &Plan) -> Result<()> {
         let valkey = server.insert(Server::valkey(&["--bind", &host, "--protected-mode", "no"]));
         format!("{host}:{}", valkey.port)
     });
+    let transport = describe_devices()?;
+    let sections = plan.run(
+        plan.loads(VERBS_LOADS)?,
+        Arm::ON_VERBS,
+        &Target {
+            place,
+            socket: None,
+            other_nodes: Vec::new(),
+        },
+    )?;
+    Report::new("verbs", &transport, sections).write(&plan.out)
+}
+
+/// What carries RDMA here, in words that cannot be taken for a real card's if it is none.
+pub(crate) fn describe_devices() -> Result<String> {
+    if std::env::var_os("CARD_FABRIC").is_some() {
+        return Ok("verbs on the software card, which is shared memory and no RDMA card".into());
+    }
     let devices =
         std::fs::read_dir("/sys/class/infiniband").context("this host has no RDMA device")?;
     let devices: Vec<_> = devices
@@ -96,17 +114,7 @@ pub(crate) fn on_verbs(place: Option<String>, plan: &Plan) -> Result<()> {
     } else {
         ""
     };
-    let transport = format!("verbs on {}{caveat}", devices.join(", "));
-    let sections = plan.run(
-        plan.loads(VERBS_LOADS)?,
-        Arm::ON_VERBS,
-        &Target {
-            place,
-            socket: None,
-            other_nodes: Vec::new(),
-        },
-    )?;
-    Report::new("verbs", &transport, sections).write(&plan.out)
+    Ok(format!("verbs on {}{caveat}", devices.join(", ")))
 }
 
 fn parse_loads(text: &str) -> Result<Vec<Load>> {

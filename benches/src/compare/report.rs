@@ -41,6 +41,7 @@ pub(super) struct Row {
     p99_us: Spread,
     server_cpu_us: Spread,
     proxy_cpu_us: Spread,
+    client_cpu_us: Spread,
     gateway_cpu_us: Spread,
     counts: Option<Counts>,
 }
@@ -88,6 +89,7 @@ impl Row {
             p50_us: spread(|sample| sample.p50),
             p99_us: spread(|sample| sample.p99),
             server_cpu_us: spread(|sample| sample.server_cpu),
+            client_cpu_us: spread(|sample| sample.client_cpu),
             proxy_cpu_us: spread(|sample| sample.proxy_cpu),
             gateway_cpu_us: spread(|sample| sample.gateway_cpu),
             counts,
@@ -112,7 +114,15 @@ impl Row {
             format!("{:.0}", self.p50_us.median),
             format!("{:.0}", self.p99_us.median),
         ];
-        cells.extend([self.server_cpu_us, self.proxy_cpu_us, self.gateway_cpu_us].map(cpu));
+        cells.extend(
+            [
+                self.server_cpu_us,
+                self.proxy_cpu_us,
+                self.gateway_cpu_us,
+                self.client_cpu_us,
+            ]
+            .map(cpu),
+        );
         if let Some(counts) = self.counts {
             let each = [
                 counts.work_requests,
@@ -146,7 +156,7 @@ impl Section {
     }
 
     fn table(&self, text: &mut String) -> fmt::Result {
-        const HEADINGS: &str = "Route|Requests/s (range)|Ratio|p50 µs|p99 µs|Server µs|Proxy µs|Gateway µs|\
+        const HEADINGS: &str = "Route|Requests/s (range)|Ratio|p50 µs|p99 µs|Server µs|Proxy µs|Gateway µs|Client µs|\
                                 Work requests|Completions|Server reads|System calls|Pinned KiB";
         let mut rows: Vec<Vec<String>> = self.routes.iter().map(Row::cells).collect();
         let columns = rows.first().map_or(0, Vec::len);
@@ -218,6 +228,7 @@ mod tests {
             p99: 0.0,
             server_cpu: 0.0,
             proxy_cpu: 0.0,
+            client_cpu: 0.0,
             gateway_cpu: 0.0,
         };
         Row::new(arm, &rates.iter().map(sample).collect::<Vec<_>>(), None)

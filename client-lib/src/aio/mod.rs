@@ -13,6 +13,7 @@
 mod client;
 mod connection;
 mod pipe;
+mod spin;
 mod stream;
 
 use std::time::Duration;

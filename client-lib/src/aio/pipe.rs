@@ -15,7 +15,12 @@ use crate::{Error, Result};
 /// How many bytes of small requests are gathered for one write. A larger request goes as it is.
 const BATCH: usize = 64 << 10;
 
-/// How many reads one turn makes before it lets other tasks run.
+/// How many replies, or bytes of them, one turn deals out before it lets their tasks run. The server then works on
+/// those tasks' next requests while the other replies are dealt out.
+const REPLIES_PER_TURN: usize = 128;
+const BYTES_PER_TURN: usize = 64 << 10;
+
+/// How many reads one turn makes for a reply that is larger than that.
 const READS_PER_TURN: usize = 16;
 
 #[derive(Debug)]
@@ -135,6 +140,9 @@ impl Pipe {
             let _ = write(&mut link.stream.with(context), &mut rest);
             let count = self.unsent.len() - rest.len();
             self.unsent.advance(count);
+            if count > 0 {
+                link.stream.post();
+            }
             if count == 0 || !self.unsent.is_empty() {
                 return Poll::Pending;
             }
@@ -171,24 +179,29 @@ impl Pipe {
     }
 
     fn read(&mut self, link: &mut Link, context: &Context<'_>) -> Result<()> {
-        for _ in 0..READS_PER_TURN {
-            if !link.inbox.fill(&mut link.stream.with(context))? {
-                return Ok(());
+        let (mut replies, mut bytes, mut reads) = (0, 0, 0);
+        while replies < REPLIES_PER_TURN && bytes < BYTES_PER_TURN && reads < READS_PER_TURN {
+            let Some(reply) = link.inbox.next()? else {
+                if !link.inbox.fill(&mut link.stream.with(context))? {
+                    return Ok(());
+                }
+                reads += 1;
+                continue;
+            };
+            (replies, bytes) = (replies + 1, bytes + reply.len());
+            if reply.starts_with(b">") {
+                continue;
             }
-            while let Some(reply) = link.inbox.next()? {
-                if reply.starts_with(b">") {
-                    continue;
-                }
-                let Some(job) = self.in_flight.front_mut() else {
-                    return Err(Error::unasked(&reply));
-                };
-                job.missing -= 1;
-                if job.missing > 0 {
-                    job.replies.earlier.push(reply);
-                } else if let Some(mut job) = self.in_flight.pop_front() {
-                    job.replies.last = reply;
-                    job.finish(Ok(()));
-                }
+            let Some(job) = self.in_flight.front_mut() else {
+                return Err(Error::unasked(&reply));
+            };
+            job.missing -= 1;
+            if job.missing > 0 {
+                job.replies.earlier.reserve(job.missing + 1);
+                job.replies.earlier.push(reply);
+            } else if let Some(mut job) = self.in_flight.pop_front() {
+                job.replies.last = reply;
+                job.finish(Ok(()));
             }
         }
         context.waker().wake_by_ref();

@@ -16,6 +16,7 @@ use tokio::io::unix::AsyncFd;
 use tokio::io::{AsyncRead, AsyncWrite, Interest, ReadBuf};
 use tokio::time::{Instant, sleep};
 
+use super::spin::Spinner;
 use crate::wire::{Wire, check, os_error};
 use crate::{Error, IntoConfig, Result};
 
@@ -114,6 +115,13 @@ impl Stream {
         NonBlocking(self, context)
     }
 
+    /// Posts what has been written, without waiting for the driver's turn.
+    pub(super) fn post(&self) {
+        if let Ok(mut shared) = self.lock() {
+            shared.wire.reactor().flush();
+        }
+    }
+
     /// Takes in what has arrived, without waiting for the driver's turn.
     pub(super) fn refresh(&self) -> Result<()> {
         let mut shared = self.lock()?;
@@ -124,6 +132,7 @@ impl Stream {
 
 async fn drive(stream: Stream, readiness: AsyncFd<OwnedFd>) {
     let mut timer = pin!(sleep(Duration::ZERO));
+    let mut spinner = Spinner::new();
     let _: Result<()> = poll_fn(|context| {
         let mut shared = stream.lock()?;
         shared.driver = Some(context.waker().clone());
@@ -132,9 +141,14 @@ async fn drive(stream: Stream, readiness: AsyncFd<OwnedFd>) {
         {
             guard.clear_ready();
         }
-        if shared.wire.poll(Some(Duration::ZERO))? {
+        let has_news = shared.wire.poll(Some(Duration::ZERO))?;
+        if has_news {
             wake(&mut shared.reader);
             wake(&mut shared.writer);
+        }
+        if spinner.should_spin(shared.wire.reactor().statistics().work_requests, has_news) {
+            context.waker().wake_by_ref();
+            return Poll::Pending;
         }
         if let Some(deadline) = shared.wire.reactor().park().map(Instant::from_std) {
             if deadline != timer.deadline() {

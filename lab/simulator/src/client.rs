@@ -130,9 +130,13 @@ impl Client {
         if self.state != State::Leaving && (!self.writes_first || self.unsent.is_empty()) {
             has_acted |= self.read(wire, surroundings, rng)?;
         }
-        // The proxy cannot tell when a client that skips replies has had them all. At shutdown it
+        // The proxy cannot tell when a client that skips replies, or sends no RESP, has had them all. At shutdown it
         // leaves such a client to --shutdown-timeout, which is the driver's to enforce.
-        let is_uncounted = || self.script[..self.sent].iter().any(Request::skips_replies);
+        let is_uncounted = || {
+            self.script[..self.sent]
+                .iter()
+                .any(|it| it.skips_replies() || it.text == "*x")
+        };
         let may_wait =
             self.oracle.may_block(&self.script) || surroundings.is_stopping && is_uncounted();
         if !may_wait || self.sent <= self.oracle.settled() {

@@ -49,6 +49,18 @@ pub(crate) fn run(settings: &Settings, given: Option<&Config>, as_json: bool) ->
         _ => check_servers(&servers, settings, given, &mut findings),
     }
 
+    // A container may hide the kernel's list of devices, and a software device is not in it.
+    let is_proven =
+        |finding: &Finding| finding.check == "connect" && finding.message.ends_with("over rdma");
+    if findings.iter().any(is_proven) {
+        for finding in findings
+            .iter_mut()
+            .filter(|it| matches!(it.check, "device" | "providers"))
+        {
+            finding.level = finding.level.min(Level::Warning);
+        }
+    }
+
     let needs_login =
         |finding: &Finding| finding.check == "login" && finding.message != server::NO_PASSWORD;
     let asks = settings.has_fallback() || matches!(settings.discovery, Some(Discovery::Cluster));

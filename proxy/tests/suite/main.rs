@@ -4,6 +4,8 @@
 //! guests. They are ignored unless asked for: see lab/README.md.
 
 mod captures;
+#[cfg(feature = "verbs")]
+mod card_only;
 mod clients;
 mod command_line;
 mod differential;
@@ -11,6 +13,8 @@ mod operations;
 mod relay;
 mod rig;
 mod routing;
+#[cfg(feature = "verbs")]
+mod scarcity;
 mod sharing;
 #[cfg(feature = "verbs")]
 mod two_hosts;

@@ -25,11 +25,31 @@ fn valkey_tool(name: &str, gateway: &Rdmux) -> Command {
 /// `command`, with a locked-memory limit of `kib` that it cannot ignore even as root.
 pub(crate) fn with_locked_memory(kib: u32, command: &Command) -> Command {
     let drop_root = "$( ((EUID)) || echo setpriv --bounding-set=-all --inh-caps=-all)";
-    after(&format!("ulimit -l {kib}; exec {drop_root}"), command)
+    after(&format!("ulimit -l {kib} && exec {drop_root}"), command)
+}
+
+pub(crate) fn is_on_software_card() -> bool {
+    std::env::var_os("CARD_COUNTERS").is_some()
+}
+
+/// How often a peer has had no receive posted, by the device's counter.
+fn rnr_naks() -> u64 {
+    if let Some(folder) = std::env::var_os("CARD_COUNTERS") {
+        return std::fs::metadata(std::path::Path::new(&folder).join("rnr_naks"))
+            .unwrap()
+            .len();
+    }
+    let readings = rdmux_diagnose::Host::local().counters();
+    let counts = readings
+        .iter()
+        .filter_map(|it| it.counters["rnr_naks_received"]);
+    counts
+        .reduce(u64::wrapping_add)
+        .expect("the device counts them")
 }
 
 /// Counts a process's objects of one kind, as the kernel lists them.
-fn kernel_objects(kind: &str, process: &Process) -> usize {
+pub(crate) fn kernel_objects(kind: &str, process: &Process) -> usize {
     let list = run(Command::new("rdma").args(["resource", "show", kind]), b"");
     let list = String::from_utf8(list).unwrap();
     // What it calls the pid is the thread that made the object.
@@ -99,16 +119,18 @@ fn a_stalled_valkey_and_an_idle_client_keep_their_links() {
     let valkey = Server::valkey(&[]);
     let proxy = proxy(&valkey.rdma_url(), DEDICATED);
     let (mut sleeper, mut client) = (served(&proxy), served(&proxy));
+    let naks = rnr_naks();
     sleeper.send("DEBUG SLEEP 30");
     let start = Instant::now();
     for _ in 0..5000 {
         client.send("INCR n");
-        // The pause makes each a work request of its own, to use up Valkey's 1,024 receives.
+        // The pause makes each a work request of its own, which could use up Valkey's 1,024 receives.
         thread::sleep(Duration::from_millis(1));
     }
     (1..=5000).for_each(|n| assert_eq!(client.text(), format!(":{n}\r\n")));
     assert_eq!(sleeper.text(), OK);
     assert!(start.elapsed() >= Duration::from_secs(30));
+    assert_eq!(rnr_naks(), naks);
 
     // On a new connection the name would be gone.
     idle.feed(b"CLIENT GETNAME\n");
@@ -201,8 +223,9 @@ fn exhausted_locked_memory_refuses_only_the_newcomer() {
     let command = command("proxy", LOOPBACK, &valkey.rdma_url(), &flags);
     let mut proxy = Rdmux::start(&mut with_locked_memory(2048, &command));
     proxy.process.await_output("connected to");
+    let mut direct = valkey.client();
     eventually("the first link closes", || {
-        proxy.process.memory("VmPin") < 256
+        direct.info("connected_clients") == 1
     });
     let mut clients = [served(&proxy), served(&proxy), served(&proxy)];
     check_refusal(&proxy, "locked memory is exhausted");

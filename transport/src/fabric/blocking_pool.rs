@@ -4,6 +4,8 @@ use std::collections::VecDeque;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::{fmt, thread};
 
+const NICENESS: i32 = 10;
+
 /// Each job holds a link's memory. With this many waiting, no new link is started.
 const MAX_BACKLOG: usize = 4096;
 
@@ -36,7 +38,14 @@ impl BlockingPool {
             queue.threads += 1;
             let (this, builder) = (self.clone(), thread::Builder::new().name(queue.name.into()));
             drop(queue);
-            if builder.spawn(move || this.work()).is_err() {
+            if builder
+                .spawn(move || {
+                    // On Linux this is the thread's own priority. The event loops come first.
+                    let _ = rustix::process::nice(NICENESS);
+                    this.work();
+                })
+                .is_err()
+            {
                 self.work();
             }
         }

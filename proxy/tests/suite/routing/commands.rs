@@ -244,6 +244,10 @@ fn pub_sub_works(proxy: &Rdmux, single: &Server) {
         heard
     };
     for protocol in [2, 3] {
+        // A feed takes a moment to close after RESET.
+        eventually("nobody is subscribed", || {
+            proxy.client().call("PUBSUB NUMSUB a").ends_with(":0\r\n")
+        });
         assert_eq!(
             transcript(&|| proxy.client(), protocol),
             transcript(&|| single.client(), protocol)

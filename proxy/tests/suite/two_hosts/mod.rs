@@ -133,6 +133,9 @@ mod near_side {
                 .all(|proxy| proxy.process.output().contains("lost a link"))
         );
 
+        // The client that had nothing in flight is closed when no new link can be had.
+        assert_eq!(resting.rest(), "");
+
         netem("loss 0%");
         eventually("the gateway notices", || {
             !redis.call("CLIENT LIST").contains("doomed")
@@ -140,8 +143,8 @@ mod near_side {
         for proxy in &proxies {
             eventually("it recovers", || is_serving(proxy));
         }
-        // The client that had nothing in flight carries on, and the INCR was not sent again.
-        eventually("it carries on", || resting.call("GET n") == "$-1\r\n");
+        eventually("it recovers", || is_serving(&sharing));
+        assert_eq!(sharing.client().call("GET n"), "$-1\r\n");
     }
 
     /// The first time the server is far and keeps its device. The second time it is a gateway here,
