@@ -34,6 +34,8 @@ pub(crate) struct Link {
     address: Arc<str>,
     role: Role,
     kind: LinkKind,
+    /// It was opened as [`LinkKind::Bulk`], whatever it has been reused as.
+    has_large_rings: bool,
     /// It goes to the TCP port of a node whose RDMA connections are scarce.
     is_overflow: bool,
     phase: Phase,
@@ -183,6 +185,7 @@ impl Link {
                 .unwrap_or_default(),
             role,
             kind,
+            has_large_rings: kind == LinkKind::Bulk,
             is_overflow: false,
             phase: Phase::Connecting,
             is_identified: false,
@@ -213,6 +216,10 @@ impl Link {
             && io.streams.must_drain(self.id)
             && !self.is_stale(io)
             && !self.owes_clients()
+    }
+
+    pub(crate) fn has_large_rings(&self) -> bool {
+        self.has_large_rings
     }
 
     /// Starts to make a parked link new. The login that follows must be alone in the server's input.

@@ -36,8 +36,9 @@ impl Links {
     }
 
     /// Gives a parked link a role. It must then be given an identity.
-    pub(crate) fn reuse(&mut self, id: LinkId, role: Role, io: &mut Io) -> LinkId {
+    pub(crate) fn reuse(&mut self, id: LinkId, role: Role, kind: LinkKind, io: &mut Io) -> LinkId {
         self.set_role(id, role);
+        self.table[id].kind = kind;
         self.table[id].reset(io);
         id
     }

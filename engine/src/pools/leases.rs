@@ -115,10 +115,12 @@ impl Pools {
         links: &mut Links,
         io: &Io,
     ) -> Option<LinkId> {
+        // A lease may end with a close, which a former lane is too scarce for.
+        let takes_lanes = kind == LinkKind::Side && !self.supply.is_scarce();
         let spares = &mut self.pools[demand.pool].spares;
         let is_fit = |link: &Link| {
             link.node() == demand.node
-                && (link.kind() == LinkKind::Bulk) == (kind == LinkKind::Bulk)
+                && (link.kind() == kind || takes_lanes && link.kind() != LinkKind::Bulk)
                 && !link.is_stale(io)
         };
         let id = spares.remove(spares.iter().rposition(|&spare| is_fit(&links[spare]))?);

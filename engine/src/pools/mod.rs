@@ -326,7 +326,7 @@ impl Pools {
         }
         let (is_blind, overflows) = (self.pools[id].is_blind, is_full(self, links, io));
         let link = match supply::find_parked(kind, node, links, io) {
-            Some(link) => links.reuse(link, role, io),
+            Some(link) => links.reuse(link, role, kind, io),
             None if !overflows => links.open(role, kind, node, None, io),
             None if matches!(kind, LinkKind::ExtraLane | LinkKind::Bulk) => return None,
             None => {

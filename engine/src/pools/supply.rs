@@ -136,7 +136,7 @@ pub(super) fn find_parked(kind: LinkKind, node: NodeId, links: &Links, io: &Io) 
             && link.has_been_idle(Duration::ZERO, io.now)
             && !link.is_overflow()
     };
-    let is_alike = |link: &&Link| (link.kind() == LinkKind::Bulk) == (kind == LinkKind::Bulk);
+    let is_alike = |link: &&Link| link.has_large_rings() == (kind == LinkKind::Bulk);
     links
         .iter()
         .filter(is_fit)

@@ -94,7 +94,7 @@ fn a_thousand_rounds_of_everything_leave_valkey_as_it_was() {
         before
             .iter()
             .zip(after)
-            .all(|(before, after)| after <= before + 12),
+            .all(|(before, after)| after <= before + 8),
         "{before:?} {after:?}"
     );
     assert!(

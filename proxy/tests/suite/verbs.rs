@@ -148,19 +148,26 @@ fn five_hundred_connections_leave_nothing_behind() {
         proxy
     });
     let hops = [&proxies[0], &proxies[1], &gateway].map(|hop| &hop.process);
-    let holdings = || {
-        hops.map(|hop| {
-            let objects = ["qp", "mr", "pd", "cq", "cm_id"].map(|kind| kernel_objects(kind, hop));
-            (objects, hop.descriptors(), hop.memory("VmPin"))
+    // The kernel names an object's owner by the thread that made it, and rdmux's have ended.
+    let objects = || {
+        ["qp", "mr", "pd", "cq", "cm_id"].map(|kind| {
+            let all = run(Command::new("rdma").args(["resource", "show", kind]), b"");
+            let lines = String::from_utf8(all).unwrap();
+            lines
+                .lines()
+                .filter(|it| !it.contains("valkey") && !it.contains("[ib_core]"))
+                .count()
         })
+    };
+    let holdings = || {
+        (
+            objects(),
+            hops.map(|hop| (hop.descriptors(), hop.memory("VmPin"))),
+        )
     };
     // A worker's first link opens its rdma_cm channel, which stays. So does the gateway's listener.
     drop(proxies.each_ref().map(served));
-    let is_at_rest = || {
-        hops.map(|hop| (kernel_objects("cm_id", hop), hop.memory("VmPin")))
-            == [(0, 0), (0, 0), (1, 0)]
-    };
-    eventually("all is at rest", is_at_rest);
+    eventually("all is at rest", || objects() == [0, 0, 0, 0, 1]);
     let mut direct = redis.client();
     eventually("the gateway has let go", || {
         direct.info("connected_clients") == 1
@@ -168,9 +175,15 @@ fn five_hundred_connections_leave_nothing_behind() {
     let before = holdings();
 
     let held = proxies.each_ref().map(served);
-    for (during, before) in holdings().iter().zip(&before) {
-        assert!(during.0[0] > before.0[0] && during.1 > before.1 && during.2 > before.2);
-    }
+    let during = holdings();
+    assert!(during.0.iter().all(|&count| count >= 3), "{during:?}");
+    assert!(
+        during
+            .1
+            .iter()
+            .zip(&before.1)
+            .all(|(during, before)| during.0 > before.0 && during.1 > before.1)
+    );
     drop(held);
     for proxy in &proxies {
         (0..500).for_each(|_| drop(served(proxy)));

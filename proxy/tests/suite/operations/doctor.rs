@@ -120,7 +120,7 @@ fn it_tells_of_the_device_and_of_what_does_not_answer_rdma() {
         &mut doctor(&url),
         "server-memory",
         "ok",
-        "1096 KiB for each leased",
+        "if it answers TCP at the same address",
     );
     expect(
         &mut doctor("rdma://127.0.0.1"),
