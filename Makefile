@@ -10,7 +10,7 @@ help:
 	@echo 'make outages    job queues and clients through outages, directly and through the proxy'
 	@echo 'make image      the container image, built with no registry and run in the guest'
 	@echo 'make packaging  the committed tree, built from a git URL as a user would'
-	@echo 'make bench      rdmux beside HAProxy and twemproxy, on this host'
+	@echo 'make bench      rdmux beside a direct connection, HAProxy and twemproxy; ARGS=--quick takes two minutes'
 	@echo 'make bench-rdma TCP beside RDMA: on the software card, or to SERVER=HOST:PORT'
 
 demo:

@@ -19,6 +19,7 @@ RUN apt-get update && apt-get install -y --no-install-recommends ibverbs-provide
     && useradd --uid 10001 --no-create-home --shell /usr/sbin/nologin rdmux \
     && install -d -o rdmux -g rdmux /run/rdmux
 COPY --from=build /source/target/release/rdmux /usr/local/bin/rdmux
+RUN rdmux run --save-library /usr/local/lib/librdmux_preload.so
 COPY LICENSE /usr/share/doc/rdmux/LICENSE
 USER 10001:10001
 ENTRYPOINT ["/usr/local/bin/rdmux"]

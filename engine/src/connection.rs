@@ -5,7 +5,8 @@ use std::io::{self, ErrorKind};
 use crate::budget::Queue;
 use crate::io::Io;
 use crate::resp::error_line;
-use crate::{ClientId, Stream};
+use crate::splice::Splicer;
+use crate::{ClientId, LinkId, Spliced, Stream};
 
 #[derive(Debug)]
 pub(crate) struct Connection {
@@ -14,6 +15,7 @@ pub(crate) struct Connection {
     output: Queue,
     sink: Sink,
     input: Input,
+    splicer: Splicer,
 }
 
 /// How the last reading of the stream ended.
@@ -56,6 +58,7 @@ impl Connection {
             output: Queue::default(),
             sink: Sink::Open,
             input: Input::Flowing,
+            splicer: Splicer::default(),
         }
     }
 
@@ -107,24 +110,38 @@ impl Connection {
         self.dismiss(io);
     }
 
-    /// Reads once. Returns no bytes if the stream would block or has ended.
+    /// Reads once. Returns `None` if the stream would block or has ended. `value` is a link that has been written
+    /// all that came before, and how much of a large value can be spliced to it.
     #[inline]
-    pub(crate) fn read<'a>(&mut self, buffer: &'a mut [u8], io: &mut Io) -> io::Result<&'a [u8]> {
-        match io.streams.read(Stream::Client(self.id), buffer) {
-            Ok(count @ 1..) => {
-                io.counters.request_bytes += count as u64;
+    pub(crate) fn read(
+        &mut self,
+        value: Option<(LinkId, usize)>,
+        buffer: &mut [u8],
+        io: &mut Io,
+    ) -> Option<Spliced> {
+        let value = value.map(|(link, rest)| (Stream::Link(link), rest));
+        match self.splicer.read(
+            Stream::Client(self.id),
+            value,
+            io.read_room(self.id, buffer),
+            io,
+        ) {
+            Ok(Spliced { sent: 0, kept: 0 }) => self.advance(Life::InputEnded, io),
+            Ok(spliced) => {
+                io.counters.request_bytes += (spliced.sent + spliced.kept) as u64;
                 self.input = Input::Flowing;
-                return Ok(&buffer[..count]);
+                return Some(spliced);
             }
-            Ok(0) => self.advance(Life::InputEnded, io),
             Err(error) if error.kind() == ErrorKind::WouldBlock => self.input = Input::Drained,
             Err(error) => {
                 self.break_off(io);
                 self.advance(Life::InputEnded, io);
-                return Err(error);
+                if !is_reset(&error) {
+                    tracing::warn!("lost a client: {error}");
+                }
             }
         }
-        Ok(&[])
+        None
     }
 
     /// Notes that it is not being read, although it may have sent more.
@@ -185,6 +202,11 @@ impl Connection {
     pub(crate) fn prepare_splice(&mut self, io: &mut Io) -> bool {
         self.flush(io);
         io.woken.push(self.id);
+        self.is_clear()
+    }
+
+    /// Whether a value can be spliced to it.
+    pub(crate) fn is_clear(&self) -> bool {
         self.output.is_empty() && !self.is_broken() && !self.is_closing()
     }
 
@@ -205,4 +227,9 @@ impl Connection {
         io.timers.cancel(self.id);
         io.streams.close(Stream::Client(self.id));
     }
+}
+
+/// Whether it is the reset that a hasty close causes, which is not worth a line in the log.
+pub(crate) fn is_reset(error: &io::Error) -> bool {
+    error.kind() == ErrorKind::ConnectionReset && error.raw_os_error().is_some()
 }

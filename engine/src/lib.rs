@@ -36,6 +36,7 @@ mod resp;
 mod scratch;
 mod server;
 mod settings;
+mod splice;
 mod streams;
 mod timers;
 mod topology;

@@ -41,7 +41,7 @@ pub struct OpenFailure {
 /// Where the bytes of a [`Streams::splice`] went.
 #[derive(Clone, Copy, Debug)]
 pub struct Spliced {
-    /// How many the client took.
+    /// How many the other stream took.
     pub sent: usize,
     /// How many, after those, are at the start of the buffer.
     pub kept: usize,
@@ -64,12 +64,12 @@ pub trait Streams {
     /// As [`io::Write::write_vectored`].
     fn write(&mut self, stream: Stream, slices: &[IoSlice<'_>]) -> io::Result<usize>;
 
-    /// Reads a link, but first offers a client up to `limit` of the bytes, without copying them. The
-    /// client's stream may hold the last of those back until it is next written to.
+    /// Reads a stream, but first offers another up to `limit` of the bytes, without copying them. That one may
+    /// hold the last of those back until it is next written to.
     fn splice(
         &mut self,
-        from: LinkId,
-        to: ClientId,
+        from: Stream,
+        to: Stream,
         limit: usize,
         buffer: &mut [u8],
     ) -> io::Result<Spliced>;

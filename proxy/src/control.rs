@@ -1,9 +1,10 @@
-//! The control socket beside each listener, for `rdmux status` and `--take-over`.
+//! The control socket beside each listener, for `rdmux status`, `rdmux run` and `--take-over`.
 //!
 //! It is an abstract Unix socket named after the listener's address, so it needs no file and no
 //! setting. Each end checks the other's user. Releases talk to each other over it:
 //!
 //! - To `s`, the answer is the status as JSON, and then a close.
+//! - `u` starts an [`Offer`](rdmux_channel::Offer) of shared memory, which any user may make for a connection of their own.
 //! - To `t`, the answer is one byte, with the control socket's descriptor and then the listener's,
 //!   which RDMA lacks. A `g` then says that the successor is serving. The close that follows says
 //!   that the old process has stopped listening. Without the `g`, nothing has changed.
@@ -27,9 +28,6 @@ use crate::report::Status;
 
 const PREFIX: &str = "rdmux/";
 
-/// What fits in a socket's address, after the prefix.
-const MAX_NAME: usize = 100;
-
 const PATIENCE: Duration = Duration::from_secs(10);
 
 /// The most status that is read: a million clients' worth.
@@ -45,9 +43,7 @@ pub(crate) fn bind(address: &Address) -> io::Result<UnixListener> {
 }
 
 fn name(address: &Address) -> String {
-    let text = address.to_string();
-    let start = (text.len().saturating_sub(MAX_NAME)..).find(|&at| text.is_char_boundary(at));
-    format!("{PREFIX}{}", &text[start.unwrap_or(0)..])
+    rdmux_channel::control_name(&address.to_string())
 }
 
 /// The addresses that a listener for `address` may have ended up with.

@@ -13,6 +13,8 @@ pub(crate) struct Report {
     pub(crate) connections: u64,
     pub(crate) statistics: Statistics,
     pub(crate) buffered: usize,
+    /// How many clients use shared memory under `rdmux run`.
+    pub(crate) upgraded: u64,
     /// By transport.
     pub(crate) client_counts: BTreeMap<&'static str, u64>,
     pub(crate) link_counts: BTreeMap<(&'static str, LinkUse), u64>,
@@ -75,6 +77,8 @@ pub(crate) struct LinkView {
 pub(crate) struct ClientView {
     pub(crate) id: String,
     pub(crate) transport: String,
+    /// Whether it runs under `rdmux run`, and uses shared memory beside that socket.
+    pub(crate) upgraded: bool,
     pub(crate) address: Option<String>,
     pub(crate) age_seconds: u64,
     /// That of its own connection, if it came by a ring.

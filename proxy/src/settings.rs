@@ -46,6 +46,7 @@ pub(crate) struct Settings {
     /// The processor for each worker, if they are pinned.
     pub(crate) cpus: Vec<usize>,
     pub(crate) max_clients: usize,
+    pub(crate) max_upgraded_clients: usize,
     /// The most bytes that all clients' buffers may hold together.
     pub(crate) max_total_buffer: usize,
     /// How long a client may read nothing while Valkey is waiting to send to it.

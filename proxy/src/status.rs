@@ -121,7 +121,11 @@ fn clients(status: &Status) -> Table {
     for client in &status.clients {
         let mut row = vec![
             client.id.clone(),
-            client.transport.clone(),
+            format!(
+                "{}{}",
+                client.transport,
+                if client.upgraded { ", upgraded" } else { "" }
+            ),
             cell(client.address.as_ref()),
             format!("{}s", client.age_seconds),
             cell(client.name.as_ref()),

@@ -40,6 +40,7 @@ mod socket;
 mod splice;
 #[cfg(test)]
 mod tests;
+mod upgraded;
 
 pub use address::{Address, AddressError, HostPort};
 pub use error::Error;

@@ -1,8 +1,9 @@
 //! A ring and its memory: the byte stream that every fabric carries.
 
-use std::io::{self, IoSlice};
+use std::io;
 use std::time::{Duration, Instant};
 
+use rdmux_channel::span::{Source, Target};
 use rdmux_protocol::ring::{Phase, Ring, Role};
 
 use crate::Error;
@@ -49,25 +50,33 @@ impl Link {
     /// Call after each flush. Returns how long it has waited for a grant since the last.
     pub(crate) fn time_without_window(&mut self, now: Instant) -> Duration {
         let counters = self.ring.counters();
-        let is_starved = counters.tx_posted < counters.tx_offset && self.ring.window().is_none();
+        let is_starved = (self.is_full || counters.tx_posted < counters.tx_offset) && self.ring.window().is_none();
         std::mem::replace(&mut self.starved_at, is_starved.then_some(now))
             .map_or(Duration::ZERO, |at| now.saturating_duration_since(at))
     }
 
-    pub(crate) fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+    /// The next unread bytes. More may follow at the ring's start.
+    pub(crate) fn unread(&self) -> Source<'_> {
+        self.receive.span(self.ring.receive_span()).as_source()
+    }
+
+    /// The next free bytes of the send ring, unless writing would fail.
+    pub(crate) fn room(&self) -> Target<'_> {
+        self.send.span(if self.end.is_none() {
+            self.ring.send_span()
+        } else {
+            0..0
+        })
+    }
+
+    pub(crate) fn read(&mut self, target: Target<'_>) -> io::Result<usize> {
         let mut done = 0;
-        loop {
-            let span = self.ring.receive_span();
-            let count = span.len().min(buffer.len() - done);
-            if count == 0 {
-                break;
-            }
-            self.receive.read(span.start, &mut buffer[done..][..count]);
+        while let count @ 1.. = target.skip(done).copy_from(self.unread()) {
             self.ring.consume(count);
             done += count;
         }
         match &self.end {
-            _ if done > 0 || buffer.is_empty() || self.ring.peer_has_ended() => Ok(done),
+            _ if done > 0 || target.is_empty() || self.ring.peer_has_ended() => Ok(done),
             Some(Ok(())) if self.ring.peer_is_extended() => {
                 Err(Error::LinkLost("the peer stopped, or dropped the link".into()).into())
             }
@@ -77,28 +86,24 @@ impl Link {
         }
     }
 
-    pub(crate) fn write(&mut self, slices: &[IoSlice<'_>]) -> io::Result<usize> {
+    pub(crate) fn write(&mut self, sources: &[Source<'_>]) -> io::Result<usize> {
         match &self.end {
             Some(Err(error)) => return Err(error.clone().into()),
             None if self.ring.phase() == Phase::Open => {}
             _ => return Err(io::ErrorKind::BrokenPipe.into()),
         }
         let mut done = 0;
-        for slice in slices {
-            let mut rest = &slice[..];
+        for mut rest in sources.iter().copied() {
             while !rest.is_empty() {
-                let span = self.ring.send_span();
-                if span.is_empty() {
+                let count = self.room().copy_from(rest);
+                if count == 0 {
                     self.is_full = true;
                     return (done > 0)
                         .then_some(done)
                         .ok_or(io::ErrorKind::WouldBlock.into());
                 }
-                let (part, after) = rest.split_at(span.len().min(rest.len()));
-                self.send.write(span.start, part);
-                self.ring.commit(part.len());
-                done += part.len();
-                rest = after;
+                self.ring.commit(count);
+                (rest, done) = (rest.skip(count), done + count);
             }
         }
         Ok(done)

@@ -9,6 +9,7 @@ use std::ptr::{self, NonNull};
 use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
 
+use rdmux_channel::span::Target;
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 
 use crate::Error;
@@ -99,24 +100,19 @@ impl Region {
         unsafe { self.start.add(offset) }
     }
 
+    pub(crate) fn span(&self, range: Range<usize>) -> Target<'_> {
+        // SAFETY: In bounds, and no reference points into a mapping.
+        unsafe { Target::from_raw(self.pointer(range.start, range.len()).as_ptr(), range.len()) }
+    }
+
     pub(crate) fn read(&self, offset: usize, bytes: &mut [u8]) {
-        let source = self.pointer(offset, bytes.len()).as_ptr();
-        // SAFETY: In bounds, and no slice points into a mapping. A peer that writes meanwhile only
-        // changes which bytes the copy holds.
-        unsafe { ptr::copy_nonoverlapping(source, bytes.as_mut_ptr(), bytes.len()) };
+        let source = self.span(offset..offset + bytes.len()).as_source();
+        Target::from(bytes).copy_from(source);
     }
 
     pub(crate) fn write(&self, offset: usize, bytes: &[u8]) {
-        let target = self.pointer(offset, bytes.len()).as_ptr();
-        // SAFETY: In bounds, and no slice points into a mapping.
-        unsafe { ptr::copy_nonoverlapping(bytes.as_ptr(), target, bytes.len()) };
-    }
-
-    pub(crate) fn copy_from(&self, offset: usize, source: &Self, range: Range<usize>) {
-        let target = self.pointer(offset, range.len());
-        let source = source.pointer(range.start, range.len());
-        // SAFETY: Both are in bounds, and this form of copy allows them to overlap.
-        unsafe { target.copy_from(source, range.len()) };
+        self.span(offset..offset + bytes.len())
+            .copy_from(bytes.into());
     }
 
     /// The word at `offset`, which must be used through this method alone.

@@ -1,6 +1,6 @@
 //! Non-blocking TCP and Unix sockets that remember whether they are ready.
 
-use std::io::{self, IoSlice};
+use std::io;
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::path::Path;
@@ -8,9 +8,10 @@ use std::time::Duration;
 
 use mio::unix::SourceFd;
 use mio::{Interest, Registry, Token};
+use rdmux_channel::span::{self, Source, Target};
 use rustix::event::{PollFd, PollFlags};
 use rustix::io::Errno;
-use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, sockopt};
+use rustix::net::{self, AddressFamily, SocketFlags, SocketType, sockopt};
 
 use crate::Error;
 
@@ -37,6 +38,10 @@ pub(crate) struct Socket {
     hung_up: bool,
     /// Nothing more can be read.
     ended: bool,
+    /// How many bytes have passed, and for one that was accepted its inode. An upgrade needs them.
+    received: u64,
+    sent: u64,
+    inode: Option<u64>,
 }
 
 impl Socket {
@@ -53,7 +58,33 @@ impl Socket {
             writable: true,
             hung_up: false,
             ended: false,
+            received: 0,
+            sent: 0,
+            inode: None,
         })
+    }
+
+    pub(crate) fn accepted(fd: OwnedFd, registry: &Registry, token: Token) -> Result<Self, Error> {
+        let inode = rustix::fs::fstat(&fd).ok().map(|it| it.st_ino);
+        Self::new(fd, registry, token).map(|socket| Self { inode, ..socket })
+    }
+
+    pub(crate) fn inode(&self) -> Option<u64> {
+        self.inode
+    }
+
+    pub(crate) fn received(&self) -> u64 {
+        self.received
+    }
+
+    pub(crate) fn sent(&self) -> u64 {
+        self.sent
+    }
+
+    /// Counts bytes that a splice has moved.
+    pub(crate) fn count(&mut self, received: usize, sent: usize) {
+        self.received += received as u64;
+        self.sent += sent as u64;
     }
 
     pub(crate) fn handle_event(&mut self, event: &mio::event::Event) {
@@ -67,12 +98,12 @@ impl Socket {
         is_connected(self.fd.as_fd())
     }
 
-    pub(crate) fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+    pub(crate) fn read(&mut self, target: Target<'_>) -> io::Result<usize> {
         if !self.readable {
             return Err(io::ErrorKind::WouldBlock.into());
         }
-        let wanted = buffer.len();
-        let result = net::recv(&self.fd, buffer, RecvFlags::empty()).map(|(count, _)| count);
+        let (wanted, result) = (target.len(), target.receive(self.fd.as_fd()));
+        self.count(result.unwrap_or(0), 0);
         match result {
             Ok(0) => self.ended = wanted > 0,
             Ok(count) => self.readable = count == wanted || self.hung_up,
@@ -86,28 +117,22 @@ impl Socket {
         self.readable
     }
 
+    pub(crate) fn is_writable(&self) -> bool {
+        self.writable
+    }
+
     /// Takes the error that ended its input.
     pub(crate) fn fail(&mut self, error: Errno) -> io::Error {
         self.ended = true;
         error.into()
     }
 
-    pub(crate) fn write(&mut self, slices: &[IoSlice<'_>]) -> io::Result<usize> {
+    pub(crate) fn write(&mut self, sources: &[Source<'_>]) -> io::Result<usize> {
         if !self.writable {
             return Err(io::ErrorKind::WouldBlock.into());
         }
-        let result = match slices {
-            [slice] => net::send(&self.fd, slice, SendFlags::NOSIGNAL),
-            _ => {
-                let slices = &slices[..slices.len().min(libc::UIO_MAXIOV as usize)];
-                net::sendmsg(
-                    &self.fd,
-                    slices,
-                    &mut Default::default(),
-                    SendFlags::NOSIGNAL,
-                )
-            }
-        };
+        let result = span::send(self.fd.as_fd(), sources);
+        self.count(0, result.unwrap_or(0));
         self.writable = result != Err(Errno::AGAIN);
         Ok(result?)
     }
@@ -122,7 +147,7 @@ impl Socket {
     pub(crate) fn discard_input(&mut self) -> bool {
         let mut buffer = [0; 16 << 10];
         for _ in 0..256 {
-            if self.ended || self.read(&mut buffer).is_err() {
+            if self.ended || self.read((&mut buffer[..]).into()).is_err() {
                 break;
             }
         }

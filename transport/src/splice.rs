@@ -42,7 +42,7 @@ impl Pipe {
     pub(crate) fn pass(
         &self,
         source: &mut Socket,
-        sink: &Socket,
+        sink: &mut Socket,
         buffer: &mut [u8],
     ) -> io::Result<Option<Passed>> {
         let (flags, limit) = (SpliceFlags::NONBLOCK, buffer.len());
@@ -57,8 +57,10 @@ impl Pipe {
         };
         // Why the sink took nothing is for its next write to find.
         let flags = flags | SpliceFlags::MORE;
-        let sent = pipe::splice(&self.reader, None, sink, None, count, flags).unwrap_or(0);
+        let sent = pipe::splice(&self.reader, None, &*sink, None, count, flags).unwrap_or(0);
         let kept = count - sent;
+        source.count(count, 0);
+        sink.count(0, sent);
         if kept > 0 && rustix::io::read(&self.reader, &mut buffer[..kept])? != kept {
             return Err(ErrorKind::UnexpectedEof.into());
         }

@@ -28,6 +28,10 @@ pub(super) enum Arm {
     ProxyUnix,
     ProxyShm,
     ProxyRdma,
+    /// These three are under `rdmux run`.
+    RunUnix,
+    RunShm,
+    RunRdma,
     ValkeyRdma,
     RedisRs,
     ClientTcp,
@@ -71,6 +75,8 @@ impl Arm {
         Self::ProxyTcp,
         Self::ProxyShm,
         Self::ProxyUnix,
+        Self::RunUnix,
+        Self::RunShm,
         Self::RedisRs,
         Self::ClientTcp,
         Self::ClientShm,
@@ -80,6 +86,7 @@ impl Arm {
         Self::ValkeyRdma,
         Self::ProxyTcp,
         Self::ProxyRdma,
+        Self::RunRdma,
         Self::ClientRdma,
     ];
     pub(super) const ON_CLUSTER: &[Self] = &[Self::DirectCluster, Self::ProxyCluster];
@@ -93,6 +100,9 @@ impl Arm {
             Self::ProxyUnix => "rdmux from Unix to TCP",
             Self::ProxyShm => "rdmux to shm and gateway",
             Self::ProxyRdma => "rdmux to RDMA",
+            Self::RunUnix => "rdmux run to Unix",
+            Self::RunShm => "rdmux run to shm and gateway",
+            Self::RunRdma => "rdmux run to RDMA",
             Self::ValkeyRdma => "valkey-benchmark, RDMA",
             Self::RedisRs => "redis-rs, TCP",
             Self::ClientTcp => "rdmux-client, TCP",
@@ -114,7 +124,8 @@ impl Arm {
     pub(super) fn peers(self) -> &'static [Self] {
         match self {
             Self::ClientTcp | Self::ClientShm => &[Self::RedisRs],
-            Self::ProxyRdma | Self::ClientRdma => &[Self::ValkeyRdma],
+            Self::ProxyRdma | Self::RunRdma | Self::ClientRdma => &[Self::ValkeyRdma],
+            Self::RunUnix | Self::RunShm => &[Self::Direct],
             Self::ProxyTcp | Self::ProxyUnix | Self::ProxyShm => &[Self::Haproxy, Self::Twemproxy],
             Self::ProxyCluster => &[Self::DirectCluster],
             _ => &[],
@@ -139,20 +150,20 @@ impl Arm {
             folder: tempfile::tempdir()?,
         };
         let folder = route.folder.path().display().to_string();
+        let unix = || {
+            let socket = target
+                .socket
+                .as_ref()
+                .context("the route needs a Unix socket")?;
+            anyhow::Ok(format!("unix://{}", socket.display()))
+        };
         let upstream = match self {
-            Self::ProxyRdma | Self::ValkeyRdma | Self::ClientRdma => {
+            Self::RunUnix => unix()?,
+            Self::ProxyRdma | Self::RunRdma | Self::ValkeyRdma | Self::ClientRdma => {
                 format!("rdma://{}", target.place)
             }
-            Self::ProxyShm | Self::ClientShm => {
-                let socket = target
-                    .socket
-                    .as_ref()
-                    .context("the gateway needs a Unix socket")?;
-                let gateway = rdmux(
-                    "gateway",
-                    &format!("shm://{folder}/ring"),
-                    &format!("unix://{}", socket.display()),
-                )?;
+            Self::ProxyShm | Self::RunShm | Self::ClientShm => {
+                let gateway = rdmux("gateway", &format!("shm://{folder}/ring"), &unix()?)?;
                 route.gateway = Some(gateway.process);
                 gateway.url
             }
@@ -168,9 +179,12 @@ impl Arm {
                     &format!("unix://{folder}/{number}"),
                     &upstream,
                 )?),
-                Self::ProxyTcp | Self::ProxyShm | Self::ProxyRdma => {
-                    Some(rdmux("proxy", ":0", &upstream)?)
-                }
+                Self::ProxyTcp
+                | Self::ProxyShm
+                | Self::ProxyRdma
+                | Self::RunUnix
+                | Self::RunShm
+                | Self::RunRdma => Some(rdmux("proxy", ":0", &upstream)?),
                 Self::ProxyCluster => Some(rdmux("proxy --cluster", ":0", &upstream)?),
                 _ => None,
             };
@@ -236,6 +250,12 @@ impl Arm {
         }
         let mut command = match self {
             Self::ValkeyRdma => valkey_program("benchmark"),
+            Self::RunUnix | Self::RunShm | Self::RunRdma => {
+                let mut run = Command::new(own_build()?);
+                run.args(["run", "--"])
+                    .arg(redis_program("benchmark").get_program());
+                run
+            }
             _ => redis_program("benchmark"),
         };
         let (scheme, place) = url.split_once("://").context("a URL has a scheme")?;

@@ -161,7 +161,11 @@ pub(super) fn count(arm: Arm, target: &Target, load: Load, requests: usize) -> R
     finish(benchmark)?;
 
     let mut log = String::new();
-    if let Some(proxy) = route.proxies.first_mut().filter(|_| arm == Arm::ProxyRdma) {
+    if let Some(proxy) = route
+        .proxies
+        .first_mut()
+        .filter(|_| matches!(arm, Arm::ProxyRdma | Arm::RunRdma))
+    {
         proxy.terminate();
         proxy.wait();
         log = proxy.output();

@@ -19,13 +19,15 @@ pub(crate) use report::Spread;
 use report::{Report, Row, Section};
 
 const HOST_LOADS: &str = "get:64:1:1 get:64:50:1 get:64:50:16 get:262144:8:1 set:64:50:1 set:1024:50:16 \
-                          set:262144:8:1 get:64:1000:1 get:64:10000:1 get:64:2:1:20";
+                          set:262144:8:1 get:4194304:8:1 set:4194304:8:1 get:64:1000:1 get:64:10000:1 get:64:2:1:20";
+const QUICK_LOADS: &str = "get:64:1:1 get:64:50:1 get:64:50:16 get:262144:8:1 set:262144:8:1 get:4194304:8:1 \
+                           set:4194304:8:1";
 /// Their keys are random, so a GET would find nothing.
 const CLUSTER_LOADS: &str = "set:64:50:1 set:64:50:16";
 const VERBS_LOADS: &str = "get:64:1:1 get:64:8:1 get:64:50:1 get:64:50:16 set:1024:50:1 get:16384:8:1 \
                            set:16384:8:1 get:262144:8:1 set:262144:8:1 get:4194304:8:1 set:4194304:8:1";
 
-#[derive(Debug, clap::Args)]
+#[derive(Clone, Debug, clap::Args)]
 pub(crate) struct Plan {
     /// A load, as `COMMAND:SIZE:CLIENTS:PIPELINE[:PROXIES]`; may be repeated [default: a selection]
     #[arg(long)]
@@ -33,6 +35,9 @@ pub(crate) struct Plan {
     /// Add GET and SET of 64 B, 1 KiB and 256 KiB, from 1, 50 and 1,000 clients, pipelined and not
     #[arg(long)]
     grid: bool,
+    /// Take about two minutes: the main loads and routes, in three short rounds
+    #[arg(long, conflicts_with_all = ["grid", "only", "load", "rounds", "seconds"])]
+    quick: bool,
     /// Run only the routes whose names hold one of these
     #[arg(long, value_delimiter = ',')]
     only: Vec<String>,
@@ -48,6 +53,13 @@ pub(crate) struct Plan {
 }
 
 pub(crate) fn on_host(plan: &Plan) -> Result<()> {
+    let plan = &plan.or_quick(&[
+        "direct",
+        "HAProxy",
+        "twemproxy",
+        "rdmux to shm",
+        "run to Unix",
+    ])?;
     let server = Server::redis(&["--unixsocket", "redis.sock", "--maxclients", "12000"]);
     let target = Target {
         place: format!("127.0.0.1:{}", server.port),
@@ -79,7 +91,7 @@ pub(crate) fn on_host(plan: &Plan) -> Result<()> {
 }
 
 pub(crate) fn on_verbs(place: Option<String>, plan: &Plan) -> Result<()> {
-    let mut server = None;
+    let (plan, mut server) = (&plan.or_quick(&["direct", "RDMA"])?, None);
     let place = place.unwrap_or_else(|| {
         let host = rdma_host();
         let valkey = server.insert(Server::valkey(&["--bind", &host, "--protected-mode", "no"]));
@@ -122,6 +134,16 @@ fn parse_loads(text: &str) -> Result<Vec<Load>> {
 }
 
 impl Plan {
+    /// Applies `--quick`, which runs the routes whose names hold one of these.
+    fn or_quick(&self, routes: &[&str]) -> Result<Self> {
+        let mut plan = self.clone();
+        if self.quick {
+            (plan.load, plan.rounds, plan.seconds) = (parse_loads(QUICK_LOADS)?, 3, 0.6);
+            plan.only = routes.iter().map(|&it| it.into()).collect();
+        }
+        Ok(plan)
+    }
+
     fn loads(&self, usual: &str) -> Result<Vec<Load>> {
         let mut loads = self.load.clone();
         if loads.is_empty() {

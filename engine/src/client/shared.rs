@@ -13,7 +13,7 @@ use crate::context::Context;
 use crate::link::Role;
 use crate::outcome::{TIMED_OUT, Wait};
 use crate::relay::Relay;
-use crate::{Admission, ClientId, PinReason, Stream};
+use crate::{Admission, ClientId, PinReason, Spliced, Stream};
 
 /// How many reads a client gets before the others have their turn.
 const READS_PER_TURN: usize = 2;
@@ -74,10 +74,20 @@ impl Shared {
                 connection.throttle();
                 return Ok(());
             }
-            match connection.read(cx.io.read_room(connection.id(), scratch), &mut cx.io) {
-                Ok([]) | Err(_) => return Ok(()),
-                Ok(fresh) => self.take_input(fresh, connection, cx)?,
+            let rest = self.scanner.rest_of_value();
+            let is_large = rest >= cx.io.settings.thresholds.splice && self.input.is_empty();
+            let lease = is_large
+                .then(|| self.dispatcher.lease_for_splice(cx))
+                .flatten();
+            let value = lease.map(|it| (it, rest));
+            let Some(Spliced { sent, kept }) = connection.read(value, scratch, &mut cx.io) else {
+                return Ok(());
+            };
+            if sent > 0 {
+                self.scanner.skip(sent);
+                self.dispatcher.note_streamed(sent, cx);
             }
+            self.take_input(&scratch[..kept], connection, cx)?;
         }
         cx.io.streams.requeue(Stream::Client(connection.id()));
         Ok(())
@@ -100,7 +110,9 @@ impl Shared {
         // Many libraries write a whole pipeline before they read. Such a client's replies back up,
         // and it would wait for ever if its input were held back too.
         let wait = self.dispatcher.wait();
-        let has_room = self.input.len() < limits.read_ahead || wait == Wait::Request;
+        // What is read ahead of a large request's link has to be copied.
+        let has_room = self.input.len() < limits.read_ahead && !self.dispatcher.is_streaming()
+            || wait == Wait::Request;
         self.dispatcher.awaits_reader()
             || has_room && (connection.life() == Life::Open || self.is_midway())
     }
@@ -263,7 +275,12 @@ impl Shared {
                 self.dispatch_inline(&bytes[..length], connection, cx),
             ),
             Ok(Some(Request::Empty(length))) => (length, Progress::Done(0)),
-            Ok(None) if bytes.len() <= largest || bytes[0] != b'*' => {
+            // It is known to be large from its value's header, but takes no lease until it has made a start.
+            Ok(None)
+                if bytes.len() < cx.io.settings.thresholds.bulk.min(largest)
+                    || bytes.len().saturating_add(self.scanner.rest_of_value()) <= largest
+                    || bytes[0] != b'*' =>
+            {
                 (0, dispatcher.hold(Wait::Request))
             }
             Ok(_) => (0, dispatcher.dispatch(Input::Large(bytes), connection, cx)),

@@ -6,10 +6,10 @@ use super::{Clients, losses, outages};
 use crate::context::Context;
 use crate::link::{Lane, Piece, Role, Setup, Taker};
 use crate::outcome::Refusal;
-use crate::{LinkId, Stream};
+use crate::{LinkId, Spliced, Stream};
 
 /// How many reads a link gets before the other streams have their turn.
-const READS_PER_TURN: usize = 2;
+const READS_PER_TURN: usize = 4;
 
 /// How much is read of a reply to one of the engine's own requests.
 const MAX_OWN_REPLY: usize = 64 << 10;
@@ -54,8 +54,8 @@ pub(super) fn handle_ready(
             return;
         }
         let result = match read(id, scratch, clients, cx) {
-            Ok(0) => Err(End::ClosedByServer),
-            Ok(count) => take_replies(id, &scratch[..count], clients, cx),
+            Ok(Spliced { sent: 0, kept: 0 }) => Err(End::ClosedByServer),
+            Ok(Spliced { kept, .. }) => take_replies(id, &scratch[..kept], clients, cx),
             Err(error) if error.kind() == ErrorKind::WouldBlock => return,
             Err(error) => Err(End::Failed(error.to_string())),
         };
@@ -68,53 +68,28 @@ pub(super) fn handle_ready(
     cx.io.streams.requeue(Stream::Link(id));
 }
 
-/// Reads a link, after passing on what need not be read.
+/// Reads a link. The middle of a large value goes straight to a client that keeps up.
 #[inline]
 fn read(
     id: LinkId,
     scratch: &mut [u8],
     clients: &mut Clients,
     cx: &mut Context,
-) -> io::Result<usize> {
-    if cx.links[id].incoming().rest_of_value() >= cx.io.settings.thresholds.splice
-        && let kept @ 1.. = splice(id, scratch, clients, cx)?
-    {
-        return Ok(kept);
-    }
-    let incoming = cx.links[id].incoming();
-    let size = incoming.read_size(scratch.len());
-    let count = cx.io.streams.read(Stream::Link(id), &mut scratch[..size])?;
-    incoming.note_read(count == size);
-    Ok(count)
-}
-
-/// Lets the middle of a large value go from the server's socket to the client's, unread. Returns how
-/// many bytes the client did not take, which are in `scratch`.
-fn splice(
-    id: LinkId,
-    scratch: &mut [u8],
-    clients: &mut Clients,
-    cx: &mut Context,
-) -> io::Result<usize> {
+) -> io::Result<Spliced> {
     let (link, io) = (&mut cx.links[id], &mut cx.io);
-    link.incoming().note_spliced(0);
-    let taker = link
-        .forwards_to()
-        .and_then(|client| clients.get_mut(client));
-    let Some(connection) = taker.map(|client| client.connection()) else {
-        return Ok(0);
-    };
-    if !connection.prepare_splice(io) {
-        return Ok(0);
+    let is_large = link.incoming().rest_of_value() >= io.settings.thresholds.splice;
+    let taker = is_large
+        .then(|| clients.get_mut(link.forwards_to()?))
+        .flatten();
+    let connection = taker.map(|client| client.connection());
+    let connection = connection.and_then(|it| it.prepare_splice(io).then_some(it));
+    let spliced = link
+        .incoming()
+        .read(id, connection.as_ref().map(|it| it.id()), scratch, io)?;
+    if let Some(connection) = connection {
+        connection.note_spliced(spliced.sent, io);
     }
-    let limit = link.incoming().rest_of_value().min(scratch.len());
-    let spliced = io.streams.splice(id, connection.id(), limit, scratch)?;
-    link.incoming().note_spliced(spliced.sent);
-    connection.note_spliced(spliced.sent, io);
-    if link.note_activity(io.now) {
-        cx.pools.wake_waiters(io);
-    }
-    Ok(spliced.kept)
+    Ok(spliced)
 }
 
 fn take_replies(

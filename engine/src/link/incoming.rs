@@ -4,9 +4,9 @@ use std::borrow::Cow;
 
 use rdmux_protocol::resp::{ReplyError, ReplyScanner};
 
-/// One large value is usually followed by another. Only this much of that one is read, to find its
-/// length, so that the rest can be spliced too.
-const PEEK: usize = 1 << 10;
+use crate::io::Io;
+use crate::splice::Splicer;
+use crate::{ClientId, LinkId, Spliced, Stream};
 
 #[derive(Debug)]
 pub(crate) struct Incoming {
@@ -16,8 +16,7 @@ pub(crate) struct Incoming {
     is_push: bool,
     /// Its earlier pieces, if its taker needs them together.
     gathered: Vec<u8>,
-    /// Part of it, or of the reply before it, has been spliced.
-    was_spliced: bool,
+    splicer: Splicer,
 }
 
 /// As much of one reply as one read has brought.
@@ -45,7 +44,7 @@ impl Incoming {
             length: 0,
             is_push: false,
             gathered: Vec::new(),
-            was_spliced: false,
+            splicer: Splicer::default(),
         }
     }
 
@@ -97,27 +96,20 @@ impl Incoming {
             .unwrap_or(usize::MAX)
     }
 
-    /// Notes that this many bytes of the current string have gone to the client unread.
-    pub(crate) fn note_spliced(&mut self, count: usize) {
-        self.scanner.skip(count as u64);
-        self.length += count;
-        self.was_spliced = count > 0;
-    }
-
-    /// How much to read next, given room for `usual`.
+    /// Reads the link once. The rest of the current string is spliced to `client`, if there is one.
     #[inline]
-    pub(crate) fn read_size(&self, usual: usize) -> usize {
-        if self.was_spliced {
-            usual.min(PEEK)
-        } else {
-            usual
-        }
-    }
-
-    /// A read that has filled its buffer ends the short reads.
-    #[inline]
-    pub(crate) fn note_read(&mut self, has_filled: bool) {
-        self.was_spliced &= !has_filled;
+    pub(crate) fn read(
+        &mut self,
+        link: LinkId,
+        client: Option<ClientId>,
+        buffer: &mut [u8],
+        io: &mut Io,
+    ) -> std::io::Result<Spliced> {
+        let value = client.map(|client| (Stream::Client(client), self.rest_of_value()));
+        let spliced = self.splicer.read(Stream::Link(link), value, buffer, io)?;
+        self.scanner.skip(spliced.sent as u64);
+        self.length += spliced.sent;
+        Ok(spliced)
     }
 
     /// For whoever follows the replies from here on.

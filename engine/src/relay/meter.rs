@@ -151,6 +151,35 @@ impl Meter {
         }
     }
 
+    /// How many bytes of the current request's value need not be seen.
+    pub(super) fn rest_of_request(&self) -> usize {
+        let is_known = self.is_answered.is_some() && self.held.is_empty() && !self.is_lost;
+        if is_known {
+            self.requests.rest_of_value()
+        } else {
+            0
+        }
+    }
+
+    /// The same for the current reply.
+    pub(super) fn rest_of_reply(&self) -> usize {
+        let is_known = self.reply_start.len() == START && !self.is_lost;
+        if is_known {
+            self.replies
+                .rest_of_value()
+                .try_into()
+                .unwrap_or(usize::MAX)
+        } else {
+            0
+        }
+    }
+
+    /// Takes bytes of those values that have gone unseen.
+    pub(super) fn skip(&mut self, of_request: usize, of_reply: usize) {
+        self.requests.skip(of_request);
+        self.replies.skip(of_reply as u64);
+    }
+
     pub(super) fn owed(&self) -> usize {
         self.owed
     }

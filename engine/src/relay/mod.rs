@@ -13,14 +13,15 @@ use guard::Guard;
 use meter::Meter;
 pub(crate) use opening::Opening;
 
-use crate::connection::{Connection, Life};
+use crate::connection::{Connection, Life, is_reset};
 use crate::context::Context;
 use crate::outcome::TIMED_OUT;
 use crate::plan::Cover;
-use crate::{ClientId, Event, LinkId, PinReason, Stream, Time};
+use crate::splice::Splicer;
+use crate::{ClientId, Event, LinkId, PinReason, Spliced, Stream, Time};
 
 /// How many reads one direction gets before other clients have their turn.
-const READS_PER_TURN: usize = 2;
+const READS_PER_TURN: usize = 4;
 
 /// Each side is read only while the other has taken all that came before, so a relay holds at most
 /// one read in each direction. The exception is a server that spins while it waits to send.
@@ -29,6 +30,8 @@ pub(crate) struct Relay {
     link: LinkId,
     pin_reason: Option<PinReason>,
     meter: Meter,
+    /// For the replies.
+    splicer: Splicer,
     guard: Option<Box<Guard>>,
     /// When the oldest reply that is owed passes `--request-timeout`.
     reply_deadline: Option<Time>,
@@ -50,6 +53,7 @@ impl Relay {
             link,
             pin_reason: None,
             meter: Meter::default(),
+            splicer: Splicer::default(),
             guard: None,
             reply_deadline: None,
             stall_deadline: None,
@@ -172,11 +176,18 @@ impl Relay {
             {
                 return;
             }
-            match connection.read(cx.io.read_room(connection.id(), scratch), &mut cx.io) {
-                Err(error) if !is_reset(&error) => return tracing::warn!("lost a client: {error}"),
-                Ok([]) | Err(_) => return,
-                Ok(_) if is_discarding => {}
-                Ok(bytes) => self.forward(bytes, cx),
+            let rest = self.meter.rest_of_request();
+            let may_splice = rest >= cx.io.settings.thresholds.splice
+                && self.guard.is_none()
+                && !is_discarding
+                && cx.links[self.link].takes_requests(&cx.io);
+            match connection.read(may_splice.then_some((self.link, rest)), scratch, &mut cx.io) {
+                None => return,
+                Some(_) if is_discarding => {}
+                Some(Spliced { sent, kept }) => {
+                    self.meter.skip(sent, 0);
+                    self.forward(&scratch[..kept], cx);
+                }
             }
         }
         cx.io.streams.requeue(Stream::Client(connection.id()));
@@ -214,12 +225,23 @@ impl Relay {
             if connection.unread() > limit {
                 return Halt::Full;
             }
-            let room = io.read_room(connection.id(), scratch);
-            match io.streams.read(stream, room) {
-                Ok(0) => return Halt::Ended(Ok(())),
-                Ok(count) => {
-                    connection.write_now(&scratch[..count], io);
-                    self.meter.handle_replies(&scratch[..count]);
+            let (room, rest) = (
+                io.read_room(connection.id(), scratch),
+                self.meter.rest_of_reply(),
+            );
+            let may_splice = rest >= io.settings.thresholds.splice && connection.is_clear();
+            match self.splicer.read(
+                stream,
+                may_splice.then_some((Stream::Client(connection.id()), rest)),
+                room,
+                io,
+            ) {
+                Ok(Spliced { sent: 0, kept: 0 }) => return Halt::Ended(Ok(())),
+                Ok(Spliced { sent, kept }) => {
+                    connection.note_spliced(sent, io);
+                    connection.write_now(&scratch[..kept], io);
+                    self.meter.skip(0, sent);
+                    self.meter.handle_replies(&scratch[..kept]);
                     self.reply_deadline = None;
                     cx.links[self.link].note_activity(io.now);
                 }
@@ -259,9 +281,4 @@ impl Relay {
         (cx.io.budget).charge(self.guard.map_or(0, |guard| guard.held()), 0);
         cx.links.close(self.link, &mut cx.io);
     }
-}
-
-/// Whether it is the reset that a hasty close causes, which is not worth a line in the log.
-fn is_reset(error: &io::Error) -> bool {
-    error.kind() == ErrorKind::ConnectionReset && error.raw_os_error().is_some()
 }

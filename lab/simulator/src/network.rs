@@ -265,16 +265,14 @@ impl Streams for Network {
 
     fn splice(
         &mut self,
-        from: LinkId,
-        to: ClientId,
+        from: Stream,
+        to: Stream,
         limit: usize,
         buffer: &mut [u8],
     ) -> io::Result<Spliced> {
-        let count = self.read(Stream::Link(from), &mut buffer[..limit])?;
-        let room = self
-            .capacity
-            .saturating_sub(self.own(Stream::Client(to)).outbound.len());
-        let (sent, sink) = (self.portion(count.min(room)), self.own(Stream::Client(to)));
+        let count = self.read(from, &mut buffer[..limit])?;
+        let room = self.capacity.saturating_sub(self.own(to).outbound.len());
+        let (sent, sink) = (self.portion(count.min(room)), self.own(to));
         if !sink.is_far_gone {
             sink.outbound.extend(sink.corked.drain(..));
             sink.corked.extend(&buffer[..sent]);
@@ -297,7 +295,9 @@ impl Streams for Network {
 
     fn shutdown(&mut self, link: LinkId) {
         event!("engine shuts link {} down", link.index());
-        self.own(Stream::Link(link)).is_shut = true;
+        let wire = self.own(Stream::Link(link));
+        wire.outbound.extend(wire.corked.drain(..));
+        wire.is_shut = true;
     }
 
     fn close(&mut self, stream: Stream) {

@@ -170,6 +170,22 @@ impl RequestScanner {
         std::mem::take(&mut self.position)
     }
 
+    /// How many bytes of the current argument are still to come, without its CRLF.
+    #[inline]
+    pub fn rest_of_value(&self) -> usize {
+        match self.state {
+            State::Value(size) => size,
+            _ => 0,
+        }
+    }
+
+    /// Takes `count` bytes that are never in the buffer, or [`rest_of_value`](Self::rest_of_value) if that is less.
+    pub fn skip(&mut self, count: usize) {
+        if let State::Value(size) = &mut self.state {
+            *size = size.saturating_sub(count);
+        }
+    }
+
     /// Starts on the next request.
     #[inline]
     pub fn reset(&mut self) {

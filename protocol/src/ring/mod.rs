@@ -56,6 +56,9 @@ pub struct Config {
     /// Whether each request uses up one of the peer's posted receives. A client then holds data back rather
     /// than use up the last.
     pub counts_receives: bool,
+    /// Whether the send ring is the peer's receive ring itself, as over shared memory. Only its granted windows are
+    /// then free.
+    pub writes_in_place: bool,
 }
 
 impl Config {
@@ -70,6 +73,7 @@ impl Config {
             max_write: u32::MAX,
             keepalive: None,
             counts_receives: false,
+            writes_in_place: false,
         }
     }
 }
@@ -169,7 +173,7 @@ impl Ring {
     /// If a size is zero, or the receive ring does not divide into `windows`.
     pub fn new(config: &Config, now: Instant) -> Self {
         Self {
-            tx: Tx::new(config.send_size, config.max_write),
+            tx: Tx::new(config.send_size, config.max_write, config.writes_in_place),
             rx: Rx::new(config.receive, config.windows),
             queue: SendQueue::new(config.queue_depth, config.send_size),
             negotiation: Negotiation::new(config.role),

@@ -18,12 +18,14 @@ pub(super) struct Tx {
     pub(super) completed: u64,
     size: u32,
     max_write: u32,
+    /// Bytes that the peer has given room for, if they are placed straight in its ring.
+    granted: Option<u64>,
     /// The unfilled parts of the peer's windows, oldest first.
     grants: VecDeque<Grant>,
 }
 
 impl Tx {
-    pub(super) fn new(size: u32, max_write: u32) -> Self {
+    pub(super) fn new(size: u32, max_write: u32, is_in_place: bool) -> Self {
         assert!(size > 0 && max_write > 0);
         Self {
             offset: 0,
@@ -31,12 +33,14 @@ impl Tx {
             completed: 0,
             size,
             max_write,
+            granted: is_in_place.then_some(0),
             grants: VecDeque::with_capacity(MAX_GRANTS as usize),
         }
     }
 
     pub(super) fn span(&self) -> Range<usize> {
-        let free = self.completed + u64::from(self.size) - self.offset;
+        let end = self.completed + u64::from(self.size);
+        let free = self.granted.map_or(end, |granted| granted.min(end)) - self.offset;
         span(self.offset, free, self.size)
     }
 
@@ -48,6 +52,7 @@ impl Tx {
             return Err(Violation::Flood("RegisterXferMemory"));
         }
         self.grants.push_back(grant);
+        self.granted = self.granted.map(|it| it + u64::from(grant.length));
         Ok(())
     }
 

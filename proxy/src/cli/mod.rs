@@ -3,6 +3,7 @@
 mod analyze;
 mod discover;
 mod memory;
+mod run;
 mod serve;
 mod share;
 mod sources;
@@ -37,6 +38,10 @@ const PROXY: &str = "
 const GATEWAY: &str = "
   rdmux gateway --listen rdma://192.0.2.1 --upstream :6379 --allow 192.0.2.0/24";
 
+const RUN: &str = "
+  rdmux run -- redis-benchmark -t get
+  rdmux run --save-library /usr/local/lib/librdmux_preload.so";
+
 const DOCTOR: &str = "
   rdmux doctor
   rdmux doctor rdma://192.0.2.1";
@@ -63,6 +68,9 @@ enum Cli {
     /// Runs beside a stock Redis, and gives it an RDMA port
     #[command(after_help = format!("{ADDRESSES}\n\nExamples:{GATEWAY}"))]
     Gateway(Serve),
+    /// Runs a program, whose connections to an rdmux on this host then use shared memory
+    #[command(after_help = format!("Examples:{RUN}"))]
+    Run(run::Run),
     /// Checks this host's RDMA devices and limits, and a server. It takes the proxy's flags
     #[command(after_help = format!("Examples:{DOCTOR}"))]
     Doctor {
@@ -102,6 +110,7 @@ pub(crate) fn run() -> Result<ExitCode> {
         Cli::Proxy(serve) => run_server(serve, Role::Proxy)?,
         Cli::Gateway(serve) => run_server(serve, Role::Gateway)?,
         Cli::Status { url, json } => status::run(url.as_ref(), json)?,
+        Cli::Run(run) => return run.run(),
         Cli::Watch(watch) => watch.run()?,
         Cli::Analyze(analyze) => analyze.run()?,
         Cli::Completions { shell } => {

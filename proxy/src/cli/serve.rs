@@ -176,6 +176,11 @@ pub(super) struct Serve {
     #[arg(long, value_name = "N", default_value = "65536", value_parser = values::count, help_heading = "Limits")]
     max_clients: usize,
 
+    /// The most clients under `rdmux run` that use shared memory, which is up to 1 MiB each. Others use their
+    /// sockets [default: one for each 2 MiB of --max-total-buffer]
+    #[arg(long, value_name = "N", help_heading = "Limits")]
+    max_upgraded_clients: Option<usize>,
+
     /// The most bytes to hold for all clients together [default: 2GiB, or what fits the cgroup's
     /// memory limit]
     #[arg(long, value_name = "SIZE", value_parser = values::size, help_heading = "Limits")]
@@ -306,6 +311,7 @@ impl Serve {
         options.tos = self.tos;
         (options.ack_timeout, options.inline_sends) = (self.ack_timeout, self.inline_sends);
         (options.urma_device, options.urma_priority) = (self.urma_device, self.urma_priority);
+        let max_total_buffer = self.max_total_buffer.unwrap_or_else(default_total_buffer);
         Ok(Settings {
             listen: self.listen,
             socket_mode: self.socket_mode,
@@ -335,7 +341,10 @@ impl Serve {
             },
             cpus: self.cpus,
             max_clients: self.max_clients,
-            max_total_buffer: self.max_total_buffer.unwrap_or_else(default_total_buffer),
+            max_upgraded_clients: self
+                .max_upgraded_clients
+                .unwrap_or(max_total_buffer / (2 << 20)),
+            max_total_buffer,
             stall_timeout: self.stall_timeout,
             request_timeout: Some(self.request_timeout).filter(|it| !it.is_zero()),
         })

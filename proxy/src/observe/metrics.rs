@@ -43,6 +43,10 @@ fn census(page: &mut Page, observer: &Observer, reports: &[Report]) {
         page.add(&[("transport", transport)], counts.sum::<u64>() as f64);
     }
 
+    let help = "Clients under `rdmux run` that use shared memory beside their sockets.";
+    page.gauge("upgraded_clients", help)
+        .add(&[], total(reports, |report| report.upgraded));
+
     let views = observer.routes.describe();
     let mut transports: BTreeSet<_> = views.iter().map(|view| view.transport.as_str()).collect();
     transports.extend(

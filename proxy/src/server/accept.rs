@@ -10,9 +10,10 @@ use std::thread;
 use std::time::Duration;
 
 use mio::Registry;
+use rdmux_channel::{OFFER, Offer};
 use rdmux_engine::Admission;
 use rdmux_transport::{Address, Incoming, Listener};
-use rustix::net::{SocketFlags, accept_with};
+use rustix::net::{RecvFlags, SocketFlags, accept_with, recv};
 
 use super::admission;
 use super::listen::ListenSocket;
@@ -178,6 +179,7 @@ impl Acceptor {
         let control = self.control_lobby.take_ready(control_room);
         // Nothing wakes the loop when a thread ends.
         let is_crowded = http.len() == http_room || control.len() == control_room;
+        let has_more = control_room > 0 && control.len() == control_room;
         for (caller, ()) in http {
             let observer = Arc::clone(&self.observer);
             spawn(&self.http_callers, move || {
@@ -185,12 +187,35 @@ impl Acceptor {
             });
         }
         for (caller, address) in control {
+            let mut request = [0];
+            if recv(&caller, &mut request, RecvFlags::PEEK | RecvFlags::DONTWAIT).is_ok()
+                && request == [OFFER]
+            {
+                self.pass_on_offer(caller);
+                continue;
+            }
             let socket = sockets.iter().find(|socket| socket.address == address);
             self.serve_control_caller(caller.into(), socket.copied());
         }
         let waits = [self.http_lobby.timeout(), self.control_lobby.timeout()];
         let wait = waits.into_iter().flatten().min()?;
-        Some(if is_crowded { wait.min(RETRY) } else { wait })
+        Some(match (has_more, is_crowded) {
+            (true, _) => Duration::ZERO,
+            (_, true) => wait.min(RETRY),
+            _ => wait,
+        })
+    }
+
+    /// Only the worker that has the connection can tell so.
+    fn pass_on_offer(&self, caller: OwnedFd) {
+        if let Some(offer) =
+            Offer::receive(caller, self.observer.settings.max_upgraded_clients).map(Arc::new)
+        {
+            self.observer
+                .workers
+                .iter()
+                .for_each(|worker| worker.show(Arc::clone(&offer)));
+        }
     }
 
     fn serve_control_caller(&mut self, caller: UnixStream, socket: Option<&ListenSocket>) {

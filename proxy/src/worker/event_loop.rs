@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{Receiver, Sender};
 use std::time::{Instant, SystemTime};
 
+use rdmux_channel::Offer;
 use rdmux_engine::{self as engine, Admission, Engine, LinkId, OpenFailure, Stream, Time};
 use rdmux_transport::{Error, Event, Incoming, Reactor, RingSize, Status, StreamId, Waker};
 use slab::Slab;
@@ -41,6 +42,8 @@ pub(super) struct Worker {
 pub(super) enum Order {
     /// Take a client. The permit counts it as a newcomer until the worker does.
     Accept(Incoming, Admission, ClientInfo, Permit),
+    /// Upgrade the client that this is for, if it is yours.
+    Upgrade(Arc<Offer>),
     /// Say how things stand, and if the flag is set, list each client and link.
     Report(bool, Sender<Report>),
     /// Close each client as soon as that loses nothing, and set the flag when all is delivered.
@@ -211,6 +214,7 @@ impl Worker {
                 let index = self.handshakes.insert((stream, admission, info));
                 self.continue_handshake(index);
             }
+            Order::Upgrade(offer) => self.reactor().take_offer(&offer),
             // Whoever asked may have stopped waiting.
             Order::Report(is_detailed, sender) => drop(sender.send(self.report(is_detailed))),
             Order::Drain(is_drained) => {
@@ -276,12 +280,16 @@ impl Worker {
             }
         }
         for state in self.engine.clients().collect::<Vec<_>>() {
-            let (stream, info) = self.engine.streams().client(state.id);
+            let stream = self.engine.streams().client(state.id).0;
+            let upgraded = self.reactor().is_upgraded(stream);
+            let info = self.engine.streams().client(state.id).1;
+            report.upgraded += u64::from(upgraded);
             *report.client_counts.entry(info.transport).or_default() += 1;
             if is_detailed {
                 report.clients.push(ClientView {
                     id: name(stream),
                     transport: info.transport.into(),
+                    upgraded,
                     address: info.address.map(|address| address.to_string()),
                     age_seconds: info.arrived_at.elapsed().as_secs(),
                     ring: self.reactor().inspect(stream).map(Into::into),

@@ -7,6 +7,7 @@ use std::sync::mpsc::{self, Receiver, Sender};
 use std::thread;
 use std::time::Instant;
 
+use rdmux_channel::Offer;
 use rdmux_engine::Admission;
 use rdmux_transport::{Incoming, Waker};
 use rustix::thread::{CpuSet, sched_setaffinity};
@@ -80,6 +81,11 @@ impl Handle {
             info,
             self.newcomers.take(),
         ));
+    }
+
+    /// Has it take an offer of shared memory, if that is for one of its clients.
+    pub(crate) fn show(&self, offer: Arc<Offer>) {
+        self.send(Order::Upgrade(offer));
     }
 
     /// How many clients it has.

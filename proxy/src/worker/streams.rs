@@ -207,12 +207,12 @@ impl Streams for ReactorStreams {
 
     fn splice(
         &mut self,
-        from: LinkId,
-        to: ClientId,
+        from: Stream,
+        to: Stream,
         limit: usize,
         buffer: &mut [u8],
     ) -> io::Result<Spliced> {
-        let (source, sink) = (self.link(from).stream, self.client(to).0);
+        let (source, sink) = (self.id(from), self.id(to));
         let passed = self.reactor.stream(source).pass_to(sink, limit, buffer)?;
         Ok(Spliced {
             sent: passed.sent,

@@ -13,6 +13,7 @@ mod operations;
 mod relay;
 mod rig;
 mod routing;
+mod run;
 #[cfg(feature = "verbs")]
 mod scarcity;
 mod sharing;

@@ -88,13 +88,14 @@ fn a_thousand_rounds_of_everything_leave_valkey_as_it_was() {
             });
         }
     }
-    let after = holdings();
+    // Four lanes, the checker and the probe stay open. Each takes up to three descriptors on the software card.
+    let (after, most) = (holdings(), if is_on_software_card() { 24 } else { 8 });
     println!("descriptors, completion queues and domains: {before:?} before, {after:?} after");
     assert!(
         before
             .iter()
             .zip(after)
-            .all(|(before, after)| after <= before + 8),
+            .all(|(before, after)| after <= before + most),
         "{before:?} {after:?}"
     );
     assert!(

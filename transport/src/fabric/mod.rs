@@ -28,7 +28,7 @@ pub(crate) const NO_VERBS: Error =
 
 /// After this many empty polls a link goes back to being woken through a descriptor, so that a turn's cost
 /// follows the number of busy links. Verbs has no need of it, since its links share their queues.
-const IDLE_POLLS: u32 = 256;
+pub(crate) const IDLE_POLLS: u32 = 256;
 
 /// The operations on connections that exist. Each appends what it learns to `events`.
 pub(crate) trait Fabric {

@@ -130,7 +130,7 @@ impl Reactor {
     }
 
     fn adopt_socket(&self, id: StreamId, fd: OwnedFd) -> Result<Io, Error> {
-        Socket::new(fd, self.waiter.registry(), id.token()).map(Io::Socket)
+        Socket::accepted(fd, self.waiter.registry(), id.token()).map(Io::Socket)
     }
 
     pub(super) fn handle_dial_timeout(&mut self, id: StreamId) {

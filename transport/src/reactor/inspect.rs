@@ -56,18 +56,14 @@ impl Reactor {
     /// Whether the peer has ended its half of a stream, even if bytes are still unread.
     pub fn peer_has_ended(&self, id: StreamId) -> bool {
         match self.get(id).map(|slot| &slot.io) {
-            Some(Io::Socket(socket)) => socket.has_hung_up(),
             Some(Io::Link(_, link)) => link.ring.peer_has_ended() || link.end.is_some(),
-            _ => false,
+            io => io.and_then(Io::socket).is_some_and(|it| it.has_hung_up()),
         }
     }
 
     /// The address that a TCP stream has at this end.
     pub fn local_address(&self, id: StreamId) -> Option<SocketAddr> {
-        match &self.get(id)?.io {
-            Io::Socket(socket) => socket.local_address(),
-            _ => None,
-        }
+        self.get(id)?.io.socket()?.local_address()
     }
 
     /// Whether every stream is closed and its peer has all its bytes, so that exiting loses nothing.

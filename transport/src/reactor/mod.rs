@@ -6,6 +6,7 @@ mod links;
 mod resolver;
 mod spin;
 mod stream;
+mod upgrades;
 mod wait;
 
 use std::collections::BTreeSet;
@@ -56,6 +57,7 @@ pub struct Reactor {
     statistics: Statistics,
     /// Opened for the first splice.
     pipe: Option<Pipe>,
+    upgrades: upgrades::Upgrades,
     resolver: Resolver,
     waiter: wait::Waiter,
 }
@@ -106,11 +108,22 @@ struct Slot {
 enum Io {
     None,
     Socket(Socket),
+    Upgraded(Box<upgrades::Listed>),
     /// A fabric is setting the connection up.
     Handshake(fabric::Kind),
     Link(fabric::Kind, Box<Link>),
     /// An open socket was given up on.
     Lost(Box<Error>),
+}
+
+impl Io {
+    fn socket(&self) -> Option<&Socket> {
+        match self {
+            Self::Socket(socket) => Some(socket),
+            Self::Upgraded(listed) => Some(&listed.stream.socket),
+            _ => None,
+        }
+    }
 }
 
 #[derive(Debug)]
@@ -138,6 +151,7 @@ impl Reactor {
             work: Vec::new(),
             statistics: Statistics::default(),
             pipe: None,
+            upgrades: Default::default(),
             resolver: Resolver::new(waiter.waker.clone()),
             waiter,
         })
@@ -188,6 +202,7 @@ impl Reactor {
     pub fn shutdown(&mut self, id: StreamId) {
         match self.slot(id).map(|slot| &mut slot.io) {
             Some(Io::Socket(socket)) => socket.shutdown(),
+            Some(Io::Upgraded(_)) => self.shut_upgraded(id),
             Some(Io::Link(_, link)) => {
                 link.ring.shutdown();
                 self.mark_dirty(id);
@@ -199,12 +214,14 @@ impl Reactor {
     /// Gives a stream up. Later polls deliver what was written to it, and discard what arrives.
     pub fn close(&mut self, id: StreamId) {
         let now = Instant::now();
+        self.end_upgrade(id);
         let Some(slot) = self.slot(id) else {
             return;
         };
         let linger = match (&slot.state, &mut slot.io) {
             (State::Closing(_), _) => return,
             (State::Open, Io::Socket(socket)) => (!socket.discard_input()).then_some(SOCKET_LINGER),
+            (State::Open, Io::Upgraded(_)) => Some(LINK_LINGER),
             (State::Open, Io::Link(_, link)) if link.end.is_none() => {
                 match link.ring.peer_has_granted() {
                     true => Some(LINK_LINGER),

@@ -2,8 +2,13 @@
 
 use std::io::{self, ErrorKind, IoSlice, Read, Write};
 
+use rdmux_channel::span::{self, Source, Target};
+
 use super::{Io, Reactor, State, StreamId};
 use crate::splice::{Passed, Pipe};
+
+/// How much is read for a sink that takes nothing.
+const FALLBACK: usize = 16 << 10;
 
 /// A non-blocking byte stream, borrowed from its [`Reactor`].
 ///
@@ -20,8 +25,8 @@ impl<'a> Stream<'a> {
         Self { reactor, id }
     }
 
-    /// Reads, but between sockets first offers `sink` up to `limit` bytes, without copying them.
-    /// Whatever else is read lands in `buffer`.
+    /// Reads, but first offers `sink` up to `limit` bytes, without copying them to `buffer`. Between sockets they are
+    /// spliced, and otherwise copied once, straight to or from a ring. Whatever else is read lands in `buffer`.
     ///
     /// The sink may hold the last bytes back until it is next written to. The process must ignore
     /// `SIGPIPE`, as Rust programs do.
@@ -32,32 +37,64 @@ impl<'a> Stream<'a> {
         buffer: &mut [u8],
     ) -> io::Result<Passed> {
         let limit = limit.min(buffer.len());
-        match self.splice(sink, &mut buffer[..limit])? {
+        match self.pass(sink, &mut buffer[..limit])? {
             Some(passed) => Ok(passed),
-            None => self.read(buffer).map(|kept| Passed { sent: 0, kept }),
+            // A sink that is full makes its owner wait, and then the rest need not be copied either.
+            None => {
+                let size = if self.reactor.is_full(sink) {
+                    buffer.len().min(FALLBACK)
+                } else {
+                    buffer.len()
+                };
+                self.read(&mut buffer[..size])
+                    .map(|kept| Passed { sent: 0, kept })
+            }
         }
     }
 
-    fn splice(&mut self, sink: StreamId, buffer: &mut [u8]) -> io::Result<Option<Passed>> {
-        let Reactor { slots, pipe, .. } = &mut *self.reactor;
-        let Ok(ends) = slots.get_disjoint_mut([self.id.index(), sink.index()]) else {
+    /// Returns `None`, and has taken nothing, if only a read can tell what comes next.
+    fn pass(&mut self, sink: StreamId, buffer: &mut [u8]) -> io::Result<Option<Passed>> {
+        let (Reactor { slots, pipe, .. }, limit) = (&mut *self.reactor, buffer.len());
+        let Ok([from, to]) = slots.get_disjoint_mut([self.id.index(), sink.index()]) else {
             return Ok(None);
         };
-        let is_open = ends.iter().all(|slot| matches!(slot.state, State::Open));
-        match ends.map(|slot| (slot.id, &mut slot.io)) {
-            [(from, Io::Socket(source)), (to, Io::Socket(socket))]
-                if is_open && (from, to) == (self.id, sink) && source.is_readable() =>
-            {
-                let Some(taken) = pipe.take().or_else(Pipe::open) else {
+        if (from.id, to.id) != (self.id, sink)
+            || !matches!((&from.state, &to.state), (State::Open, State::Open))
+        {
+            return Ok(None);
+        }
+        let sent = match (&mut from.io, &mut to.io) {
+            (Io::Socket(source), Io::Socket(socket)) => {
+                let Some(taken) = source
+                    .is_readable()
+                    .then(|| pipe.take().or_else(Pipe::open))
+                    .flatten()
+                else {
                     return Ok(None);
                 };
                 // After an error it may hold bytes, which must never reach the next sink.
                 let passed = taken.pass(source, socket, buffer)?;
                 *pipe = Some(taken);
-                Ok(passed)
+                return Ok(passed);
             }
-            _ => Ok(None),
-        }
+            // Why the sink took nothing is for its next write to find.
+            (Io::Link(_, link), to) if !link.unread().is_empty() => {
+                let sent = to.write(&[link.unread().take(limit)]).unwrap_or(0);
+                link.ring.consume(sent);
+                Ok(sent)
+            }
+            (from, Io::Link(_, link)) if !link.room().take(limit).is_empty() => from
+                .read(link.room().take(limit))
+                .inspect(|&sent| link.ring.commit(sent)),
+            (from, Io::Upgraded(listed)) => listed
+                .stream
+                .fill(|room| from.read(room.take(limit)))
+                .unwrap_or(Ok(0)),
+            _ => Ok(0),
+        };
+        self.reactor.note_use(self.id);
+        self.reactor.note_use(sink);
+        sent.map(|sent| (sent > 0).then_some(Passed { sent, kept: 0 }))
     }
 
     fn io(&mut self) -> io::Result<&mut Io> {
@@ -72,18 +109,64 @@ impl<'a> Stream<'a> {
     }
 }
 
-impl Read for Stream<'_> {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        match self.io()? {
-            Io::Socket(socket) => socket.read(buffer),
-            Io::Link(_, link) => {
-                let count = link.read(buffer)?;
-                // That may have freed a window.
-                self.reactor.mark_dirty(self.id);
-                Ok(count)
-            }
+impl Io {
+    fn read(&mut self, target: Target<'_>) -> io::Result<usize> {
+        match self {
+            Self::Socket(socket) => socket.read(target),
+            Self::Upgraded(listed) => listed.stream.read(target),
+            Self::Link(_, link) => link.read(target),
             _ => Err(ErrorKind::NotConnected.into()),
         }
+    }
+
+    fn write(&mut self, sources: &[Source<'_>]) -> io::Result<usize> {
+        match self {
+            Self::Socket(socket) => socket.write(sources),
+            Self::Upgraded(listed) => listed.stream.write(sources),
+            Self::Link(_, link) => link.write(sources),
+            _ => Err(ErrorKind::NotConnected.into()),
+        }
+    }
+}
+
+impl Reactor {
+    /// Whether a write might find no room. A sleeping client's ring counts as full, until a write has woken it.
+    fn is_full(&self, id: StreamId) -> bool {
+        match self.get(id).map(|slot| &slot.io) {
+            Some(Io::Socket(socket)) => !socket.is_writable(),
+            Some(Io::Link(_, link)) => link.room().is_empty(),
+            Some(Io::Upgraded(listed)) => listed.stream.is_waited_for(),
+            _ => false,
+        }
+    }
+
+    /// Follows a read, which may have freed a window, or a write.
+    #[inline]
+    fn note_use(&mut self, id: StreamId) {
+        match &self.slots[id.index()].io {
+            Io::Link(..) => self.mark_dirty(id),
+            Io::Upgraded(_) => self.note_upgraded_use(id),
+            _ => {}
+        }
+    }
+}
+
+impl Stream<'_> {
+    #[inline]
+    fn transfer(&mut self, job: impl FnOnce(&mut Io) -> io::Result<usize>) -> io::Result<usize> {
+        let io = self.io()?;
+        let result = job(io);
+        // A link that has moved nothing has nothing new to post.
+        if result.is_ok() || matches!(io, Io::Upgraded(_)) {
+            self.reactor.note_use(self.id);
+        }
+        result
+    }
+}
+
+impl Read for Stream<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        self.transfer(|io| io.read(buffer.into()))
     }
 }
 
@@ -93,15 +176,7 @@ impl Write for Stream<'_> {
     }
 
     fn write_vectored(&mut self, slices: &[IoSlice<'_>]) -> io::Result<usize> {
-        match self.io()? {
-            Io::Socket(socket) => socket.write(slices),
-            Io::Link(_, link) => {
-                let count = link.write(slices)?;
-                self.reactor.mark_dirty(self.id);
-                Ok(count)
-            }
-            _ => Err(ErrorKind::NotConnected.into()),
-        }
+        self.transfer(|io| io.write(span::sources(slices)))
     }
 
     fn flush(&mut self) -> io::Result<()> {

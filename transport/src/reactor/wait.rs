@@ -89,6 +89,7 @@ impl Reactor {
         self.waiter.spinner.begin(self.now);
         loop {
             self.flush_links();
+            self.poll_upgrades(false);
             let is_spinning = self.waiter.spinner.is_spinning(self.now);
             let has_time = deadline.is_none_or(|deadline| self.now < deadline);
             let has_emptied = had_streams && self.is_empty();
@@ -103,6 +104,7 @@ impl Reactor {
             } else {
                 self.now = Instant::now();
             }
+            self.resume_upgrades();
             for &kind in Kind::ALL {
                 self.fabrics.get(kind).poll(&mut self.fabric_events);
             }
@@ -111,6 +113,7 @@ impl Reactor {
                 self.flush_links();
             }
             self.handle_timers();
+            self.sweep_upgrades();
 
             let is_woken = self.waiter.waker.take();
             while is_woken && let Some((ids, found)) = self.resolver.poll() {
@@ -121,7 +124,7 @@ impl Reactor {
             self.collect_ready(events);
             let is_over = deadline.is_some_and(|deadline| self.now >= deadline);
             if !events.is_empty() || is_woken || is_over || had_streams && self.is_empty() {
-                let has_links = self.statistics.work_requests > 0;
+                let has_links = self.statistics.work_requests > 0 || self.upgrades.are_awake();
                 self.waiter.spinner.end(events.len(), has_links, self.now);
                 return Ok(());
             }
@@ -138,7 +141,7 @@ impl Reactor {
         self.flush_links();
         self.waiter.is_parked = self.prepare_to_sleep();
         match self.waiter.is_parked {
-            true => self.timers.first().map(|&(at, _)| at),
+            true => self.next_timer(),
             false => Some(self.now),
         }
     }
@@ -166,12 +169,17 @@ impl Reactor {
         for &kind in Kind::ALL {
             self.fabrics.get(kind).arm(&mut self.fabric_events);
         }
-        self.fabric_events.is_empty()
+        self.poll_upgrades(self.fabric_events.is_empty());
+        self.fabric_events.is_empty() && self.ready.is_empty()
+    }
+
+    fn next_timer(&self) -> Option<Instant> {
+        let timer = self.timers.first().map(|&(at, _)| at);
+        timer.into_iter().chain(self.upgrades.sweep_at).min()
     }
 
     fn sleep_limit(&self, deadline: Option<Instant>) -> Option<Duration> {
-        let timer = self.timers.first().map(|&(at, _)| at);
-        let until = timer.into_iter().chain(deadline).min()?;
+        let until = self.next_timer().into_iter().chain(deadline).min()?;
         Some(until.saturating_duration_since(self.now))
     }
 
@@ -199,11 +207,18 @@ impl Reactor {
         let Some(slot) = self.slots.get_mut(fabric::key(event.token())) else {
             return;
         };
-        let (id, Io::Socket(socket)) = (slot.id, &mut slot.io) else {
-            return;
-        };
+        let id = slot.id;
+        match &mut slot.io {
+            Io::Socket(socket) => socket.handle_event(event),
+            Io::Upgraded(listed) => listed.stream.socket.handle_event(event),
+            _ => return,
+        }
         self.waiter.has_sockets = true;
-        socket.handle_event(event);
+        self.flush_upgraded(id);
+        let slot = &mut self.slots[id.index()];
+        let Io::Socket(socket) = &mut slot.io else {
+            return self.requeue(id);
+        };
         match slot.state {
             State::Connecting(_) => match socket.is_connected() {
                 Ok(true) => self.open(id),

@@ -5,7 +5,7 @@ use std::thread;
 
 use super::harness::{Host, Site, noise};
 use super::suite;
-use crate::{Address, Passed, StreamId};
+use crate::{Passed, StreamId};
 
 const RING: u64 = 256 << 10;
 
@@ -64,8 +64,7 @@ fn what_a_stalled_sink_does_not_take_is_kept_in_order(site: &Site) {
     });
     assert_eq!(position, bytes.len());
     assert!(sent.len() < bytes.len(), "the sink never filled");
-    let is_socket = matches!(site.address, Address::Tcp(_) | Address::Unix(_));
-    assert_eq!(!sent.is_empty(), is_socket);
+    assert!(!sent.is_empty(), "nothing was spliced");
 
     host.reactor.close(sink);
     let mut received = Vec::new();

@@ -7,7 +7,6 @@ use rdmux_protocol::resp::{Arguments, parse_integer};
 use rdmux_protocol::session::{Change, Identity};
 
 use super::{Dispatcher, Head, Progress};
-use crate::LinkKind;
 use crate::binding::Traffic;
 use crate::client::batch::Batch;
 use crate::client::naming;
@@ -18,6 +17,7 @@ use crate::order::Note;
 use crate::outcome::{Outcome, Step, Stop, TIMED_OUT, Wait, unsupported};
 use crate::plan::{Action, Cover, NEEDS_PIN};
 use crate::resp::{OK, command};
+use crate::{LinkId, LinkKind};
 
 /// A client that has sent no more of a transaction for this long is taken to be waiting for replies.
 const BATCH_PATIENCE: Duration = Duration::from_millis(250);
@@ -151,8 +151,16 @@ impl Dispatcher {
     ) -> bool {
         let (client, lease) = (self.binding.client(), self.binding.current_lease());
         self.wait = Wait::Link;
-        let has_room =
-            lease.is_some_and(|id| cx.pools.when_ready(client, &cx.links[id], &cx.io).is_ok());
+        if let Some(lease) = lease
+            && cx.links[lease].backlog() > 0
+            && cx.links[lease].flush(&mut cx.io)
+        {
+            cx.pools.wake_waiters(&mut cx.io);
+        }
+        let has_room = self.lease_for_splice(cx).is_some();
+        if !has_room {
+            cx.pools.wake_at_next_change(client);
+        }
         if has_room {
             self.binding.forget_failures();
         } else if self.binding.is_overdue(cx) {
@@ -161,14 +169,32 @@ impl Dispatcher {
         has_room
     }
 
+    /// The lease of a large request that is being passed on, if all that came before has been written to it.
+    pub(in crate::client) fn lease_for_splice(&self, cx: &Context) -> Option<LinkId> {
+        let is_clear =
+            |&id: &LinkId| cx.links[id].backlog() == 0 && cx.links[id].takes_requests(&cx.io);
+        self.binding
+            .current_lease()
+            .filter(|_| self.is_streaming())
+            .filter(is_clear)
+    }
+
+    pub(in crate::client) fn note_streamed(&self, count: usize, cx: &mut Context) {
+        if self
+            .binding
+            .current_lease()
+            .is_some_and(|it| cx.links[it].kind() == LinkKind::Bulk)
+        {
+            cx.pools.large_queue().note_sent(count, cx.io.now);
+        }
+    }
+
     /// Passes on the next part of a large request.
     pub(in crate::client) fn stream(&mut self, bytes: &[u8], is_last: bool, cx: &mut Context) {
         if let Some(lease) = self.binding.current_lease() {
             cx.links[lease].write(bytes, &mut cx.io);
-            if cx.links[lease].kind() == LinkKind::Bulk {
-                cx.pools.large_queue().note_sent(bytes.len(), cx.io.now);
-            }
         }
+        self.note_streamed(bytes.len(), cx);
         if is_last {
             self.end_request(cx);
         }

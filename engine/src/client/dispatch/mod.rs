@@ -270,7 +270,8 @@ impl Dispatcher {
             is_paused: cx.server.is_paused(cx.io.now)
                 && may_lease
                 && (has_lease || cx.links.side() < PAUSED_LEASES),
-            is_large: request.len() > limits.shared_request && may_lease,
+            is_large: (matches!(input, Input::Large(_)) || request.len() > limits.shared_request)
+                && may_lease,
         };
         let action = match self.head {
             Head::Pinning => Action::Pin,

@@ -58,7 +58,7 @@ fn puppet() -> (Rdmux, Receiver<TcpStream>) {
                         "GET" => sender.send(link.try_clone().unwrap()).unwrap(),
                         "PING" => link.write_all(PONG.as_bytes()).unwrap(),
                         "RESET" => link.write_all(b"+RESET\r\n").unwrap(),
-                        "CLIENT" => link.write_all(OK.as_bytes()).unwrap(),
+                        "CLIENT" | "INFO" => link.write_all(OK.as_bytes()).unwrap(),
                         _ => {}
                     }
                 }

@@ -136,30 +136,29 @@ fn a_bottleneck_that_marks_is_congestion() {
 #[ignore = "runs under lab/pair"]
 fn a_stalled_receiver_is_not_blamed_on_the_fabric() {
     far_redis();
-    // Large values fill Valkey's window, and small ones use up its receives.
+    // Large values fill Valkey's window.
     let stall = |valkey: &mut Client| assert_eq!(valkey.call("DEBUG SLEEP 3.5"), OK);
     let (analysis, _) = investigate("stall", "rate = 40\nvalue-size = '16kb'", stall);
     assert_eq!(verdicts(&analysis), ["slow-receiver"]);
     assert!(sent(&analysis, "grant_wait_ns") > 2_000_000_000);
 
-    far_redis();
-    let (proxy, mut valkey) = (
-        proxy(&peer("rdma", VALKEY), DEDICATED),
-        Client::connect(&peer("tcp", VALKEY)),
-    );
+    // Small messages use up the receives of a proxy that has been stopped.
+    let mut redis = far_redis();
+    let flags = [DEDICATED, &["--ring-size", "32KiB"]].concat();
+    let proxy = proxy(&peer("rdma", OPEN_GATEWAY), &flags);
     let mut client = served(&proxy);
+    client.call("SUBSCRIBE c");
     let (analysis, counters) = investigate("unready", "rate = 2", |_| {
-        let refusals = || device_counter("rcvd_rnr_err");
+        let refusals = || device_counter("send_rnr_err");
         let before = refusals();
-        valkey.send("DEBUG SLEEP 6");
-        for _ in (0..100_000).take_while(|_| refusals() == before) {
-            client.send("PING");
-            // The pause makes each a work request of its own.
-            std::thread::sleep(Duration::from_millis(1));
-        }
-        assert_eq!(valkey.text(), OK);
+        proxy.process.pause();
+        eventually("the device has refused many", || {
+            (0..20).for_each(|_| drop(redis.call("PUBLISH c m")));
+            refusals() > before + 200
+        });
+        proxy.process.resume();
     });
     assert_eq!(verdicts(&analysis), ["slow-receiver"]);
     assert!(analysis["rnrs"].as_u64() > Some(0));
-    assert_eq!(counters["rnr_naks_received"], analysis["rnrs"]);
+    assert!(counters["out_of_receives"].as_u64() > Some(0));
 }

@@ -155,7 +155,7 @@ mod near_side {
         far_redis();
         let rdma = |words: &str| drop(run(Command::new("rdma").args(words.split(' ')), b""));
         let check = |first: &str, second: &str| {
-            let proxy = fallback::proxy_over(first, second, &[]);
+            let proxy = fallback::proxy_over(first, second, &["--rdma-overflow", "rdma"]);
             let cut = || rdma("link delete rxe0");
             let mend = || rdma("link add rxe0 type rxe netdev lab0");
             fallback::check_round_trip(&proxy, &mut Client::connect(second), "rdma", cut, mend);

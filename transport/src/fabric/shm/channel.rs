@@ -9,7 +9,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::fence;
 
 use rdmux_protocol::Violation;
-use rdmux_protocol::control::{Grant, MESSAGE_SIZE};
+use rdmux_protocol::control::MESSAGE_SIZE;
 use rdmux_protocol::ring::{Operation, Work};
 
 use crate::fabric::{Event, Events};
@@ -51,7 +51,6 @@ pub(super) fn ring_of(segment: &Region) -> Region {
 pub(super) struct Channel {
     ours: Region,
     theirs: Region,
-    send: Region,
     head: u32,
     tail: u32,
     /// Signalled requests that have not completed, each with `tail` as it stood after it.
@@ -59,11 +58,10 @@ pub(super) struct Channel {
 }
 
 impl Channel {
-    pub(super) fn new(ours: Region, theirs: Region, send: Region) -> Self {
+    pub(super) fn new(ours: Region, theirs: Region) -> Self {
         Self {
             ours,
             theirs,
-            send,
             head: 0,
             tail: 0,
             signalled: VecDeque::with_capacity(QUEUE_DEPTH.into()),
@@ -78,10 +76,11 @@ impl Channel {
                     self.theirs.write(entry(self.tail) + 8, &message);
                     (SEND, MESSAGE_SIZE as u32)
                 }
-                Operation::Write { source, target } => {
-                    self.write(source as usize, target)?;
+                // The send ring is the peer's receive ring, so the bytes are in place.
+                Operation::Write { source, target } if target.address == source.into() => {
                     (WRITE_WITH_IMM, target.length)
                 }
+                Operation::Write { .. } => return Err(Violation::ImpossibleGrant.into()),
             };
             self.theirs.atomic(entry(self.tail)).store(kind, Relaxed);
             self.theirs
@@ -95,16 +94,6 @@ impl Channel {
             }
         }
         Ok(self.claim_wake_up(WAKE_FOR_ENTRY))
-    }
-
-    fn write(&self, source: usize, target: Grant) -> Result<(), Violation> {
-        let room = (self.theirs.len() - HEADER_SIZE) as u64;
-        if target.address.saturating_add(target.length.into()) > room {
-            return Err(Violation::ImpossibleGrant);
-        }
-        let source = source..source + target.length as usize;
-        (self.theirs).copy_from(HEADER_SIZE + target.address as usize, &self.send, source);
-        Ok(())
     }
 
     pub(super) fn report_completions(&mut self, id: StreamId, events: &mut Events) {

@@ -168,16 +168,17 @@ impl Endpoint {
             State::Open(_) | State::Ended => return Ok(()),
         };
         let receive = channel::ring_of(&ours);
-        let send = Region::private(receive.len())?;
+        let send = channel::ring_of(&theirs);
         let grant = Grant {
             address: 0,
             length: receive.len() as u32,
             key: 0,
         };
-        let mut config = Config::new(role, grant.length, grant);
+        let mut config = Config::new(role, send.len() as u32, grant);
+        config.writes_in_place = true;
         config.queue_depth = channel::QUEUE_DEPTH;
 
-        self.state = State::Open(Channel::new(ours, theirs, send.clone()));
+        self.state = State::Open(Channel::new(ours, theirs));
         let memory = Memory {
             send,
             receive,

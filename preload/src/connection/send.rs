@@ -1,0 +1,181 @@
+//! The program's requests. They go in the ring while rdmux reads it, and otherwise on the socket, behind the ring's.
+
+use std::ffi::c_int;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::{Mutex, MutexGuard};
+use std::time::{Duration, Instant};
+
+use rdmux_channel::span::{self, Source};
+use rdmux_channel::{Reader, Ring, Segment, WORTH_SPLITTING};
+use rustix::io::Result;
+
+use super::{Connection, Upgraded, socket};
+use crate::spin::{Spin, briefly};
+use crate::{descriptors, real};
+
+/// When requests have been unread for this long, later ones go on the socket. If rdmux has been killed, that is how a
+/// program that only writes finds out.
+const NEGLECT: Duration = Duration::from_millis(2);
+
+#[derive(Default)]
+pub(crate) struct Sender {
+    /// It is held during a send. It guards when the ring last stopped being empty.
+    turn: Mutex<Option<Instant>>,
+    /// How many bytes the library has seen go on the socket.
+    sent: AtomicU64,
+    /// Something else may write to the socket at any time, so the ring must not be used.
+    is_disowned: AtomicBool,
+}
+
+impl Sender {
+    /// The flags that mean the same for a ring as for a socket.
+    pub(crate) const FLAGS: c_int =
+        libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL | libc::MSG_MORE | libc::MSG_EOR;
+
+    pub(super) fn adopt(&self, segment: &Segment) {
+        if self.is_disowned.load(Ordering::SeqCst) {
+            segment.end();
+        }
+    }
+
+    pub(super) fn disown(&self) {
+        self.is_disowned.store(true, Ordering::SeqCst);
+    }
+
+    fn sent(&self) -> u64 {
+        self.sent.load(Ordering::Relaxed)
+    }
+
+    /// Whether the socket is empty, so that a write surely finds room.
+    pub(crate) fn is_drained(&self, upgraded: Upgraded<'_>) -> bool {
+        upgraded.is_live() && upgraded.segment.requests().socket_taken() == self.sent()
+    }
+
+    /// Sends as `sendmsg` does. `original` makes the program's own call, which is all that is done with no `sources`.
+    /// The descriptor may by now be another file's.
+    pub(crate) fn send(
+        &self,
+        connection: &Connection,
+        sources: Option<&[Source<'_>]>,
+        flags: c_int,
+        original: impl FnOnce() -> isize,
+    ) -> Result<usize> {
+        let Some(mut filled_at) = self.take_turn() else {
+            descriptors::let_go(connection.fd(), "two threads wrote to it at once");
+            return real::check(original());
+        };
+        let (sources, upgraded) = (sources.unwrap_or_default(), connection.upgraded());
+        let total = span::total(sources);
+        let usable = upgraded.filter(|&it| self.may_use_ring(connection, it, total));
+        match usable.map_or(0, |it| {
+            self.place(it.segment.requests(), sources, total, &mut filled_at)
+        }) {
+            0 => self.count(real::check(original())),
+            placed if placed == total => Ok(total),
+            placed => Ok(self.send_rest(connection.fd(), sources, placed, flags)),
+        }
+    }
+
+    /// The holder may be blocked in the kernel, or be the thread that a signal handler has interrupted.
+    fn take_turn(&self) -> Option<MutexGuard<'_, Option<Instant>>> {
+        briefly(|| self.turn.try_lock().ok())
+    }
+
+    /// The ring's bytes can be put in order only if the library knows of every byte on the socket. The kernel is asked,
+    /// since stdio and raw system calls write unseen.
+    fn may_use_ring(&self, connection: &Connection, upgraded: Upgraded<'_>, total: usize) -> bool {
+        let ring = upgraded.segment.requests();
+        let state = ring.state();
+        let is_wanted = match state.reader {
+            Reader::Polling => total > 0,
+            Reader::Asleep => total >= WORTH_SPLITTING,
+            Reader::Away => false,
+        };
+        if !is_wanted || state.is_ended {
+            return false;
+        }
+        let written = match connection.is_tcp() {
+            // A new socket with this number would have no bytes yet, so this also shows that it is the same one.
+            true => socket::tcp_bytes_written(upgraded.fd).filter(|&it| it > 0),
+            // A Unix socket counts only its unread bytes, so those must be none, and then rdmux's count is asked.
+            false if !connection.is_open() => None,
+            false => match socket::is_all_read(upgraded.fd).then(|| ring.socket_taken()) {
+                None | Some(u64::MAX) => return false,
+                taken => taken,
+            },
+        };
+        let is_known = written == Some(self.sent());
+        if !is_known {
+            descriptors::let_go(
+                upgraded.fd,
+                "the program has written to it by a call that the library does not see",
+            );
+        }
+        is_known
+    }
+
+    fn count(&self, result: Result<usize>) -> Result<usize> {
+        self.sent
+            .fetch_add(result.unwrap_or(0) as u64, Ordering::Relaxed);
+        result
+    }
+
+    /// Returns how many bytes have gone in all. After an error, the program's next call fails too.
+    fn send_rest(&self, fd: c_int, sources: &[Source<'_>], mut done: usize, flags: c_int) -> usize {
+        for source in span::skip(sources, done).filter(|it| !it.is_empty()) {
+            let vector = source.as_iovec();
+            // SAFETY: The bytes are the program's, and it has asked for them to be sent.
+            let sent = unsafe {
+                real::send(
+                    fd,
+                    vector.iov_base,
+                    vector.iov_len,
+                    flags | libc::MSG_NOSIGNAL,
+                )
+            };
+            let sent = self.count(real::check(sent)).unwrap_or(0);
+            done += sent;
+            if sent < source.len() {
+                break;
+            }
+        }
+        done
+    }
+
+    /// Puts the first bytes in the ring, and returns how many. If that is all of them, rdmux is polling.
+    fn place(
+        &self,
+        ring: Ring<'_>,
+        sources: &[Source<'_>],
+        total: usize,
+        filled_at: &mut Option<Instant>,
+    ) -> usize {
+        let (mut done, mut spin) = (0, Spin::eager());
+        while done < total {
+            let (state, rest) = (ring.state(), total - done);
+            if state.is_empty() {
+                ring.set_socket_before(self.sent());
+            }
+            if state.is_empty() || done > 0 {
+                *filled_at = Some(spin.began_at());
+            }
+            let is_neglected = filled_at.is_some_and(|at| spin.began_at() > at + NEGLECT);
+            let limit = match state.reader {
+                // The socket has bytes that follow the ring's.
+                _ if ring.socket_before() != self.sent() || is_neglected => break,
+                Reader::Polling => rest,
+                // The last byte wakes it.
+                Reader::Asleep if rest >= WORTH_SPLITTING => rest - 1,
+                Reader::Asleep | Reader::Away => break,
+            };
+            match span::copy(ring.room(state), span::skip(sources, done), limit) {
+                0 if state.reader == Reader::Polling && spin.again() => {}
+                0 => break,
+                count if !ring.commit(state, count, |_| ()) => break,
+                count if state.reader == Reader::Asleep || count == rest => return done + count,
+                count => (done, spin) = (done + count, Spin::eager()),
+            }
+        }
+        done
+    }
+}

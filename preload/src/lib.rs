@@ -1,0 +1,43 @@
+//! The library behind `rdmux run`. It moves the bytes of a program's connections to rdmux onto shared memory.
+//!
+//! It imitates as little as it can. The descriptor stays a real socket, which carries any byte that a ring does not,
+//! so blocking, timeouts, signals, back-pressure and errors are the kernel's own. A call that the library does not
+//! see still works: rdmux moves a reply that stays unread to the socket. docs/run.md has the rules.
+//!
+//! It is a guest. It starts no thread, handles no signal, keeps no descriptor open, and leaves `errno` as the real call
+//! would. A call on any other descriptor costs one look-up in a table.
+//!
+//! | Module | Job |
+//! |---|---|
+//! | `calls` | The C functions that are taken over |
+//! | `descriptors` | Which descriptors are followed, through `dup`, `close` and `fork` |
+//! | `connection` | One connection's reads and writes |
+//! | `wait`, `poll`, `epoll` | Waiting on rings as well as descriptors |
+
+#![allow(unsafe_code)]
+
+mod calls;
+mod connection;
+mod descriptors;
+mod epoll;
+mod memory;
+mod poll;
+mod real;
+mod spin;
+mod table;
+mod verbose;
+mod wait;
+
+/// The loader runs this before the program's `main`.
+#[used]
+#[unsafe(link_section = ".init_array")]
+static START: extern "C" fn() = {
+    extern "C" fn start() {
+        real::keeping_errno(|| {
+            real::find_all();
+            verbose::start();
+            descriptors::start();
+        });
+    }
+    start
+};

@@ -1,0 +1,133 @@
+//! `rdmux run`: starting a program with the preload library.
+
+use std::env;
+use std::ffi::OsString;
+use std::fs::{self, DirBuilder, Permissions};
+use std::hash::{DefaultHasher, Hasher};
+use std::io::{ErrorKind, Write};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+use std::process::{Command, ExitCode};
+
+use anyhow::{Context, Result, bail, ensure};
+use rdmux_channel::launch;
+use rustix::fs::{StatVfsMountFlags, statvfs};
+use rustix::process::geteuid;
+
+static LIBRARY: &[u8] = include_bytes!(env!("PRELOAD_LIBRARY"));
+
+/// Where the image and the manual keep it.
+const INSTALLED: &str = "/usr/local/lib/librdmux_preload.so";
+
+#[derive(Debug, clap::Args)]
+pub(super) struct Run {
+    /// Say on standard error what becomes of each connection, and why. With LD_PRELOAD, set RDMUX_RUN_VERBOSE=1
+    #[arg(long, short)]
+    verbose: bool,
+
+    /// Write the library to this file, for use in LD_PRELOAD, and run nothing
+    #[arg(long, value_name = "FILE", conflicts_with = "command")]
+    save_library: Option<PathBuf>,
+
+    /// The program and its arguments
+    #[arg(trailing_var_arg = true, required_unless_present = "save_library")]
+    command: Vec<OsString>,
+}
+
+impl Run {
+    /// The program replaces this process, so its signals and its exit status are its own.
+    pub(super) fn run(self) -> Result<ExitCode> {
+        if let Some(path) = &self.save_library {
+            save(path).with_context(|| format!("cannot write {}", path.display()))?;
+            return Ok(ExitCode::SUCCESS);
+        }
+        // Ours goes last, since a sanitizer's library must be first.
+        let mut libraries = env::var_os("LD_PRELOAD").unwrap_or_default();
+        libraries.push(if libraries.is_empty() { "" } else { ":" });
+        libraries.push(library()?);
+        let error = launch::exec(
+            Command::new(&self.command[0])
+                .args(&self.command[1..])
+                .env("LD_PRELOAD", libraries)
+                .envs(self.verbose.then_some(("RDMUX_RUN_VERBOSE", "1"))),
+        );
+        eprintln!("error: cannot run {:?}: {error}", self.command[0]);
+        // As a shell's are.
+        Ok(ExitCode::from(if error.kind() == ErrorKind::NotFound {
+            127
+        } else {
+            126
+        }))
+    }
+}
+
+/// A file that holds the library. It must outlive this process, since the program's children load it too.
+fn library() -> Result<PathBuf> {
+    if holds_library(Path::new(INSTALLED)) {
+        return Ok(INSTALLED.into());
+    }
+    let user = geteuid();
+    let folders = [
+        // A program that root starts may become another user, who cannot read root's home.
+        user.is_root().then(|| "/var/cache/rdmux".into()),
+        env::var_os("XDG_CACHE_HOME").map(|it| Path::new(&it).join("rdmux")),
+        env::home_dir().map(|it| it.join(".cache/rdmux")),
+        Some(env::temp_dir().join(format!("rdmux-{}", user.as_raw()))),
+    ];
+    let mut failures = String::new();
+    for folder in folders.into_iter().flatten().filter(|it| it.is_absolute()) {
+        match keep_in(&folder) {
+            Ok(path) => return Ok(path),
+            Err(error) => failures += &format!("\n  {}: {error}", folder.display()),
+        }
+    }
+    bail!(
+        "there is nowhere to keep the preload library. Have root run `rdmux run --save-library {INSTALLED}`{failures}"
+    )
+}
+
+fn keep_in(folder: &Path) -> Result<PathBuf> {
+    let is_plain = !folder
+        .as_os_str()
+        .as_encoded_bytes()
+        .iter()
+        .any(|byte| b" :$".contains(byte));
+    ensure!(
+        is_plain,
+        "LD_PRELOAD cannot name a path with a space, a colon or a dollar"
+    );
+    DirBuilder::new()
+        .recursive(true)
+        .mode(0o755)
+        .create(folder)?;
+    let facts = fs::symlink_metadata(folder)?;
+    ensure!(
+        facts.uid() == geteuid().as_raw() && facts.mode() & 0o022 == 0,
+        "other users could change it"
+    );
+    ensure!(
+        !statvfs(folder)?.f_flag.contains(StatVfsMountFlags::NOEXEC),
+        "it is mounted noexec"
+    );
+    let mut hasher = DefaultHasher::new();
+    hasher.write(LIBRARY);
+    let path = folder.join(format!("librdmux_preload-{:016x}.so", hasher.finish()));
+    if !holds_library(&path) {
+        save(&path)?;
+    }
+    Ok(path)
+}
+
+fn holds_library(path: &Path) -> bool {
+    fs::read(path).is_ok_and(|bytes| bytes == LIBRARY)
+}
+
+/// It makes a new file, since changing one that a running program has mapped would crash that.
+fn save(path: &Path) -> Result<()> {
+    let mut file = tempfile::NamedTempFile::new_in(path.parent().unwrap_or(path))?;
+    file.write_all(LIBRARY)?;
+    file.as_file()
+        .set_permissions(Permissions::from_mode(0o755))?;
+    file.persist(path)?;
+    Ok(())
+}

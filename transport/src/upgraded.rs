@@ -1,0 +1,306 @@
+//! rdmux's end of an *upgraded* connection: a client's socket, with the rings that `rdmux run` has put beside it.
+//!
+//! The two directions keep their order in different ways, so that the client's library needs no timer or buffer:
+//!
+//! - A reply goes on the socket only while its ring is empty. Replies that stay unread are taken back, and sent there.
+//! - Requests on the socket may come before or after those in their ring, which says how many came before. The library
+//!   adds to that ring only when it knows of every byte that has gone on the socket.
+
+use std::io::{self, ErrorKind};
+use std::os::fd::AsFd;
+
+use rdmux_channel::span::{self, Source, Target};
+use rdmux_channel::{Reader, Ring, Segment, State, WORTH_SPLITTING};
+
+use crate::socket::Socket;
+
+/// A writer that has filled the ring is told to go on when this much is free.
+const ROOM: usize = Ring::SIZE / 8;
+
+#[derive(Debug)]
+pub(crate) struct Upgraded {
+    pub(crate) socket: Socket,
+    segment: Segment,
+    /// Bytes from the socket that belong behind those in the ring.
+    early: Vec<u8>,
+    /// How many bytes of requests were in the ring at the last poll, and are still.
+    known: usize,
+    /// Replies that have been accepted, and wait for room in the socket.
+    owed: Vec<u8>,
+    is_full: bool,
+    /// Where the unread replies began at the last sweep.
+    swept: Option<(usize, usize)>,
+    /// The client's kernel holds a small write back until the one before has been acknowledged.
+    is_ack_due: bool,
+    uses_nagle: bool,
+}
+
+impl Upgraded {
+    pub(crate) fn new(socket: Socket, segment: Segment) -> Self {
+        segment.requests().set_socket_taken(socket.received());
+        segment.requests().promise(Reader::Asleep);
+        Self {
+            uses_nagle: segment.uses_nagle(),
+            socket,
+            segment,
+            early: Vec::new(),
+            known: 0,
+            owed: Vec::new(),
+            is_full: false,
+            swept: None,
+            is_ack_due: false,
+        }
+    }
+
+    /// Whether either end has gone back to the socket.
+    pub(crate) fn is_ended(&self) -> bool {
+        self.segment.requests().state().is_ended
+    }
+
+    /// Whether the socket alone would now do.
+    pub(crate) fn is_spent(&self) -> bool {
+        let (requests, replies) = (
+            self.segment.requests().state(),
+            self.segment.replies().state(),
+        );
+        requests.is_ended
+            && requests.is_empty()
+            && replies.is_empty()
+            && self.early.is_empty()
+            && self.owed.is_empty()
+    }
+
+    pub(crate) fn read(&mut self, target: Target<'_>) -> io::Result<usize> {
+        // Reading the socket can show that the ring's bytes are next, and the other way round.
+        for _ in 0..2 {
+            let ring = self.segment.requests();
+            let state = ring.state();
+            let count = match ring.socket_before().saturating_sub(self.delivered()) {
+                _ if state.is_empty() => self.read_socket_in_order(target)?,
+                0 => Some(self.read_ring(state, target)?),
+                ahead => return self.read_socket(target.take(ahead as usize)),
+            };
+            if let Some(count) = count {
+                return Ok(count);
+            }
+        }
+        Err(ErrorKind::WouldBlock.into())
+    }
+
+    /// How many of the socket's bytes have been passed on.
+    fn delivered(&self) -> u64 {
+        self.socket.received() - self.early.len() as u64
+    }
+
+    fn read_ring(&mut self, state: State, target: Target<'_>) -> io::Result<usize> {
+        let ring = self.segment.requests();
+        let count = span::copy([target], ring.filled(state), state.len());
+        if !ring.consume(state, count) {
+            let cause = "a client under `rdmux run` has damaged its shared memory";
+            return Err(io::Error::new(ErrorKind::InvalidData, cause));
+        }
+        self.known = self.known.saturating_sub(count);
+        Ok(count)
+    }
+
+    /// Reads the socket of a ring that was empty, and keeps back what turns out to be behind the ring's new bytes.
+    fn read_socket_in_order(&mut self, target: Target<'_>) -> io::Result<Option<usize>> {
+        let result = self.read_socket(target);
+        let (count, ring) = (*result.as_ref().unwrap_or(&0), self.segment.requests());
+        if ring.state().is_empty() {
+            return result.map(Some);
+        }
+        let behind = self.delivered().saturating_sub(ring.socket_before());
+        let ahead = (count as u64).saturating_sub(behind) as usize;
+        let later = std::mem::take(&mut self.early);
+        target.take(count).skip(ahead).append_to(&mut self.early);
+        self.early.extend(later);
+        Ok((ahead > 0).then_some(ahead))
+    }
+
+    fn read_socket(&mut self, target: Target<'_>) -> io::Result<usize> {
+        if self.early.is_empty() {
+            return self.receive(target);
+        }
+        let count = target.copy_from(self.early[..].into());
+        self.early = self.early.split_off(count);
+        Ok(count)
+    }
+
+    fn receive(&mut self, target: Target<'_>) -> io::Result<usize> {
+        if !self.socket.is_readable() {
+            return Err(ErrorKind::WouldBlock.into());
+        }
+        let ring = self.segment.requests();
+        ring.set_socket_taken(u64::MAX);
+        let result = self.socket.read(target);
+        ring.set_socket_taken(self.socket.received());
+        self.is_ack_due |= self.uses_nagle && result.is_ok();
+        result
+    }
+
+    pub(crate) fn write(&mut self, sources: &[Source<'_>]) -> io::Result<usize> {
+        self.flush()?;
+        let (ring, total) = (self.segment.replies(), span::total(sources));
+        let state = ring.state();
+        // How many bytes go on the socket, to wake the client.
+        let first = match state.reader {
+            _ if state.is_ended => None,
+            Reader::Polling => Some(0),
+            Reader::Asleep if total >= WORTH_SPLITTING && state.is_empty() => Some(1),
+            Reader::Asleep | Reader::Away => None,
+        };
+        if let Some(first) = first {
+            let count = span::copy(ring.room(state), span::skip(sources, first), total);
+            if count == 0 && total > 0 {
+                self.is_full = true;
+                return Err(ErrorKind::WouldBlock.into());
+            }
+            if self.commit(state, first, count) {
+                sources
+                    .iter()
+                    .filter(|it| !it.is_empty())
+                    .take(first)
+                    .for_each(|it| it.take(1).append_to(&mut self.owed));
+                // The next write meets any error.
+                let _ = self.flush();
+                return Ok(first + count);
+            }
+        }
+        if !self.segment.replies().state().is_empty() {
+            self.reclaim(false);
+            self.flush()?;
+        }
+        self.is_ack_due = false;
+        self.socket.write(sources)
+    }
+
+    /// Lets `fill` put bytes straight into the ring of a client that is polling. Returns how many it did. If the client has
+    /// stopped polling meanwhile, they go on the socket.
+    pub(crate) fn fill(
+        &mut self,
+        fill: impl FnOnce(Target<'_>) -> io::Result<usize>,
+    ) -> Option<io::Result<usize>> {
+        let ring = self.segment.replies();
+        let state = ring.state();
+        let room = ring.room(state)[0];
+        if state.reader != Reader::Polling
+            || state.is_ended
+            || room.is_empty()
+            || !self.owed.is_empty()
+        {
+            return None;
+        }
+        Some(fill(room).inspect(|&count| {
+            if !self.commit(state, 0, count) {
+                self.reclaim(false);
+                self.segment.replies().room(state)[0]
+                    .take(count)
+                    .append_to(&mut self.owed);
+                let _ = self.flush();
+            }
+        }))
+    }
+
+    /// Whether [`fill`](Self::fill) will work again once the client has woken or has read.
+    pub(crate) fn is_waited_for(&self) -> bool {
+        let state = self.segment.replies().state();
+        !state.is_ended && (state.reader == Reader::Asleep || state.len() == Ring::SIZE)
+    }
+
+    fn commit(&mut self, seen: State, first: usize, count: usize) -> bool {
+        let ring = self.segment.replies();
+        if seen.is_empty() {
+            ring.set_socket_before(self.socket.sent() + first as u64);
+        }
+        // With no reply on the socket to carry it, the acknowledgement would wait for 40 ms.
+        if std::mem::take(&mut self.is_ack_due) && first == 0 {
+            let _ = rustix::net::sockopt::set_tcp_quickack(self.socket.as_fd(), true);
+        }
+        ring.commit(seen, count, |state| state.reader = Reader::Polling)
+    }
+
+    /// Writes the replies that are owed to the socket. It succeeds only if all have gone.
+    pub(crate) fn flush(&mut self) -> io::Result<()> {
+        while !self.owed.is_empty() {
+            match self.socket.write(&[self.owed[..].into()]) {
+                Ok(count) => self.owed = self.owed.split_off(count),
+                Err(error) => {
+                    if error.kind() != ErrorKind::WouldBlock {
+                        self.owed = Vec::new();
+                        self.segment.end();
+                    }
+                    return Err(error);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Moves the unread replies to the socket. `is_away` has later ones go there too, until the client polls again.
+    fn reclaim(&mut self, is_away: bool) {
+        // No more than one ring's worth is ever owed, whatever the client writes to the ring's state.
+        if let Some(unread) = self
+            .segment
+            .replies()
+            .reclaim(is_away)
+            .filter(|_| self.owed.len() <= 1)
+        {
+            unread
+                .into_iter()
+                .for_each(|it| it.append_to(&mut self.owed));
+        }
+        let _ = self.flush();
+        self.segment.replies().end_move();
+    }
+
+    /// Ends the upgrade. Returns whether every reply has reached the socket.
+    pub(crate) fn end(&mut self) -> bool {
+        self.segment.end();
+        self.reclaim(true);
+        self.owed.is_empty()
+    }
+
+    /// Promises to look at the ring of requests unasked.
+    pub(crate) fn start_polling(&self) {
+        self.segment.requests().promise(Reader::Polling);
+    }
+
+    /// Returns whether the stream is worth trying again.
+    pub(crate) fn poll(&mut self) -> bool {
+        let length = self.segment.requests().state().len();
+        let has_room = self.is_full && self.segment.replies().state().len() <= Ring::SIZE - ROOM;
+        self.is_full &= !has_room;
+        (std::mem::replace(&mut self.known, length) < length) | has_room
+    }
+
+    /// Has the client wake the socket from now on, and returns whether the stream is worth trying again first.
+    ///
+    /// Requests that its owner has yet to read need no wake-up. A client cannot signal room, so a full ring is emptied.
+    pub(crate) fn stop_polling(&mut self) -> bool {
+        self.segment.requests().promise(Reader::Asleep);
+        let has_news = self.poll();
+        if !has_news && std::mem::take(&mut self.is_full) {
+            self.reclaim(false);
+            return true;
+        }
+        has_news
+    }
+
+    pub(crate) fn has_unread_replies(&self) -> bool {
+        !self.segment.replies().state().is_empty()
+    }
+
+    /// Takes back replies of which none has been read since the last sweep. The client may be waiting in a way that its
+    /// library does not see. Returns whether any are still in the ring.
+    pub(crate) fn sweep(&mut self) -> bool {
+        let state = self.segment.replies().state();
+        let is_neglected = self.swept.replace(state.head()) == Some(state.head()) || state.is_ended;
+        if is_neglected && !state.is_empty() {
+            self.reclaim(true);
+        }
+        let has_unread = !is_neglected && !state.is_empty();
+        self.swept.take_if(|_| !has_unread);
+        has_unread
+    }
+}
