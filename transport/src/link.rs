@@ -50,7 +50,8 @@ impl Link {
     /// Call after each flush. Returns how long it has waited for a grant since the last.
     pub(crate) fn time_without_window(&mut self, now: Instant) -> Duration {
         let counters = self.ring.counters();
-        let is_starved = (self.is_full || counters.tx_posted < counters.tx_offset) && self.ring.window().is_none();
+        let is_starved = (self.is_full || counters.tx_posted < counters.tx_offset)
+            && self.ring.window().is_none();
         std::mem::replace(&mut self.starved_at, is_starved.then_some(now))
             .map_or(Duration::ZERO, |at| now.saturating_duration_since(at))
     }

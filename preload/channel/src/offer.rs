@@ -20,7 +20,7 @@ use rustix::net::{
 use crate::Segment;
 use crate::peer::{Peer, user_of};
 
-/// The first byte of an offer. Then come [`VERSION`], and the inode of rdmux's end of the connection.
+/// The first byte of an offer. Then come `VERSION`, and the inode of rdmux's end of the connection.
 pub const OFFER: u8 = b'u';
 const VERSION: u8 = 1;
 

@@ -51,5 +51,9 @@ def with_fork():
     exercise(client, "after")
 
 
-{"asyncio": lambda: asyncio.run(with_asyncio()), "threads": with_threads, "fork": with_fork}[sys.argv[2]]()
+{
+    "asyncio": lambda: asyncio.run(with_asyncio()),
+    "threads": with_threads,
+    "fork": with_fork,
+}[sys.argv[2]]()
 print("done")
