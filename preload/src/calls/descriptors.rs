@@ -203,6 +203,5 @@ by_socket! {
     fn sendfile(to: c_int, from: c_int, offset: *mut off_t, count: usize) -> isize, for to, from;
     fn sendfile64(to: c_int, from: c_int, offset: *mut off64_t, count: usize) -> isize, for to, from;
     fn splice(from: c_int, from_at: *mut off64_t, to: c_int, to_at: *mut off64_t, count: usize, flags: c_uint) -> isize, for to, from;
-    fn sendmmsg(fd: c_int, messages: *mut mmsghdr, count: c_uint, flags: c_int) -> c_int, for fd;
     fn recvmmsg(fd: c_int, messages: *mut mmsghdr, count: c_uint, flags: c_int, timeout: *mut timespec) -> c_int, for fd;
 }

@@ -1,9 +1,9 @@
 //! The calls that read and write.
 
-use std::ffi::{c_int, c_void};
+use std::ffi::{c_int, c_uint, c_void};
 use std::{ptr, slice};
 
-use libc::{iovec, msghdr, sockaddr, socklen_t};
+use libc::{iovec, mmsghdr, msghdr, sockaddr, socklen_t};
 use rdmux_channel::span::{self, Span};
 use rustix::net::{AddressFamily, getpeername};
 
@@ -285,6 +285,24 @@ unsafe extern "C" fn sendmsg(fd: c_int, message: *const msghdr, flags: c_int) ->
             let_go_of_passed(message);
         }
         result
+    }
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn sendmmsg(
+    fd: c_int,
+    messages: *mut mmsghdr,
+    count: c_uint,
+    flags: c_int,
+) -> c_int {
+    descriptors::let_go(fd, "the program has called sendmmsg");
+    // SAFETY: The program's own call. The kernel has taken the first `sent` of the messages.
+    unsafe {
+        let sent = real::sendmmsg(fd, messages, count, flags);
+        for at in 0..sent {
+            let_go_of_passed(&raw const (*messages.add(at as usize)).msg_hdr);
+        }
+        sent
     }
 }
 

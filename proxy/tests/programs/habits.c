@@ -207,6 +207,25 @@ static void reuse_the_number(void) {
     check(write(fd, "INCR n\r\n", 8) == 8 && pread(fd, bytes, 8, 0) == 8);
 }
 
+// Whoever gets the descriptor knows nothing of the rings, so a reply must come by the socket.
+static void pass_the_descriptor_on(void) {
+    int ends[2];
+    check(!socketpair(AF_UNIX, SOCK_DGRAM, 0, ends));
+    for (int round = 0, count; round < 4; round++, reconnect()) {
+        struct {
+            struct cmsghdr header;
+            int fd;
+        } rights = {{CMSG_LEN(sizeof fd), SOL_SOCKET, SCM_RIGHTS}, fd};
+        struct mmsghdr message = {{.msg_control = &rights, .msg_controllen = sizeof rights}};
+        check(round % 2 ? sendmmsg(ends[0], &message, 1, 0) == 1 : !sendmsg(ends[0], &message.msg_hdr, 0));
+        for (int ping = 0; ping < 100; ping++) {
+            await_pong();
+            check(!syscall(SYS_ioctl, fd, FIONREAD, &count) && count == 7);
+            expect(fd, "+PONG\r\n");
+        }
+    }
+}
+
 static void idle(void) {
     int epoll = epoll_create1(0);
     struct epoll_event event = {EPOLLIN};
@@ -228,7 +247,7 @@ int main(int arguments_count, char **arguments) {
         HABIT(count), HABIT(write_only), HABIT(die), HABIT(scribble), HABIT(write_unseen), HABIT(wait_unseen),
         HABIT(nest_epolls), HABIT(read_and_write_at_once), HABIT(cancel_a_reader), HABIT(exec_with_a_reply_due),
         HABIT(reuse_the_number), HABIT(idle), HABIT(leave_a_reply_unread), HABIT(be_interrupted),
-        HABIT(set_a_low_water_mark), HABIT(limit_file_sizes), HABIT(crowd_an_epoll),
+        HABIT(set_a_low_water_mark), HABIT(limit_file_sizes), HABIT(crowd_an_epoll), HABIT(pass_the_descriptor_on),
     };
     check(arguments_count == 3);
     setlinebuf(stdout);

@@ -3,9 +3,10 @@
 use std::io::ErrorKind;
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixListener};
-use std::os::unix::process::CommandExt;
+use std::thread;
 
 use rdmux_testkit::{Server, redis_program};
+use rustix::thread::{Uid, set_thread_uid};
 
 use super::*;
 use crate::operations::{METRICS, metric, outcome};
@@ -73,11 +74,13 @@ fn a_plain_server_is_left_alone() {
 #[test]
 #[ignore = "needs root, which it has in the guest"]
 fn another_user_who_poses_as_rdmux_is_offered_nothing() {
-    let mut redis = redis_program("server");
-    redis.uid(65534).args(["--dir", "/"]);
-    let server = Server::start(redis, &[]);
+    let server = Server::redis(&[]);
     let name = SocketAddr::from_abstract_name(format!("rdmux/{}", server.url())).unwrap();
-    let impostor = UnixListener::bind_addr(&name).unwrap();
+    let impostor = thread::spawn(move || {
+        set_thread_uid(Uid::from_raw(1)).unwrap();
+        UnixListener::bind_addr(&name).unwrap()
+    });
+    let impostor = impostor.join().unwrap();
     assert!(verdict(&server.port.to_string()).contains("belongs to a different user"));
     let heard = std::io::read_to_string(impostor.accept().unwrap().0);
     assert_eq!(
