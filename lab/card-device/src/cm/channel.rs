@@ -55,7 +55,8 @@ impl Channel {
     pub(super) fn push(&self, event: Event) {
         let mut events = lock(&self.events);
         events.push_back(event);
-        io::write(&self.signal, &1u64.to_ne_bytes()).expect("the count is far from overflowing");
+        // Valkey closes the descriptor itself as it shuts down.
+        let _ = io::write(&self.signal, &1u64.to_ne_bytes());
     }
 
     /// Takes the first event that is wanted.
