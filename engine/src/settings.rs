@@ -78,6 +78,9 @@ pub struct Thresholds {
     pub unread: usize,
     /// Bytes this many are offered to their stream at once, which saves copying them.
     pub write_through: usize,
+    /// Requests this many are written without waiting for the turn to end, so that the server works
+    /// on them while the proxy reads the next.
+    pub batch: usize,
     /// With less than this of a value to come, copying costs less than the system calls of a splice.
     pub splice: usize,
     /// A client that holds no more than this is never closed for the sake of the total.
@@ -104,6 +107,7 @@ impl Default for Thresholds {
             full_link: 1 << 20,
             unread: 32 << 20,
             write_through: 16 << 10,
+            batch: 256,
             splice: 32 << 10,
             min_evictable: 64 << 10,
             main_window: 64,

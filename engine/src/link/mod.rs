@@ -490,14 +490,26 @@ impl Link {
     /// Adds to its output, which is flushed before the turn ends.
     #[inline]
     pub(crate) fn write(&mut self, bytes: &[u8], io: &mut Io) {
+        let limits = &io.settings.thresholds;
+        let is_batch_whole = self.batch >= limits.batch as u64;
         if let Some(deferred) = &mut self.deferred {
             deferred.extend_from_slice(bytes);
-        } else if bytes.len() < io.settings.thresholds.write_through {
+        } else if bytes.len() < limits.write_through && !is_batch_whole {
             self.output.push(bytes, &mut io.budget);
-        } else if self.write_now(bytes, io).is_err() {
-            io.streams.requeue(Stream::Link(self.id));
+        } else {
+            self.write_batch(bytes, io);
         }
         io.unflushed.push(self.id);
+    }
+
+    /// Writes the requests that have gathered, which end with `bytes`.
+    fn write_batch(&mut self, bytes: &[u8], io: &mut Io) {
+        if let (batch @ 1.., Role::Lane(..)) = (std::mem::take(&mut self.batch), self.role) {
+            io.counters.batches.record(batch);
+        }
+        if self.write_now(bytes, io).is_err() {
+            io.streams.requeue(Stream::Link(self.id));
+        }
     }
 
     /// Writes its output and then `bytes`, and keeps what the stream does not take. A link that
@@ -510,13 +522,8 @@ impl Link {
     /// Returns whether those who wait for it may now go on: it was full and now has room, or it had
     /// a backlog that kept it from being shut down.
     pub(crate) fn flush(&mut self, io: &mut Io) -> bool {
-        if let (batch @ 1.., Role::Lane(..)) = (std::mem::take(&mut self.batch), self.role) {
-            io.counters.batches.record(batch);
-        }
         let (was_full, was_blocked) = (self.is_full(io), self.is_blocked);
-        if self.write_now(&[], io).is_err() {
-            io.streams.requeue(Stream::Link(self.id));
-        }
+        self.write_batch(&[], io);
         self.is_blocked = !self.output.is_empty();
         was_full && !self.is_full(io) || was_blocked && !self.is_blocked
     }

@@ -164,6 +164,7 @@ fn thresholds(is_cluster: bool, rng: &mut Rng) -> Thresholds {
         full_link: pick(50, usual.full_link),
         unread: pick(if is_cluster { 4000 } else { 500 }, usual.unread),
         write_through: pick(50, usual.write_through),
+        batch: pick(1, usual.batch),
         splice: pick(50, usual.splice),
         min_evictable: MIN_EVICTABLE,
         main_window: pick(1, usual.main_window),
