@@ -27,8 +27,7 @@ pub(crate) struct Binding {
     has_used_lease: bool,
     fifo: Fifo,
     window: Window,
-    /// It has sent a request, and so may have state on the server, such as a cached script.
-    has_sent: bool,
+    contact: Contact,
     /// It has had a lease from its pool.
     is_lessee: bool,
     ticket: Ticket,
@@ -36,6 +35,16 @@ pub(crate) struct Binding {
     deadline: Option<Time>,
     /// The links on which requests of its have timed out.
     late_on: Vec<LinkId>,
+}
+
+/// Where a client's requests have gone. It may have state there, such as a cached script.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Contact {
+    Nowhere,
+    /// Only to links whose user may not ask which server they reach.
+    UnknownServer,
+    /// To the server whose `run_id` the engine holds.
+    KnownServer,
 }
 
 /// What the choice of a lane depends on.
@@ -57,7 +66,7 @@ impl Binding {
             has_used_lease: false,
             fifo: Fifo::default(),
             window: Window::default(),
-            has_sent: false,
+            contact: Contact::Nowhere,
             is_lessee: false,
             deadline: None,
             late_on: Vec::new(),
@@ -94,8 +103,8 @@ impl Binding {
         &mut self.window
     }
 
-    pub(crate) fn has_sent(&self) -> bool {
-        self.has_sent
+    pub(crate) fn contact(&self) -> Contact {
+        self.contact
     }
 
     pub(crate) fn name(&self) -> &[u8] {
@@ -283,6 +292,29 @@ impl Binding {
         self.lease_for(Need::Large, home, cx)
     }
 
+    /// Gives up a link with large rings that an earlier request took. Those are few, so a client must not block on
+    /// one, or be pinned to it, merely because that request is still fresh.
+    pub(crate) fn leave_large_link(&mut self, cx: &mut Context) -> Result<(), Stop> {
+        let is_large = self
+            .lease
+            .is_some_and(|id| cx.links[id].kind() == LinkKind::Bulk);
+        match is_large && self.has_used_lease && !self.session.is_in_transaction() {
+            true => self.await_end_of_lease(cx),
+            false => Ok(()),
+        }
+    }
+
+    /// The client must not be in a transaction.
+    fn await_end_of_lease(&mut self, cx: &mut Context) -> Result<(), Stop> {
+        if self.lease.is_some_and(|id| cx.links[id].owes_clients()) {
+            return Err(Wait::Replies.into());
+        } else if !self.end_lease(cx) {
+            cx.pools.wake_at_next_change(self.client);
+            return Err(Wait::Link.into());
+        }
+        Ok(())
+    }
+
     fn lease_for(&mut self, need: Need, asked: NodeId, cx: &mut Context) -> Result<LinkId, Stop> {
         self.await_late_replies(asked, cx)?;
         let node = cx.io.topology.side_route(asked);
@@ -300,10 +332,7 @@ impl Binding {
             } else if is_needed {
                 return cx.pools.when_ready(self.client, link, &cx.io);
             }
-            if !self.end_lease(cx) {
-                cx.pools.wake_at_next_change(self.client);
-                return Err(Wait::Link.into());
-            }
+            self.await_end_of_lease(cx)?;
         }
         if !self.fifo.is_empty() {
             return Err(Wait::Replies.into());
@@ -330,6 +359,7 @@ impl Binding {
         if is_had {
             self.close_lease(cx);
             (self.lease, self.fifo) = (Some(link), Fifo::default());
+            self.has_used_lease = false;
             self.give_labels(link, cx);
         }
         is_had
@@ -440,7 +470,11 @@ impl Binding {
         cx: &mut Context,
     ) {
         let taker = Taker::Client(self.client, self.fifo.push(link, note));
-        (self.has_sent, self.has_used_lease) = (true, true);
+        self.has_used_lease = true;
+        self.contact = match cx.links[link].is_identified() {
+            true => Contact::KnownServer,
+            false => self.contact.max(Contact::UnknownServer),
+        };
         self.forget_failures();
         cx.links[link].send(request, taker, &mut cx.io);
     }

@@ -15,6 +15,7 @@ use std::time::Duration;
 use shared::{MustPin, Shared};
 
 use crate::auth::Answer;
+use crate::binding::Contact;
 use crate::connection::{Connection, Life};
 use crate::context::Context;
 use crate::ids::PoolId;
@@ -215,8 +216,8 @@ impl Client {
         let binding = dispatcher.binding();
         let lease = binding.current_lease().and_then(|it| cx.links.get(it));
         let has_link = lease.is_some_and(Link::is_set_up) || dispatcher.in_flight() > 0;
-        let has_used =
-            binding.has_sent() || pool.is_some() && binding.session().identity().login.is_some();
+        let has_used = binding.contact() != Contact::Nowhere
+            || pool.is_some() && binding.session().identity().login.is_some();
         let is_affected = has_used && pool.is_none_or(|pool| pool == binding.pool() && !has_link);
         if is_affected {
             connection.dismiss(&mut cx.io);
@@ -224,11 +225,13 @@ impl Client {
         is_affected
     }
 
-    pub(crate) fn pool(&self) -> Option<PoolId> {
-        match &self.mode {
-            Mode::Shared(shared) => Some(shared.dispatcher().binding().pool()),
-            _ => None,
-        }
+    /// Whether its user may not ask which server a link reaches, and it has used no link that has said.
+    pub(crate) fn is_blind(&self, cx: &Context) -> bool {
+        let Mode::Shared(shared) = &self.mode else {
+            return false;
+        };
+        let binding = shared.dispatcher().binding();
+        binding.contact() != Contact::KnownServer && cx.pools.is_blind(binding.pool())
     }
 
     /// Whether it waits for the server before its first request can be looked at.

@@ -43,7 +43,8 @@ pub(super) fn handle_info(id: LinkId, info: &[u8], clients: &mut Clients, cx: &m
             let mut count = 0;
             *cx.pools.supply() = Default::default();
             for client in clients.values_mut() {
-                count += usize::from(is_old(client.pool(), cx) && client.disconnect(None, cx));
+                count +=
+                    usize::from((has_old || !client.is_blind(cx)) && client.disconnect(None, cx));
             }
             report(
                 &format!(

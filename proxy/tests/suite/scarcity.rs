@@ -140,6 +140,32 @@ fn eight_mebibytes_in_valkey_serve_large_writers_and_a_blocked_crowd() {
 
 #[test]
 #[ignore = "needs an RDMA device"]
+fn what_is_pipelined_behind_a_large_value_does_not_keep_its_link() {
+    let (server, url) = valkey_with_tcp();
+    let (proxy, mut direct) = (proxy(&url, &METRICS), server.client());
+    let set = format!(
+        "*3\r\n$3\r\nSET\r\n$1\r\nk\r\n$1048576\r\n{}\r\n",
+        "v".repeat(1 << 20)
+    );
+    for (command, count) in [
+        ("SUBSCRIBE c", "pubsub_clients"),
+        ("BLPOP q 0", "blocked_clients"),
+        ("WATCH w", "watching_clients"),
+    ] {
+        let mut client = proxy.client();
+        client.write(format!("{set}{command}\r\n").as_bytes());
+        assert_eq!(client.text(), OK);
+        eventually(command, || direct.info(count) == 1);
+        assert_eq!(
+            links(&proxy, "rdma", "pinned") + links(&proxy, "rdma", "leased"),
+            0.0,
+            "{command}"
+        );
+    }
+}
+
+#[test]
+#[ignore = "needs an RDMA device"]
 fn another_server_at_the_tcp_port_gets_no_command_and_overflow_can_be_turned_off() {
     let (server, url) = valkey("127.0.0.1");
     let port = server.port.to_string();

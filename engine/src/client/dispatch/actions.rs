@@ -116,6 +116,9 @@ impl Dispatcher {
         cx: &mut Context,
     ) -> Outcome {
         use Behaviour::*;
+        if matches!(behaviour, Block | Apart | Watch) {
+            self.binding.leave_large_link(cx)?;
+        }
         let link = self.binding.lease(cx.io.topology.home(), cx)?;
         if !self.binding.name().is_empty() {
             self.binding.keep_lease(cx);
@@ -296,6 +299,7 @@ impl Dispatcher {
         if self.in_flight() > 0 {
             return Err(Wait::Replies.into());
         }
+        self.binding.leave_large_link(cx)?;
         self.head = Head::Pinning;
         self.binding.leave(cx);
         // Nothing can be added to a pinned link's requests later, so its writes are covered now.
