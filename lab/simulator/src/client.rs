@@ -225,6 +225,7 @@ impl Client {
         if is_troubled
             || is_short_of_memory && self.may_hoard()
             || self.oracle.is_closed()
+            || self.oracle.may_close()
             || is_finished
         {
             Ok(())

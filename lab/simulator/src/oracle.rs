@@ -16,6 +16,8 @@ use crate::trace::show;
 #[derive(Debug)]
 pub(crate) struct Oracle {
     is_cluster: bool,
+    /// The proxy passes a longer request on as it arrives.
+    shared_request: usize,
     server: Model,
     direct: Connection,
     /// How many requests have been given to the direct connection, or left out.
@@ -33,6 +35,8 @@ pub(crate) struct Oracle {
     answered: BTreeSet<usize>,
     /// The proxy has refused a request that later ones depend on, and must now close the client.
     must_close: bool,
+    /// Its last reply refused a large request, whose rest the proxy cannot skip if it had yet to arrive.
+    may_close: bool,
     /// A request that may change the connection has timed out or been refused, so later replies cannot be
     /// judged.
     is_lost: bool,
@@ -58,6 +62,7 @@ impl Oracle {
         let server = scenario.server();
         Self {
             is_cluster: scenario.is_cluster,
+            shared_request: scenario.settings.thresholds.shared_request,
             direct: server.connect(0),
             server,
             next: 0,
@@ -68,6 +73,7 @@ impl Oracle {
             unreplicated: 0,
             answered: BTreeSet::new(),
             must_close: false,
+            may_close: false,
             is_lost: false,
             id: None,
         }
@@ -102,6 +108,10 @@ impl Oracle {
     /// Whether a direct connection would have been closed by now, or the proxy must close this one.
     pub(crate) fn is_closed(&self) -> bool {
         self.direct.is_closed() || self.must_close
+    }
+
+    pub(crate) fn may_close(&self) -> bool {
+        self.may_close
     }
 
     pub(crate) fn is_in_transaction(&self) -> bool {
@@ -181,11 +191,13 @@ impl Oracle {
                 frame,
             );
         }
+        self.may_close = false;
         while self.due.is_empty() {
             let request = script
                 .get(self.next)
                 .ok_or_else(|| format!("got {}, unasked", show(frame)))?;
             if is_proxys {
+                self.may_close = request.bytes.len() > self.shared_request;
                 return self.handle_refusal(frame, request, now);
             }
             // Somebody else may have changed a watched key, or it may have moved.
