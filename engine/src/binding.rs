@@ -161,6 +161,11 @@ impl Binding {
         (self.ticket, self.deadline) = (Ticket::default(), None);
     }
 
+    #[inline]
+    pub(crate) fn end_wait(&mut self) {
+        self.deadline = None;
+    }
+
     /// Whether a wait for a link or a login has passed `--request-timeout`. If it has yet to, the client
     /// will be woken when it does.
     pub(crate) fn is_overdue(&mut self, cx: &mut Context) -> bool {

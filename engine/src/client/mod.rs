@@ -271,7 +271,7 @@ impl Client {
     }
 
     /// Whether a link whose next reply is for this client should be left unread for now.
-    pub(crate) fn pause_link(&mut self, link: LinkId, cx: &Context) -> bool {
+    pub(crate) fn pause_link(&mut self, link: LinkId, cx: &mut Context) -> bool {
         (self.parts()).is_some_and(|(it, connection)| it.pause_link(link, connection, cx))
     }
 

@@ -60,6 +60,8 @@ pub(crate) struct Link {
     incoming: Incoming,
     /// When it last had a reply, or began to wait for one.
     active_at: Time,
+    /// `--request-timeout` counts from no earlier than this.
+    timed_from: Time,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -200,6 +202,7 @@ impl Link {
             owed: VecDeque::new(),
             incoming: Incoming::new(io.settings.max_nesting),
             active_at: io.now,
+            timed_from: io.now,
         }
     }
 
@@ -322,7 +325,12 @@ impl Link {
             Role::Lease { .. } => owed.sent_at.max(self.active_at),
             _ => owed.sent_at,
         };
-        (now >= since + timeout).then_some((place, owed.taker))
+        (now >= since.max(self.timed_from) + timeout).then_some((place, owed.taker))
+    }
+
+    /// Notes that the replies have so far been held up by their client, and not by the server.
+    pub(crate) fn restart_timeouts(&mut self, now: Time) {
+        self.timed_from = now;
     }
 
     /// The client whose reply has begun to arrive.

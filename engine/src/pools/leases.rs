@@ -72,11 +72,11 @@ impl Pools {
         if leased < LARGE_LINKS {
             let spare = self.take_spare(demand, LinkKind::Bulk, links, io);
             if spare.is_none() {
-                // Another login's is of more use here.
+                // Another login's is of more use here. One that is still being relabelled could only be closed.
                 let other = links
                     .iter()
                     .filter(is_large)
-                    .find(|it| matches!(it.role(), Role::Spare(_)));
+                    .find(|it| matches!(it.role(), Role::Spare(_)) && it.is_set_up());
                 other
                     .map(Link::id)
                     .into_iter()
@@ -99,7 +99,9 @@ impl Pools {
         {
             self.large.moved_at = io.now;
         }
-        let deadline = self.large.moved_at + LARGE_PROGRESS.1;
+        // Another client's slowness must not make this one time out.
+        let patience = io.settings.request_timeout.unwrap_or(Duration::MAX) / 2;
+        let deadline = self.large.moved_at + patience.min(LARGE_PROGRESS.1);
         if leased == 0 || io.now >= deadline {
             return Ok(None);
         }

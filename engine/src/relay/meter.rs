@@ -14,6 +14,9 @@ const START: usize = 64;
 pub(super) struct Meter {
     /// Replies cannot always be matched to requests here, so each request is assumed to succeed.
     session: Session,
+    /// A subscriber's session before a `RESET` that has yet to be answered, and how many replies are owed up to
+    /// and including that one's. Until then it says which frames are pushes.
+    before_reset: Option<Box<(Session, usize)>>,
     requests: RequestScanner,
     /// The end of the last input, which the scanner has yet to see again.
     held: Vec<u8>,
@@ -43,6 +46,7 @@ impl Meter {
     pub(super) fn resume(session: Session, replies: ReplyScanner, owed: usize) -> Self {
         Self {
             session,
+            before_reset: None,
             requests: RequestScanner::default(),
             held: Vec::new(),
             is_answered: None,
@@ -125,6 +129,9 @@ impl Meter {
         let Some(change) = Change::of(request) else {
             return true;
         };
+        if matches!(change, Change::Reset) && self.session.is_subscribed() {
+            self.before_reset = Some(Box::new((self.session.clone(), self.owed + 1)));
+        }
         self.session.assume_success(&change);
         !matches!(change, Change::Subscription(_))
     }
@@ -143,7 +150,12 @@ impl Meter {
                 start = &self.reply_start;
             }
             if end.is_some() {
-                let answers = usize::from(!self.session.is_push(start));
+                let session = self.before_reset.as_ref().map_or(&self.session, |it| &it.0);
+                let answers = usize::from(!session.is_push(start));
+                self.before_reset.take_if(|it| {
+                    it.1 -= answers;
+                    it.1 == 0
+                });
                 self.owed = self.owed.saturating_sub(answers);
                 self.blocked = self.blocked.saturating_sub(answers);
                 self.reply_start.clear();
@@ -217,6 +229,16 @@ pub(super) fn unlimited() -> Limits {
 mod tests {
     use super::*;
     use crate::resp::command;
+
+    #[test]
+    fn a_confirmation_before_a_pipelined_reset_answers_nothing() {
+        let mut meter = Meter::default();
+        meter.handle_requests(b"SUBSCRIBE c\r\nRESET\r\nSET k v\r\n");
+        meter.handle_replies(b"*3\r\n$9\r\nsubscribe\r\n$1\r\nc\r\n:1\r\n+RESET\r\n");
+        assert_eq!(meter.owed(), 1);
+        meter.handle_replies(b"+OK\r\n");
+        assert!(meter.is_settled());
+    }
 
     #[test]
     fn the_count_is_the_same_however_the_bytes_are_split() {

@@ -92,9 +92,11 @@ impl Client {
         self.state == State::Gone
     }
 
-    /// False if its user may not run `INFO`, or it may leave in the middle of a large request.
+    /// False if its user may not run `INFO`, it may leave in the middle of a large request, or it makes the server
+    /// close a link.
     pub(crate) fn spares_rdma_links(&self) -> bool {
-        self.ending == Ending::Tidy && !self.script.iter().any(|it| it.text.contains("lost"))
+        let is_costly = |it: &Request| it.text.contains("lost") || it.text == "*x";
+        self.ending == Ending::Tidy && !self.script.iter().any(is_costly)
     }
 
     /// When it will next act of its own accord.

@@ -22,7 +22,7 @@ const PATIENCE: Duration = Duration::from_secs(40);
 const ADMISSION: Duration = Duration::from_secs(3);
 
 /// No run that is getting anywhere takes this many rounds.
-const MAX_ROUNDS: usize = 30_000;
+const MAX_ROUNDS: usize = 300_000;
 
 /// The memory that one byte queue can hold beyond its contents.
 const CHUNK_SLACK: usize = 2 * 4096;

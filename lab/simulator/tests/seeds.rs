@@ -17,6 +17,24 @@ fn the_invariants_hold() {
     );
 }
 
+/// These meet cases that about one run in a million does. A change to how scenarios are drawn renumbers them.
+#[test]
+fn the_invariants_hold_in_rare_cases() {
+    for (seed, case) in [
+        (27_698, "a pin behind a large request"),
+        (38_008, "a swap after a login as a user without INFO"),
+        (151_657, "a slow reader between two waits for a link"),
+        (297_810, "a large link that changes hands as it is renamed"),
+        (349_881, "two logins that are a timeout apart"),
+        (553_187, "a timeout in the queue for large links"),
+        (661_462, "a paused link whose client has more to write"),
+        (934_525, "a shutdown with a subscriber's RESET in flight"),
+        (981_254, "a large request that takes a timeout to arrive"),
+    ] {
+        run(seed).unwrap_or_else(|failure| panic!("{case}: {failure}"));
+    }
+}
+
 #[test]
 fn a_seed_gives_the_same_run_each_time() {
     for seed in 0..50 {

@@ -196,6 +196,7 @@ impl Dispatcher {
     pub(in crate::client) fn stream(&mut self, bytes: &[u8], is_last: bool, cx: &mut Context) {
         if let Some(lease) = self.binding.current_lease() {
             cx.links[lease].write(bytes, &mut cx.io);
+            cx.links[lease].restart_timeouts(cx.io.now);
         }
         self.note_streamed(bytes.len(), cx);
         if is_last {

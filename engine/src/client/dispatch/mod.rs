@@ -181,6 +181,10 @@ impl Dispatcher {
                     continue;
                 }
                 Ok(Step::Replan) => continue,
+                Err(Stop::Wait(wait @ (Wait::Reader | Wait::Replies))) => {
+                    self.restart_timeout();
+                    return self.hold(wait);
+                }
                 Err(Stop::Wait(wait)) => return self.hold(wait),
                 Err(Stop::Refused(Refusal::Revoked))
                     if !matches!(self.head, Head::Unleased(_) | Head::Pinning)
@@ -222,7 +226,16 @@ impl Dispatcher {
         self.head = Head::New;
         self.login.end_request();
         self.barrier.end_request();
+        self.restart_timeout();
         self.binding.leave(cx);
+    }
+
+    /// Gives the next wait for a link the whole of `--request-timeout`, unless jobs are still in an earlier one.
+    #[inline]
+    fn restart_timeout(&mut self) {
+        if !self.router().is_some_and(Router::has_waiting_jobs) {
+            self.binding.end_wait();
+        }
     }
 
     #[inline]
@@ -364,8 +377,8 @@ impl Dispatcher {
     pub(super) fn pause_link(
         &mut self,
         link: LinkId,
-        connection: &Connection,
-        cx: &Context,
+        connection: &mut Connection,
+        cx: &mut Context,
     ) -> bool {
         let (owed, limit) = (self.binding.fifo().len(), backlog_limit(cx));
         let is_alone = || {
@@ -376,6 +389,10 @@ impl Dispatcher {
         let is_flooded =
             connection.unread() >= limit && self.binding.window().overshoot(owed) >= limit;
         self.paused_link = (is_flooded && is_alone()).then_some(link);
+        if self.paused_link.is_some() {
+            // It may read nothing until it has written the rest of its pipeline.
+            connection.unthrottle(&mut cx.io);
+        }
         self.paused_link.is_some()
     }
 
@@ -385,6 +402,7 @@ impl Dispatcher {
             .take()
             .filter(|&it| cx.links.get(it).is_some())
         {
+            cx.links[link].restart_timeouts(cx.io.now);
             cx.io.streams.requeue(Stream::Link(link));
         }
     }
