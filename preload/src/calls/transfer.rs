@@ -49,11 +49,16 @@ unsafe fn receive(
     let (vectors, count) = vectors();
     // SAFETY: They are the program's arguments.
     let targets = unsafe { spans(vectors, count) };
-    if let (Some(upgraded), Some(targets)) = (connection.upgraded(), targets) {
-        return (
-            real::report(|| connection.receiver.receive(upgraded, targets, flags)),
-            true,
-        );
+    match (connection.upgraded(), targets) {
+        (Some(upgraded), Some(targets)) => {
+            let job = || connection.receiver.receive(upgraded, targets, flags);
+            return (real::report(job), true);
+        }
+        // Even a `recv` of no bytes tells whether any have come.
+        (Some(upgraded), None) => {
+            real::keeping_errno(|| connection.receiver.leave_to_kernel(upgraded));
+        }
+        (None, _) => {}
     }
     let result = original();
     if connection

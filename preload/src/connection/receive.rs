@@ -121,12 +121,17 @@ impl Receiver {
         upgraded.segment.replies().promise(Reader::Away)
     }
 
-    /// For a wait that cannot look at the ring. It gives rdmux time to move any unread replies to the socket.
+    /// For a call that only the kernel can answer. It gives rdmux time to move any unread replies to the socket.
+    pub(crate) fn leave_to_kernel(&self, upgraded: Upgraded<'_>) {
+        let has_moved = || !upgraded.segment.replies().state().is_moving;
+        briefly(|| (self.step_away(upgraded) && has_moved()).then_some(()));
+    }
+
+    /// For a wait that cannot look at the ring.
     pub(crate) fn never_promise(&self, upgraded: Option<Upgraded<'_>>) {
         self.never_promises.store(true, Relaxed);
         if let Some(upgraded) = upgraded {
-            let has_moved = || !upgraded.segment.replies().state().is_moving;
-            briefly(|| (self.step_away(upgraded) && has_moved()).then_some(()));
+            self.leave_to_kernel(upgraded);
         }
     }
 

@@ -81,7 +81,7 @@ static void drain(void) {
 
 static void receive(void) {
     settle();
-    size_t size = below(4) ? below(2 * owed_size + 2) : owed_size, cut = below(size + 1);
+    size_t size = below(4) ? below(2 * owed_size + 2) : below(4) ? owed_size : 0, cut = below(size + 1);
     int flags = (below(4) ? 0 : MSG_PEEK) | (below(4) ? 0 : MSG_DONTWAIT) | (below(4) || size > owed_size ? 0 : MSG_WAITALL);
     if (is_blocking && !owed_size) flags |= MSG_DONTWAIT;
     struct sockaddr_storage from;
