@@ -62,7 +62,7 @@ fn far_side() {
     let at = |scheme, port| format!("{scheme}://{host}:{port}");
     let port = VALKEY.to_string();
     let allow = ["--allow", "192.0.2.0/24"];
-    let _valkey = Server::valkey(&[
+    let mut valkey = Server::valkey(&[
         "--rdma-port",
         &port,
         "--port",
@@ -72,6 +72,13 @@ fn far_side() {
         "--protected-mode",
         "no",
     ]);
+    // The near side would see only that Valkey has gone, and `lab/pair` shows what this side prints.
+    std::thread::spawn(move || {
+        while !valkey.process.has_exited() {
+            std::thread::sleep(Duration::from_millis(100));
+        }
+        eprintln!("Valkey has ended:\n{:.4000}", valkey.process.output());
+    });
     let _open = gateway(
         &at("rdma", OPEN_GATEWAY),
         &redis.url(),
@@ -145,6 +152,12 @@ mod near_side {
         }
         eventually("it recovers", || is_serving(&sharing));
         assert_eq!(sharing.client().call("GET n"), "$-1\r\n");
+
+        // They may still be opening links. A kill would withdraw those requests, which crashes Valkey.
+        for mut proxy in proxies.into_iter().chain([sharing]) {
+            proxy.process.terminate();
+            assert!(proxy.process.wait().success());
+        }
     }
 
     /// The first time the server is far and keeps its device. The second time it is a gateway here,
