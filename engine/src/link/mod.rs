@@ -1,6 +1,7 @@
 //! A link: one connection to a server, with its output and the replies that it owes.
 
 mod incoming;
+mod setup;
 mod table;
 
 use std::collections::VecDeque;
@@ -12,9 +13,9 @@ use rdmux_protocol::resp::parse_integer;
 use rdmux_protocol::session::Identity;
 
 pub(crate) use incoming::{Incoming, Piece};
+pub(crate) use setup::Setup;
 pub(crate) use table::Links;
 
-use crate::admission::PasswordCheck;
 use crate::budget::Queue;
 use crate::ids::PoolId;
 use crate::io::Io;
@@ -151,22 +152,6 @@ pub(crate) enum Purpose {
     Private,
     /// It is for the client's job of this number.
     Job(u32),
-}
-
-/// A step in making a link ready.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Setup {
-    /// It makes a parked link as good as new.
-    Reset,
-    Login,
-    /// It shows that no login is needed.
-    Ping,
-    /// `INFO server`, which shows whether the server is the one that the other links reach.
-    Identify,
-    /// `HELLO`, `SELECT` or `UNWATCH`.
-    State,
-    /// An error does not matter.
-    Label,
 }
 
 #[derive(Debug)]
@@ -377,25 +362,8 @@ impl Link {
 
     /// Sends the commands that give a new link this identity.
     pub(crate) fn assume(&mut self, identity: &Identity, may_identify: bool, io: &mut Io) {
-        // The login goes first, since some servers do not answer a failed AUTH that is behind
-        // another command.
-        match &identity.login {
-            Some(login) => {
-                let user = login.user().unwrap_or(b"default");
-                let auth = command(&[b"AUTH", user, login.password()]);
-                self.set_up(&auth, Setup::Login, io);
-            }
-            None => self.set_up(&command(&[b"PING"]), Setup::Ping, io),
-        }
-        if may_identify {
-            self.set_up(&command(&[b"INFO", b"server"]), Setup::Identify, io);
-        }
-        if identity.is_resp3 {
-            self.set_up(&command(&[b"HELLO", b"3"]), Setup::State, io);
-        }
-        if identity.database != 0 {
-            let select = command(&[b"SELECT", identity.database.to_string().as_bytes()]);
-            self.set_up(&select, Setup::State, io);
+        for (request, step) in setup::requests(identity, may_identify) {
+            self.set_up(&request, step, io);
         }
     }
 
@@ -438,28 +406,18 @@ impl Link {
         reply: &[u8],
         io: &mut Io,
     ) -> Result<bool, Refusal> {
-        let unusable = || Refusal::turned_away(reply);
+        step.check(reply)?;
         match step {
-            Setup::Reset if reply == b"+RESET\r\n" => {
+            Setup::Reset => {
                 let deferred = self.deferred.take().unwrap_or_default();
                 self.write(&deferred, io);
             }
-            Setup::Reset => return Err(unusable()),
-            Setup::Ping => match PasswordCheck::of(reply) {
-                PasswordCheck::NotDemanded => {}
-                PasswordCheck::Demanded => return Err(Refusal::Revoked),
-                PasswordCheck::Unclear => return Err(unusable()),
-            },
-            Setup::State if !reply.starts_with(b"-") => {
+            Setup::State => {
                 self.server_id = hello_field(reply, b"id")
                     .and_then(parse_integer)
                     .or(self.server_id);
             }
-            _ if !reply.starts_with(b"-") => {}
-            Setup::Login if reply.starts_with(b"-WRONGPASS") => return Err(Refusal::Revoked),
-            Setup::Login => return Err(unusable()),
-            Setup::State => return Err(Refusal::Server(reply.into())),
-            Setup::Identify | Setup::Label => {}
+            Setup::Login | Setup::Ping | Setup::Identify | Setup::Label => {}
         }
         io.counters.overflow_links += u64::from(
             self.is_overflow
