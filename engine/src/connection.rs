@@ -1,18 +1,26 @@
 //! A client's stream: how far its life has come, and the replies that wait to be written to it.
 
 use std::io::{self, ErrorKind};
+use std::time::Duration;
 
 use crate::budget::Queue;
 use crate::io::Io;
+use crate::link::Piece;
 use crate::resp::error_line;
 use crate::splice::Splicer;
+use crate::timers::Timer;
 use crate::{ClientId, LinkId, Spliced, Stream};
+
+/// How long a reply may wait for the replies to the requests that arrived with its own.
+const GATHER_TIME: Duration = Duration::from_millis(1);
 
 #[derive(Debug)]
 pub(crate) struct Connection {
     id: ClientId,
     life: Life,
     output: Queue,
+    /// While a reply is being passed on in pieces, the messages that must wait for its end.
+    interrupted: Option<Vec<u8>>,
     sink: Sink,
     input: Input,
     splicer: Splicer,
@@ -56,6 +64,7 @@ impl Connection {
             id,
             life: Life::Open,
             output: Queue::default(),
+            interrupted: None,
             sink: Sink::Open,
             input: Input::Flowing,
             splicer: Splicer::default(),
@@ -179,6 +188,34 @@ impl Connection {
         io.woken.push(self.id);
     }
 
+    /// Adds a piece of a reply to its output. Messages wait until the last.
+    #[inline]
+    pub(crate) fn pass_on(&mut self, piece: Piece<'_>, io: &mut Io) {
+        self.reply(piece.bytes, io);
+        if !piece.is_last {
+            self.interrupted.get_or_insert_default();
+        } else if let Some(messages) = self.interrupted.take() {
+            io.budget.charge(messages.len(), 0);
+            self.reply(&messages, io);
+        }
+    }
+
+    /// Adds a whole frame that no request has asked for, such as a message, to its output.
+    pub(crate) fn notify(&mut self, frame: &[u8], io: &mut Io) {
+        match &mut self.interrupted {
+            Some(messages) => {
+                messages.extend_from_slice(frame);
+                io.budget.charge(0, frame.len());
+            }
+            None => self.reply(frame, io),
+        }
+    }
+
+    /// How many bytes of replies and messages it has yet to be written, or to be given.
+    pub(crate) fn backlog(&self) -> usize {
+        self.unread() + self.interrupted.as_ref().map_or(0, Vec::len)
+    }
+
     /// Writes its output and then `bytes`, and keeps what the stream does not take.
     pub(crate) fn write_now(&mut self, bytes: &[u8], io: &mut Io) {
         io.counters.reply_bytes += bytes.len() as u64;
@@ -195,6 +232,20 @@ impl Connection {
     pub(crate) fn flush(&mut self, io: &mut Io) {
         if io.flush(&mut self.output, Stream::Client(self.id)).is_err() {
             self.break_off(io);
+        }
+    }
+
+    /// Writes its output within [`GATHER_TIME`], in the hope that more comes first.
+    ///
+    /// The replies to one pipeline come from several nodes of a cluster, and writing each node's as they come
+    /// would double the proxy's work.
+    #[inline]
+    pub(crate) fn flush_soon(&mut self, io: &mut Io) {
+        if self.unread() >= io.settings.thresholds.write_through || io.budget.is_pressed() {
+            self.flush(io);
+        } else if self.unread() > 0 {
+            io.gathering.push(self.id);
+            io.timers.set(Timer::Gather, io.now + GATHER_TIME);
         }
     }
 
@@ -220,6 +271,8 @@ impl Connection {
     fn break_off(&mut self, io: &mut Io) {
         self.sink = Sink::Broken;
         self.output.clear(&mut io.budget);
+        let messages = self.interrupted.take().unwrap_or_default();
+        io.budget.charge(messages.len(), 0);
     }
 
     pub(crate) fn close(&mut self, io: &mut Io) {

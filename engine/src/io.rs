@@ -34,6 +34,8 @@ pub(crate) struct Io<S: ?Sized = dyn Streams> {
     /// The clients to serve, and the links to flush, before this turn ends.
     pub(crate) woken: WorkList<ClientId>,
     pub(crate) unflushed: WorkList<LinkId>,
+    /// The clients whose output is to be written at [`Timer::Gather`](crate::timers::Timer::Gather).
+    pub(crate) gathering: WorkList<ClientId>,
     pub(crate) events: Vec<Event>,
     pub(crate) streams: S,
 }
@@ -50,6 +52,7 @@ impl<S> Io<S> {
             counters: Counters::default(),
             woken: WorkList::default(),
             unflushed: WorkList::default(),
+            gathering: WorkList::default(),
             events: Vec::new(),
             streams,
         }

@@ -3,6 +3,8 @@
 use rdmux_protocol::resp::{Arguments, Elements, encode_command};
 
 pub(crate) const OK: &[u8] = b"+OK\r\n";
+pub(crate) const MULTI: &[u8] = b"*1\r\n$5\r\nMULTI\r\n";
+pub(crate) const EXEC: &[u8] = b"*1\r\n$4\r\nEXEC\r\n";
 
 pub(crate) fn command(arguments: &[&[u8]]) -> Vec<u8> {
     let mut bytes = Vec::new();

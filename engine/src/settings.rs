@@ -93,8 +93,8 @@ pub struct Thresholds {
     pub bulk_window: usize,
     /// The most bytes that it may be expected to have in flight.
     pub bulk_window_bytes: usize,
-    /// How many jobs a client of a cluster may have. Each is compared with the others.
-    pub job_window: usize,
+    /// The most commands in one run. A node serves nobody else while it runs them.
+    pub run: usize,
 }
 
 impl Default for Thresholds {
@@ -114,7 +114,7 @@ impl Default for Thresholds {
             main_window_bytes: 128 << 10,
             bulk_window: 1024,
             bulk_window_bytes: 2 << 20,
-            job_window: 256,
+            run: 512,
         }
     }
 }

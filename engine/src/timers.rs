@@ -54,10 +54,12 @@ pub(crate) enum Timer {
     Budget,
     /// The process is stopping, and more clients may be old enough to close.
     Drain,
+    /// Replies have waited long enough for others.
+    Gather,
 }
 
 impl Timer {
-    const ALL: [Self; 8] = [
+    const ALL: [Self; 9] = [
         Self::Retry,
         Self::Sweep,
         Self::Shrink,
@@ -66,6 +68,7 @@ impl Timer {
         Self::Timeouts,
         Self::Budget,
         Self::Drain,
+        Self::Gather,
     ];
 }
 

@@ -214,13 +214,15 @@ impl Budget {
         }
     }
 
+    #[inline]
     pub(crate) fn take_job_buffer(&mut self) -> Vec<u8> {
         self.job_buffers.pop().unwrap_or_default()
     }
 
+    #[inline]
     pub(crate) fn return_job_buffer(&mut self, mut buffer: Vec<u8>) {
         let (count, largest) = FREE_JOB_BUFFERS;
-        if self.job_buffers.len() < count && buffer.capacity() <= largest {
+        if self.job_buffers.len() < count && (1..=largest).contains(&buffer.capacity()) {
             buffer.clear();
             self.job_buffers.push(buffer);
         }

@@ -3,8 +3,9 @@
 
 use std::collections::VecDeque;
 use std::io::{self, ErrorKind, IoSlice, Write};
+use std::ops::Range;
 
-use bytes::{Buf, BytesMut};
+use bytes::BytesMut;
 
 use super::Budget;
 
@@ -12,24 +13,67 @@ use super::Budget;
 const SLICES: usize = 64;
 
 /// It must be [`clear`](Self::clear)ed before it is dropped, to keep the budget's count right.
+///
+/// A byte's *position* is the number of bytes that were queued before it.
 #[derive(Debug, Default)]
 pub(crate) struct Queue {
     chunks: VecDeque<BytesMut>,
+    /// The positions of the first chunk's first byte, and of the next byte to be queued.
+    start: u64,
+    end: u64,
+    /// How many bytes are still to be written. The first is in this chunk, at this offset.
     length: usize,
+    next: (usize, usize),
+    /// Bytes that have been written stay until they are [`release`](Self::release)d.
+    keeps: bool,
 }
 
 impl Queue {
+    /// How many bytes are still to be written.
+    #[inline]
     pub(crate) fn len(&self) -> usize {
         self.length
     }
 
+    #[inline]
     pub(crate) fn is_empty(&self) -> bool {
         self.length == 0
+    }
+
+    /// The position that the next byte will have.
+    #[inline]
+    pub(crate) fn end(&self) -> u64 {
+        self.end
+    }
+
+    /// From now on, has bytes stay after they have been written.
+    #[inline]
+    pub(crate) fn keep(&mut self) {
+        self.keeps = true;
+    }
+
+    /// A copy of bytes that have not been released.
+    pub(crate) fn copy(&self, span: Range<u64>) -> Vec<u8> {
+        let (mut skipped, length) = (
+            (span.start - self.start) as usize,
+            (span.end - span.start) as usize,
+        );
+        let mut copy = Vec::with_capacity(length);
+        for chunk in &self.chunks {
+            let rest = chunk.get(skipped..).unwrap_or_default();
+            skipped = skipped.saturating_sub(chunk.len());
+            copy.extend_from_slice(&rest[..rest.len().min(length - copy.len())]);
+            if copy.len() == length {
+                break;
+            }
+        }
+        copy
     }
 
     #[inline]
     pub(crate) fn push(&mut self, mut bytes: &[u8], budget: &mut Budget) {
         self.length += bytes.len();
+        self.end += bytes.len() as u64;
         while !bytes.is_empty() {
             match self.chunks.back_mut() {
                 Some(chunk) if chunk.len() < chunk.capacity() => {
@@ -50,6 +94,10 @@ impl Queue {
         sink: &mut impl Write,
         budget: &mut Budget,
     ) -> io::Result<()> {
+        if self.keeps {
+            self.push(bytes, budget);
+            return self.flush(sink, budget).map(drop);
+        }
         while self.is_empty() && !bytes.is_empty() {
             match sink.write(bytes) {
                 Ok(count) => bytes = &bytes[count..],
@@ -69,11 +117,14 @@ impl Queue {
     ) -> io::Result<usize> {
         let before = self.length;
         while !self.is_empty() {
-            let result = match self.chunks.len() {
-                1 => sink.write(&self.chunks[0]),
+            let (index, offset) = self.find_next();
+            let first = &self.chunks[index][offset..];
+            let result = match self.chunks.len() - index {
+                1 => sink.write(first),
                 count => {
-                    let mut slices = [IoSlice::new(&[]); SLICES];
-                    for (slice, chunk) in slices.iter_mut().zip(&self.chunks) {
+                    let mut slices = [IoSlice::new(first); SLICES];
+                    for (slice, chunk) in slices[1..].iter_mut().zip(self.chunks.range(index + 1..))
+                    {
                         *slice = IoSlice::new(chunk);
                     }
                     sink.write_vectored(&slices[..count.min(SLICES)])
@@ -88,18 +139,48 @@ impl Queue {
         Ok(before - self.length)
     }
 
-    pub(crate) fn clear(&mut self, budget: &mut Budget) {
+    /// Takes all its bytes as written, since they never can be.
+    pub(crate) fn discard(&mut self, budget: &mut Budget) {
         self.advance(self.length, budget);
     }
 
-    fn advance(&mut self, mut count: usize, budget: &mut Budget) {
+    pub(crate) fn clear(&mut self, budget: &mut Budget) {
+        self.discard(budget);
+        self.release(self.end, budget);
+    }
+
+    fn advance(&mut self, count: usize, budget: &mut Budget) {
         self.length -= count;
-        while let Some(mut chunk) = self.chunks.pop_front() {
-            if count < chunk.len() {
-                chunk.advance(count);
+        self.next.1 += count;
+        self.find_next();
+        if !self.keeps {
+            self.release(self.end, budget);
+        }
+    }
+
+    /// Moves past the chunks that have been written, except for the last, which may yet be added to.
+    #[inline]
+    fn find_next(&mut self) -> (usize, usize) {
+        let (index, offset) = &mut self.next;
+        while *index + 1 < self.chunks.len() && *offset >= self.chunks[*index].len() {
+            (*index, *offset) = (*index + 1, *offset - self.chunks[*index].len());
+        }
+        self.next
+    }
+
+    /// Gives back the chunks that have been written, and that end before this position.
+    #[inline]
+    pub(crate) fn release(&mut self, position: u64, budget: &mut Budget) {
+        let position = position.min(self.end - self.length as u64);
+        while let Some(chunk) = self.chunks.pop_front() {
+            if self.start + chunk.len() as u64 > position {
                 return self.chunks.push_front(chunk);
             }
-            count -= chunk.len();
+            self.start += chunk.len() as u64;
+            self.next = match self.next {
+                (0, _) => (0, 0),
+                (index, offset) => (index - 1, offset),
+            };
             budget.return_chunk(chunk);
         }
         self.chunks.shrink_to(2 * SLICES);
@@ -135,21 +216,29 @@ mod tests {
     }
 
     #[test]
-    fn bytes_leave_in_order_and_every_chunk_comes_back() {
-        let mut rng = fastrand::Rng::with_seed(1);
-        let (mut budget, mut queue) = (Budget::new(0), Queue::default());
-        let (mut sink, mut expected) = (Fitful(rng.fork(), Vec::new()), Vec::new());
-        for _ in 0..200 {
-            let bytes: Vec<u8> = (0..rng.usize(..3 * CHUNK)).map(|_| rng.u8(..)).collect();
-            queue.write_through(&bytes, &mut sink, &mut budget).unwrap();
-            expected.extend(bytes);
-            queue.flush(&mut sink, &mut budget).unwrap();
-            assert_eq!(sink.1.len() + queue.len(), expected.len());
-            assert_eq!(budget.is_exhausted(), !queue.is_empty());
+    fn bytes_leave_in_order_are_kept_until_released_and_every_chunk_comes_back() {
+        for keeps in [false, true] {
+            let mut rng = fastrand::Rng::with_seed(1);
+            let (mut budget, mut queue) = (Budget::new(0), Queue::default());
+            let (mut sink, mut expected) = (Fitful(rng.fork(), Vec::new()), Vec::new());
+            queue.keeps = keeps;
+            for _ in 0..200 {
+                let size = [rng.usize(..3 * CHUNK), CHUNK - expected.len() % CHUNK][rng.usize(..2)];
+                let bytes: Vec<u8> = (0..size).map(|_| rng.u8(..)).collect();
+                let start = queue.end();
+                queue.write_through(&bytes, &mut sink, &mut budget).unwrap();
+                queue.flush(&mut sink, &mut budget).unwrap();
+                queue.release(start, &mut budget);
+                assert!(!keeps || queue.copy(start..queue.end()) == bytes);
+                expected.extend(bytes);
+                assert_eq!(sink.1.len() + queue.len(), expected.len());
+                assert_eq!(budget.is_exhausted(), keeps || !queue.is_empty());
+            }
+            while !queue.is_empty() {
+                queue.flush(&mut sink, &mut budget).unwrap();
+            }
+            queue.release(queue.end(), &mut budget);
+            assert!(sink.1 == expected && !budget.is_exhausted());
         }
-        while !queue.is_empty() {
-            queue.flush(&mut sink, &mut budget).unwrap();
-        }
-        assert!(sink.1 == expected && !budget.is_exhausted());
     }
 }

@@ -98,8 +98,11 @@ impl Client {
     /// Writes its output, and carries on with whatever was held up. Returns false once it has closed.
     #[inline]
     pub(crate) fn serve(&mut self, scratch: &mut [u8], cx: &mut Context) -> bool {
-        if !matches!(self.mode, Mode::Relayed(_)) {
-            self.connection.flush(&mut cx.io);
+        let is_amid_batch = self.parts().is_some_and(|(it, _)| it.is_amid_batch());
+        match self.mode {
+            Mode::Relayed(_) => {}
+            _ if is_amid_batch => self.connection.flush_soon(&mut cx.io),
+            _ => self.connection.flush(&mut cx.io),
         }
         if matches!(self.mode, Mode::Shared(_))
             && self.buffered(cx) > cx.io.settings.max_client_buffer
@@ -271,8 +274,19 @@ impl Client {
     }
 
     /// Whether a link whose next reply is for this client should be left unread for now.
-    pub(crate) fn pause_link(&mut self, link: LinkId, cx: &mut Context) -> bool {
-        (self.parts()).is_some_and(|(it, connection)| it.pause_link(link, connection, cx))
+    pub(crate) fn pause_link(&mut self, link: LinkId, purpose: Purpose, cx: &mut Context) -> bool {
+        matches!(purpose, Purpose::Forward | Purpose::Job(_))
+            && (self.parts()).is_some_and(|(it, connection)| it.pause_link(link, connection, cx))
+    }
+
+    /// Its connection, if the arriving reply for this purpose goes to that as it is.
+    pub(crate) fn destination(&mut self, purpose: Purpose) -> Option<&mut Connection> {
+        let (dispatcher, connection) = self.parts()?;
+        let is_passed_on = match purpose {
+            Purpose::Job(number) => dispatcher.router()?.streams(number),
+            purpose => purpose == Purpose::Forward,
+        };
+        is_passed_on.then_some(connection)
     }
 
     /// Its dispatcher and its connection, unless it has stopped following its replies.
@@ -303,6 +317,13 @@ impl Client {
                 dispatcher.handle_feed_piece(link, piece, connection, cx);
             }
             (None, _) => {}
+        }
+    }
+
+    /// Takes the news that the job of this number has not run, since the run that it was in has been refused.
+    pub(crate) fn handle_refused_run(&mut self, link: LinkId, number: u32, cx: &mut Context) {
+        if let Some((dispatcher, _)) = self.parts() {
+            dispatcher.handle_refused_run(link, number, cx);
         }
     }
 

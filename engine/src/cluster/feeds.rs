@@ -143,8 +143,8 @@ impl Feeds {
         feed.frame.extend_from_slice(piece.bytes);
         cx.io.budget.charge(0, piece.bytes.len());
         cx.io.woken.push(connection.id());
-        if connection.unread() > cx.io.settings.thresholds.unread {
-            let backlog = connection.unread() >> 20;
+        if connection.backlog() > cx.io.settings.thresholds.unread {
+            let backlog = connection.backlog() >> 20;
             tracing::warn!("closing a subscriber that has fallen {backlog} MiB behind");
             connection.abort(&mut cx.io);
             return None;
@@ -161,7 +161,7 @@ impl Feeds {
             frame.extend(format!(":{}\r\n", self.shard_channels()).bytes());
         }
         if arrival != Arrival::Reply || awaited.is_none() {
-            connection.reply(&frame, &mut cx.io);
+            connection.notify(&frame, &mut cx.io);
             return None;
         }
         self.awaited = None;

@@ -6,6 +6,7 @@
 
 mod facade;
 mod feeds;
+mod send;
 mod split;
 mod transaction;
 
@@ -13,25 +14,23 @@ use rdmux_protocol::command::{Behaviour, Merge};
 use rdmux_protocol::resp::Arguments;
 
 use feeds::Feeds;
+use send::Attempt;
 use transaction::{Next, Transaction};
 
-use crate::binding::{Binding, Traffic};
+use crate::binding::Binding;
 use crate::connection::{Connection, Life};
 use crate::context::Context;
 use crate::io::Io;
-use crate::link::{Piece, Taker};
+use crate::link::Piece;
 use crate::merge::{Merger, ScanPlace};
-use crate::order::{JOB_OVERHEAD, Jobs, Kind, Loss, Target, Task, Turn};
-use crate::outcome::{Outcome, Refusal, Step, Stop, Wait};
+use crate::order::{JOB_OVERHEAD, Jobs, KeyHash, Kind, Loss, Target, Task};
+use crate::outcome::{Outcome, Step, Wait};
 use crate::plan::{Placement, Route};
 use crate::redirect::{Hop, Redirect, Redirects, endless_redirects};
-use crate::resp::{command, error_line};
+use crate::resp::error_line;
 use crate::{ClientId, Health, LinkId, NodeId};
 
 const CROSS_SLOT: &str = "CROSSSLOT Keys in request don't hash to the same slot";
-
-const OVERTAKEN: &[u8] =
-    b"-TRYAGAIN rdmux has not run this command, since its slot moved and a later one ran first\r\n";
 
 #[derive(Debug, Default)]
 pub(crate) struct Router {
@@ -46,8 +45,23 @@ impl Router {
         self.jobs.len()
     }
 
-    pub(crate) fn has_waiting_jobs(&self) -> bool {
-        self.jobs.has_waiting()
+    /// Whether a job waits for a link, or for a pause to end.
+    #[inline]
+    pub(crate) fn is_held_up(&self) -> bool {
+        self.jobs.is_held_up()
+    }
+
+    #[inline]
+    pub(crate) fn is_amid_batch(&mut self) -> bool {
+        self.jobs.is_amid_batch()
+    }
+
+    pub(crate) fn streams(&self, number: u32) -> bool {
+        self.jobs.streams(number)
+    }
+
+    pub(crate) fn can_do_without(&self, link: LinkId) -> bool {
+        self.jobs.can_do_without(link)
     }
 
     pub(crate) fn held(&self) -> usize {
@@ -55,11 +69,9 @@ impl Router {
     }
 
     /// Whether the next request has to stay in the client's input.
+    #[inline]
     pub(crate) fn is_busy(&self, io: &Io) -> bool {
-        let limits = &io.settings.thresholds;
-        self.jobs.len() >= limits.job_window
-            || self.jobs.is_closed_to_more()
-            || self.jobs.held() >= limits.unread
+        self.jobs.is_closed_to_more() || self.jobs.held() >= io.settings.thresholds.unread
     }
 
     pub(crate) fn is_blocked(&self) -> bool {
@@ -83,6 +95,7 @@ impl Router {
         self.jobs.push_reply(reply, &mut cx.io.budget);
     }
 
+    #[inline]
     pub(crate) fn dispatch(
         &mut self,
         route: Route<'_>,
@@ -92,8 +105,15 @@ impl Router {
         connection: &mut Connection,
         cx: &mut Context,
     ) -> Outcome {
-        let first = self.jobs.len();
         let reply = match route {
+            Route::Jobs(placement @ (Placement::Slot(..) | Placement::Home)) => {
+                let task = single_task(placement, behaviour, request, &cx.io);
+                if send::at_once(task, request, &mut self.jobs, binding, cx) {
+                    return Ok(Step::Done);
+                }
+                self.jobs.push(task, request, &mut cx.io.budget);
+                None
+            }
             Route::Feed => return self.feeds.dispatch(request, binding, cx),
             // Each key may become a job of its own.
             Route::Jobs(Placement::Split(..))
@@ -111,14 +131,12 @@ impl Router {
                     .dispatch(placement, behaviour, request, binding, cx)?
                 {
                     Next::Reply(reply) => return Ok(Step::Reply(reply)),
-                    Next::Job(task, request) => {
-                        self.jobs.push(task, &[&request], &mut cx.io.budget)
-                    }
+                    Next::Job(task, request) => self.jobs.push(task, &request, &mut cx.io.budget),
                 }
                 None
             }
         };
-        self.send_waiting(first, binding, connection, cx);
+        self.send_waiting(binding, connection, cx);
         Ok(reply.map_or(Step::Done, |reply| Step::Reply(reply.into())))
     }
 
@@ -146,8 +164,8 @@ impl Router {
         };
         let (parts, merger): (Vec<(Target, Vec<u8>)>, _) = match placement {
             Placement::Slot(..) | Placement::Home | Placement::Unknown | Placement::OneNode => {
-                let task = single_task(placement, behaviour, request, largest);
-                self.jobs.push(task, &[request], &mut io.budget);
+                let task = single_task(placement, behaviour, request, io);
+                self.jobs.push(task, request, &mut io.budget);
                 return None;
             }
             Placement::CrossSlot => return Some(error_line(CROSS_SLOT)),
@@ -180,104 +198,52 @@ impl Router {
         None
     }
 
-    /// Sends the jobs from the index `first` on that can go.
+    /// Sends the jobs that can go.
     #[inline]
     pub(crate) fn send_waiting(
         &mut self,
-        mut first: usize,
         binding: &mut Binding,
         connection: &mut Connection,
         cx: &mut Context,
     ) {
-        let (mut has_failed, mut awaits_lease) = (false, false);
-        while let Some(index) = self.jobs.next_waiting(first) {
-            first = index + 1;
-            // A client has one lease, which a later job must not take while it opens for an earlier one.
-            let needs_lease = self.jobs.task(index).needs_lease;
-            if needs_lease && awaits_lease {
-                continue;
-            }
-            if let Err(reply) = self.try_send(index, binding, cx) {
-                if !self.finish(index, Some(reply), None, binding, cx) {
-                    return self.close(connection, cx);
+        let mut awaits_lease = false;
+        for _ in 0..self.jobs.ready_count() {
+            let Some(chain) = self.jobs.pop_ready() else {
+                break;
+            };
+            while let Some(index) = { self.jobs.waiting(chain).next() } {
+                // A client has one lease, which another job must not take while it opens for this one.
+                let needs_lease = self.jobs[index].task().needs_lease;
+                let attempt = match needs_lease && awaits_lease {
+                    true => Attempt::HeldUp,
+                    false => {
+                        send::waiting(index, &mut self.jobs, &mut self.transaction, binding, cx)
+                    }
+                };
+                match attempt {
+                    Attempt::Sent => {}
+                    Attempt::Behind => break,
+                    Attempt::HeldUp => {
+                        awaits_lease |= needs_lease;
+                        self.jobs.hold_up(chain);
+                        break;
+                    }
+                    Attempt::Failed(reply) => {
+                        cx.io.woken.push(binding.client());
+                        self.end_job(index, Some(reply), None, binding, connection, cx);
+                    }
                 }
-                has_failed = true;
+                if connection.is_closing() {
+                    return;
+                }
             }
-            awaits_lease |= needs_lease && self.jobs.next_waiting(index) == Some(index);
-        }
-        if has_failed {
-            self.jobs.deliver(connection, &mut cx.io);
+            if !self.jobs.is_held_up() {
+                binding.forget_failures();
+            }
         }
     }
 
-    /// The error is the reply for a job that will never be sent.
-    fn try_send(
-        &mut self,
-        index: usize,
-        binding: &mut Binding,
-        cx: &mut Context,
-    ) -> Result<(), Vec<u8>> {
-        let behind = match self.jobs.turn(index) {
-            Turn::Now => None,
-            Turn::Behind(link) => Some(link),
-            Turn::Later => return Ok(()),
-            Turn::Missed => return Err(OVERTAKEN.into()),
-        };
-        let redirects = self.jobs.redirects(index).as_deref();
-        if let Some(at) = redirects.and_then(|it| it.pause(cx.io.now)) {
-            cx.io.timers.wake_at(binding.client(), at);
-            return Ok(());
-        }
-        let (redirected, task) = (
-            redirects.and_then(Redirects::next_hop),
-            self.jobs.task(index),
-        );
-        let topology = &cx.io.topology;
-        let usual = match task.target {
-            Target::Slot(slot) => topology.owner(slot),
-            Target::Node(node) => node,
-            Target::Home | Target::Unknown => topology.home(),
-        };
-        let hop = self
-            .transaction
-            .watched_at(task.kind, binding)?
-            .or(redirected);
-        let Hop { node, is_asking } = hop.unwrap_or(Hop {
-            node: usual,
-            is_asking: false,
-        });
-        let traffic = Traffic {
-            size: self.jobs.request_size(index),
-            has_script: task.has_script,
-        };
-        let link = match task.needs_lease.then(|| binding.lease(node, cx)) {
-            // A large value goes on a lane if the login can open no lease.
-            Some(Err(Stop::Refused(Refusal::Revoked)))
-                if matches!(task.kind, Kind::Plain | Kind::Script) =>
-            {
-                binding.lane(node, traffic, behind, cx)
-            }
-            Some(lease) => lease,
-            None => binding.lane(node, traffic, behind, cx),
-        };
-        let link = match binding.in_time(link, cx) {
-            Ok(link) => &mut cx.links[link],
-            Err(Stop::Wait(_)) => return Ok(()),
-            Err(Stop::Refused(refusal)) => return Err(refusal.to_reply()),
-        };
-        if is_asking {
-            link.send(&command(&[b"ASKING"]), Taker::Nobody, &mut cx.io);
-        }
-        if let Some(redirects) = self.jobs.redirects(index) {
-            redirects.note_sent(cx.io.now);
-        }
-        self.jobs.send(index, binding.client(), link, &mut cx.io);
-        if !self.jobs.has_waiting() {
-            binding.forget_failures();
-        }
-        Ok(())
-    }
-
+    #[inline]
     pub(crate) fn handle_piece(
         &mut self,
         link: LinkId,
@@ -288,26 +254,31 @@ impl Router {
         cx: &mut Context,
     ) {
         cx.io.woken.push(binding.client());
-        // A subscriber's messages could land in the middle of a reply that is passed on in pieces.
-        let may_stream = !self.feeds.is_subscribed();
-        let Some(index) = self
-            .jobs
-            .take_piece(number, piece, may_stream, connection, &mut cx.io)
-        else {
+        let Some(index) = self.jobs.take_piece(number, piece, connection, &mut cx.io) else {
             return;
         };
+        let job = &self.jobs[index];
+        if job.task().is_ordinary() && !job.reply().starts_with(b"-") {
+            self.jobs.finish(index, None, &mut cx.io.budget);
+            return self.jobs.deliver(connection, &mut cx.io);
+        }
         let node = cx.links[link].node();
         let reply = match self.follow_redirect(index, node, binding, cx) {
-            Ok(true) => return self.jobs.retry(index, &mut cx.io.budget),
+            Ok(true) => return self.jobs.retry(index, &cx.links[link], &mut cx.io.budget),
             Ok(false) => None,
             Err(reply) => Some(reply),
         };
-        let is_asking = (self.jobs.redirects(index).as_deref())
+        let is_asking = (self.jobs[index].redirects())
             .and_then(Redirects::next_hop)
             .is_some_and(|hop| hop.is_asking);
-        match self.finish(index, reply, Some(Hop { node, is_asking }), binding, cx) {
-            true => self.jobs.deliver(connection, &mut cx.io),
-            false => self.close(connection, cx),
+        let hop = Some(Hop { node, is_asking });
+        self.end_job(index, reply, hop, binding, connection, cx);
+    }
+
+    /// Has a job sent again on its own, since the node has refused the run that it was in.
+    pub(crate) fn handle_refused_run(&mut self, link: LinkId, number: u32, cx: &mut Context) {
+        if let Some((index, _)) = self.jobs.loss(number) {
+            self.jobs.retry(index, &cx.links[link], &mut cx.io.budget);
         }
     }
 
@@ -320,8 +291,8 @@ impl Router {
         binding: &Binding,
         cx: &mut Context,
     ) -> Result<bool, Vec<u8>> {
-        let (&Task { kind, target, .. }, now) = (self.jobs.task(index), cx.io.now);
-        let error = match self.jobs.replies(index) {
+        let (&Task { kind, target, .. }, now) = (self.jobs[index].task(), cx.io.now);
+        let error = match (self.jobs[index].reply(), self.jobs[index].objection()) {
             (reply, _) if !reply.starts_with(b"-") => return Ok(false),
             (reply, Some(objection)) if reply.starts_with(b"-EXECABORT") => objection.to_vec(),
             // MULTI itself was refused, so the commands ran one by one.
@@ -343,10 +314,10 @@ impl Router {
         };
         let next = redirect.learn(from, &mut cx.io);
         self.transaction.handle_redirect(kind, binding)?;
-        let redirects = self.jobs.redirects(index);
+        let redirects = self.jobs[index].redirects_mut();
         // It found its node and blocked there, so this is a new move.
         redirects.take_if(|it| kind == Kind::Blocking && it.has_settled(now));
-        let redirects = redirects.get_or_insert_with(|| Box::new(Redirects::new(now)));
+        let redirects = redirects.get_or_insert_with(|| Redirects::new(now));
         match redirects.follow(redirect, next, now) {
             true => Ok(true),
             false => Err(endless_redirects(&error)),
@@ -354,35 +325,31 @@ impl Router {
     }
 
     /// Ends a job, with the node's reply or with the proxy's `own`. `hop` is where it was answered.
-    /// Returns whether the client's later requests may still run.
-    fn finish(
+    fn end_job(
         &mut self,
         index: usize,
         own: Option<Vec<u8>>,
         hop: Option<Hop>,
         binding: &mut Binding,
+        connection: &mut Connection,
         cx: &mut Context,
-    ) -> bool {
-        let task = self.jobs.task(index);
+    ) {
+        let job = &self.jobs[index];
         // What follows a MULTI that no node has judged would run outside its transaction.
-        let may_go_on = task.kind != Kind::Trial || own.is_none();
+        let may_go_on = job.task().kind != Kind::Trial || own.is_none();
         let (reply, objection) = match &own {
             Some(own) => (&own[..], None),
-            None => self.jobs.replies(index),
+            None => (job.reply(), job.objection()),
         };
         let amended = match may_go_on {
-            true => self
-                .transaction
-                .settle(task, reply, objection, hop, binding, cx),
+            true => (self.transaction).settle(job.task(), reply, objection, hop, binding, cx),
             false => None,
         };
         (self.jobs).finish(index, amended.or(own).as_deref(), &mut cx.io.budget);
-        may_go_on
-    }
-
-    fn close(&mut self, connection: &mut Connection, cx: &mut Context) {
         self.jobs.deliver(connection, &mut cx.io);
-        connection.dismiss(&mut cx.io);
+        if !may_go_on {
+            connection.dismiss(&mut cx.io);
+        }
     }
 
     /// Gives a job that was sent an error in place of its reply, since its link has ended or it has timed
@@ -398,27 +365,24 @@ impl Router {
     ) -> bool {
         match self.jobs.loss(number) {
             None => {}
-            Some(Loss::CutShort) if !is_link_lost => return false,
-            Some(Loss::CutShort) => connection.dismiss(&mut cx.io),
-            Some(Loss::Unanswered(index))
-                if self.jobs.task(index).kind == Kind::Blocking
+            Some((_, Loss::CutShort)) if !is_link_lost => return false,
+            Some((_, Loss::CutShort)) => connection.dismiss(&mut cx.io),
+            Some((index, Loss::Unanswered))
+                if self.jobs[index].task().kind == Kind::Blocking
                     && connection.life() == Life::InputEnded =>
             {
                 connection.dismiss(&mut cx.io);
             }
-            Some(Loss::Unanswered(index)) => {
+            Some((index, Loss::Unanswered)) => {
                 cx.io.woken.push(binding.client());
                 // It may yet leave keys watched on its lease.
                 if let (Kind::Watch | Kind::Exec { .. }, Some(lease)) =
-                    (self.jobs.task(index).kind, binding.current_lease())
+                    (self.jobs[index].task().kind, binding.current_lease())
                     && !is_link_lost
                 {
                     cx.links[lease].condemn();
                 }
-                match self.finish(index, Some(error), None, binding, cx) {
-                    true => self.jobs.deliver(connection, &mut cx.io),
-                    false => self.close(connection, cx),
-                }
+                self.end_job(index, Some(error), None, binding, connection, cx);
             }
         }
         true
@@ -450,9 +414,11 @@ impl Router {
         self.feeds.handle_loss(link, cx)
     }
 
-    /// `wait` is what the client is waiting for, which may be a feed that has yet to open.
+    /// Takes the news that dispatching has stopped, since the client must `wait`.
     #[inline]
-    pub(crate) fn close_unused_feeds(&mut self, wait: Wait, cx: &mut Context) {
+    pub(crate) fn settle(&mut self, wait: Wait, cx: &mut Context) {
+        self.jobs.end_batch();
+        // It may be waiting for a feed that has yet to open.
         if !matches!(wait, Wait::Link | Wait::Confirmation) {
             self.feeds.close(false, cx);
         }
@@ -467,18 +433,14 @@ impl Router {
 }
 
 /// The task for a request that goes whole to one node.
-fn single_task(
-    placement: Placement<'_>,
-    behaviour: Behaviour,
-    request: &[u8],
-    largest: usize,
-) -> Task {
+#[inline]
+fn single_task(placement: Placement<'_>, behaviour: Behaviour, request: &[u8], io: &Io) -> Task {
+    let largest = io.settings.thresholds.shared_request;
     let (target, key) = match placement {
         Placement::Slot(slot, key) => (Target::Slot(slot), key),
         Placement::Unknown => (Target::Unknown, None),
         _ => (Target::Home, None),
     };
-    let start_of = |part: &[u8]| part.as_ptr().addr() - request.as_ptr().addr();
     Task {
         target,
         kind: match behaviour {
@@ -486,7 +448,7 @@ fn single_task(
             Behaviour::Block => Kind::Blocking,
             _ => Kind::Plain,
         },
-        sole_key: key.map(|key| start_of(key)..start_of(key) + key.len()),
+        sole_key: key.map(KeyHash::of),
         needs_lease: behaviour == Behaviour::Block || request.len() > largest,
         has_script: behaviour == Behaviour::Script,
     }

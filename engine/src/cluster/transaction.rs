@@ -20,10 +20,8 @@ use crate::order::{Kind, Target, Task};
 use crate::outcome::{Refusal, Stop, unsupported};
 use crate::plan::Placement;
 use crate::redirect::Hop;
-use crate::resp::{OK, command, error_line, error_text, is_error, printable_name};
+use crate::resp::{EXEC, MULTI, OK, command, error_line, error_text, is_error, printable_name};
 
-const MULTI: &[u8] = b"*1\r\n$5\r\nMULTI\r\n";
-const EXEC: &[u8] = b"*1\r\n$4\r\nEXEC\r\n";
 const ABORTED: &[u8] = b"-EXECABORT Transaction discarded because of previous errors.\r\n";
 
 #[derive(Debug, Default)]

@@ -246,6 +246,15 @@ fn expire_timers(clients: &mut Clients, cx: &mut Context) {
             Timer::Timeouts => limits::time_out_requests(clients, cx),
             // Every turn ends with a look at the budget.
             Timer::Budget => {}
+            Timer::Gather => {
+                while let Some(id) = cx.io.gathering.pop() {
+                    let connection = clients.get_mut(id).map(Client::connection);
+                    if let Some(connection) = connection.filter(|it| it.unread() > 0) {
+                        connection.flush(&mut cx.io);
+                        cx.io.woken.push(id);
+                    }
+                }
+            }
             Timer::Drain => {
                 cx.io.timers.set(Timer::Drain, cx.io.now + DRAIN_TICK);
                 clients.values_mut().for_each(|client| client.drain(cx));

@@ -4,7 +4,7 @@ use std::io::{self, ErrorKind};
 
 use super::{Clients, losses, outages};
 use crate::context::Context;
-use crate::link::{Lane, Piece, Role, Setup, Taker};
+use crate::link::{Lane, Piece, Purpose, Role, Setup, Taker};
 use crate::outcome::Refusal;
 use crate::{LinkId, Spliced, Stream};
 
@@ -39,13 +39,13 @@ pub(super) fn handle_ready(
     }
     for _ in 0..READS_PER_TURN {
         let taker = cx.links[id]
-            .forwards_to()
-            .and_then(|client| clients.get_mut(client));
+            .answers()
+            .and_then(|(client, purpose)| Some((clients.get_mut(client)?, purpose)));
         // A main lane may be the only link that its login can still have.
         let is_main = matches!(cx.links[id].role(), Role::Lane(_, Lane::Main(_)));
         if !is_main
             && !cx.io.streams.must_drain(id)
-            && taker.is_some_and(|it| it.pause_link(id, cx))
+            && taker.is_some_and(|(client, purpose)| client.pause_link(id, purpose, cx))
         {
             if let Role::Lane(..) = cx.links[id].role() {
                 cx.pools.retire(id, &mut cx.links);
@@ -78,10 +78,8 @@ fn read(
 ) -> io::Result<Spliced> {
     let (link, io) = (&mut cx.links[id], &mut cx.io);
     let is_large = link.incoming().rest_of_value() >= io.settings.thresholds.splice;
-    let taker = is_large
-        .then(|| clients.get_mut(link.forwards_to()?))
-        .flatten();
-    let connection = taker.map(|client| client.connection());
+    let taker = link.answers().filter(|_| is_large);
+    let connection = taker.and_then(|(client, it)| clients.get_mut(client)?.destination(it));
     let connection = connection.and_then(|it| it.prepare_splice(io).then_some(it));
     let spliced = link
         .incoming()
@@ -114,6 +112,10 @@ fn take_replies(
                 cx.pools.wake_waiters(&mut cx.io);
                 continue;
             }
+            (Some(Taker::Run(count)), _) => {
+                take_framing(id, count, piece, clients, cx)?;
+                continue;
+            }
             (taker, _) => {
                 if let Err(refusal) = take_own_piece(id, taker, piece, clients, cx) {
                     losses::handle_refusal(id, refusal, clients, cx);
@@ -127,6 +129,33 @@ fn take_replies(
         }
         if let Some(client) = clients.get_mut(client) {
             client.handle_piece(id, purpose, piece, cx);
+        }
+    }
+    if let Some(link) = cx.links.get_mut(id) {
+        link.release_answered(&mut cx.io);
+    }
+    Ok(())
+}
+
+fn take_framing(
+    id: LinkId,
+    count: u32,
+    piece: Piece<'_>,
+    clients: &mut Clients,
+    cx: &mut Context,
+) -> Result<(), End> {
+    let link = &mut cx.links[id];
+    if link.handle_framing(count, piece).map_err(End::Failed)? {
+        cx.pools.forbid_runs(link, cx.io.now);
+    }
+    while let Some(taker) = cx.links[id].pop_refused() {
+        match taker {
+            Taker::Client(client, Purpose::Job(number)) => {
+                if let Some(client) = clients.get_mut(client) {
+                    client.handle_refused_run(id, number, cx);
+                }
+            }
+            _ => cx.pools.wake_waiters(&mut cx.io),
         }
     }
     Ok(())

@@ -48,12 +48,25 @@ impl Incoming {
         }
     }
 
+    /// Cuts the next piece off `bytes`. With `is_header`, an array's first line counts as a reply of its own, and
+    /// so then does each of its elements.
     #[inline]
-    pub(super) fn cut<'a>(&mut self, bytes: &mut &'a [u8]) -> Result<Piece<'a>, ReplyError> {
-        if self.scanner.is_between_replies() {
+    pub(super) fn cut<'a>(
+        &mut self,
+        bytes: &mut &'a [u8],
+        is_header: bool,
+    ) -> Result<Piece<'a>, ReplyError> {
+        let is_first = self.scanner.is_between_replies();
+        if is_first {
             (self.length, self.is_push) = (0, bytes.first() == Some(&b'>'));
         }
-        let end = self.scanner.scan(bytes)?;
+        let end = match **bytes {
+            [b'*', ..] if is_header && is_first => {
+                self.scanner.scan(b"+")?;
+                self.scanner.scan(&bytes[1..])?.map(|end| end + 1)
+            }
+            _ => self.scanner.scan(bytes)?,
+        };
         let piece;
         (piece, *bytes) = bytes.split_at(end.unwrap_or(bytes.len()));
         self.length += piece.len();
@@ -68,6 +81,11 @@ impl Incoming {
     #[inline]
     pub(super) fn is_push(&self) -> bool {
         self.is_push
+    }
+
+    #[inline]
+    pub(super) fn is_in_push(&self) -> bool {
+        self.is_push && self.is_under_way()
     }
 
     pub(super) fn is_under_way(&self) -> bool {

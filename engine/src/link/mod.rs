@@ -1,11 +1,13 @@
 //! A link: one connection to a server, with its output and the replies that it owes.
 
 mod incoming;
+mod owed;
+mod run;
 mod setup;
 mod table;
 
-use std::collections::VecDeque;
 use std::io;
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -13,6 +15,8 @@ use rdmux_protocol::resp::parse_integer;
 use rdmux_protocol::session::Identity;
 
 pub(crate) use incoming::{Incoming, Piece};
+use owed::{Owed, Reply};
+pub(crate) use owed::{Purpose, Taker};
 pub(crate) use setup::Setup;
 pub(crate) use table::Links;
 
@@ -21,12 +25,15 @@ use crate::ids::PoolId;
 use crate::io::Io;
 use crate::labels::{Label, Labels};
 use crate::outcome::Refusal;
-use crate::resp::{command, error_text, hello_field};
+use crate::resp::{EXEC, MULTI, command, error_text, hello_field};
 use crate::{ClientId, LinkId, LinkKind, NodeId, Stream, Time};
 
 /// After this long without a reply, a lane is taken to be stuck behind one command, such as a write
 /// during `CLIENT PAUSE`. The server would still answer another connection.
 const STALL: Duration = Duration::from_millis(50);
+
+/// How much is read of a reply to the framing of a run.
+const MAX_FRAMING: usize = 256;
 
 #[derive(Debug)]
 pub(crate) struct Link {
@@ -42,8 +49,6 @@ pub(crate) struct Link {
     phase: Phase,
     /// It has been shown to reach the server that the other links do.
     is_identified: bool,
-    /// How many of the replies that it owes are to requests that have timed out.
-    late: usize,
     /// It must be closed after its present use.
     is_condemned: bool,
     /// What the server calls it, if it has said `HELLO`.
@@ -56,8 +61,7 @@ pub(crate) struct Link {
     is_blocked: bool,
     /// How many requests of clients it has been given since its last flush.
     batch: u64,
-    /// One entry for each reply to come.
-    owed: VecDeque<Owed>,
+    owed: Owed,
     incoming: Incoming,
     /// When it last had a reply, or began to wait for one.
     active_at: Time,
@@ -130,36 +134,6 @@ pub(crate) enum Lane {
     Main(u16),
 }
 
-/// Who takes a reply.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Taker {
-    Client(ClientId, Purpose),
-    Setup(Setup),
-    Checker,
-    /// Nobody, since its request has timed out.
-    Late,
-    Nobody,
-}
-
-/// What a client's reply is for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Purpose {
-    /// The client gets it, and the proxy does not look at it.
-    Forward,
-    /// The client gets it, and the proxy notes from its start whether the request succeeded.
-    Tracked,
-    /// The proxy reads it whole, and the client does not get it.
-    Private,
-    /// It is for the client's job of this number.
-    Job(u32),
-}
-
-#[derive(Debug)]
-struct Owed {
-    taker: Taker,
-    sent_at: Time,
-}
-
 impl Link {
     fn new(id: LinkId, role: Role, kind: LinkKind, node: NodeId, io: &Io) -> Self {
         Self {
@@ -176,7 +150,6 @@ impl Link {
             is_overflow: false,
             phase: Phase::Connecting,
             is_identified: false,
-            late: 0,
             is_condemned: false,
             server_id: None,
             labels: Labels::default(),
@@ -184,7 +157,7 @@ impl Link {
             deferred: None,
             is_blocked: false,
             batch: 0,
-            owed: VecDeque::new(),
+            owed: Owed::default(),
             incoming: Incoming::new(io.settings.max_nesting),
             active_at: io.now,
             timed_from: io.now,
@@ -326,13 +299,12 @@ impl Link {
 
     /// Has the reply at this place go to nobody.
     pub(crate) fn disown(&mut self, place: usize) {
-        self.owed[place].taker = Taker::Late;
-        self.late += 1;
+        self.owed.disown(place);
     }
 
     /// Whether a request that has timed out may have yet to run.
     pub(crate) fn has_late_replies(&self) -> bool {
-        self.late > 0
+        self.owed.has_late()
     }
 
     /// Whether it has owed nothing for this long.
@@ -341,7 +313,7 @@ impl Link {
     }
 
     pub(crate) fn takers(&self) -> impl Iterator<Item = Taker> {
-        self.owed.iter().map(|owed| owed.taker)
+        self.owed.takers()
     }
 
     pub(crate) fn owes_clients(&self) -> bool {
@@ -449,8 +421,46 @@ impl Link {
             self.active_at = now;
         }
         self.batch += u64::from(matches!(taker, Taker::Client(..)));
-        let sent_at = now;
-        self.owed.push_back(Owed { taker, sent_at });
+        self.owed.push(Reply {
+            taker,
+            sent_at: now,
+            position: self.output.end(),
+        });
+    }
+
+    /// Starts a [run](run) of this many commands, which must be the next that it is given.
+    pub(crate) fn open_run(&mut self, count: u32, io: &mut Io) {
+        self.send(MULTI, Taker::Run(count), io);
+    }
+
+    pub(crate) fn close_run(&mut self, io: &mut Io) {
+        self.write(EXEC, io);
+    }
+
+    /// The taker of the next command of a run that the node has refused, which will get no reply.
+    pub(crate) fn pop_refused(&mut self) -> Option<Taker> {
+        self.owed.pop_refused()
+    }
+
+    /// Writes a request whose replies it expects, and keeps it until they have been taken. Returns its position.
+    #[inline]
+    pub(crate) fn write_and_keep(&mut self, request: &[u8], io: &mut Io) -> u64 {
+        let position = self.output.end();
+        self.output.keep();
+        self.write(request, io);
+        position
+    }
+
+    /// A copy of a request that it keeps.
+    pub(crate) fn kept(&self, span: Range<u64>) -> Vec<u8> {
+        self.output.copy(span)
+    }
+
+    /// Lets go of the requests whose replies have been taken.
+    #[inline]
+    pub(crate) fn release_answered(&mut self, io: &mut Io) {
+        let next = self.owed.get(0).map_or(u64::MAX, |it| it.position);
+        self.output.release(next, &mut io.budget);
     }
 
     /// Adds to its output, which is flushed before the turn ends.
@@ -482,7 +492,7 @@ impl Link {
     /// cannot be written to is about to end, which its next read reports.
     pub(crate) fn write_now(&mut self, bytes: &[u8], io: &mut Io) -> io::Result<()> {
         let result = io.write_through(&mut self.output, Stream::Link(self.id), bytes);
-        result.inspect_err(|_| self.output.clear(&mut io.budget))
+        result.inspect_err(|_| self.output.discard(&mut io.budget))
     }
 
     /// Returns whether those who wait for it may now go on: it was full and now has room, or it had
@@ -490,6 +500,7 @@ impl Link {
     pub(crate) fn flush(&mut self, io: &mut Io) -> bool {
         let (was_full, was_blocked) = (self.is_full(io), self.is_blocked);
         self.write_batch(&[], io);
+        self.release_answered(io);
         self.is_blocked = !self.output.is_empty();
         was_full && !self.is_full(io) || was_blocked && !self.is_blocked
     }
@@ -516,10 +527,13 @@ impl Link {
         &mut self.incoming
     }
 
-    /// The client that takes the arriving reply as it is, if one does.
-    pub(crate) fn forwards_to(&self) -> Option<ClientId> {
-        match self.owed.front()?.taker {
-            Taker::Client(client, Purpose::Forward) if !self.incoming.is_push() => Some(client),
+    /// The client that takes the arriving reply, if one does.
+    #[inline]
+    pub(crate) fn answers(&self) -> Option<(ClientId, Purpose)> {
+        match self.owed.get(0)?.taker {
+            Taker::Client(client, purpose) if !self.incoming.is_in_push() => {
+                Some((client, purpose))
+            }
             _ => None,
         }
     }
@@ -531,9 +545,10 @@ impl Link {
         bytes: &mut &'a [u8],
         io: &mut Io,
     ) -> Result<(Piece<'a>, Option<Taker>), String> {
-        let piece = self.incoming.cut(bytes).map_err(|it| it.to_string())?;
+        let is_header = self.owed.awaits_exec();
+        let piece = (self.incoming.cut(bytes, is_header)).map_err(|it| it.to_string())?;
         let is_feed = matches!(self.role, Role::Feed(..));
-        let owed = match self.owed.front() {
+        let owed = match self.owed.get(0) {
             _ if self.incoming.is_push() && !is_feed => return Ok((piece, Some(Taker::Nobody))),
             Some(owed) => owed,
             None if is_feed => return Ok((piece, None)),
@@ -545,7 +560,7 @@ impl Link {
             }
         };
         let taker = owed.taker;
-        if piece.is_last {
+        if piece.is_last && !matches!(taker, Taker::Run(_)) {
             if matches!(taker, Taker::Client(_, purpose) if purpose != Purpose::Private) {
                 let histogram = match self.role {
                     Role::Lease { .. } => &mut io.counters.leased_latency,
@@ -553,16 +568,21 @@ impl Link {
                 };
                 histogram.record(io.now.micros_since(owed.sent_at));
             }
-            self.late -= usize::from(taker == Taker::Late);
-            self.owed.pop_front();
+            self.owed.pop();
         }
         Ok((piece, Some(taker)))
+    }
+
+    /// Takes a piece whose taker is a run of `count` commands. Returns whether `MULTI` was refused.
+    pub(crate) fn handle_framing(&mut self, count: u32, piece: Piece<'_>) -> Result<bool, String> {
+        let reply = self.incoming.gather(piece, MAX_FRAMING);
+        reply.map_or(Ok(false), |it| self.owed.handle_framing(count, &it))
     }
 
     /// For a link whose replies are no longer matched to requests. Returns how many it still owed
     /// to its client.
     pub(crate) fn forget_replies(&mut self) -> usize {
         debug_assert!(self.takers().all(|it| matches!(it, Taker::Client(..))));
-        std::mem::take(&mut self.owed).len()
+        std::mem::take(&mut self.owed).takers().count()
     }
 }

@@ -2,7 +2,7 @@
 
 use std::ops::{Index, IndexMut};
 
-use super::{Link, Phase, Role, Taker};
+use super::{Link, Phase, Role};
 use crate::ids::Arena;
 use crate::io::Io;
 use crate::labels::Labels;
@@ -47,9 +47,7 @@ impl Links {
     pub(crate) fn park_refused(&mut self, id: LinkId, io: &Io) -> Link {
         let link = &mut self.table[id];
         let stand_in = Link::new(id, link.role, link.kind, link.node, io);
-        link.owed
-            .iter_mut()
-            .for_each(|owed| owed.taker = Taker::Nobody);
+        link.owed.ignore_all();
         (link.phase, link.labels) = (Phase::Ready, Labels::default());
         self.set_role(id, Role::Parked);
         stand_in

@@ -4,8 +4,14 @@
 //! order and a [`Fifo`] only counts them. In a cluster they arrive from many links, and [`Jobs`]
 //! holds each until its turn.
 
+mod chains;
 mod fifo;
+mod job;
 mod jobs;
+mod task;
 
+pub(crate) use chains::Turn;
 pub(crate) use fifo::{Fifo, Note, Probe};
-pub(crate) use jobs::{JOB_OVERHEAD, Jobs, Kind, Loss, Target, Task, Turn};
+pub(crate) use job::{JOB_OVERHEAD, Job, Loss};
+pub(crate) use jobs::Jobs;
+pub(crate) use task::{KeyHash, Kind, Target, Task};

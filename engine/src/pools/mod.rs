@@ -30,6 +30,9 @@ use crate::{ClientId, LinkId, LinkKind, NodeId, Time};
 /// How long a user is taken to be allowed `MULTI`, once a cluster has said so.
 const MULTI_TRUST: Duration = Duration::from_secs(1);
 
+/// How long a user is taken not to be allowed `MULTI`, once a node has refused it for a run.
+const RUN_BAN: Duration = Duration::from_secs(60);
+
 #[derive(Debug, Default)]
 pub(crate) struct Pools {
     pools: Arena<PoolId, Pool>,
@@ -55,6 +58,7 @@ struct Pool {
     /// Links whose leases have ended, the latest last.
     spares: Vec<LinkId>,
     may_multi_until: Time,
+    no_runs_until: Time,
 }
 
 /// A client's request for a link.
@@ -94,6 +98,7 @@ impl Pools {
                 shards: Vec::new(),
                 spares: Vec::new(),
                 may_multi_until: Time::default(),
+                no_runs_until: Time::default(),
             })
         });
         self.pools[id].members += 1;
@@ -518,6 +523,17 @@ impl Pools {
 
     pub(crate) fn allow_multi(&mut self, pool: PoolId, now: Time) {
         self.pools[pool].may_multi_until = now + MULTI_TRUST;
+    }
+
+    pub(crate) fn may_send_runs(&self, pool: PoolId, now: Time) -> bool {
+        now >= self.pools[pool].no_runs_until
+    }
+
+    /// Notes that the user of a link may not run `MULTI`.
+    pub(crate) fn forbid_runs(&mut self, link: &Link, now: Time) {
+        if let Some(pool) = link.role().pool() {
+            self.pools[pool].no_runs_until = now + RUN_BAN;
+        }
     }
 }
 

@@ -402,6 +402,7 @@ impl Oracle {
         for (tag, Write { context, .. }) in &self.actual {
             match self.expected.get(tag) {
                 Some(expected) if expected == context => {}
+                Some(expected) if self.is_cluster && *expected == context.outside_run() => {}
                 expected => {
                     return Err(format!(
                         "{tag} ran with {context:?}, and directly with {expected:?}"

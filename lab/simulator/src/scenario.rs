@@ -171,6 +171,6 @@ fn thresholds(is_cluster: bool, rng: &mut Rng) -> Thresholds {
         main_window_bytes: pick(100, usual.main_window_bytes),
         bulk_window: pick(2, usual.bulk_window),
         bulk_window_bytes: pick(1000, usual.bulk_window_bytes),
-        job_window: pick(1, usual.job_window),
+        run: pick(1, usual.run),
     }
 }

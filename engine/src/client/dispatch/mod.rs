@@ -31,8 +31,8 @@ pub(super) struct Dispatcher {
     router: Option<Box<Router>>,
     head: Head,
     wait: Wait,
-    /// The link that is not being read until the client has read more of its replies.
-    paused_link: Option<LinkId>,
+    /// The links that are not being read until the client has had more of its replies.
+    paused_links: Vec<LinkId>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -87,7 +87,7 @@ impl Dispatcher {
             router: cx.io.topology.is_cluster().then(Box::default),
             head: Head::New,
             wait: Wait::LoginCheck,
-            paused_link: None,
+            paused_links: Vec::new(),
         }
     }
 
@@ -124,7 +124,7 @@ impl Dispatcher {
     /// Whether nothing more can be done until the client reads.
     #[inline]
     pub(super) fn awaits_reader(&self) -> bool {
-        self.wait == Wait::Reader || self.paused_link.is_some()
+        self.wait == Wait::Reader || !self.paused_links.is_empty()
     }
 
     pub(super) fn is_admitting(&self) -> bool {
@@ -149,6 +149,12 @@ impl Dispatcher {
 
     pub(super) fn held(&self) -> usize {
         self.router.as_ref().map_or(0, |router| router.held())
+    }
+
+    /// Whether its latest replies should wait for others that will soon come.
+    #[inline]
+    pub(super) fn is_amid_batch(&mut self) -> bool {
+        self.router.as_mut().is_some_and(|it| it.is_amid_batch())
     }
 
     pub(super) fn router(&self) -> Option<&Router> {
@@ -233,7 +239,7 @@ impl Dispatcher {
     /// Gives the next wait for a link the whole of `--request-timeout`, unless jobs are still in an earlier one.
     #[inline]
     fn restart_timeout(&mut self) {
-        if !self.router().is_some_and(Router::has_waiting_jobs) {
+        if !self.router().is_some_and(Router::is_held_up) {
             self.binding.end_wait();
         }
     }
@@ -361,14 +367,17 @@ impl Dispatcher {
     /// Carries on with the client's jobs or its barrier, when it has been woken.
     #[inline]
     pub(super) fn resume(&mut self, connection: &mut Connection, cx: &mut Context) {
-        if self.paused_link.is_some() && connection.unread() < backlog_limit(cx) {
-            self.resume_link(cx);
+        if !self.paused_links.is_empty() {
+            let mut paused = std::mem::take(&mut self.paused_links);
+            let drained = paused.extract_if(.., |&mut it| !self.is_flooded(it, connection, cx));
+            resume_links(drained.collect(), cx);
+            self.paused_links = paused;
         }
         if self.wait == Wait::Answer && self.barrier.take_over(&mut self.binding, cx) {
             self.wait = Wait::Turn;
         }
         if let Some(router) = &mut self.router {
-            router.send_waiting(0, &mut self.binding, connection, cx);
+            router.send_waiting(&mut self.binding, connection, cx);
         }
     }
 
@@ -380,40 +389,40 @@ impl Dispatcher {
         connection: &mut Connection,
         cx: &mut Context,
     ) -> bool {
-        let (owed, limit) = (self.binding.fifo().len(), backlog_limit(cx));
+        let owed = self.in_flight();
         let is_alone = || {
-            cx.links[link]
-                .takers()
-                .all(|it| matches!(it, Taker::Client(to, _) if to == connection.id()))
+            cx.links[link].takers().all(|taker| match taker {
+                Taker::Client(to, _) => to == connection.id(),
+                taker => matches!(taker, Taker::Run(_) | Taker::Nobody),
+            })
         };
-        let is_flooded =
-            connection.unread() >= limit && self.binding.window().overshoot(owed) >= limit;
-        self.paused_link = (is_flooded && is_alone()).then_some(link);
-        if self.paused_link.is_some() {
+        let must_pause = self.binding.window().overshoot(owed) >= backlog_limit(cx)
+            && self.is_flooded(link, connection, cx)
+            && is_alone();
+        self.paused_links.retain(|&it| it != link);
+        if must_pause {
+            self.paused_links.push(link);
             // It may read nothing until it has written the rest of its pipeline.
             connection.unthrottle(&mut cx.io);
         }
-        self.paused_link.is_some()
+        must_pause
     }
 
-    fn resume_link(&mut self, cx: &mut Context) {
-        if let Some(link) = self
-            .paused_link
-            .take()
-            .filter(|&it| cx.links.get(it).is_some())
-        {
-            cx.links[link].restart_timeouts(cx.io.now);
-            cx.io.streams.requeue(Stream::Link(link));
-        }
+    /// Whether a link's replies would only add to a backlog: of unread replies, or in a cluster of replies that
+    /// wait for an earlier one from another link.
+    fn is_flooded(&self, link: LinkId, connection: &Connection, cx: &Context) -> bool {
+        let limit = backlog_limit(cx);
+        let is_outrun = |router: &Router| router.held() >= limit && router.can_do_without(link);
+        connection.unread() >= limit || self.router().is_some_and(is_outrun)
     }
 
     /// Lets go of what the client no longer needs, when dispatching has stopped.
     #[inline]
     pub(super) fn settle(&mut self, cx: &mut Context) {
         if let Some(router) = &mut self.router {
-            router.close_unused_feeds(self.wait, cx);
+            router.settle(self.wait, cx);
         }
-        if self.wait == Wait::Request && !self.router().is_some_and(Router::has_waiting_jobs) {
+        if self.wait == Wait::Request && !self.router().is_some_and(Router::is_held_up) {
             self.binding.forget_failures();
             if self.in_flight() == 0 {
                 self.binding.release_lease(cx);
@@ -439,7 +448,7 @@ impl Dispatcher {
 
     /// Gives up the client's links and jobs, once nothing more of its is to run.
     pub(super) fn abandon(&mut self, cx: &mut Context) {
-        self.resume_link(cx);
+        resume_links(std::mem::take(&mut self.paused_links), cx);
         // A client that is closing has stopped following its replies, which may have left state.
         if self.in_flight() > 0 || !self.binding.end_lease(cx) {
             self.binding.close_lease(cx);
@@ -458,6 +467,15 @@ impl Dispatcher {
             is_asked_for: self.head == Head::Pinning,
             cover: lease.map_or(Cover::Neither, |link| self.barrier.cover_of(link)),
             session: self.binding.dissolve(cx),
+        }
+    }
+}
+
+fn resume_links(links: Vec<LinkId>, cx: &mut Context) {
+    for id in links {
+        if let Some(link) = cx.links.get_mut(id) {
+            link.restart_timeouts(cx.io.now);
+            cx.io.streams.requeue(Stream::Link(id));
         }
     }
 }

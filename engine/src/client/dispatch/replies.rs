@@ -115,6 +115,18 @@ impl Dispatcher {
         }
     }
 
+    pub(in crate::client) fn handle_refused_run(
+        &mut self,
+        link: LinkId,
+        number: u32,
+        cx: &mut Context,
+    ) {
+        if let Some(router) = &mut self.router {
+            router.handle_refused_run(link, number, cx);
+            cx.io.woken.push(self.binding.client());
+        }
+    }
+
     pub(in crate::client) fn handle_feed_piece(
         &mut self,
         link: LinkId,
@@ -171,7 +183,7 @@ impl Dispatcher {
         connection: &mut Connection,
         cx: &mut Context,
     ) -> bool {
-        if self.may_be_blocked() || self.is_streaming() || self.paused_link.is_some() {
+        if self.may_be_blocked() || self.is_streaming() || self.paused_links.contains(&link) {
             return false;
         }
         let error = error_line(TIMED_OUT);

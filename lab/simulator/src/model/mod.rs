@@ -83,6 +83,17 @@ pub(crate) struct WriteContext {
     transaction: Option<(usize, Vec<String>)>,
 }
 
+impl WriteContext {
+    /// What it would have been without a transaction that the proxy may have put around it.
+    pub(crate) fn outside_run(&self) -> Self {
+        let mut context = self.clone();
+        context
+            .transaction
+            .take_if(|(_, watched)| watched.is_empty());
+        context
+    }
+}
+
 /// The server's side of one connection.
 #[derive(Debug, Default)]
 pub struct Connection {

@@ -1,0 +1,177 @@
+//! Choosing a node and a link for each of a client's jobs, and sending it.
+
+use rdmux_protocol::command::{Behaviour, Command, Table};
+use rdmux_protocol::resp::Arguments;
+
+use super::transaction::Transaction;
+use crate::binding::{Binding, Traffic};
+use crate::context::Context;
+use crate::link::Taker;
+use crate::order::{Job, Jobs, Kind, Target, Task, Turn};
+use crate::outcome::{Refusal, Stop};
+use crate::redirect::{Hop, Redirects};
+use crate::resp::command;
+use crate::{NodeId, Thresholds, Topology};
+
+const OVERTAKEN: &[u8] =
+    b"-TRYAGAIN rdmux has not run this command, since its slot moved and a later one ran first\r\n";
+
+/// What has become of the first waiting job of a chain.
+#[derive(Debug)]
+pub(super) enum Attempt {
+    Sent,
+    /// It waits for the jobs in flight on its slot.
+    Behind,
+    /// It waits for a link, or for a pause to end.
+    HeldUp,
+    /// It will never be sent, and gets this reply.
+    Failed(Vec<u8>),
+}
+
+/// Makes a job of an ordinary request and sends it, with no copy of its own. Returns false if it has to wait.
+#[inline]
+pub(super) fn at_once(
+    task: Task,
+    request: &[u8],
+    jobs: &mut Jobs,
+    binding: &mut Binding,
+    cx: &mut Context,
+) -> bool {
+    let behind = match jobs.turn_of_new(&task) {
+        Turn::Now if task.is_ordinary() => None,
+        Turn::Behind(link) if task.is_ordinary() => Some(link),
+        _ => return false,
+    };
+    let traffic = Traffic {
+        size: request.len(),
+        has_script: task.has_script,
+    };
+    let node = usual_node(task.target, &cx.io.topology);
+    let Ok(link) = binding.lane(node, traffic, behind, cx) else {
+        return false;
+    };
+    let client = binding.client();
+    jobs.push_sent(task, request, client, &mut cx.links[link], &mut cx.io);
+    binding.forget_failures();
+    true
+}
+
+/// Tries to send the first waiting job of a chain, and with it as many of the next as make a run.
+pub(super) fn waiting(
+    index: usize,
+    jobs: &mut Jobs,
+    transaction: &mut Transaction,
+    binding: &mut Binding,
+    cx: &mut Context,
+) -> Attempt {
+    let behind = match jobs.turn(index) {
+        Turn::Now => None,
+        Turn::Behind(link) => Some(link),
+        Turn::Later => return Attempt::Behind,
+        Turn::Missed => return Attempt::Failed(OVERTAKEN.into()),
+    };
+    let (job, client) = (&jobs[index], binding.client());
+    if let Some(at) = job.redirects().and_then(|it| it.pause(cx.io.now)) {
+        cx.io.timers.wake_at(client, at);
+        return Attempt::HeldUp;
+    }
+    let task = *job.task();
+    let Hop { node, is_asking } = match transaction.watched_at(task.kind, binding) {
+        Ok(hop) => hop.or(job.redirects().and_then(Redirects::next_hop)),
+        Err(reply) => return Attempt::Failed(reply),
+    }
+    .unwrap_or(Hop {
+        node: usual_node(task.target, &cx.io.topology),
+        is_asking: false,
+    });
+    let may_run = behind.is_none() && cx.pools.may_send_runs(binding.pool(), cx.io.now);
+    let run = may_run.then(|| find_run(task.target, jobs, &cx.io.settings.thresholds));
+    let (count, traffic) = run.flatten().unwrap_or((1, traffic_of(job)));
+    let link = match task.needs_lease.then(|| binding.lease(node, cx)) {
+        // A large value goes on a lane if the login can open no lease.
+        Some(Err(Stop::Refused(Refusal::Revoked)))
+            if matches!(task.kind, Kind::Plain | Kind::Script) =>
+        {
+            binding.lane(node, traffic, behind, cx)
+        }
+        Some(lease) => lease,
+        None => binding.lane(node, traffic, behind, cx),
+    };
+    let (link, io) = match binding.in_time(link, cx) {
+        Ok(link) => (&mut cx.links[link], &mut cx.io),
+        Err(Stop::Wait(_)) => return Attempt::HeldUp,
+        Err(Stop::Refused(refusal)) => return Attempt::Failed(refusal.to_reply()),
+    };
+    if count > 1 {
+        link.open_run(count, io);
+        for _ in 0..count {
+            let index = jobs.waiting(task.target).next();
+            jobs.send(index.expect("it was counted"), true, client, link, io);
+        }
+        link.close_run(io);
+        return Attempt::Sent;
+    }
+    if is_asking {
+        link.send(&command(&[b"ASKING"]), Taker::Nobody, io);
+    }
+    if jobs[index].has_returned()
+        && let Some(redirects) = jobs[index].redirects_mut()
+    {
+        redirects.note_sent(io.now);
+    }
+    jobs.send(index, false, client, link, io);
+    Attempt::Sent
+}
+
+#[inline]
+fn usual_node(target: Target, topology: &Topology) -> NodeId {
+    match target {
+        Target::Slot(slot) => topology.owner(slot),
+        Target::Node(node) => node,
+        Target::Home | Target::Unknown => topology.home(),
+    }
+}
+
+fn traffic_of(job: &Job) -> Traffic {
+    Traffic {
+        size: job.request().len(),
+        has_script: job.task().has_script,
+    }
+}
+
+/// How many of a chain's waiting jobs should go as a run, and what they are like together. Jobs that all have
+/// one and the same key need none.
+fn find_run(chain: Target, jobs: &Jobs, limits: &Thresholds) -> Option<(u32, Traffic)> {
+    let mut waiting = jobs.waiting(chain).map(|index| &jobs[index]).peekable();
+    let key = waiting.peek()?.task().sole_key;
+    let (mut count, mut bytes, mut traffic) = (0, 0, Traffic::default());
+    let mut has_one_key = key.is_some();
+    for job in waiting.take(limits.run).take_while(|it| fits_in_run(it)) {
+        bytes += job.request().len();
+        if bytes > limits.main_window_bytes {
+            break;
+        }
+        count += 1;
+        has_one_key &= job.task().sole_key == key;
+        traffic.size = traffic.size.max(job.request().len());
+        traffic.has_script |= job.task().has_script;
+    }
+    (count > 1 && !has_one_key).then_some((count, traffic))
+}
+
+/// Whether a job does the same inside a transaction as outside, and is turned away with the others there.
+fn fits_in_run(job: &Job) -> bool {
+    let (task, request) = (job.task(), job.request());
+    if !matches!(task.target, Target::Slot(_)) || !task.is_ordinary() || job.has_returned() {
+        return false;
+    }
+    match Command::of(request) {
+        // A module's command may block its client for a moment, which it cannot do in a transaction. Those of
+        // the search module do.
+        command if command.behaviour() == Behaviour::Unknown => {
+            let name = Arguments::new(request).next().unwrap_or_default();
+            Table::is_shareable_module_command(request) && !name[..3].eq_ignore_ascii_case(b"ft.")
+        }
+        command => !command.has_channels() && !command.has_hidden_keys(),
+    }
+}

@@ -1,0 +1,124 @@
+//! The replies that a link owes, and who takes each.
+
+use std::collections::VecDeque;
+
+use super::Setup;
+use super::run::{Framing, Run};
+use crate::{ClientId, Time};
+
+/// Who takes a reply.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Taker {
+    Client(ClientId, Purpose),
+    Setup(Setup),
+    Checker,
+    /// It stands for all the framing of a [run](super::run) of this many commands.
+    Run(u32),
+    /// Nobody, since its request has timed out.
+    Late,
+    Nobody,
+}
+
+/// What a client's reply is for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Purpose {
+    /// The client gets it, and the proxy does not look at it.
+    Forward,
+    /// The client gets it, and the proxy notes from its start whether the request succeeded.
+    Tracked,
+    /// The proxy reads it whole, and the client does not get it.
+    Private,
+    /// It is for the client's job of this number.
+    Job(u32),
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Owed {
+    replies: VecDeque<Reply>,
+    /// How many of them are to requests that have timed out.
+    late: usize,
+    run: Run,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Reply {
+    pub(super) taker: Taker,
+    pub(super) sent_at: Time,
+    /// The position of its request in the link's output.
+    pub(super) position: u64,
+}
+
+impl Owed {
+    #[inline]
+    pub(super) fn is_empty(&self) -> bool {
+        self.replies.is_empty()
+    }
+
+    #[inline]
+    pub(super) fn get(&self, place: usize) -> Option<&Reply> {
+        self.replies.get(place)
+    }
+
+    pub(super) fn takers(&self) -> impl Iterator<Item = Taker> {
+        self.replies.iter().map(|reply| reply.taker)
+    }
+
+    pub(super) fn has_late(&self) -> bool {
+        self.late > 0
+    }
+
+    #[inline]
+    pub(super) fn push(&mut self, reply: Reply) {
+        self.replies.push_back(reply);
+    }
+
+    #[inline]
+    pub(super) fn pop(&mut self) -> Option<Taker> {
+        let taker = self.replies.pop_front()?.taker;
+        self.late -= usize::from(matches!(taker, Taker::Late));
+        Some(taker)
+    }
+
+    /// Has the reply at this place go to nobody, since its request has timed out.
+    pub(super) fn disown(&mut self, place: usize) {
+        self.replies[place].taker = Taker::Late;
+        self.late += 1;
+    }
+
+    /// Has all the replies go to nobody.
+    pub(super) fn ignore_all(&mut self) {
+        (self.replies.iter_mut()).for_each(|reply| reply.taker = Taker::Nobody);
+    }
+
+    /// Whether the next reply is to the `EXEC` of a run.
+    #[inline]
+    pub(super) fn awaits_exec(&self) -> bool {
+        matches!(self.run, Run::Queueing(0))
+    }
+
+    /// Takes the start of a reply to the framing of the run that is first. Returns whether `MULTI` was refused.
+    pub(super) fn handle_framing(&mut self, count: u32, reply: &[u8]) -> Result<bool, String> {
+        let framing = self.run.advance(count, reply)?;
+        if framing == Framing::Fails {
+            let exec = Reply {
+                taker: Taker::Nobody,
+                ..self.replies[count as usize]
+            };
+            self.replies.insert(count as usize + 1, exec);
+        }
+        if framing != Framing::Continues {
+            self.pop();
+        }
+        Ok(framing == Framing::Fails)
+    }
+
+    /// The taker of the next command of a run that has been refused, which will get no reply.
+    pub(super) fn pop_refused(&mut self) -> Option<Taker> {
+        self.run = match self.run {
+            Run::Refused(1) => Run::Opening,
+            Run::Refused(left) => Run::Refused(left - 1),
+            _ => return None,
+        };
+        self.pop()
+    }
+}

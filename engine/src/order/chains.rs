@@ -1,0 +1,216 @@
+//! Which of a client's jobs may be sent.
+//!
+//! A redirect lets a later command overtake an earlier one: while a slot is moving, its node runs some
+//! commands and turns others away. So the unfinished jobs of one target form a *chain*, and the jobs of a
+//! chain are in flight together only if the node will turn them all away or none. That holds for commands on
+//! one and the same key, and for a [run](crate::link::Link::open_run).
+
+use std::collections::VecDeque;
+use std::collections::hash_map::Entry;
+
+use rustc_hash::FxHashMap;
+
+use super::{KeyHash, Target};
+use crate::LinkId;
+
+/// Jobs are known here by their numbers, which count up and wrap.
+#[derive(Debug, Default)]
+pub(super) struct Chains {
+    by_target: FxHashMap<Target, Chain>,
+    /// The chains whose first waiting job should be tried.
+    ready: VecDeque<Target>,
+}
+
+#[derive(Debug, Default)]
+struct Chain {
+    in_flight: u32,
+    /// The link of the jobs in flight and the key that they all have, if another on that key may follow.
+    leader: Option<(LinkId, KeyHash)>,
+    /// Most chains are of one job, which never waits.
+    backlog: Option<Box<Backlog>>,
+}
+
+#[derive(Debug, Default)]
+struct Backlog {
+    /// In order.
+    waiting: VecDeque<u32>,
+    is_ready: bool,
+    /// The last job that has run.
+    has_run: Option<u32>,
+}
+
+/// Whether a waiting job may be sent.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Turn {
+    Now,
+    /// Only on this link, behind an earlier job.
+    Behind(LinkId),
+    Later,
+    /// A later command has run, so this one must not.
+    Missed,
+}
+
+impl Chains {
+    pub(super) fn is_empty(&self) -> bool {
+        self.by_target.is_empty()
+    }
+
+    /// Whether a chain could go on, but for a link or a pause.
+    #[inline]
+    pub(super) fn has_ready(&self) -> bool {
+        !self.ready.is_empty()
+    }
+
+    pub(super) fn ready_count(&self) -> usize {
+        self.ready.len()
+    }
+
+    /// The turn of a job that is later than all in the chains.
+    #[inline]
+    pub(super) fn turn_of_new(&self, target: Target, key: Option<KeyHash>) -> Turn {
+        match self.by_target.get(&target) {
+            None => Turn::Now,
+            Some(chain) if chain.waiting().next().is_some() => Turn::Later,
+            Some(chain) => chain.turn(key),
+        }
+    }
+
+    /// The turn of the first waiting job of a chain.
+    pub(super) fn turn(&self, target: Target, number: u32, key: Option<KeyHash>) -> Turn {
+        let chain = &self.by_target[&target];
+        let has_run = chain.backlog.as_ref().and_then(|it| it.has_run);
+        match chain.turn(key) {
+            Turn::Now if has_run.is_some_and(|it| is_before(number, it)) => Turn::Missed,
+            turn => turn,
+        }
+    }
+
+    pub(super) fn waiting(&self, target: Target) -> impl Iterator<Item = u32> {
+        self.by_target
+            .get(&target)
+            .into_iter()
+            .flat_map(Chain::waiting)
+    }
+
+    /// Adds a job that is new, or has been turned away.
+    pub(super) fn add_waiting(&mut self, target: Target, number: u32) {
+        let chain = self.by_target.entry(target).or_default();
+        let waiting = &mut chain.backlog.get_or_insert_default().waiting;
+        match waiting.back() {
+            Some(&last) if is_before(last, number) => waiting.push_back(number),
+            _ => {
+                waiting.insert(waiting.partition_point(|&it| is_before(it, number)), number);
+                self.make_ready(target);
+            }
+        }
+    }
+
+    /// Takes the first waiting job off its chain. It must then be counted as sent, or as ended.
+    pub(super) fn take_waiting(&mut self, target: Target) {
+        let chain = self.by_target.get_mut(&target);
+        if let Some(backlog) = chain.and_then(|it| it.backlog.as_mut()) {
+            backlog.waiting.pop_front();
+        }
+    }
+
+    /// Counts a job that has been sent. Others on its `key` may follow it.
+    #[inline]
+    pub(super) fn add_sent(&mut self, target: Target, link: LinkId, key: Option<KeyHash>) {
+        let chain = self.by_target.entry(target).or_default();
+        chain.in_flight += 1;
+        chain.leader = key.map(|key| (link, key));
+    }
+
+    /// Counts a job as neither waiting nor in flight any longer. `has_run` is its number if it has run.
+    #[inline]
+    pub(super) fn end(&mut self, target: Target, was_sent: bool, has_run: Option<u32>) {
+        let Entry::Occupied(mut entry) = self.by_target.entry(target) else {
+            return;
+        };
+        let chain = entry.get_mut();
+        chain.in_flight -= u32::from(was_sent);
+        match &mut chain.backlog {
+            Some(backlog) if !backlog.waiting.is_empty() => {
+                backlog.has_run = has_run.or(backlog.has_run);
+                if chain.in_flight == 0 && was_sent {
+                    self.make_ready(target);
+                }
+            }
+            _ if chain.in_flight == 0 => drop(entry.remove()),
+            _ => {}
+        }
+    }
+
+    pub(super) fn make_ready(&mut self, target: Target) {
+        let chain = self.by_target.get_mut(&target);
+        if let Some(backlog) = chain.and_then(|it| it.backlog.as_mut())
+            && !std::mem::replace(&mut backlog.is_ready, true)
+        {
+            self.ready.push_back(target);
+        }
+    }
+
+    pub(super) fn pop_ready(&mut self) -> Option<Target> {
+        let target = self.ready.pop_front()?;
+        let chain = self.by_target.get_mut(&target);
+        if let Some(backlog) = chain.and_then(|it| it.backlog.as_mut()) {
+            backlog.is_ready = false;
+        }
+        Some(target)
+    }
+
+    /// Gives back the memory of a burst.
+    pub(super) fn shrink(&mut self, kept: usize) {
+        self.by_target.shrink_to(kept);
+        self.ready.shrink_to(kept);
+    }
+}
+
+impl Chain {
+    #[inline]
+    fn waiting(&self) -> impl Iterator<Item = u32> {
+        self.backlog.iter().flat_map(|it| &it.waiting).copied()
+    }
+
+    #[inline]
+    fn turn(&self, key: Option<KeyHash>) -> Turn {
+        match self.leader {
+            _ if self.in_flight == 0 => Turn::Now,
+            Some((link, theirs)) if key == Some(theirs) => Turn::Behind(link),
+            _ => Turn::Later,
+        }
+    }
+}
+
+fn is_before(number: u32, other: u32) -> bool {
+    (number.wrapping_sub(other) as i32) < 0
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::ids::Id;
+
+    #[test]
+    fn no_command_overtakes_another_on_its_slot() {
+        let (link, slot) = (LinkId::from_parts(7, 1), Target::Slot(1));
+        let [a, b] = [b"a", b"b"].map(|key| Some(KeyHash::of(key)));
+        let (mut chains, first) = (Chains::default(), u32::MAX);
+        chains.add_sent(slot, link, a);
+        assert_eq!(chains.turn_of_new(Target::Slot(2), b), Turn::Now);
+        assert_eq!(chains.turn_of_new(slot, b), Turn::Later);
+        assert_eq!(chains.turn_of_new(slot, a), Turn::Behind(link));
+        chains.add_sent(slot, link, a);
+
+        // The first is turned away, and the second runs.
+        chains.add_waiting(slot, first);
+        chains.end(slot, true, None);
+        assert_eq!(chains.turn_of_new(slot, a), Turn::Later);
+        assert_eq!(chains.turn(slot, first, None), Turn::Later);
+        chains.add_waiting(slot, 1);
+        chains.end(slot, true, Some(0));
+        assert_eq!(chains.waiting(slot).collect::<Vec<_>>(), [first, 1]);
+        assert_eq!(chains.turn(slot, first, None), Turn::Missed);
+        assert_eq!(chains.turn(slot, 1, a), Turn::Now);
+    }
+}

@@ -1,0 +1,351 @@
+//! One job: where its request is, and how much of its reply has come.
+
+use std::ops::Range;
+
+use super::{KeyHash, Kind, Task};
+use crate::LinkId;
+use crate::budget::Budget;
+use crate::io::Io;
+use crate::link::{Link, Piece, Taker};
+use crate::merge::Merger;
+use crate::redirect::Redirects;
+
+/// What a job costs besides its request and its reply: its place in a queue that grows by doubling, its
+/// allocations, its chain, and its link's record of it.
+pub(crate) const JOB_OVERHEAD: usize = 2 * size_of::<Job>() + 192;
+
+#[derive(Debug)]
+pub(crate) struct Job {
+    task: Task,
+    state: State,
+    /// The length of its request.
+    length: usize,
+    reply: Vec<u8>,
+    ends_batch: bool,
+    rare: Option<Box<Rare>>,
+}
+
+#[derive(Debug)]
+enum State {
+    /// It has this request to send.
+    Waiting(Vec<u8>),
+    /// The link keeps its request, from this position of its output on.
+    Sent(LinkId, u64),
+    /// Its reply is going straight to the client.
+    Streaming(LinkId),
+    Done,
+}
+
+/// What an ordinary job does without.
+#[derive(Debug, Default)]
+struct Rare {
+    /// How many replies are still to come before the one that counts, and the first error among them.
+    preamble: u32,
+    objection: Option<Box<[u8]>>,
+    /// It has come back from a node without having run.
+    has_returned: bool,
+    redirects: Option<Redirects>,
+    part: Option<Part>,
+}
+
+/// A job's place among those of one request.
+#[derive(Debug)]
+pub(super) enum Part {
+    /// How to merge their replies, how many they are, and how many have ended.
+    First(Merger, usize, usize),
+    /// How many are before it.
+    Later(usize),
+}
+
+impl Part {
+    pub(super) fn all(count: usize, merger: Merger) -> impl Iterator<Item = Self> {
+        std::iter::once(Self::First(merger, count, 0)).chain((1..count).map(Self::Later))
+    }
+}
+
+/// What the end of its link has done to a job.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Loss {
+    /// It may or may not have run.
+    Unanswered,
+    /// The client has had part of the reply.
+    CutShort,
+}
+
+impl Job {
+    pub(super) fn waiting(
+        task: Task,
+        request: Vec<u8>,
+        part: Option<Part>,
+        budget: &mut Budget,
+    ) -> Self {
+        let length = request.len();
+        budget.charge(0, JOB_OVERHEAD + length);
+        let mut job = Self::new(task, State::Waiting(request), length);
+        if part.is_some() {
+            job.rare().part = part;
+        }
+        job
+    }
+
+    /// Writes a request to a link that expects its reply.
+    #[inline]
+    pub(super) fn sent(task: Task, request: &[u8], link: &mut Link, io: &mut Io) -> Self {
+        io.budget.charge(0, JOB_OVERHEAD);
+        let state = State::Sent(link.id(), link.write_and_keep(request, io));
+        Self::new(task, state, request.len())
+    }
+
+    #[inline]
+    fn new(task: Task, state: State, length: usize) -> Self {
+        Self {
+            task,
+            state,
+            length,
+            reply: Vec::new(),
+            ends_batch: false,
+            rare: None,
+        }
+    }
+
+    fn rare(&mut self) -> &mut Rare {
+        self.rare.get_or_insert_default()
+    }
+
+    #[inline]
+    fn part(&self) -> Option<&Part> {
+        self.rare.as_ref()?.part.as_ref()
+    }
+
+    #[inline]
+    pub(crate) fn task(&self) -> &Task {
+        &self.task
+    }
+
+    /// Its request, while it waits to be sent.
+    pub(crate) fn request(&self) -> &[u8] {
+        match &self.state {
+            State::Waiting(request) => request,
+            _ => &[],
+        }
+    }
+
+    /// The node's last reply, unless that has gone straight to the client.
+    #[inline]
+    pub(crate) fn reply(&self) -> &[u8] {
+        &self.reply
+    }
+
+    /// The first error among the replies before the last.
+    pub(crate) fn objection(&self) -> Option<&[u8]> {
+        self.rare.as_ref()?.objection.as_deref()
+    }
+
+    pub(crate) fn redirects(&self) -> Option<&Redirects> {
+        self.rare.as_ref()?.redirects.as_ref()
+    }
+
+    pub(crate) fn redirects_mut(&mut self) -> &mut Option<Redirects> {
+        &mut self.rare().redirects
+    }
+
+    /// Whether it has come back from a node without having run. It is then in flight alone on its slot.
+    pub(crate) fn has_returned(&self) -> bool {
+        self.rare.as_ref().is_some_and(|it| it.has_returned)
+    }
+
+    pub(super) fn pipeline_key(&self) -> Option<KeyHash> {
+        self.task.pipeline_key().filter(|_| !self.has_returned())
+    }
+
+    #[inline]
+    pub(super) fn size(&self) -> usize {
+        JOB_OVERHEAD + self.length + self.reply.len()
+    }
+
+    #[inline]
+    pub(super) fn is_waiting(&self) -> bool {
+        matches!(self.state, State::Waiting(_))
+    }
+
+    #[inline]
+    pub(super) fn is_streaming(&self) -> bool {
+        matches!(self.state, State::Streaming(_))
+    }
+
+    #[inline]
+    pub(super) fn blocked_on(&self) -> Option<LinkId> {
+        match (self.task.kind, &self.state) {
+            (Kind::Blocking, &State::Sent(link, _)) => Some(link),
+            _ => None,
+        }
+    }
+
+    pub(super) fn may_need(&self, link: LinkId) -> bool {
+        match self.state {
+            State::Waiting(_) => true,
+            State::Sent(on, _) | State::Streaming(on) => on == link,
+            State::Done => false,
+        }
+    }
+
+    pub(super) fn loss(&self) -> Option<Loss> {
+        match self.state {
+            State::Sent(..) => Some(Loss::Unanswered),
+            State::Streaming(_) => Some(Loss::CutShort),
+            State::Waiting(_) | State::Done => None,
+        }
+    }
+
+    #[inline]
+    pub(super) fn ends_batch(&self) -> bool {
+        self.ends_batch
+    }
+
+    #[inline]
+    pub(super) fn end_batch(&mut self) {
+        self.ends_batch = true;
+    }
+
+    /// For the first job of a request, how many jobs that request has.
+    #[inline]
+    pub(super) fn parts(&self) -> usize {
+        match self.part() {
+            Some(&Part::First(_, count, _)) => count,
+            _ => 1,
+        }
+    }
+
+    #[inline]
+    pub(super) fn parts_before(&self) -> usize {
+        match self.part() {
+            Some(&Part::Later(before)) => before,
+            _ => 0,
+        }
+    }
+
+    #[inline]
+    pub(super) fn merger(&self) -> Option<&Merger> {
+        match self.part()? {
+            Part::First(merger, ..) => Some(merger),
+            Part::Later(_) => None,
+        }
+    }
+
+    #[inline]
+    pub(super) fn count_ended_part(&mut self) {
+        if let Some(Part::First(.., ended)) = self.rare.as_mut().and_then(|it| it.part.as_mut()) {
+            *ended += 1;
+        }
+    }
+
+    /// For the first job of a request, whether all of that request's jobs are done.
+    #[inline]
+    pub(super) fn is_answered(&self) -> bool {
+        match self.part() {
+            Some(Part::First(_, count, ended)) => ended == count,
+            _ => matches!(self.state, State::Done),
+        }
+    }
+
+    pub(super) fn send(&mut self, taker: Taker, link: &mut Link, io: &mut Io) {
+        let preamble = match self.task.kind {
+            Kind::Trial => 1,
+            Kind::Exec { commands, .. } => 1 + commands,
+            _ => 0,
+        };
+        if preamble > 0 {
+            (self.rare().preamble, self.rare().objection) = (preamble, None);
+        }
+        (0..=preamble).for_each(|_| link.expect(taker, io.now));
+        let start = link.write_and_keep(self.request(), io);
+        self.set_state(State::Sent(link.id(), start), &mut io.budget);
+    }
+
+    /// Returns whether a piece of the reply can go straight to the client. One that could be a redirect cannot.
+    #[inline]
+    pub(super) fn try_stream(&mut self, piece: Piece<'_>) -> bool {
+        if let State::Sent(link, _) = self.state
+            && matches!(self.task.kind, Kind::Plain | Kind::Script | Kind::Blocking)
+            && self.part().is_none()
+            && piece.is_first()
+            && piece.bytes[0] != b'-'
+        {
+            self.state = State::Streaming(link);
+        }
+        self.is_streaming()
+    }
+
+    /// Keeps a piece of a reply. Returns whether the last reply is whole.
+    #[inline]
+    pub(super) fn take_piece(&mut self, piece: Piece<'_>, budget: &mut Budget) -> bool {
+        self.extend_reply(piece.bytes, budget);
+        match &mut self.rare {
+            Some(rare) if piece.is_last && rare.preamble > 0 => {
+                rare.preamble -= 1;
+                if self.reply.starts_with(b"-") && rare.objection.is_none() {
+                    rare.objection = Some(self.reply[..].into());
+                }
+                self.clear_reply(budget);
+                false
+            }
+            _ => piece.is_last,
+        }
+    }
+
+    /// Takes its request back from the link that it went on.
+    pub(super) fn retry(&mut self, link: &Link, budget: &mut Budget) {
+        if let State::Sent(_, start) = self.state {
+            let span: Range<u64> = start..start + self.length as u64;
+            self.set_state(State::Waiting(link.kept(span)), budget);
+        }
+        self.rare().has_returned = true;
+        self.clear_reply(budget);
+    }
+
+    /// Ends it, with the node's reply or with this one. Returns whether it is known to have run.
+    #[inline]
+    pub(super) fn finish(&mut self, reply: Option<&[u8]>, budget: &mut Budget) -> bool {
+        if let Some(reply) = reply {
+            self.clear_reply(budget);
+            self.extend_reply(reply, budget);
+        }
+        let was_sent = !self.is_waiting();
+        self.set_state(State::Done, budget);
+        self.length = 0;
+        was_sent && !self.reply.starts_with(b"-")
+    }
+
+    #[inline]
+    pub(super) fn free(mut self, budget: &mut Budget) {
+        self.set_state(State::Done, budget);
+        budget.charge(JOB_OVERHEAD + self.reply.len(), 0);
+        budget.return_job_buffer(self.reply);
+    }
+
+    /// A request is charged to the budget here while the job has it, and by the link's output otherwise.
+    #[inline]
+    fn set_state(&mut self, state: State, budget: &mut Budget) {
+        if let State::Waiting(request) = &state {
+            budget.charge(0, request.len());
+        }
+        if let State::Waiting(request) = std::mem::replace(&mut self.state, state) {
+            budget.charge(request.len(), 0);
+            budget.return_job_buffer(request);
+        }
+    }
+
+    #[inline]
+    fn extend_reply(&mut self, bytes: &[u8], budget: &mut Budget) {
+        if self.reply.capacity() == 0 {
+            self.reply = budget.take_job_buffer();
+        }
+        self.reply.extend_from_slice(bytes);
+        budget.charge(0, bytes.len());
+    }
+
+    fn clear_reply(&mut self, budget: &mut Budget) {
+        budget.charge(self.reply.len(), 0);
+        self.reply.clear();
+    }
+}
