@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use crate::io::Io;
 use crate::resp::{error_line, error_text};
+use crate::topology::is_unnamed;
 use crate::{NodeId, SLOTS, Time};
 
 /// Nodes disagree for a moment when a slot changes hands. With the pauses, this takes about a second.
@@ -25,18 +26,23 @@ pub(crate) enum Redirect<'a> {
         port: u16,
         is_lasting: bool,
     },
-    /// Its keys are partly on each of two nodes.
-    TryAgain,
+    /// Its keys are partly on each of two nodes, or its slot is busy in another way.
+    TryAgain {
+        /// The words are ones that a server is known to use. A script that has run can return any error.
+        is_familiar: bool,
+    },
 }
 
 impl<'a> Redirect<'a> {
-    /// Only the server's exact words count, since a script that has run can return any error.
     pub(crate) fn parse(reply: &'a [u8]) -> Option<Self> {
         let text = str::from_utf8(reply.strip_prefix(b"-")?).ok()?.trim_end();
         let (kind, rest) = text.split_once(' ')?;
         if kind == "TRYAGAIN" {
-            return (rest == "Multiple keys request during rehashing of slot")
-                .then_some(Self::TryAgain);
+            let is_familiar = matches!(
+                rest,
+                "Multiple keys request during rehashing of slot" | "Slot is being trimmed"
+            );
+            return Some(Self::TryAgain { is_familiar });
         }
         let (slot, place) = rest
             .split_once(' ')
@@ -64,9 +70,16 @@ impl<'a> Redirect<'a> {
         else {
             return None;
         };
-        let node = io.topology.find(host, port, from);
-        if let Some(node) = node.filter(|_| is_lasting) {
-            io.topology.move_slot(slot, node);
+        let mut node = io.topology.find(host, port, from);
+        if is_lasting {
+            io.topology.rule_out(from);
+        }
+        match node {
+            Some(node) if is_lasting => io.topology.move_slot(slot, node),
+            None if !is_lasting && is_unnamed(host) => {
+                node = io.topology.guess_importer(port, from);
+            }
+            _ => {}
         }
         if is_lasting || node.is_none() {
             io.request_topology_refresh();
@@ -111,10 +124,10 @@ impl Redirects {
 
     /// Counts a refusal. Returns false if the request has been turned away for too long.
     pub(crate) fn follow(&mut self, redirect: Redirect<'_>, next: Option<Hop>, now: Time) -> bool {
-        self.hops = if redirect == Redirect::TryAgain {
-            0
-        } else {
-            self.hops + 1
+        self.hops = match redirect {
+            Redirect::To { host, .. } if !is_unnamed(host) => self.hops + 1,
+            // Finding an unnamed node takes as many guesses as there are nodes.
+            _ => 0,
         };
         self.refusals += 1;
         let pause = match self.refusals.checked_sub(PROMPT_REFUSALS + 1) {

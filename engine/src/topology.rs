@@ -23,6 +23,8 @@ pub struct Topology {
     side: Option<NodeId>,
     /// `None` if there is one server, which never redirects.
     shards: Option<Shards>,
+    /// The index at which [`Self::guess_importer`] starts to look.
+    guess: usize,
 }
 
 /// One server, at one address.
@@ -125,6 +127,7 @@ impl Topology {
             home,
             side: None,
             shards,
+            guess: 0,
         }
     }
 
@@ -180,19 +183,40 @@ impl Topology {
         }
     }
 
-    /// The node that a redirect names. With no host, it means that of the node that it came from.
+    /// The node that a redirect from the node `from` names, if it is known and there is no doubt which.
     ///
     /// Only known nodes are followed. A script can return any error, and must not be able to send
     /// other clients' logins elsewhere.
     pub(crate) fn find(&self, host: &str, port: u16, from: NodeId) -> Option<NodeId> {
-        let host = match host {
-            "" | "?" => self.node(from)?.names.last()?,
-            host => host.trim_matches(['[', ']']),
-        };
-        let is_named = |node: &&Node| node.port == port && node.names.iter().any(|it| it == host);
+        let on_port = || self.nodes().filter(move |node| node.port == port);
+        if is_unnamed(host) {
+            let mut others = on_port().filter(|node| node.id != from);
+            let first = others.next()?;
+            return others.next().is_none().then_some(first.id);
+        }
+        let host = host.trim_matches(['[', ']']);
         // A node that has been replaced may linger under the same address.
-        let named = self.nodes().filter(is_named);
+        let named = on_port().filter(|node| node.names.iter().any(|it| it == host));
         Some(named.min_by_key(|node| node.health != Health::Well)?.id)
+    }
+
+    /// Guesses which primary is importing a slot from `from`, when an `ASK` gives only a port that several use.
+    /// A wrong guess does no harm, since that node answers `MOVED`. The guess stands until then.
+    pub(crate) fn guess_importer(&mut self, port: u16, from: NodeId) -> Option<NodeId> {
+        let candidates = || {
+            let fits = move |it: &&Node| it.port == port && it.is_primary && it.id != from;
+            let well = self.nodes().filter(|it| it.health == Health::Well);
+            well.filter(fits).map(|it| it.id)
+        };
+        let next = candidates().find(|it| it.index() >= self.guess);
+        let guess = next.or_else(|| candidates().next())?;
+        self.guess = guess.index();
+        Some(guess)
+    }
+
+    /// Notes that a node has answered `MOVED`, so that it is not the next guess.
+    pub(crate) fn rule_out(&mut self, node: NodeId) {
+        self.guess += usize::from(self.guess == node.index());
     }
 
     /// Notes that a node cannot be used, which may make another the home node.
@@ -212,6 +236,11 @@ impl Topology {
     }
 }
 
+/// Whether a redirect gives no host, as with `cluster-preferred-endpoint-type unknown-endpoint`.
+pub(crate) fn is_unnamed(host: &str) -> bool {
+    matches!(host, "" | "?")
+}
+
 #[inline]
 pub(crate) fn slot_of(key: &[u8]) -> u16 {
     redis_protocol::redis_keyslot(key)
@@ -229,17 +258,21 @@ mod tests {
         }
     }
 
+    fn cluster(nodes: Vec<Node>) -> Topology {
+        let shards = Shards {
+            owners: vec![None; SLOTS],
+            primaries: nodes.iter().rev().map(|node| node.id).collect(),
+            fingerprint: 0,
+            commands: Arc::default(),
+        };
+        Topology::cluster(nodes, shards)
+    }
+
     #[test]
     fn a_redirect_leads_only_to_a_known_node_and_a_failure_moves_the_home() {
         let nodes = vec![node(0, &["two", "::1"], 2), node(2, &["one"], 1)];
         let [two, one] = [nodes[0].id, nodes[1].id];
-        let shards = Shards {
-            owners: vec![None; SLOTS],
-            primaries: vec![one, two],
-            fingerprint: 0,
-            commands: Arc::default(),
-        };
-        let mut topology = Topology::cluster(nodes, shards);
+        let mut topology = cluster(nodes);
         let found = [
             ("two", 2),
             ("[::1]", 2),
@@ -247,10 +280,25 @@ mod tests {
             ("elsewhere", 2),
             ("two", 1),
         ]
-        .map(|(host, port)| topology.find(host, port, two));
+        .map(|(host, port)| topology.find(host, port, one));
         assert_eq!(found, [Some(two), Some(two), Some(two), None, None]);
         assert_eq!(topology.owner(7), one);
         topology.note_failure(one);
         assert_eq!(topology.home(), two);
+    }
+
+    #[test]
+    fn nodes_that_share_a_port_are_guessed_in_turn_until_one_is_right() {
+        let nodes: Vec<_> = (0..4).map(|index| node(index, &["any"], 1)).collect();
+        let ids: Vec<_> = nodes.iter().map(|node| node.id).collect();
+        let mut topology = cluster(nodes);
+        assert_eq!(topology.find("", 1, ids[1]), None);
+        for expected in [ids[0], ids[2], ids[3], ids[0]] {
+            for _ in 0..2 {
+                assert_eq!(topology.guess_importer(1, ids[1]), Some(expected));
+            }
+            topology.rule_out(expected);
+            topology.rule_out(expected);
+        }
     }
 }

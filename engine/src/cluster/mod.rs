@@ -306,6 +306,7 @@ impl Router {
         let is_credible = |redirect: &Redirect<'_>| match (redirect, target) {
             (_, Target::Node(_)) => false,
             _ if kind != Kind::Script => true,
+            (Redirect::TryAgain { is_familiar: false }, _) => false,
             (Redirect::To { slot, .. }, Target::Slot(ours)) => *slot == ours,
             (_, target) => target != Target::Home,
         };

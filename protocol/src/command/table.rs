@@ -149,7 +149,10 @@ impl<'a> Description<'a> {
             command.flags |= if is_set { flag } else { 0 };
         }
         let mut tips = elements(self.tips).filter_map(text);
-        if !has_keys && tips.any(|tip| tip.starts_with(b"request_policy:")) {
+        // The search module finds a cursor itself, from the node that made it. That is where any command
+        // with no key goes.
+        let is_cursor = split_name(self.name).0.eq_ignore_ascii_case(b"ft.cursor");
+        if !has_keys && !is_cursor && tips.any(|tip| tip.starts_with(b"request_policy:")) {
             command.routing = Routing::OneNode;
         }
         command

@@ -1,14 +1,15 @@
 //! Making one reply out of several nodes' replies.
 
+mod scan;
+
 use std::collections::BTreeSet;
 
 use rdmux_protocol::command::Merge;
-use rdmux_protocol::resp::{
-    Arguments, Elements, encode_bulk, encode_command, encode_header, parse_integer,
-};
+use rdmux_protocol::resp::{Elements, encode_header, parse_integer};
+
+pub(crate) use scan::ScanPlace;
 
 use crate::resp::is_error;
-use crate::{MAX_NODES, NodeId, Topology};
 
 const UNEXPECTED: &[u8] =
     b"-ERR rdmux cannot merge the nodes' replies, which are not of the usual form\r\n";
@@ -99,12 +100,7 @@ impl Merger {
                 }
             }
             Self::By(..) => return None,
-            Self::Scan(place) => {
-                let cursor = parse_cursor(Arguments::new(parts.first()?).next()?)?;
-                encode_header(b'*', 2, output);
-                encode_bulk(place.next_cursor(cursor)?.to_string().as_bytes(), output);
-                output.extend_from_slice(arrays()?.pop()?.nth(1)?);
-            }
+            Self::Scan(place) => place.rewrite(parts.first()?, output)?,
         }
         Some(())
     }
@@ -114,62 +110,6 @@ fn number(reply: &[u8]) -> Option<usize> {
     parse_integer(reply.strip_prefix(b":")?.trim_ascii_end())?
         .try_into()
         .ok()
-}
-
-/// Which primary a `SCAN` has come to.
-///
-/// A client's cursor is, from the top: the node's own cursor, 12 bits of the topology's fingerprint,
-/// and 10 bits for the primary. When slots have moved, the scan starts again, which may repeat keys
-/// as `SCAN` is allowed to, and misses none.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct ScanPlace {
-    primary: u64,
-    is_last: bool,
-    fingerprint: u64,
-}
-
-const PRIMARIES: u64 = MAX_NODES as u64;
-const FINGERPRINTS: u64 = 1 << 12;
-
-impl ScanPlace {
-    /// The place, its node, and the request for that node. `None` if the request is malformed.
-    pub(crate) fn of(request: &[u8], topology: &Topology) -> Option<(Self, NodeId, Vec<u8>)> {
-        let mut arguments: Vec<&[u8]> = Arguments::new(request).collect();
-        let cursor = parse_cursor(arguments.get(1)?)?;
-        let (fingerprint, count) = (
-            topology.fingerprint() % FINGERPRINTS,
-            topology.primaries().len() as u64,
-        );
-        let is_current =
-            cursor / PRIMARIES % FINGERPRINTS == fingerprint && cursor % PRIMARIES < count;
-        let cursor = if is_current { cursor } else { 0 };
-        let (primary, own) = (
-            cursor % PRIMARIES,
-            (cursor / PRIMARIES / FINGERPRINTS).to_string(),
-        );
-        arguments[1] = own.as_bytes();
-        let mut request = Vec::new();
-        encode_command(&arguments, &mut request);
-        let place = Self {
-            primary,
-            is_last: primary + 1 == count,
-            fingerprint,
-        };
-        Some((place, *topology.primaries().get(primary as usize)?, request))
-    }
-
-    fn next_cursor(self, own: u64) -> Option<u64> {
-        let primary = match own {
-            0 if self.is_last => return Some(0),
-            0 => self.primary + 1,
-            _ => self.primary,
-        };
-        Some(own.checked_mul(FINGERPRINTS * PRIMARIES)? + self.fingerprint * PRIMARIES + primary)
-    }
-}
-
-fn parse_cursor(text: &[u8]) -> Option<u64> {
-    str::from_utf8(text).ok()?.parse().ok()
 }
 
 #[cfg(test)]
