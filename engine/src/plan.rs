@@ -4,6 +4,7 @@ use rdmux_protocol::command::{Behaviour, Command, Merge, Routing};
 use rdmux_protocol::resp::{Arguments, parse_integer};
 use rdmux_protocol::session::{Change, Session};
 
+use crate::merge::is_about_any_node;
 use crate::topology::slot_of;
 use crate::{SLOTS, Topology};
 
@@ -212,6 +213,7 @@ fn place<'a>(command: &Command, request: &'a [u8]) -> Placement<'a> {
             Some(slot) if (0..SLOTS as i64).contains(&slot) => Placement::Slot(slot as u16, None),
             _ => Placement::Home,
         },
+        Routing::Primaries(Merge::Report) if is_about_any_node(request) => Placement::Home,
         Routing::Primaries(merge) => Placement::Primaries(merge),
         Routing::AllNodes(merge) => Placement::AllNodes(merge),
         Routing::Scan => Placement::Scan,

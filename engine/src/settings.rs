@@ -6,6 +6,8 @@ use rdmux_protocol::command::Behaviour;
 use rdmux_protocol::resp::Limits;
 use rdmux_protocol::session::Login;
 
+use crate::Scripts;
+
 /// How clients use links.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Mode {
@@ -30,6 +32,8 @@ pub struct Settings {
     pub named_links: usize,
     /// Commands that the operator has classified.
     pub overrides: Vec<(String, Behaviour)>,
+    /// The scripts that the clients of a cluster have sent. All the engines of a process share them.
+    pub scripts: Scripts,
     /// What one request may hold.
     pub request_limits: Limits,
     /// `--max-nesting`

@@ -90,6 +90,7 @@ pub(crate) struct SharingSettings {
     pub(crate) links: usize,
     /// How many of each worker's clients keep a link of their own for the sake of their names.
     pub(crate) named_links: usize,
+    pub(crate) scripts: engine::Scripts,
     pub(crate) spare_timeout: Duration,
     /// Commands that the operator has classified.
     pub(crate) overrides: Vec<(String, Behaviour)>,
@@ -116,6 +117,7 @@ impl Settings {
             control_login: self.last_control_login(),
             main_lanes: sharing.links,
             named_links: sharing.named_links,
+            scripts: sharing.scripts.clone(),
             overrides: sharing.overrides.clone(),
             request_limits: sharing.limits,
             max_nesting: sharing.max_nesting,

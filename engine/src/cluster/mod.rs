@@ -10,7 +10,7 @@ mod send;
 mod split;
 mod transaction;
 
-use rdmux_protocol::command::{Behaviour, Merge};
+use rdmux_protocol::command::Behaviour;
 use rdmux_protocol::resp::Arguments;
 
 use feeds::Feeds;
@@ -27,8 +27,9 @@ use crate::order::{JOB_OVERHEAD, Jobs, KeyHash, Kind, Loss, Target, Task};
 use crate::outcome::{Outcome, Step, Wait};
 use crate::plan::{Placement, Route};
 use crate::redirect::{Hop, Redirect, Redirects, endless_redirects};
-use crate::resp::error_line;
-use crate::{ClientId, Health, LinkId, NodeId};
+use crate::resp::{OK, error_line};
+use crate::scripts::Verb;
+use crate::{ClientId, LinkId, NodeId};
 
 const CROSS_SLOT: &str = "CROSSSLOT Keys in request don't hash to the same slot";
 
@@ -105,6 +106,9 @@ impl Router {
         connection: &mut Connection,
         cx: &mut Context,
     ) -> Outcome {
+        if behaviour == Behaviour::Script {
+            cx.io.learn_script(request);
+        }
         let reply = match route {
             Route::Jobs(placement @ (Placement::Slot(..) | Placement::Home)) => {
                 let task = single_task(placement, behaviour, request, &cx.io);
@@ -150,17 +154,19 @@ impl Router {
         cx: &mut Context,
     ) -> Option<Vec<u8>> {
         let io = &mut cx.io;
-        let largest = io.settings.thresholds.shared_request;
+        let (largest, verb) = (io.settings.thresholds.shared_request, Verb::of(request).0);
+        if verb == Verb::Load {
+            io.learn_script(request);
+        }
         let task = |target, request: &[u8]| Task {
             target,
+            kind: match verb {
+                Verb::Flush => Kind::ScriptFlush,
+                _ => Kind::Plain,
+            },
             needs_lease: request.len() > largest,
+            has_script: verb == Verb::Exists,
             ..Task::default()
-        };
-        let spread = |nodes: Vec<NodeId>, merge: Merge| {
-            let parts = nodes
-                .into_iter()
-                .map(|it| (Target::Node(it), request.into()));
-            (parts.collect(), Merger::By(merge, Vec::new()))
         };
         let (parts, merger): (Vec<(Target, Vec<u8>)>, _) = match placement {
             Placement::Slot(..) | Placement::Home | Placement::Unknown | Placement::OneNode => {
@@ -178,14 +184,8 @@ impl Router {
                 let (parts, part_of_key) = split::by_slot(request, step);
                 (parts, Merger::By(merge, part_of_key))
             }
-            Placement::Primaries(merge) => spread(io.topology.primaries().into(), merge),
-            Placement::AllNodes(merge) => {
-                // A replica that has failed is left out. It cannot be helped, and would fail the rest.
-                let nodes = io.topology.nodes();
-                let replicas = nodes.filter(|it| !it.is_primary && it.health == Health::Well);
-                let primaries = io.topology.primaries().iter().copied();
-                spread(primaries.chain(replicas.map(|it| it.id)).collect(), merge)
-            }
+            Placement::Primaries(merge) => split::over_nodes(request, merge, false, &io.topology),
+            Placement::AllNodes(merge) => split::over_nodes(request, merge, true, &io.topology),
             Placement::Scan => match ScanPlace::of(request, &io.topology) {
                 Some((place, node, part)) => {
                     (vec![(Target::Node(node), part)], Merger::Scan(place))
@@ -258,6 +258,14 @@ impl Router {
             return;
         };
         let job = &self.jobs[index];
+        if job.reply().starts_with(b"-NOSCRIPT")
+            && let Some(request) = job.sent_request(&cx.links[link])
+        {
+            cx.links[link].scripts().handle_unknown(&request);
+        }
+        if job.task().kind == Kind::ScriptFlush && job.reply() == OK {
+            cx.io.settings.scripts.flush();
+        }
         if job.task().is_ordinary() && !job.reply().starts_with(b"-") {
             self.jobs.finish(index, None, &mut cx.io.budget);
             return self.jobs.deliver(connection, &mut cx.io);

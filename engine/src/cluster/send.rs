@@ -50,8 +50,11 @@ pub(super) fn at_once(
     let Ok(link) = binding.lane(node, traffic, behind, cx) else {
         return false;
     };
-    let client = binding.client();
-    jobs.push_sent(task, request, client, &mut cx.links[link], &mut cx.io);
+    let (client, link) = (binding.client(), &mut cx.links[link]);
+    if task.has_script {
+        link.load_scripts(request, &mut cx.io);
+    }
+    jobs.push_sent(task, request, client, link, &mut cx.io);
     binding.forget_failures();
     true
 }
@@ -102,6 +105,10 @@ pub(super) fn waiting(
         Err(Stop::Wait(_)) => return Attempt::HeldUp,
         Err(Stop::Refused(refusal)) => return Attempt::Failed(refusal.to_reply()),
     };
+    if traffic.has_script {
+        let run = jobs.waiting(task.target).take(count as usize);
+        run.for_each(|index| link.load_scripts(jobs[index].request(), io));
+    }
     if count > 1 {
         link.open_run(count, io);
         for _ in 0..count {

@@ -21,6 +21,7 @@ use crate::outcome::{Refusal, Stop, unsupported};
 use crate::plan::Placement;
 use crate::redirect::Hop;
 use crate::resp::{EXEC, MULTI, OK, command, error_line, error_text, is_error, printable_name};
+use crate::scripts::Verb;
 
 const ABORTED: &[u8] = b"-EXECABORT Transaction discarded because of previous errors.\r\n";
 
@@ -178,6 +179,8 @@ impl Transaction {
         use Behaviour::*;
         let ours = self.queued.slot.or(self.watch.map(|watch| watch.slot));
         match (behaviour, placement) {
+            // The other nodes are given the script when they need it.
+            _ if Verb::of(request).0 == Verb::Load => cx.io.learn_script(request),
             (Read | Write | Script | Block | Unwatch, Placement::Home | Placement::Unknown) => {}
             (Read | Write | Script | Block, Placement::Slot(slot, key))
                 if ours.is_none_or(|it| it == slot) =>

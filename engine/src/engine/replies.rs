@@ -169,7 +169,7 @@ fn take_own_piece(
     cx: &mut Context,
 ) -> Result<(), Refusal> {
     let link = &mut cx.links[id];
-    let Some(taker @ (Taker::Setup(_) | Taker::Checker)) = taker else {
+    let Some(taker @ (Taker::Setup(_) | Taker::Checker | Taker::Script)) = taker else {
         return Ok(());
     };
     match (taker, link.incoming().gather(piece, MAX_OWN_REPLY)) {
@@ -188,6 +188,7 @@ fn take_own_piece(
                 true => cx.pools.handle_ready(link, &mut cx.io),
             }
         }
+        (Taker::Script, Some(reply)) => link.scripts().handle_load_reply(&reply),
         (_, Some(reply)) => {
             cx.pools.supply().observe(link, &cx.io);
             cx.auth.handle_reply(&reply, &mut cx.links, &mut cx.io);

@@ -26,6 +26,7 @@ use crate::io::Io;
 use crate::labels::{Label, Labels};
 use crate::outcome::Refusal;
 use crate::resp::{EXEC, MULTI, command, error_text, hello_field};
+use crate::scripts::Loaded;
 use crate::{ClientId, LinkId, LinkKind, NodeId, Stream, Time};
 
 /// After this long without a reply, a lane is taken to be stuck behind one command, such as a write
@@ -54,6 +55,7 @@ pub(crate) struct Link {
     /// What the server calls it, if it has said `HELLO`.
     server_id: Option<i64>,
     labels: Labels,
+    scripts: Loaded,
     output: Queue,
     /// What is to be written once a `RESET` has been answered.
     deferred: Option<Vec<u8>>,
@@ -153,6 +155,7 @@ impl Link {
             is_condemned: false,
             server_id: None,
             labels: Labels::default(),
+            scripts: Loaded::default(),
             output: Queue::default(),
             deferred: None,
             is_blocked: false,
@@ -187,6 +190,7 @@ impl Link {
     fn reset(&mut self, io: &mut Io) {
         self.set_up(&command(&[b"RESET"]), Setup::Reset, io);
         self.labels.set(Label::Name, b"");
+        self.scripts = Loaded::default();
         (self.is_identified, self.deferred) = (false, Some(Vec::new()));
     }
 
@@ -426,6 +430,17 @@ impl Link {
             sent_at: now,
             position: self.output.end(),
         });
+    }
+
+    /// Loads the scripts that `requests` call by name, unless it has done so before.
+    pub(crate) fn load_scripts(&mut self, requests: &[u8], io: &mut Io) {
+        for load in self.scripts.missing(requests, &io.settings.scripts) {
+            self.send(&load, Taker::Script, io);
+        }
+    }
+
+    pub(crate) fn scripts(&mut self) -> &mut Loaded {
+        &mut self.scripts
     }
 
     /// Starts a [run](run) of this many commands, which must be the next that it is given.

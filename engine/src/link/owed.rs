@@ -12,6 +12,8 @@ pub(crate) enum Taker {
     Client(ClientId, Purpose),
     Setup(Setup),
     Checker,
+    /// The link, which has loaded a script ahead of a client's request.
+    Script,
     /// It stands for all the framing of a [run](super::run) of this many commands.
     Run(u32),
     /// Nobody, since its request has timed out.

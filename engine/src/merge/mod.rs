@@ -1,34 +1,59 @@
 //! Making one reply out of several nodes' replies.
 
+mod info;
+mod log;
 mod scan;
 
 use std::collections::BTreeSet;
 
 use rdmux_protocol::command::Merge;
-use rdmux_protocol::resp::{Elements, encode_header, parse_integer};
+use rdmux_protocol::resp::{Arguments, Elements, encode_header, parse_integer};
 
+pub(crate) use info::is_about_any_node;
 pub(crate) use scan::ScanPlace;
 
+use crate::Topology;
 use crate::resp::is_error;
 
 const UNEXPECTED: &[u8] =
     b"-ERR rdmux cannot merge the nodes' replies, which are not of the usual form\r\n";
 
-/// Except for [`Merge::AnySuccess`], the first error stands for all the replies.
+/// If it [needs every shard](Self::needs_every_shard), the first error stands for all the replies.
 #[derive(Debug)]
 pub(crate) enum Merger {
     /// The list says, for [`Merge::Values`], which part each key of the request is in.
     By(Merge, Vec<u32>),
     /// There is one part, whose cursor is to be rewritten.
     Scan(ScanPlace),
+    /// The replies are to `INFO`, from some or all of this many shards.
+    Info(usize),
+    /// They are the newest entries of a log, of which this many were asked for.
+    Log(usize),
 }
 
 impl Merger {
-    pub(crate) fn apply(&self, parts: &[&[u8]], rng: &mut fastrand::Rng) -> Vec<u8> {
-        let decisive = match self {
-            Self::By(Merge::AnySuccess, _) => {
-                parts.iter().find(|it| !is_error(it)).or(parts.first())
+    /// For a request that goes whole to several nodes.
+    pub(crate) fn of(merge: Merge, request: &[u8], topology: &Topology) -> Self {
+        let name = Arguments::new(request).next().unwrap_or_default();
+        match merge {
+            Merge::Report if name.eq_ignore_ascii_case(b"info") => {
+                Self::Info(topology.primaries().len())
             }
+            Merge::Report => Self::Log(log::count_asked(request)),
+            _ => Self::By(merge, Vec::new()),
+        }
+    }
+
+    /// Many clients send `INFO` when they connect, so it has to outlast a shard.
+    pub(crate) fn needs_every_shard(&self) -> bool {
+        !matches!(self, Self::By(Merge::AnySuccess, _) | Self::Info(_))
+    }
+
+    pub(crate) fn apply(&self, parts: &[&[u8]], rng: &mut fastrand::Rng) -> Vec<u8> {
+        let mut successes = parts.iter().filter(|it| !is_error(it));
+        let decisive = match self {
+            Self::By(Merge::AnySuccess, _) => successes.next().or(parts.first()),
+            Self::Info(_) => parts.first().filter(|_| successes.next().is_none()),
             _ => parts.iter().find(|part| is_error(part)),
         };
         let mut output = Vec::new();
@@ -101,9 +126,29 @@ impl Merger {
             }
             Self::By(..) => return None,
             Self::Scan(place) => place.rewrite(parts.first()?, output)?,
+            Self::Info(shards) => info::merge(parts, *shards, output)?,
+            Self::Log(count) => log::merge(arrays()?, *count, output)?,
         }
         Some(())
     }
+}
+
+/// The text of a bulk string, or of the verbatim string that stands for it in RESP3.
+fn text_of(reply: &[u8]) -> Option<&str> {
+    let (header, rest) = str::from_utf8(reply).ok()?.split_once("\r\n")?;
+    let text = rest.strip_suffix("\r\n")?;
+    match header.as_bytes().first()? {
+        b'$' => Some(text),
+        b'=' => text.strip_prefix("txt:"),
+        _ => None,
+    }
+}
+
+/// Encodes text as the same type of string as `like`.
+fn encode_text(text: &str, like: &[u8], output: &mut Vec<u8>) {
+    let format = if like.starts_with(b"=") { "txt:" } else { "" };
+    encode_header(like[0], format.len() + text.len(), output);
+    output.extend([format, text, "\r\n"].map(str::as_bytes).concat());
 }
 
 fn number(reply: &[u8]) -> Option<usize> {

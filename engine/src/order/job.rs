@@ -1,7 +1,5 @@
 //! One job: where its request is, and how much of its reply has come.
 
-use std::ops::Range;
-
 use super::{KeyHash, Kind, Task};
 use crate::LinkId;
 use crate::budget::Budget;
@@ -293,11 +291,18 @@ impl Job {
         }
     }
 
+    /// A copy of its request from the link that it went on, which keeps it until the reply has been taken.
+    pub(crate) fn sent_request(&self, link: &Link) -> Option<Vec<u8>> {
+        match self.state {
+            State::Sent(_, start) => Some(link.kept(start..start + self.length as u64)),
+            _ => None,
+        }
+    }
+
     /// Takes its request back from the link that it went on.
     pub(super) fn retry(&mut self, link: &Link, budget: &mut Budget) {
-        if let State::Sent(_, start) = self.state {
-            let span: Range<u64> = start..start + self.length as u64;
-            self.set_state(State::Waiting(link.kept(span)), budget);
+        if let Some(request) = self.sent_request(link) {
+            self.set_state(State::Waiting(request), budget);
         }
         self.rare().has_returned = true;
         self.clear_reply(budget);

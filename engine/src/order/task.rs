@@ -34,6 +34,8 @@ pub(crate) enum Kind {
     #[default]
     Plain,
     Script,
+    /// One node's part of `SCRIPT FLUSH`.
+    ScriptFlush,
     Blocking,
     Watch,
     /// An empty transaction, which shows whether the user may run one.

@@ -110,22 +110,27 @@ const COMMANDS: &[(Command, &str)] = &[
     // With tracking off, the first three only say so.
     (QUERY,
         "client|caching client|getredir client|trackinginfo client|help cluster|help cluster|info \
-         cluster|keyslot command echo info lastsave latency|help lolwut pfselftest ping role time"),
+         cluster|keyslot command commandlog|help echo lastsave latency|help lolwut pfselftest ping \
+         role slowlog|help time"),
     (QUERY.flagged(CONTAINER), "acl config memory module object pubsub script xinfo"),
-    (QUERY.routed(OneNode).flagged(CONTAINER), "cluster latency"),
+    (QUERY.routed(OneNode).flagged(CONTAINER), "cluster commandlog latency slowlog"),
     (QUERY.routed(OneNode),
-        "client|unblock commandlog memory|doctor memory|malloc-stats memory|purge memory|stats \
-         module|load module|loadex module|unload replicaof script|show slaveof slowlog"),
+        "client|unblock memory|doctor memory|malloc-stats memory|purge memory|stats \
+         module|load module|loadex module|unload replicaof script|show slaveof"),
     (QUERY.routed(BySlot), "cluster|countkeysinslot cluster|getkeysinslot"),
     (QUERY.routed(ClusterView),
         "cluster|myid cluster|myshardid cluster|nodes cluster|shards cluster|slots readwrite"),
-    (QUERY.routed(Primaries(Merge::Same)), "bgrewriteaof bgsave save script|flush script|load"),
-    (QUERY.routed(Primaries(Merge::Sum)), "pubsub|numpat"),
+    (QUERY.routed(Primaries(Merge::Same)),
+        "bgrewriteaof bgsave commandlog|reset save slowlog|reset"),
+    (QUERY.routed(Primaries(Merge::Report)), "commandlog|get info slowlog|get"),
+    (QUERY.routed(Primaries(Merge::Sum)), "commandlog|len pubsub|numpat slowlog|len"),
     (QUERY.routed(Primaries(Merge::Tallies)), "pubsub|numsub pubsub|shardnumsub"),
     (QUERY.routed(Primaries(Merge::Union)), "pubsub|channels pubsub|shardchannels"),
     (QUERY.routed(Primaries(Merge::Least)), "script|exists"),
     (QUERY.routed(AllNodes(Merge::Same)),
-        "acl|deluser acl|load acl|save acl|setuser config|resetstat config|rewrite config|set"),
+        "acl|deluser acl|load acl|save acl|setuser config|resetstat config|rewrite config|set \
+         script|flush"),
+    (QUERY.routed(AllNodes(Merge::AnySuccess)), "script|load"),
 
     (APART.routed(OneNode), "client|kill client|list cluster|setslot failover"),
     (URGENT.routed(Primaries(Merge::AnySuccess)), "function|kill script|kill"),

@@ -74,6 +74,8 @@ pub enum Merge {
     AnySuccess,
     /// Put the elements of the arrays in the order of the request's keys.
     Values,
+    /// Each is a node's report on itself, as that of `INFO` is. The command's own format says how they combine.
+    Report,
 }
 
 impl Command {

@@ -125,6 +125,7 @@ impl Share {
             links: self.links.into(),
             // A client of a cluster has no one link to keep.
             named_links: if is_cluster { 0 } else { named_links },
+            scripts: Default::default(),
             spare_timeout: self.spare_timeout,
             overrides: pins.chain(leases).chain(shares).collect(),
             limits,

@@ -1,0 +1,245 @@
+//! Lua scripts in a cluster. One server knows every script that it has seen, and `EVALSHA` relies on that. Each
+//! node of a cluster has a cache of its own, so the proxy keeps the texts, and loads one on a node just ahead
+//! of the first request that names it there.
+
+use std::collections::VecDeque;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use rdmux_protocol::resp::Arguments;
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use crate::resp::command;
+
+/// How many bytes of scripts each of the two shelves holds.
+const SHELF_BYTES: usize = 16 << 20;
+/// What a script costs beyond its text.
+const OVERHEAD: usize = 160;
+/// How many scripts a link remembers having loaded.
+const MAX_LOADED: usize = 1024;
+
+/// A script's name: its SHA-1 digest, in lower-case hexadecimal.
+type Digest = [u8; 40];
+
+/// The scripts that clients have sent. Clones share them, so that a script sent to one worker is known to all.
+#[derive(Clone, Debug, Default)]
+pub struct Scripts(Arc<Store>);
+
+#[derive(Debug, Default)]
+struct Store {
+    flushes: AtomicU64,
+    shelves: Mutex<Shelves>,
+}
+
+/// There are two, so that a program that makes up a new script for each `EVAL` does not push out the scripts
+/// that others call by name.
+#[derive(Debug, Default)]
+struct Shelves {
+    evaluated: Shelf,
+    named: Shelf,
+}
+
+/// The `SCRIPT LOAD` requests for some scripts. The oldest make room for new ones.
+#[derive(Debug, Default)]
+struct Shelf {
+    loads: FxHashMap<Digest, Arc<[u8]>>,
+    order: VecDeque<Digest>,
+    bytes: usize,
+}
+
+impl Shelf {
+    fn insert(&mut self, digest: Digest, load: impl FnOnce() -> Arc<[u8]>) {
+        if self.loads.contains_key(&digest) {
+            return;
+        }
+        let load = load();
+        self.bytes += load.len() + OVERHEAD;
+        self.loads.insert(digest, load);
+        self.order.push_back(digest);
+        while self.bytes > SHELF_BYTES
+            && let Some(oldest) = self.order.pop_front().and_then(|it| self.loads.remove(&it))
+        {
+            self.bytes -= oldest.len() + OVERHEAD;
+        }
+    }
+}
+
+impl Scripts {
+    /// Keeps the script in a request, if there is one.
+    pub(crate) fn learn(&self, request: &[u8]) {
+        let (verb, mut rest) = Verb::of(request);
+        let (Verb::Eval | Verb::Load, Some(text)) = (verb, rest.next()) else {
+            return;
+        };
+        let digest = sha1_smol::Sha1::from(text).digest().to_string();
+        let digest = parse_digest(digest.as_bytes()).expect("a digest has 40 digits");
+        let mut shelves = self.shelves();
+        let shelf = match verb {
+            Verb::Load => &mut shelves.named,
+            _ => &mut shelves.evaluated,
+        };
+        shelf.insert(digest, || command(&[b"SCRIPT", b"LOAD", text]).into());
+    }
+
+    /// Forgets them all, as a node has just done.
+    pub(crate) fn flush(&self) {
+        *self.shelves() = Shelves::default();
+        self.0.flushes.fetch_add(1, Ordering::Release);
+    }
+
+    fn load_request(&self, digest: &Digest) -> Option<Arc<[u8]>> {
+        let mut shelves = self.shelves();
+        let load = (shelves.named.loads.get(digest))
+            .or_else(|| shelves.evaluated.loads.get(digest))?
+            .clone();
+        shelves.named.insert(*digest, || load.clone());
+        Some(load)
+    }
+
+    fn shelves(&self) -> MutexGuard<'_, Shelves> {
+        (self.0.shelves.lock()).unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+/// The scripts that have been loaded over one link. A link ends when its node restarts, and this goes with it.
+#[derive(Debug, Default)]
+pub(crate) struct Loaded {
+    digests: FxHashSet<Digest>,
+    /// How many flushes there had been.
+    flushes: u64,
+}
+
+impl Loaded {
+    /// The `SCRIPT LOAD` requests that must go ahead of `requests`, which may be a whole transaction.
+    pub(crate) fn missing(&mut self, mut requests: &[u8], scripts: &Scripts) -> Vec<Arc<[u8]>> {
+        let flushes = scripts.0.flushes.load(Ordering::Acquire);
+        if std::mem::replace(&mut self.flushes, flushes) != flushes
+            || self.digests.len() >= MAX_LOADED
+        {
+            self.digests.clear();
+        }
+        let mut loads = Vec::new();
+        while !requests.is_empty() {
+            for digest in named_in(requests) {
+                if !self.digests.contains(&digest)
+                    && let Some(load) = scripts.load_request(&digest)
+                {
+                    self.digests.insert(digest);
+                    loads.push(load);
+                }
+            }
+            requests = after_first(requests);
+        }
+        loads
+    }
+
+    /// Takes the news that the node lacks the script that `request` names. If that was loaded, the node's cache
+    /// has been flushed behind the proxy's back.
+    pub(crate) fn handle_unknown(&mut self, request: &[u8]) {
+        if named_in(request).any(|it| self.digests.contains(&it)) {
+            self.digests.clear();
+        }
+    }
+
+    /// Takes the node's reply to a load. A node that is busy or starting may take the next. A login that may not
+    /// load scripts would be refused every time.
+    pub(crate) fn handle_load_reply(&mut self, reply: &[u8]) {
+        if reply.starts_with(b"-") && !reply.starts_with(b"-NOPERM") {
+            self.digests.clear();
+        }
+    }
+}
+
+/// What a request has to do with the cache of scripts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Verb {
+    Eval,
+    EvalSha,
+    Load,
+    Exists,
+    Flush,
+    Other,
+}
+
+impl Verb {
+    /// Also returns the arguments that follow the command's name.
+    pub(crate) fn of(request: &[u8]) -> (Self, Arguments<'_>) {
+        let mut words = Arguments::new(request);
+        let is = |word: &[u8], name: &str| word.eq_ignore_ascii_case(name.as_bytes());
+        let verb = match words.next().unwrap_or_default() {
+            name if is(name, "evalsha") || is(name, "evalsha_ro") => Self::EvalSha,
+            name if is(name, "eval") || is(name, "eval_ro") => Self::Eval,
+            name if is(name, "script") => match words.next().unwrap_or_default() {
+                name if is(name, "load") => Self::Load,
+                name if is(name, "exists") => Self::Exists,
+                name if is(name, "flush") => Self::Flush,
+                _ => Self::Other,
+            },
+            _ => Self::Other,
+        };
+        (verb, words)
+    }
+}
+
+/// The scripts that the first of `requests` calls by name.
+fn named_in(requests: &[u8]) -> impl Iterator<Item = Digest> {
+    let (verb, rest) = Verb::of(requests);
+    let count = match verb {
+        Verb::EvalSha => 1,
+        Verb::Exists => usize::MAX,
+        _ => 0,
+    };
+    rest.take(count).filter_map(parse_digest)
+}
+
+/// What follows the first of `requests`.
+fn after_first(requests: &[u8]) -> &[u8] {
+    let Some(last) = Arguments::new(requests).last() else {
+        return &[];
+    };
+    let end = last.as_ptr_range().end.addr() - requests.as_ptr().addr();
+    requests.get(end + "\r\n".len()..).unwrap_or_default()
+}
+
+fn parse_digest(word: &[u8]) -> Option<Digest> {
+    let digest = Digest::try_from(word).ok()?;
+    Some(digest.map(|it| it.to_ascii_lowercase()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const ONE: &[u8] = b"E0E1F9FABFC9D4800C877A703B823AC0578FF8DB";
+
+    fn eval(scripts: &Scripts, text: &[u8]) {
+        scripts.learn(&command(&[b"EVAL", text, b"0"]));
+    }
+
+    #[test]
+    fn a_script_is_loaded_once_until_a_flush() {
+        let (scripts, mut loaded) = (Scripts::default(), Loaded::default());
+        let calls = [command(&[b"MULTI"]), command(&[b"EVALSHA", ONE, b"0"])].concat();
+        assert!(loaded.missing(&calls, &scripts).is_empty());
+        for _ in 0..2 {
+            eval(&scripts, b"return 1");
+            let load = command(&[b"SCRIPT", b"LOAD", b"return 1"]);
+            assert_eq!(loaded.missing(&calls, &scripts), [load.into()]);
+            assert!(loaded.missing(&calls, &scripts).is_empty());
+            scripts.flush();
+            assert!(loaded.missing(&calls, &scripts).is_empty());
+        }
+    }
+
+    #[test]
+    fn scripts_that_run_once_are_bounded_and_spare_those_called_by_name() {
+        let (scripts, call) = (Scripts::default(), command(&[b"EVALSHA", ONE, b"0"]));
+        eval(&scripts, b"return 1");
+        assert_eq!(Loaded::default().missing(&call, &scripts).len(), 1);
+        for filler in 0..20 {
+            eval(&scripts, &vec![filler; 1 << 20]);
+        }
+        assert_eq!(scripts.shelves().evaluated.loads.len(), 15);
+        assert_eq!(Loaded::default().missing(&call, &scripts).len(), 1);
+    }
+}
