@@ -11,6 +11,7 @@
 mod admission;
 mod aliases;
 mod auth;
+mod barrier;
 mod binding;
 mod budget;
 mod client;

@@ -69,6 +69,8 @@ pub(crate) enum Route<'a> {
     Transaction(Placement<'a>),
     /// It subscribes or unsubscribes, or comes from a RESP2 subscriber.
     Feed,
+    /// It is `WAIT` or `WAITAOF`.
+    Wait,
 }
 
 /// Which nodes of a cluster a request is for.
@@ -194,9 +196,7 @@ fn plan_for_cluster<'a>(
             when_idle(plan_for_connection(situation, behaviour))
         }
         Multi | Exec | Discard | Watch | Unwatch => Action::Route(Route::Transaction(placement)),
-        Wait | WaitAof => {
-            Action::Refuse("a client's writes are spread over shared links to several nodes")
-        }
+        Wait | WaitAof => when_idle(Action::Route(Route::Wait)),
         _ if placement == Placement::OneNode => {
             Action::Refuse("it is for one node. Connect to that node")
         }

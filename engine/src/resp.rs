@@ -1,6 +1,6 @@
 //! The few requests and replies that the engine makes itself.
 
-use rdmux_protocol::resp::{Arguments, Elements, encode_command};
+use rdmux_protocol::resp::{Arguments, Elements, encode_command, parse_integer};
 
 pub(crate) const OK: &[u8] = b"+OK\r\n";
 pub(crate) const MULTI: &[u8] = b"*1\r\n$5\r\nMULTI\r\n";
@@ -56,4 +56,10 @@ pub(crate) fn info_field<'a>(info: &'a [u8], name: &str) -> Option<&'a [u8]> {
             .strip_prefix(name.as_bytes())?
             .strip_prefix(b":")
     })
+}
+
+/// The value of an integer reply that is not negative.
+pub(crate) fn number(reply: &[u8]) -> Option<usize> {
+    let digits = reply.strip_prefix(b":")?.trim_ascii_end();
+    parse_integer(digits)?.try_into().ok()
 }

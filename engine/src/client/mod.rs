@@ -3,7 +3,6 @@
 //! Every client has a [`Connection`], which holds its life and its output. What is done with its
 //! requests depends on its [`Mode`].
 
-mod barrier;
 mod batch;
 mod dispatch;
 mod login;

@@ -4,6 +4,7 @@
 //! such as `AUTH` and `HELLO`, waits for an empty queue and then goes to the home node as it would to
 //! one server. No client is ever pinned, since a raw link reaches one node only.
 
+mod durability;
 mod facade;
 mod feeds;
 mod send;
@@ -13,6 +14,7 @@ mod transaction;
 use rdmux_protocol::command::Behaviour;
 use rdmux_protocol::resp::Arguments;
 
+use durability::Durability;
 use feeds::Feeds;
 use send::Attempt;
 use transaction::{Next, Transaction};
@@ -27,9 +29,9 @@ use crate::order::{JOB_OVERHEAD, Jobs, KeyHash, Kind, Loss, Target, Task};
 use crate::outcome::{Outcome, Step, Wait};
 use crate::plan::{Placement, Route};
 use crate::redirect::{Hop, Redirect, Redirects, endless_redirects};
-use crate::resp::{OK, error_line};
+use crate::resp::{OK, error_line, is_error};
 use crate::scripts::Verb;
-use crate::{ClientId, LinkId, NodeId};
+use crate::{LinkId, NodeId};
 
 const CROSS_SLOT: &str = "CROSSSLOT Keys in request don't hash to the same slot";
 
@@ -38,6 +40,7 @@ pub(crate) struct Router {
     jobs: Jobs,
     transaction: Transaction,
     feeds: Feeds,
+    durability: Durability,
 }
 
 impl Router {
@@ -87,6 +90,11 @@ impl Router {
         self.feeds.awaits_confirmation()
     }
 
+    #[inline]
+    pub(crate) fn durability(&mut self) -> &mut Durability {
+        &mut self.durability
+    }
+
     pub(crate) fn doom_transaction(&mut self) {
         self.transaction.doom();
     }
@@ -119,6 +127,7 @@ impl Router {
                 None
             }
             Route::Feed => return self.feeds.dispatch(request, binding, cx),
+            Route::Wait => return self.durability.dispatch(behaviour, request, binding, cx),
             // Each key may become a job of its own.
             Route::Jobs(Placement::Split(..))
                 if !cx.io.may_hold(
@@ -166,6 +175,7 @@ impl Router {
             },
             needs_lease: request.len() > largest,
             has_script: verb == Verb::Exists,
+            may_write: behaviour == Behaviour::Write,
             ..Task::default()
         };
         let (parts, merger): (Vec<(Target, Vec<u8>)>, _) = match placement {
@@ -267,13 +277,23 @@ impl Router {
             cx.io.settings.scripts.flush();
         }
         if job.task().is_ordinary() && !job.reply().starts_with(b"-") {
+            if job.task().may_write {
+                self.durability.note_write(link, &cx.links);
+            }
             self.jobs.finish(index, None, &mut cx.io.budget);
             return self.jobs.deliver(connection, &mut cx.io);
         }
         let node = cx.links[link].node();
         let reply = match self.follow_redirect(index, node, binding, cx) {
             Ok(true) => return self.jobs.retry(index, &cx.links[link], &mut cx.io.budget),
-            Ok(false) => None,
+            Ok(false) => {
+                // A script may have written before it failed.
+                let job = &self.jobs[index];
+                if job.task().may_write && (job.task().has_script || !is_error(job.reply())) {
+                    self.durability.note_write(link, &cx.links);
+                }
+                None
+            }
             Err(reply) => Some(reply),
         };
         let is_asking = (self.jobs[index].redirects())
@@ -398,11 +418,11 @@ impl Router {
     }
 
     /// Ends our half of the link on which the client is blocked.
-    pub(crate) fn pass_on_half_close(&self, client: ClientId, cx: &mut Context) {
-        if let Some(link) = self.jobs.blocked_on()
+    pub(crate) fn pass_on_half_close(&self, binding: &Binding, cx: &mut Context) {
+        if let Some(link) = self.jobs.blocked_on().or(binding.fifo().link())
             && !cx.links[link].shut_down(&mut cx.io)
         {
-            cx.pools.wake_at_next_change(client);
+            cx.pools.wake_at_next_change(binding.client());
         }
     }
 
@@ -460,5 +480,9 @@ fn single_task(placement: Placement<'_>, behaviour: Behaviour, request: &[u8], i
         sole_key: key.map(KeyHash::of),
         needs_lease: behaviour == Behaviour::Block || request.len() > largest,
         has_script: behaviour == Behaviour::Script,
+        may_write: matches!(
+            behaviour,
+            Behaviour::Write | Behaviour::Script | Behaviour::Block
+        ),
     }
 }

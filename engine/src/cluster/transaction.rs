@@ -45,6 +45,7 @@ struct Queued {
     /// Were `MULTI` refused after all, one of the commands would hold a lane up.
     may_block: bool,
     has_script: bool,
+    may_write: bool,
     /// One of the commands was refused, so `EXEC` must run none.
     is_doomed: bool,
 }
@@ -202,6 +203,7 @@ impl Transaction {
         let queued = &mut self.queued;
         queued.may_block |= behaviour == Block;
         queued.has_script |= behaviour == Script;
+        queued.may_write |= behaviour != Read;
         queued.commands.extend_from_slice(request);
         queued.count += 1;
         cx.io.budget.charge(0, request.len());
@@ -234,6 +236,7 @@ impl Transaction {
                 || queued.may_block
                 || request.len() > cx.io.settings.thresholds.shared_request,
             has_script: queued.has_script,
+            may_write: queued.may_write,
         };
         // A watched transaction holds its lease until it has been answered.
         if !is_watched {

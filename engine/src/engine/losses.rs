@@ -127,6 +127,7 @@ fn tell_users(link: &Link, mut refusal: Option<Refusal>, clients: &mut Clients, 
         refusal = None;
     }
     if cx.io.topology.is_cluster() {
+        cx.links.note_loss(link.node());
         // An extra lane may have failed for want of memory that the main lane has.
         let is_extra = matches!(link.kind(), LinkKind::ExtraLane | LinkKind::Bulk);
         if refusal.as_ref().is_some_and(Refusal::is_link_failure) && !is_extra {

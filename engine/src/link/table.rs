@@ -14,6 +14,8 @@ pub(crate) struct Links {
     shared: usize,
     side: usize,
     kept: usize,
+    /// How many links have been lost, by the index of their node.
+    losses: Vec<u32>,
 }
 
 impl Links {
@@ -60,6 +62,17 @@ impl Links {
         link.output.clear(&mut io.budget);
         io.streams.close(Stream::Link(id));
         Some(link)
+    }
+
+    /// Notes that a link has ended against our will, as it would if its node had restarted.
+    pub(crate) fn note_loss(&mut self, node: NodeId) {
+        (self.losses).resize(self.losses.len().max(node.index() + 1), 0);
+        self.losses[node.index()] = self.losses(node).wrapping_add(1);
+    }
+
+    #[inline]
+    pub(crate) fn losses(&self, node: NodeId) -> u32 {
+        self.losses.get(node.index()).copied().unwrap_or(0)
     }
 
     pub(crate) fn set_role(&mut self, id: LinkId, role: Role) {

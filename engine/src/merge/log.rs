@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 
 use rdmux_protocol::resp::{Arguments, Elements, encode_header, parse_integer};
 
-use super::number;
+use crate::resp::number;
 
 /// How many entries a server gives if the request does not say.
 const DEFAULT_COUNT: usize = 10;

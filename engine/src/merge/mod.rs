@@ -7,13 +7,13 @@ mod scan;
 use std::collections::BTreeSet;
 
 use rdmux_protocol::command::Merge;
-use rdmux_protocol::resp::{Arguments, Elements, encode_header, parse_integer};
+use rdmux_protocol::resp::{Arguments, Elements, encode_header};
 
 pub(crate) use info::is_about_any_node;
 pub(crate) use scan::ScanPlace;
 
 use crate::Topology;
-use crate::resp::is_error;
+use crate::resp::{is_error, number};
 
 const UNEXPECTED: &[u8] =
     b"-ERR rdmux cannot merge the nodes' replies, which are not of the usual form\r\n";
@@ -149,12 +149,6 @@ fn encode_text(text: &str, like: &[u8], output: &mut Vec<u8>) {
     let format = if like.starts_with(b"=") { "txt:" } else { "" };
     encode_header(like[0], format.len() + text.len(), output);
     output.extend([format, text, "\r\n"].map(str::as_bytes).concat());
-}
-
-fn number(reply: &[u8]) -> Option<usize> {
-    parse_integer(reply.strip_prefix(b":")?.trim_ascii_end())?
-        .try_into()
-        .ok()
 }
 
 #[cfg(test)]

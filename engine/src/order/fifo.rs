@@ -37,6 +37,8 @@ pub(crate) enum Note {
     GetName,
     /// It is to part of a barrier.
     Barrier(Probe),
+    /// It is one shard's reply to `WAIT` or `WAITAOF`.
+    Acknowledged,
     /// It describes the command of this name.
     Describe(Vec<u8>),
 }
@@ -48,6 +50,7 @@ pub(crate) enum Probe {
     CountReplicas,
     Publish,
     Swap,
+    Restore,
     Set,
     Delete,
 }
@@ -84,7 +87,11 @@ impl Fifo {
         };
         let is_private = matches!(
             note,
-            Note::Switch(..) | Note::GetName | Note::Barrier(_) | Note::Describe(_)
+            Note::Switch(..)
+                | Note::GetName
+                | Note::Barrier(_)
+                | Note::Acknowledged
+                | Note::Describe(_)
         );
         self.notes.push_back(note);
         if is_private {

@@ -17,6 +17,8 @@ pub(crate) struct Task {
     pub(crate) needs_lease: bool,
     /// It could run away, so it keeps off the main lanes, by which it would be killed.
     pub(crate) has_script: bool,
+    /// A later `WAIT` must speak for it.
+    pub(crate) may_write: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]

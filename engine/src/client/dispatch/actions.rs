@@ -54,8 +54,8 @@ impl Dispatcher {
                 }
             }
             Action::Wait => {
-                self.barrier
-                    .cover(Cover::needed_by(behaviour), binding, cx)?;
+                let (needed, server) = (Cover::needed_by(behaviour), cx.io.topology.home());
+                self.barrier.cover(needed, server, binding, cx)?;
                 self.send_on_lease(behaviour, request, cx)
             }
             Action::Urgent => self.send_urgent(request, cx),
@@ -304,10 +304,11 @@ impl Dispatcher {
         self.head = Head::Pinning;
         self.binding.leave(cx);
         // Nothing can be added to a pinned link's requests later, so its writes are covered now.
-        match self.binding.session().is_in_multi() {
-            true => drop(self.binding.lease(cx.io.topology.home(), cx)?),
-            false => self.barrier.cover(Cover::Neither, &mut self.binding, cx)?,
-        }
+        let (binding, server) = (&mut self.binding, cx.io.topology.home());
+        match binding.session().is_in_multi() {
+            true => binding.lease(server, cx)?,
+            false => self.barrier.cover(Cover::Neither, server, binding, cx)?,
+        };
         Ok(Step::Pin)
     }
 

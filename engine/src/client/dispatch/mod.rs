@@ -6,8 +6,8 @@ mod replies;
 use rdmux_protocol::command::{Behaviour, Routing};
 use rdmux_protocol::session::{Change, Session};
 
-use super::barrier::Barrier;
 use super::login::Login;
+use crate::barrier::Barrier;
 use crate::binding::Binding;
 use crate::cluster::Router;
 use crate::connection::Connection;
@@ -232,6 +232,9 @@ impl Dispatcher {
         self.head = Head::New;
         self.login.end_request();
         self.barrier.end_request();
+        if let Some(router) = &mut self.router {
+            router.durability().end_request();
+        }
         self.restart_timeout();
         self.binding.leave(cx);
     }
@@ -373,7 +376,10 @@ impl Dispatcher {
             resume_links(drained.collect(), cx);
             self.paused_links = paused;
         }
-        if self.wait == Wait::Answer && self.barrier.take_over(&mut self.binding, cx) {
+        if self.wait == Wait::Answer
+            && let Some(barrier) = barrier_at_work(&mut self.barrier, &mut self.router)
+            && barrier.take_over(&mut self.binding, cx)
+        {
             self.wait = Wait::Turn;
         }
         if let Some(router) = &mut self.router {
@@ -440,7 +446,7 @@ impl Dispatcher {
     /// it or to unblock it. Returns whether the client must be pinned for that.
     pub(super) fn pass_on_half_close(&mut self, cx: &mut Context) -> bool {
         match &self.router {
-            Some(router) => router.pass_on_half_close(self.binding.client(), cx),
+            Some(router) => router.pass_on_half_close(&self.binding, cx),
             None => return true,
         }
         false
@@ -468,6 +474,17 @@ impl Dispatcher {
             cover: lease.map_or(Cover::Neither, |link| self.barrier.cover_of(link)),
             session: self.binding.dissolve(cx),
         }
+    }
+}
+
+/// A client has one barrier for one server, and in a cluster one for each shard that it has written to.
+fn barrier_at_work<'a>(
+    own: &'a mut Barrier,
+    router: &'a mut Option<Box<Router>>,
+) -> Option<&'a mut Barrier> {
+    match router {
+        Some(router) => router.durability().barrier(),
+        None => Some(own),
     }
 }
 

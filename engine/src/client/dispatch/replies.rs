@@ -1,6 +1,6 @@
 //! Acting on a client's replies, and on those that are late or lost.
 
-use super::{Dispatcher, Head};
+use super::{Dispatcher, Head, barrier_at_work};
 use crate::LinkId;
 use crate::auth::Answer;
 use crate::client::login::Verdict;
@@ -104,7 +104,15 @@ impl Dispatcher {
             }
             (Note::GetName, false) => connection.reply(&naming::own_name(binding), &mut cx.io),
             (Note::GetName, true) => connection.reply(reply, &mut cx.io),
-            (Note::Barrier(probe), _) => self.barrier.handle_reply(probe, link, reply),
+            (Note::Barrier(probe), _) => {
+                if let Some(barrier) = barrier_at_work(&mut self.barrier, &mut self.router) {
+                    barrier.handle_reply(probe, link, reply);
+                }
+            }
+            (Note::Acknowledged, _) => {
+                let router = self.router.get_or_insert_default();
+                router.durability().handle_reply(reply);
+            }
             (Note::Describe(name), _) => {
                 binding.leave(cx);
                 self.head = Head::Described(cx.commands.learn(name, reply, cx.io.now));

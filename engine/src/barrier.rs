@@ -8,7 +8,8 @@
 //! 2. Up to Redis 7.0, any command gives a connection the latest offset.
 //! 3. The link sends a *barrier*, a command that moves the offset and that no other client notices.
 //!    `SPUBLISH` touches no data and matches no pattern. Without a replica it moves nothing, so `WAITAOF`
-//!    then needs `SWAPDB 0 0`, which only the append-only file sees. Neither works on a node of a cluster.
+//!    then needs `SWAPDB 0 0`, which only the append-only file sees. Neither works on a node of a cluster,
+//!    where the barrier is `FUNCTION RESTORE` of no functions.
 //! 4. The link sets and deletes a key.
 //!
 //! If a barrier is held up, as by `CLIENT PAUSE`, the client takes the link that its writes went on as its
@@ -22,16 +23,20 @@ use crate::order::{Note, Probe};
 use crate::outcome::{Refusal, Stop, Wait};
 use crate::plan::Cover;
 use crate::resp::{OK, command, error_text, hello_field};
-use crate::{LinkId, Time};
+use crate::topology::slot_of;
+use crate::{LinkId, NodeId, SLOTS, Time, Topology};
 
 /// The reserved shard channel, and the reserved key.
 const NAME: &[u8] = b"rdmux:barrier";
+
+/// What `FUNCTION DUMP` gives when there are none: the version of the format, and a checksum.
+const NO_FUNCTIONS: &[u8] = b"\x0a\x00\x5d\x9b\x5c\x40\x0f\x7f\xa2\xda";
 
 /// A barrier that has had no reply for this long is taken to be paused.
 const PATIENCE: Duration = Duration::from_millis(20);
 
 #[derive(Debug, Default)]
-pub(super) struct Barrier {
+pub(crate) struct Barrier {
     writes: Writes,
     /// A link that covers the writes for `WAIT`, and perhaps not for `WAITAOF`.
     published_on: Option<LinkId>,
@@ -62,6 +67,7 @@ enum Next {
     Ask,
     Publish,
     Swap,
+    Restore,
     Write,
     /// The key could not be written, for this reason.
     GiveUp(String),
@@ -69,7 +75,7 @@ enum Next {
 
 impl Barrier {
     #[inline]
-    pub(super) fn note_write(&mut self, link: LinkId) {
+    pub(crate) fn note_write(&mut self, link: LinkId) {
         self.published_on = None;
         self.writes = match self.cover_of(link) {
             Cover::WaitAndWaitAof => Writes::CoveredBy(link),
@@ -78,7 +84,7 @@ impl Barrier {
     }
 
     #[inline]
-    pub(super) fn cover_of(&self, link: LinkId) -> Cover {
+    pub(crate) fn cover_of(&self, link: LinkId) -> Cover {
         match self.writes {
             Writes::None => Cover::WaitAndWaitAof,
             Writes::CoveredBy(it) if it == link => Cover::WaitAndWaitAof,
@@ -89,21 +95,22 @@ impl Barrier {
 
     /// Forgets the attempt for a request that is done with.
     #[inline]
-    pub(super) fn end_request(&mut self) {
+    pub(crate) fn end_request(&mut self) {
         self.attempt = None;
     }
 
-    /// Succeeds once the client's lease has the cover that is `needed`. For `Neither`, it is given as much
-    /// as it can have without a write.
-    pub(super) fn cover(
+    /// Returns the client's lease to `node`, once that has the cover that is `needed`. For `Neither`, it is given
+    /// as much as it can have without a write.
+    pub(crate) fn cover(
         &mut self,
         needed: Cover,
+        node: NodeId,
         binding: &mut Binding,
         cx: &mut Context,
-    ) -> Result<(), Stop> {
-        let link = binding.lease(cx.io.topology.home(), cx)?;
+    ) -> Result<LinkId, Stop> {
+        let link = binding.lease(node, cx)?;
         if self.cover_of(link) >= needed.max(Cover::Wait) {
-            return Ok(());
+            return Ok(link);
         }
         self.attempt.take_if(|attempt| attempt.link != link);
         let fresh = || {
@@ -115,6 +122,7 @@ impl Barrier {
             })
         };
         let attempt = self.attempt.get_or_insert_with(fresh);
+        let key = matches!(attempt.next, Next::Write).then(|| key_on(node, &cx.io.topology));
         let mut send = |probe, words: &[&[u8]]| {
             binding.send(link, &command(words), Some(Note::Barrier(probe)), cx);
         };
@@ -124,11 +132,13 @@ impl Barrier {
                 send(Probe::CountReplicas, &[b"WAIT", b"0", b"0"]);
             }
             Next::Publish => send(Probe::Publish, &[b"SPUBLISH", NAME, b""]),
-            _ if needed == Cover::Neither => return Ok(()),
+            _ if needed == Cover::Neither => return Ok(link),
             Next::Swap => send(Probe::Swap, &[b"SWAPDB", b"0", b"0"]),
+            Next::Restore => send(Probe::Restore, &[b"FUNCTION", b"RESTORE", NO_FUNCTIONS]),
             Next::Write => {
-                send(Probe::Set, &[b"SET", NAME, b"", b"PX", b"1000"]);
-                send(Probe::Delete, &[b"DEL", NAME]);
+                let key = key.unwrap_or_default();
+                send(Probe::Set, &[b"SET", &key, b"", b"PX", b"1000"]);
+                send(Probe::Delete, &[b"DEL", &key]);
             }
             Next::GiveUp(cause) => {
                 let error = format!(
@@ -145,7 +155,7 @@ impl Barrier {
         Err(Wait::Answer.into())
     }
 
-    pub(super) fn handle_reply(&mut self, probe: Probe, link: LinkId, reply: &[u8]) {
+    pub(crate) fn handle_reply(&mut self, probe: Probe, link: LinkId, reply: &[u8]) {
         let Some(attempt) = &mut self.attempt else {
             return;
         };
@@ -155,14 +165,15 @@ impl Barrier {
             Probe::Hello if hello_field(reply, b"mode") == Some(b"standalone") => {
                 Some(Next::Publish)
             }
+            Probe::Hello if hello_field(reply, b"mode") == Some(b"cluster") => Some(Next::Restore),
             Probe::CountReplicas => return attempt.has_replica = is_number && reply != b":0\r\n",
             Probe::Publish if is_number && attempt.has_replica => None,
             Probe::Publish if !attempt.has_replica => {
                 self.published_on = is_number.then_some(link);
                 Some(Next::Swap)
             }
-            Probe::Swap | Probe::Set if reply == OK => None,
-            Probe::Hello | Probe::Publish | Probe::Swap => Some(Next::Write),
+            Probe::Swap | Probe::Restore | Probe::Set if reply == OK => None,
+            Probe::Hello | Probe::Publish | Probe::Swap | Probe::Restore => Some(Next::Write),
             Probe::Set => Some(Next::GiveUp(error_text(reply))),
             Probe::Delete => return,
         };
@@ -174,7 +185,7 @@ impl Barrier {
     }
 
     /// If the barrier is held up, tries to lease the link that has the writes. Returns whether it has.
-    pub(super) fn take_over(&mut self, binding: &mut Binding, cx: &mut Context) -> bool {
+    pub(crate) fn take_over(&mut self, binding: &mut Binding, cx: &mut Context) -> bool {
         let deadline = self.attempt.as_mut().and_then(|it| it.deadline.as_mut());
         let (Some(deadline), Writes::CoveredBy(link)) = (deadline, self.writes) else {
             return false;
@@ -188,6 +199,14 @@ impl Barrier {
         cx.io.timers.wake_at(binding.client(), *deadline);
         false
     }
+}
+
+/// The reserved key, or in a cluster the first of `rdmux:barrier:0`, `rdmux:barrier:1` and so on that the node has.
+fn key_on(node: NodeId, topology: &Topology) -> Vec<u8> {
+    let tries = if topology.is_cluster() { 16 * SLOTS } else { 0 };
+    let mut keys = (0..tries).map(|it| [NAME, format!(":{it}").as_bytes()].concat());
+    let key = keys.find(|key| topology.owner(slot_of(key)) == node);
+    key.unwrap_or_else(|| NAME.into())
 }
 
 fn is_redis_up_to_7_0(hello: &[u8]) -> bool {
