@@ -4,6 +4,7 @@
 use rdmux_protocol::session::{Change, Identity, Session};
 
 use crate::context::Context;
+use crate::feeds::{self, OwnFeeds};
 use crate::ids::PoolId;
 use crate::labels::{Label, Labels};
 use crate::link::{Lane, Link, Piece, Purpose, Role, Taker};
@@ -25,6 +26,7 @@ pub(crate) struct Binding {
     lease: Option<LinkId>,
     /// It has sent a request since it took its lease.
     has_used_lease: bool,
+    feeds: OwnFeeds,
     fifo: Fifo,
     window: Window,
     contact: Contact,
@@ -64,6 +66,7 @@ impl Binding {
             visited: None,
             lease: None,
             has_used_lease: false,
+            feeds: OwnFeeds::default(),
             fifo: Fifo::default(),
             window: Window::default(),
             contact: Contact::Nowhere,
@@ -117,6 +120,9 @@ impl Binding {
         if let Some(lease) = self.lease {
             cx.links[lease].note_label(label, value);
         }
+        if let Some(&first) = self.feeds.links().first() {
+            cx.links[first].relabel(label, value, &mut cx.io);
+        }
     }
 
     /// Gives the session a reply, and moves to the pool of the identity that results.
@@ -127,6 +133,7 @@ impl Binding {
             let pool = cx.pools.join(self.session.identity().clone(), &mut cx.io);
             self.leave_own_pool(cx);
             self.pool = pool;
+            self.feeds.switch(&before, self.session.identity(), cx);
         }
     }
 
@@ -342,6 +349,10 @@ impl Binding {
         if !self.fifo.is_empty() {
             return Err(Wait::Replies.into());
         }
+        if let Some(own) = self.pin_to(asked, cx) {
+            self.lease = Some(own);
+            return cx.pools.when_ready(self.client, &cx.links[own], &cx.io);
+        }
         let node = if matches!(need, Need::Large) {
             asked
         } else {
@@ -360,6 +371,7 @@ impl Binding {
     /// idle links instead. Returns false if that link is not to be had, or the lease has state.
     pub(crate) fn exchange_lease(&mut self, link: LinkId, cx: &mut Context) -> bool {
         let is_had = !self.session.is_in_transaction()
+            && !self.is_pinned()
             && (cx.pools).requisition(link, self.client, self.pool, &mut cx.links, &cx.io);
         if is_had {
             self.close_lease(cx);
@@ -370,11 +382,102 @@ impl Binding {
         is_had
     }
 
-    /// Starts to open a feed to a node. The caller must close it.
-    pub(crate) fn open_feed(&mut self, node: NodeId, cx: &mut Context) -> Result<LinkId, Stop> {
-        let id = self.acquire(self.pool, node, Need::Feed, cx)?;
-        self.give_labels(id, cx);
-        Ok(id)
+    /// The feeds to these nodes that the client's subscriptions go on, once all are ready.
+    pub(crate) fn feeds(
+        &mut self,
+        nodes: impl IntoIterator<Item = NodeId>,
+        may_share: bool,
+        cx: &mut Context,
+    ) -> Result<Vec<LinkId>, Stop> {
+        // Every one is asked for before any is waited for, so that they open together.
+        let feeds: Vec<_> = (nodes.into_iter().map(|it| self.feed(it, may_share, cx))).collect();
+        let (refused, rest): (Vec<_>, Vec<_>) =
+            (feeds.into_iter()).partition(|it| matches!(it, Err(Stop::Refused(_))));
+        refused.into_iter().chain(rest).collect()
+    }
+
+    fn feed(&mut self, node: NodeId, may_share: bool, cx: &mut Context) -> Result<LinkId, Stop> {
+        let is_shared = may_share && cx.io.settings.share_subscriptions && !self.is_pinned();
+        if is_shared {
+            let mut login_only = Identity::default();
+            login_only.login = self.session.identity().login.clone();
+            self.visit(login_only, cx);
+        }
+        // A lease that is kept for its name would be a second connection for the subscriber.
+        self.end_lease(cx);
+        let (pool, open) = match self.visited.filter(|_| is_shared) {
+            Some(pool) => (pool, cx.feeds.shared(pool, node)),
+            None => (self.pool, self.feeds.to(node, &cx.links)),
+        };
+        if let Some(id) = open {
+            // If it fails to open, that is the client's answer.
+            cx.pools.stamp(&mut self.ticket);
+            return cx.pools.when_ready(self.client, &cx.links[id], &cx.io);
+        }
+        let id = self.acquire(pool, node, Need::Feed { is_shared }, cx)?;
+        feeds::adopt(id, cx);
+        if !is_shared {
+            // `CLIENT LIST` must show its name once.
+            if self.feeds.links().is_empty() {
+                self.give_labels(id, cx);
+            }
+            if cx.io.topology.is_cluster() {
+                cx.links[id].learn_server_id(self.session.identity(), &mut cx.io);
+            }
+            self.feeds.add(id);
+        }
+        cx.pools.when_ready(self.client, &cx.links[id], &cx.io)
+    }
+
+    pub(crate) fn own_feeds(&self) -> &OwnFeeds {
+        &self.feeds
+    }
+
+    #[inline]
+    pub(crate) fn own_feeds_mut(&mut self) -> &mut OwnFeeds {
+        &mut self.feeds
+    }
+
+    /// Whether it is pinned to a cluster.
+    #[inline]
+    pub(crate) fn is_pinned(&self) -> bool {
+        self.feeds.id().is_some()
+    }
+
+    /// The feed that takes a pinned client's requests for a node, in place of lanes and leases.
+    #[inline]
+    fn pin_to(&self, node: NodeId, cx: &Context) -> Option<LinkId> {
+        let is_pinned = self.is_pinned() && self.visited.is_none();
+        is_pinned.then(|| self.feeds.to(node, &cx.links))?
+    }
+
+    /// Like [`lane`](Self::lane), but a pinned client gets its own link.
+    #[inline]
+    pub(crate) fn link_for_job(
+        &mut self,
+        node: NodeId,
+        traffic: Traffic,
+        behind: Option<LinkId>,
+        cx: &mut Context,
+    ) -> Result<LinkId, Stop> {
+        match self.pin_to(node, cx) {
+            None => self.lane(node, traffic, behind, cx),
+            Some(own) if behind.is_some_and(|it| it != own) => Err(Wait::Replies.into()),
+            Some(own) => {
+                self.await_late_replies(node, cx)?;
+                cx.pools.when_ready(self.client, &cx.links[own], &cx.io)
+            }
+        }
+    }
+
+    pub(crate) fn close_feeds(&mut self, cx: &mut Context) {
+        self.lease.take_if(|it| self.feeds.links().contains(it));
+        self.feeds.close(cx);
+    }
+
+    pub(crate) fn handle_feed_lost(&mut self, link: LinkId) {
+        self.lease.take_if(|it| *it == link);
+        self.feeds.handle_loss(link);
     }
 
     #[inline]
@@ -447,7 +550,9 @@ impl Binding {
                 && !cx.links[id].owes_clients()
                 && !cx.links[id].has_late_replies()
         };
-        if let Some(id) = self.lease.take_if(is_free) {
+        if let Some(id) = self.lease.take_if(is_free)
+            && !self.feeds.links().contains(&id)
+        {
             cx.pools.release(id, &mut cx.links, &mut cx.io);
         }
         self.lease.is_none()
@@ -455,7 +560,9 @@ impl Binding {
 
     /// Closes the lease, which is what unblocks a command and discards a transaction.
     pub(crate) fn close_lease(&mut self, cx: &mut Context) {
-        if let Some(id) = self.lease.take() {
+        if let Some(id) = self.lease.take()
+            && !self.feeds.links().contains(&id)
+        {
             cx.links.close(id, &mut cx.io);
             cx.pools.wake_waiters(&mut cx.io);
         }

@@ -3,7 +3,7 @@
 use std::io::{self, ErrorKind};
 use std::time::Duration;
 
-use crate::budget::Queue;
+use crate::budget::{Queue, SharedBytes};
 use crate::io::Io;
 use crate::link::Piece;
 use crate::resp::error_line;
@@ -209,6 +209,16 @@ impl Connection {
             }
             None => self.reply(frame, io),
         }
+    }
+
+    /// Like [`notify`](Self::notify), for a frame that other clients get too.
+    pub(crate) fn notify_shared(&mut self, frame: &SharedBytes, io: &mut Io) {
+        if self.interrupted.is_some() || self.sink != Sink::Open {
+            return self.notify(frame, io);
+        }
+        io.counters.reply_bytes += frame.len() as u64;
+        self.output.push_shared(frame, &mut io.budget);
+        io.woken.push(self.id);
     }
 
     /// How many bytes of replies and messages it has yet to be written, or to be given.

@@ -4,6 +4,7 @@ use crate::Streams;
 use crate::aliases::Aliases;
 use crate::auth::Auth;
 use crate::commands::Commands;
+use crate::feeds::Feeds;
 use crate::io::Io;
 use crate::link::Links;
 use crate::pools::Pools;
@@ -14,6 +15,7 @@ use crate::server::Server;
 pub(crate) struct Context<S: ?Sized = dyn Streams> {
     pub(crate) links: Links,
     pub(crate) pools: Pools,
+    pub(crate) feeds: Feeds,
     pub(crate) auth: Auth,
     pub(crate) aliases: Aliases,
     pub(crate) commands: Commands,

@@ -20,7 +20,9 @@ mod commands;
 mod connection;
 mod context;
 mod counters;
+mod directory;
 mod engine;
+mod feeds;
 mod ids;
 mod inspect;
 mod io;
@@ -46,6 +48,7 @@ mod window;
 
 pub use admission::{Admission, PasswordCheck};
 pub use counters::{Counters, Histogram, PinReason};
+pub use directory::Directory;
 pub use engine::Engine;
 pub use ids::{ClientId, LinkId, NodeId};
 pub use inspect::{ClientState, LinkState, LinkUse};

@@ -4,6 +4,8 @@ use rdmux_protocol::command::{Behaviour, Command, Merge, Routing};
 use rdmux_protocol::resp::{Arguments, parse_integer};
 use rdmux_protocol::session::{Change, Session};
 
+use crate::cluster::ClientCommand;
+use crate::feeds::INVALIDATIONS;
 use crate::merge::is_about_any_node;
 use crate::topology::slot_of;
 use crate::{SLOTS, Topology};
@@ -20,8 +22,9 @@ pub(crate) struct Situation<'a> {
     pub(crate) has_lease: bool,
     /// Earlier requests have yet to be answered, so the session may be about to change.
     pub(crate) awaits_replies: bool,
-    /// In a cluster, one of its feeds has a subscription.
+    /// It has a subscription on a feed.
     pub(crate) is_subscribed: bool,
+    pub(crate) shares_subscriptions: bool,
     /// A write would be paused, and can wait on a lease instead of in front of others' reads.
     pub(crate) is_paused: bool,
     /// The request is too large for a lane.
@@ -54,6 +57,8 @@ pub(crate) enum Action<'a> {
     Urgent,
     /// Close the client.
     Close,
+    /// It subscribes or unsubscribes on a feed, or comes from a RESP2 subscriber.
+    Feed,
     /// Give it to the client's router.
     Route(Route<'a>),
     /// A cluster cannot run it, for this reason.
@@ -67,10 +72,9 @@ pub(crate) enum Route<'a> {
     Jobs(Placement<'a>),
     /// It begins, belongs to or ends a transaction.
     Transaction(Placement<'a>),
-    /// It subscribes or unsubscribes, or comes from a RESP2 subscriber.
-    Feed,
     /// It is `WAIT` or `WAITAOF`.
     Wait,
+    Client(ClientCommand),
 }
 
 /// Which nodes of a cluster a request is for.
@@ -127,6 +131,14 @@ pub(crate) fn plan<'a>(
     match behaviour {
         Quit | Http if !situation.awaits_replies => Action::Close,
         _ if !situation.has_rights => Action::LogIn,
+        _ if (behaviour == Pin || situation.is_subscribed)
+            && is_for_feed(situation, behaviour, request, topology) =>
+        {
+            match situation.awaits_replies {
+                true => Action::Defer,
+                false => Action::Feed,
+            }
+        }
         _ if topology.is_cluster() => plan_for_cluster(situation, command, behaviour, request),
         _ if situation.is_large => match behaviour {
             _ if situation.awaits_replies => Action::Defer,
@@ -144,6 +156,35 @@ pub(crate) fn plan<'a>(
         Wait | WaitAof => Action::Wait,
         Urgent => Action::Urgent,
         _ => plan_for_connection(situation, behaviour),
+    }
+}
+
+fn is_for_feed(
+    situation: Situation<'_>,
+    behaviour: Behaviour,
+    request: &[u8],
+    topology: &Topology,
+) -> bool {
+    use Behaviour::*;
+    let Situation {
+        session,
+        is_subscribed,
+        ..
+    } = situation;
+    let is_subscription =
+        behaviour == Pin && matches!(Change::of(request), Some(Change::Subscription(_)));
+    match behaviour {
+        Quit | Http | Reset => false,
+        _ if session.is_in_multi() => false,
+        _ if is_subscribed => is_subscription || !session.identity().is_resp3,
+        _ if !is_subscription => false,
+        _ if topology.is_cluster() => true,
+        // Only a pinned client can be the target of `CLIENT TRACKING ... REDIRECT`.
+        _ => {
+            situation.shares_subscriptions
+                && !situation.is_large
+                && !Arguments::new(request).any(|it| it == INVALIDATIONS)
+        }
     }
 }
 
@@ -168,11 +209,6 @@ fn plan_for_cluster<'a>(
     request: &'a [u8],
 ) -> Action<'a> {
     use Behaviour::*;
-    let Situation {
-        session,
-        is_subscribed,
-        ..
-    } = situation;
     let when_idle = |action| {
         if situation.awaits_replies {
             Action::Defer
@@ -180,28 +216,30 @@ fn plan_for_cluster<'a>(
             action
         }
     };
-    let is_subscription =
-        behaviour == Pin && matches!(Change::of(request), Some(Change::Subscription(_)));
     let placement = place(command, request);
+    let client_command = match placement {
+        Placement::Home | Placement::OneNode => ClientCommand::of(request),
+        _ => None,
+    };
     match behaviour {
         Quit | Http | Reset | Unknown | UnknownClient => {
             when_idle(plan_for_connection(situation, behaviour))
         }
-        _ if session.is_in_multi() => Action::Route(Route::Transaction(placement)),
-        _ if is_subscription || is_subscribed && !session.identity().is_resp3 => {
-            when_idle(Action::Route(Route::Feed))
-        }
-        Auth | Hello | Select if is_subscribed => Action::Refuse("this client is subscribed"),
+        _ if situation.session.is_in_multi() => Action::Route(Route::Transaction(placement)),
         Auth | Hello | Select | SetName | GetName | SetInfo => {
             when_idle(plan_for_connection(situation, behaviour))
         }
         Multi | Exec | Discard | Watch | Unwatch => Action::Route(Route::Transaction(placement)),
         Wait | WaitAof => when_idle(Action::Route(Route::Wait)),
-        _ if placement == Placement::OneNode => {
-            Action::Refuse("it is for one node. Connect to that node")
-        }
-        Pin if placement != Placement::Facade => Action::Refuse(NEEDS_PIN),
-        _ => Action::Route(Route::Jobs(placement)),
+        _ => match (client_command, placement) {
+            (Some(command @ ClientCommand::Caching), _) => Action::Route(Route::Client(command)),
+            (Some(command), _) => when_idle(Action::Route(Route::Client(command))),
+            (None, Placement::OneNode) => {
+                Action::Refuse("it is for one node. Connect to that node")
+            }
+            _ if behaviour == Pin && placement != Placement::Facade => Action::Refuse(NEEDS_PIN),
+            _ => Action::Route(Route::Jobs(placement)),
+        },
     }
 }
 

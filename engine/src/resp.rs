@@ -4,6 +4,7 @@ use rdmux_protocol::resp::{Arguments, Elements, encode_command, parse_integer};
 
 pub(crate) const OK: &[u8] = b"+OK\r\n";
 pub(crate) const MULTI: &[u8] = b"*1\r\n$5\r\nMULTI\r\n";
+pub(crate) const PING: &[u8] = b"*1\r\n$4\r\nPING\r\n";
 pub(crate) const EXEC: &[u8] = b"*1\r\n$4\r\nEXEC\r\n";
 
 pub(crate) fn command(arguments: &[&[u8]]) -> Vec<u8> {
@@ -34,13 +35,16 @@ pub(crate) fn printable_name(request: &[u8]) -> String {
     name.escape_ascii().to_string()
 }
 
+/// The contents of a whole bulk string.
+pub(crate) fn bulk_text(frame: &[u8]) -> Option<&[u8]> {
+    let mut parts = frame.strip_prefix(b"$")?.splitn(2, |&byte| byte == b'\n');
+    parts.nth(1)?.strip_suffix(b"\r\n")
+}
+
 /// The text of a string or a number in a reply to `HELLO`.
 pub(crate) fn hello_field<'a>(hello: &'a [u8], name: &[u8]) -> Option<&'a [u8]> {
     let text = |element: &'a [u8]| match element {
-        [b'$', ..] => element
-            .split(|&byte| byte == b'\n')
-            .nth(1)
-            .map(<[u8]>::trim_ascii_end),
+        [b'$', ..] => bulk_text(element),
         _ => element.get(1..).map(<[u8]>::trim_ascii_end),
     };
     let mut elements = Elements::of(hello)?;

@@ -6,7 +6,7 @@ use rdmux_protocol::command::Behaviour;
 use rdmux_protocol::resp::Limits;
 use rdmux_protocol::session::Login;
 
-use crate::Scripts;
+use crate::{Directory, Scripts};
 
 /// How clients use links.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -30,10 +30,14 @@ pub struct Settings {
     pub main_lanes: usize,
     /// How many clients keep a lease so that the server lists them under their names.
     pub named_links: usize,
+    /// `--share-subscriptions`
+    pub share_subscriptions: bool,
     /// Commands that the operator has classified.
     pub overrides: Vec<(String, Behaviour)>,
     /// The scripts that the clients of a cluster have sent. All the engines of a process share them.
     pub scripts: Scripts,
+    /// The clients that are pinned to a cluster. All the engines of a process share it.
+    pub directory: Directory,
     /// What one request may hold.
     pub request_limits: Limits,
     /// `--max-nesting`

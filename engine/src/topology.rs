@@ -160,6 +160,12 @@ impl Topology {
         (self.shards.as_ref()).map_or(std::slice::from_ref(&self.home), |it| &it.primaries)
     }
 
+    /// The primaries that have not failed, with those that have no slot yet.
+    pub(crate) fn live_primaries(&self) -> impl Iterator<Item = NodeId> {
+        let is_live = |node: &&Node| node.is_primary && node.health != Health::Failed;
+        self.nodes().filter(is_live).map(|node| node.id)
+    }
+
     pub(crate) fn fingerprint(&self) -> u64 {
         self.shards.as_ref().map_or(0, |shards| shards.fingerprint)
     }

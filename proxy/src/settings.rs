@@ -90,6 +90,8 @@ pub(crate) struct SharingSettings {
     pub(crate) links: usize,
     /// How many of each worker's clients keep a link of their own for the sake of their names.
     pub(crate) named_links: usize,
+    pub(crate) share_subscriptions: bool,
+    pub(crate) directory: engine::Directory,
     pub(crate) scripts: engine::Scripts,
     pub(crate) spare_timeout: Duration,
     /// Commands that the operator has classified.
@@ -117,6 +119,8 @@ impl Settings {
             control_login: self.last_control_login(),
             main_lanes: sharing.links,
             named_links: sharing.named_links,
+            share_subscriptions: sharing.share_subscriptions,
+            directory: sharing.directory.clone(),
             scripts: sharing.scripts.clone(),
             overrides: sharing.overrides.clone(),
             request_limits: sharing.limits,

@@ -10,12 +10,14 @@
 //! Memory that is given back is reused, so steady traffic allocates nothing.
 
 mod queue;
+mod shared;
 
 use std::time::Duration;
 
 use bytes::BytesMut;
 
 pub(crate) use queue::Queue;
+pub(crate) use shared::SharedBytes;
 
 use crate::ids::WorkList;
 use crate::{ClientId, Thresholds, Time};

@@ -3,11 +3,11 @@
 
 use std::collections::VecDeque;
 use std::io::{self, ErrorKind, IoSlice, Write};
-use std::ops::Range;
+use std::ops::{Deref, Range};
 
 use bytes::BytesMut;
 
-use super::Budget;
+use super::{Budget, SharedBytes};
 
 /// How many chunks one write takes.
 const SLICES: usize = 64;
@@ -17,7 +17,7 @@ const SLICES: usize = 64;
 /// A byte's *position* is the number of bytes that were queued before it.
 #[derive(Debug, Default)]
 pub(crate) struct Queue {
-    chunks: VecDeque<BytesMut>,
+    chunks: VecDeque<Chunk>,
     /// The positions of the first chunk's first byte, and of the next byte to be queued.
     start: u64,
     end: u64,
@@ -26,6 +26,24 @@ pub(crate) struct Queue {
     next: (usize, usize),
     /// Bytes that have been written stay until they are [`release`](Self::release)d.
     keeps: bool,
+}
+
+#[derive(Debug)]
+enum Chunk {
+    Own(BytesMut),
+    Shared(SharedBytes),
+}
+
+impl Deref for Chunk {
+    type Target = [u8];
+
+    #[inline]
+    fn deref(&self) -> &[u8] {
+        match self {
+            Self::Own(bytes) => bytes,
+            Self::Shared(bytes) => bytes,
+        }
+    }
 }
 
 impl Queue {
@@ -76,15 +94,27 @@ impl Queue {
         self.end += bytes.len() as u64;
         while !bytes.is_empty() {
             match self.chunks.back_mut() {
-                Some(chunk) if chunk.len() < chunk.capacity() => {
+                Some(Chunk::Own(chunk)) if chunk.len() < chunk.capacity() => {
                     let (part, rest) =
                         bytes.split_at(bytes.len().min(chunk.capacity() - chunk.len()));
                     chunk.extend_from_slice(part);
                     bytes = rest;
                 }
-                _ => self.chunks.push_back(budget.take_chunk()),
+                _ => self.chunks.push_back(Chunk::Own(budget.take_chunk())),
             }
         }
+    }
+
+    /// Queues bytes that other queues hold too, with no copy. If they fit in the room that the last chunk
+    /// has, they are copied there, since that room would otherwise be wasted.
+    pub(crate) fn push_shared(&mut self, bytes: &SharedBytes, budget: &mut Budget) {
+        if matches!(self.chunks.back(), Some(Chunk::Own(it)) if it.len() + bytes.len() <= it.capacity())
+        {
+            return self.push(bytes, budget);
+        }
+        self.length += bytes.len();
+        self.end += bytes.len() as u64;
+        self.chunks.push_back(Chunk::Shared(bytes.clone()));
     }
 
     /// Writes `bytes` behind what is queued, and queues what the sink does not take.
@@ -181,7 +211,10 @@ impl Queue {
                 (0, _) => (0, 0),
                 (index, offset) => (index - 1, offset),
             };
-            budget.return_chunk(chunk);
+            match chunk {
+                Chunk::Own(bytes) => budget.return_chunk(bytes),
+                Chunk::Shared(bytes) => bytes.release(budget),
+            }
         }
         self.chunks.shrink_to(2 * SLICES);
     }
@@ -226,7 +259,13 @@ mod tests {
                 let size = [rng.usize(..3 * CHUNK), CHUNK - expected.len() % CHUNK][rng.usize(..2)];
                 let bytes: Vec<u8> = (0..size).map(|_| rng.u8(..)).collect();
                 let start = queue.end();
-                queue.write_through(&bytes, &mut sink, &mut budget).unwrap();
+                if rng.bool() && size > 0 {
+                    let shared = SharedBytes::new(bytes.clone(), &mut budget);
+                    queue.push_shared(&shared, &mut budget);
+                    shared.release(&mut budget);
+                } else {
+                    queue.write_through(&bytes, &mut sink, &mut budget).unwrap();
+                }
                 queue.flush(&mut sink, &mut budget).unwrap();
                 queue.release(start, &mut budget);
                 assert!(!keeps || queue.copy(start..queue.end()) == bytes);

@@ -217,7 +217,9 @@ impl Client {
         };
         let binding = dispatcher.binding();
         let lease = binding.current_lease().and_then(|it| cx.links.get(it));
-        let has_link = lease.is_some_and(Link::is_set_up) || dispatcher.in_flight() > 0;
+        let has_link = lease.is_some_and(Link::is_set_up)
+            || dispatcher.in_flight() > 0
+            || dispatcher.is_subscribed();
         let has_used = binding.contact() != Contact::Nowhere
             || pool.is_some() && binding.session().identity().login.is_some();
         let is_affected = has_used && pool.is_none_or(|pool| pool == binding.pool() && !has_link);
@@ -290,7 +292,7 @@ impl Client {
 
     /// Its dispatcher and its connection, unless it has stopped following its replies.
     #[inline]
-    fn parts(&mut self) -> Option<(&mut dispatch::Dispatcher, &mut Connection)> {
+    pub(crate) fn parts(&mut self) -> Option<(&mut dispatch::Dispatcher, &mut Connection)> {
         match &mut self.mode {
             Mode::Shared(shared) if !self.connection.is_closing() => {
                 Some((shared.dispatcher_mut(), &mut self.connection))
@@ -299,23 +301,16 @@ impl Client {
         }
     }
 
-    /// Takes a piece of a reply, or with no `purpose` of what one of its feeds says.
     #[inline]
     pub(crate) fn handle_piece(
         &mut self,
         link: LinkId,
-        purpose: Option<Purpose>,
+        purpose: Purpose,
         piece: Piece<'_>,
         cx: &mut Context,
     ) {
-        match (self.parts(), purpose) {
-            (Some((dispatcher, connection)), Some(purpose)) => {
-                dispatcher.handle_piece(link, purpose, piece, connection, cx);
-            }
-            (Some((dispatcher, connection)), None) => {
-                dispatcher.handle_feed_piece(link, piece, connection, cx);
-            }
-            (None, _) => {}
+        if let Some((dispatcher, connection)) = self.parts() {
+            dispatcher.handle_piece(link, purpose, piece, connection, cx);
         }
     }
 
@@ -403,9 +398,7 @@ impl Client {
             Wait::Turn => false,
             Wait::Answer => has_reply_coming,
             Wait::LoginCheck => cx.auth.will_answer(id),
-            Wait::Confirmation => dispatcher
-                .router()
-                .is_some_and(|it| it.awaits_confirmation()),
+            Wait::Confirmation => cx.feeds.will_answer(id),
             Wait::Link => cx.pools.will_wake(id),
             Wait::Reader => self.connection.unread() > 0,
             Wait::Memory => cx.io.budget.will_wake(id),

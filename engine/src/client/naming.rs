@@ -41,6 +41,7 @@ pub(super) fn dispatch(
     };
     // A link of its own is a courtesy. If none can be had, the name is only held here.
     if name.is_some_and(|name| !name.is_empty())
+        && binding.own_feeds().links().is_empty()
         && cx.links.kept() < cx.io.settings.named_links
         && !cx
             .pools

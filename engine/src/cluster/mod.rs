@@ -2,11 +2,11 @@
 //!
 //! Each request becomes one or more jobs in the client's [`Jobs`]. What concerns the connection alone,
 //! such as `AUTH` and `HELLO`, waits for an empty queue and then goes to the home node as it would to
-//! one server. No client is ever pinned, since a raw link reaches one node only.
+//! one server. A raw link reaches one node only, so a client that needs a pin gets a feed to each primary instead.
 
+mod clients;
 mod durability;
 mod facade;
-mod feeds;
 mod send;
 mod split;
 mod transaction;
@@ -14,8 +14,8 @@ mod transaction;
 use rdmux_protocol::command::Behaviour;
 use rdmux_protocol::resp::Arguments;
 
+pub(crate) use clients::ClientCommand;
 use durability::Durability;
-use feeds::Feeds;
 use send::Attempt;
 use transaction::{Next, Transaction};
 
@@ -26,7 +26,7 @@ use crate::io::Io;
 use crate::link::Piece;
 use crate::merge::{Merger, ScanPlace};
 use crate::order::{JOB_OVERHEAD, Jobs, KeyHash, Kind, Loss, Target, Task};
-use crate::outcome::{Outcome, Step, Wait};
+use crate::outcome::{Outcome, Step, TIMED_OUT, Wait};
 use crate::plan::{Placement, Route};
 use crate::redirect::{Hop, Redirect, Redirects, endless_redirects};
 use crate::resp::{OK, error_line, is_error};
@@ -39,8 +39,9 @@ const CROSS_SLOT: &str = "CROSSSLOT Keys in request don't hash to the same slot"
 pub(crate) struct Router {
     jobs: Jobs,
     transaction: Transaction,
-    feeds: Feeds,
     durability: Durability,
+    /// What `CLIENT CACHING` has said of the next command or transaction.
+    caching: Option<bool>,
 }
 
 impl Router {
@@ -69,7 +70,7 @@ impl Router {
     }
 
     pub(crate) fn held(&self) -> usize {
-        self.jobs.held() + self.transaction.held() + self.feeds.held()
+        self.jobs.held() + self.transaction.held()
     }
 
     /// Whether the next request has to stay in the client's input.
@@ -82,14 +83,6 @@ impl Router {
         self.jobs.blocked_on().is_some()
     }
 
-    pub(crate) fn is_subscribed(&self) -> bool {
-        self.feeds.is_subscribed()
-    }
-
-    pub(crate) fn awaits_confirmation(&self) -> bool {
-        self.feeds.awaits_confirmation()
-    }
-
     #[inline]
     pub(crate) fn durability(&mut self) -> &mut Durability {
         &mut self.durability
@@ -97,6 +90,11 @@ impl Router {
 
     pub(crate) fn doom_transaction(&mut self) {
         self.transaction.doom();
+    }
+
+    /// Passes on a push, in its turn.
+    pub(crate) fn notify(&mut self, push: &[u8], connection: &mut Connection, io: &mut Io) {
+        self.jobs.notify(push, connection, io);
     }
 
     /// Has a reply of the proxy's own wait for those before it.
@@ -117,16 +115,39 @@ impl Router {
         if behaviour == Behaviour::Script {
             cx.io.learn_script(request);
         }
+        // These share a pinned client's links with its earlier jobs, which a redirect could send behind them.
+        if matches!(behaviour, Behaviour::Block | Behaviour::Watch)
+            && binding.is_pinned()
+            && self.jobs() > 0
+        {
+            return Err(Wait::Replies.into());
+        }
         let reply = match route {
             Route::Jobs(placement @ (Placement::Slot(..) | Placement::Home)) => {
-                let task = single_task(placement, behaviour, request, &cx.io);
+                let task = Task {
+                    caching: self.caching.take(),
+                    ..single_task(placement, behaviour, request, &cx.io)
+                };
                 if send::at_once(task, request, &mut self.jobs, binding, cx) {
                     return Ok(Step::Done);
                 }
                 self.jobs.push(task, request, &mut cx.io.budget);
                 None
             }
-            Route::Feed => return self.feeds.dispatch(request, binding, cx),
+            Route::Client(ClientCommand::Caching) => {
+                self.caching = clients::caching(request).filter(|_| binding.is_pinned());
+                let task = Task {
+                    kind: Kind::Caching,
+                    ..Task::default()
+                };
+                self.jobs.push(task, request, &mut cx.io.budget);
+                None
+            }
+            Route::Client(command) => {
+                let (parts, merger) = command.spread(request, binding, cx)?;
+                self.jobs.push_parts(parts, merger, &mut cx.io.budget);
+                None
+            }
             Route::Wait => return self.durability.dispatch(behaviour, request, binding, cx),
             // Each key may become a job of its own.
             Route::Jobs(Placement::Split(..))
@@ -139,12 +160,18 @@ impl Router {
             }
             Route::Jobs(placement) => self.make_jobs(placement, behaviour, request, binding, cx),
             Route::Transaction(placement) => {
-                match self
-                    .transaction
-                    .dispatch(placement, behaviour, request, binding, cx)?
-                {
+                let next =
+                    (self.transaction).dispatch(placement, behaviour, request, binding, cx)?;
+                let has_ended = behaviour != Behaviour::Multi && !binding.session().is_in_multi();
+                let caching = self
+                    .caching
+                    .take_if(|_| has_ended || behaviour == Behaviour::Exec);
+                match next {
                     Next::Reply(reply) => return Ok(Step::Reply(reply)),
-                    Next::Job(task, request) => self.jobs.push(task, &request, &mut cx.io.budget),
+                    Next::Job(task, request) => {
+                        self.jobs
+                            .push(Task { caching, ..task }, &request, &mut cx.io.budget);
+                    }
                 }
                 None
             }
@@ -167,7 +194,9 @@ impl Router {
         if verb == Verb::Load {
             io.learn_script(request);
         }
+        let caching = self.caching.take();
         let task = |target, request: &[u8]| Task {
+            caching,
             target,
             kind: match verb {
                 Verb::Flush => Kind::ScriptFlush,
@@ -181,7 +210,8 @@ impl Router {
         let (parts, merger): (Vec<(Target, Vec<u8>)>, _) = match placement {
             Placement::Slot(..) | Placement::Home | Placement::Unknown | Placement::OneNode => {
                 let task = single_task(placement, behaviour, request, io);
-                self.jobs.push(task, request, &mut io.budget);
+                self.jobs
+                    .push(Task { caching, ..task }, request, &mut io.budget);
                 return None;
             }
             Placement::CrossSlot => return Some(error_line(CROSS_SLOT)),
@@ -410,6 +440,10 @@ impl Router {
                     && !is_link_lost
                 {
                     cx.links[lease].condemn();
+                    if binding.is_pinned() {
+                        connection.dismiss_with(TIMED_OUT, &mut cx.io);
+                        return true;
+                    }
                 }
                 self.end_job(index, Some(error), None, binding, connection, cx);
             }
@@ -426,38 +460,17 @@ impl Router {
         }
     }
 
-    /// Takes a piece of what a feed says. Once the head request has had its last confirmation, or is
-    /// to be sent again, returns whether it has been answered.
-    pub(crate) fn handle_feed_piece(
-        &mut self,
-        link: LinkId,
-        piece: Piece<'_>,
-        connection: &mut Connection,
-        cx: &mut Context,
-    ) -> Option<bool> {
-        self.feeds.handle_piece(link, piece, connection, cx)
-    }
-
-    /// Returns whether the client must be closed.
-    pub(crate) fn handle_feed_lost(&mut self, link: LinkId, cx: &mut Context) -> bool {
-        self.feeds.handle_loss(link, cx)
-    }
-
-    /// Takes the news that dispatching has stopped, since the client must `wait`.
+    /// Takes the news that dispatching has stopped.
     #[inline]
-    pub(crate) fn settle(&mut self, wait: Wait, cx: &mut Context) {
+    pub(crate) fn settle(&mut self) {
         self.jobs.end_batch();
-        // It may be waiting for a feed that has yet to open.
-        if !matches!(wait, Wait::Link | Wait::Confirmation) {
-            self.feeds.close(false, cx);
-        }
     }
 
-    /// Drops the jobs, the transaction and the subscriptions.
+    /// Drops the jobs and the transaction.
     pub(crate) fn reset(&mut self, cx: &mut Context) {
+        self.caching = None;
         self.jobs.clear(&mut cx.io.budget);
         self.transaction.reset(&mut cx.io.budget);
-        self.feeds.close(true, cx);
     }
 }
 
@@ -484,5 +497,6 @@ fn single_task(placement: Placement<'_>, behaviour: Behaviour, request: &[u8], i
             behaviour,
             Behaviour::Write | Behaviour::Script | Behaviour::Block
         ),
+        caching: None,
     }
 }

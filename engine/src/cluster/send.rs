@@ -10,7 +10,7 @@ use crate::link::Taker;
 use crate::order::{Job, Jobs, Kind, Target, Task, Turn};
 use crate::outcome::{Refusal, Stop};
 use crate::redirect::{Hop, Redirects};
-use crate::resp::command;
+use crate::resp::{PING, command};
 use crate::{NodeId, Thresholds, Topology};
 
 const OVERTAKEN: &[u8] =
@@ -47,7 +47,7 @@ pub(super) fn at_once(
         has_script: task.has_script,
     };
     let node = usual_node(task.target, &cx.io.topology);
-    let Ok(link) = binding.lane(node, traffic, behind, cx) else {
+    let Ok(link) = binding.link_for_job(node, traffic, behind, cx) else {
         return false;
     };
     let (client, link) = (binding.client(), &mut cx.links[link]);
@@ -87,7 +87,10 @@ pub(super) fn waiting(
         node: usual_node(task.target, &cx.io.topology),
         is_asking: false,
     });
-    let may_run = behind.is_none() && cx.pools.may_send_runs(binding.pool(), cx.io.now);
+    // A pinned client's keys are watched on the link of its other requests, where any EXEC would unwatch them.
+    let is_watching = binding.is_pinned() && binding.session().is_in_transaction();
+    let may_run =
+        behind.is_none() && !is_watching && cx.pools.may_send_runs(binding.pool(), cx.io.now);
     let run = may_run.then(|| find_run(task.target, jobs, &cx.io.settings.thresholds));
     let (count, traffic) = run.flatten().unwrap_or((1, traffic_of(job)));
     let link = match task.needs_lease.then(|| binding.lease(node, cx)) {
@@ -98,8 +101,12 @@ pub(super) fn waiting(
             binding.lane(node, traffic, behind, cx)
         }
         Some(lease) => lease,
-        None => binding.lane(node, traffic, behind, cx),
+        None if task.kind == Kind::Trial => binding.lane(node, traffic, behind, cx),
+        None => binding.link_for_job(node, traffic, behind, cx),
     };
+    if task.kind == Kind::Blocking && !binding.name().is_empty() {
+        binding.keep_lease(cx);
+    }
     let (link, io) = match binding.in_time(link, cx) {
         Ok(link) => (&mut cx.links[link], &mut cx.io),
         Err(Stop::Wait(_)) => return Attempt::HeldUp,
@@ -120,6 +127,9 @@ pub(super) fn waiting(
     }
     if is_asking {
         link.send(&command(&[b"ASKING"]), Taker::Nobody, io);
+    } else if let Some(is_cached) = task.caching {
+        let word: &[u8] = if is_cached { b"YES" } else { b"NO" };
+        link.send(&command(&[b"CLIENT", b"CACHING", word]), Taker::Nobody, io);
     }
     if jobs[index].has_returned()
         && let Some(redirects) = jobs[index].redirects_mut()
@@ -127,6 +137,10 @@ pub(super) fn waiting(
         redirects.note_sent(io.now);
     }
     jobs.send(index, false, client, link, io);
+    if task.kind == Kind::Caching {
+        // It must not apply to whatever this node is sent next.
+        link.send(PING, Taker::Nobody, io);
+    }
     Attempt::Sent
 }
 

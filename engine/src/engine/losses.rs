@@ -8,6 +8,7 @@ use std::time::Duration;
 use super::Clients;
 use super::replies::End;
 use crate::context::Context;
+use crate::feeds;
 use crate::ids::PoolId;
 use crate::link::{Lane, Link, Role, Taker};
 use crate::outcome::Refusal;
@@ -143,10 +144,16 @@ fn tell_users(link: &Link, mut refusal: Option<Refusal>, clients: &mut Clients, 
     {
         tracing::warn!("closing {count} clients, since {why}");
     }
+    // A subscriber learns of a gap in its messages by being closed.
+    for user in feeds::forget(link, cx) {
+        if let Some(client) = clients.get_mut(user) {
+            client.connection().dismiss(&mut cx.io);
+        }
+    }
     match link.role() {
-        Role::Lane(..) | Role::Retired | Role::Spare(_) | Role::Parked => {}
+        Role::Lane(..) | Role::Retired | Role::Spare(_) | Role::Parked | Role::Feed(_, None) => {}
         Role::Lease { client, .. }
-        | Role::Feed(_, client)
+        | Role::Feed(_, Some(client))
         | Role::Pinned(client)
         | Role::Dedicated(client) => {
             if let Some(client) = clients.get_mut(client) {
@@ -217,7 +224,7 @@ pub(super) fn follow_topology(
         *cx.pools.supply() = Default::default();
     }
     match succession {
-        _ if cx.io.topology.is_cluster() => {}
+        _ if cx.io.topology.is_cluster() => follow_cluster(&old, clients, cx),
         Succession::Seamless => {}
         Succession::Rerouted => {
             cx.server.note_failed_route(old.home());
@@ -268,6 +275,18 @@ pub(super) fn follow_topology(
     cx.pools.wake_waiters(&mut cx.io);
 }
 
+fn follow_cluster(old: &Topology, clients: &mut Clients, cx: &mut Context) {
+    let mut closed = 0;
+    for (dispatcher, connection) in clients.values_mut().filter_map(|it| it.parts()) {
+        closed += usize::from(dispatcher.follow_cluster(old, connection, cx));
+    }
+    if closed > 0 {
+        tracing::warn!(
+            "closing {closed} clients that have state on every primary, since the primaries have changed"
+        );
+    }
+}
+
 fn leave_route(id: LinkId, succession: Succession, clients: &mut Clients, cx: &mut Context) {
     let link = &cx.links[id];
     match link.role() {
@@ -311,7 +330,8 @@ fn why_doomed(link: &Link, old: &Topology, cx: &Context) -> Option<&'static str>
 /// Has the cluster asked about a node that has gone quiet.
 pub(super) fn look_for_silent_nodes(cx: &mut Context) {
     let is_doubtful = |link: &Link| {
-        !matches!(link.role(), Role::Lease { .. }) && link.has_been_silent(SILENCE, cx.io.now)
+        !matches!(link.role(), Role::Lease { .. } | Role::Feed(..))
+            && link.has_been_silent(SILENCE, cx.io.now)
     };
     if cx.links.iter().any(is_doubtful) {
         cx.io.request_topology_refresh();

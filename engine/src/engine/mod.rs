@@ -2,6 +2,7 @@
 
 mod limits;
 mod losses;
+mod messages;
 mod outages;
 mod replies;
 
@@ -11,6 +12,7 @@ use rdmux_protocol::session::Login;
 
 use crate::client::Client;
 use crate::context::Context;
+use crate::feeds;
 use crate::ids::Arena;
 use crate::io::Io;
 use crate::link::Role;
@@ -60,6 +62,7 @@ impl<S: Streams + 'static> Engine<S> {
             cx: Context {
                 links: Default::default(),
                 pools: Default::default(),
+                feeds: Default::default(),
                 auth: Default::default(),
                 aliases: Default::default(),
                 commands: Default::default(),
@@ -200,7 +203,7 @@ impl<S: Streams + 'static> Engine<S> {
         self.cx.links.iter().map(|link| LinkState {
             id: link.id(),
             usage: match link.role() {
-                Role::Lane(..) | Role::Retired => LinkUse::Shared,
+                Role::Lane(..) | Role::Retired | Role::Feed(_, None) => LinkUse::Shared,
                 Role::Lease { .. } | Role::Feed(..) => LinkUse::Leased,
                 Role::Spare(_) | Role::Parked => LinkUse::Spare,
                 Role::Pinned(_) => LinkUse::Pinned,
@@ -230,6 +233,7 @@ fn expire_timers(clients: &mut Clients, cx: &mut Context) {
         match timer {
             Timer::Retry => cx.pools.reconnect(&mut cx.links, &mut cx.io),
             Timer::Sweep => {
+                feeds::sweep(cx);
                 cx.pools.sweep(&mut cx.links, &mut cx.io);
                 cx.commands.sweep(cx.io.now);
                 match cx.io.topology.is_cluster() {
@@ -263,7 +267,7 @@ fn expire_timers(clients: &mut Clients, cx: &mut Context) {
                         .ids()
                         .into_iter()
                         .for_each(|link| drop(cx.links.close(link, &mut cx.io)));
-                    (cx.pools, cx.auth) = Default::default();
+                    (cx.pools, cx.feeds, cx.auth) = Default::default();
                 }
             }
         }

@@ -2,7 +2,7 @@
 
 use std::io::{self, ErrorKind};
 
-use super::{Clients, losses, outages};
+use super::{Clients, losses, messages, outages};
 use crate::context::Context;
 use crate::link::{Lane, Piece, Purpose, Role, Setup, Taker};
 use crate::outcome::Refusal;
@@ -105,18 +105,21 @@ fn take_replies(
         let (piece, taker) = link
             .take_piece(&mut bytes, &mut cx.io)
             .map_err(End::Failed)?;
-        let (client, purpose) = match (taker, link.role()) {
-            (Some(Taker::Client(client, purpose)), _) => (client, Some(purpose)),
-            (None, Role::Feed(_, client)) => (client, None),
-            (Some(Taker::Late), _) => {
+        let (client, purpose) = match taker {
+            Some(Taker::Client(client, purpose)) => (client, purpose),
+            None => {
+                messages::take_piece(id, piece, clients, cx).map_err(End::Failed)?;
+                continue;
+            }
+            Some(Taker::Late) => {
                 cx.pools.wake_waiters(&mut cx.io);
                 continue;
             }
-            (Some(Taker::Run(count)), _) => {
+            Some(Taker::Run(count)) => {
                 take_framing(id, count, piece, clients, cx)?;
                 continue;
             }
-            (taker, _) => {
+            Some(taker) => {
                 if let Err(refusal) = take_own_piece(id, taker, piece, clients, cx) {
                     losses::handle_refusal(id, refusal, clients, cx);
                 }
@@ -163,15 +166,15 @@ fn take_framing(
 
 fn take_own_piece(
     id: LinkId,
-    taker: Option<Taker>,
+    taker: Taker,
     piece: Piece<'_>,
     clients: &mut Clients,
     cx: &mut Context,
 ) -> Result<(), Refusal> {
     let link = &mut cx.links[id];
-    let Some(taker @ (Taker::Setup(_) | Taker::Checker | Taker::Script)) = taker else {
+    if !matches!(taker, Taker::Setup(_) | Taker::Checker | Taker::Script) {
         return Ok(());
-    };
+    }
     match (taker, link.incoming().gather(piece, MAX_OWN_REPLY)) {
         (Taker::Setup(step), Some(reply)) => {
             match (step, link.is_overflow()) {

@@ -100,9 +100,9 @@ pub(crate) enum Role {
     Spare(PoolId),
     /// It belongs to no pool, and is kept because closing it would cost the server.
     Parked,
-    /// It carries one client's subscriptions on one node of a cluster. All that it says is for that
-    /// client, pushes included.
-    Feed(PoolId, ClientId),
+    /// It carries subscriptions: those of the client that owns it, or with no owner those of any client of its
+    /// login. Its pushes are read, and so is what it says when it owes no reply.
+    Feed(PoolId, Option<ClientId>),
     /// It was a lease, and its client's bytes now pass over it unchanged.
     Pinned(ClientId),
     /// Its client's bytes have always passed over it unchanged.
@@ -284,7 +284,7 @@ impl Link {
         let owed = self.owed.get(place)?;
         // On a lease, a request may have been behind a blocking one until the last reply.
         let since = match self.role {
-            Role::Lease { .. } => owed.sent_at.max(self.active_at),
+            Role::Lease { .. } | Role::Feed(..) => owed.sent_at.max(self.active_at),
             _ => owed.sent_at,
         };
         (now >= since.max(self.timed_from) + timeout).then_some((place, owed.taker))
@@ -339,6 +339,13 @@ impl Link {
     /// Sends the commands that give a new link this identity.
     pub(crate) fn assume(&mut self, identity: &Identity, may_identify: bool, io: &mut Io) {
         for (request, step) in setup::requests(identity, may_identify) {
+            self.set_up(&request, step, io);
+        }
+    }
+
+    /// Sends the commands that take it from one identity to another.
+    pub(crate) fn switch(&mut self, from: &Identity, to: &Identity, io: &mut Io) {
+        for (request, step) in setup::changes(from, to) {
             self.set_up(&request, step, io);
         }
     }
@@ -564,7 +571,9 @@ impl Link {
         let piece = (self.incoming.cut(bytes, is_header)).map_err(|it| it.to_string())?;
         let is_feed = matches!(self.role, Role::Feed(..));
         let owed = match self.owed.get(0) {
-            _ if self.incoming.is_push() && !is_feed => return Ok((piece, Some(Taker::Nobody))),
+            _ if self.incoming.is_push() => {
+                return Ok((piece, (!is_feed).then_some(Taker::Nobody)));
+            }
             Some(owed) => owed,
             None if is_feed => return Ok((piece, None)),
             None => {
@@ -578,7 +587,7 @@ impl Link {
         if piece.is_last && !matches!(taker, Taker::Run(_)) {
             if matches!(taker, Taker::Client(_, purpose) if purpose != Purpose::Private) {
                 let histogram = match self.role {
-                    Role::Lease { .. } => &mut io.counters.leased_latency,
+                    Role::Lease { .. } | Role::Feed(..) => &mut io.counters.leased_latency,
                     _ => &mut io.counters.shared_latency,
                 };
                 histogram.record(io.now.micros_since(owed.sent_at));

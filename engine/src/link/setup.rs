@@ -4,7 +4,7 @@ use rdmux_protocol::session::Identity;
 
 use crate::admission::PasswordCheck;
 use crate::outcome::Refusal;
-use crate::resp::command;
+use crate::resp::{PING, command};
 
 /// A step in making a link ready.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -46,22 +46,26 @@ impl Setup {
 pub(super) fn requests(identity: &Identity, may_identify: bool) -> Vec<(Vec<u8>, Setup)> {
     // The login goes first, since some servers do not answer a failed AUTH that is behind another
     // command.
-    let mut requests = vec![match &identity.login {
-        Some(login) => {
-            let user = login.user().unwrap_or(b"default");
-            (command(&[b"AUTH", user, login.password()]), Setup::Login)
-        }
-        None => (command(&[b"PING"]), Setup::Ping),
-    }];
+    let mut requests = changes(&Identity::default(), identity);
+    if identity.login.is_none() {
+        requests.insert(0, (PING.into(), Setup::Ping));
+    }
     if may_identify {
-        requests.push((command(&[b"INFO", b"server"]), Setup::Identify));
-    }
-    if identity.is_resp3 {
-        requests.push((command(&[b"HELLO", b"3"]), Setup::State));
-    }
-    if identity.database != 0 {
-        let select = command(&[b"SELECT", identity.database.to_string().as_bytes()]);
-        requests.push((select, Setup::State));
+        requests.insert(1, (command(&[b"INFO", b"server"]), Setup::Identify));
     }
     requests
+}
+
+/// The requests that take a link from one identity to another, which has a login if the first has.
+pub(super) fn changes(from: &Identity, to: &Identity) -> Vec<(Vec<u8>, Setup)> {
+    let login = to.login.as_ref().filter(|_| to.login != from.login);
+    let login = login.map(|it| command(&[b"AUTH", it.user().unwrap_or(b"default"), it.password()]));
+    let version: &[u8] = if to.is_resp3 { b"3" } else { b"2" };
+    let hello = (to.is_resp3 != from.is_resp3).then(|| command(&[b"HELLO", version]));
+    let select = (to.database != from.database)
+        .then(|| command(&[b"SELECT", to.database.to_string().as_bytes()]));
+    let state = [hello, select].into_iter().flatten();
+    (login.map(|it| (it, Setup::Login)).into_iter())
+        .chain(state.map(|it| (it, Setup::State)))
+        .collect()
 }

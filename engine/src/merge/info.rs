@@ -38,9 +38,10 @@ pub(crate) fn is_about_any_node(request: &[u8]) -> bool {
 pub(super) fn merge(parts: &[&[u8]], shards: usize, output: &mut Vec<u8>) -> Option<()> {
     let replies: Vec<_> = parts.iter().filter(|it| !is_error(it)).collect();
     let (mut sections, is_whole) = (Sections::default(), replies.len() >= shards);
-    for reply in &replies {
+    let reports: Option<Vec<_>> = replies.iter().map(|it| text_of(it)).collect();
+    for report in reports.as_ref()? {
         let mut title = "";
-        for line in text_of(reply)?.lines() {
+        for line in report.lines() {
             if line.starts_with('#') {
                 title = line;
                 sections.entry(title).or_default();
@@ -171,7 +172,7 @@ mod tests {
         let (replies, mut output) = (replies.collect::<Vec<_>>(), Vec::new());
         let parts: Vec<_> = replies.iter().map(Vec::as_slice).collect();
         merge(&parts, shards, &mut output).unwrap();
-        let text = text_of(&output).unwrap_or_else(|| str::from_utf8(&output).unwrap());
+        let text = text_of(&output).unwrap_or_else(|| String::from_utf8_lossy(&output));
         text.replace("\r\n", "|")
     }
 

@@ -1,9 +1,11 @@
 //! Making one reply out of several nodes' replies.
 
+mod connections;
 mod info;
 mod log;
 mod scan;
 
+use std::borrow::Cow;
 use std::collections::BTreeSet;
 
 use rdmux_protocol::command::Merge;
@@ -12,8 +14,8 @@ use rdmux_protocol::resp::{Arguments, Elements, encode_header};
 pub(crate) use info::is_about_any_node;
 pub(crate) use scan::ScanPlace;
 
-use crate::Topology;
 use crate::resp::{is_error, number};
+use crate::{NodeId, Topology};
 
 const UNEXPECTED: &[u8] =
     b"-ERR rdmux cannot merge the nodes' replies, which are not of the usual form\r\n";
@@ -29,6 +31,10 @@ pub(crate) enum Merger {
     Info(usize),
     /// They are the newest entries of a log, of which this many were asked for.
     Log(usize),
+    /// They describe connections to these nodes.
+    Connections(Vec<NodeId>),
+    /// There is one part, which describes the tracking of a client whose invalidations go to this id.
+    Tracking(i64),
 }
 
 impl Merger {
@@ -126,6 +132,8 @@ impl Merger {
             }
             Self::By(..) => return None,
             Self::Scan(place) => place.rewrite(parts.first()?, output)?,
+            Self::Connections(nodes) => connections::merge(parts, nodes, output)?,
+            Self::Tracking(target) => connections::name_target(parts.first()?, *target, output)?,
             Self::Info(shards) => info::merge(parts, *shards, output)?,
             Self::Log(count) => log::merge(arrays()?, *count, output)?,
         }
@@ -134,14 +142,16 @@ impl Merger {
 }
 
 /// The text of a bulk string, or of the verbatim string that stands for it in RESP3.
-fn text_of(reply: &[u8]) -> Option<&str> {
-    let (header, rest) = str::from_utf8(reply).ok()?.split_once("\r\n")?;
-    let text = rest.strip_suffix("\r\n")?;
-    match header.as_bytes().first()? {
-        b'$' => Some(text),
-        b'=' => text.strip_prefix("txt:"),
-        _ => None,
-    }
+fn text_of(reply: &[u8]) -> Option<Cow<'_, str>> {
+    let mut parts = reply
+        .strip_suffix(b"\r\n")?
+        .splitn(2, |&byte| byte == b'\n');
+    let text = match (parts.next()?.first()?, parts.next()?) {
+        (b'$', text) => text,
+        (b'=', text) => text.strip_prefix(b"txt:")?,
+        _ => return None,
+    };
+    Some(String::from_utf8_lossy(text))
 }
 
 /// Encodes text as the same type of string as `like`.

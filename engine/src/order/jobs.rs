@@ -34,6 +34,8 @@ pub(crate) struct Jobs {
     held: usize,
     /// The last request of a batch has been answered since [`is_amid_batch`](Self::is_amid_batch) was called.
     has_ended_batch: bool,
+    /// Pushes, each with the number of the job whose reply it must follow.
+    pushes: VecDeque<(u32, Vec<u8>)>,
 }
 
 impl Jobs {
@@ -276,6 +278,9 @@ impl Jobs {
                 None => connection.reply(first.reply(), io),
             }
             self.remove(parts, &mut io.budget);
+            while let Some(push) = self.pop_due_push(&mut io.budget) {
+                connection.notify(&push, io);
+            }
         }
         if self.queue.is_empty() && self.queue.capacity() > KEPT_ROOM {
             self.queue.shrink_to(KEPT_ROOM);
@@ -283,9 +288,33 @@ impl Jobs {
         }
     }
 
+    /// Passes on a push, behind the replies that came before it. Were an invalidation to overtake the value
+    /// that it is about, the client would cache that value for good.
+    pub(crate) fn notify(&mut self, push: &[u8], connection: &mut Connection, io: &mut Io) {
+        match self.queue.iter().rposition(|job| !job.reply().is_empty()) {
+            None => connection.notify(push, io),
+            Some(index) => {
+                self.held += push.len();
+                io.budget.charge(0, push.len());
+                self.pushes.push_back((self.number(index), push.into()));
+            }
+        }
+    }
+
+    #[inline]
+    fn pop_due_push(&mut self, budget: &mut Budget) -> Option<Vec<u8>> {
+        let &(number, _) = self.pushes.front()?;
+        let is_due = self.index_of(number) >= self.queue.len();
+        let (_, push) = self.pushes.pop_front_if(|_| is_due)?;
+        self.held -= push.len();
+        budget.charge(push.len(), 0);
+        Some(push)
+    }
+
     /// Drops the jobs, for a client that is being closed.
     pub(crate) fn clear(&mut self, budget: &mut Budget) {
         self.remove(self.queue.len(), budget);
+        while self.pop_due_push(budget).is_some() {}
         (self.chains, self.unchained) = Default::default();
     }
 

@@ -19,6 +19,8 @@ pub(crate) struct Task {
     pub(crate) has_script: bool,
     /// A later `WAIT` must speak for it.
     pub(crate) may_write: bool,
+    /// The client has said `CLIENT CACHING yes` or `no` of it, which its node must hear just before it.
+    pub(crate) caching: Option<bool>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -38,6 +40,8 @@ pub(crate) enum Kind {
     Script,
     /// One node's part of `SCRIPT FLUSH`.
     ScriptFlush,
+    /// `CLIENT CACHING`, which goes to the home node merely to be judged.
+    Caching,
     Blocking,
     Watch,
     /// An empty transaction, which shows whether the user may run one.
@@ -64,7 +68,9 @@ impl Task {
     /// Whether it is one command that any lane can take.
     #[inline]
     pub(crate) fn is_ordinary(&self) -> bool {
-        matches!(self.kind, Kind::Plain | Kind::Script) && !self.needs_lease
+        matches!(self.kind, Kind::Plain | Kind::Script)
+            && !self.needs_lease
+            && self.caching.is_none()
     }
 
     /// Whether no later request may become a job until it has been answered.

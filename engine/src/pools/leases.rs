@@ -144,7 +144,7 @@ impl Pools {
             need,
         } = demand;
         let role = match need {
-            Need::Feed => Role::Feed(pool, client),
+            Need::Feed { is_shared } => Role::Feed(pool, (!is_shared).then_some(client)),
             _ => match self.take_spare(demand, LinkKind::Side, links, io) {
                 Some(spare) => return Ok(spare),
                 None => lease(pool, client),

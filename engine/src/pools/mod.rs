@@ -76,7 +76,9 @@ pub(crate) enum Need {
     Lease,
     /// A lease for a large request, which should have large rings.
     Large,
-    Feed,
+    Feed {
+        is_shared: bool,
+    },
 }
 
 impl Pools {
@@ -104,6 +106,10 @@ impl Pools {
         self.pools[id].members += 1;
         reclaim::schedule_sweep(io);
         id
+    }
+
+    pub(crate) fn add_member(&mut self, pool: PoolId) {
+        self.pools[pool].members += 1;
     }
 
     pub(crate) fn leave(&mut self, pool: PoolId) {
@@ -185,7 +191,7 @@ impl Pools {
             let error = "ERR rdmux has not run this command, since its node has left the cluster";
             return Err(Refusal::NoLink(error.into()).into());
         }
-        ticket.0.get_or_insert(self.failures);
+        self.stamp(ticket);
         match demand.need {
             Need::Lane(lane) => match self.await_lane(demand, lane, *ticket, links, io) {
                 Stop::Refused(Refusal::Revoked) if matches!(lane, Lane::Main(_)) => {
@@ -205,8 +211,13 @@ impl Pools {
                     io,
                 ),
             },
-            Need::Lease | Need::Feed => self.take_side_link(demand, ticket, links, io),
+            Need::Lease | Need::Feed { .. } => self.take_side_link(demand, ticket, links, io),
         }
+    }
+
+    /// Has the failures from now on count for a wait, unless it has begun already.
+    pub(crate) fn stamp(&self, ticket: &mut Ticket) {
+        ticket.0.get_or_insert(self.failures);
     }
 
     /// Returns the link if it takes requests, and otherwise has the client woken when that may change.

@@ -66,6 +66,8 @@ impl Scenario {
                 .then(|| Login::new(Some(b"app"), PASSWORD.as_bytes())),
             main_lanes: rng.usize(1..=2),
             named_links: if is_cluster { 0 } else { rng.usize(..3) },
+            share_subscriptions: false,
+            directory: Default::default(),
             scripts: Default::default(),
             overrides: Vec::new(),
             request_limits: Default::default(),

@@ -328,7 +328,7 @@ impl Serve {
             link: options,
             shutdown_delay: self.shutdown_delay,
             shutdown_timeout: self.shutdown_timeout,
-            sharing: self.sharing.into_settings(is_cluster),
+            sharing: self.sharing.into_settings(),
             discovery,
             mapping,
             announce,

@@ -39,6 +39,11 @@ pub(super) struct Share {
     #[arg(long, value_name = "N")]
     named_links: Option<usize>,
 
+    /// Subscribe to each channel or pattern once for each thread and login, and hand its messages to
+    /// every subscriber. PUBLISH and PUBSUB NUMSUB then count rdmux's links, and not its clients
+    #[arg(long)]
+    share_subscriptions: bool,
+
     /// How long a link that nobody needs stays open
     #[arg(long, value_name = "TIME", default_value = "10s", value_parser = values::duration)]
     spare_timeout: Duration,
@@ -99,7 +104,7 @@ pub(super) struct Share {
 }
 
 impl Share {
-    pub(super) fn into_settings(self, is_cluster: bool) -> SharingSettings {
+    pub(super) fn into_settings(self) -> SharingSettings {
         // A kept link takes all of its client's traffic, which must not leave RDMA unasked.
         let named_links =
             self.named_links
@@ -123,8 +128,9 @@ impl Share {
             side: self.side_upstream.map(Upstream::new),
             side_ring_size: self.side_ring_size,
             links: self.links.into(),
-            // A client of a cluster has no one link to keep.
-            named_links: if is_cluster { 0 } else { named_links },
+            named_links,
+            share_subscriptions: self.share_subscriptions,
+            directory: Default::default(),
             scripts: Default::default(),
             spare_timeout: self.spare_timeout,
             overrides: pins.chain(leases).chain(shares).collect(),

@@ -14,9 +14,9 @@ use crate::commands::full_name;
 use crate::connection::Connection;
 use crate::context::Context;
 use crate::order::Note;
-use crate::outcome::{Outcome, Step, Stop, TIMED_OUT, Wait, unsupported};
+use crate::outcome::{Outcome, Refusal, Step, Stop, TIMED_OUT, Wait, unsupported};
 use crate::plan::{Action, Cover, NEEDS_PIN};
-use crate::resp::{OK, command};
+use crate::resp::{OK, command, printable_name};
 use crate::{LinkId, LinkKind};
 
 /// A client that has sent no more of a transaction for this long is taken to be waiting for replies.
@@ -66,6 +66,9 @@ impl Dispatcher {
                 }
                 connection.dismiss(&mut cx.io);
                 Ok(Step::Done)
+            }
+            Action::Feed => {
+                (self.subscriber.get_or_insert_default()).dispatch(request, binding, cx)
             }
             Action::Route(route) => {
                 let router = self.router.get_or_insert_default();
@@ -296,6 +299,13 @@ impl Dispatcher {
     pub(super) fn prepare_pin(&mut self, request: &[u8], cx: &mut Context) -> Outcome {
         if self.router.is_some() {
             return Err(unsupported(request, NEEDS_PIN));
+        } else if self.is_subscribed() {
+            let error = format!(
+                "ERR rdmux cannot run '{}' for a client whose subscriptions are shared, since {NEEDS_PIN}. \
+                 Send it before subscribing",
+                printable_name(request)
+            );
+            return Err(Refusal::Unsupported(error.into()).into());
         }
         if self.in_flight() > 0 {
             return Err(Wait::Replies.into());
@@ -315,7 +325,7 @@ impl Dispatcher {
     /// Works towards a pin that another client's request waits for. With `None`, the client's own requests
     /// must go on first.
     pub(in crate::client) fn pin_for_caller(&mut self, cx: &mut Context) -> Option<Progress> {
-        if self.may_be_blocked() {
+        if self.may_be_blocked() && !self.is_subscribed() {
             return Some(Progress::Pin);
         } else if self.head != Head::New {
             return None;

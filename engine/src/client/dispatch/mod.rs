@@ -1,6 +1,7 @@
 //! Deciding when each of a client's requests goes, waits or is refused.
 
 mod actions;
+mod pushes;
 mod replies;
 
 use rdmux_protocol::command::{Behaviour, Routing};
@@ -12,6 +13,7 @@ use crate::binding::Binding;
 use crate::cluster::Router;
 use crate::connection::Connection;
 use crate::context::Context;
+use crate::feeds::Subscriber;
 use crate::link::Taker;
 use crate::outcome::{Outcome, Refusal, Step, Stop, Wait};
 use crate::plan::{Action, Cover, Situation, plan, stands_alone};
@@ -23,12 +25,14 @@ const PAUSED_LEASES: usize = 16;
 /// The *head* request is the one at the front of the client's input. It stays
 /// there until it has been sent or answered, and is dispatched again each time the client is woken.
 #[derive(Debug)]
-pub(super) struct Dispatcher {
+pub(crate) struct Dispatcher {
     binding: Binding,
     login: Login,
     barrier: Barrier,
     /// Only in a cluster.
     router: Option<Box<Router>>,
+    /// Only once it has used a feed.
+    subscriber: Option<Box<Subscriber>>,
     head: Head,
     wait: Wait,
     /// The links that are not being read until the client has had more of its replies.
@@ -85,6 +89,7 @@ impl Dispatcher {
             binding,
             barrier: Barrier::default(),
             router: cx.io.topology.is_cluster().then(Box::default),
+            subscriber: None,
             head: Head::New,
             wait: Wait::LoginCheck,
             paused_links: Vec::new(),
@@ -118,7 +123,7 @@ impl Dispatcher {
 
     #[inline]
     fn may_pin(&self) -> bool {
-        self.has_rights() && self.router.is_none()
+        self.has_rights() && self.router.is_none() && !self.is_subscribed()
     }
 
     /// Whether nothing more can be done until the client reads.
@@ -288,7 +293,8 @@ impl Dispatcher {
             has_rights: self.has_rights(),
             has_lease,
             awaits_replies: in_flight > 0,
-            is_subscribed: self.router.as_ref().is_some_and(|it| it.is_subscribed()),
+            is_subscribed: self.is_subscribed(),
+            shares_subscriptions: cx.io.settings.share_subscriptions,
             is_paused: cx.server.is_paused(cx.io.now)
                 && may_lease
                 && (has_lease || cx.links.side() < PAUSED_LEASES),
@@ -399,7 +405,7 @@ impl Dispatcher {
         let is_alone = || {
             cx.links[link].takers().all(|taker| match taker {
                 Taker::Client(to, _) => to == connection.id(),
-                taker => matches!(taker, Taker::Run(_) | Taker::Nobody),
+                taker => matches!(taker, Taker::Run(_) | Taker::Script | Taker::Nobody),
             })
         };
         let must_pause = self.binding.window().overshoot(owed) >= backlog_limit(cx)
@@ -426,7 +432,11 @@ impl Dispatcher {
     #[inline]
     pub(super) fn settle(&mut self, cx: &mut Context) {
         if let Some(router) = &mut self.router {
-            router.settle(self.wait, cx);
+            router.settle();
+        }
+        // It may be waiting for a feed that has yet to open.
+        if self.wait != Wait::Link {
+            self.binding.own_feeds_mut().close_unused(cx);
         }
         if self.wait == Wait::Request && !self.router().is_some_and(Router::is_held_up) {
             self.binding.forget_failures();
@@ -462,11 +472,13 @@ impl Dispatcher {
         if let Some(router) = &mut self.router {
             router.reset(cx);
         }
+        self.leave_feeds(cx);
         cx.auth.forget(self.binding.client());
     }
 
     /// Leaves the client's pools. Returns what a relay needs to take over from here.
     pub(super) fn dissolve(mut self, cx: &mut Context) -> Handover {
+        self.leave_feeds(cx);
         let lease = self.binding.take_lease();
         Handover {
             lease,

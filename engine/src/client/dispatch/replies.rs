@@ -39,7 +39,7 @@ impl Dispatcher {
         let note = self.binding.note_piece(piece, purpose, cx);
         let limit = match purpose {
             Purpose::Forward => {
-                connection.reply(piece.bytes, &mut cx.io);
+                connection.pass_on(piece, &mut cx.io);
                 return self.check_stream(piece, connection, cx);
             }
             Purpose::Job(number) => {
@@ -47,7 +47,7 @@ impl Dispatcher {
                 return router.handle_piece(link, number, piece, &mut self.binding, connection, cx);
             }
             Purpose::Tracked => {
-                connection.reply(piece.bytes, &mut cx.io);
+                connection.pass_on(piece, &mut cx.io);
                 GLIMPSE
             }
             Purpose::Private => MAX_PRIVATE_REPLY,
@@ -135,31 +135,17 @@ impl Dispatcher {
         }
     }
 
-    pub(in crate::client) fn handle_feed_piece(
-        &mut self,
-        link: LinkId,
-        piece: Piece<'_>,
-        connection: &mut Connection,
-        cx: &mut Context,
-    ) {
-        let router = self.router.get_or_insert_default();
-        if let Some(is_answered) = router.handle_feed_piece(link, piece, connection, cx) {
-            self.wait = Wait::Turn;
-            if is_answered {
-                self.head = Head::Answered;
-            }
-            cx.io.woken.push(connection.id());
-        }
-    }
-
     pub(in crate::client) fn handle_answer(
         &mut self,
         answer: Answer,
         connection: &mut Connection,
         cx: &mut Context,
     ) {
-        if let (Some(router), true) = (&mut self.router, self.login.is_resetting()) {
-            router.reset(cx);
+        if self.login.is_resetting() {
+            self.leave_feeds(cx);
+            if let Some(router) = &mut self.router {
+                router.reset(cx);
+            }
         }
         let verdict = match answer {
             Ok(reply) => self.login.handle_answer(reply, &mut self.binding, cx),
@@ -226,12 +212,17 @@ impl Dispatcher {
         cx: &mut Context,
     ) {
         let is_fatal = match (link.role(), &mut self.router) {
-            (Role::Feed(..), Some(router)) => router.handle_feed_lost(link.id(), cx),
+            (Role::Feed(..), _) => {
+                self.binding.handle_feed_lost(link.id());
+                self.binding.is_pinned()
+            }
             (role, router) => {
                 self.binding.take_lease();
-                // In a cluster, a watch that was on it is found to be lost at EXEC.
-                matches!(role, Role::Lease { is_kept: true, .. })
-                    || router.is_none() && self.binding.session().is_in_transaction()
+                // In a cluster, a watch that was on it is found to be lost at EXEC, and the end of one node
+                // must not close a client merely for having a name.
+                router.is_none()
+                    && (matches!(role, Role::Lease { is_kept: true, .. })
+                        || self.binding.session().is_in_transaction())
             }
         };
         if is_fatal {

@@ -1,0 +1,122 @@
+//! Acting on what a client's feeds say.
+
+use super::{Dispatcher, Head};
+use crate::connection::Connection;
+use crate::context::Context;
+use crate::feeds::{Answer, Message, Topic};
+use crate::io::Io;
+use crate::outcome::Wait;
+use crate::{LinkId, Topology};
+
+const INVALIDATE_ALL: &[u8] = b">2\r\n$10\r\ninvalidate\r\n_\r\n";
+const INVALIDATE_ALL_IN_RESP2: &[u8] =
+    b"*3\r\n$7\r\nmessage\r\n$20\r\n__redis__:invalidate\r\n$-1\r\n";
+
+impl Dispatcher {
+    #[inline]
+    pub(in crate::client) fn is_subscribed(&self) -> bool {
+        (self.subscriber.as_ref()).is_some_and(|it| it.is_subscribed())
+    }
+
+    /// Takes the news of a cluster's new layout. Returns whether the client has been closed for it.
+    pub(crate) fn follow_cluster(
+        &mut self,
+        old: &Topology,
+        connection: &mut Connection,
+        cx: &mut Context,
+    ) -> bool {
+        let follows_events = (self.subscriber.as_ref()).is_some_and(|it| it.follows_events());
+        let (new, pin) = (&cx.io.topology, self.binding.own_feeds().id());
+        // A new primary would lack the state that the client has on the others.
+        if (follows_events || pin.is_some()) && !old.live_primaries().eq(new.live_primaries()) {
+            connection.dismiss(&mut cx.io);
+            return true;
+        }
+        // A slot's new node does not know who has read from it. The old one has invalidated the keys that it
+        // gave away, but not those that were read as missing.
+        if old.fingerprint() != new.fingerprint()
+            && pin.is_some_and(|id| cx.io.settings.directory.gets_invalidations(id))
+        {
+            if self.binding.session().identity().is_resp3 {
+                self.handle_push(INVALIDATE_ALL, connection, cx);
+            } else if self.is_subscribed() {
+                self.handle_push(INVALIDATE_ALL_IN_RESP2, connection, cx);
+            }
+        }
+        false
+    }
+
+    pub(crate) fn handle_message(
+        &self,
+        message: &mut Message<'_>,
+        connection: &mut Connection,
+        io: &mut Io,
+    ) {
+        if keeps_up(connection, io) {
+            message.give(self.binding.session().identity().is_resp3, connection, io);
+        }
+    }
+
+    pub(crate) fn handle_push(
+        &mut self,
+        frame: &[u8],
+        connection: &mut Connection,
+        cx: &mut Context,
+    ) {
+        if keeps_up(connection, &mut cx.io) {
+            match &mut self.router {
+                Some(router) => router.notify(frame, connection, &mut cx.io),
+                None => connection.notify(frame, &mut cx.io),
+            }
+        }
+    }
+
+    pub(crate) fn handle_feed_answer(
+        &mut self,
+        link: LinkId,
+        answer: Answer,
+        frame: &[u8],
+        connection: &mut Connection,
+        cx: &mut Context,
+    ) {
+        let (subscriber, binding) = (self.subscriber.get_or_insert_default(), &self.binding);
+        let outcome = subscriber.handle_answer(link, answer, frame, binding, connection, cx);
+        if let Some(is_answered) = outcome {
+            self.wait = Wait::Turn;
+            if is_answered {
+                self.head = Head::Answered;
+            }
+            cx.io.woken.push(connection.id());
+        }
+    }
+
+    pub(crate) fn handle_end_of_subscription(
+        &mut self,
+        topic: &Topic,
+        connection: &mut Connection,
+        cx: &mut Context,
+    ) {
+        let subscriber = self.subscriber.get_or_insert_default();
+        subscriber.handle_end(topic, &self.binding, connection, cx);
+    }
+
+    /// Ends the client's subscriptions, and closes its own feeds.
+    pub(super) fn leave_feeds(&mut self, cx: &mut Context) {
+        self.binding.close_feeds(cx);
+        if let Some(subscriber) = self.subscriber.take() {
+            subscriber.dissolve(self.binding.client(), cx);
+        }
+    }
+}
+
+/// A feed is always read, for the sake of its other users. So a client that falls too far behind is closed,
+/// as a server would close it.
+fn keeps_up(connection: &mut Connection, io: &mut Io) -> bool {
+    let backlog = connection.backlog();
+    if backlog > io.settings.thresholds.unread {
+        let behind = backlog >> 20;
+        tracing::warn!("closing a subscriber that has fallen {behind} MiB behind");
+        connection.abort(io);
+    }
+    !connection.is_closing()
+}

@@ -1,0 +1,58 @@
+//! Giving what a feed says to the clients that it concerns.
+
+use super::Clients;
+use crate::LinkId;
+use crate::context::Context;
+use crate::feeds::{Message, News};
+use crate::link::{Piece, Role};
+
+/// After an error the feed must be closed.
+pub(super) fn take_piece(
+    id: LinkId,
+    piece: Piece<'_>,
+    clients: &mut Clients,
+    cx: &mut Context,
+) -> Result<(), String> {
+    let frame = cx.feeds.gather(id, piece, &mut cx.io)?;
+    let (Some(frame), Some(feed)) = (frame, cx.feeds.get_mut(id)) else {
+        return Ok(());
+    };
+    match feed.handle_frame(&frame) {
+        News::Message(heading) => {
+            let mut message = Message::new(&frame);
+            for listener in feed.listeners(heading) {
+                if let Some((dispatcher, connection)) =
+                    clients.get_mut(listener).and_then(|it| it.parts())
+                {
+                    dispatcher.handle_message(&mut message, connection, &mut cx.io);
+                }
+            }
+            message.release(&mut cx.io.budget);
+        }
+        News::Answer(asker, answer) => {
+            if let Some((dispatcher, connection)) = clients.get_mut(asker).and_then(|it| it.parts())
+            {
+                dispatcher.handle_feed_answer(id, answer, &frame, connection, cx);
+            }
+        }
+        News::Ended(topic, listeners) => {
+            for listener in listeners {
+                if let Some((dispatcher, connection)) =
+                    clients.get_mut(listener).and_then(|it| it.parts())
+                {
+                    dispatcher.handle_end_of_subscription(&topic, connection, cx);
+                }
+            }
+        }
+        News::Push => {
+            if let Role::Feed(_, Some(owner)) = cx.links[id].role()
+                && let Some((dispatcher, connection)) =
+                    clients.get_mut(owner).and_then(|it| it.parts())
+            {
+                dispatcher.handle_push(&frame, connection, cx);
+            }
+        }
+        News::Nothing => {}
+    }
+    Ok(())
+}

@@ -1,0 +1,260 @@
+//! One feed: who listens to each of its topics, and what it has been asked.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::sync::Arc;
+
+use super::topic::{Frame, Kind, Topic, Verb, is_event};
+use crate::ClientId;
+use crate::io::Io;
+use crate::link::Link;
+use crate::redirect::Redirect;
+use crate::topology::slot_of;
+
+#[derive(Debug, Default)]
+pub(crate) struct Feed {
+    /// For each [`Kind`], the audience of each topic. None is empty.
+    audiences: [BTreeMap<Arc<[u8]>, Audience>; 3],
+    /// In the order in which the server will answer them.
+    questions: VecDeque<Question>,
+}
+
+type Audience = BTreeMap<ClientId, Member>;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Member {
+    /// It has yet to have its confirmation, and so gets no message.
+    Joining,
+    Listening(Filter),
+    /// It still gets the messages that were published before it asked to leave.
+    Leaving(Filter),
+    /// It is leaving without having been confirmed.
+    Withdrawing,
+}
+
+/// Which of a topic's messages a client takes from one feed, so that it gets each once from a cluster.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Filter {
+    All,
+    Events,
+    NoEvents,
+}
+
+#[derive(Debug)]
+struct Question {
+    asker: Option<ClientId>,
+    verb: Option<Verb>,
+    /// The topics that have yet to be confirmed. With none, any reply answers it.
+    topics: VecDeque<Topic>,
+}
+
+/// What a frame means, and to whom.
+#[derive(Debug)]
+pub(crate) enum News<'a> {
+    /// It is a message for the [`listeners`](Feed::listeners).
+    Message(Heading<'a>),
+    Answer(ClientId, Answer),
+    /// The server has ended these clients' subscription to a shard channel, since its slot has moved.
+    Ended(Topic, Vec<ClientId>),
+    /// It is a push that has nothing to do with subscriptions, such as an invalidation.
+    Push,
+    Nothing,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Heading<'a> {
+    kind: Kind,
+    name: &'a [u8],
+    is_event: bool,
+}
+
+#[derive(Debug)]
+pub(crate) enum Answer {
+    Confirmed {
+        topic: Topic,
+        is_last: bool,
+    },
+    /// The frame is an error, or the reply to `PING`.
+    Reply,
+}
+
+impl Feed {
+    pub(crate) fn is_in_use(&self) -> bool {
+        self.questions.iter().any(|it| it.asker.is_some())
+            || self.audiences.iter().any(|it| !it.is_empty())
+    }
+
+    pub(super) fn will_answer(&self, client: ClientId) -> bool {
+        self.questions.iter().any(|it| it.asker == Some(client))
+    }
+
+    /// The clients that listen to it or wait for it.
+    pub(super) fn users(&self) -> BTreeSet<ClientId> {
+        let audiences = self.audiences.iter().flat_map(BTreeMap::values);
+        let askers = self.questions.iter().filter_map(|it| it.asker);
+        (audiences.flat_map(Audience::keys).copied().chain(askers)).collect()
+    }
+
+    /// Subscribes for a client. The server is asked even if others listen already, so that it judges each
+    /// client's request, and so that its confirmation marks where the client's messages begin.
+    pub(super) fn join(
+        &mut self,
+        client: ClientId,
+        verb: Verb,
+        topics: &[Topic],
+        link: &mut Link,
+        io: &mut Io,
+    ) {
+        for topic in topics {
+            let audience = self.audiences[topic.kind as usize].entry(topic.name.clone());
+            let member = audience.or_default().entry(client);
+            member.or_insert(Member::Joining);
+        }
+        self.ask(Some(client), verb, topics, link, io);
+    }
+
+    /// Starts to give a client that has joined the topic's messages.
+    pub(super) fn admit(&mut self, client: ClientId, topic: &Topic, filter: Filter) {
+        if let Some(member) = self.member(client, topic) {
+            *member = Member::Listening(filter);
+        }
+    }
+
+    /// Starts to unsubscribe a client. Its messages end where a later [`ping`](Self::ping) is answered.
+    pub(super) fn leave(&mut self, client: ClientId, topic: &Topic, link: &mut Link, io: &mut Io) {
+        match self.member(client, topic) {
+            Some(member @ Member::Joining) => *member = Member::Withdrawing,
+            Some(member @ &mut Member::Listening(filter)) => *member = Member::Leaving(filter),
+            _ => return,
+        }
+        let audience = &self.audiences[topic.kind as usize][&topic.name];
+        let is_staying = |it: &Member| matches!(it, Member::Joining | Member::Listening(_));
+        if !audience.values().any(is_staying) {
+            let (kind, is_joining) = (topic.kind, false);
+            self.ask(
+                None,
+                Verb { kind, is_joining },
+                std::slice::from_ref(topic),
+                link,
+                io,
+            );
+        }
+    }
+
+    pub(super) fn is_unconfirmed(&mut self, client: ClientId, topic: &Topic) -> bool {
+        matches!(
+            self.member(client, topic),
+            Some(Member::Joining | Member::Withdrawing)
+        )
+    }
+
+    /// Takes a client out of a topic's audience at once.
+    pub(super) fn remove(&mut self, client: ClientId, topic: &Topic, link: &mut Link, io: &mut Io) {
+        self.leave(client, topic, link, io);
+        let audiences = &mut self.audiences[topic.kind as usize];
+        if let Some(audience) = audiences.get_mut(&topic.name) {
+            audience.remove(&client);
+            if audience.is_empty() {
+                audiences.remove(&topic.name);
+            }
+        }
+    }
+
+    pub(super) fn ping(&mut self, client: ClientId, request: &[u8], link: &mut Link, io: &mut Io) {
+        link.write(request, io);
+        self.questions.push_back(Question {
+            asker: Some(client),
+            verb: None,
+            topics: VecDeque::new(),
+        });
+    }
+
+    fn ask(
+        &mut self,
+        asker: Option<ClientId>,
+        verb: Verb,
+        topics: &[Topic],
+        link: &mut Link,
+        io: &mut Io,
+    ) {
+        link.write(&verb.request(topics), io);
+        self.questions.push_back(Question {
+            asker,
+            verb: Some(verb),
+            topics: topics.iter().cloned().collect(),
+        });
+    }
+
+    fn member(&mut self, client: ClientId, topic: &Topic) -> Option<&mut Member> {
+        let audience = self.audiences[topic.kind as usize].get_mut(&topic.name)?;
+        audience.get_mut(&client)
+    }
+
+    pub(crate) fn listeners(&self, heading: Heading<'_>) -> impl Iterator<Item = ClientId> {
+        let audience = self.audiences[heading.kind as usize].get(heading.name);
+        let unwanted = match heading.is_event {
+            true => Filter::NoEvents,
+            false => Filter::Events,
+        };
+        (audience.into_iter().flatten()).filter_map(move |(&client, &member)| match member {
+            Member::Listening(filter) | Member::Leaving(filter) if filter != unwanted => {
+                Some(client)
+            }
+            _ => None,
+        })
+    }
+
+    pub(crate) fn handle_frame<'a>(&mut self, frame: &'a [u8]) -> News<'a> {
+        match Frame::parse(frame) {
+            Frame::Message {
+                kind,
+                name,
+                channel,
+            } => News::Message(Heading {
+                kind,
+                name,
+                is_event: is_event(channel),
+            }),
+            Frame::Confirmation(verb, name) => self.handle_confirmation(verb, name),
+            Frame::Push => News::Push,
+            Frame::Reply => self.handle_reply(frame),
+        }
+    }
+
+    fn handle_confirmation(&mut self, verb: Verb, name: &[u8]) -> News<'static> {
+        if let Some(question) = self.questions.front_mut()
+            && question.verb == Some(verb)
+            && let Some(topic) = question.topics.pop_front_if(|it| *it.name == *name)
+        {
+            let (asker, is_last) = (question.asker, question.topics.is_empty());
+            if is_last {
+                self.questions.pop_front();
+            }
+            let answer = Answer::Confirmed { topic, is_last };
+            return asker.map_or(News::Nothing, |asker| News::Answer(asker, answer));
+        }
+        let audiences = &mut self.audiences[verb.kind as usize];
+        let Some(audience) = audiences.get_mut(name).filter(|_| !verb.is_joining) else {
+            return News::Nothing;
+        };
+        let ended = audience.extract_if(.., |_, member| {
+            matches!(member, Member::Listening(_) | Member::Leaving(_))
+        });
+        let ended = ended.map(|(client, _)| client).collect();
+        if audience.is_empty() {
+            audiences.remove(name);
+        }
+        News::Ended(Topic::new(verb.kind, name), ended)
+    }
+
+    /// When a slot moves, its node unsubscribes us unasked. That passes for the confirmation of an
+    /// `SUNSUBSCRIBE` that is on its way, whose real reply is then a redirect that answers no question.
+    fn handle_reply(&mut self, reply: &[u8]) -> News<'static> {
+        let is_for = |question: &mut Question| match Redirect::parse(reply) {
+            Some(Redirect::To { slot, .. }) => (question.topics.front())
+                .is_some_and(|topic| topic.kind == Kind::Shard && slot_of(&topic.name) == slot),
+            _ => true,
+        };
+        let asker = self.questions.pop_front_if(is_for).and_then(|it| it.asker);
+        asker.map_or(News::Nothing, |asker| News::Answer(asker, Answer::Reply))
+    }
+}
