@@ -333,7 +333,10 @@ impl Binding {
         if let Some(id) = self.lease {
             let link = &cx.links[id];
             let is_needed = self.session.is_in_transaction();
-            if [node, asked].contains(&link.node()) && !link.is_stale(&cx.io) {
+            // Its reads may have gone to a replica meanwhile.
+            if self.fifo.link().is_some_and(|it| it != id) {
+                return Err(Wait::Replies.into());
+            } else if [node, asked].contains(&link.node()) && !link.is_stale(&cx.io) {
                 return cx.pools.when_ready(self.client, link, &cx.io);
             } else if link.owes_clients() {
                 return Err(Wait::Replies.into());

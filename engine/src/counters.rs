@@ -14,6 +14,8 @@ pub struct Counters {
     pub reply_bytes: u64,
     /// Lanes that ended unasked, and relayed links that failed.
     pub links_lost: u64,
+    /// Requests that failed because a node of a cluster was down, or served no slot.
+    pub unserved_requests: u64,
     /// Lanes that were opened again after a loss.
     pub reconnects: u64,
     /// Links that went to the TCP port of a server whose RDMA connections are scarce.

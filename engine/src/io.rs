@@ -102,6 +102,12 @@ impl Io {
         &mut buffer[..size]
     }
 
+    /// Has a node passed over for a while, where another will do.
+    pub(crate) fn note_failure(&mut self, node: NodeId) {
+        self.topology.note_failure(node);
+        self.events.push(Event::NodeFailed(node));
+    }
+
     pub(crate) fn request_topology_refresh(&mut self) {
         if self.events.last() != Some(&Event::RefreshTopology) {
             self.events.push(Event::RefreshTopology);

@@ -5,6 +5,7 @@ use rdmux_protocol::resp::{Arguments, parse_integer};
 use rdmux_protocol::session::{Change, Session};
 
 use crate::cluster::ClientCommand;
+use crate::facade::sentinel::is_for_sentinel;
 use crate::feeds::INVALIDATIONS;
 use crate::merge::is_about_any_node;
 use crate::topology::slot_of;
@@ -25,6 +26,10 @@ pub(crate) struct Situation<'a> {
     /// It has a subscription on a feed.
     pub(crate) is_subscribed: bool,
     pub(crate) shares_subscriptions: bool,
+    /// `--read-from` lets a replica serve the request.
+    pub(crate) may_use_replica: bool,
+    /// The proxy follows a primary through Sentinel.
+    pub(crate) has_sentinel: bool,
     /// A write would be paused, and can wait on a lease instead of in front of others' reads.
     pub(crate) is_paused: bool,
     /// The request is too large for a lane.
@@ -35,6 +40,10 @@ pub(crate) struct Situation<'a> {
 pub(crate) enum Action<'a> {
     /// Send it on a lane, or on the client's lease if that must be used.
     Share,
+    /// Send it on a lane to a replica, or else share it.
+    Read,
+    /// Answer as a sentinel.
+    Sentinel,
     /// Send it on a lease.
     Lease,
     /// It is `MULTI`: share it if the rest of the transaction has arrived, and otherwise lease.
@@ -70,6 +79,8 @@ pub(crate) enum Action<'a> {
 pub(crate) enum Route<'a> {
     /// Make jobs of it.
     Jobs(Placement<'a>),
+    /// Make jobs of it that replicas may serve.
+    Reads(Placement<'a>),
     /// It begins, belongs to or ends a transaction.
     Transaction(Placement<'a>),
     /// It is `WAIT` or `WAITAOF`.
@@ -130,6 +141,16 @@ pub(crate) fn plan<'a>(
     use Behaviour::*;
     match behaviour {
         Quit | Http if !situation.awaits_replies => Action::Close,
+        // A sentinel has its own login, which is often none.
+        Unknown | Pin
+            if situation.has_sentinel && is_for_sentinel(request) && !situation.is_large =>
+        {
+            match situation.awaits_replies {
+                true => Action::Defer,
+                false if situation.session.is_in_multi() => Action::Pin,
+                false => Action::Sentinel,
+            }
+        }
         _ if !situation.has_rights => Action::LogIn,
         _ if (behaviour == Pin || situation.is_subscribed)
             && is_for_feed(situation, behaviour, request, topology) =>
@@ -147,6 +168,7 @@ pub(crate) fn plan<'a>(
             _ => Action::Pin,
         },
         Write | Script | Multi if situation.is_paused => Action::Lease,
+        Read if situation.may_use_replica => Action::Read,
         Read | Write | Script => Action::Share,
         Exec | Discard | Unwatch if !situation.has_lease => Action::Share,
         Multi if !situation.has_lease => Action::Transact,
@@ -238,6 +260,7 @@ fn plan_for_cluster<'a>(
                 Action::Refuse("it is for one node. Connect to that node")
             }
             _ if behaviour == Pin && placement != Placement::Facade => Action::Refuse(NEEDS_PIN),
+            _ if situation.may_use_replica => Action::Route(Route::Reads(placement)),
             _ => Action::Route(Route::Jobs(placement)),
         },
     }

@@ -6,7 +6,7 @@ use rdmux_protocol::command::Behaviour;
 use rdmux_protocol::resp::Limits;
 use rdmux_protocol::session::Login;
 
-use crate::{Directory, Scripts};
+use crate::{Directory, ReadFrom, Scripts};
 
 /// How clients use links.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -32,6 +32,10 @@ pub struct Settings {
     pub named_links: usize,
     /// `--share-subscriptions`
     pub share_subscriptions: bool,
+    /// `--read-from`
+    pub read_from: ReadFrom,
+    /// `--sentinel`
+    pub sentinel_service: Option<String>,
     /// Commands that the operator has classified.
     pub overrides: Vec<(String, Behaviour)>,
     /// The scripts that the clients of a cluster have sent. All the engines of a process share them.

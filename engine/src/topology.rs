@@ -23,6 +23,8 @@ pub struct Topology {
     side: Option<NodeId>,
     /// `None` if there is one server, which never redirects.
     shards: Option<Shards>,
+    /// By the index of a primary, its replicas that are fit to read from.
+    readers: Vec<Vec<NodeId>>,
     /// The index at which [`Self::guess_importer`] starts to look.
     guess: usize,
 }
@@ -42,6 +44,8 @@ pub struct Node {
     pub has_rings: bool,
     /// False for a replica.
     pub is_primary: bool,
+    /// Its primary, if it is a replica that is fit to read from.
+    pub reads_for: Option<NodeId>,
     /// What the cluster says of it.
     pub health: Health,
     /// rdmux has failed to use it a moment ago.
@@ -93,6 +97,7 @@ impl Node {
             port: 0,
             has_rings: false,
             is_primary: true,
+            reads_for: None,
             health: Health::Well,
             has_just_failed: false,
         }
@@ -101,9 +106,9 @@ impl Node {
 
 impl Topology {
     /// One server, and perhaps a second route to it for the links that are not lanes.
-    pub fn single(server: Node, side: Option<Node>) -> Self {
+    pub fn single(server: Node, side: Option<Node>, replicas: Vec<Node>) -> Self {
         let (home, side_id) = (server.id, side.as_ref().map(|side| side.id));
-        let mut topology = Self::new([server].into_iter().chain(side), home, None);
+        let mut topology = Self::new([server].into_iter().chain(side).chain(replicas), home, None);
         topology.side = side_id;
         topology
     }
@@ -122,13 +127,36 @@ impl Topology {
             by_index.resize(by_index.len().max(index + 1), None);
             by_index[index] = Some(node);
         }
-        Self {
+        let mut topology = Self {
             nodes: by_index,
+            readers: Vec::new(),
             home,
             side: None,
             shards,
             guess: 0,
+        };
+        topology.list_readers();
+        topology
+    }
+
+    fn list_readers(&mut self) {
+        self.readers = vec![Vec::new(); self.nodes.len()];
+        for node in self.nodes.iter().flatten().filter(|it| !it.has_just_failed) {
+            let readers = node
+                .reads_for
+                .and_then(|it| self.readers.get_mut(it.index()));
+            readers.into_iter().for_each(|it| it.push(node.id));
         }
+    }
+
+    /// A primary's replicas that are fit to read from.
+    #[inline]
+    pub(crate) fn readers(&self, primary: NodeId) -> &[NodeId] {
+        self.readers.get(primary.index()).map_or(&[], Vec::as_slice)
+    }
+
+    pub(crate) fn is_replica(&self, node: NodeId) -> bool {
+        self.node(node).is_some_and(|it| !it.is_primary)
     }
 
     #[inline]
@@ -231,6 +259,7 @@ impl Topology {
             node.has_just_failed = true;
         }
         self.choose_home();
+        self.list_readers();
     }
 
     fn choose_home(&mut self) {

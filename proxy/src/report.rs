@@ -32,6 +32,8 @@ pub(crate) struct Status {
     pub(crate) name: String,
     pub(crate) upstreams: Vec<UpstreamView>,
     pub(crate) sentinels: Vec<SentinelView>,
+    /// The first and last slot of each range that a cluster is not serving.
+    pub(crate) unserved_slots: Vec<(u16, u16)>,
     pub(crate) links: Vec<LinkView>,
     pub(crate) clients: Vec<ClientView>,
 }

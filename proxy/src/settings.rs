@@ -34,6 +34,7 @@ pub(crate) struct Settings {
     pub(crate) mapping: Mapping,
     /// The address that cluster-aware clients are given.
     pub(crate) announce: Option<HostPort>,
+    pub(crate) read_from: engine::ReadFrom,
     /// How long an earlier upstream must stay well before it is gone back to.
     pub(crate) return_after: Duration,
     /// For the process's own questions.
@@ -121,6 +122,11 @@ impl Settings {
             named_links: sharing.named_links,
             share_subscriptions: sharing.share_subscriptions,
             directory: sharing.directory.clone(),
+            read_from: self.read_from,
+            sentinel_service: match &self.discovery {
+                Some(Discovery::Sentinel(service)) => Some(service.name.clone()),
+                _ => None,
+            },
             scripts: sharing.scripts.clone(),
             overrides: sharing.overrides.clone(),
             request_limits: sharing.limits,

@@ -59,6 +59,17 @@ fn print(status: &Status, output: &mut impl Write) -> io::Result<()> {
         status.name, status.version, status.pid
     );
     writeln!(output, "{}\n", printable(&title))?;
+    if !status.unserved_slots.is_empty() {
+        let ranges = status.unserved_slots.iter();
+        let ranges: Vec<_> = ranges
+            .map(|(first, last)| format!("{first}-{last}"))
+            .collect();
+        writeln!(
+            output,
+            "Slots that are not being served: {}\n",
+            ranges.join(", ")
+        )?;
+    }
     let tables = [upstreams(status)].into_iter().chain(sentinels(status));
     for table in tables.chain([links(status), clients(status)]) {
         table.write(output)?;

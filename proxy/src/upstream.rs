@@ -29,6 +29,9 @@ struct History {
     last_attempt: Option<Result<(), Error>>,
     last_error: Option<Arc<str>>,
     failed_at: Option<Instant>,
+    /// A thread checks whether it is a replica that is fit to read from, and this is its verdict.
+    is_checked: bool,
+    is_fit: bool,
 }
 
 impl Upstream {
@@ -79,6 +82,21 @@ impl Upstream {
         self.history()
             .failed_at
             .is_some_and(|at| at.elapsed() < FAILURE_COOLDOWN)
+    }
+
+    /// Returns whether it was being checked.
+    pub(crate) fn set_checked(&self, is_checked: bool) -> bool {
+        std::mem::replace(&mut self.history().is_checked, is_checked)
+    }
+
+    /// Whether it is a replica that may be read from.
+    pub(crate) fn is_fit(&self) -> bool {
+        self.history().is_fit
+    }
+
+    /// Returns whether that is a change.
+    pub(crate) fn set_fit(&self, is_fit: bool) -> bool {
+        std::mem::replace(&mut self.history().is_fit, is_fit) != is_fit
     }
 
     /// Keeps an error for `rdmux status`.

@@ -6,7 +6,6 @@
 
 mod clients;
 mod durability;
-mod facade;
 mod send;
 mod split;
 mod transaction;
@@ -22,6 +21,7 @@ use transaction::{Next, Transaction};
 use crate::binding::Binding;
 use crate::connection::{Connection, Life};
 use crate::context::Context;
+use crate::facade::{self, Facade};
 use crate::io::Io;
 use crate::link::Piece;
 use crate::merge::{Merger, ScanPlace};
@@ -31,7 +31,7 @@ use crate::plan::{Placement, Route};
 use crate::redirect::{Hop, Redirect, Redirects, endless_redirects};
 use crate::resp::{OK, error_line, is_error};
 use crate::scripts::Verb;
-use crate::{LinkId, NodeId};
+use crate::{LinkId, NodeId, replicas};
 
 const CROSS_SLOT: &str = "CROSSSLOT Keys in request don't hash to the same slot";
 
@@ -122,9 +122,12 @@ impl Router {
         {
             return Err(Wait::Replies.into());
         }
+        let may_use_replica = matches!(route, Route::Reads(_));
         let reply = match route {
-            Route::Jobs(placement @ (Placement::Slot(..) | Placement::Home)) => {
+            Route::Jobs(placement @ (Placement::Slot(..) | Placement::Home))
+            | Route::Reads(placement @ Placement::Slot(..)) => {
                 let task = Task {
+                    may_use_replica,
                     caching: self.caching.take(),
                     ..single_task(placement, behaviour, request, &cx.io)
                 };
@@ -150,7 +153,7 @@ impl Router {
             }
             Route::Wait => return self.durability.dispatch(behaviour, request, binding, cx),
             // Each key may become a job of its own.
-            Route::Jobs(Placement::Split(..))
+            Route::Jobs(Placement::Split(..)) | Route::Reads(Placement::Split(..))
                 if !cx.io.may_hold(
                     binding.client(),
                     Arguments::new(request).remaining() * JOB_OVERHEAD,
@@ -158,7 +161,9 @@ impl Router {
             {
                 return Err(Wait::Memory.into());
             }
-            Route::Jobs(placement) => self.make_jobs(placement, behaviour, request, binding, cx),
+            Route::Jobs(placement) | Route::Reads(placement) => {
+                self.make_jobs(placement, behaviour, may_use_replica, request, binding, cx)
+            }
             Route::Transaction(placement) => {
                 let next =
                     (self.transaction).dispatch(placement, behaviour, request, binding, cx)?;
@@ -185,6 +190,7 @@ impl Router {
         &mut self,
         placement: Placement<'_>,
         behaviour: Behaviour,
+        may_use_replica: bool,
         request: &[u8],
         binding: &Binding,
         cx: &mut Context,
@@ -196,6 +202,7 @@ impl Router {
         }
         let caching = self.caching.take();
         let task = |target, request: &[u8]| Task {
+            may_use_replica,
             caching,
             target,
             kind: match verb {
@@ -216,9 +223,7 @@ impl Router {
             }
             Placement::CrossSlot => return Some(error_line(CROSS_SLOT)),
             Placement::Facade => {
-                let place = io.streams.announced_address(binding.client());
-                let is_resp3 = binding.session().identity().is_resp3;
-                return Some(facade::reply(request, place, is_resp3).into());
+                return Some(facade::cluster::reply(request, Facade::new(binding, io)).into());
             }
             Placement::Split(step, merge) => {
                 let (parts, part_of_key) = split::by_slot(request, step);
@@ -340,6 +345,16 @@ impl Router {
         }
     }
 
+    pub(crate) fn retry_read(&mut self, link: LinkId, number: u32, cx: &mut Context) -> bool {
+        match self.jobs.loss(number) {
+            Some((index, Loss::Unanswered)) if self.jobs[index].task().may_use_replica => {
+                self.jobs.retry(index, &cx.links[link], &mut cx.io.budget);
+                true
+            }
+            _ => false,
+        }
+    }
+
     /// Returns whether the job is to be sent again, which it is only if the node has not run it. The
     /// error is the reply for one that has been turned away, and cannot go on.
     fn follow_redirect(
@@ -359,6 +374,15 @@ impl Router {
         };
         if error.starts_with(b"-CLUSTERDOWN") || error.starts_with(b"-READONLY") {
             cx.io.request_topology_refresh();
+        }
+        cx.io.counters.unserved_requests += u64::from(error.starts_with(b"-CLUSTERDOWN"));
+        // The replica is passed over from now on, so this ends. A script could give that error anywhere.
+        if self.jobs[index].task().may_use_replica
+            && cx.io.topology.is_replica(from)
+            && replicas::is_unfit(&error)
+        {
+            cx.io.note_failure(from);
+            return Ok(true);
         }
         // A script that has run can return any error.
         let is_credible = |redirect: &Redirect<'_>| match (redirect, target) {
@@ -497,6 +521,6 @@ fn single_task(placement: Placement<'_>, behaviour: Behaviour, request: &[u8], i
             behaviour,
             Behaviour::Write | Behaviour::Script | Behaviour::Block
         ),
-        caching: None,
+        ..Task::default()
     }
 }

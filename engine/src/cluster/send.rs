@@ -11,7 +11,7 @@ use crate::order::{Job, Jobs, Kind, Target, Task, Turn};
 use crate::outcome::{Refusal, Stop};
 use crate::redirect::{Hop, Redirects};
 use crate::resp::{PING, command};
-use crate::{NodeId, Thresholds, Topology};
+use crate::{LinkId, NodeId, ReadFrom, Settings, Topology, replicas};
 
 const OVERTAKEN: &[u8] =
     b"-TRYAGAIN rdmux has not run this command, since its slot moved and a later one ran first\r\n";
@@ -47,10 +47,12 @@ pub(super) fn at_once(
         has_script: task.has_script,
     };
     let node = usual_node(task.target, &cx.io.topology);
-    let Ok(link) = binding.link_for_job(node, traffic, behind, cx) else {
+    let Ok((link, is_replica)) = lane(node, task.may_use_replica, traffic, behind, binding, cx)
+    else {
         return false;
     };
     let (client, link) = (binding.client(), &mut cx.links[link]);
+    link.set_read_only(is_replica, &mut cx.io);
     if task.has_script {
         link.load_scripts(request, &mut cx.io);
     }
@@ -91,26 +93,38 @@ pub(super) fn waiting(
     let is_watching = binding.is_pinned() && binding.session().is_in_transaction();
     let may_run =
         behind.is_none() && !is_watching && cx.pools.may_send_runs(binding.pool(), cx.io.now);
-    let run = may_run.then(|| find_run(task.target, jobs, &cx.io.settings.thresholds));
+    let run = may_run.then(|| find_run(task.target, jobs, &cx.io.settings));
     let (count, traffic) = run.flatten().unwrap_or((1, traffic_of(job)));
+    // A redirect leads to a primary.
+    let may_use_replica = job.redirects().is_none()
+        && (jobs.waiting(task.target).take(count as usize))
+            .all(|it| jobs[it].task().may_use_replica);
+    let on_primary = |link| (link, false);
     let link = match task.needs_lease.then(|| binding.lease(node, cx)) {
         // A large value goes on a lane if the login can open no lease.
         Some(Err(Stop::Refused(Refusal::Revoked)))
             if matches!(task.kind, Kind::Plain | Kind::Script) =>
         {
-            binding.lane(node, traffic, behind, cx)
+            binding.lane(node, traffic, behind, cx).map(on_primary)
         }
-        Some(lease) => lease,
-        None if task.kind == Kind::Trial => binding.lane(node, traffic, behind, cx),
-        None => binding.link_for_job(node, traffic, behind, cx),
+        Some(lease) => lease.map(on_primary),
+        None if task.kind == Kind::Trial => binding.lane(node, traffic, behind, cx).map(on_primary),
+        None => lane(node, may_use_replica, traffic, behind, binding, cx),
     };
     if task.kind == Kind::Blocking && !binding.name().is_empty() {
         binding.keep_lease(cx);
     }
     let (link, io) = match binding.in_time(link, cx) {
-        Ok(link) => (&mut cx.links[link], &mut cx.io),
+        Ok((link, is_replica)) => {
+            cx.links[link].set_read_only(is_replica, &mut cx.io);
+            (&mut cx.links[link], &mut cx.io)
+        }
         Err(Stop::Wait(_)) => return Attempt::HeldUp,
-        Err(Stop::Refused(refusal)) => return Attempt::Failed(refusal.to_reply()),
+        Err(Stop::Refused(refusal)) => {
+            cx.io.counters.unserved_requests +=
+                u64::from(matches!(refusal, Refusal::Unreachable(_)));
+            return Attempt::Failed(refusal.to_reply());
+        }
     };
     if traffic.has_script {
         let run = jobs.waiting(task.target).take(count as usize);
@@ -144,6 +158,27 @@ pub(super) fn waiting(
     Attempt::Sent
 }
 
+/// The link for a job that needs no lease, and whether that leads to a replica of `primary`.
+#[inline]
+fn lane(
+    primary: NodeId,
+    may_use_replica: bool,
+    traffic: Traffic,
+    behind: Option<LinkId>,
+    binding: &mut Binding,
+    cx: &mut Context,
+) -> Result<(LinkId, bool), Stop> {
+    if may_use_replica {
+        let behind_on = behind.map(|it| cx.links[it].node());
+        let node = replicas::choose(primary, binding.client(), behind_on, &cx.io)?;
+        match binding.lane(node, traffic, behind, cx) {
+            Err(Stop::Refused(_)) if cx.io.settings.read_from == ReadFrom::PreferReplica => {}
+            link => return Ok((link?, node != primary)),
+        }
+    }
+    Ok((binding.link_for_job(primary, traffic, behind, cx)?, false))
+}
+
 #[inline]
 fn usual_node(target: Target, topology: &Topology) -> NodeId {
     match target {
@@ -162,12 +197,19 @@ fn traffic_of(job: &Job) -> Traffic {
 
 /// How many of a chain's waiting jobs should go as a run, and what they are like together. Jobs that all have
 /// one and the same key need none.
-fn find_run(chain: Target, jobs: &Jobs, limits: &Thresholds) -> Option<(u32, Traffic)> {
+fn find_run(chain: Target, jobs: &Jobs, settings: &Settings) -> Option<(u32, Traffic)> {
     let mut waiting = jobs.waiting(chain).map(|index| &jobs[index]).peekable();
-    let key = waiting.peek()?.task().sole_key;
+    let (first, limits) = (*waiting.peek()?.task(), &settings.thresholds);
+    let key = first.sole_key;
+    // A run with a write in it goes to the primary.
+    let fits = |job: &&Job| {
+        fits_in_run(job)
+            && (settings.read_from != ReadFrom::Replica
+                || job.task().may_use_replica == first.may_use_replica)
+    };
     let (mut count, mut bytes, mut traffic) = (0, 0, Traffic::default());
     let mut has_one_key = key.is_some();
-    for job in waiting.take(limits.run).take_while(|it| fits_in_run(it)) {
+    for job in waiting.take(limits.run).take_while(fits) {
         bytes += job.request().len();
         if bytes > limits.main_window_bytes {
             break;

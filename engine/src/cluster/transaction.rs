@@ -237,6 +237,7 @@ impl Transaction {
                 || request.len() > cx.io.settings.thresholds.shared_request,
             has_script: queued.has_script,
             may_write: queued.may_write,
+            may_use_replica: false,
             caching: None,
         };
         // A watched transaction holds its lease until it has been answered.

@@ -10,10 +10,10 @@ use super::replies::End;
 use crate::context::Context;
 use crate::feeds;
 use crate::ids::PoolId;
-use crate::link::{Lane, Link, Role, Taker};
+use crate::link::{Lane, Link, Purpose, Role, Taker};
 use crate::outcome::Refusal;
 use crate::timers::Timer;
-use crate::{Event, Health, LinkId, LinkKind, OpenFailure, Succession, Topology};
+use crate::{Event, Health, LinkId, LinkKind, Node, OpenFailure, Succession, Topology};
 
 /// A server that has left us unanswered this long is in doubt. If its cluster doubts it too, it is taken
 /// to be down.
@@ -104,8 +104,44 @@ pub(super) fn lose_link(
     clients: &mut Clients,
     cx: &mut Context,
 ) {
+    if cx.links.get(id).is_some_and(Link::is_read_only) {
+        retry_reads(id, clients, cx);
+    }
     if let Some(link) = cx.links.close(id, &mut cx.io) {
         tell_users(&link, refusal, clients, cx);
+    }
+}
+
+/// The reads that a replica of a cluster has not answered can be sent elsewhere, since they change nothing.
+fn retry_reads(id: LinkId, clients: &mut Clients, cx: &mut Context) {
+    let takers: Vec<_> = cx.links[id].takers().collect();
+    for (place, taker) in takers.into_iter().enumerate() {
+        if let Taker::Client(client, Purpose::Job(number)) = taker
+            && let Some((dispatcher, _)) = clients.get_mut(client).and_then(|it| it.parts())
+            && dispatcher.retry_read(id, number, cx)
+        {
+            cx.links[id].disown(place);
+        }
+    }
+}
+
+/// Gives up on the replicas that have stopped answering, so that their readers go elsewhere.
+pub(super) fn leave_silent_replicas(clients: &mut Clients, cx: &mut Context) {
+    let is_unfit = |node: &Node| !node.is_primary && node.reads_for.is_none();
+    let is_stuck = |link: &&Link| {
+        matches!(link.role(), Role::Lane(..) | Role::Retired)
+            && link.has_been_silent(SILENCE, cx.io.now)
+            && cx.io.topology.node(link.node()).is_some_and(is_unfit)
+            && (link.is_read_only() || !link.is_set_up() || !cx.io.topology.is_cluster())
+    };
+    let stuck: Vec<_> = cx.links.iter().filter(is_stuck).map(Link::id).collect();
+    for id in stuck {
+        handle_end(
+            id,
+            End::Failed("it has stopped answering".into()),
+            clients,
+            cx,
+        );
     }
 }
 
@@ -120,21 +156,25 @@ fn tell_users(link: &Link, mut refusal: Option<Refusal>, clients: &mut Clients, 
     }
     // Idle links give way to one that is needed, which is then tried again. In a cluster, the failure
     // is more likely that of a node that is down.
+    let is_replica = cx.io.topology.is_replica(link.node());
     let may_lack_room = match &refusal {
-        Some(Refusal::Unreachable(_)) => !cx.io.topology.is_cluster(),
+        Some(Refusal::Unreachable(_)) => !cx.io.topology.is_cluster() && !is_replica,
         refusal => matches!(refusal, Some(Refusal::NoLink(_))),
     };
     if may_lack_room && cx.pools.make_room(&mut cx.links, &mut cx.io) {
         refusal = None;
     }
+    // An extra lane may have failed for want of memory that the main lane has.
+    let is_extra = matches!(link.kind(), LinkKind::ExtraLane | LinkKind::Bulk);
+    let has_failed = match &refusal {
+        Some(refusal) => refusal.is_link_failure() && !is_extra,
+        None => is_replica && link.takers().next().is_some(),
+    };
+    if has_failed && (is_replica || cx.io.topology.is_cluster()) {
+        cx.io.note_failure(link.node());
+    }
     if cx.io.topology.is_cluster() {
         cx.links.note_loss(link.node());
-        // An extra lane may have failed for want of memory that the main lane has.
-        let is_extra = matches!(link.kind(), LinkKind::ExtraLane | LinkKind::Bulk);
-        if refusal.as_ref().is_some_and(Refusal::is_link_failure) && !is_extra {
-            cx.io.topology.note_failure(link.node());
-            cx.io.events.push(Event::NodeFailed(link.node()));
-        }
         cx.io.request_topology_refresh();
     }
     let home = cx.io.topology.home();
@@ -194,6 +234,7 @@ fn strands_pool(
         }
         None if link.is_set_up()
             && cx.pools.is_blind(pool)
+            && !cx.io.topology.is_replica(link.node())
             && (is_main || cx.pools.lane(pool, home, Lane::Main(0)).is_none()) =>
         {
             "their link has ended, and their user may not run INFO to show that the server is the same"

@@ -236,6 +236,7 @@ fn expire_timers(clients: &mut Clients, cx: &mut Context) {
                 feeds::sweep(cx);
                 cx.pools.sweep(&mut cx.links, &mut cx.io);
                 cx.commands.sweep(cx.io.now);
+                losses::leave_silent_replicas(clients, cx);
                 match cx.io.topology.is_cluster() {
                     true => losses::look_for_silent_nodes(cx),
                     false => outages::watch_lanes(clients, cx),

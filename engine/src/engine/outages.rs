@@ -121,6 +121,7 @@ pub(super) fn watch_lanes(clients: &mut Clients, cx: &mut Context) {
         .links
         .iter()
         .filter(is_silent)
+        .filter(|link| !cx.io.topology.is_replica(link.node()))
         .find_map(|link| match link.role() {
             Role::Lane(pool, Lane::Main(_) | Lane::Bulk) if !cx.pools.is_blind(pool) => Some(pool),
             _ => None,

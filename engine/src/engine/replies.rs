@@ -6,7 +6,7 @@ use super::{Clients, losses, messages, outages};
 use crate::context::Context;
 use crate::link::{Lane, Piece, Purpose, Role, Setup, Taker};
 use crate::outcome::Refusal;
-use crate::{LinkId, Spliced, Stream};
+use crate::{LinkId, Spliced, Stream, replicas};
 
 /// How many reads a link gets before the other streams have their turn.
 const READS_PER_TURN: usize = 4;
@@ -126,9 +126,8 @@ fn take_replies(
                 continue;
             }
         };
-        if piece.bytes.starts_with(b"-READONLY") && piece.is_first() && !cx.io.topology.is_cluster()
-        {
-            outages::handle_read_only(id, cx);
+        if piece.bytes.starts_with(b"-") && piece.is_first() {
+            handle_error(id, piece.bytes, cx);
         }
         if let Some(client) = clients.get_mut(client) {
             client.handle_piece(id, purpose, piece, cx);
@@ -138,6 +137,16 @@ fn take_replies(
         link.release_answered(&mut cx.io);
     }
     Ok(())
+}
+
+/// Learns what it can of a server from the start of an error that is for a client.
+fn handle_error(id: LinkId, error: &[u8], cx: &mut Context) {
+    let node = cx.links[id].node();
+    if cx.io.topology.is_replica(node) && replicas::is_unfit(error) {
+        cx.io.note_failure(node);
+    } else if error.starts_with(b"-READONLY") && !cx.io.topology.is_cluster() {
+        outages::handle_read_only(id, cx);
+    }
 }
 
 fn take_framing(

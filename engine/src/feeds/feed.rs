@@ -223,7 +223,8 @@ impl Feed {
     fn handle_confirmation(&mut self, verb: Verb, name: &[u8]) -> News<'static> {
         if let Some(question) = self.questions.front_mut()
             && question.verb == Some(verb)
-            && let Some(topic) = question.topics.pop_front_if(|it| *it.name == *name)
+            && question.topics.front().is_some_and(|it| *it.name == *name)
+            && let Some(topic) = question.topics.pop_front()
         {
             let (asker, is_last) = (question.asker, question.topics.is_empty());
             if is_last {
@@ -236,10 +237,12 @@ impl Feed {
         let Some(audience) = audiences.get_mut(name).filter(|_| !verb.is_joining) else {
             return News::Nothing;
         };
-        let ended = audience.extract_if(.., |_, member| {
-            matches!(member, Member::Listening(_) | Member::Leaving(_))
+        let mut ended = Vec::new();
+        audience.retain(|&client, member| {
+            let has_ended = matches!(member, Member::Listening(_) | Member::Leaving(_));
+            ended.extend(has_ended.then_some(client));
+            !has_ended
         });
-        let ended = ended.map(|(client, _)| client).collect();
         if audience.is_empty() {
             audiences.remove(name);
         }
@@ -249,12 +252,15 @@ impl Feed {
     /// When a slot moves, its node unsubscribes us unasked. That passes for the confirmation of an
     /// `SUNSUBSCRIBE` that is on its way, whose real reply is then a redirect that answers no question.
     fn handle_reply(&mut self, reply: &[u8]) -> News<'static> {
-        let is_for = |question: &mut Question| match Redirect::parse(reply) {
+        let is_for = |question: &Question| match Redirect::parse(reply) {
             Some(Redirect::To { slot, .. }) => (question.topics.front())
                 .is_some_and(|topic| topic.kind == Kind::Shard && slot_of(&topic.name) == slot),
             _ => true,
         };
-        let asker = self.questions.pop_front_if(is_for).and_then(|it| it.asker);
+        if !self.questions.front().is_some_and(is_for) {
+            return News::Nothing;
+        }
+        let asker = self.questions.pop_front().and_then(|it| it.asker);
         asker.map_or(News::Nothing, |asker| News::Answer(asker, Answer::Reply))
     }
 }

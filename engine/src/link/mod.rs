@@ -52,6 +52,8 @@ pub(crate) struct Link {
     is_identified: bool,
     /// It must be closed after its present use.
     is_condemned: bool,
+    /// It has said `READONLY`, so that a replica of a cluster serves its reads.
+    is_read_only: bool,
     /// What the server calls it, if it has said `HELLO`.
     server_id: Option<i64>,
     labels: Labels,
@@ -153,6 +155,7 @@ impl Link {
             phase: Phase::Connecting,
             is_identified: false,
             is_condemned: false,
+            is_read_only: false,
             server_id: None,
             labels: Labels::default(),
             scripts: Loaded::default(),
@@ -190,7 +193,7 @@ impl Link {
     fn reset(&mut self, io: &mut Io) {
         self.set_up(&command(&[b"RESET"]), Setup::Reset, io);
         self.labels.set(Label::Name, b"");
-        self.scripts = Loaded::default();
+        (self.scripts, self.is_read_only) = (Loaded::default(), false);
         (self.is_identified, self.deferred) = (false, Some(Vec::new()));
     }
 
@@ -443,6 +446,23 @@ impl Link {
     pub(crate) fn load_scripts(&mut self, requests: &[u8], io: &mut Io) {
         for load in self.scripts.missing(requests, &io.settings.scripts) {
             self.send(&load, Taker::Script, io);
+        }
+    }
+
+    pub(crate) fn is_read_only(&self) -> bool {
+        self.is_read_only
+    }
+
+    /// Has a replica of a cluster serve the reads that follow, or redirect them to its primary.
+    #[inline]
+    pub(crate) fn set_read_only(&mut self, is_read_only: bool, io: &mut Io) {
+        if std::mem::replace(&mut self.is_read_only, is_read_only) != is_read_only {
+            let name: &[u8] = if is_read_only {
+                b"READONLY"
+            } else {
+                b"READWRITE"
+            };
+            self.send(&command(&[name]), Taker::Nobody, io);
         }
     }
 

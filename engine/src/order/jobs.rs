@@ -304,8 +304,10 @@ impl Jobs {
     #[inline]
     fn pop_due_push(&mut self, budget: &mut Budget) -> Option<Vec<u8>> {
         let &(number, _) = self.pushes.front()?;
-        let is_due = self.index_of(number) >= self.queue.len();
-        let (_, push) = self.pushes.pop_front_if(|_| is_due)?;
+        if self.index_of(number) < self.queue.len() {
+            return None;
+        }
+        let (_, push) = self.pushes.pop_front()?;
         self.held -= push.len();
         budget.charge(push.len(), 0);
         Some(push)

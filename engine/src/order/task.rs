@@ -19,6 +19,8 @@ pub(crate) struct Task {
     pub(crate) has_script: bool,
     /// A later `WAIT` must speak for it.
     pub(crate) may_write: bool,
+    /// `--read-from` lets a replica serve it.
+    pub(crate) may_use_replica: bool,
     /// The client has said `CLIENT CACHING yes` or `no` of it, which its node must hear just before it.
     pub(crate) caching: Option<bool>,
 }

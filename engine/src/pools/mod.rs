@@ -367,7 +367,7 @@ impl Pools {
         };
         links[link].assume(
             &self.pools[id].identity,
-            !is_blind && !io.topology.is_cluster(),
+            !is_blind && !io.topology.is_cluster() && !io.topology.is_replica(node),
             io,
         );
         Some(link)

@@ -68,6 +68,8 @@ impl Scenario {
             named_links: if is_cluster { 0 } else { rng.usize(..3) },
             share_subscriptions: false,
             directory: Default::default(),
+            read_from: rdmux_engine::ReadFrom::Primary,
+            sentinel_service: None,
             scripts: Default::default(),
             overrides: Vec::new(),
             request_limits: Default::default(),

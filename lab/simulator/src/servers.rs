@@ -180,7 +180,7 @@ impl Servers {
                 has_rings: self.has_rings,
                 ..Node::standalone(NodeId::new(0, self.route), "server")
             };
-            return Topology::single(server, side);
+            return Topology::single(server, side, Vec::new());
         };
         let (mut owners, mut primaries) = (vec![None; SLOTS], Vec::new());
         for (slot, node) in slots {

@@ -4,7 +4,8 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::{Result, bail};
-use clap::Args;
+use clap::{Args, ValueEnum};
+use rdmux_engine::ReadFrom;
 use rdmux_transport::{Address, HostPort};
 
 use super::values::AddressParser;
@@ -32,12 +33,39 @@ pub(super) struct Discover {
     #[arg(long, value_name = "FROM=TO")]
     map: Vec<Rule>,
 
-    /// The proxy's address, as cluster-aware clients are told it [default: the one that they came to]
+    /// Where read-only commands outside a transaction go. What a replica answers may be stale
+    #[arg(
+        long,
+        value_name = "WHERE",
+        default_value = "primary",
+        ignore_case = true
+    )]
+    read_from: Reader,
+
+    /// The proxy's address, as clients that look for a cluster or a sentinel are told it [default: the one that they came to]
     #[arg(long, value_name = "HOST:PORT", value_parser = AddressParser)]
     announce: Option<Address>,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+enum Reader {
+    /// The primary
+    Primary,
+    /// A replica that is fit, or else the primary
+    PreferReplica,
+    /// A replica that is fit, or else they fail
+    Replica,
+}
+
 impl Discover {
+    pub(super) fn read_from(&self) -> ReadFrom {
+        match self.read_from {
+            Reader::Primary => ReadFrom::Primary,
+            Reader::PreferReplica => ReadFrom::PreferReplica,
+            Reader::Replica => ReadFrom::Replica,
+        }
+    }
+
     pub(super) fn into_settings(
         self,
         seed: Option<&Address>,
@@ -47,7 +75,12 @@ impl Discover {
             (_, None) if self.sentinel_login.is_some() => {
                 bail!("--sentinel-login is for --sentinel")
             }
-            (false, _) if self.announce.is_some() => bail!("--announce is for --cluster"),
+            (false, None) if self.announce.is_some() => {
+                bail!("--announce is for --cluster and --sentinel")
+            }
+            (false, None) if self.read_from != Reader::Primary => {
+                bail!("--read-from is for --cluster and --sentinel")
+            }
             (false, None) if !self.map.is_empty() => bail!("--map is for --cluster and --sentinel"),
             (false, None) => None,
             (true, None) => Some(Discovery::Cluster),

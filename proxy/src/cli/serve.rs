@@ -6,6 +6,7 @@ use std::time::Duration;
 use anyhow::{Result, bail, ensure};
 use clap::{Args, ValueEnum};
 use ipnet::IpNet;
+use rdmux_engine::ReadFrom;
 use rdmux_transport::{Address, Options, Polling, RingSize};
 use rustix::thread::{CpuSet, sched_getaffinity};
 
@@ -238,6 +239,7 @@ impl Serve {
                 }
             }
         }
+        let read_from = self.discover.read_from();
         let (discovery, mapping, announce) = self.discover.into_settings(self.upstream.first())?;
         let may_use_rdma =
             self.upstream.is_empty() || discovery.is_some() || self.upstream.iter().any(is_rdma);
@@ -272,6 +274,12 @@ impl Serve {
         }
         if discovery.is_some() && self.sharing.side_upstream.is_some() {
             bail!("--side-upstream names one server, so it cannot go with --cluster or --sentinel");
+        }
+        if mode == Mode::Dedicated && read_from != ReadFrom::Primary {
+            bail!("--read-from needs --mode shared, since a dedicated link reaches one server");
+        }
+        if mode == Mode::Dedicated && self.sharing.share_subscriptions {
+            bail!("--share-subscriptions needs --mode shared");
         }
         let is_cluster = matches!(discovery, Some(Discovery::Cluster));
         if is_cluster && mode == Mode::Dedicated {
@@ -332,6 +340,7 @@ impl Serve {
             discovery,
             mapping,
             announce,
+            read_from,
             mode,
             threads: self.threads,
             polling: match self.poll {

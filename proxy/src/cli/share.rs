@@ -41,8 +41,8 @@ pub(super) struct Share {
 
     /// Subscribe to each channel or pattern once for each thread and login, and hand its messages to
     /// every subscriber. PUBLISH and PUBSUB NUMSUB then count rdmux's links, and not its clients
-    #[arg(long)]
-    share_subscriptions: bool,
+    #[arg(long, value_parser = clap::builder::BoolishValueParser::new())]
+    pub(super) share_subscriptions: bool,
 
     /// How long a link that nobody needs stays open
     #[arg(long, value_name = "TIME", default_value = "10s", value_parser = values::duration)]

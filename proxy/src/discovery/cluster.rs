@@ -7,11 +7,13 @@ use std::time::{Duration, Instant};
 
 use bytes::BytesMut;
 use rdmux_client::{Connection, Error, Resp3Frame, RingSize};
+use rdmux_engine::ReadFrom;
 use rdmux_protocol::command::Table;
 use redis_protocol::resp3::encode::complete::extend_encode;
 
 use super::dedup::ErrorDedup;
 use super::frames::items;
+use super::replicas;
 use crate::routes::{Layout, Routes, Viewpoint};
 use crate::upstream::Upstream;
 
@@ -33,10 +35,12 @@ struct Source {
     host: String,
     prefers_names: bool,
     commands: Arc<Table>,
+    /// Remembered, since each refusal of `CLUSTER INFO` would be counted in the node's `ACL LOG`.
+    may_ask_state: bool,
     opened_at: Instant,
 }
 
-pub(super) fn run(routes: &Routes) {
+pub(super) fn run(routes: &Arc<Routes>) {
     let (mut source, mut known) = (None::<Source>, None::<Arc<Layout>>);
     let (mut errors, mut turn) = (ErrorDedup::default(), 0);
     loop {
@@ -89,6 +93,11 @@ pub(super) fn run(routes: &Routes) {
                 announce(layout);
             }
             routes.publish_cluster(layout);
+            if routes.settings().read_from != ReadFrom::Primary {
+                let nodes = layout.nodes().map(|(_, node)| node);
+                (nodes.filter(|it| !it.is_primary && it.is_well()))
+                    .for_each(|it| replicas::watch(&it.route, routes));
+            }
             if known
                 .as_ref()
                 .is_some_and(|old| old.fingerprint != layout.fingerprint)
@@ -100,7 +109,10 @@ pub(super) fn run(routes: &Routes) {
         let pause = if source.is_some() { HURRIED } else { PATIENCE };
         known = found.or(known);
         thread::sleep(pause);
-        if known.as_ref().is_some_and(|known| known.troubles() == 0) {
+        if known
+            .as_ref()
+            .is_some_and(|known| known.troubles() == 0 && !known.is_down())
+        {
             routes.await_refresh_request(CALM);
         }
     }
@@ -135,12 +147,26 @@ impl Source {
             host: host.into(),
             prefers_names: endpoint.and_then(Resp3Frame::as_str).is_some_and(is_name),
             commands: Arc::new(commands),
+            may_ask_state: true,
             opened_at: Instant::now(),
         })
     }
 
     fn ask(&mut self, routes: &Routes, old: Option<&Layout>) -> Result<Layout, Error> {
+        let info = self
+            .may_ask_state
+            .then(|| self.connection.call(["CLUSTER", "INFO"]));
+        let is_down = match info {
+            Some(Err(Error::Server(_))) | None => {
+                self.may_ask_state = false;
+                false
+            }
+            Some(info) => info?
+                .as_str()
+                .is_some_and(|it| it.contains("cluster_state:fail")),
+        };
         let from = Viewpoint {
+            is_down,
             mapping: &routes.settings().mapping,
             own_host: &self.host,
             prefers_names: self.prefers_names,

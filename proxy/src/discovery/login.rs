@@ -17,7 +17,7 @@ pub(super) fn run(routes: &Routes) {
         let login = Some(file.read());
         if login != announced {
             announced = login;
-            routes.note_new_login();
+            routes.announce_change();
         }
         thread::sleep(INTERVAL);
     }

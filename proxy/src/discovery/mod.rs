@@ -6,6 +6,7 @@ mod dedup;
 mod frames;
 mod login;
 mod probe;
+mod replicas;
 mod role;
 mod sentinel;
 
@@ -22,14 +23,14 @@ use crate::routes::Routes;
 use crate::settings::Discovery;
 
 pub(crate) fn start(routes: &Arc<Routes>) -> io::Result<()> {
-    let spawn = |name: &str, job: Box<dyn FnOnce(&Routes) + Send>| {
+    let spawn = |name: &str, job: Box<dyn FnOnce(&Arc<Routes>) + Send>| {
         let (routes, thread) = (Arc::clone(routes), thread::Builder::new());
         let thread = thread.name(format!("rdmux-{name}"));
         thread.spawn(move || job(&routes)).map(drop)
     };
     let settings = routes.settings();
     if settings.control_login.is_some() {
-        spawn("login", Box::new(login::run))?;
+        spawn("login", Box::new(|routes| login::run(routes)))?;
     }
     match &settings.discovery {
         Some(Discovery::Cluster) => spawn("cluster", Box::new(cluster::run))?,

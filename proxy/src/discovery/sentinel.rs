@@ -7,11 +7,13 @@ use std::time::Duration;
 use std::{io, thread};
 
 use rdmux_client::{Config, Connection, Error, Resp3Frame, RingSize};
+use rdmux_engine::ReadFrom;
 use rdmux_transport::Address;
 
 use super::ballot::{Ballot, Role, Verdict, Vote};
 use super::dedup::ErrorDedup;
 use super::frames::{field, items};
+use super::replicas;
 use super::role::{RoleCheck, is_withheld};
 use crate::mapping::Mapping;
 use crate::report::SentinelView;
@@ -28,6 +30,8 @@ struct Watch {
     routes: Arc<Routes>,
     service: Arc<Service>,
     ballot: Mutex<Ballot>,
+    /// The replicas that each sentinel last named.
+    replicas: Mutex<Vec<Vec<Address>>>,
 }
 
 pub(super) fn start(routes: &Arc<Routes>, service: &Arc<Service>) -> io::Result<()> {
@@ -36,6 +40,7 @@ pub(super) fn start(routes: &Arc<Routes>, service: &Arc<Service>) -> io::Result<
         routes: Arc::clone(routes),
         service: Arc::clone(service),
         ballot: Mutex::new(Ballot::new(sentinels)),
+        replicas: Mutex::new(vec![Vec::new(); sentinels]),
     });
     (0..sentinels).try_for_each(|index| {
         let watch = Arc::clone(&watch);
@@ -54,6 +59,9 @@ impl Watch {
             let opened = connection.take().map_or_else(|| open(config()), Ok);
             let answer = opened.and_then(|mut open| {
                 let vote = ask(&mut open, &self.service.name, &settings.mapping)?;
+                if settings.read_from != ReadFrom::Primary {
+                    self.follow_replicas(index, &mut open);
+                }
                 connection = Some(open);
                 Ok(vote)
             });
@@ -70,6 +78,30 @@ impl Watch {
             let pause = answer.as_ref().map_or(AFTER_FAILURE, |_| INTERVAL);
             self.cast(index, answer.ok());
             thread::sleep(pause);
+        }
+    }
+
+    /// A replica counts while any sentinel names it. Whether it is fit is for the replica itself to say.
+    fn follow_replicas(&self, index: usize, sentinel: &mut Connection) {
+        let settings = self.routes.settings();
+        let reply = match sentinel.call(["SENTINEL", "REPLICAS", &self.service.name]) {
+            Ok(reply) => reply,
+            Err(error) => {
+                return settings.upstreams[index]
+                    .note_error(&format!("SENTINEL REPLICAS failed: {error}"));
+            }
+        };
+        let address = |replica| {
+            let stated = |name| field(Some(replica), name).and_then(Resp3Frame::as_str);
+            (settings
+                .mapping
+                .apply(&[stated("ip")?], stated("port")?.parse().ok()?))
+            .ok()
+        };
+        let mut named = self.replicas.lock().unwrap_or_else(PoisonError::into_inner);
+        named[index] = items(Some(&reply)).iter().filter_map(address).collect();
+        for replica in self.routes.publish_replicas(&named.concat()) {
+            replicas::watch(&replica, &self.routes);
         }
     }
 

@@ -81,11 +81,12 @@ fn census(page: &mut Page, observer: &Observer, reports: &[Report]) {
 fn traffic(page: &mut Page, reports: &[Report]) {
     type Figure = fn(&Report) -> u64;
     #[rustfmt::skip]
-    let counters: [(_, _, Figure); 9] = [
+    let counters: [(_, _, Figure); 10] = [
         ("connections_total", "Clients taken in, refused ones included.", |r| r.connections),
         ("requests_total", "Requests taken from clients.", |r| r.counters.requests),
         ("request_bytes_total", "Bytes read from clients.", |r| r.counters.request_bytes),
         ("reply_bytes_total", "Bytes of replies for clients.", |r| r.counters.reply_bytes),
+        ("unserved_requests_total", "Requests that failed because a node of a cluster was down.", |r| r.counters.unserved_requests),
         ("links_lost_total", "Shared links that ended unasked, and relayed links that failed.", |r| r.counters.links_lost),
         ("reconnects_total", "Shared links that were opened again after a loss.", |r| r.counters.reconnects),
         ("overflow_links_total", "Links that went to Valkey's TCP port, to spare its RDMA connections.", |r| r.counters.overflow_links),
@@ -133,6 +134,22 @@ fn upstreams(page: &mut Page, observer: &Observer) {
     page.gauge("upstream_active", "Whether new traffic goes to it.");
     for view in &views {
         page.add(&[("upstream", &view.address)], view.active.into());
+    }
+    let unserved = observer.routes.unserved_slots().unwrap_or_default();
+    let count: usize = unserved.iter().map(|range| range.len()).sum();
+    (page.gauge(
+        "unserved_slots",
+        "Slots of a cluster whose requests would fail now.",
+    ))
+    .add(&[], count as f64);
+    if !unserved.is_empty() {
+        page.gauge("unserved_slot_range", "1 for each range of those slots.");
+    }
+    for range in &unserved {
+        page.add(
+            &[("slots", &format!("{}-{}", range.start(), range.end()))],
+            1.0,
+        );
     }
     let (switches, is_fallback) = observer.routes.switches();
     (page.gauge(

@@ -46,6 +46,9 @@ impl Observer {
             name: self.settings.sharing.name.clone(),
             upstreams: self.routes.describe(),
             sentinels: self.routes.describe_sentinels(),
+            unserved_slots: (self.routes.unserved_slots().into_iter().flatten())
+                .map(|it| it.into_inner())
+                .collect(),
             links: Vec::new(),
             clients: Vec::new(),
         };

@@ -13,6 +13,8 @@ use crate::upstream::Upstream;
 /// The indexes of one server's two routes in a topology.
 const MAIN: usize = 0;
 const SIDE: usize = 1;
+/// Its replicas come after them.
+const FIRST_REPLICA: usize = 2;
 
 #[derive(Clone, Debug)]
 pub(crate) struct Destination {
@@ -21,6 +23,8 @@ pub(crate) struct Destination {
     /// Counts the changes after which earlier writes may be missing.
     pub(super) breaks: u64,
     pub(super) cluster: Option<Arc<Layout>>,
+    /// The replicas that the sentinels know. Each keeps its place for as long as it is known.
+    pub(super) replicas: Vec<Option<Arc<Upstream>>>,
 }
 
 impl Destination {
@@ -33,7 +37,20 @@ impl Destination {
             Some(layout) => layout.to_topology(),
             None => {
                 let side = settings.sharing.side.as_ref().map(|side| node(side, SIDE));
-                Topology::single(node(&self.route, MAIN), side)
+                let primary = node(&self.route, MAIN);
+                let replicas = (FIRST_REPLICA..).zip(&self.replicas);
+                let replicas = replicas.filter_map(|(index, replica)| {
+                    let replica = replica.as_ref()?;
+                    Some(Node {
+                        is_primary: false,
+                        reads_for: (replica.is_fit() && !self.route.is_nowhere())
+                            .then_some(primary.id),
+                        has_just_failed: replica.has_just_failed(),
+                        ..node(replica, index)
+                    })
+                });
+                let replicas = replicas.collect();
+                Topology::single(primary, side, replicas)
             }
         }
     }
@@ -47,9 +64,36 @@ impl Destination {
         let upstream = match (&self.cluster, node.index()) {
             (Some(layout), index) => &layout.node(index)?.route,
             (None, MAIN) => &self.route,
-            (None, _) => settings.sharing.side.as_ref()?,
+            (None, SIDE) => settings.sharing.side.as_ref()?,
+            (None, index) => self.replicas.get(index - FIRST_REPLICA)?.as_ref()?,
         };
         (upstream.node_id(node.index()) == node).then_some(upstream)
+    }
+
+    /// Returns whether that is a change.
+    pub(super) fn set_replicas(&mut self, addresses: &[Address]) -> bool {
+        let mut has_changed = false;
+        for place in &mut self.replicas {
+            has_changed |= place
+                .take_if(|it| !addresses.contains(&it.address))
+                .is_some();
+        }
+        for address in addresses {
+            if !self
+                .replicas
+                .iter()
+                .flatten()
+                .any(|it| it.address == *address)
+            {
+                let replica = Some(Upstream::new(address.clone()));
+                match self.replicas.iter().position(Option::is_none) {
+                    Some(free) => self.replicas[free] = replica,
+                    None => self.replicas.push(replica),
+                }
+                has_changed = true;
+            }
+        }
+        has_changed
     }
 
     pub(crate) fn succeeds(&self, earlier: &Self, settings: &Settings) -> Succession {

@@ -1,6 +1,7 @@
 //! A cluster's nodes and slots, as one node saw them at one time.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use rdmux_engine::{self as engine, Health, MAX_NODES, SLOTS, Shards};
@@ -20,6 +21,7 @@ pub(crate) struct Layout {
     /// It changes when a slot changes hands.
     pub(crate) fingerprint: u64,
     commands: Arc<Table>,
+    is_down: bool,
 }
 
 #[derive(Debug)]
@@ -31,6 +33,8 @@ pub(crate) struct Node {
     pub(crate) route: Arc<Upstream>,
     pub(crate) is_primary: bool,
     pub(crate) health: Health,
+    /// The id of its primary, if it is a replica.
+    primary: String,
     lowest_slot: Option<usize>,
 }
 
@@ -41,6 +45,8 @@ pub(crate) struct Viewpoint<'a> {
     /// A node that has met no other does not know its own address.
     pub(crate) own_host: &'a str,
     pub(crate) prefers_names: bool,
+    /// The node says that the cluster serves no slot, as it does without full coverage if that is required.
+    pub(crate) is_down: bool,
     pub(crate) commands: &'a Arc<Table>,
 }
 
@@ -56,6 +62,7 @@ impl Layout {
             owners: vec![None; SLOTS],
             primaries: Vec::new(),
             fingerprint: 0,
+            is_down: from.is_down,
             commands: Arc::clone(from.commands),
         };
         let lines: Vec<Line<'_>> = text.lines().filter_map(Line::parse).collect();
@@ -129,6 +136,7 @@ impl Layout {
             names: node.names.clone(),
             port: node.port,
             is_primary: node.is_primary,
+            reads_for: self.reads_for(node).map(|(at, it)| it.route.node_id(at)),
             health: node.health,
             // A large request has been buffered whole, so it need not queue for a link.
             has_rings: false,
@@ -142,6 +150,38 @@ impl Layout {
             commands: Arc::clone(&self.commands),
         };
         engine::Topology::cluster(nodes.collect(), shards)
+    }
+
+    /// A replica's primary, if the replica is fit to read from. One whose primary hangs takes a minute to
+    /// notice that it is cut off, so the cluster's word counts too.
+    pub(crate) fn reads_for(&self, replica: &Node) -> Option<(usize, &Node)> {
+        let is_fit =
+            !replica.is_primary && replica.health == Health::Well && replica.route.is_fit();
+        let is_its_primary =
+            |node: &Node| node.id == replica.primary && node.health == Health::Well;
+        is_fit.then(|| self.nodes().find(|(_, it)| is_its_primary(it)))?
+    }
+
+    pub(crate) fn is_down(&self) -> bool {
+        self.is_down
+    }
+
+    /// The slots whose requests would fail now: those with no primary or with one that is not well, or all if
+    /// the cluster is down.
+    pub(crate) fn unserved_slots(&self) -> Vec<RangeInclusive<u16>> {
+        let (mut ranges, mut start) = (Vec::<RangeInclusive<u16>>::new(), 0);
+        for run in self.owners.chunk_by(PartialEq::eq) {
+            let (owner, end) = (
+                run[0].and_then(|at| self.node(at.into())),
+                start + run.len() as u16,
+            );
+            if self.is_down || !owner.is_some_and(Node::is_well) {
+                let before = ranges.pop_if(|it| it.end() + 1 == start);
+                ranges.push(before.map_or(start, |it| *it.start())..=end - 1);
+            }
+            start = end;
+        }
+        ranges
     }
 
     /// The primary that takes logins, pub/sub and commands with no key: the first that is well.
@@ -230,6 +270,7 @@ impl<'a> Line<'a> {
                 (_, true) => Health::Suspected,
                 _ => Health::Well,
             },
+            primary: self.words[3].into(),
             lowest_slot: self.slots().min(),
         })
     }
@@ -241,6 +282,7 @@ mod tests {
 
     fn parse(text: &str, old: Option<&Layout>) -> Layout {
         let from = Viewpoint {
+            is_down: false,
             mapping: &Mapping {
                 scheme: "rdma",
                 rules: Vec::new(),

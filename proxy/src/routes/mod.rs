@@ -4,11 +4,12 @@ mod destination;
 mod fallback;
 mod layout;
 
+use std::ops::RangeInclusive;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-use rdmux_engine::Health;
+use rdmux_engine::{Health, SLOTS};
 use rdmux_transport::{Address, Error, Waker};
 
 pub(crate) use destination::Destination;
@@ -17,7 +18,7 @@ use fallback::Fallback;
 pub(crate) use layout::{Layout, Viewpoint};
 
 use crate::report::{SentinelView, UpstreamView};
-use crate::settings::Settings;
+use crate::settings::{Discovery, Settings};
 use crate::upstream::{Upstream, is_shortage};
 
 #[derive(Debug)]
@@ -52,6 +53,7 @@ impl Routes {
                 route: Arc::clone(&settings.upstreams[0]),
                 breaks: 0,
                 cluster: None,
+                replicas: Vec::new(),
             },
             is_located: settings.discovery.is_none(),
             has_searched: settings.discovery.is_none(),
@@ -219,8 +221,16 @@ impl Routes {
         self.board().sentinels.clone()
     }
 
-    /// Has each worker take the control login that was read last.
-    pub(crate) fn note_new_login(&self) {
+    /// Takes the addresses of the primary's replicas, and returns their routes.
+    pub(crate) fn publish_replicas(&self, addresses: &[Address]) -> Vec<Arc<Upstream>> {
+        if self.board().destination.set_replicas(addresses) {
+            self.announce_change();
+        }
+        self.current().replicas.into_iter().flatten().collect()
+    }
+
+    /// Has each worker look again at the destination and the control login.
+    pub(crate) fn announce_change(&self) {
         self.generation.fetch_add(1, Ordering::Release);
         self.board().workers.iter().for_each(Waker::wake);
     }
@@ -293,10 +303,21 @@ impl Routes {
         }
     }
 
-    /// Whether a client would be served now, as far as the probes can tell.
+    /// Whether a client would be served now, as far as the probes can tell. A cluster that serves any slot
+    /// counts, or one dead shard would take every proxy out of service.
     pub(crate) fn is_ready(&self) -> bool {
+        if let Some(unserved) = self.unserved_slots() {
+            return unserved != [0..=SLOTS as u16 - 1];
+        }
         let board = self.board();
         board.is_located && self.is_up(&board, board.fallback.active())
+    }
+
+    /// Returns `None` without `--cluster`.
+    pub(crate) fn unserved_slots(&self) -> Option<Vec<RangeInclusive<u16>>> {
+        let is_cluster = matches!(self.settings.discovery, Some(Discovery::Cluster));
+        let (layout, all) = (self.current().cluster, vec![0..=SLOTS as u16 - 1]);
+        is_cluster.then(|| layout.map_or(all, |it| it.unserved_slots()))
     }
 
     fn is_up(&self, board: &Board, index: usize) -> bool {
@@ -312,7 +333,7 @@ impl Routes {
         (board.switches, board.fallback.active() > 0)
     }
 
-    /// The routes to the server, or a cluster's nodes, of which the primaries are in use.
+    /// The routes to the server, or a cluster's nodes, with the replicas that may serve reads.
     pub(crate) fn describe(&self) -> Vec<UpstreamView> {
         let board = self.board();
         let view = |upstream: &Upstream, active, up, same_server| UpstreamView {
@@ -338,7 +359,7 @@ impl Routes {
                     .map(|(at, node)| {
                         view(
                             &node.route,
-                            cluster.primaries.contains(&at),
+                            cluster.primaries.contains(&at) || cluster.reads_for(node).is_some(),
                             Some(node.is_well()),
                             None,
                         )
@@ -346,7 +367,10 @@ impl Routes {
                     .collect()
             }
             (None, Some(_)) if board.is_located => {
-                vec![view(&board.destination.route, true, probed(0), None)]
+                let replicas = board.destination.replicas.iter().flatten();
+                let replicas = replicas.map(|it| view(it, it.is_fit(), Some(it.is_fit()), None));
+                let primary = view(&board.destination.route, true, probed(0), None);
+                [primary].into_iter().chain(replicas).collect()
             }
             (None, Some(_)) => self
                 .settings

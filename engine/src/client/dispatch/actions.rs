@@ -13,11 +13,12 @@ use crate::client::naming;
 use crate::commands::full_name;
 use crate::connection::Connection;
 use crate::context::Context;
+use crate::facade::{self, Facade};
 use crate::order::Note;
 use crate::outcome::{Outcome, Refusal, Step, Stop, TIMED_OUT, Wait, unsupported};
 use crate::plan::{Action, Cover, NEEDS_PIN};
 use crate::resp::{OK, command, printable_name};
-use crate::{LinkId, LinkKind};
+use crate::{LinkId, LinkKind, ReadFrom, replicas};
 
 /// A client that has sent no more of a transaction for this long is taken to be waiting for replies.
 const BATCH_PATIENCE: Duration = Duration::from_millis(250);
@@ -35,6 +36,13 @@ impl Dispatcher {
         let binding = &mut self.binding;
         match action {
             Action::Share => self.share(behaviour, request, cx),
+            Action::Read => self.read_from_replica(request, cx),
+            Action::Sentinel => {
+                let service = cx.io.settings.sentinel_service.as_deref();
+                let facade = Facade::new(binding, &cx.io);
+                let reply = facade::sentinel::reply(request, service.unwrap_or_default(), facade);
+                Ok(Step::Reply(reply.into_bytes().into()))
+            }
             Action::Lease => self.send_on_lease(behaviour, request, cx),
             Action::Transact => self.transact(request, following, cx),
             Action::Stream => self.start_stream(behaviour, cx),
@@ -95,6 +103,39 @@ impl Dispatcher {
             self.barrier.note_write(link);
         }
         self.binding.send(link, request, None, cx);
+        Ok(Step::Done)
+    }
+
+    fn read_from_replica(&mut self, request: &[u8], cx: &mut Context) -> Outcome {
+        let (primary, behind) = (cx.io.topology.home(), self.binding.fifo().link());
+        let node = behind.map(|it| cx.links[it].node());
+        // A lease may reach the primary by another route.
+        let node = node.map(|it| {
+            if cx.io.topology.is_replica(it) {
+                it
+            } else {
+                primary
+            }
+        });
+        let traffic = Traffic {
+            size: request.len(),
+            has_script: false,
+        };
+        let link = match replicas::choose(primary, self.binding.client(), node, &cx.io)? {
+            node if node == primary => return self.share(Behaviour::Read, request, cx),
+            replica => self.binding.lane(replica, traffic, behind, cx),
+        };
+        match link {
+            Ok(link) => self.binding.send(link, request, None, cx),
+            Err(Stop::Refused(_)) if cx.io.settings.read_from == ReadFrom::PreferReplica => {
+                return self.share(Behaviour::Read, request, cx);
+            }
+            // Only the primary's being down closes a client.
+            Err(Stop::Refused(Refusal::Unreachable(why))) => {
+                return Err(Refusal::NoLink(why).into());
+            }
+            Err(stop) => return Err(stop),
+        }
         Ok(Step::Done)
     }
 

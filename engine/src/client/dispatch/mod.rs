@@ -17,7 +17,7 @@ use crate::feeds::Subscriber;
 use crate::link::Taker;
 use crate::outcome::{Outcome, Refusal, Step, Stop, Wait};
 use crate::plan::{Action, Cover, Situation, plan, stands_alone};
-use crate::{Admission, ClientId, LinkId, Stream, Time};
+use crate::{Admission, ClientId, LinkId, ReadFrom, Stream, Time, replicas};
 
 /// A pause opens no side links beyond this many, since every client may want one at once.
 const PAUSED_LEASES: usize = 16;
@@ -295,6 +295,11 @@ impl Dispatcher {
             awaits_replies: in_flight > 0,
             is_subscribed: self.is_subscribed(),
             shares_subscriptions: cx.io.settings.share_subscriptions,
+            may_use_replica: cx.io.settings.read_from != ReadFrom::Primary
+                && !self.binding.session().is_in_transaction()
+                && !self.binding.is_pinned()
+                && replicas::may_serve(command, behaviour, request, &cx.io),
+            has_sentinel: cx.io.settings.sentinel_service.is_some(),
             is_paused: cx.server.is_paused(cx.io.now)
                 && may_lease
                 && (has_lease || cx.links.side() < PAUSED_LEASES),

@@ -135,6 +135,12 @@ impl Dispatcher {
         }
     }
 
+    /// Has a job sent again if it is a read whose link is about to be closed. Returns whether it will be.
+    pub(crate) fn retry_read(&mut self, link: LinkId, number: u32, cx: &mut Context) -> bool {
+        cx.io.woken.push(self.binding.client());
+        (self.router.as_mut()).is_some_and(|it| it.retry_read(link, number, cx))
+    }
+
     pub(in crate::client) fn handle_answer(
         &mut self,
         answer: Answer,
@@ -249,6 +255,7 @@ impl Dispatcher {
                     "ERR rdmux lost its link to {}, so this command may or may not have run",
                     link.address()
                 ));
+                cx.io.counters.unserved_requests += 1;
                 router.fail_job(number, error, true, &mut self.binding, connection, cx);
             }
             _ => connection.dismiss(&mut cx.io),

@@ -1,33 +1,27 @@
 //! What cluster-aware clients are told: that the proxy is the only node, and owns every slot.
 
-use std::hash::{DefaultHasher, Hash, Hasher};
-
 use rdmux_protocol::resp::Arguments;
 
-/// The reply to `CLUSTER SLOTS` or one of its kin. `place` is where the client reaches the proxy.
-pub(super) fn reply(request: &[u8], place: Option<(String, u16)>, is_resp3: bool) -> String {
+use super::{Facade, NO_ADDRESS, bulk};
+
+/// The reply to `CLUSTER SLOTS` or one of its kin.
+pub(crate) fn reply(request: &[u8], facade: Option<Facade>) -> String {
     let mut words = Arguments::new(request).map(<[u8]>::to_ascii_lowercase);
     // `ASKING`, `READONLY` and `READWRITE` mean nothing to a lone primary.
     if words.next().as_deref() != Some(b"cluster") {
         return "+OK\r\n".into();
     }
-    let Some((host, port)) = &place else {
-        return "-ERR rdmux has no TCP address to give this client; see --announce\r\n".into();
+    let Some(facade) = facade else {
+        return NO_ADDRESS.into();
     };
-    let mut hasher = DefaultHasher::new();
-    (host, port).hash(&mut hasher);
-    let id = format!("{:040x}", hasher.finish());
-    let map = |pairs: usize| match is_resp3 {
-        true => format!("%{pairs}\r\n"),
-        false => format!("*{}\r\n", 2 * pairs),
-    };
+    let (host, port, id) = (facade.host(), facade.port(), facade.id());
     let all_slots = ":0\r\n:16383\r\n";
     match &words.next().unwrap_or_default()[..] {
         b"slots" => format!(
             "*1\r\n*3\r\n{all_slots}*4\r\n{}:{port}\r\n{}{}",
             bulk(host),
             bulk(&id),
-            map(0)
+            facade.map(0)
         ),
         b"shards" => {
             let texts = [
@@ -46,8 +40,8 @@ pub(super) fn reply(request: &[u8], place: Option<(String, u16)>, is_resp3: bool
             let (slots, nodes) = (bulk("slots"), bulk("nodes"));
             format!(
                 "*1\r\n{}{slots}*2\r\n{all_slots}{nodes}*1\r\n{}{texts}{numbers}",
-                map(2),
-                map(7)
+                facade.map(2),
+                facade.map(7)
             )
         }
         b"nodes" => bulk(&format!(
@@ -55,8 +49,4 @@ pub(super) fn reply(request: &[u8], place: Option<(String, u16)>, is_resp3: bool
         )),
         _ => bulk(&id),
     }
-}
-
-fn bulk(text: &str) -> String {
-    format!("${}\r\n{text}\r\n", text.len())
 }

@@ -1,0 +1,76 @@
+//! Which requests may go to a replica, and to which.
+
+use rdmux_protocol::command::{Behaviour, Command};
+use rdmux_protocol::resp::Arguments;
+
+use crate::io::Io;
+use crate::outcome::Refusal;
+use crate::{ClientId, NodeId};
+
+/// `--read-from`
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ReadFrom {
+    /// Replicas serve no reads.
+    Primary,
+    /// A read goes to a replica if one is fit, unless it is pipelined behind a request to the primary.
+    PreferReplica,
+    /// A read goes to a replica, or fails.
+    Replica,
+}
+
+/// Read-only commands that stay on the primary. A cursor is good on one server only, and the others set or
+/// read how recently a key was used, which only the primary acts on.
+const FOR_PRIMARY: [&str; 7] = [
+    "hscan",
+    "sscan",
+    "zscan",
+    "clusterscan",
+    "touch",
+    "object",
+    "memory",
+];
+
+/// Whether a request that is outside a transaction may go to a replica.
+pub(crate) fn may_serve(command: &Command, behaviour: Behaviour, request: &[u8], io: &Io) -> bool {
+    let name = Arguments::new(request).next().unwrap_or_default();
+    // Only in a cluster is a script loaded wherever it is needed.
+    (behaviour == Behaviour::Read || behaviour == Behaviour::Script && io.topology.is_cluster())
+        && command.is_read_only()
+        && !command.has_hidden_keys()
+        && command.keys(request).next().is_some()
+        && !FOR_PRIMARY
+            .iter()
+            .any(|it| name.eq_ignore_ascii_case(it.as_bytes()))
+}
+
+/// The node for a request that a replica may serve. `behind` is the node of an unanswered request that it must
+/// follow. A client keeps to one replica while that is fit, so that its reads do not go back in time.
+pub(crate) fn choose(
+    primary: NodeId,
+    client: ClientId,
+    behind: Option<NodeId>,
+    io: &Io,
+) -> Result<NodeId, Refusal> {
+    let (replicas, is_strict) = (
+        io.topology.readers(primary),
+        io.settings.read_from == ReadFrom::Replica,
+    );
+    match replicas {
+        _ if !is_strict && behind == Some(primary) => Ok(primary),
+        [] if !is_strict => Ok(primary),
+        [] => {
+            let address = io.topology.node(primary).map_or("", |it| &it.address);
+            let error = format!(
+                "ERR rdmux has no replica of {address} that is fit to read from. With --read-from \
+                 prefer-replica, the primary would answer"
+            );
+            Err(Refusal::NoLink(error.into()))
+        }
+        _ => Ok(replicas[client.index() % replicas.len()]),
+    }
+}
+
+/// Whether a replica's reply says that it cannot serve reads for now.
+pub(crate) fn is_unfit(reply: &[u8]) -> bool {
+    reply.starts_with(b"-LOADING") || reply.starts_with(b"-MASTERDOWN")
+}
