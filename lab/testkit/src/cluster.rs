@@ -17,7 +17,12 @@ impl Cluster {
 
     /// Starts one of any server, on loopback and with no replicas.
     pub fn of(server: fn(&[&str]) -> Server) -> Self {
-        Self::start(server, "127.0.0.1", 0, &[])
+        Self::with_replicas(server, 0)
+    }
+
+    /// Starts one of any server, on loopback.
+    pub fn with_replicas(server: fn(&[&str]) -> Server, replicas: usize) -> Self {
+        Self::start(server, "127.0.0.1", replicas, &[])
     }
 
     /// Starts one of Valkey, whose nodes announce the address that their RDMA ports are on.

@@ -22,8 +22,10 @@ pub(crate) use sentinel::ask as ask_sentinel;
 use crate::routes::Routes;
 use crate::settings::Discovery;
 
+type Job = Box<dyn FnOnce(&Arc<Routes>) + Send>;
+
 pub(crate) fn start(routes: &Arc<Routes>) -> io::Result<()> {
-    let spawn = |name: &str, job: Box<dyn FnOnce(&Arc<Routes>) + Send>| {
+    let spawn = |name: &str, job: Job| {
         let (routes, thread) = (Arc::clone(routes), thread::Builder::new());
         let thread = thread.name(format!("rdmux-{name}"));
         thread.spawn(move || job(&routes)).map(drop)

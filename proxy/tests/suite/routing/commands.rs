@@ -136,7 +136,7 @@ fn the_whole_keyspace_is_seen(proxy: &Rdmux, cluster: &Cluster) {
     }
     let exists = format!("SCRIPT EXISTS {digest}");
     assert_eq!(client.call(&exists), "*1\r\n:1\r\n");
-    cluster.nodes[2].client().call("SCRIPT FLUSH");
+    assert_eq!(client.call("SCRIPT FLUSH"), OK);
     assert_eq!(client.call(&exists), "*1\r\n:0\r\n");
 }
 
@@ -163,13 +163,17 @@ fn what_cannot_work_is_refused(proxy: &Rdmux) {
             "MULTI; SET {a} 1; GET; EXEC",
             "+OK\r\n+QUEUED\r\n+QUEUED\r\n-EXECABORT Transaction discarded because of: ERR wrong",
         ),
-        ("WAIT 1 1", "-ERR rdmux cannot run this WAIT"),
-        ("CLIENT TRACKING ON", "-ERR rdmux cannot run this CLIENT"),
-        ("CLUSTER RESET", "-ERR rdmux cannot run this CLUSTER"),
+        ("MONITOR", "-ERR rdmux cannot run this MONITOR"),
+        ("CLIENT REPLY OFF", "-ERR rdmux cannot run this CLIENT"),
         (
-            "PSUBSCRIBE __keyevent@0__:*",
-            "-ERR rdmux cannot run this PSUBSCRIBE",
+            "MULTI; WAIT 0 0; DISCARD",
+            "+OK\r\n-ERR rdmux cannot run this WAIT",
         ),
+        (
+            "MULTI; INFO keyspace; DISCARD",
+            "+OK\r\n-ERR rdmux cannot run this INFO",
+        ),
+        ("CLUSTER RESET", "-ERR rdmux cannot run this CLUSTER"),
         // Redis and Valkey word it differently.
         ("MULTI; MULTI; DISCARD", "+OK\r\n-ERR "),
         ("HELLO 4", "-ERR rdmux cannot run this"),

@@ -10,7 +10,13 @@ use crate::rig::*;
 use crate::writers::Writers;
 
 /// Moves a slot as `redis-cli --cluster reshard` does, a key at a time.
-fn move_slot(cluster: &Cluster, slot: u16, from: usize, to: usize, mut between: impl FnMut()) {
+pub(crate) fn move_slot(
+    cluster: &Cluster,
+    slot: u16,
+    from: usize,
+    to: usize,
+    mut between: impl FnMut(),
+) {
     let (mut source, mut target) = (cluster.nodes[from].client(), cluster.nodes[to].client());
     assert_eq!(
         target.call(&format!(
@@ -173,4 +179,49 @@ fn what_waits_on_a_slot_follows_it_or_is_told() {
         );
     }
     assert_eq!(client.call("GET {b}runs"), "$1\r\n2\r\n");
+}
+
+#[test]
+fn a_primary_that_names_no_endpoint_is_followed() {
+    let cluster = Cluster::redis(
+        0,
+        &["--cluster-preferred-endpoint-type", "unknown-endpoint"],
+    );
+    for (n, node) in cluster.nodes.iter().enumerate() {
+        let order = format!("CONFIG SET cluster-announce-hostname node{n}");
+        assert_eq!(node.client().call(&order), OK);
+    }
+    let proxy = cluster_proxy(&cluster, &[]);
+    let mut client = served(&proxy);
+    assert_eq!(client.call("SET {a}old 1"), OK);
+    move_slot(&cluster, SLOTS[2], 2, 1, || {
+        assert_eq!(client.call("INCR {a}new"), ":1\r\n");
+    });
+    assert_eq!(client.call("INCR {a}old; INCR {a}new"), ":2\r\n:2\r\n");
+}
+
+/// A slot's commands go as a few transactions, and not one by one.
+#[test]
+fn a_pipeline_on_one_tag_keeps_its_order_in_few_round_trips() {
+    let cluster = Cluster::redis(0, &[]);
+    let proxy = cluster_proxy(&cluster, &[]);
+    let (mut client, mut direct) = (served(&proxy), cluster.nodes[2].client());
+    let step = |n| format!("RENAME {{a}}{n} {{a}}{}", n + 1);
+    let pipeline = |steps: std::ops::Range<usize>| steps.map(step).collect::<Vec<_>>().join(";");
+    assert_eq!(client.call("SET {a}0 baton"), OK);
+    let before = direct.info("total_reads_processed");
+    assert!(client.call(&pipeline(0..5000)) == OK.repeat(5000));
+    let reads = direct.info("total_reads_processed") - before;
+    assert!(reads < 500, "{reads}");
+
+    // The proxy has yet to hear of the move.
+    move_slot(&cluster, SLOTS[2], 2, 0, || {});
+    assert!(client.call(&pipeline(5000..7000)) == OK.repeat(2000));
+
+    // A user who may not run a transaction gets the same replies.
+    assert_eq!(
+        client.call("ACL SETUSER app on >pw +@all -multi ~*; AUTH app pw"),
+        OK.repeat(2)
+    );
+    assert!(client.call(&pipeline(7000..7200)) == OK.repeat(200));
 }

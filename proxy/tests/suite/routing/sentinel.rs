@@ -20,7 +20,7 @@ fn sentinel(primary: &Server) -> (Process, String) {
 }
 
 /// A primary, its replica, and three sentinels that know them and each other.
-fn service() -> (Server, Server, [(Process, String); 3]) {
+pub(crate) fn service() -> (Server, Server, [(Process, String); 3]) {
     let primary = Server::redis(&["--repl-diskless-sync-delay", "0"]);
     let replica = Server::redis(&["--replicaof", "127.0.0.1", &primary.port.to_string()]);
     assert_eq!(primary.client().call("SET n 0; WAIT 1 0"), "+OK\r\n:1\r\n");
@@ -90,4 +90,47 @@ fn it_moves_to_the_new_primary_and_leaves_nobody_on_the_old() {
         "$1\r\n0\r\n$1\r\nv\r\n"
     );
     primary.process.kill();
+}
+
+#[test]
+fn it_answers_as_a_sentinel_with_its_own_address() {
+    let (primary, _replica, sentinels) = service();
+    let start = |flags: &[&str]| proxy(&sentinels[0].1, &[&["--sentinel", "main"], flags].concat());
+    let (plain, translated) = (start(&[]), start(&["--announce", "192.0.2.2:7"]));
+    let mut client = served(&translated);
+    let ask = "SENTINEL GET-MASTER-ADDR-BY-NAME main";
+    assert_eq!(client.call(ask), "*2\r\n$9\r\n192.0.2.2\r\n$1\r\n7\r\n");
+    for (question, start) in [
+        ("sentinel get-master-addr-by-name other", "*-1\r\n"),
+        (
+            "SENTINEL MASTERS",
+            "*1\r\n*20\r\n$4\r\nname\r\n$4\r\nmain\r\n$2\r\nip\r\n$9\r\n192.0.2.2",
+        ),
+        ("SENTINEL MASTER other", "-ERR No such master"),
+        (
+            "SENTINEL REPLICAS main; SENTINEL SENTINELS main",
+            "*0\r\n*0\r\n",
+        ),
+        ("SENTINEL FAILOVER main", "-ERR rdmux answers only"),
+        ("SENTINEL", "-ERR rdmux answers only"),
+        (
+            "SET k v; SENTINEL SLAVES main; GET k",
+            "+OK\r\n*0\r\n$1\r\nv\r\n",
+        ),
+    ] {
+        let reply = client.call(question);
+        assert!(reply.starts_with(start), "{question}: {reply}");
+    }
+    client.call("HELLO 3");
+    assert!(client.call("SENTINEL MASTER main").starts_with("%10\r\n"));
+
+    // A client gives the server's password to the server only.
+    assert_eq!(primary.client().call("CONFIG SET requirepass pw"), OK);
+    let mut stranger = plain.client();
+    assert!(
+        stranger
+            .call(ask)
+            .ends_with(&format!("\r\n{}\r\n", plain.host_and_port()[3]))
+    );
+    assert!(stranger.call("GET k").starts_with("-NOAUTH"));
 }

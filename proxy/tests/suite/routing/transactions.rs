@@ -1,6 +1,6 @@
 //! In a cluster, a transaction or a command with several keys runs whole or not at all.
 
-use rdmux_testkit::{Cluster, Server, redis_program, valkey_program};
+use rdmux_testkit::{Cluster, Server, redis_program};
 
 use super::*;
 use crate::rig::*;
@@ -67,10 +67,6 @@ fn check_misplaced_commands(start: fn(&[&str]) -> Server) {
 #[test]
 fn misplaced_commands_do_to_a_transaction_what_they_do_on_redis() {
     check_misplaced_commands(|arguments| Server::start(redis_program("server"), arguments));
-}
-
-fn valkey(arguments: &[&str]) -> Server {
-    Server::start(valkey_program("server"), arguments)
 }
 
 #[test]

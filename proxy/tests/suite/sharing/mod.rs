@@ -11,6 +11,7 @@ mod shortages;
 mod spellings;
 mod splicing;
 mod state;
+mod subscriptions;
 mod unknown;
 mod waits;
 
