@@ -198,9 +198,10 @@ fn is_for_feed(
     match behaviour {
         Quit | Http | Reset => false,
         _ if session.is_in_multi() => false,
-        _ if is_subscribed => is_subscription || !session.identity().is_resp3,
+        _ if is_subscribed && !session.identity().is_resp3 => true,
         _ if !is_subscription => false,
         _ if topology.is_cluster() => true,
+        _ if is_subscribed => !situation.is_large,
         // Only a pinned client can be the target of `CLIENT TRACKING ... REDIRECT`.
         _ => {
             situation.shares_subscriptions

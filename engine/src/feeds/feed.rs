@@ -39,6 +39,13 @@ pub(super) enum Filter {
     NoEvents,
 }
 
+impl Filter {
+    /// Whether any of the topic's messages could pass.
+    pub(super) fn suits(self, topic: &Topic) -> bool {
+        self != Self::Events || topic.has_events()
+    }
+}
+
 #[derive(Debug)]
 struct Question {
     asker: Option<ClientId>,
@@ -94,22 +101,11 @@ impl Feed {
         (audiences.flat_map(Audience::keys).copied().chain(askers)).collect()
     }
 
-    /// Subscribes for a client. The server is asked even if others listen already, so that it judges each
-    /// client's request, and so that its confirmation marks where the client's messages begin.
-    pub(super) fn join(
-        &mut self,
-        client: ClientId,
-        verb: Verb,
-        topics: &[Topic],
-        link: &mut Link,
-        io: &mut Io,
-    ) {
-        for topic in topics {
-            let audience = self.audiences[topic.kind as usize].entry(topic.name.clone());
-            let member = audience.or_default().entry(client);
-            member.or_insert(Member::Joining);
-        }
-        self.ask(Some(client), verb, topics, link, io);
+    /// Notes that a client is about to subscribe, so that the feed stays open and the topic subscribed to.
+    pub(super) fn enlist(&mut self, client: ClientId, topic: &Topic) {
+        let audience = self.audiences[topic.kind as usize].entry(topic.name.clone());
+        let member = audience.or_default().entry(client);
+        member.or_insert(Member::Joining);
     }
 
     /// Starts to give a client that has joined the topic's messages.
@@ -168,7 +164,8 @@ impl Feed {
         });
     }
 
-    fn ask(
+    /// Sends a request to subscribe or unsubscribe.
+    pub(super) fn ask(
         &mut self,
         asker: Option<ClientId>,
         verb: Verb,

@@ -130,6 +130,11 @@ impl Subscriber {
         let feeds = binding.feeds(nodes, may_share, cx)?;
         let mut request = Request::new(Some(verb), topics, feeds.len());
         request.feeds = feeds.into_iter().zip(filters).collect();
+        for &(id, filter) in &request.feeds {
+            for topic in request.topics.iter().filter(|it| filter.suits(it)) {
+                with_feed(id, cx, |feed, _, _| feed.enlist(binding.client(), topic));
+            }
+        }
         request.ask_to_join(binding.client(), cx);
         Ok(request)
     }
@@ -256,7 +261,7 @@ impl Subscriber {
         cx: &mut Context,
     ) {
         let feeds = feeds.iter();
-        let feeds = feeds.filter(|&&(_, filter)| filter != Filter::Events || topic.has_events());
+        let feeds = feeds.filter(|&&(_, filter)| filter.suits(topic));
         for &(id, filter) in feeds.clone() {
             with_feed(id, cx, |feed, _, _| feed.admit(client, topic, filter));
         }
@@ -346,19 +351,22 @@ impl Request {
     }
 
     /// Asks the last feed if only that is awaited, and otherwise the others.
+    ///
+    /// A feed is asked even for topics that it has, so that the server judges each client's request, and so
+    /// that its confirmation marks where the client's messages begin.
     fn ask_to_join(&self, client: ClientId, cx: &mut Context) {
         let (Some(verb), Some((last, others))) = (self.verb, self.feeds.split_last()) else {
             return;
         };
-        let (feeds, is_last) = match self.awaited {
-            1 => (std::slice::from_ref(last), true),
-            _ => (others, false),
+        let feeds = match self.awaited {
+            1 => std::slice::from_ref(last),
+            _ => others,
         };
-        let topics = self.topics.iter().filter(|it| is_last || it.has_events());
-        let topics: Vec<_> = topics.cloned().collect();
-        for &(id, _) in feeds {
+        for &(id, filter) in feeds {
+            let topics = self.topics.iter().filter(|it| filter.suits(it));
+            let topics: Vec<_> = topics.cloned().collect();
             with_feed(id, cx, |it, link, io| {
-                it.join(client, verb, &topics, link, io)
+                it.ask(Some(client), verb, &topics, link, io)
             });
         }
     }

@@ -89,6 +89,21 @@ impl Cluster {
         cluster
     }
 
+    /// Has a replica take its primary's place, as `CLUSTER FAILOVER` does.
+    pub fn promote(&self, replica: usize) {
+        let (mut primary, id) = (self.nodes[replica % 3].client(), self.id(replica % 3));
+        eventually("its primary knows it", || {
+            primary
+                .call(&format!("CLUSTER REPLICAS {id}"))
+                .starts_with("*1\r\n")
+        });
+        let mut client = self.nodes[replica].client();
+        assert_eq!(client.call("CLUSTER FAILOVER"), "+OK\r\n");
+        eventually("it is promoted", || {
+            client.call("ROLE").starts_with("*3\r\n$6\r\nmaster")
+        });
+    }
+
     /// A node's id.
     pub fn id(&self, node: usize) -> String {
         let reply = self.nodes[node].client().call("CLUSTER MYID");

@@ -118,7 +118,11 @@ impl Dispatcher {
 
     #[inline]
     pub(super) fn may_stream(&self) -> bool {
-        self.may_pin() && !matches!(self.head, Head::Unleased(_))
+        // The proxy itself answers a RESP2 subscriber.
+        self.has_rights()
+            && self.router.is_none()
+            && !matches!(self.head, Head::Unleased(_))
+            && (!self.is_subscribed() || self.binding.session().identity().is_resp3)
     }
 
     #[inline]

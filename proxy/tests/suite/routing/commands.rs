@@ -41,7 +41,7 @@ fn a_valkey_cluster_is_one_server_over_verbs() {
 
 fn check_all(proxy: &Rdmux, cluster: &Cluster, single: &Server) {
     random_commands_get_a_single_servers_replies(proxy, single);
-    the_whole_keyspace_is_seen(proxy, cluster);
+    the_whole_keyspace_is_seen(proxy);
     what_cannot_work_is_refused(proxy);
     watching_and_blocking_work(proxy, cluster);
     pub_sub_works(proxy, single);
@@ -104,7 +104,7 @@ fn random_commands_get_a_single_servers_replies(proxy: &Rdmux, single: &Server) 
     assert!(ours.call_with(&[b"GET", b"{a}"]) == bulk(&value));
 }
 
-fn the_whole_keyspace_is_seen(proxy: &Rdmux, cluster: &Cluster) {
+fn the_whole_keyspace_is_seen(proxy: &Rdmux) {
     let mut client = proxy.client();
     let pairs: String = (0..500).map(|n| format!(" key{n} 1")).collect();
     let replies = client.call(&format!("FLUSHALL; RANDOMKEY; MSET {pairs}; DBSIZE"));

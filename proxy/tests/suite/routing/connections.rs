@@ -219,7 +219,7 @@ fn a_client_with_a_cache_is_closed_by_a_failover() {
     let cluster = Cluster::redis(3, &[]);
     let proxy = cluster_proxy(&cluster, &[]);
     let (mut client, mut plain) = (tracker(&proxy, ""), served(&proxy));
-    assert_eq!(cluster.nodes[5].client().call("CLUSTER FAILOVER"), OK);
+    cluster.promote(5);
     assert_eq!(client.rest(), "");
     let mut client = tracker(&proxy, "");
     assert_eq!(client.call("GET {a}"), "_\r\n");

@@ -67,7 +67,7 @@ fn check_events(flags: &[&str]) {
     // A new primary has no subscription, so the subscriber must learn of the gap.
     let mut plain = proxy.client();
     plain.call("SUBSCRIBE news");
-    assert_eq!(cluster.nodes[5].client().call("CLUSTER FAILOVER"), OK);
+    cluster.promote(5);
     assert_eq!(subscribers[0].rest(), "");
     let mut subscriber = proxy.client();
     subscriber.call(orders[0]);

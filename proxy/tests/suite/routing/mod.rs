@@ -18,7 +18,7 @@ use crate::rig::proxy;
 
 /// Hash tags that belong to each of a new cluster's primaries, and their slots.
 pub(crate) const TAGS: [&str; 3] = ["{b}", "{c}", "{a}"];
-const SLOTS: [u16; 3] = [3300, 7365, 15495];
+pub(crate) const SLOTS: [u16; 3] = [3300, 7365, 15495];
 
 pub(crate) fn cluster_proxy(cluster: &Cluster, flags: &[&str]) -> Rdmux {
     proxy(&cluster.nodes[0].url(), &[&["--cluster"], flags].concat())

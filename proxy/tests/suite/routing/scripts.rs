@@ -115,7 +115,7 @@ fn wait_gives_the_lowest_count_among_the_shards_that_were_written_to() {
 
 #[test]
 #[ignore = "needs Valkey"]
-fn wait_covers_a_write_on_a_shared_link_to_valkey() {
+fn wait_covers_a_write_on_a_shared_link_on_valkey() {
     let cluster = Cluster::with_replicas(valkey, 3);
     let proxy = cluster_proxy(&cluster, &[]);
     // With a second client on the link, the writer cannot simply take it over.

@@ -1,5 +1,7 @@
 //! Client libraries, unchanged, through the proxy in shared mode, by their sockets and under `rdmux run`.
-//! Their programs are in ../clients.
+//! Their programs are in proxy/tests/clients.
+
+mod frameworks;
 
 use std::path::PathBuf;
 use std::process::Command;
@@ -221,7 +223,7 @@ fn promtool_accepts_the_metrics() {
         b""
     );
 
-    let manual = include_str!("../../../docs/operations.md");
+    let manual = include_str!("../../../../docs/operations.md");
     let names = page
         .lines()
         .filter_map(|line| line.strip_prefix("# TYPE rdmux_")?.split(' ').next());
