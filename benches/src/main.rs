@@ -34,6 +34,10 @@ enum Cli {
     },
     /// Compares the proxy's processor time for each request with that of another build of rdmux
     Cpu(compare::Builds),
+    /// Compares the proxy's cost in a cluster with its cost with one server, and times a pipeline on one hash tag
+    Cluster(compare::ClusterCosts),
+    /// Compares the server's cost for a message to many subscribers, directly and with --share-subscriptions
+    Subscribers(compare::Subscribers),
     /// Times one client's GETs beside another that pipelines large values, directly and through rdmux
     Neighbour(fairness::Neighbour),
     /// Runs greedy loads against a proxy whose address space is capped, and fails if it dies
@@ -52,6 +56,8 @@ fn main() -> ExitCode {
         Cli::Host(plan) => compare::on_host(&plan),
         Cli::Verbs { server, plan } => compare::on_verbs(server, &plan),
         Cli::Cpu(builds) => builds.run(),
+        Cli::Cluster(costs) => costs.run(),
+        Cli::Subscribers(subscribers) => subscribers.run(),
         Cli::Neighbour(neighbour) => neighbour.run(),
         Cli::Memory(memory) => memory.run(),
         Cli::Opening(opening) => opening.run(),

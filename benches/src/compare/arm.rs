@@ -4,7 +4,9 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result};
-use rdmux_testkit::{Process, Rdmux, eventually, free_port, redis_program, valkey_program};
+use rdmux_testkit::{
+    Cluster, Process, Rdmux, Server, eventually, free_port, redis_program, valkey_program,
+};
 
 use crate::load::Load;
 
@@ -19,6 +21,24 @@ pub(super) struct Target {
     pub(super) other_nodes: Vec<String>,
 }
 
+impl Target {
+    pub(super) fn of_server(server: &Server) -> Self {
+        Self {
+            place: format!("127.0.0.1:{}", server.port),
+            socket: None,
+            other_nodes: Vec::new(),
+        }
+    }
+
+    pub(super) fn of_cluster(cluster: &Cluster) -> Self {
+        let others = cluster.nodes[1..].iter();
+        Self {
+            other_nodes: others.map(|node| Self::of_server(node).place).collect(),
+            ..Self::of_server(&cluster.nodes[0])
+        }
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Arm {
     Direct,
@@ -28,7 +48,7 @@ pub(super) enum Arm {
     ProxyUnix,
     ProxyShm,
     ProxyRdma,
-    /// These three are under `rdmux run`.
+    /// Each arm whose name starts with `Run` is under `rdmux run`.
     RunUnix,
     RunShm,
     RunRdma,
@@ -39,6 +59,7 @@ pub(super) enum Arm {
     ClientRdma,
     DirectCluster,
     ProxyCluster,
+    RunCluster,
 }
 
 /// An arm whose processes are running.
@@ -53,12 +74,17 @@ pub(super) struct Route {
 }
 
 impl Route {
-    /// One proxy of the build `program`, by TCP. It never spins, so all of its time is work.
-    pub(super) fn without_spinning(program: &Path, target: &Target) -> Result<Self> {
+    /// One proxy of the build `program`, by TCP. It never spins, so all of its time is work. The load is made as
+    /// for `arm`.
+    pub(super) fn without_spinning(program: &Path, arm: Arm, target: &Target) -> Result<Self> {
         let upstream = format!("tcp://{}", target.place);
-        let proxy = start_build(program, "proxy --poll event", ":0", &upstream);
+        let role = match target.other_nodes.is_empty() {
+            true => "proxy --poll event",
+            false => "proxy --poll event --cluster",
+        };
+        let proxy = start_build(program, role, ":0", &upstream);
         Ok(Self {
-            arm: Arm::ProxyTcp,
+            arm,
             urls: vec![proxy.url],
             proxies: vec![proxy.process],
             gateway: None,
@@ -89,7 +115,8 @@ impl Arm {
         Self::RunRdma,
         Self::ClientRdma,
     ];
-    pub(super) const ON_CLUSTER: &[Self] = &[Self::DirectCluster, Self::ProxyCluster];
+    pub(super) const ON_CLUSTER: &[Self] =
+        &[Self::DirectCluster, Self::ProxyCluster, Self::RunCluster];
 
     pub(super) fn name(self) -> &'static str {
         match self {
@@ -110,6 +137,7 @@ impl Arm {
             Self::ClientRdma => "rdmux-client, RDMA",
             Self::DirectCluster => "redis-benchmark --cluster, TCP",
             Self::ProxyCluster => "rdmux --cluster to TCP",
+            Self::RunCluster => "rdmux run --cluster to TCP",
         }
     }
 
@@ -127,7 +155,7 @@ impl Arm {
             Self::ProxyRdma | Self::RunRdma | Self::ClientRdma => &[Self::ValkeyRdma],
             Self::RunUnix | Self::RunShm => &[Self::Direct],
             Self::ProxyTcp | Self::ProxyUnix | Self::ProxyShm => &[Self::Haproxy, Self::Twemproxy],
-            Self::ProxyCluster => &[Self::DirectCluster],
+            Self::ProxyCluster | Self::RunCluster => &[Self::DirectCluster],
             _ => &[],
         }
     }
@@ -185,7 +213,9 @@ impl Arm {
                 | Self::RunUnix
                 | Self::RunShm
                 | Self::RunRdma => Some(rdmux("proxy", ":0", &upstream)?),
-                Self::ProxyCluster => Some(rdmux("proxy --cluster", ":0", &upstream)?),
+                Self::ProxyCluster | Self::RunCluster => {
+                    Some(rdmux("proxy --cluster", ":0", &upstream)?)
+                }
                 _ => None,
             };
             route
@@ -250,7 +280,7 @@ impl Arm {
         }
         let mut command = match self {
             Self::ValkeyRdma => valkey_program("benchmark"),
-            Self::RunUnix | Self::RunShm | Self::RunRdma => {
+            Self::RunUnix | Self::RunShm | Self::RunRdma | Self::RunCluster => {
                 let mut run = Command::new(own_build()?);
                 run.args(["run", "--"])
                     .arg(redis_program("benchmark").get_program());
@@ -291,7 +321,7 @@ pub(super) fn own_build() -> Result<PathBuf> {
 }
 
 /// Starts that rdmux, with its default settings.
-fn rdmux(role: &str, listen: &str, upstream: &str) -> Result<Rdmux> {
+pub(super) fn rdmux(role: &str, listen: &str, upstream: &str) -> Result<Rdmux> {
     Ok(start_build(&own_build()?, role, listen, upstream))
 }
 

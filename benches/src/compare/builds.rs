@@ -3,11 +3,10 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use indicatif::ProgressIterator;
 use rdmux_testkit::Server;
 
-use super::arm::{Route, Target, own_build};
-use super::{Spread, measure};
+use super::arm::{Arm, Route, Target, own_build};
+use super::measure;
 use crate::load::Load;
 
 #[derive(Debug, clap::Args)]
@@ -34,27 +33,13 @@ impl Builds {
         );
         let programs = [find_program(&self.baseline)?, find_program(&own_build()?)?];
         let server = Server::redis(&["--maxclients", "12000"]);
-        let target = Target {
-            place: format!("127.0.0.1:{}", server.port),
-            socket: None,
-            other_nodes: Vec::new(),
-        };
-        let start = |build: usize| Route::without_spinning(&programs[build], &target);
+        let target = Target::of_server(&server);
+        let start =
+            |build: usize| Route::without_spinning(&programs[build], Arm::ProxyTcp, &target);
         let requests = measure::calibrate(&start(0)?, &target, load, self.seconds)?;
-
-        let mut nanoseconds = [Vec::new(), Vec::new()];
-        for round in (0..self.rounds).progress() {
-            // Neither build always runs first, or keeps one process's luck with memory and cores.
-            for build in if round % 2 == 0 { [0, 1] } else { [1, 0] } {
-                let route = start(build)?;
-                let warm_up = requests.div_ceil(10).max(load.clients * load.pipeline);
-                measure::sample(&route, &target, load, warm_up)?;
-                let sample = measure::sample(&route, &target, load, requests)?;
-                nanoseconds[build].push(sample.proxy_cpu * 1e3);
-            }
-        }
-
-        let [baseline, own] = nanoseconds.map(Spread::of);
+        let [baseline, own] = measure::in_turns(self.rounds, |build| {
+            measure::proxy_nanoseconds(&start(build)?, &target, load, requests)
+        })?;
         println!("{load}: the proxy's processor time in ns a request, as median (least–most)");
         println!("baseline:   {baseline:.1}  {}", programs[0].display());
         println!("this build: {own:.1}  {}", programs[1].display());

@@ -4,6 +4,7 @@ use std::process::{Child, Command, Stdio};
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
+use indicatif::ProgressIterator;
 use rdmux_client::{Connection, Resp3Frame};
 use rdmux_testkit::{Process, eventually};
 use serde::Serialize;
@@ -115,6 +116,33 @@ pub(super) fn sample(
         gateway_cpu: cpu(2),
         client_cpu: cpu(3),
     })
+}
+
+/// The proxy's processor time for each request, after a warm-up. A new route for each call keeps one process's luck
+/// with memory and cores out of the median.
+pub(super) fn proxy_nanoseconds(
+    route: &Route,
+    target: &Target,
+    load: Load,
+    requests: usize,
+) -> Result<f64> {
+    let warm_up = requests.div_ceil(10).max(load.clients * load.pipeline);
+    sample(route, target, load, warm_up)?;
+    Ok(sample(route, target, load, requests)?.proxy_cpu * 1e3)
+}
+
+/// Takes a figure for sides 0 and 1 in each round. Neither side always runs first.
+pub(super) fn in_turns(
+    rounds: u16,
+    mut figure: impl FnMut(usize) -> Result<f64>,
+) -> Result<[Spread; 2]> {
+    let mut figures = [Vec::new(), Vec::new()];
+    for round in (0..rounds).progress() {
+        for side in if round % 2 == 0 { [0, 1] } else { [1, 0] } {
+            figures[side].push(figure(side)?);
+        }
+    }
+    Ok(figures.map(Spread::of))
 }
 
 /// The processor time of the children that have ended, which during a run are the benchmarks. The kernel counts it

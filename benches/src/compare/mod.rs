@@ -3,8 +3,10 @@
 mod arm;
 mod builds;
 mod chart;
+mod cluster;
 mod measure;
 mod report;
+mod subscribers;
 
 use std::path::PathBuf;
 
@@ -15,8 +17,10 @@ use rdmux_testkit::{Cluster, Server, rdma_host};
 use crate::load::Load;
 use arm::{Arm, Target};
 pub(crate) use builds::{Builds, find_program};
+pub(crate) use cluster::ClusterCosts;
 pub(crate) use report::Spread;
 use report::{Report, Row, Section};
+pub(crate) use subscribers::Subscribers;
 
 const HOST_LOADS: &str = "get:64:1:1 get:64:50:1 get:64:50:16 get:262144:8:1 set:64:50:1 set:1024:50:16 \
                           set:262144:8:1 get:4194304:8:1 set:4194304:8:1 get:64:1000:1 get:64:10000:1 get:64:2:1:20";
@@ -62,24 +66,14 @@ pub(crate) fn on_host(plan: &Plan) -> Result<()> {
     ])?;
     let server = Server::redis(&["--unixsocket", "redis.sock", "--maxclients", "12000"]);
     let target = Target {
-        place: format!("127.0.0.1:{}", server.port),
         socket: Some(server.process.folder().join("redis.sock")),
-        other_nodes: Vec::new(),
+        ..Target::of_server(&server)
     };
     let mut sections = plan.run(plan.loads(HOST_LOADS)?, Arm::ON_HOST, &target)?;
     drop(server);
     if plan.load.is_empty() && Arm::ON_CLUSTER.iter().any(|&arm| plan.wants(arm)) {
         let cluster = Cluster::redis(0, &[]);
-        let mut places: Vec<_> = cluster
-            .nodes
-            .iter()
-            .map(|node| format!("127.0.0.1:{}", node.port))
-            .collect();
-        let target = Target {
-            place: places.remove(0),
-            socket: None,
-            other_nodes: places,
-        };
+        let target = Target::of_cluster(&cluster);
         sections.extend(plan.run(parse_loads(CLUSTER_LOADS)?, Arm::ON_CLUSTER, &target)?);
     }
     Report::new(

@@ -8,6 +8,8 @@
 //!   request has not run, or the client has been closed. With no fault and no limit, nobody is closed.
 //! - No write runs twice, out of order, on the wrong node or under another identity.
 //! - A transaction commits all that the client queued, or nothing, and none of it runs outside.
+//! - A subscriber gets the messages of its own channels only, in order and with no gap.
+//! - A script that a client has sent is known on every node.
 //! - A link that others will use has no state, and a spare owes no reply.
 //! - Every waiting client has something that will wake it, and in the end is answered.
 //! - The buffers stay within the budget, and buffers and links return to zero. At a limit on buffers, a
@@ -24,20 +26,21 @@
 #![forbid(unsafe_code)]
 
 mod client;
-
+mod messages;
 pub mod model;
 mod network;
 mod oracle;
 mod scenario;
 pub mod script;
 mod servers;
+mod tally;
 mod trace;
 mod world;
 
 use std::fmt;
 use std::panic::{self, AssertUnwindSafe};
 
-pub use world::Tally;
+pub use tally::Tally;
 use world::World;
 
 /// How many of a failed run's last events are shown.

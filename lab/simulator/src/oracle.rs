@@ -5,6 +5,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
+use crate::messages::Sequences;
 use crate::model::{
     Connection, Model, PASSWORD, Write, WriteContext, bulk, number, reply_length, slot_of,
 };
@@ -42,6 +43,8 @@ pub(crate) struct Oracle {
     is_lost: bool,
     /// The id in its last reply to `HELLO`, until that is taken.
     id: Option<usize>,
+    heard: Sequences,
+    messages: u64,
 }
 
 /// What the oracle must know of the rest of the run.
@@ -76,6 +79,8 @@ impl Oracle {
             may_close: false,
             is_lost: false,
             id: None,
+            heard: Sequences::default(),
+            messages: 0,
         }
     }
 
@@ -85,6 +90,10 @@ impl Oracle {
 
     pub(crate) fn take_id(&mut self) -> Option<usize> {
         self.id.take()
+    }
+
+    pub(crate) fn messages(&self) -> u64 {
+        self.messages
     }
 
     /// How many requests have had all their replies.
@@ -170,11 +179,14 @@ impl Oracle {
         let is_proxys = has("rdmux")
             || has("WRONGPASS") && now.is_rotated
             || has("max number of clients")
+            || has("LOADING")
             || has("CROSSSLOT");
         let rest = frame.get(4..).unwrap_or_default();
-        if self.is_lost || rest.starts_with(&bulk("message")) || rest.starts_with(&bulk("smessage"))
-        {
+        if self.is_lost {
             return Ok(());
+        } else if rest.starts_with(&bulk("message")) || rest.starts_with(&bulk("smessage")) {
+            self.messages += 1;
+            return self.heard.check(frame, &self.direct);
         } else if self.must_close {
             return Err(format!(
                 "got {} after a refusal that later requests depend on",
@@ -196,6 +208,14 @@ impl Oracle {
             let request = script
                 .get(self.next)
                 .ok_or_else(|| format!("got {}, unasked", show(frame)))?;
+            // Another client may have sent the script. After trouble, this one's own may not have arrived.
+            let is_unknown = String::from_utf8_lossy(frame).contains("-NOSCRIPT");
+            if (request.name() == "EVALSHA" || self.direct.has_queued("evalsha"))
+                && frame != b"+QUEUED\r\n"
+                && (!is_unknown || now.is_troubled || now.is_rotated)
+            {
+                self.server.set_script_known(!is_unknown);
+            }
             if is_proxys {
                 self.may_close = request.bytes.len() > self.shared_request;
                 return self.handle_refusal(frame, request, now);
@@ -261,7 +281,7 @@ impl Oracle {
             self.next += 1;
             return Ok(());
         }
-        let is_documented = ["in a cluster", "CROSSSLOT", "was pinned"]
+        let is_documented = ["in a cluster", "CROSSSLOT", "was pinned", "no replica"]
             .iter()
             .any(|it| text.contains(it));
         let (name, is_in_multi) = (request.name(), self.direct.is_in_multi());
@@ -269,7 +289,7 @@ impl Oracle {
         // cluster, any request may.
         let is_ordinary = matches!(
             name,
-            "GET" | "SET" | "MGET" | "MSET" | "ECHO" | "PING" | "EVAL"
+            "GET" | "SET" | "MGET" | "MSET" | "ECHO" | "PING" | "EVAL" | "EVALSHA" | "SCRIPT"
         );
         let needs_login = now.is_rotated
             && (text.starts_with("-NOAUTH") || text.contains("--request-timeout"))
@@ -338,6 +358,7 @@ impl Oracle {
             self.due.push_back(output[..length].into());
             output = &output[length..];
         }
+        self.heard.retain_subscribed(&self.direct);
         let writes = self.server.take_writes();
         (self.expected).extend(writes.iter().map(|it| (it.tag.clone(), it.context.clone())));
         writes
@@ -370,6 +391,7 @@ impl Oracle {
     /// Checks, once nothing more can run, that each write that did would have run in the same way
     /// directly.
     pub(crate) fn finish(&mut self, script: &[Request], is_rotated: bool) -> Result<usize, String> {
+        self.server.set_script_known(true);
         while let Some(request) = script.get(self.next) {
             // Nobody saw whether this transaction committed, so the database is unknown from here on.
             if request.name() == "EXEC"

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use fastrand::Rng;
-use rdmux_engine::{Mode, Settings, Thresholds};
+use rdmux_engine::{Mode, ReadFrom, Settings, Thresholds};
 use rdmux_protocol::session::Login;
 
 use crate::model::{Flavour, Model, PASSWORD};
@@ -68,7 +68,7 @@ impl Scenario {
             named_links: if is_cluster { 0 } else { rng.usize(..3) },
             share_subscriptions: false,
             directory: Default::default(),
-            read_from: rdmux_engine::ReadFrom::Primary,
+            read_from: ReadFrom::Primary,
             sentinel_service: None,
             scripts: Default::default(),
             overrides: Vec::new(),
@@ -87,7 +87,7 @@ impl Scenario {
             stall_timeout: Duration::from_secs(100),
             thresholds: thresholds(is_cluster, rng),
         };
-        let possible = Fault::ALL
+        let possible = Fault::COMMON
             .into_iter()
             .filter(|it| it.is_possible(is_cluster))
             // No balancer stands before an RDMA port.
@@ -105,6 +105,7 @@ impl Scenario {
                 padding: PADDING,
                 // The oracle cannot tell why a login that is spelled in such a way has failed.
                 has_misspellings: !faults.contains(&Fault::Rotate),
+                has_extra_habits: false,
             },
             is_cluster,
             has_side_route: !is_cluster && !is_dedicated && rng.u8(..5) == 0,
@@ -123,6 +124,24 @@ impl Scenario {
                 .copied()
                 .unwrap_or(TcpPort::SameServer),
         }
+    }
+
+    /// Turns on some of what the proxy does only on request, and has the clients do more kinds of thing.
+    pub(crate) fn add_extras(&mut self, rng: &mut Rng) {
+        self.script.has_extra_habits = true;
+        if self.settings.mode == Mode::Dedicated {
+            return;
+        }
+        self.settings.share_subscriptions = rng.bool();
+        self.settings.named_links = rng.usize(..3);
+        if !self.has_side_route && rng.bool() {
+            self.settings.read_from = [ReadFrom::PreferReplica, ReadFrom::Replica][rng.usize(..2)];
+            self.faults.extend(rng.bool().then_some(Fault::Load));
+        }
+    }
+
+    pub(crate) fn has_replica(&self) -> bool {
+        self.settings.read_from != ReadFrom::Primary
     }
 
     /// Whether a limit on links is low enough to be reached.

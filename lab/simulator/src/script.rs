@@ -7,7 +7,8 @@
 
 use fastrand::Rng;
 
-use crate::model::{DATABASES, Flavour, PASSWORD, TAGS, USERS, encode};
+use crate::messages::EVENTS;
+use crate::model::{COMMON_USERS, DATABASES, Flavour, PASSWORD, TAGS, USERS, encode};
 
 /// The script that `EVAL` runs.
 const SET_SCRIPT: &str = "return(redis.call('set',KEYS[1],ARGV[1]))";
@@ -35,6 +36,8 @@ pub struct Setting {
     pub padding: usize,
     /// Whether it may use names that only some of a real server's hash seeds would accept.
     pub has_misspellings: bool,
+    /// Whether it may also call scripts by name, listen for keyspace events, and be a user without `MULTI`.
+    pub has_extra_habits: bool,
 }
 
 /// The keys that scripts read, with their databases and values.
@@ -57,8 +60,9 @@ pub fn generate(client: usize, setting: Setting, rng: &mut Rng) -> Vec<Request> 
         requests: Vec::new(),
     };
     // Each client does only some kinds of thing, so that rare ones are not always drowned out.
+    let kinds = HABITS + EXTRA_HABITS * u8::from(setting.has_extra_habits);
     let habits: Vec<u8> = (0..writer.rng.usize(1..6))
-        .map(|_| writer.rng.u8(..HABITS))
+        .map(|_| writer.rng.u8(..kinds))
         .collect();
     writer.greet();
     for _ in 0..writer.rng.usize(1..10) {
@@ -77,6 +81,7 @@ pub fn generate(client: usize, setting: Setting, rng: &mut Rng) -> Vec<Request> 
 }
 
 const HABITS: u8 = 20;
+const EXTRA_HABITS: u8 = 8;
 
 struct Writer<'a> {
     client: usize,
@@ -180,8 +185,37 @@ impl Writer<'_> {
                 "MSET {b}1 $l {b}2 $l",
             ]),
             18 => self.add("WATCH $tw; GET $tsmall; UNWATCH"),
+            20 | 21 => {
+                self.add_one_of(&["EVAL $s 1 $k $v", "SCRIPT LOAD $s"]);
+                self.add_one_of(&[
+                    "EVALSHA $h 1 $k $v; EVALSHA $h 1 $k $v",
+                    "MULTI; EVALSHA $h 1 $k $v; EXEC",
+                    "EVALSHA $h 1 $k $v; WAIT 1 1",
+                ]);
+            }
+            22 => self.add("AUTH solo $p"),
+            23..=27 => self.listen(),
             _ => self.add_data_command("$t"),
         }
+    }
+
+    /// Subscribes, and does other things meanwhile.
+    fn listen(&mut self) {
+        for _ in 0..self.rng.usize(1..10) {
+            self.add_one_of(&[
+                "SUBSCRIBE news",
+                "SUBSCRIBE sport news",
+                "SUBSCRIBE $e",
+                "SSUBSCRIBE {a}feed",
+                "UNSUBSCRIBE news",
+                "UNSUBSCRIBE $e",
+                "PING",
+                "GET $tlarge",
+                "SET $k $v",
+                "AUTH $u $p",
+            ]);
+        }
+        self.add("UNSUBSCRIBE news sport $e; SUNSUBSCRIBE {a}feed");
     }
 
     fn add_data_command(&mut self, tag: &str) {
@@ -280,11 +314,13 @@ impl Writer<'_> {
             b't' => self.tag().into(),
             b'k' => format!("{}k", self.tag()),
             b'q' => format!("{}queue", self.tag()),
-            b'u' => USERS[self.rng.usize(..USERS.len())].0.into(),
+            b'u' => USERS[self.rng.usize(..COMMON_USERS)].0.into(),
             b'p' => PASSWORD.into(),
             b'n' => format!("name{}-{}", self.client, self.requests.len()),
             b'i' => NO_ID.into(),
             b's' => SET_SCRIPT.into(),
+            b'h' => sha1_smol::Sha1::from(SET_SCRIPT).digest().to_string(),
+            b'e' => EVENTS.into(),
             _ => {
                 *part += 1;
                 let is_large = kind == b'l' || self.rng.u8(..12) == 0;

@@ -10,7 +10,10 @@ use rdmux_engine::{
 };
 use rdmux_protocol::command::Table;
 
-use crate::model::{Connection, FIRST_PORT, Flavour, Model, TAGS, USERS, describe_all};
+use crate::messages::{EVENTS, Sequences};
+use crate::model::{
+    COMMON_USERS, Connection, FIRST_PORT, Flavour, Model, REPLICA, TAGS, describe_all,
+};
 use crate::network::Network;
 use crate::scenario::{Scenario, TcpPort};
 use crate::trace::event;
@@ -41,10 +44,13 @@ pub(crate) enum Fault {
     MoveSlot,
     /// Some keys of the slots that are on the move go over.
     Migrate,
+    /// The replica loads its data for a while.
+    Load,
 }
 
 impl Fault {
-    pub(crate) const ALL: [Self; 12] = [
+    /// Those that need no replica to read from.
+    pub(crate) const COMMON: [Self; 12] = [
         Self::Kill,
         Self::Reset,
         Self::Stall,
@@ -74,7 +80,7 @@ pub(crate) const UNREACHABLE: &str = "cannot reach the server";
 /// How long a link to a server that hangs for good lasts, until its transport gives up.
 const LINGER: Duration = Duration::from_secs(25);
 
-/// Three primaries and a replica. With one server, only the first is used.
+/// Three primaries and a replica. With one server, only the first primary is used.
 const NODES: usize = 4;
 
 #[derive(Debug)]
@@ -83,6 +89,9 @@ pub(crate) struct Servers {
     flavour: Flavour,
     has_side_route: bool,
     has_rings: bool,
+    has_replica: bool,
+    has_events: bool,
+    published: Sequences,
     tcp_port: TcpPort,
     nodes: [Condition; NODES],
     /// The number of the route to the one server.
@@ -102,6 +111,7 @@ struct Condition {
     refusing: Time,
     full: Time,
     down: Time,
+    loading: Time,
 }
 
 impl Servers {
@@ -114,6 +124,9 @@ impl Servers {
             flavour: scenario.script.flavour,
             has_side_route: scenario.has_side_route,
             has_rings: scenario.must_drain,
+            has_replica: scenario.has_replica(),
+            has_events: scenario.script.has_extra_habits,
+            published: Sequences::default(),
             tcp_port: scenario.tcp_port,
             nodes: Default::default(),
             route: 0,
@@ -139,6 +152,7 @@ impl Servers {
             refusing,
             full,
             down,
+            ..
         } = self.nodes[0];
         stalled
             .max(refusing)
@@ -153,7 +167,10 @@ impl Servers {
 
     /// The next time at which a link opens or a node recovers.
     pub(crate) fn deadline(&self, now: Time) -> Option<Time> {
-        let recoveries = self.nodes.iter().flat_map(|it| [it.stalled, it.down]);
+        let recoveries = self
+            .nodes
+            .iter()
+            .flat_map(|it| [it.stalled, it.down, it.loading]);
         let openings = self.opening.iter().map(|&(.., at)| at);
         let breaks = self.hung.iter().map(|&(_, at)| at);
         recoveries
@@ -172,6 +189,13 @@ impl Servers {
                 Arc::new(table)
             })
         });
+        let Condition {
+            stalled,
+            down,
+            loading,
+            ..
+        } = self.nodes[REPLICA];
+        let is_replica_fit = self.has_replica && stalled.max(down).max(loading) <= now;
         let Some(slots) = self.model.slots().map(|slots| slots.owners()) else {
             let side = self
                 .has_side_route
@@ -180,7 +204,12 @@ impl Servers {
                 has_rings: self.has_rings,
                 ..Node::standalone(NodeId::new(0, self.route), "server")
             };
-            return Topology::single(server, side, Vec::new());
+            let replica = self.has_replica.then(|| Node {
+                is_primary: false,
+                reads_for: is_replica_fit.then_some(server.id),
+                ..Node::standalone(NodeId::new(REPLICA, 0), "replica")
+            });
+            return Topology::single(server, side, replica.into_iter().collect());
         };
         let (mut owners, mut primaries) = (vec![None; SLOTS], Vec::new());
         for (slot, node) in slots {
@@ -197,6 +226,12 @@ impl Servers {
                 names: vec!["node".into()],
                 port: FIRST_PORT + index as u16,
                 is_primary: primaries.contains(&NodeId::new(index, 0)),
+                reads_for: Some(NodeId::new(0, 0)).filter(|first| {
+                    index == REPLICA
+                        && is_replica_fit
+                        && primaries.contains(first)
+                        && !primaries.contains(&NodeId::new(index, 0))
+                }),
                 health: match () {
                     _ if condition.down > now => Health::Failed,
                     _ if condition.stalled > now => Health::Suspected,
@@ -225,7 +260,11 @@ impl Servers {
         rng: &mut Rng,
     ) -> Option<Succession> {
         let is_cluster = self.model.slots().is_some();
-        let node = if is_cluster { rng.usize(..NODES) } else { 0 };
+        let node = match is_cluster {
+            true => rng.usize(..NODES),
+            false if self.has_replica && rng.bool() => REPLICA,
+            false => 0,
+        };
         let until = now + Duration::from_millis(1 << rng.u8(..13));
         let link = rng.choice(self.links.keys().copied());
         event!(
@@ -238,6 +277,7 @@ impl Servers {
             Fault::Stall => self.nodes[node].stalled = until,
             Fault::Refuse => self.nodes[node].refusing = until,
             Fault::Full => self.nodes[node].full = until,
+            Fault::Load => self.nodes[REPLICA].loading = until,
             Fault::Restart => self.crash(node, until, network, rng),
             Fault::Swap => {
                 self.model.replace();
@@ -245,7 +285,7 @@ impl Servers {
                 let links = std::mem::take(&mut self.links).into_keys();
                 self.hung.extend(links.map(|link| (link, now + LINGER)));
             }
-            Fault::Rotate => self.model.withdraw_password(rng.usize(..USERS.len())),
+            Fault::Rotate => self.model.withdraw_password(rng.usize(..COMMON_USERS)),
             Fault::Failover if is_cluster => {
                 self.crash(node, until, network, rng);
                 self.model.slots()?.replace(node, rng.usize(..NODES));
@@ -274,7 +314,9 @@ impl Servers {
 
     fn crash(&mut self, node: usize, until: Time, network: &mut Network, rng: &mut Rng) {
         self.nodes[node].down = until;
-        self.model.replace();
+        if node == 0 {
+            self.model.replace();
+        }
         let links = self.links.iter().filter(|(_, link)| link.node() == node);
         for link in links.map(|(&id, _)| id).collect::<Vec<_>>() {
             self.close(link, rng.bool(), network);
@@ -303,7 +345,7 @@ impl Servers {
         rng: &mut Rng,
     ) -> Vec<(LinkId, Result<(), OpenFailure>)> {
         for (link, node) in network.take_dialled() {
-            let node = if self.model.slots().is_some() {
+            let node = if self.model.slots().is_some() || node.index() == REPLICA {
                 node.index()
             } else {
                 0
@@ -370,6 +412,7 @@ impl Servers {
             // A server reads on while a connection is blocked, and while its output waits.
             let input = wire.receive(usize::MAX);
             connection.receive(&input);
+            connection.set_loading(now < self.nodes[connection.node()].loading);
             let (limit, mut steps) = (rng.usize(1..20), 0);
             while steps < limit && self.model.step(connection) {
                 steps += 1;
@@ -407,10 +450,15 @@ impl Servers {
                     ["news", "sport", "{a}feed"][usize::from(kind - 3)],
                     rng.usize(..300),
                 );
-                for connection in self.links.values_mut() {
-                    connection.publish(channel.as_bytes(), &vec![b'~'; size]);
-                }
+                let message = self.published.compose(channel, 0, size);
+                (self.links.values_mut()).for_each(|it| it.publish(channel.as_bytes(), &message));
             }
+        }
+        if self.has_events {
+            let node = rng.usize(..REPLICA);
+            let message = self.published.compose(EVENTS, node, 0);
+            let links = self.links.values_mut().filter(|it| it.node() == node);
+            links.for_each(|it| it.publish(EVENTS.as_bytes(), &message));
         }
     }
 }

@@ -1,6 +1,5 @@
 //! One run: the driver's loop around the engine, the clock, and the checks after each turn.
 
-use std::fmt;
 use std::time::Duration;
 
 use fastrand::Rng;
@@ -12,6 +11,7 @@ use crate::network::Network;
 use crate::oracle::Circumstances;
 use crate::scenario::{Scenario, TcpPort};
 use crate::servers::{Fault, Servers};
+use crate::tally::Tally;
 use crate::trace::event;
 
 /// A run hangs if its clients and servers have had nothing to do for this long. It is longer than
@@ -51,33 +51,21 @@ pub(crate) struct World {
     tally: Tally,
 }
 
-/// How much a run, or many, has done.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Tally {
-    /// Runs.
-    pub seeds: u64,
-    /// Turns of the engine.
-    pub turns: u64,
-    /// Requests that the engine took.
-    pub requests: u64,
-    /// Writes that ran, and were checked.
-    pub writes: u64,
-    /// Faults that struck.
-    pub faults: u64,
-    /// Clients that were pinned.
-    pub pins: u64,
-}
-
 impl World {
     pub(crate) fn new(seed: u64) -> Self {
-        let mut rng = Rng::with_seed(seed);
-        let scenario = Scenario::new(&mut rng);
+        // An odd seed has the scenario of the seed before it, with extras. So a new extra leaves the even seeds as
+        // they are, and with them the rare cases that the tests name.
+        let mut rng = Rng::with_seed(seed / 2);
+        let mut scenario = Scenario::new(&mut rng);
+        if seed % 2 == 1 {
+            scenario.add_extras(&mut Rng::with_seed(!seed));
+        }
         event!("{scenario:?}");
         let mut servers = Servers::new(&scenario);
         let network = Network::new(rng.fork(), scenario.capacity, scenario.must_drain);
         let (now, settings) = (Time::default(), scenario.settings.clone());
         Self {
-            engine: Engine::new(settings, servers.topology(now), network, seed),
+            engine: Engine::new(settings, servers.topology(now), network, seed / 2),
             clients: (0..scenario.clients)
                 .map(|it| (Client::new(it, &scenario, &mut rng), None))
                 .collect(),
@@ -130,7 +118,9 @@ impl World {
                 .finish(self.is_rotated)
                 .map_err(|error| format!("client {number}: {error}"))?;
             self.tally.writes += writes as u64;
+            self.tally.messages += client.oracle().messages();
         }
+        self.tally.replica_reads = self.servers.model().replica_reads();
         let counters = self.engine.counters();
         (self.tally.requests, self.tally.pins) = (counters.requests, counters.pins.iter().sum());
         Ok(self.tally)
@@ -279,6 +269,7 @@ impl World {
             // the request of a client that has yet to log in.
             Fault::Stall => {
                 self.scenario.is_cluster
+                    || self.scenario.has_replica()
                     || self.scenario.settings.request_timeout.is_some()
                     || self.scenario.script.demands_password
             }
@@ -288,7 +279,9 @@ impl World {
         let network = self.engine.streams_mut();
         match self.servers.strike(fault, network, self.now, &mut self.rng) {
             Some(succession) => self.refresh = Some((self.now, succession)),
-            None if self.scenario.is_cluster => self.request_refresh(2000),
+            None if self.scenario.is_cluster || self.scenario.has_replica() => {
+                self.request_refresh(2000)
+            }
             None => {}
         }
     }
@@ -315,7 +308,9 @@ impl World {
             event!("the engine is told of the topology: {succession:?}");
             (self.engine).set_topology(self.servers.topology(self.now), succession);
             // The driver asks a cluster again while a node is in trouble.
-            if self.scenario.is_cluster && self.servers.deadline(self.now).is_some() {
+            if (self.scenario.is_cluster || self.scenario.has_replica())
+                && self.servers.deadline(self.now).is_some()
+            {
                 self.request_refresh(1000);
             }
         }
@@ -382,7 +377,8 @@ impl World {
             && scenario.tcp_port == TcpPort::SameServer
             && settings.mode == Mode::Shared
             && !scenario.is_cluster
-            && !scenario.has_side_route;
+            && !scenario.has_side_route
+            && !scenario.has_replica();
         let is_calm = self.tally.faults == 0
             && !self.is_troubled
             && !self.is_stopping
@@ -458,34 +454,5 @@ impl World {
             )),
             false => Ok(()),
         }
-    }
-}
-
-impl Tally {
-    /// Adds another's counts to it.
-    pub fn add(&mut self, other: &Self) {
-        self.seeds += other.seeds;
-        self.turns += other.turns;
-        self.requests += other.requests;
-        self.writes += other.writes;
-        self.faults += other.faults;
-        self.pins += other.pins;
-    }
-}
-
-impl fmt::Display for Tally {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self {
-            seeds,
-            turns,
-            requests,
-            writes,
-            faults,
-            pins,
-        } = self;
-        write!(
-            f,
-            "{seeds} seeds passed: {turns} turns, {requests} requests, {writes} writes, {faults} faults, {pins} pins"
-        )
     }
 }

@@ -88,6 +88,7 @@ fn check_one_server(flavour: Flavour, program: fn(&str) -> std::process::Command
             demands_password,
             padding: 100,
             has_misspellings: false,
+            has_extra_habits: true,
         };
         let mut rng = Rng::with_seed(1);
         for number in 0..250 {

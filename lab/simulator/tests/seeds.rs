@@ -12,7 +12,9 @@ fn the_invariants_hold() {
     assert!(
         total.writes > 3 * total.seeds
             && total.faults > total.seeds
-            && total.pins > total.seeds / 10,
+            && total.pins > total.seeds / 10
+            && total.messages > total.seeds / 20
+            && total.replica_reads > total.seeds / 20,
         "{total}"
     );
 }
@@ -21,15 +23,15 @@ fn the_invariants_hold() {
 #[test]
 fn the_invariants_hold_in_rare_cases() {
     for (seed, case) in [
-        (27_698, "a pin behind a large request"),
-        (38_008, "a swap after a login as a user without INFO"),
-        (151_657, "a slow reader between two waits for a link"),
-        (297_810, "a large link that changes hands as it is renamed"),
-        (349_881, "two logins that are a timeout apart"),
-        (553_187, "a timeout in the queue for large links"),
-        (661_462, "a paused link whose client has more to write"),
-        (934_525, "a shutdown with a subscriber's RESET in flight"),
-        (981_254, "a large request that takes a timeout to arrive"),
+        (55_396, "a pin behind a large request"),
+        (76_016, "a swap after a login as a user without INFO"),
+        (303_314, "a slow reader between two waits for a link"),
+        (595_620, "a large link that changes hands as it is renamed"),
+        (699_762, "two logins that are a timeout apart"),
+        (1_106_374, "a timeout in the queue for large links"),
+        (1_322_924, "a paused link whose client has more to write"),
+        (1_869_050, "a shutdown with a subscriber's RESET in flight"),
+        (1_962_508, "a large request that takes a timeout to arrive"),
     ] {
         run(seed).unwrap_or_else(|failure| panic!("{case}: {failure}"));
     }

@@ -2,7 +2,9 @@
 
 use super::resp::{Words, array, bulk, integer, line, number};
 use super::table::{Entry, describe};
-use super::{Connection, DATABASES, Flavour, Model, PASSWORD, Session, USERS, Write, WriteContext};
+use super::{
+    Connection, DATABASES, Flavour, Model, PASSWORD, REPLICA, Session, USERS, Write, WriteContext,
+};
 
 impl Model {
     pub(super) fn run(
@@ -29,7 +31,21 @@ impl Model {
                 return integer(1);
             }
             // Every script sets its key to its argument.
-            "eval" => self.write(connection, &words[3], &words[4], false),
+            "evalsha" if !self.scripted.contains(&connection.node) => {
+                return line("-NOSCRIPT No matching script.");
+            }
+            "eval" | "evalsha" => {
+                self.scripted.insert(connection.node);
+                self.write(connection, &words[3], &words[4], false);
+            }
+            "script|load" => {
+                self.scripted.insert(connection.node);
+                return bulk(sha1_smol::Sha1::from(&words[2]).digest().to_string());
+            }
+            "function|restore" => {
+                self.offset += 1;
+                connection.write_offset = self.offset;
+            }
             "del" => {
                 let key = (session.database, words[1].clone());
                 return integer(u8::from(self.strings.remove(&key).is_some()));
@@ -86,8 +102,9 @@ impl Model {
         ok
     }
 
-    fn get(&self, connection: &Connection, key: &[u8]) -> Vec<u8> {
-        let (session, node) = (&connection.session, connection.node);
+    fn get(&mut self, connection: &Connection, key: &[u8]) -> Vec<u8> {
+        let (session, node) = (&connection.session, self.node_read_by(connection, key));
+        self.replica_reads += u64::from(node != connection.node);
         let is_here = (self.slots.as_ref()).is_none_or(|it| it.is_on(node, session.database, key));
         let found = self
             .strings
@@ -125,6 +142,7 @@ impl Model {
             run_id: (session.user.filter(|&user| USERS[user].1 != "info"))
                 .map(|_| connection.run_id),
             is_misplaced: connection.run_id == u32::MAX
+                || node == REPLICA && self.slots.is_none()
                 || !is_imported
                     && self
                         .slots
@@ -206,6 +224,7 @@ impl Model {
     fn configure(&self, session: &mut Session, entry: &Entry, words: &Words) -> Vec<u8> {
         match entry.name {
             "asking" => session.is_asking = true,
+            "readonly" => session.reads_replica = true,
             "auth" if words.len() == 2 && !self.demands_password => {
                 return line("-ERR AUTH <password> called without any password configured");
             }

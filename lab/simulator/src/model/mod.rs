@@ -2,12 +2,15 @@
 //! a connection. tests/model.rs checks it against the real ones.
 
 mod commands;
+mod connection;
 mod resp;
 mod slots;
 mod table;
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
+pub use connection::Connection;
+use connection::Session;
 pub use resp::{Words, encode, reply_length};
 pub(crate) use resp::{bulk, number};
 use resp::{line, parse_request};
@@ -20,13 +23,20 @@ pub(crate) use table::describe_all;
 pub const PASSWORD: &str = "pw";
 
 /// Each user, and the one command that it may not run.
-pub const USERS: [(&str, &str); 5] = [
+pub const USERS: [(&str, &str); 6] = [
     ("default", ""),
     ("app", ""),
     ("blind", "command|info"),
     ("fixed", "select"),
     ("lost", "info"),
+    ("solo", "multi"),
 ];
+
+/// How many of the first [`USERS`] every scenario has.
+pub(crate) const COMMON_USERS: usize = 5;
+
+/// The node that is a replica of the first, for the keys that it does not serve itself. It is never behind.
+pub(crate) const REPLICA: usize = 3;
 
 /// How many databases there are.
 pub const DATABASES: usize = 2;
@@ -58,6 +68,9 @@ pub struct Model {
     run_id: u32,
     /// The users whose password has been withdrawn.
     withdrawn: Vec<usize>,
+    /// The nodes that know the one script.
+    scripted: BTreeSet<usize>,
+    replica_reads: u64,
 }
 
 /// A write that has run, and everything about its connection that could change what it means.
@@ -94,43 +107,6 @@ impl WriteContext {
     }
 }
 
-/// The server's side of one connection.
-#[derive(Debug, Default)]
-pub struct Connection {
-    node: usize,
-    run_id: u32,
-    input: Vec<u8>,
-    output: Vec<u8>,
-    is_closed: bool,
-    /// The list that it is blocked on, and whether it may time out. With no list, it is for ever.
-    blocked: Option<(Option<Vec<u8>>, bool)>,
-    session: Session,
-    /// The offset of the data when it last ran a write, or on Redis 7.0 any command.
-    write_offset: u64,
-    fieldset: Vec<u8>,
-}
-
-/// What `RESET` clears.
-#[derive(Debug, Default)]
-struct Session {
-    /// An index of [`USERS`], if it has rights.
-    user: Option<usize>,
-    database: usize,
-    is_resp3: bool,
-    name: Vec<u8>,
-    queued: Option<Vec<(Entry, Words)>>,
-    is_doomed: bool,
-    /// Each key, and the offset at which it began to be watched.
-    watched: Vec<((usize, Vec<u8>), u64)>,
-    is_watch_broken: bool,
-    /// While `EXEC` runs.
-    transaction: Option<(usize, Vec<String>)>,
-    /// Channels, and then shard channels.
-    subscriptions: [Vec<Vec<u8>>; 2],
-    is_asking: bool,
-    skips_reply: bool,
-}
-
 impl Model {
     /// One server. With `demands_password`, a connection has no rights until it logs in.
     pub fn new(flavour: Flavour, demands_password: bool) -> Self {
@@ -145,6 +121,8 @@ impl Model {
             writes: Vec::new(),
             run_id: 0,
             withdrawn: Vec::new(),
+            scripted: BTreeSet::new(),
+            replica_reads: 0,
         }
     }
 
@@ -158,7 +136,7 @@ impl Model {
     pub fn connect(&self, node: usize) -> Connection {
         let mut connection = Connection {
             node,
-            run_id: self.run_id,
+            run_id: self.run_id + 1000 * u32::from(node == REPLICA),
             ..Connection::default()
         };
         connection.session.user = (!self.demands_password).then_some(0);
@@ -187,6 +165,15 @@ impl Model {
     /// Has this user's password refused from now on. Connections that have logged in keep their rights.
     pub(crate) fn withdraw_password(&mut self, user: usize) {
         self.withdrawn.push(user);
+    }
+
+    /// Has the first node know the script, or forget it.
+    pub(crate) fn set_script_known(&mut self, is_known: bool) {
+        self.scripted = is_known.then_some(0).into_iter().collect();
+    }
+
+    pub(crate) fn replica_reads(&self) -> u64 {
+        self.replica_reads
     }
 
     /// Has the replica catch up.
@@ -325,6 +312,9 @@ impl Model {
             _ if session.user.is_some_and(|user| USERS[user].1 == name) => {
                 "-NOPERM no permissions".into()
             }
+            Some(entry) if connection.is_loading && entry.has("readonly") => {
+                "-LOADING Redis is loading the dataset in memory".into()
+            }
             _ if is_subscriber
                 && !name.ends_with("subscribe")
                 && !matches!(name, "ping" | "quit" | "reset") =>
@@ -361,137 +351,27 @@ impl Model {
                 || self.strings.contains_key(&(session.database, key.into()))
                 || self.queues.get(key).is_some_and(|queue| !queue.is_empty())
         };
-        slots.refusal(
-            connection.node,
-            session.database,
-            &keys,
-            session.is_asking,
-            exists,
-        )
-    }
-}
-
-impl Session {
-    fn end_transaction(&mut self) {
-        (self.queued, self.is_doomed, self.is_watch_broken) = (None, false, false);
-        self.watched.clear();
+        let is_read = match &session.queued {
+            Some(queued) if entry.name == "exec" => queued.iter().all(|it| it.0.has("readonly")),
+            _ => entry.has("readonly"),
+        };
+        let node = match keys.first() {
+            Some(key) if is_read => self.node_read_by(connection, key),
+            _ => connection.node,
+        };
+        slots.refusal(node, session.database, &keys, session.is_asking, exists)
     }
 
-    fn nil(&self, kind: char) -> Vec<u8> {
-        line(&if self.is_resp3 {
-            "_".into()
-        } else {
-            format!("{kind}-1")
-        })
-    }
-
-    fn push(&self, elements: [Vec<u8>; 3]) -> Vec<u8> {
-        [
-            line(if self.is_resp3 { ">3" } else { "*3" }),
-            elements.concat(),
-        ]
-        .concat()
-    }
-}
-
-impl Connection {
-    /// Adds to its input.
-    pub fn receive(&mut self, bytes: &[u8]) {
-        self.input.extend_from_slice(bytes);
-    }
-
-    /// What it has yet to send.
-    pub fn output(&mut self) -> &mut Vec<u8> {
-        &mut self.output
-    }
-
-    /// Whether the server is closing it, as after `QUIT`.
-    pub fn is_closed(&self) -> bool {
-        self.is_closed
-    }
-
-    /// Whether it is in a blocking command.
-    pub fn is_blocked(&self) -> bool {
-        self.blocked.is_some()
-    }
-
-    /// Ends a blocking command that has a timeout. Returns whether it was in one.
-    pub fn time_out(&mut self) -> bool {
-        let has_timed_out = self
-            .blocked
-            .take_if(|(_, may_time_out)| *may_time_out)
-            .is_some();
-        if has_timed_out {
-            self.output.extend(self.session.nil('*'));
-        }
-        has_timed_out
-    }
-
-    /// Makes it a connection to a server that has nothing to do with the others.
-    pub(crate) fn estrange(&mut self) {
-        self.run_id = u32::MAX;
-    }
-
-    /// Ends a blocking command of any kind, with no reply.
-    pub(crate) fn release(&mut self) {
-        self.blocked = None;
-    }
-
-    pub(crate) fn node(&self) -> usize {
-        self.node
-    }
-
-    pub(crate) fn is_in_multi(&self) -> bool {
-        self.session.queued.is_some()
-    }
-
-    pub(crate) fn has_queued(&self, name: &str) -> bool {
-        (self.session.queued.iter().flatten()).any(|(entry, _)| entry.name == name)
-    }
-
-    pub(crate) fn skips_reply(&self) -> bool {
-        self.session.skips_reply
-    }
-
-    pub(crate) fn is_watching(&self) -> bool {
-        !self.session.watched.is_empty()
-    }
-
-    /// Whether it has anything that the next client to use it would notice.
-    pub(crate) fn has_state(&self) -> bool {
-        let session = &self.session;
-        self.is_in_multi()
-            || self.is_watching()
-            || self.is_blocked()
-            || !self.fieldset.is_empty()
-            || session.skips_reply
-            || session.subscriptions.iter().any(|names| !names.is_empty())
-    }
-
-    /// Has its next `EXEC` abort, as after a command that was refused.
-    pub(crate) fn doom(&mut self) {
-        self.session.is_doomed = self.is_in_multi();
-    }
-
-    /// Has its next `EXEC` act as if a watched key had changed.
-    pub(crate) fn break_watch(&mut self) {
-        self.session.is_watch_broken = true;
-    }
-
-    /// Gives it a message, if it has subscribed to the channel.
-    pub fn publish(&mut self, channel: &[u8], message: &[u8]) {
-        for (names, kind) in self
-            .session
-            .subscriptions
-            .iter()
-            .zip(["message", "smessage"])
-        {
-            if names.iter().any(|name| name == channel) && !self.is_closed {
-                (self.output).extend(
-                    self.session
-                        .push([bulk(kind), bulk(channel), bulk(message)]),
-                );
-            }
+    /// The node whose copy of a key a connection reads.
+    fn node_read_by(&self, connection: &Connection, key: &[u8]) -> usize {
+        let is_copied = |slots: &Slots| {
+            connection.session.reads_replica
+                && slots.is_owner(0, key)
+                && !slots.is_importer(REPLICA, key)
+        };
+        match connection.node {
+            REPLICA if self.slots.as_ref().is_none_or(is_copied) => 0,
+            node => node,
         }
     }
 }

@@ -1,0 +1,58 @@
+//! The counts by which a reader can tell that the runs did something.
+
+use std::fmt;
+
+/// How much a run, or many, has done.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Tally {
+    /// Runs.
+    pub seeds: u64,
+    /// Turns of the engine.
+    pub turns: u64,
+    /// Requests that the engine took.
+    pub requests: u64,
+    /// Writes that ran, and were checked.
+    pub writes: u64,
+    /// Faults that struck.
+    pub faults: u64,
+    /// Clients that were pinned.
+    pub pins: u64,
+    /// Published messages that clients got, and that were checked.
+    pub messages: u64,
+    /// Keys that were read from a replica.
+    pub replica_reads: u64,
+}
+
+impl Tally {
+    /// Adds another's counts to it.
+    pub fn add(&mut self, other: &Self) {
+        self.seeds += other.seeds;
+        self.turns += other.turns;
+        self.requests += other.requests;
+        self.writes += other.writes;
+        self.faults += other.faults;
+        self.pins += other.pins;
+        self.messages += other.messages;
+        self.replica_reads += other.replica_reads;
+    }
+}
+
+impl fmt::Display for Tally {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self {
+            seeds,
+            turns,
+            requests,
+            writes,
+            faults,
+            pins,
+            messages,
+            replica_reads,
+        } = self;
+        write!(
+            f,
+            "{seeds} seeds passed: {turns} turns, {requests} requests, {writes} writes, {faults} faults, \
+             {pins} pins, {messages} messages, {replica_reads} reads from replicas"
+        )
+    }
+}
