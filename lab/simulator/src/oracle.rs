@@ -251,6 +251,7 @@ impl Oracle {
                 request.text
             )),
             ("WAIT", [b':', ..], [b':', ..]) => Ok(()),
+            (_, [b':', ..], [b':', ..]) if self.is_cluster && request.text == "CLIENT ID" => Ok(()),
             // In a cluster the proxy words some errors itself, and a node's come at EXEC.
             (_, [b'-', ..], [b'-', ..]) if self.is_cluster && kind(frame) == kind(&due) => Ok(()),
             (_, b"+QUEUED\r\n", [b'-', ..]) if self.is_cluster => Ok(()),
