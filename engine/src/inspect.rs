@@ -58,6 +58,8 @@ pub struct LinkState {
     pub id: LinkId,
     /// What it is for.
     pub usage: LinkUse,
+    /// Whether it carries subscriptions for clients that are not pinned.
+    pub is_feed: bool,
     /// Whether it has yet to open, or to be given its identity and labels.
     pub is_setting_up: bool,
     /// Whether it owes a client a reply.
@@ -69,9 +71,9 @@ pub struct LinkState {
 /// What a link is for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum LinkUse {
-    /// A lane.
+    /// A lane, or a feed that many clients use.
     Shared,
-    /// A lease or a feed.
+    /// A lease, or one client's feed.
     Leased,
     /// A link whose lease has ended, or that is parked.
     Spare,

@@ -173,7 +173,7 @@ fn tell_users(link: &Link, mut refusal: Option<Refusal>, clients: &mut Clients, 
     if has_failed && (is_replica || cx.io.topology.is_cluster()) {
         cx.io.note_failure(link.node());
     }
-    if cx.io.topology.is_cluster() {
+    if cx.io.topology.is_cluster() && !link.is_shut_down() {
         cx.links.note_loss(link.node());
         cx.io.request_topology_refresh();
     }

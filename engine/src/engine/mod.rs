@@ -210,6 +210,7 @@ impl<S: Streams + 'static> Engine<S> {
                 Role::Dedicated(_) => LinkUse::Dedicated,
                 Role::Checker => LinkUse::Checker,
             },
+            is_feed: matches!(link.role(), Role::Feed(..)),
             is_setting_up: !link.is_set_up(),
             is_busy: link.owes_clients(),
             last_error: self.cx.pools.last_error(link),

@@ -12,7 +12,7 @@ use crate::connection::Connection;
 use crate::context::Context;
 use crate::io::Io;
 use crate::link::Link;
-use crate::outcome::{Outcome, Step, Stop, Wait, unsupported};
+use crate::outcome::{Outcome, Refusal, Step, Stop, Wait, unsupported};
 use crate::redirect::{Redirect, Redirects, endless_redirects};
 use crate::resp::{PING, error_line, printable_name};
 use crate::topology::slot_of;
@@ -78,7 +78,11 @@ impl Subscriber {
         let asked = match Verb::of(request) {
             Some((verb, topics)) if verb.is_joining => {
                 match self.join(verb, topics.collect(), is_large, binding, cx) {
-                    Err(Stop::Refused(refusal)) => {
+                    // With one server out of reach, the client is closed as for any other request.
+                    Err(Stop::Refused(refusal))
+                        if cx.io.topology.is_cluster()
+                            || !matches!(refusal, Refusal::Unreachable(_)) =>
+                    {
                         self.redirects = None;
                         return Ok(Step::Reply(refusal.to_reply().into()));
                     }

@@ -549,13 +549,17 @@ impl Link {
 
     /// Ends our half of it, once its output has gone. Returns whether it has been ended.
     pub(crate) fn shut_down(&mut self, io: &mut Io) -> bool {
-        if self.phase != Phase::HalfClosed {
+        if !self.is_shut_down() {
             self.flush(io);
             if self.output.is_empty() {
                 self.phase = Phase::HalfClosed;
                 io.streams.shutdown(self.id);
             }
         }
+        self.is_shut_down()
+    }
+
+    pub(crate) fn is_shut_down(&self) -> bool {
         self.phase == Phase::HalfClosed
     }
 

@@ -226,6 +226,7 @@ impl Client {
         } = surroundings.circumstances;
         if is_troubled
             || is_short_of_memory && self.may_hoard()
+            || surroundings.is_backlog_short && self.has_subscribed()
             || self.oracle.is_closed()
             || self.oracle.may_close()
             || is_finished
@@ -251,11 +252,18 @@ impl Client {
     fn may_hoard(&self) -> bool {
         let waiting = &self.script[self.oracle.settled().min(self.sent)..self.sent];
         let has_much_coming = |it: &Request| it.text.contains("large") || it.text.contains("HELLO");
-        self.script[..self.sent]
-            .iter()
-            .any(|it| it.text.contains("SUBSCRIBE") || it.name() == "MULTI")
+        self.has_subscribed()
+            || self.script[..self.sent]
+                .iter()
+                .any(|it| it.name() == "MULTI")
             || waiting.iter().any(has_much_coming)
             || waiting.iter().map(|it| it.bytes.len()).sum::<usize>() > MIN_EVICTABLE / 2
+    }
+
+    fn has_subscribed(&self) -> bool {
+        self.script[..self.sent]
+            .iter()
+            .any(|it| it.text.contains("SUBSCRIBE"))
     }
 
     /// Returns whether it has moved on towards its end.
@@ -300,6 +308,8 @@ pub(crate) struct Surroundings {
     pub(crate) now: Time,
     pub(crate) capacity: usize,
     pub(crate) is_stopping: bool,
+    /// A subscriber is closed for a backlog that a few replies can make.
+    pub(crate) is_backlog_short: bool,
     /// The last id that any client has had from `HELLO`.
     pub(crate) latest_id: Option<usize>,
     pub(crate) circumstances: Circumstances,

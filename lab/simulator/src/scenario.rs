@@ -160,6 +160,12 @@ impl Scenario {
             < 1 << 30
     }
 
+    /// Whether subscribers are on feeds, and a few unread replies are enough to have one closed.
+    pub(crate) fn is_backlog_short(&self) -> bool {
+        (self.is_cluster || self.settings.share_subscriptions)
+            && self.settings.thresholds.unread < 1 << 20
+    }
+
     /// One server with the keys that the clients read.
     pub(crate) fn server(&self) -> Model {
         let mut model = Model::new(self.script.flavour, self.script.demands_password);

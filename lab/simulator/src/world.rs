@@ -196,6 +196,7 @@ impl World {
             now: self.now,
             capacity: self.scenario.capacity,
             is_stopping: self.is_stopping,
+            is_backlog_short: self.scenario.is_backlog_short(),
             latest_id: self.latest_id,
             circumstances: Circumstances {
                 is_troubled: self.is_troubled,
@@ -415,7 +416,10 @@ impl World {
                 ));
             }
         }
-        let mut lanes = self.engine.links().filter(|it| it.usage == LinkUse::Shared);
+        let mut lanes = self
+            .engine
+            .links()
+            .filter(|it| it.usage == LinkUse::Shared && !it.is_feed);
         match lanes.find(|it| {
             self.servers
                 .link(it.id)

@@ -136,7 +136,7 @@ impl Model {
     pub fn connect(&self, node: usize) -> Connection {
         let mut connection = Connection {
             node,
-            run_id: self.run_id + 1000 * u32::from(node == REPLICA),
+            run_id: self.run_id + 1000 * u32::from(node == REPLICA && self.slots.is_none()),
             ..Connection::default()
         };
         connection.session.user = (!self.demands_password).then_some(0);
@@ -319,7 +319,10 @@ impl Model {
                 && !name.ends_with("subscribe")
                 && !matches!(name, "ping" | "quit" | "reset") =>
             {
-                format!("-ERR Can't execute '{name}'")
+                format!(
+                    "-ERR Can't execute '{name}': only (P|S)SUBSCRIBE / (P|S)UNSUBSCRIBE / PING / QUIT / \
+                     RESET are allowed in this context"
+                )
             }
             _ => return None,
         })
