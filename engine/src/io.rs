@@ -62,9 +62,8 @@ impl<S> Io<S> {
 impl Io {
     /// Keeps the script in a request, if a lane could take it. One that is longer is known only where it ran.
     pub(crate) fn learn_script(&self, request: &[u8]) {
-        if request.len() < self.settings.thresholds.shared_request {
-            self.settings.scripts.learn(request);
-        }
+        let longest = self.settings.thresholds.shared_request;
+        self.settings.scripts.learn(request, longest);
     }
 
     /// Writes from a queue until it is empty or the stream would block. Returns how much went.

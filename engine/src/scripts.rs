@@ -65,10 +65,12 @@ impl Shelf {
 }
 
 impl Scripts {
-    /// Keeps the script in a request, if there is one.
-    pub(crate) fn learn(&self, request: &[u8]) {
+    /// Keeps the script in a request, if there is one and it has at most `longest` bytes.
+    pub(crate) fn learn(&self, request: &[u8], longest: usize) {
         let (verb, mut rest) = Verb::of(request);
-        let (Verb::Eval | Verb::Load, Some(text)) = (verb, rest.next()) else {
+        let (Verb::Eval | Verb::Load, Some(text)) =
+            (verb, rest.next().filter(|it| it.len() <= longest))
+        else {
             return;
         };
         let digest = sha1_smol::Sha1::from(text).digest().to_string();
@@ -213,7 +215,7 @@ mod tests {
     const ONE: &[u8] = b"E0E1F9FABFC9D4800C877A703B823AC0578FF8DB";
 
     fn eval(scripts: &Scripts, text: &[u8]) {
-        scripts.learn(&command(&[b"EVAL", text, b"0"]));
+        scripts.learn(&command(&[b"EVAL", text, b"0"]), usize::MAX);
     }
 
     #[test]

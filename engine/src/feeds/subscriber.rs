@@ -266,6 +266,17 @@ impl Subscriber {
     ) {
         let feeds = feeds.iter();
         let feeds = feeds.filter(|&&(_, filter)| filter.suits(topic));
+        // A topic stays on the feeds that it has, since a change of feed would lose or repeat messages. It must
+        // leave them only if its slot has moved.
+        if let Some(held) = self.topics.get(topic) {
+            let node = |id: LinkId| cx.links.get(id).map(Link::node);
+            let has_moved = topic.kind == Kind::Shard
+                && cx.io.topology.is_cluster()
+                && feeds.clone().any(|&(id, _)| node(id) != node(held[0]));
+            if !has_moved && feeds.clone().any(|(id, _)| !held.contains(id)) {
+                return;
+            }
+        }
         for &(id, filter) in feeds.clone() {
             with_feed(id, cx, |feed, _, _| feed.admit(client, topic, filter));
         }

@@ -17,6 +17,7 @@ use crate::trace::show;
 #[derive(Debug)]
 pub(crate) struct Oracle {
     is_cluster: bool,
+    has_feeds: bool,
     /// The proxy passes a longer request on as it arrives.
     shared_request: usize,
     server: Model,
@@ -65,6 +66,7 @@ impl Oracle {
         let server = scenario.server();
         Self {
             is_cluster: scenario.is_cluster,
+            has_feeds: scenario.has_feeds(),
             shared_request: scenario.settings.thresholds.shared_request,
             direct: server.connect(0),
             server,
@@ -282,9 +284,15 @@ impl Oracle {
             self.next += 1;
             return Ok(());
         }
-        let is_documented = ["in a cluster", "CROSSSLOT", "was pinned", "no replica"]
-            .iter()
-            .any(|it| text.contains(it));
+        let is_documented = [
+            "in a cluster",
+            "CROSSSLOT",
+            "was pinned",
+            "no replica",
+            "are shared",
+        ]
+        .iter()
+        .any(|it| text.contains(it));
         let (name, is_in_multi) = (request.name(), self.direct.is_in_multi());
         // After a rotation, only what needs a further link may fail, as a long inline command does. In a
         // cluster, any request may.
@@ -296,6 +304,10 @@ impl Oracle {
             && (text.starts_with("-NOAUTH") || text.contains("--request-timeout"))
             && (!is_ordinary || self.is_cluster || request.bytes[0] != b'*');
         excuse(now.is_troubled || is_documented || needs_login, error)?;
+        // The client is told once.
+        if text.contains("may have been lost") {
+            self.unreplicated = 0;
+        }
         if text.contains("--request-timeout") && !self.is_cluster && (!is_ordinary || is_in_multi) {
             self.is_lost = true;
             return Ok(());
@@ -403,8 +415,10 @@ impl Oracle {
                 self.send(request);
                 break;
             }
-            // Nor did anybody see whether this login worked.
-            if is_rotated && request.text.contains(PASSWORD) {
+            // Nor did anybody see whether this login worked, or whether a feed could be had for this subscription.
+            if is_rotated && request.text.contains(PASSWORD)
+                || self.has_feeds && matches!(request.name(), "SUBSCRIBE" | "SSUBSCRIBE")
+            {
                 self.actual.retain(|tag, _| request_of(tag) < self.next);
                 break;
             }
@@ -413,9 +427,7 @@ impl Oracle {
             }
             // In a cluster these may have been refused, which would only let more run.
             match self.is_cluster
-                && (matches!(request.name(), "SUBSCRIBE" | "SSUBSCRIBE")
-                    || request.text.contains("PREPARE")
-                    || request.text.contains('\0'))
+                && (request.text.contains("PREPARE") || request.text.contains('\0'))
             {
                 true => self.next += 1,
                 false => drop(self.send(request)),

@@ -160,10 +160,14 @@ impl Scenario {
             < 1 << 30
     }
 
-    /// Whether subscribers are on feeds, and a few unread replies are enough to have one closed.
+    /// Whether subscribers are on feeds, and not pinned.
+    pub(crate) fn has_feeds(&self) -> bool {
+        self.is_cluster || self.settings.share_subscriptions
+    }
+
+    /// Whether a subscriber on a feed is closed for a few unread replies.
     pub(crate) fn is_backlog_short(&self) -> bool {
-        (self.is_cluster || self.settings.share_subscriptions)
-            && self.settings.thresholds.unread < 1 << 20
+        self.has_feeds() && self.settings.thresholds.unread < 1 << 20
     }
 
     /// One server with the keys that the clients read.

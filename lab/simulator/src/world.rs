@@ -437,7 +437,12 @@ impl World {
     /// and the output of the links.
     fn check_buffers(&self) -> Result<(), String> {
         let (settings, buffered) = (&self.scenario.settings, self.engine.buffered());
-        let held: usize = self.engine.clients().map(|client| client.buffered).sum();
+        let each = self.engine.clients().map(|client| client.buffered);
+        // The budget counts a message once, however many subscribers hold it.
+        let held = match settings.share_subscriptions {
+            true => each.max().unwrap_or(0),
+            false => each.sum(),
+        };
         if held > buffered {
             return Err(format!(
                 "clients hold {held} bytes, and the budget counts {buffered}"

@@ -341,10 +341,13 @@ impl Dispatcher {
         if self.router.is_some() {
             return Err(unsupported(request, NEEDS_PIN));
         } else if self.is_subscribed() {
+            let what = match printable_name(request) {
+                name if name.is_empty() => "this command".into(),
+                name => format!("'{name}'"),
+            };
             let error = format!(
-                "ERR rdmux cannot run '{}' for a client whose subscriptions are shared, since {NEEDS_PIN}. \
-                 Send it before subscribing",
-                printable_name(request)
+                "ERR rdmux cannot run {what} for a client whose subscriptions are shared, since {NEEDS_PIN}. \
+                 Send it before subscribing"
             );
             return Err(Refusal::Unsupported(error.into()).into());
         }

@@ -220,7 +220,8 @@ impl Dispatcher {
         let is_fatal = match (link.role(), &mut self.router) {
             (Role::Feed(..), _) => {
                 self.binding.handle_feed_lost(link.id());
-                self.binding.is_pinned()
+                // If the client's input has ended, the requests that it has already sent must still run.
+                self.binding.is_pinned() && !link.is_shut_down()
             }
             (role, router) => {
                 self.binding.take_lease();
