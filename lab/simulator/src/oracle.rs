@@ -18,6 +18,7 @@ use crate::trace::show;
 pub(crate) struct Oracle {
     is_cluster: bool,
     has_feeds: bool,
+    has_replica: bool,
     /// The proxy passes a longer request on as it arrives.
     shared_request: usize,
     server: Model,
@@ -67,6 +68,7 @@ impl Oracle {
         Self {
             is_cluster: scenario.is_cluster,
             has_feeds: scenario.has_feeds(),
+            has_replica: scenario.has_replica(),
             shared_request: scenario.settings.thresholds.shared_request,
             direct: server.connect(0),
             server,
@@ -295,14 +297,14 @@ impl Oracle {
         .any(|it| text.contains(it));
         let (name, is_in_multi) = (request.name(), self.direct.is_in_multi());
         // After a rotation, only what needs a further link may fail, as a long inline command does. In a
-        // cluster, any request may.
+        // cluster, or if replicas serve reads, any request may.
         let is_ordinary = matches!(
             name,
             "GET" | "SET" | "MGET" | "MSET" | "ECHO" | "PING" | "EVAL" | "EVALSHA" | "SCRIPT"
         );
         let needs_login = now.is_rotated
             && (text.starts_with("-NOAUTH") || text.contains("--request-timeout"))
-            && (!is_ordinary || self.is_cluster || request.bytes[0] != b'*');
+            && (!is_ordinary || self.is_cluster || self.has_replica || request.bytes[0] != b'*');
         excuse(now.is_troubled || is_documented || needs_login, error)?;
         // The client is told once.
         if text.contains("may have been lost") {

@@ -23,6 +23,23 @@ fn the_invariants_hold() {
 #[test]
 fn the_invariants_hold_in_rare_cases() {
     for (seed, case) in [
+        (
+            808,
+            "a WAIT behind another, from a client that has ended its input",
+        ),
+        (
+            2_883,
+            "a client that is pinned to a cluster and ends its input",
+        ),
+        (19_703, "a script that is first sent with a large argument"),
+        (
+            22_801,
+            "a second subscription to one channel, after a change of route",
+        ),
+        (
+            107_764,
+            "a subscription from a client that waits for memory",
+        ),
         (55_396, "a pin behind a large request"),
         (76_016, "a swap after a login as a user without INFO"),
         (303_314, "a slow reader between two waits for a link"),

@@ -443,8 +443,11 @@ impl Dispatcher {
         if let Some(router) = &mut self.router {
             router.settle();
         }
-        // It may be waiting for a feed that has yet to open.
-        if self.wait != Wait::Link {
+        // A request that is held up may have opened a feed that it has yet to use.
+        if !matches!(
+            self.wait,
+            Wait::Link | Wait::Memory | Wait::Reader | Wait::Turn
+        ) {
             self.binding.own_feeds_mut().close_unused(cx);
         }
         if self.wait == Wait::Request && !self.router().is_some_and(Router::is_held_up) {
