@@ -23,7 +23,7 @@ use crate::order::{Note, Probe};
 use crate::outcome::{Refusal, Stop, Wait};
 use crate::plan::Cover;
 use crate::resp::{OK, command, error_text, hello_field};
-use crate::topology::slot_of;
+use crate::slots::slot_of;
 use crate::{LinkId, NodeId, SLOTS, Time, Topology};
 
 /// The reserved shard channel, and the reserved key.

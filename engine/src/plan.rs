@@ -8,7 +8,7 @@ use crate::cluster::ClientCommand;
 use crate::facade::sentinel::is_for_sentinel;
 use crate::feeds::INVALIDATIONS;
 use crate::merge::is_about_any_node;
-use crate::topology::slot_of;
+use crate::slots::slot_of;
 use crate::{SLOTS, Topology};
 
 pub(crate) const NEEDS_PIN: &str = "it needs one connection to one server";

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use rdmux_protocol::command::Table;
 
-use crate::NodeId;
+use crate::{NodeId, Owners};
 
 /// How many hash slots a cluster has.
 pub const SLOTS: usize = 16384;
@@ -67,7 +67,7 @@ pub enum Health {
 #[derive(Clone, Debug)]
 pub struct Shards {
     /// For each slot, the index of its node.
-    pub owners: Vec<Option<u16>>,
+    pub owners: Owners,
     /// In the order of their lowest slots, which every proxy agrees on. There is at least one.
     pub primaries: Vec<NodeId>,
     /// It changes when a slot changes hands.
@@ -205,7 +205,7 @@ impl Topology {
     /// A slot that nobody serves goes to the home node, which says so.
     #[inline]
     pub(crate) fn owner(&self, slot: u16) -> NodeId {
-        let index = (self.shards.as_ref()).and_then(|shards| shards.owners[usize::from(slot)]);
+        let index = (self.shards.as_ref()).and_then(|shards| shards.owners.get(slot));
         let node = index.and_then(|index| self.nodes.get(usize::from(index))?.as_ref());
         node.map_or(self.home, |node| node.id)
     }
@@ -213,7 +213,7 @@ impl Topology {
     /// Takes a redirect's word until the driver gives a newer topology.
     pub(crate) fn move_slot(&mut self, slot: u16, to: NodeId) {
         if let Some(shards) = &mut self.shards {
-            shards.owners[usize::from(slot)] = Some(to.index() as u16);
+            shards.owners.set(slot, to.index() as u16);
         }
     }
 
@@ -276,11 +276,6 @@ pub(crate) fn is_unnamed(host: &str) -> bool {
     matches!(host, "" | "?")
 }
 
-#[inline]
-pub(crate) fn slot_of(key: &[u8]) -> u16 {
-    redis_protocol::redis_keyslot(key)
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -295,7 +290,7 @@ mod tests {
 
     fn cluster(nodes: Vec<Node>) -> Topology {
         let shards = Shards {
-            owners: vec![None; SLOTS],
+            owners: Owners::new([None; SLOTS]),
             primaries: nodes.iter().rev().map(|node| node.id).collect(),
             fingerprint: 0,
             commands: Arc::default(),

@@ -5,7 +5,7 @@ use rdmux_protocol::resp::{Arguments, encode_bulk, encode_header};
 
 use crate::merge::Merger;
 use crate::order::Target;
-use crate::topology::slot_of;
+use crate::slots::slot_of;
 use crate::{Health, Node, Topology};
 
 /// One request for each slot, with its keys in their order. Also says which part each key is in.

@@ -8,7 +8,7 @@ use crate::ClientId;
 use crate::io::Io;
 use crate::link::Link;
 use crate::redirect::Redirect;
-use crate::topology::slot_of;
+use crate::slots::slot_of;
 
 #[derive(Debug, Default)]
 pub(crate) struct Feed {

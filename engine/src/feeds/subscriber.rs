@@ -15,7 +15,7 @@ use crate::link::Link;
 use crate::outcome::{Outcome, Refusal, Step, Stop, Wait, unsupported};
 use crate::redirect::{Redirect, Redirects, endless_redirects};
 use crate::resp::{PING, error_line, printable_name};
-use crate::topology::slot_of;
+use crate::slots::slot_of;
 use crate::{ClientId, LinkId, NodeId};
 
 const ALLOWED: &str =

@@ -6,7 +6,8 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use rdmux_engine::{
-    Health, LinkId, Node, NodeId, OpenFailure, SLOTS, Shards, Stream, Succession, Time, Topology,
+    Health, LinkId, Node, NodeId, OpenFailure, Owners, SLOTS, Shards, Stream, Succession, Time,
+    Topology,
 };
 use rdmux_protocol::command::Table;
 
@@ -243,7 +244,7 @@ impl Servers {
         Topology::cluster(
             nodes,
             Shards {
-                owners,
+                owners: Owners::new(owners),
                 primaries,
                 fingerprint: 0,
                 commands,

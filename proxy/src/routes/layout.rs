@@ -4,7 +4,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 
-use rdmux_engine::{self as engine, Health, MAX_NODES, SLOTS, Shards};
+use rdmux_engine::{self as engine, Health, MAX_NODES, Owners, SLOTS, Shards};
 use rdmux_protocol::command::Table;
 
 use crate::mapping::Mapping;
@@ -144,7 +144,7 @@ impl Layout {
         });
         let id = |&at: &usize| Some(self.node(at)?.route.node_id(at));
         let shards = Shards {
-            owners: self.owners.clone(),
+            owners: Owners::new(self.owners.iter().copied()),
             primaries: self.primaries.iter().filter_map(id).collect(),
             fingerprint: self.fingerprint,
             commands: Arc::clone(&self.commands),
