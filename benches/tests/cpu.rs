@@ -1,4 +1,4 @@
-//! `rdmux-bench cpu`, against a real Redis.
+//! `rdmux-bench cpu`, `cluster` and `subscribers`, against a real Redis.
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
@@ -28,4 +28,21 @@ fn the_baseline_runs_in_each_round_and_the_ratio_is_to_it() {
     // One start is to choose the number of requests.
     let starts = fs::read_to_string(baseline.with_extension("starts")).unwrap();
     assert_eq!(starts.matches("proxy --poll event").count(), 3, "{starts}");
+}
+
+#[test]
+fn the_cluster_and_subscriber_comparisons_give_their_ratios() {
+    for (arguments, count) in [
+        ("cluster --rounds 1 --seconds 0.01 --keys 1000", 2),
+        ("subscribers --rounds 1 --count 30 --messages 2", 1),
+    ] {
+        built("rdmux");
+        let mut command = Command::new(env!("CARGO_BIN_EXE_rdmux-bench"));
+        let output = String::from_utf8(run(command.args(arguments.split(' ')), b"")).unwrap();
+        let ratios = output
+            .lines()
+            .filter_map(|line| line.strip_prefix("ratio:"));
+        let ratios = ratios.filter(|it| it.trim().parse::<f64>().is_ok_and(f64::is_normal));
+        assert_eq!(ratios.count(), count, "{output}");
+    }
 }

@@ -7,12 +7,13 @@ use crate::context::Context;
 use crate::feeds::{self, OwnFeeds};
 use crate::ids::PoolId;
 use crate::labels::{Label, Labels};
-use crate::link::{Lane, Link, Piece, Purpose, Role, Taker};
+use crate::link::{Lane, Piece, Purpose, Role, Taker};
 use crate::order::{Fifo, Note};
-use crate::outcome::{Refusal, Stop, TIMED_OUT, Wait};
+use crate::outcome::{Refusal, Stop, Wait};
 use crate::pools::{Demand, Need, Ticket, main_lane};
+use crate::timeouts::Timeouts;
 use crate::window::Window;
-use crate::{ClientId, LinkId, LinkKind, NodeId, Time};
+use crate::{ClientId, LinkId, LinkKind, NodeId};
 
 #[derive(Debug)]
 pub(crate) struct Binding {
@@ -33,10 +34,7 @@ pub(crate) struct Binding {
     /// It has had a lease from its pool.
     is_lessee: bool,
     ticket: Ticket,
-    /// When the present wait for a link passes `--request-timeout`.
-    deadline: Option<Time>,
-    /// The links on which requests of its have timed out.
-    late_on: Vec<LinkId>,
+    timeouts: Timeouts,
 }
 
 /// Where a client's requests have gone. It may have state there, such as a cached script.
@@ -71,8 +69,7 @@ impl Binding {
             window: Window::default(),
             contact: Contact::Nowhere,
             is_lessee: false,
-            deadline: None,
-            late_on: Vec::new(),
+            timeouts: Timeouts::new(client),
             ticket: Ticket::default(),
         }
     }
@@ -165,61 +162,13 @@ impl Binding {
     /// Has the next wait for a link begin afresh.
     #[inline]
     pub(crate) fn forget_failures(&mut self) {
-        (self.ticket, self.deadline) = (Ticket::default(), None);
+        self.ticket = Ticket::default();
+        self.timeouts.end_wait();
     }
 
     #[inline]
-    pub(crate) fn end_wait(&mut self) {
-        self.deadline = None;
-    }
-
-    /// Whether a wait for a link or a login has passed `--request-timeout`. If it has yet to, the client
-    /// will be woken when it does.
-    pub(crate) fn is_overdue(&mut self, cx: &mut Context) -> bool {
-        cx.io.settings.request_timeout.is_some_and(|timeout| {
-            let deadline = *self.deadline.get_or_insert(cx.io.now + timeout);
-            if cx.io.now < deadline {
-                cx.io.timers.wake_at(self.client, deadline);
-            }
-            cx.io.now >= deadline
-        })
-    }
-
-    /// Turns a wait for a link into a refusal, once it has passed `--request-timeout`.
-    #[inline]
-    pub(crate) fn in_time<T>(
-        &mut self,
-        result: Result<T, Stop>,
-        cx: &mut Context,
-    ) -> Result<T, Stop> {
-        match result {
-            Err(Stop::Wait(Wait::Link)) if self.is_overdue(cx) => {
-                Err(Refusal::NoLink(TIMED_OUT.into()).into())
-            }
-            result => result,
-        }
-    }
-
-    pub(crate) fn note_timeout(&mut self, link: LinkId) {
-        if !self.late_on.contains(&link) {
-            self.late_on.push(link);
-        }
-    }
-
-    /// A request that has timed out may yet run, and no later one may run before it.
-    #[inline]
-    fn await_late_replies(&mut self, node: NodeId, cx: &mut Context) -> Result<(), Stop> {
-        if self.late_on.is_empty() {
-            return Ok(());
-        }
-        (self.late_on).retain(|&id| cx.links.get(id).is_some_and(Link::has_late_replies));
-        let is_in_the_way =
-            |&id: &LinkId| !cx.io.topology.is_cluster() || cx.links[id].node() == node;
-        if self.late_on.iter().any(is_in_the_way) {
-            cx.pools.wake_at_next_change(self.client);
-            return Err(Wait::Link.into());
-        }
-        Ok(())
+    pub(crate) fn timeouts(&mut self) -> &mut Timeouts {
+        &mut self.timeouts
     }
 
     /// The link for an ordinary request: the lease if that must be used, or else a lane.
@@ -248,7 +197,7 @@ impl Binding {
         behind: Option<LinkId>,
         cx: &mut Context,
     ) -> Result<LinkId, Stop> {
-        self.await_late_replies(node, cx)?;
+        self.timeouts.await_late_replies(node, cx)?;
         self.window
             .note_size(traffic.size, &cx.io.settings.thresholds);
         let (pool, main, now) = (self.pool, main_lane(self.client, &cx.io), cx.io.now);
@@ -328,7 +277,7 @@ impl Binding {
     }
 
     fn lease_for(&mut self, need: Need, asked: NodeId, cx: &mut Context) -> Result<LinkId, Stop> {
-        self.await_late_replies(asked, cx)?;
+        self.timeouts.await_late_replies(asked, cx)?;
         let node = cx.io.topology.side_route(asked);
         if let Some(id) = self.lease {
             let link = &cx.links[id];
@@ -467,7 +416,7 @@ impl Binding {
             None => self.lane(node, traffic, behind, cx),
             Some(own) if behind.is_some_and(|it| it != own) => Err(Wait::Replies.into()),
             Some(own) => {
-                self.await_late_replies(node, cx)?;
+                self.timeouts.await_late_replies(node, cx)?;
                 cx.pools.when_ready(self.client, &cx.links[own], &cx.io)
             }
         }

@@ -45,6 +45,7 @@ mod settings;
 mod slots;
 mod splice;
 mod streams;
+mod timeouts;
 mod timers;
 mod topology;
 mod window;

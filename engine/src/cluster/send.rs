@@ -114,7 +114,7 @@ pub(super) fn waiting(
     if task.kind == Kind::Blocking && !binding.name().is_empty() {
         binding.keep_lease(cx);
     }
-    let (link, io) = match binding.in_time(link, cx) {
+    let (link, io) = match binding.timeouts().in_time(link, cx) {
         Ok((link, is_replica)) => {
             cx.links[link].set_read_only(is_replica, &mut cx.io);
             (&mut cx.links[link], &mut cx.io)

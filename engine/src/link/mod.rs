@@ -2,6 +2,7 @@
 
 mod incoming;
 mod owed;
+mod role;
 mod run;
 mod setup;
 mod table;
@@ -17,11 +18,11 @@ use rdmux_protocol::session::Identity;
 pub(crate) use incoming::{Incoming, Piece};
 use owed::{Owed, Reply};
 pub(crate) use owed::{Purpose, Taker};
+pub(crate) use role::{Lane, Role};
 pub(crate) use setup::Setup;
 pub(crate) use table::Links;
 
 use crate::budget::Queue;
-use crate::ids::PoolId;
 use crate::io::Io;
 use crate::labels::{Label, Labels};
 use crate::outcome::Refusal;
@@ -82,60 +83,6 @@ enum Phase {
     Ready,
     /// Our half of it has been ended.
     HalfClosed,
-}
-
-/// What a link is for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Role {
-    /// The clients of a pool share it.
-    Lane(PoolId, Lane),
-    /// It was a lane on a route that has been left. It takes no more requests.
-    Retired,
-    /// One client has it for now. A *kept* lease outlasts its use, so that the server lists the
-    /// client under its name.
-    Lease {
-        pool: PoolId,
-        client: ClientId,
-        is_kept: bool,
-    },
-    /// Its lease has ended, and it waits for the next.
-    Spare(PoolId),
-    /// It belongs to no pool, and is kept because closing it would cost the server.
-    Parked,
-    /// It carries subscriptions: those of the client that owns it, or with no owner those of any client of its
-    /// login. Its pushes are read, and so is what it says when it owes no reply.
-    Feed(PoolId, Option<ClientId>),
-    /// It was a lease, and its client's bytes now pass over it unchanged.
-    Pinned(ClientId),
-    /// Its client's bytes have always passed over it unchanged.
-    Dedicated(ClientId),
-    /// Logins are checked on it.
-    Checker,
-}
-
-impl Role {
-    pub(crate) fn pool(self) -> Option<PoolId> {
-        match self {
-            Self::Lane(pool, _)
-            | Self::Lease { pool, .. }
-            | Self::Spare(pool)
-            | Self::Feed(pool, _) => Some(pool),
-            Self::Retired | Self::Parked | Self::Pinned(_) | Self::Dedicated(_) | Self::Checker => {
-                None
-            }
-        }
-    }
-}
-
-/// One of a pool's shared links to one node.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Lane {
-    /// For scripts, so that a runaway one is not on a main lane. It also takes clients past a main
-    /// lane that has stalled all the same.
-    Script,
-    /// For clients that move large values.
-    Bulk,
-    Main(u16),
 }
 
 impl Link {

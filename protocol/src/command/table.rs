@@ -300,3 +300,31 @@ fn number(integer: &[u8]) -> Option<i64> {
 fn small(integer: &[u8]) -> Option<u8> {
     number(integer)?.try_into().ok()
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// A reply to `COMMAND INFO` for a module's command that has no key and asks for special routing.
+    fn description(name: &str) -> String {
+        format!(
+            "*1\r\n*10\r\n+{name}\r\n:-2\r\n*2\r\n+readonly\r\n+module\r\n:0\r\n:0\r\n:0\r\n*0\r\n\
+             *1\r\n+request_policy:special\r\n*0\r\n*0\r\n"
+        )
+    }
+
+    #[test]
+    fn a_search_cursor_is_read_where_the_search_ran() {
+        let routing = |name: &str| {
+            let (mut table, mut request) = (Table::default(), Vec::new());
+            table.learn(&[], description(name).as_bytes());
+            crate::resp::encode_command(&[name, "READ", "index", "7"], &mut request);
+            (
+                table.find(&request).behaviour(),
+                table.find(&request).routing(),
+            )
+        };
+        assert_eq!(routing("FT.CURSOR"), (Behaviour::Read, Routing::ByKey));
+        assert_eq!(routing("OTHER.CURSOR").1, Routing::OneNode);
+    }
+}

@@ -125,7 +125,7 @@ impl Handle {
 mod tests {
     use std::thread;
 
-    use rdmux_testkit::{Client, Server};
+    use rdmux_testkit::{Client, Cluster, Server, eventually};
     use rdmux_transport::Listener;
 
     use super::*;
@@ -140,22 +140,40 @@ mod tests {
         }
     }
 
-    /// Runs a proxy and a gateway on this thread, where allocations are counted.
     #[test]
     fn an_ordinary_request_allocates_nothing() {
         let (server, folder) = (Server::redis(&[]), tempfile::tempdir().unwrap());
         let ring = format!("shm://{}/ring", folder.path().display());
-        let mut listeners = [listen(":0"), listen(&ring)];
-        let mut workers =
-            [("shared", &ring), ("dedicated", &server.url())].map(|(mode, upstream)| {
-                let flags = ["--mode", mode, "--upstream", upstream];
-                let settings = Arc::new(crate::cli::proxy_settings(&flags));
-                Handle::new(0, &Routes::new(&settings)).unwrap()
-            });
+        let routes = [("shared", &ring), ("dedicated", &server.url())]
+            .map(|(mode, upstream)| routes(&["--mode", mode, "--upstream", upstream]));
+        assert_no_allocation(&routes, &mut [listen(":0"), listen(&ring)]);
+    }
+
+    #[test]
+    fn an_ordinary_request_allocates_nothing_in_a_cluster() {
+        let cluster = Cluster::redis(0, &[]);
+        let routes = routes(&["--cluster", "--upstream", &cluster.nodes[0].url()]);
+        crate::discovery::start(&routes).unwrap();
+        eventually("the cluster is found", || {
+            routes.unserved_slots() == Some(Vec::new())
+        });
+        assert_no_allocation(&[routes], &mut [listen(":0")]);
+    }
+
+    fn routes(flags: &[&str]) -> Arc<Routes> {
+        Routes::new(&Arc::new(crate::cli::proxy_settings(flags)))
+    }
+
+    /// Runs a chain of proxies on this thread, where allocations are counted. Clients connect to the first.
+    fn assert_no_allocation(routes: &[Arc<Routes>], listeners: &mut [Listener]) {
+        let mut workers: Vec<_> = routes
+            .iter()
+            .map(|it| Handle::new(0, it).unwrap())
+            .collect();
         let url = listeners[0].address().to_string();
         let (is_warm, is_done) = (AtomicBool::new(false), AtomicBool::new(false));
         let mut turn = || {
-            for ((worker, handle), listener) in workers.iter_mut().zip(&mut listeners) {
+            for ((worker, handle), listener) in workers.iter_mut().zip(&mut *listeners) {
                 accept(listener, handle);
                 handle.waker.wake();
                 worker.turn();
@@ -165,8 +183,8 @@ mod tests {
             let load = scope.spawn(|| {
                 let mut client = Client::connect(&url);
                 for round in 0..2000 {
-                    let replies = client.call("SET k value; GET k; DEL k");
-                    assert_eq!(replies, "+OK\r\n$5\r\nvalue\r\n:1\r\n");
+                    let replies = client.call("SET a value; GET a; DEL b; DEL c; DEL a");
+                    assert_eq!(replies, "+OK\r\n$5\r\nvalue\r\n:0\r\n:0\r\n:1\r\n");
                     is_warm.store(round >= 500, Ordering::Relaxed);
                 }
                 is_done.store(true, Ordering::Relaxed);

@@ -210,7 +210,7 @@ impl Dispatcher {
         }
         if has_room {
             self.binding.forget_failures();
-        } else if self.binding.is_overdue(cx) {
+        } else if self.binding.timeouts().is_overdue(cx) {
             connection.dismiss_with(TIMED_OUT, &mut cx.io);
         }
         has_room

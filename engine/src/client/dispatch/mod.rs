@@ -182,7 +182,7 @@ impl Dispatcher {
                 Head::Answered => (Ok(Step::Done), Behaviour::Read),
                 _ => self.decide(input, connection, cx),
             };
-            let following = match self.binding.in_time(outcome, cx) {
+            let following = match self.binding.timeouts().in_time(outcome, cx) {
                 Ok(Step::Done) if self.is_streaming() => return Progress::Stream,
                 Ok(Step::Done) => 0,
                 Ok(Step::DoneWith(following)) => following,
@@ -252,7 +252,7 @@ impl Dispatcher {
     #[inline]
     fn restart_timeout(&mut self) {
         if !self.router().is_some_and(Router::is_held_up) {
-            self.binding.end_wait();
+            self.binding.timeouts().end_wait();
         }
     }
 
@@ -461,7 +461,7 @@ impl Dispatcher {
     /// Whether the client has waited for the check of its login beyond `--request-timeout`.
     #[inline]
     pub(super) fn is_check_overdue(&mut self, cx: &mut Context) -> bool {
-        self.wait == Wait::LoginCheck && self.binding.is_overdue(cx)
+        self.wait == Wait::LoginCheck && self.binding.timeouts().is_overdue(cx)
     }
 
     /// Tells the server that a blocked client has left, since only the server knows whether to answer

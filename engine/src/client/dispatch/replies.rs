@@ -187,7 +187,7 @@ impl Dispatcher {
             return false;
         }
         let error = error_line(TIMED_OUT);
-        self.binding.note_timeout(link);
+        self.binding.timeouts().note_timeout(link);
         match (purpose, &mut self.router) {
             // The error would land inside a reply, so the client can only be left waiting or be closed.
             _ if cx.links[link].is_answering(connection.id()) => {

@@ -179,6 +179,13 @@ fn what_waits_on_a_slot_follows_it_or_is_told() {
         );
     }
     assert_eq!(client.call("GET {b}runs"), "$1\r\n2\r\n");
+
+    // These are a server's own words, which only a newer Redis than this one says by itself.
+    let script = b"return redis.call('incr', KEYS[1]) < 5 and redis.error_reply('TRYAGAIN Slot is being trimmed')";
+    assert_eq!(
+        client.call_with(&[b"EVAL", script, b"1", b"{b}runs"]),
+        b"$-1\r\n"
+    );
 }
 
 #[test]
