@@ -318,7 +318,10 @@ mod tests {
         let routing = |name: &str| {
             let (mut table, mut request) = (Table::default(), Vec::new());
             table.learn(&[], description(name).as_bytes());
-            crate::resp::encode_command(&[name, "READ", "index", "7"], &mut request);
+            crate::resp::encode_command(
+                &[name, "READ", "index", "7"].map(str::as_bytes),
+                &mut request,
+            );
             (
                 table.find(&request).behaviour(),
                 table.find(&request).routing(),

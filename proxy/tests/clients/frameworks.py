@@ -42,7 +42,9 @@ def celery():
     with start_worker(app, perform_ping_check=False, shutdown_timeout=60):
         for number in rounds():
             results = [double.delay(number + n) for n in range(5)]
-            assert [it.get(timeout=60) for it in results] == [2 * (number + n) for n in range(5)]
+            assert [it.get(timeout=60) for it in results] == [
+                2 * (number + n) for n in range(5)
+            ]
 
 
 def caching():
@@ -66,7 +68,10 @@ def sentinel():
     service = Sentinel([("127.0.0.1", PORT)])
     assert service.discover_master("main") == ("127.0.0.1", PORT)
     retry = Retry(ConstantBackoff(0.05), 1200)
-    primary, replica = service.master_for("main", retry=retry), service.slave_for("main", retry=retry)
+    primary, replica = (
+        service.master_for("main", retry=retry),
+        service.slave_for("main", retry=retry),
+    )
     for number in rounds():
         primary.set("value", number)
         assert replica.exists("n")
