@@ -27,6 +27,9 @@ pub enum Address {
     Rdma(HostPort),
     /// `urma://host:port`: the ring over UnifiedBus, set up through that TCP port. It is experimental.
     Urma(HostPort),
+    /// TLS over another address: `rediss://host:port` for TCP, and otherwise its scheme and `+tls`, as in
+    /// `rdma+tls://host:port`. Using it needs the `tls` feature.
+    Tls(Box<Address>),
 }
 
 /// A host name or IP address, and a port.
@@ -44,7 +47,8 @@ pub struct HostPort {
 pub struct AddressError(String);
 
 impl Address {
-    /// The scheme that names this transport: `tcp`, `unix`, `shm`, `rdma` or `urma`.
+    /// The scheme that names this transport: `tcp`, `unix`, `shm`, `rdma` or `urma`, with `+tls` after
+    /// it if the address is encrypted.
     pub fn transport(&self) -> &'static str {
         match self {
             Self::Tcp(_) => "tcp",
@@ -52,7 +56,27 @@ impl Address {
             Self::Shm(_) => "shm",
             Self::Rdma(_) => "rdma",
             Self::Urma(_) => "urma",
+            Self::Tls(_) => match self.carrier() {
+                Self::Unix(_) => "unix+tls",
+                Self::Shm(_) => "shm+tls",
+                Self::Rdma(_) => "rdma+tls",
+                Self::Urma(_) => "urma+tls",
+                Self::Tcp(_) | Self::Tls(_) => "tcp+tls",
+            },
         }
+    }
+
+    /// The address without its TLS, if it has any.
+    pub fn carrier(&self) -> &Self {
+        match self {
+            Self::Tls(carrier) => carrier.carrier(),
+            plain => plain,
+        }
+    }
+
+    /// Whether its streams use TLS.
+    pub fn is_encrypted(&self) -> bool {
+        matches!(self, Self::Tls(_))
     }
 
     /// The host and port, unless the address is a path.
@@ -60,6 +84,7 @@ impl Address {
         match self {
             Self::Tcp(host_port) | Self::Rdma(host_port) | Self::Urma(host_port) => Some(host_port),
             Self::Unix(_) | Self::Shm(_) => None,
+            Self::Tls(carrier) => carrier.host_port(),
         }
     }
 }
@@ -70,15 +95,26 @@ impl FromStr for Address {
     fn from_str(text: &str) -> Result<Self, AddressError> {
         let text = text.trim();
         let (scheme, rest) = text.split_once("://").unwrap_or(("tcp", text));
-        match scheme.to_ascii_lowercase().as_str() {
+        let scheme = scheme.to_ascii_lowercase();
+        let encrypted = match scheme.as_str() {
+            "rediss" | "valkeys" | "tls" => Some("tcp"),
+            scheme => scheme.strip_suffix("+tls"),
+        };
+        let carrier = match encrypted.unwrap_or(&scheme) {
             "tcp" | "redis" | "valkey" => parse_host_port(rest).map(Self::Tcp),
             "rdma" => parse_host_port(rest).map(Self::Rdma),
             "urma" => parse_host_port(rest).map(Self::Urma),
-            "unix" => parse_path("unix", rest).map(Self::Unix),
-            "shm" => parse_path("shm", rest).map(Self::Shm),
-            "rediss" | "valkeys" => invalid("TLS is not supported; use the server's plain port"),
-            _ => invalid("unknown scheme; use rdma://, urma://, shm://, tcp:// or unix://"),
-        }
+            "unix" => parse_path(&scheme, rest).map(Self::Unix),
+            "shm" => parse_path(&scheme, rest).map(Self::Shm),
+            _ => invalid(
+                "unknown scheme; use rdma://, urma://, shm://, tcp:// or unix://, or for TLS \
+                 rediss://, rdma+tls:// or shm+tls://",
+            ),
+        }?;
+        Ok(match encrypted {
+            Some(_) => Self::Tls(Box::new(carrier)),
+            None => carrier,
+        })
     }
 }
 
@@ -149,12 +185,13 @@ fn invalid<T>(reason: impl Into<String>) -> Result<T, AddressError> {
 
 impl fmt::Display for Address {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}://", self.transport())?;
-        match self {
-            Self::Tcp(host_port) | Self::Rdma(host_port) | Self::Urma(host_port) => {
-                host_port.fmt(f)
-            }
+        match self.transport() {
+            "tcp+tls" => f.write_str("rediss://")?,
+            scheme => write!(f, "{scheme}://")?,
+        }
+        match self.carrier() {
             Self::Unix(path) | Self::Shm(path) => path.display().fmt(f),
+            other => other.host_port().map_or(Ok(()), |place| place.fmt(f)),
         }
     }
 }
@@ -216,6 +253,10 @@ mod tests {
             ("6380", "tcp://127.0.0.1:6380"),
             ("Unix:///run/A@b.sock", "unix:///run/A@b.sock"),
             ("shm:///tmp/x.sock", "shm:///tmp/x.sock"),
+            ("valkeys://db", "rediss://db:6379"),
+            ("tcp+tls://db:1", "rediss://db:1"),
+            ("RDMA+TLS://192.0.2.1", "rdma+tls://192.0.2.1:6379"),
+            ("shm+tls:///tmp/x.sock", "shm+tls:///tmp/x.sock"),
         ] {
             let address: Address = text.parse().unwrap();
             assert_eq!(address.to_string(), meaning);
@@ -229,7 +270,7 @@ mod tests {
         for (text, cure) in [
             ("", "host is missing"),
             ("http://secret", "unknown scheme"),
-            ("rediss://secret", "TLS"),
+            ("rediss+tls://secret", "unknown scheme"),
             ("redis://:secret@host", "no user or password"),
             ("redis://host/0?password=secret", "no database"),
             ("host:secret", "0 to 65535"),

@@ -95,6 +95,10 @@ pub enum Error {
     #[error("the peer is not a sound urma:// endpoint: {0}")]
     BadUrmaPeer(&'static str),
 
+    /// A TLS handshake failed, the peer ended the session, or a certificate's file cannot be used.
+    #[error("{0}")]
+    Tls(String),
+
     /// An open link stopped working.
     #[error("{0}")]
     LinkLost(String),
@@ -162,9 +166,10 @@ impl From<Error> for io::Error {
             Error::NothingListening(_) | Error::Refused => io::ErrorKind::ConnectionRefused,
             Error::TimedOut(_) => io::ErrorKind::TimedOut,
             Error::AddressInUse => io::ErrorKind::AddrInUse,
-            Error::Violation(_) | Error::BadSharedMemory(_) | Error::BadUrmaPeer(_) => {
-                io::ErrorKind::InvalidData
-            }
+            Error::Violation(_)
+            | Error::BadSharedMemory(_)
+            | Error::BadUrmaPeer(_)
+            | Error::Tls(_) => io::ErrorKind::InvalidData,
             Error::LinkLost(_) => io::ErrorKind::ConnectionReset,
             Error::Unsupported(_) => io::ErrorKind::Unsupported,
             // A stream that has failed must not look like one to try again.

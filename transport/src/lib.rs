@@ -1,4 +1,5 @@
-//! One non-blocking byte stream over RDMA, URMA, shared memory, TCP and Unix sockets.
+//! One non-blocking byte stream over RDMA, URMA, shared memory, TCP and Unix sockets, each with or
+//! without TLS.
 //!
 //! A [`Reactor`] belongs to one thread, and owns that thread's streams and completion queues.
 //! It opens streams to an [`Address`], or adopts those that a [`Listener`] takes in.
@@ -40,6 +41,8 @@ mod socket;
 mod splice;
 #[cfg(test)]
 mod tests;
+#[cfg(feature = "tls")]
+mod tls;
 mod upgraded;
 
 pub use address::{Address, AddressError, HostPort};
@@ -53,3 +56,5 @@ pub use reactor::{
     Event, LinkState, Polling, Reactor, Statistics, Status, Stream, StreamId, Waker,
 };
 pub use splice::Passed;
+#[cfg(feature = "tls")]
+pub use tls::{TlsClient, TlsFiles, TlsServer};

@@ -38,6 +38,7 @@ enum Kind {
 #[derive(Debug)]
 pub struct Incoming {
     pub(crate) request: Request,
+    pub(crate) is_encrypted: bool,
     peer: Peer,
 }
 
@@ -68,6 +69,11 @@ impl Listener {
             Address::Rdma(host_port) => (host_port, Self::bind_verbs),
             Address::Unix(path) | Address::Shm(path) => {
                 let (kind, address) = (bind_path(path, file_mode)?, address.clone());
+                return Ok(Self { address, kind });
+            }
+            Address::Tls(carrier) => {
+                let Self { address, kind } = Self::bind(carrier, file_mode)?;
+                let address = Address::Tls(Box::new(address));
                 return Ok(Self { address, kind });
             }
         };
@@ -125,7 +131,7 @@ impl Listener {
 
     /// Listens on another process's [`socket`](Self::socket), which was bound to `address`.
     pub fn inherit(address: &Address, fd: OwnedFd) -> Self {
-        let kind = match address {
+        let kind = match address.carrier() {
             Address::Unix(path) | Address::Shm(path) => {
                 let file = SocketFile::new(path);
                 Kind::Path { fd, file }
@@ -161,6 +167,7 @@ impl Listener {
     /// spare, others may still be waiting, and no new event will say so. After
     /// [`Error::NoDevice`] none will ever come: bind again.
     pub fn accept(&mut self) -> Result<Option<Incoming>, Error> {
+        let is_encrypted = self.address.is_encrypted();
         let fd = match &mut self.kind {
             Kind::Tcp(fd) | Kind::Path { fd, .. } => fd,
             #[cfg(feature = "verbs")]
@@ -168,6 +175,7 @@ impl Listener {
                 return Ok(listener.accept()?.map(|request| Incoming {
                     peer: request.peer(),
                     request: Request::Ring(fabric::Request::Verbs(request)),
+                    is_encrypted,
                 }));
             }
         };
@@ -184,13 +192,17 @@ impl Listener {
             Kind::Path { .. } => true,
             _ => address.is_some_and(|address| address.ip().to_canonical().is_loopback()),
         };
-        let request = match self.address {
+        let request = match self.address.carrier() {
             Address::Shm(_) => Request::Ring(fabric::Request::Shm(fd)),
             Address::Urma(_) => Request::Ring(fabric::Request::Urma(fd)),
             _ => Request::Socket(fd),
         };
         let peer = Peer { address, is_local };
-        Ok(Some(Incoming { request, peer }))
+        Ok(Some(Incoming {
+            request,
+            is_encrypted,
+            peer,
+        }))
     }
 }
 

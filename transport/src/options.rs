@@ -16,7 +16,7 @@ pub struct Options {
     /// through a small one too. The accepting end uses the smaller of its own size and the one
     /// that an rdmux client asks for.
     pub ring_size: RingSize,
-    /// How long the name lookup and the handshake may take together.
+    /// How long the name lookup and the handshakes may take together.
     pub connect_timeout: Duration,
     /// The local address that RDMA connections leave from, which chooses the card.
     pub source: Option<IpAddr>,
@@ -36,6 +36,20 @@ pub struct Options {
     pub urma_device: Option<String>,
     /// The priority of URMA traffic, from 0 to 15, if not the highest that allows reliable connections.
     pub urma_priority: Option<u8>,
+    /// How to connect to an encrypted address. `None` trusts the system's root certificates.
+    #[cfg(feature = "tls")]
+    pub tls_client: Option<crate::TlsClient>,
+    /// How to accept a connection to an encrypted address, which fails without it.
+    #[cfg(feature = "tls")]
+    pub tls_server: Option<crate::TlsServer>,
+}
+
+impl Options {
+    /// The connect timeout. One that is too long to add to a time is as good as none.
+    pub(crate) fn patience(&self) -> Duration {
+        self.connect_timeout
+            .min(Duration::from_secs(u32::MAX.into()))
+    }
 }
 
 impl Default for Options {
@@ -50,6 +64,10 @@ impl Default for Options {
             inline_sends: None,
             urma_device: None,
             urma_priority: None,
+            #[cfg(feature = "tls")]
+            tls_client: None,
+            #[cfg(feature = "tls")]
+            tls_server: None,
         }
     }
 }

@@ -31,7 +31,10 @@ impl Reactor {
     /// Starts to open a stream. Its events will carry `tag`, and one comes when its
     /// [`status`](Self::status) changes. A host name is looked up afresh, off this thread.
     pub fn connect(&mut self, address: &Address, options: &Options, tag: u64) -> StreamId {
-        let id = self.start_dial(Some(address.clone()), options, tag);
+        let id = self.start_dial(Some(address.carrier().clone()), options, tag);
+        if address.is_encrypted() && !self.encrypt(id, Some(address), options) {
+            return id;
+        }
         match address.host_port().map(|host| (host, host.literal())) {
             Some((host, None)) => self.resolver.resolve(host, id),
             Some((_, Some(literal))) => self.handle_resolved(id, Ok(vec![literal])),
@@ -42,7 +45,7 @@ impl Reactor {
 
     /// Adopts a connection from a listener, which may belong to another thread.
     pub fn accept(&mut self, incoming: Incoming, options: &Options, tag: u64) -> StreamId {
-        match incoming.request {
+        let id = match incoming.request {
             Request::Socket(fd) => {
                 let id = self.insert(tag, State::Open);
                 match self.adopt_socket(id, fd) {
@@ -62,16 +65,16 @@ impl Reactor {
                 }
                 id
             }
+        };
+        if incoming.is_encrypted && !matches!(self.slots[id.index()].state, State::Failed(_)) {
+            self.encrypt(id, None, options);
         }
+        id
     }
 
     fn start_dial(&mut self, address: Option<Address>, options: &Options, tag: u64) -> StreamId {
         self.now = Instant::now();
-        // A timeout too long to add is as good as none.
-        let deadline = self.now
-            + options
-                .connect_timeout
-                .min(Duration::from_secs(u32::MAX.into()));
+        let deadline = self.now + options.patience();
         let dial = Dial {
             address,
             options: options.clone(),
@@ -161,7 +164,8 @@ impl Reactor {
         }
     }
 
-    fn fail_to_open(&mut self, id: StreamId, error: Error) {
+    pub(super) fn fail_to_open(&mut self, id: StreamId, error: Error) {
+        self.drop_layer(id);
         self.drop_io(id);
         self.slots[id.index()].state = State::Failed(Box::new(error));
         self.set_timer(id, None);

@@ -61,6 +61,12 @@ impl Reactor {
         }
     }
 
+    /// The certificate that an encrypted stream's peer showed, in DER. It is for rdmux's own use.
+    #[doc(hidden)]
+    pub fn peer_certificate(&self, id: StreamId) -> Option<&[u8]> {
+        self.get(id)?.tls.as_ref()?.peer_certificate()
+    }
+
     /// The address that a TCP stream has at this end.
     pub fn local_address(&self, id: StreamId) -> Option<SocketAddr> {
         self.get(id)?.io.socket()?.local_address()

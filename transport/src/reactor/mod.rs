@@ -1,6 +1,7 @@
 //! One thread's streams.
 
 mod dial;
+mod encryption;
 mod inspect;
 mod links;
 mod resolver;
@@ -23,6 +24,8 @@ use crate::link::Link;
 use crate::socket::Socket;
 use crate::splice::Pipe;
 use dial::Dial;
+#[cfg(feature = "tls")]
+pub(crate) use encryption::{Carrier, Session};
 pub use inspect::{LinkState, Statistics};
 use resolver::Resolver;
 pub use spin::Polling;
@@ -58,6 +61,7 @@ pub struct Reactor {
     /// Opened for the first splice.
     pipe: Option<Pipe>,
     upgrades: upgrades::Upgrades,
+    encryption: encryption::Schedule,
     resolver: Resolver,
     waiter: wait::Waiter,
 }
@@ -99,6 +103,8 @@ struct Slot {
     tag: u64,
     io: Io,
     state: State,
+    /// TLS, above the stream that `io` and `state` describe.
+    tls: Option<Box<encryption::Layer>>,
     timer: Option<Instant>,
     is_ready: bool,
     is_dirty: bool,
@@ -152,6 +158,7 @@ impl Reactor {
             statistics: Statistics::default(),
             pipe: None,
             upgrades: Default::default(),
+            encryption: Default::default(),
             resolver: Resolver::new(waiter.waker.clone()),
             waiter,
         })
@@ -164,11 +171,12 @@ impl Reactor {
 
     /// How a stream's opening has gone.
     pub fn status(&self, id: StreamId) -> Status<'_> {
-        match self.get(id).map(|slot| &slot.state) {
-            Some(State::Connecting(_)) => Status::Connecting,
-            Some(State::Open) => Status::Open,
-            Some(State::Failed(error)) => Status::Failed(error),
-            Some(State::Closing(_)) | None => Status::Closed,
+        match self.get(id).map(|slot| (&slot.state, &slot.tls)) {
+            Some((State::Connecting(_), _)) => Status::Connecting,
+            Some((State::Open, None)) => Status::Open,
+            Some((State::Open, Some(layer))) => layer.status(),
+            Some((State::Failed(error), _)) => Status::Failed(error),
+            Some((State::Closing(_), _)) | None => Status::Closed,
         }
     }
 
@@ -200,6 +208,12 @@ impl Reactor {
     /// Valkey's protocol has no half-close. Such a peer is given time to read and reply, and then
     /// the other half ends too.
     pub fn shutdown(&mut self, id: StreamId) {
+        if !self.end_encrypted(id, encryption::End::Half) {
+            self.shutdown_carrier(id);
+        }
+    }
+
+    fn shutdown_carrier(&mut self, id: StreamId) {
         match self.slot(id).map(|slot| &mut slot.io) {
             Some(Io::Socket(socket)) => socket.shutdown(),
             Some(Io::Upgraded(_)) => self.shut_upgraded(id),
@@ -213,6 +227,12 @@ impl Reactor {
 
     /// Gives a stream up. Later polls deliver what was written to it, and discard what arrives.
     pub fn close(&mut self, id: StreamId) {
+        if !self.end_encrypted(id, encryption::End::Whole) {
+            self.close_carrier(id);
+        }
+    }
+
+    fn close_carrier(&mut self, id: StreamId) {
         let now = Instant::now();
         self.end_upgrade(id);
         let Some(slot) = self.slot(id) else {
@@ -235,13 +255,14 @@ impl Reactor {
         };
         slot.state = State::Closing(now + linger);
         self.set_timer(id, Some(now + linger));
-        self.shutdown(id);
+        self.shutdown_carrier(id);
     }
 
     /// Frees a stream at once. What was written to it may be lost.
     pub fn abort(&mut self, id: StreamId) {
         if self.get(id).is_some() {
             self.set_timer(id, None);
+            self.drop_layer(id);
             self.drop_io(id);
             self.slots.remove(id.index());
         }
@@ -268,6 +289,7 @@ impl Reactor {
             tag,
             io: Io::None,
             state,
+            tls: None,
             timer: None,
             is_ready: false,
             is_dirty: false,
@@ -322,6 +344,12 @@ impl Reactor {
             operation,
         };
         (self.fabrics.get(kind)).post(id, &[work], &mut self.fabric_events);
+    }
+
+    /// Has later writes go straight to the carrier.
+    #[cfg(feature = "tls")]
+    pub(crate) fn strip_tls(&mut self, id: StreamId) {
+        self.drop_layer(id);
     }
 
     pub(crate) fn ring(&self, id: StreamId) -> &rdmux_protocol::ring::Ring {

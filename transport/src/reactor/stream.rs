@@ -4,6 +4,7 @@ use std::io::{self, ErrorKind, IoSlice, Read, Write};
 
 use rdmux_channel::span::{self, Source, Target};
 
+use super::encryption::Layer;
 use super::{Io, Reactor, State, StreamId};
 use crate::splice::{Passed, Pipe};
 
@@ -59,6 +60,8 @@ impl<'a> Stream<'a> {
             return Ok(None);
         };
         if (from.id, to.id) != (self.id, sink)
+            || from.tls.is_some()
+            || to.tls.is_some()
             || !matches!((&from.state, &to.state), (State::Open, State::Open))
         {
             return Ok(None);
@@ -97,12 +100,14 @@ impl<'a> Stream<'a> {
         sent.map(|sent| (sent > 0).then_some(Passed { sent, kept: 0 }))
     }
 
-    fn io(&mut self) -> io::Result<&mut Io> {
+    /// The open stream that carries the bytes, and the TLS above it.
+    #[inline]
+    fn io(&mut self) -> io::Result<(&mut Io, Option<&mut Layer>)> {
         let slot = self.reactor.slot(self.id).ok_or(ErrorKind::NotConnected)?;
         match (&slot.state, &mut slot.io) {
             (State::Failed(error), _) => Err((**error).clone().into()),
             (State::Open, Io::Lost(error)) => Err((**error).clone().into()),
-            (State::Open, io) => Ok(io),
+            (State::Open, io) => Ok((io, slot.tls.as_deref_mut())),
             (State::Connecting(_), _) => Err(ErrorKind::WouldBlock.into()),
             (State::Closing(_), _) => Err(ErrorKind::NotConnected.into()),
         }
@@ -110,7 +115,7 @@ impl<'a> Stream<'a> {
 }
 
 impl Io {
-    fn read(&mut self, target: Target<'_>) -> io::Result<usize> {
+    pub(super) fn read(&mut self, target: Target<'_>) -> io::Result<usize> {
         match self {
             Self::Socket(socket) => socket.read(target),
             Self::Upgraded(listed) => listed.stream.read(target),
@@ -119,7 +124,7 @@ impl Io {
         }
     }
 
-    fn write(&mut self, sources: &[Source<'_>]) -> io::Result<usize> {
+    pub(super) fn write(&mut self, sources: &[Source<'_>]) -> io::Result<usize> {
         match self {
             Self::Socket(socket) => socket.write(sources),
             Self::Upgraded(listed) => listed.stream.write(sources),
@@ -142,7 +147,7 @@ impl Reactor {
 
     /// Follows a read, which may have freed a window, or a write.
     #[inline]
-    fn note_use(&mut self, id: StreamId) {
+    pub(super) fn note_use(&mut self, id: StreamId) {
         match &self.slots[id.index()].io {
             Io::Link(..) => self.mark_dirty(id),
             Io::Upgraded(_) => self.note_upgraded_use(id),
@@ -153,11 +158,15 @@ impl Reactor {
 
 impl Stream<'_> {
     #[inline]
-    fn transfer(&mut self, job: impl FnOnce(&mut Io) -> io::Result<usize>) -> io::Result<usize> {
-        let io = self.io()?;
-        let result = job(io);
-        // A link that has moved nothing has nothing new to post.
-        if result.is_ok() || matches!(io, Io::Upgraded(_)) {
+    fn transfer(
+        &mut self,
+        job: impl FnOnce(&mut Io, Option<&mut Layer>) -> io::Result<usize>,
+    ) -> io::Result<usize> {
+        let (io, layer) = self.io()?;
+        let is_encrypted = layer.is_some();
+        let result = job(io, layer);
+        // A link that has moved nothing has nothing new to post. TLS may have moved part of a record.
+        if result.is_ok() || is_encrypted || matches!(io, Io::Upgraded(_)) {
             self.reactor.note_use(self.id);
         }
         result
@@ -166,7 +175,10 @@ impl Stream<'_> {
 
 impl Read for Stream<'_> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        self.transfer(|io| io.read(buffer.into()))
+        self.transfer(|io, layer| match layer {
+            None => io.read(buffer.into()),
+            Some(layer) => layer.read(io, buffer),
+        })
     }
 }
 
@@ -176,12 +188,18 @@ impl Write for Stream<'_> {
     }
 
     fn write_vectored(&mut self, slices: &[IoSlice<'_>]) -> io::Result<usize> {
-        self.transfer(|io| io.write(span::sources(slices)))
+        self.transfer(|io, layer| match layer {
+            None => io.write(span::sources(slices)),
+            Some(layer) => layer.write(io, slices),
+        })
     }
 
     fn flush(&mut self) -> io::Result<()> {
+        if let (_, Some(_)) = self.io()? {
+            self.write_vectored(&[])?;
+        }
         self.reactor.flush();
-        let Io::Link(_, link) = self.io()? else {
+        let (Io::Link(_, link), _) = self.io()? else {
             return Ok(());
         };
         let counters = link.ring.counters();

@@ -52,7 +52,9 @@ impl Reactor {
             .slots
             .iter_mut()
             .find_map(|(_, slot)| match (&slot.state, &slot.io) {
-                (State::Open, Io::Socket(socket)) if socket.inode() == Some(offer.inode()) => {
+                (State::Open, Io::Socket(socket))
+                    if socket.inode() == Some(offer.inode()) && slot.tls.is_none() =>
+                {
                     Some((offer.accept(socket.as_fd()), slot))
                 }
                 _ => None,

@@ -122,6 +122,7 @@ impl Reactor {
                 }
             }
             self.collect_ready(events);
+            self.advance_encryption(events);
             let is_over = deadline.is_some_and(|deadline| self.now >= deadline);
             if !events.is_empty() || is_woken || is_over || had_streams && self.is_empty() {
                 let has_links = self.statistics.work_requests > 0 || self.upgrades.are_awake();
@@ -175,7 +176,10 @@ impl Reactor {
 
     fn next_timer(&self) -> Option<Instant> {
         let timer = self.timers.first().map(|&(at, _)| at);
-        timer.into_iter().chain(self.upgrades.sweep_at).min()
+        [timer, self.upgrades.sweep_at, self.encryption.next_timer()]
+            .into_iter()
+            .flatten()
+            .min()
     }
 
     fn sleep_limit(&self, deadline: Option<Instant>) -> Option<Duration> {
@@ -262,7 +266,9 @@ impl Reactor {
                 .filter(|slot| slot.id == stream)
             {
                 slot.is_ready = false;
-                if !matches!(slot.state, State::Closing(_)) {
+                if slot.tls.is_some() && matches!(slot.state, State::Open) {
+                    self.encryption.note_ready(stream);
+                } else if !matches!(slot.state, State::Closing(_)) {
                     let tag = slot.tag;
                     events.push(Event { stream, tag });
                 }

@@ -21,13 +21,13 @@ pub(super) struct Site {
 impl Site {
     pub(super) fn new(transport: &str) -> Self {
         let folder = tempfile::tempdir().unwrap();
-        let url = match transport {
-            "tcp" => "tcp://127.0.0.1:0".into(),
+        let url = match transport.trim_end_matches("+tls") {
+            "tcp" => format!("{transport}://127.0.0.1:0"),
             "urma" => {
                 std::sync::LazyLock::force(&super::urma::DEVICE);
-                "urma://127.0.0.1:0".into()
+                format!("{transport}://127.0.0.1:0")
             }
-            "rdma" => format!("rdma://{}:0", rdma_host()),
+            "rdma" => format!("{transport}://{}:0", rdma_host()),
             _ => format!("{transport}://{}/s", folder.path().display()),
         };
         let listener = Listener::bind(&url.parse().unwrap(), 0o600).unwrap();
@@ -88,7 +88,7 @@ impl Site {
 
 impl Drop for Site {
     fn drop(&mut self) {
-        if matches!(self.address, Address::Urma(_)) && !thread::panicking() {
+        if matches!(self.address.carrier(), Address::Urma(_)) && !thread::panicking() {
             assert_eq!(super::urma::misuses(), 0, "see standard error");
         }
     }
@@ -111,6 +111,10 @@ impl Host {
         let options = Options {
             ring_size: RingSize::new(ring_size).unwrap(),
             connect_timeout: PATIENCE,
+            #[cfg(feature = "tls")]
+            tls_client: Some(super::tls::ENDS.0.clone()),
+            #[cfg(feature = "tls")]
+            tls_server: Some(super::tls::ENDS.1.clone()),
             ..Options::default()
         };
         Self { reactor, options }

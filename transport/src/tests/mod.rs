@@ -6,6 +6,8 @@ mod passing;
 mod shm;
 mod sockets;
 mod streams;
+#[cfg(feature = "tls")]
+mod tls;
 mod urma;
 #[cfg(feature = "verbs")]
 mod verbs;
@@ -24,6 +26,21 @@ macro_rules! suite {
         #[ignore = "needs an RDMA device"]
         fn rdma() {
             super::$test(&crate::tests::harness::Site::new("rdma"));
+        }
+    };
+    (@one $test:ident tls) => {
+        super::suite!(@encrypted $test tcp_tls "tcp+tls");
+        super::suite!(@encrypted $test shm_tls "shm+tls");
+        super::suite!(@encrypted $test urma_tls "urma+tls");
+        #[cfg(feature = "verbs")]
+        super::suite!(@encrypted $test rdma_tls "rdma+tls" #[ignore = "needs an RDMA device"]);
+    };
+    (@encrypted $test:ident $name:ident $scheme:literal $(#[$attribute:meta])?) => {
+        #[cfg(feature = "tls")]
+        #[test]
+        $(#[$attribute])?
+        fn $name() {
+            super::$test(&crate::tests::harness::Site::new($scheme));
         }
     };
     (@one $test:ident $transport:ident) => {

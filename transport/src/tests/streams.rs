@@ -12,7 +12,7 @@ use crate::{Error, Status};
 const SMALL: u64 = 4 << 10;
 const LARGE: u64 = 256 << 10;
 
-suite!([rdma, urma, shm, tcp, unix]:
+suite!([rdma, urma, shm, tcp, unix, tls]:
     each_size_around_a_window_completes_with_no_further_traffic,
     small_exchanges_lose_no_wake_up,
     both_directions_flow_at_once,
