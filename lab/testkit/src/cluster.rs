@@ -1,6 +1,6 @@
 //! A Redis Cluster.
 
-use crate::{Server, eventually, free_port, rdma_host};
+use crate::{Client, Server, eventually, free_port, rdma_host};
 
 /// Three primaries with a third of the slots each, and then any replicas, one for each in turn.
 #[derive(Debug)]
@@ -98,6 +98,15 @@ impl Cluster {
                 .starts_with("*1\r\n")
         });
         let mut client = self.nodes[replica].client();
+        // The others refuse their votes to a replica that has missed a change of its primary's slots.
+        let epoch = |client: &mut Client| {
+            let info = client.call("CLUSTER INFO");
+            let line = info.lines().find(|it| it.starts_with("cluster_my_epoch"));
+            line.map(String::from)
+        };
+        eventually("it knows its primary's epoch", || {
+            epoch(&mut client) == epoch(&mut primary)
+        });
         assert_eq!(client.call("CLUSTER FAILOVER"), "+OK\r\n");
         eventually("it is promoted", || {
             client.call("ROLE").starts_with("*3\r\n$6\r\nmaster")

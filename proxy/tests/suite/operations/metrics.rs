@@ -70,6 +70,8 @@ fn waiting_for_a_grant_and_reconnecting_are_counted() {
     assert!(metric(&chain.proxy, "grant_wait_seconds_total") > 0.0);
 
     chain.restart_gateway();
+    // The first client may have been closed meanwhile, and a link is opened again only for a client.
+    let _second = served(&chain.proxy);
     eventually("it reconnects", || {
         metric(&chain.proxy, "reconnects_total") == 1.0
     });
