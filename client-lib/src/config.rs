@@ -33,7 +33,7 @@ pub struct Config {
     pub database: u32,
     /// The protocol to ask for.
     pub protocol: Protocol,
-    /// The connect timeout (3 s), the size of the rings (1 MiB), and the card and traffic class.
+    /// The connect timeout (3 s), the size of the rings (1 MiB), the card and traffic class, and TLS.
     pub link: Options,
     /// How long a call may take. It does not apply to blocking commands, which have timeouts of
     /// their own. With none, a dead link is still noticed, and a busy server is waited for.
@@ -101,7 +101,7 @@ impl FromStr for Config {
             "redis+unix" | "valkey+unix" => "unix",
             scheme => scheme,
         };
-        let is_path = matches!(scheme, "unix" | "shm");
+        let is_path = matches!(scheme.trim_end_matches("+tls"), "unix" | "shm");
         let (rest, options) = rest.split_once('?').unwrap_or((rest, ""));
         let (login, place) = match is_path {
             true if rest.starts_with('/') => None,
@@ -208,6 +208,8 @@ mod tests {
                 "shm:///a@b%20c?db=1&user=u&pass=p@",
                 "shm:///a@b c u p@ 1 Resp2",
             ),
+            ("rediss://:p@db/1", "rediss://db:6379 - p 1 Resp2"),
+            ("shm+tls://:p@/run/s", "shm+tls:///run/s - p 0 Resp2"),
             ("redis+unix://u:p@/run/s", "unix:///run/s u p 0 Resp2"),
         ] {
             let config: Config = url.parse().unwrap();
@@ -224,7 +226,7 @@ mod tests {
     #[test]
     fn no_message_holds_a_password() {
         for url in [
-            "rediss://:secret@db",
+            "https://:secret@db",
             "redis://:secret@db/x",
             "redis://:sec?secret@db",
             "redis://u:secret?@db",

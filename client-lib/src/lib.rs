@@ -1,7 +1,8 @@
 //! A Redis and Valkey client that speaks RDMA.
 //!
 //! It reaches Valkey's RDMA port, or an rdmux gateway in front of any Redis, and takes `shm://`,
-//! `redis://` and `unix://` addresses too.
+//! `redis://` and `unix://` addresses too. With the `tls` feature it takes `rediss://`, `rdma+tls://` and
+//! `shm+tls://`, and [`Config::link`] holds the certificates.
 //!
 //! ```no_run
 //! use rdmux_client::{Connection, Resp3Frame};
@@ -44,6 +45,8 @@ pub use config::{Config, IntoConfig, Protocol};
 pub use connection::Connection;
 pub use error::{Error, Side};
 pub use rdmux_transport::{Address, Error as TransportError, Options, RingSize};
+#[cfg(feature = "tls")]
+pub use rdmux_transport::{TlsClient, TlsFiles};
 /// A reply. RESP2 replies take the same form, with either kind of nil as `Null`.
 ///
 /// The frame type cannot hash an aggregate. So a set that holds one becomes an `Array`, and a map

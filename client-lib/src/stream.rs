@@ -40,7 +40,7 @@ impl Stream {
             wire.poll(None)?;
         }
         let (owner, wire) = (wire.owner, Arc::new(Mutex::new(wire)));
-        if let Address::Rdma(_) | Address::Urma(_) = config.address {
+        if let Address::Rdma(_) | Address::Urma(_) = config.address.carrier() {
             background::watch(&wire);
         }
         let timeout = config.reply_timeout;

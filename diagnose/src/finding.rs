@@ -19,6 +19,8 @@ pub struct Finding {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Level {
+    /// It does not apply to this host or these settings.
+    Skipped,
     /// Nothing needs doing.
     Ok,
     /// It works, but not well or not safely.
@@ -35,6 +37,14 @@ impl Finding {
             level: Level::Ok,
             message: message.into(),
             cure: None,
+        }
+    }
+
+    /// A check that was left out, and why.
+    pub fn skipped(check: &'static str, message: impl Into<String>) -> Self {
+        Self {
+            level: Level::Skipped,
+            ..Self::ok(check, message)
         }
     }
 

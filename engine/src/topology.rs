@@ -85,6 +85,8 @@ pub enum Succession {
     Rerouted,
     /// It is a new primary. The old one would read stale data and lose writes.
     Failover,
+    /// The operator has named it, so it may be any server. Clients move to it, and none is closed.
+    Chosen,
 }
 
 impl Node {

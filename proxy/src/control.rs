@@ -61,7 +61,14 @@ fn candidates(address: &Address) -> Vec<Address> {
 }
 
 pub(crate) fn names_for(address: &Address) -> Vec<String> {
-    candidates(address).iter().map(name).collect()
+    // Whoever types a port need not know whether it is encrypted.
+    let both = |it: &Address| {
+        [
+            name(it.carrier()),
+            name(&Address::Tls(Box::new(it.carrier().clone()))),
+        ]
+    };
+    candidates(address).iter().flat_map(both).collect()
 }
 
 /// The control sockets in this network namespace.

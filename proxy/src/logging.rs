@@ -9,6 +9,7 @@ use tracing::level_filters::LevelFilter;
 use tracing::{Event, Level, Subscriber};
 use tracing_subscriber::layer::{Context, Layer, SubscriberExt};
 use tracing_subscriber::util::SubscriberInitExt;
+use tracing_subscriber::{Registry, reload};
 
 /// Each statement in the program may log this many warnings or errors in each period.
 const BURST: u32 = 10;
@@ -20,7 +21,7 @@ pub(crate) enum Format {
     Json,
 }
 
-#[derive(Clone, Copy, Debug, clap::ValueEnum)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, clap::ValueEnum)]
 pub(crate) enum Verbosity {
     Error,
     #[value(alias = "warning")]
@@ -30,7 +31,13 @@ pub(crate) enum Verbosity {
 }
 
 #[derive(Clone, Debug)]
-pub(crate) struct Limiter(Arc<Mutex<Period>>);
+pub(crate) struct Log {
+    limiter: Limiter,
+    level: reload::Handle<LevelFilter, Registry>,
+}
+
+#[derive(Clone, Debug)]
+struct Limiter(Arc<Mutex<Period>>);
 
 #[derive(Debug)]
 struct Period {
@@ -38,17 +45,12 @@ struct Period {
     lines: HashMap<Identifier, u32>,
 }
 
-pub(crate) fn start(verbosity: Verbosity, format: Format) -> Limiter {
+pub(crate) fn start(verbosity: Verbosity, format: Format) -> Log {
     let limiter = Limiter(Arc::new(Mutex::new(Period {
         end: Instant::now() + PERIOD,
         lines: HashMap::new(),
     })));
-    let level = match verbosity {
-        Verbosity::Error => LevelFilter::ERROR,
-        Verbosity::Warn => LevelFilter::WARN,
-        Verbosity::Info => LevelFilter::INFO,
-        Verbosity::Debug => LevelFilter::DEBUG,
-    };
+    let (filter, level) = reload::Layer::new(verbosity.filter());
     let lines = (tracing_subscriber::fmt::layer().with_writer(std::io::stderr))
         .with_target(false)
         // With nowhere to log, it still serves.
@@ -59,34 +61,52 @@ pub(crate) fn start(verbosity: Verbosity, format: Format) -> Limiter {
     };
     let registry = tracing_subscriber::registry();
     registry
+        .with(filter)
         .with(lines)
         .with(limiter.clone())
-        .with(level)
         .init();
-    limiter
+    Log { limiter, level }
 }
 
-impl Limiter {
+impl Verbosity {
+    fn filter(self) -> LevelFilter {
+        match self {
+            Self::Error => LevelFilter::ERROR,
+            Self::Warn => LevelFilter::WARN,
+            Self::Info => LevelFilter::INFO,
+            Self::Debug => LevelFilter::DEBUG,
+        }
+    }
+}
+
+impl Log {
+    pub(crate) fn set_level(&self, verbosity: Verbosity) {
+        // It fails only if the subscriber is gone, and that lives as long as the process.
+        let _ = self.level.reload(verbosity.filter());
+    }
+
     /// Starts a new period if it is time. Returns when to call again.
     pub(crate) fn tick(&self, now: Instant) -> Instant {
-        let end = self.period().end;
+        let end = self.limiter.period().end;
         if now < end {
             return end;
         }
         self.report();
-        self.period().end = now + PERIOD;
+        self.limiter.period().end = now + PERIOD;
         now + PERIOD
     }
 
     /// Says how many lines were left out, and starts counting afresh.
     pub(crate) fn report(&self) {
-        let counts = std::mem::take(&mut self.period().lines).into_values();
+        let counts = std::mem::take(&mut self.limiter.period().lines).into_values();
         let suppressed: u64 = counts.map(|n| u64::from(n.saturating_sub(BURST))).sum();
         if suppressed > 0 {
             tracing::warn!(suppressed, "left out more lines like those above");
         }
     }
+}
 
+impl Limiter {
     fn period(&self) -> std::sync::MutexGuard<'_, Period> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }

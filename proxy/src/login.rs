@@ -1,8 +1,8 @@
-//! A file that holds one of rdmux's own logins, and may be changed while the process runs.
+//! One of rdmux's own logins, usually in a file that may be changed while the process runs.
 
 use std::fs;
 use std::path::{Path, PathBuf};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use anyhow::{Context, Result, bail};
 use rdmux_protocol::session::Login;
@@ -10,7 +10,7 @@ use rdmux_protocol::session::Login;
 #[derive(Debug)]
 pub(crate) struct LoginFile {
     path: PathBuf,
-    /// False for a pipe, such as the shell's `<(…)`, which can be read only once.
+    /// False for a login from a URL, and for a pipe, such as the shell's `<(…)`, which can be read only once.
     is_rereadable: bool,
     /// The last good login. It is never locked during a read, since workers ask for it.
     login: Mutex<Login>,
@@ -19,11 +19,23 @@ pub(crate) struct LoginFile {
 }
 
 impl LoginFile {
-    pub(crate) fn open(path: &Path) -> Result<Self> {
-        Ok(Self {
+    /// `earlier` is the one that is in use, which is kept if it came from the same pipe.
+    pub(crate) fn open(path: &Path, earlier: Option<&Arc<Self>>) -> Result<Arc<Self>> {
+        match earlier.filter(|it| it.path == path && !it.is_rereadable) {
+            Some(earlier) => Ok(Arc::clone(earlier)),
+            None => Ok(Self::new(path, parse(path)?)),
+        }
+    }
+
+    pub(crate) fn fixed(login: Login) -> Arc<Self> {
+        Self::new(Path::new(""), login)
+    }
+
+    fn new(path: &Path, login: Login) -> Arc<Self> {
+        Arc::new(Self {
             path: path.into(),
             is_rereadable: path.is_file(),
-            login: Mutex::new(parse(path)?),
+            login: Mutex::new(login),
             fault: Mutex::default(),
         })
     }

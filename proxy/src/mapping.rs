@@ -47,6 +47,14 @@ enum Port {
 }
 
 impl Mapping {
+    /// Whether any rule gives an encrypted address.
+    pub(crate) fn may_encrypt(&self) -> bool {
+        self.rules.iter().any(|rule| match &rule.to {
+            Replacement::Path(address) => address.is_encrypted(),
+            Replacement::Parts { scheme, .. } => scheme.is_some_and(|it| it.ends_with("+tls")),
+        })
+    }
+
     /// `names` are all that the node is known by, and the first is the one to use. The most specific
     /// rule that fits any of them applies.
     pub(crate) fn apply(&self, names: &[&str], port: u16) -> Result<Address, String> {

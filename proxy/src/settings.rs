@@ -1,7 +1,7 @@
 //! What the process has been told to do.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use ipnet::IpNet;
 use rdmux_client::Config;
@@ -9,14 +9,19 @@ use rdmux_engine::{self as engine, Thresholds};
 use rdmux_protocol::command::Behaviour;
 use rdmux_protocol::resp::Limits;
 use rdmux_protocol::session::Login;
-use rdmux_transport::{Address, HostPort, Options, Polling, RingSize};
+use rdmux_transport::{Address, HostPort, Options, Polling, RingSize, TlsClient, TlsServer};
 
+use crate::logging::Verbosity;
 use crate::login::LoginFile;
 use crate::mapping::Mapping;
 use crate::upstream::Upstream;
 
 /// How often each route is probed.
 pub(crate) const PROBE_INTERVAL: Duration = Duration::from_secs(1);
+
+/// The `--upstream` list, in order of preference. A reload that does not change it keeps the same allocation,
+/// which is how the threads that watch it know that they are still wanted.
+pub(crate) type Upstreams = Arc<[Arc<Upstream>]>;
 
 #[derive(Debug)]
 pub(crate) struct Settings {
@@ -27,8 +32,8 @@ pub(crate) struct Settings {
     /// Whether to take the listeners from the process that has them.
     pub(crate) take_over: bool,
     pub(crate) metrics: Option<Address>,
-    /// In order of preference.
-    pub(crate) upstreams: Vec<Arc<Upstream>>,
+    pub(crate) log_level: Verbosity,
+    pub(crate) upstreams: Upstreams,
     /// With it, the upstreams are only asked where the servers are.
     pub(crate) discovery: Option<Discovery>,
     pub(crate) mapping: Mapping,
@@ -38,7 +43,7 @@ pub(crate) struct Settings {
     /// How long an earlier upstream must stay well before it is gone back to.
     pub(crate) return_after: Duration,
     /// For the process's own questions.
-    pub(crate) control_login: Option<LoginFile>,
+    pub(crate) control_login: Option<Arc<LoginFile>>,
     /// For accepted links too.
     pub(crate) link: Options,
     pub(crate) mode: Mode,
@@ -69,7 +74,7 @@ pub(crate) enum Mode {
 #[derive(Debug)]
 pub(crate) enum Discovery {
     Cluster,
-    Sentinel(Arc<Service>),
+    Sentinel(Service),
 }
 
 /// A primary that sentinels watch.
@@ -77,7 +82,7 @@ pub(crate) enum Discovery {
 pub(crate) struct Service {
     pub(crate) name: String,
     /// For the sentinels themselves.
-    pub(crate) login: Option<LoginFile>,
+    pub(crate) login: Option<Arc<LoginFile>>,
 }
 
 /// What only [`Mode::Shared`] uses.
@@ -123,10 +128,7 @@ impl Settings {
             share_subscriptions: sharing.share_subscriptions,
             directory: sharing.directory.clone(),
             read_from: self.read_from,
-            sentinel_service: match &self.discovery {
-                Some(Discovery::Sentinel(service)) => Some(service.name.clone()),
-                _ => None,
-            },
+            sentinel_service: self.service().map(|it| it.name.clone()),
             scripts: sharing.scripts.clone(),
             overrides: sharing.overrides.clone(),
             request_limits: sharing.limits,
@@ -175,16 +177,16 @@ impl Settings {
 
     /// It does no I/O, so workers may call it.
     pub(crate) fn last_control_login(&self) -> Option<Login> {
-        self.control_login.as_ref().map(LoginFile::last)
+        self.control_login.as_ref().map(|it| it.last())
     }
 
     /// How to connect for the process's own questions.
     pub(crate) fn control_config(&self, address: &Address) -> Config {
-        self.config_with(address, self.control_login.as_ref())
+        self.config_with(address, self.control_login.as_deref())
     }
 
     /// Reads the file again. It is text, so nothing of it is lost in the client library's strings.
-    pub(crate) fn config_with(&self, address: &Address, file: Option<&LoginFile>) -> Config {
+    fn config_with(&self, address: &Address, file: Option<&LoginFile>) -> Config {
         let login = file.map(LoginFile::read);
         let login = login.as_ref();
         let text = |bytes| String::from_utf8_lossy(bytes).into_owned();
@@ -196,6 +198,39 @@ impl Settings {
             .filter(|it| it != "default");
         config.password = login.map(Login::password).map(text);
         config
+    }
+
+    /// The service that the sentinels are asked about.
+    pub(crate) fn service(&self) -> Option<&Service> {
+        match &self.discovery {
+            Some(Discovery::Sentinel(service)) => Some(service),
+            _ => None,
+        }
+    }
+
+    /// How to connect to one of the `--upstream` addresses, which may be a sentinel's.
+    pub(crate) fn upstream_config(&self, address: &Address) -> Config {
+        match self.service() {
+            Some(service) => self.config_with(address, service.login.as_deref()),
+            None => self.control_config(address),
+        }
+    }
+
+    /// The flag that names each of its own certificates, and when that expires.
+    pub(crate) fn certificates(&self) -> impl Iterator<Item = (&'static str, SystemTime)> {
+        let listener = self
+            .link
+            .tls_server
+            .as_ref()
+            .and_then(TlsServer::expires_at);
+        let client = self
+            .link
+            .tls_client
+            .as_ref()
+            .and_then(TlsClient::expires_at);
+        let all = [("tls-cert", listener), ("upstream-cert", client)];
+        all.into_iter()
+            .filter_map(|(flag, time)| Some((flag, time?)))
     }
 
     /// The upstreams, for the log.

@@ -44,6 +44,15 @@ impl Upstream {
         })
     }
 
+    /// The one among `known` that has this address, with its history, or else a new one.
+    pub(crate) fn reuse<'a>(
+        address: Address,
+        known: impl IntoIterator<Item = &'a Arc<Self>>,
+    ) -> Arc<Self> {
+        let found = known.into_iter().find(|it| it.address == address);
+        found.map_or_else(|| Self::new(address), Arc::clone)
+    }
+
     /// Where links go while there is no server that may be used. Nothing can listen on port 0, so
     /// clients see what they would of a server that is down.
     pub(crate) fn nowhere() -> Arc<Self> {

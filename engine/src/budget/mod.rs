@@ -67,6 +67,10 @@ impl Budget {
         }
     }
 
+    pub(crate) fn set_limit(&mut self, limit: usize) {
+        self.limit = limit;
+    }
+
     pub(crate) fn used(&self) -> usize {
         self.used
     }

@@ -267,6 +267,7 @@ pub(super) fn follow_topology(
     match succession {
         _ if cx.io.topology.is_cluster() => follow_cluster(&old, clients, cx),
         Succession::Seamless => {}
+        Succession::Chosen => cx.server = Default::default(),
         Succession::Rerouted => {
             cx.server.note_failed_route(old.home());
             cx.io.timers.set(
@@ -331,7 +332,11 @@ fn follow_cluster(old: &Topology, clients: &mut Clients, cx: &mut Context) {
 fn leave_route(id: LinkId, succession: Succession, clients: &mut Clients, cx: &mut Context) {
     let link = &cx.links[id];
     match link.role() {
-        _ if succession == Succession::Failover || !link.is_connected() => {
+        // What a link that is being set up says of its server would be taken for the chosen one's.
+        _ if succession == Succession::Failover
+            || !link.is_connected()
+            || succession == Succession::Chosen && !link.is_set_up() =>
+        {
             spare_keeper(id, cx);
             lose_link(id, None, clients, cx);
         }

@@ -8,8 +8,6 @@ mod replies;
 
 use std::time::Duration;
 
-use rdmux_protocol::session::Login;
-
 use crate::client::Client;
 use crate::context::Context;
 use crate::feeds;
@@ -35,7 +33,8 @@ const CALM: Duration = Duration::from_millis(400);
 /// Each turn of the driver's loop makes these calls, in this order:
 ///
 /// 1. [`start_turn`](Self::start_turn), with the time.
-/// 2. Any of [`set_topology`](Self::set_topology), [`add_client`](Self::add_client),
+/// 2. Any of [`set_topology`](Self::set_topology), [`reconfigure`](Self::reconfigure),
+///    [`add_client`](Self::add_client),
 ///    [`handle_open`](Self::handle_open), [`handle_ready`](Self::handle_ready) and
 ///    [`drain`](Self::drain), for what has happened.
 /// 3. [`finish_turn`](Self::finish_turn), and then [`poll_event`](Self::poll_event) until it is empty.
@@ -92,9 +91,18 @@ impl<S: Streams + 'static> Engine<S> {
         losses::follow_topology(topology, succession, &mut self.clients, &mut self.cx);
     }
 
-    /// Replaces [`Settings::control_login`], from the next question on.
-    pub fn set_control_login(&mut self, login: Option<Login>) {
-        self.cx.io.settings.control_login = login;
+    /// Takes new limits, timeouts and a new control login. The mode, the number of main lanes and whatever else
+    /// decides where a request goes must be as they were, and the scripts and the directory are kept.
+    pub fn reconfigure(&mut self, settings: Settings) {
+        let cx = &mut self.cx;
+        cx.io.budget.set_limit(settings.max_total_buffer);
+        cx.io.settings = Settings {
+            scripts: cx.io.settings.scripts.clone(),
+            directory: cx.io.settings.directory.clone(),
+            ..settings
+        };
+        limits::schedule_timeouts(cx);
+        cx.pools.wake_waiters(&mut cx.io);
     }
 
     /// Takes a client whose stream is open. The engine first uses that stream after this has returned,

@@ -1,17 +1,17 @@
 //! The flags for following Cluster and Sentinel.
 
 use std::path::PathBuf;
-use std::sync::Arc;
 
 use anyhow::{Result, bail};
 use clap::{Args, ValueEnum};
 use rdmux_engine::ReadFrom;
+use rdmux_protocol::session::Login;
 use rdmux_transport::{Address, HostPort};
 
-use super::values::AddressParser;
-use crate::login::LoginFile;
+use super::serve::own_login;
+use super::urls;
 use crate::mapping::{Mapping, Rule};
-use crate::settings::{Discovery, Service};
+use crate::settings::{Discovery, Service, Settings};
 
 #[derive(Debug, Args)]
 #[command(next_help_heading = "Cluster and Sentinel")]
@@ -43,7 +43,7 @@ pub(super) struct Discover {
     read_from: Reader,
 
     /// The proxy's address, as clients that look for a cluster or a sentinel are told it [default: the one that they came to]
-    #[arg(long, value_name = "HOST:PORT", value_parser = AddressParser)]
+    #[arg(long, value_name = "HOST:PORT", value_parser = urls::ADDRESS)]
     announce: Option<Address>,
 }
 
@@ -66,9 +66,12 @@ impl Discover {
         }
     }
 
+    /// It takes `url_login` if the upstreams are sentinels.
     pub(super) fn into_settings(
         self,
         seed: Option<&Address>,
+        url_login: &mut Option<Login>,
+        earlier: Option<&Settings>,
     ) -> Result<(Option<Discovery>, Mapping, Option<HostPort>)> {
         let discovery = match (self.cluster, self.sentinel) {
             (true, Some(_)) => bail!("give --cluster or --sentinel, and not both"),
@@ -85,12 +88,14 @@ impl Discover {
             (false, None) => None,
             (true, None) => Some(Discovery::Cluster),
             (false, Some(name)) => {
-                let login = self
-                    .sentinel_login
-                    .as_deref()
-                    .map(LoginFile::open)
-                    .transpose()?;
-                Some(Discovery::Sentinel(Arc::new(Service { name, login })))
+                let earlier = earlier.and_then(|it| it.service()?.login.as_ref());
+                let login = own_login(
+                    "--sentinel-login",
+                    self.sentinel_login.as_deref(),
+                    url_login.take(),
+                    earlier,
+                )?;
+                Some(Discovery::Sentinel(Service { name, login }))
             }
         };
         let announce = match self.announce {
@@ -99,9 +104,11 @@ impl Discover {
             None => None,
         };
         let mapping = Mapping {
-            scheme: seed
-                .filter(|seed| seed.host_port().is_some())
-                .map_or("tcp", Address::transport),
+            scheme: match seed {
+                Some(seed) if seed.host_port().is_some() => seed.transport(),
+                Some(seed) if seed.is_encrypted() => "tcp+tls",
+                _ => "tcp",
+            },
             rules: self.map,
         };
         Ok((discovery, mapping, announce))

@@ -3,23 +3,26 @@
 mod analyze;
 mod discover;
 mod memory;
+mod reload;
 mod run;
 mod serve;
 mod share;
 mod sources;
+mod tls;
+mod urls;
 mod values;
 mod watch;
 
 use std::ffi::OsString;
 use std::io::Write;
-use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::Result;
-use clap::{CommandFactory, FromArgMatches, Parser};
+use clap::{ArgMatches, CommandFactory, FromArgMatches, Parser};
 use rdmux_transport::Address;
 
 use crate::{doctor, logging, server, status};
+use reload::Reader;
 use serve::{Role, Serve};
 
 const ADDRESSES: &str = "\
@@ -28,11 +31,12 @@ Addresses:
   urma://HOST[:PORT]   the same ring over UnifiedBus (experimental)
   shm:///PATH          the same ring over shared memory, on one host
   tcp://HOST[:PORT]    also redis://HOST[:PORT], HOST:PORT, or :PORT for loopback
-  unix:///PATH         a Unix socket";
+  unix:///PATH         a Unix socket
+  rediss://HOST[:PORT] TLS over TCP; also rdma+tls:// and shm+tls://, between two rdmux ends";
 
 const PROXY: &str = "
   rdmux proxy --upstream rdma://192.0.2.1
-  rdmux proxy --listen :6380 --upstream rdma://192.0.2.1 tcp://192.0.2.1 --metrics :9121
+  rdmux proxy --listen :6380 --upstream rdma://192.0.2.1 tcp://192.0.2.1 --metrics :9736
   rdmux proxy --cluster --upstream rdma://192.0.2.1:7000 rdma://192.0.2.2:7000";
 
 const GATEWAY: &str = "
@@ -47,7 +51,7 @@ const DOCTOR: &str = "
   rdmux doctor rdma://192.0.2.1";
 
 /// The settings that `rdmux doctor --help` shows. It takes all the others too.
-const DOCTOR_FLAGS: [&str; 8] = [
+const DOCTOR_FLAGS: [&str; 12] = [
     "url",
     "json",
     "config",
@@ -56,6 +60,10 @@ const DOCTOR_FLAGS: [&str; 8] = [
     "ring_size",
     "source",
     "connect_timeout",
+    "upstream_ca",
+    "upstream_server_name",
+    "upstream_cert",
+    "upstream_key",
 ];
 
 /// Carries Redis traffic over RDMA.
@@ -86,7 +94,7 @@ enum Cli {
     /// Lists a running proxy's or gateway's clients and links
     Status {
         /// Where it listens [default: every one on this host]
-        #[arg(value_parser = values::AddressParser)]
+        #[arg(value_parser = urls::ADDRESS)]
         url: Option<Address>,
         /// Print JSON
         #[arg(long)]
@@ -106,9 +114,12 @@ enum Cli {
 }
 
 pub(crate) fn run() -> Result<ExitCode> {
-    match parse(&std::env::args_os().collect::<Vec<_>>())? {
-        Cli::Proxy(serve) => run_server(serve, Role::Proxy)?,
-        Cli::Gateway(serve) => run_server(serve, Role::Gateway)?,
+    let arguments: Vec<_> = std::env::args_os().collect();
+    let matches = parse(&arguments)?;
+    let reader = |role| Reader::new(&arguments, &matches, role);
+    match Cli::from_arg_matches(&matches)? {
+        Cli::Proxy(serve) => run_server(serve, reader(Role::Proxy))?,
+        Cli::Gateway(serve) => run_server(serve, reader(Role::Gateway))?,
         Cli::Status { url, json } => status::run(url.as_ref(), json)?,
         Cli::Run(run) => return run.run(),
         Cli::Watch(watch) => watch.run()?,
@@ -129,17 +140,22 @@ pub(crate) fn run() -> Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-fn run_server(serve: Serve, role: Role) -> Result<()> {
+fn run_server(serve: Serve, mut reader: Reader) -> Result<()> {
+    let role = reader.role();
     let (is_check, level, format) = (serve.check, serve.log_level, serve.log_format);
     if is_check {
-        let settings = serve.into_settings(role)?;
+        let settings = serve.into_settings(role, None)?;
         println!("The settings are valid: {}", settings.summary());
         return Ok(());
     }
     let log = logging::start(level, format);
-    let result = serve
-        .into_settings(role)
-        .and_then(|settings| server::run(settings, &log));
+    let result = serve.into_settings(role, None).and_then(|settings| {
+        server::run(
+            settings,
+            &log,
+            Box::new(move |now, take| reader.read_again(now, take)),
+        )
+    });
     if let (Err(error), logging::Format::Json) = (&result, format) {
         tracing::error!("{error:#}");
         std::process::exit(1);
@@ -148,7 +164,7 @@ fn run_server(serve: Serve, role: Role) -> Result<()> {
 }
 
 /// Reads the flags once to find the config file, and again over the settings from elsewhere.
-fn parse(arguments: &[OsString]) -> Result<Cli> {
+fn parse(arguments: &[OsString]) -> Result<ArgMatches> {
     let mut command = Cli::command().mut_subcommand("doctor", |doctor| {
         doctor.mut_args(|arg| {
             let is_shown = DOCTOR_FLAGS.contains(&arg.get_id().as_str());
@@ -157,19 +173,11 @@ fn parse(arguments: &[OsString]) -> Result<Cli> {
     });
     let matches = command.clone().get_matches_from(arguments);
     if let Some((name @ ("proxy" | "gateway" | "doctor"), flags)) = matches.subcommand() {
-        let variable = std::env::var_os(sources::CONFIG_VARIABLE).filter(|path| !path.is_empty());
-        let path = flags
-            .get_one("config")
-            .cloned()
-            .or(variable.map(PathBuf::from));
-        let mut subcommand = command.find_subcommand(name).cloned().unwrap_or_default();
-        if let Some(path) = path {
-            subcommand = sources::apply_file(subcommand, &path)?;
-        }
-        let subcommand = sources::apply_environment(subcommand)?;
+        let subcommand = command.find_subcommand(name).cloned().unwrap_or_default();
+        let subcommand = sources::apply(subcommand, sources::config_path(flags).as_deref())?;
         command = command.mut_subcommand(name, |_| subcommand);
     }
-    Ok(Cli::from_arg_matches(&command.get_matches_from(arguments))?)
+    Ok(command.get_matches_from(arguments))
 }
 
 #[cfg(test)]
@@ -179,8 +187,8 @@ pub(crate) fn proxy_settings(flags: &[&str]) -> crate::settings::Settings {
         .chain(flags)
         .map(Into::into)
         .collect();
-    match parse(&arguments).unwrap() {
-        Cli::Proxy(serve) => serve.into_settings(Role::Proxy).unwrap(),
+    match Cli::from_arg_matches(&parse(&arguments).unwrap()).unwrap() {
+        Cli::Proxy(serve) => serve.into_settings(Role::Proxy, None).unwrap(),
         _ => unreachable!(),
     }
 }

@@ -1,22 +1,25 @@
 //! The flags of `rdmux proxy` and `rdmux gateway`.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
 use clap::{Args, ValueEnum};
 use ipnet::IpNet;
 use rdmux_engine::ReadFrom;
+use rdmux_protocol::session::Login;
 use rdmux_transport::{Address, Options, Polling, RingSize};
 use rustix::thread::{CpuSet, sched_getaffinity};
 
 use super::discover::Discover;
 use super::memory::default_total_buffer;
 use super::share::Share;
-use super::values::{self, AddressParser};
+use super::tls::Tls;
+use super::{urls, values};
 use crate::logging::{Format, Verbosity};
 use crate::login::LoginFile;
-use crate::settings::{Discovery, Mode, Settings};
+use crate::settings::{Discovery, Mode, Settings, Upstreams};
 use crate::upstream::Upstream;
 
 /// The two commands are one engine with different defaults.
@@ -39,15 +42,16 @@ enum Poll {
 #[derive(Debug, Args)]
 pub(super) struct Serve {
     /// Where clients connect; may be repeated [default for the proxy: tcp://127.0.0.1:6379]
-    #[arg(long, value_name = "URL", num_args = 1.., value_parser = AddressParser)]
-    listen: Vec<Address>,
+    #[arg(long, value_name = "URL", num_args = 1.., value_parser = urls::ADDRESSES)]
+    listen: Vec<Vec<Address>>,
 
-    /// The server. Repeat it to give other routes to that server, which are fallen back on in order
-    #[arg(long, value_name = "URL", num_args = 1.., value_parser = AddressParser)]
-    upstream: Vec<Address>,
+    /// The server. Repeat it to give other routes to that server, which are fallen back on in order. A login
+    /// in the URL serves as --control-login, and no client gets it
+    #[arg(long, value_name = "URL", num_args = 1.., value_parser = urls::SERVERS)]
+    upstream: Vec<Vec<urls::Server>>,
 
     /// A TOML file whose keys are these flags. Variables such as RDMUX_RING_SIZE override it, and
-    /// flags override both
+    /// flags override both. SIGHUP reads it again
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
 
@@ -64,7 +68,7 @@ pub(super) struct Serve {
     threads: usize,
 
     /// Serve /metrics, /healthz and /readyz over HTTP here
-    #[arg(long, value_name = "HOST:PORT", value_parser = AddressParser, help_heading = "Operation")]
+    #[arg(long, value_name = "HOST:PORT", value_parser = urls::ADDRESS, help_heading = "Operation")]
     metrics: Option<Address>,
 
     /// The least serious messages to log
@@ -202,47 +206,77 @@ pub(super) struct Serve {
 
     #[command(flatten)]
     discover: Discover,
+
+    #[command(flatten)]
+    tls: Tls,
 }
 
 impl Serve {
-    pub(super) fn into_settings(self, role: Role) -> Result<Settings> {
+    /// `earlier` are the settings that these are to replace.
+    pub(super) fn into_settings(self, role: Role, earlier: Option<&Settings>) -> Result<Settings> {
         ensure!(
             !self.upstream.is_empty(),
             "say where the server is, as in --upstream rdma://192.0.2.1"
         );
-        self.build(role)
+        self.build(role, true, earlier)
     }
 
     /// There may be no upstream, and `server` replaces any that there are.
     pub(super) fn into_doctor_settings(mut self, server: Option<&Address>) -> Result<Settings> {
         // A listener that nobody asked for must not be mistaken for the server.
-        if self.listen.is_empty() || server.is_some_and(|server| self.listen.contains(server)) {
-            self.listen = vec![":0".parse()?];
+        if self.listen.is_empty()
+            || server.is_some_and(|server| self.listen.concat().contains(server))
+        {
+            self.listen = vec![vec![":0".parse()?]];
         }
-        if let Some(server) = server {
-            (self.upstream, self.sharing.side_upstream) = (vec![server.clone()], None);
+        if let Some(address) = server.cloned() {
+            self.upstream = vec![vec![urls::Server {
+                address,
+                login: None,
+            }]];
+            self.sharing.side_upstream = None;
         }
-        let is_gateway = self.listen.iter().any(is_rdma) && !self.upstream.iter().any(is_rdma);
-        self.build(if is_gateway {
-            Role::Gateway
-        } else {
-            Role::Proxy
-        })
+        let is_gateway = self.listen.iter().flatten().any(is_rdma)
+            && !self
+                .upstream
+                .iter()
+                .flatten()
+                .any(|it| is_rdma(&it.address));
+        self.build(
+            if is_gateway {
+                Role::Gateway
+            } else {
+                Role::Proxy
+            },
+            false,
+            None,
+        )
     }
 
-    fn build(mut self, role: Role) -> Result<Settings> {
-        if self.listen.is_empty() {
+    fn build(self, role: Role, will_serve: bool, earlier: Option<&Settings>) -> Result<Settings> {
+        let (mut listen, servers) = (self.listen.concat(), self.upstream.concat());
+        if listen.is_empty() {
             match role {
-                Role::Proxy => self.listen.push("127.0.0.1".parse()?),
+                Role::Proxy => listen.push("127.0.0.1".parse()?),
                 Role::Gateway => {
                     bail!("say where clients connect, as in --listen rdma://192.0.2.1")
                 }
             }
         }
+        let mut url_login = servers.iter().find_map(|it| it.login.clone());
+        ensure!(
+            servers
+                .iter()
+                .all(|it| it.login.is_none() || it.login == url_login),
+            "the --upstream URLs hold different logins, and rdmux has one for them all. Keep one"
+        );
+        let upstream: Vec<_> = servers.into_iter().map(|it| it.address).collect();
         let read_from = self.discover.read_from();
-        let (discovery, mapping, announce) = self.discover.into_settings(self.upstream.first())?;
+        let (discovery, mapping, announce) =
+            self.discover
+                .into_settings(upstream.first(), &mut url_login, earlier)?;
         let may_use_rdma =
-            self.upstream.is_empty() || discovery.is_some() || self.upstream.iter().any(is_rdma);
+            upstream.is_empty() || discovery.is_some() || upstream.iter().any(is_rdma);
         if self.source.is_some() && !may_use_rdma {
             bail!("--source chooses the card for an rdma:// upstream, and there is none");
         }
@@ -251,15 +285,15 @@ impl Serve {
             .as_ref()
             .is_some_and(|at| !matches!(at, Address::Tcp(_)))
         {
-            bail!("--metrics takes a TCP address, such as 127.0.0.1:9121");
+            bail!("--metrics takes a TCP address, such as 127.0.0.1:9736");
         }
-        for (at, address) in self.upstream.iter().enumerate() {
+        for (at, address) in upstream.iter().enumerate() {
             ensure!(
-                !self.upstream[..at].contains(address),
+                !upstream[..at].contains(address),
                 "--upstream {address} is given twice"
             );
         }
-        if self.tos.is_some() && !may_use_rdma && !self.listen.iter().any(is_rdma) {
+        if self.tos.is_some() && !may_use_rdma && !listen.iter().any(is_rdma) {
             bail!("--tos applies to RDMA, and no address here starts with rdma://");
         }
         let (mode, ring_size) = match (role, self.mode) {
@@ -285,7 +319,7 @@ impl Serve {
         if is_cluster && mode == Mode::Dedicated {
             bail!("--cluster needs --mode shared, since a dedicated link reaches one node");
         }
-        let own: Vec<_> = self.listen.iter().chain(&self.metrics).collect();
+        let own: Vec<_> = listen.iter().chain(&self.metrics).collect();
         for (at, address) in own.iter().enumerate() {
             let is_any_port = address.host_port().is_some_and(|place| place.port == 0);
             ensure!(
@@ -293,7 +327,7 @@ impl Serve {
                 "{address} is to be listened on twice"
             );
             ensure!(
-                !self.upstream.contains(address),
+                !upstream.contains(address),
                 "{address} is the upstream too, so rdmux would connect to itself. Choose another with --listen"
             );
         }
@@ -319,24 +353,37 @@ impl Serve {
         options.tos = self.tos;
         (options.ack_timeout, options.inline_sends) = (self.ack_timeout, self.inline_sends);
         (options.urma_device, options.urma_priority) = (self.urma_device, self.urma_priority);
+        let accepts_tls = listen.iter().any(Address::is_encrypted);
+        let dials_tls = mapping.may_encrypt()
+            || upstream
+                .iter()
+                .chain(&self.sharing.side_upstream)
+                .any(Address::is_encrypted);
+        if will_serve {
+            self.tls.check_use(accepts_tls, dials_tls)?;
+        }
+        options.tls_server = self.tls.server(accepts_tls)?;
+        options.tls_client = self.tls.client(dials_tls)?;
         let max_total_buffer = self.max_total_buffer.unwrap_or_else(default_total_buffer);
         Ok(Settings {
-            listen: self.listen,
+            listen,
             socket_mode: self.socket_mode,
             allow: self.allow,
             take_over: self.take_over,
             metrics: self.metrics,
-            upstreams: self.upstream.into_iter().map(Upstream::new).collect(),
+            upstreams: upstreams(upstream, earlier),
             return_after: self.return_after,
-            control_login: self
-                .control_login
-                .as_deref()
-                .map(LoginFile::open)
-                .transpose()?,
+            control_login: own_login(
+                "--control-login",
+                self.control_login.as_deref(),
+                url_login,
+                earlier.and_then(|it| it.control_login.as_ref()),
+            )?,
+            log_level: self.log_level,
             link: options,
             shutdown_delay: self.shutdown_delay,
             shutdown_timeout: self.shutdown_timeout,
-            sharing: self.sharing.into_settings(),
+            sharing: self.sharing.into_settings(earlier),
             discovery,
             mapping,
             announce,
@@ -360,6 +407,33 @@ impl Serve {
     }
 }
 
+/// One of rdmux's own logins, from the file that `flag` names or from a URL.
+pub(super) fn own_login(
+    flag: &str,
+    file: Option<&Path>,
+    from_url: Option<Login>,
+    earlier: Option<&Arc<LoginFile>>,
+) -> Result<Option<Arc<LoginFile>>> {
+    match (file, from_url) {
+        (Some(_), Some(_)) => bail!("both {flag} and an --upstream URL give a login. Keep one"),
+        (Some(path), None) => LoginFile::open(path, earlier).map(Some),
+        (None, login) => Ok(login.map(LoginFile::fixed)),
+    }
+}
+
+fn upstreams(addresses: Vec<Address>, earlier: Option<&Settings>) -> Upstreams {
+    let known = earlier
+        .map(|it| Arc::clone(&it.upstreams))
+        .unwrap_or_default();
+    match known.iter().map(|it| &it.address).eq(&addresses) {
+        true => known,
+        false => addresses
+            .into_iter()
+            .map(|it| Upstream::reuse(it, &*known))
+            .collect(),
+    }
+}
+
 fn is_rdma(address: &Address) -> bool {
-    matches!(address, Address::Rdma(_))
+    matches!(address.carrier(), Address::Rdma(_))
 }

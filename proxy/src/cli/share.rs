@@ -7,8 +7,8 @@ use rdmux_protocol::command::Behaviour;
 use rdmux_protocol::resp::Limits;
 use rdmux_transport::{Address, RingSize};
 
-use super::values::{self, AddressParser};
-use crate::settings::SharingSettings;
+use super::{urls, values};
+use crate::settings::{Settings, SharingSettings};
 use crate::upstream::Upstream;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
@@ -23,7 +23,7 @@ enum Overflow {
 #[command(next_help_heading = "Sharing")]
 pub(super) struct Share {
     /// Another route to the same server, usually TCP, for leases, pins and login checks
-    #[arg(long, value_name = "URL", value_parser = AddressParser)]
+    #[arg(long, value_name = "URL", value_parser = urls::ADDRESS)]
     pub(super) side_upstream: Option<Address>,
 
     /// The size of the rings of leased and pinned links
@@ -104,7 +104,7 @@ pub(super) struct Share {
 }
 
 impl Share {
-    pub(super) fn into_settings(self) -> SharingSettings {
+    pub(super) fn into_settings(self, earlier: Option<&Settings>) -> SharingSettings {
         // A kept link takes all of its client's traffic, which must not leave RDMA unasked.
         let named_links =
             self.named_links
@@ -124,8 +124,11 @@ impl Share {
             .into_iter()
             .map(|name| (name, Behaviour::Write));
         SharingSettings {
-            name: self.name.unwrap_or_else(default_name),
-            side: self.side_upstream.map(Upstream::new),
+            name: (earlier.map(|it| it.sharing.name.clone()).or(self.name))
+                .unwrap_or_else(default_name),
+            side: self
+                .side_upstream
+                .map(|it| Upstream::reuse(it, earlier.and_then(|it| it.sharing.side.as_ref()))),
             side_ring_size: self.side_ring_size,
             links: self.links.into(),
             named_links,

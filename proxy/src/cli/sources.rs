@@ -4,10 +4,10 @@
 //! parser for each, and a flag always wins.
 
 use std::ffi::OsString;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use clap::{Arg, ArgAction, Command};
+use clap::{Arg, ArgAction, ArgMatches, Command};
 use rdmux_diagnose::units::decode_text;
 use toml::de::{DeTable, DeValue};
 
@@ -16,10 +16,23 @@ use super::values;
 /// These say what to do this once, and are not settings.
 const FLAGS_ONLY: [&str; 4] = ["config", "check", "help", "json"];
 
-pub(super) const CONFIG_VARIABLE: &str = "RDMUX_CONFIG";
+pub(super) fn config_path(flags: &ArgMatches) -> Option<PathBuf> {
+    let variable = std::env::var_os("RDMUX_CONFIG").filter(|path| !path.is_empty());
+    flags
+        .get_one("config")
+        .cloned()
+        .or(variable.map(PathBuf::from))
+}
 
-/// Applies a config file.
-pub(super) fn apply_file(command: Command, path: &Path) -> Result<Command> {
+/// Applies a config file, and then the environment.
+pub(super) fn apply(mut command: Command, path: Option<&Path>) -> Result<Command> {
+    if let Some(path) = path {
+        command = apply_file(command, path)?;
+    }
+    apply_environment(command)
+}
+
+fn apply_file(command: Command, path: &Path) -> Result<Command> {
     let bytes = std::fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
     let folder = path.parent().unwrap_or(Path::new(""));
     apply_text(command, &decode_text(&bytes), folder)
@@ -109,7 +122,7 @@ fn texts(name: &str, value: &DeValue<'_>) -> Result<Vec<OsString>> {
     }
 }
 
-fn settings(command: &Command) -> impl Iterator<Item = (&str, &Arg)> {
+pub(super) fn settings(command: &Command) -> impl Iterator<Item = (&str, &Arg)> {
     let named = command
         .get_arguments()
         .filter_map(|arg| Some((arg.get_long()?, arg)));
@@ -135,7 +148,7 @@ fn find(command: &Command, name: &str) -> Result<Arg> {
 }
 
 /// Applies the variables such as `RDMUX_RING_SIZE`. An empty one counts as unset.
-pub(super) fn apply_environment(mut command: Command) -> Result<Command> {
+fn apply_environment(mut command: Command) -> Result<Command> {
     let all: Vec<_> = settings(&command)
         .map(|(name, arg)| (name.to_owned(), arg.clone()))
         .collect();

@@ -1,34 +1,10 @@
 //! Reading the values of flags.
 
-use std::ffi::OsStr;
 use std::net::IpAddr;
 
-use clap::builder::TypedValueParser;
-use clap::error::ErrorKind;
 use ipnet::IpNet;
 pub(super) use rdmux_diagnose::units::{delay, duration, size};
-use rdmux_transport::{Address, RingSize};
-
-/// Unlike clap's own parsers, it does not repeat a bad value, which may hold a password.
-#[derive(Clone, Debug)]
-pub(super) struct AddressParser;
-
-impl TypedValueParser for AddressParser {
-    type Value = Address;
-
-    fn parse_ref(
-        &self,
-        command: &clap::Command,
-        argument: Option<&clap::Arg>,
-        value: &OsStr,
-    ) -> Result<Address, clap::Error> {
-        value.to_string_lossy().parse().map_err(|error| {
-            let flag = argument.map(ToString::to_string).unwrap_or_default();
-            let message = format!("invalid value for '{flag}': {error}\n");
-            clap::Error::raw(ErrorKind::ValueValidation, message).with_cmd(command)
-        })
-    }
-}
+use rdmux_transport::RingSize;
 
 pub(super) fn ring_size(text: &str) -> Result<RingSize, String> {
     RingSize::new(size(text)? as u64).ok_or_else(|| "a ring holds from 4KiB to 64MiB".into())

@@ -44,6 +44,7 @@ pub(super) fn run(routes: &Arc<Routes>) {
     let (mut source, mut known) = (None::<Source>, None::<Arc<Layout>>);
     let (mut errors, mut turn) = (ErrorDedup::default(), 0);
     loop {
+        let settings = routes.settings();
         // The nodes that are known come first, since the seeds may have left the cluster.
         let mut candidates: Vec<(&Arc<Upstream>, &str)> = Vec::new();
         if let Some(known) = &known {
@@ -51,7 +52,7 @@ pub(super) fn run(routes: &Arc<Routes>) {
             let first = turn % candidates.len().max(1);
             candidates.rotate_left(first);
         }
-        let seeds = routes.settings().upstreams.iter();
+        let seeds = settings.upstreams.iter();
         candidates.extend(seeds.map(|seed| {
             (
                 seed,
@@ -93,7 +94,7 @@ pub(super) fn run(routes: &Arc<Routes>) {
                 announce(layout);
             }
             routes.publish_cluster(layout);
-            if routes.settings().read_from != ReadFrom::Primary {
+            if settings.read_from != ReadFrom::Primary {
                 let nodes = layout.nodes().map(|(_, node)| node);
                 (nodes.filter(|it| !it.is_primary && it.is_well()))
                     .for_each(|it| replicas::watch(&it.route, routes));
@@ -165,9 +166,10 @@ impl Source {
                 .as_str()
                 .is_some_and(|it| it.contains("cluster_state:fail")),
         };
+        let settings = routes.settings();
         let from = Viewpoint {
             is_down,
-            mapping: &routes.settings().mapping,
+            mapping: &settings.mapping,
             own_host: &self.host,
             prefers_names: self.prefers_names,
             commands: &self.commands,

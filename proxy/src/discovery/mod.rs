@@ -4,7 +4,6 @@ mod ballot;
 mod cluster;
 mod dedup;
 mod frames;
-mod login;
 mod probe;
 mod replicas;
 mod role;
@@ -15,30 +14,42 @@ use std::{io, thread};
 
 pub(crate) use ballot::{Ballot, Role, Verdict};
 pub(crate) use frames::field;
-pub(crate) use probe::{info_field, try_full_packets};
+pub(crate) use probe::{info_field, is_from_server, try_full_packets};
 pub(crate) use role::{RoleCheck, is_withheld};
 pub(crate) use sentinel::ask as ask_sentinel;
 
 use crate::routes::Routes;
 use crate::settings::Discovery;
 
-type Job = Box<dyn FnOnce(&Arc<Routes>) + Send>;
-
 pub(crate) fn start(routes: &Arc<Routes>) -> io::Result<()> {
-    let spawn = |name: &str, job: Job| {
-        let (routes, thread) = (Arc::clone(routes), thread::Builder::new());
-        let thread = thread.name(format!("rdmux-{name}"));
-        thread.spawn(move || job(&routes)).map(drop)
-    };
+    if let Some(Discovery::Cluster) = routes.settings().discovery {
+        spawn("cluster", routes, cluster::run)?;
+    }
+    watch_upstreams(routes)
+}
+
+/// Starts the threads that belong to the present list of upstreams. They end when a reload replaces it.
+pub(crate) fn watch_upstreams(routes: &Arc<Routes>) -> io::Result<()> {
     let settings = routes.settings();
-    if settings.control_login.is_some() {
-        spawn("login", Box::new(|routes| login::run(routes)))?;
+    if let Some(service) = settings.service() {
+        sentinel::start(routes, &settings.upstreams, &service.name)?;
     }
-    match &settings.discovery {
-        Some(Discovery::Cluster) => spawn("cluster", Box::new(cluster::run))?,
-        Some(Discovery::Sentinel(service)) => sentinel::start(routes, service)?,
-        None => {}
-    }
-    (0..settings.probed_routes())
-        .try_for_each(|index| spawn("probe", Box::new(move |routes| probe::run(routes, index))))
+    (0..settings.probed_routes()).try_for_each(|index| {
+        let upstreams = Arc::clone(&settings.upstreams);
+        spawn("probe", routes, move |routes| {
+            probe::run(routes, &upstreams, index)
+        })
+    })
+}
+
+fn spawn(
+    name: &str,
+    routes: &Arc<Routes>,
+    job: impl FnOnce(&Arc<Routes>) + Send + 'static,
+) -> io::Result<()> {
+    let (routes, thread) = (Arc::clone(routes), thread::Builder::new());
+    thread
+        .name(format!("rdmux-{name}"))
+        .spawn(move || job(&routes))
+        .map(drop)
 }

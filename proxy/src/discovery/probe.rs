@@ -13,7 +13,7 @@ use rdmux_transport::Address;
 
 use super::dedup::ErrorDedup;
 use crate::routes::{Answer, Routes};
-use crate::settings::{PROBE_INTERVAL, Settings};
+use crate::settings::{PROBE_INTERVAL, Settings, Upstreams};
 use crate::upstream::Upstream;
 
 /// A stalled Valkey keeps each request to connect, and pins memory for them all when it wakes. So
@@ -23,23 +23,20 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(16);
 /// A device gives up on a packet within this time.
 const DEVICE_PATIENCE: Duration = Duration::from_secs(15);
 
-#[derive(Debug)]
-struct Probe<'a> {
-    settings: &'a Settings,
+#[derive(Debug, Default)]
+struct Probe {
     connection: Option<Connection>,
     errors: ErrorDedup,
 }
 
-pub(super) fn run(routes: &Routes, index: usize) {
-    let mut probe = Probe {
-        settings: routes.settings(),
-        connection: None,
-        errors: ErrorDedup::default(),
-    };
-    let (mut is_first, mut pause) = (true, PROBE_INTERVAL);
-    loop {
-        let upstream = routes.await_route(index);
-        let result = probe.ask(&upstream, is_first);
+pub(super) fn run(routes: &Routes, upstreams: &Upstreams, index: usize) {
+    let (mut probe, mut is_first, mut pause) = (Probe::default(), true, PROBE_INTERVAL);
+    while let Some(settings) = routes.settings_with(upstreams) {
+        let upstream = match settings.discovery {
+            Some(_) => routes.await_location(),
+            None => Arc::clone(&upstreams[index]),
+        };
+        let result = probe.ask(&upstream, &settings, is_first);
         pause = match result {
             Err(Error::Connect(TransportError::TimedOut(_))) => LONGEST_PAUSE.min(2 * pause),
             _ => PROBE_INTERVAL,
@@ -49,8 +46,8 @@ pub(super) fn run(routes: &Routes, index: usize) {
         if answer.is_err() || is_first {
             probe.connection = None;
         }
-        routes.handle_probe(index, answer.ok());
-        if !routes.settings().has_probes() {
+        routes.handle_probe(upstreams, index, answer.ok());
+        if !settings.has_probes() {
             return;
         }
         // A second answer is what tells two servers from a restart, so it comes soon.
@@ -62,9 +59,13 @@ pub(super) fn run(routes: &Routes, index: usize) {
     }
 }
 
-impl Probe<'_> {
-    fn ask(&mut self, upstream: &Arc<Upstream>, is_first: bool) -> Result<Answer, Error> {
-        let settings = self.settings;
+impl Probe {
+    fn ask(
+        &mut self,
+        upstream: &Arc<Upstream>,
+        settings: &Settings,
+        is_first: bool,
+    ) -> Result<Answer, Error> {
         self.connection
             .take_if(|open| open.config().address != upstream.address);
         let connection = match &mut self.connection {
@@ -81,7 +82,7 @@ impl Probe<'_> {
                     .as_ref()
                     .map(|_| config.link.connect_timeout);
                 let mut connection = Connection::open(config)?;
-                if matches!(upstream.address, Address::Rdma(_)) {
+                if matches!(upstream.address.carrier(), Address::Rdma(_)) {
                     try_full_packets(&mut connection)?;
                 }
                 let connection = empty.insert(connection);
@@ -136,7 +137,7 @@ pub(crate) fn try_full_packets(connection: &mut Connection) -> Result<(), Error>
 }
 
 /// Whether an error shows that the route works, unlike a gateway's or a refusal of the link.
-fn is_from_server(refusal: &str) -> bool {
+pub(crate) fn is_from_server(refusal: &str) -> bool {
     PasswordCheck::of(format!("-{refusal}").as_bytes()) != PasswordCheck::Unclear
 }
 

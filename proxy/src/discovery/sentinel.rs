@@ -18,7 +18,7 @@ use super::role::{RoleCheck, is_withheld};
 use crate::mapping::Mapping;
 use crate::report::SentinelView;
 use crate::routes::Routes;
-use crate::settings::Service;
+use crate::settings::{Settings, Upstreams};
 use crate::upstream::Upstream;
 
 const INTERVAL: Duration = Duration::from_millis(200);
@@ -28,17 +28,20 @@ const AFTER_FAILURE: Duration = Duration::from_secs(1);
 #[derive(Debug)]
 struct Watch {
     routes: Arc<Routes>,
-    service: Arc<Service>,
+    /// The threads end when a reload replaces these.
+    sentinels: Upstreams,
+    service: String,
     ballot: Mutex<Ballot>,
     /// The replicas that each sentinel last named.
     replicas: Mutex<Vec<Vec<Address>>>,
 }
 
-pub(super) fn start(routes: &Arc<Routes>, service: &Arc<Service>) -> io::Result<()> {
-    let sentinels = routes.settings().upstreams.len();
+pub(super) fn start(routes: &Arc<Routes>, upstreams: &Upstreams, service: &str) -> io::Result<()> {
+    let sentinels = upstreams.len();
     let watch = Arc::new(Watch {
         routes: Arc::clone(routes),
-        service: Arc::clone(service),
+        sentinels: Arc::clone(upstreams),
+        service: service.into(),
         ballot: Mutex::new(Ballot::new(sentinels)),
         replicas: Mutex::new(vec![Vec::new(); sentinels]),
     });
@@ -51,14 +54,13 @@ pub(super) fn start(routes: &Arc<Routes>, service: &Arc<Service>) -> io::Result<
 
 impl Watch {
     fn follow_sentinel(self: &Arc<Self>, index: usize) {
-        let settings = self.routes.settings();
-        let sentinel = &settings.upstreams[index];
+        let sentinel = &self.sentinels[index];
         let (mut connection, mut errors) = (None, ErrorDedup::default());
-        loop {
-            let config = || settings.config_with(&sentinel.address, self.service.login.as_ref());
+        while let Some(settings) = self.settings() {
+            let config = || settings.upstream_config(&sentinel.address);
             let opened = connection.take().map_or_else(|| open(config()), Ok);
             let answer = opened.and_then(|mut open| {
-                let vote = ask(&mut open, &self.service.name, &settings.mapping)?;
+                let vote = ask(&mut open, &self.service, &settings.mapping)?;
                 if settings.read_from != ReadFrom::Primary {
                     self.follow_replicas(index, &mut open);
                 }
@@ -84,10 +86,10 @@ impl Watch {
     /// A replica counts while any sentinel names it. Whether it is fit is for the replica itself to say.
     fn follow_replicas(&self, index: usize, sentinel: &mut Connection) {
         let settings = self.routes.settings();
-        let reply = match sentinel.call(["SENTINEL", "REPLICAS", &self.service.name]) {
+        let reply = match sentinel.call(["SENTINEL", "REPLICAS", &self.service]) {
             Ok(reply) => reply,
             Err(error) => {
-                return settings.upstreams[index]
+                return self.sentinels[index]
                     .note_error(&format!("SENTINEL REPLICAS failed: {error}"));
             }
         };
@@ -111,7 +113,7 @@ impl Watch {
             let old = ballot.vote(index).map(|old| (&old.server, old.epoch));
             old != Some((&new.server, new.epoch))
         }) {
-            let sentinel = &self.routes.settings().upstreams[index].address;
+            let sentinel = &self.sentinels[index].address;
             let Vote { server, epoch, .. } = new;
             tracing::info!("the sentinel {sentinel} names {server}, with epoch {epoch}");
         }
@@ -139,10 +141,10 @@ impl Watch {
     }
 
     fn follow_server(&self, server: &Upstream) {
-        let (settings, address) = (self.routes.settings(), &server.address);
+        let address = &server.address;
         let (mut check, mut errors) = (None, ErrorDedup::default());
         let mut was_replica = false;
-        loop {
+        while let Some(settings) = self.settings() {
             let connect = || open(settings.control_config(address)).map(RoleCheck::new);
             let opened = check.take().map_or_else(connect, Ok);
             let answer = opened.and_then(|open| check.insert(open).is_primary());
@@ -185,7 +187,10 @@ impl Watch {
 
     /// The ballot stays locked meanwhile, so that verdicts are published in order.
     fn publish(&self, ballot: &Ballot) {
-        let sentinels = self.routes.settings().upstreams.iter().enumerate();
+        if self.settings().is_none() {
+            return;
+        }
+        let sentinels = self.sentinels.iter().enumerate();
         let views = sentinels.map(|(index, sentinel)| {
             let vote = ballot.vote(index);
             let role = vote.and_then(|vote| ballot.role(&vote.server));
@@ -203,6 +208,10 @@ impl Watch {
             Verdict::Primary(server) => self.routes.publish_primary(server),
             Verdict::Vacant => self.routes.withdraw_primary(),
         }
+    }
+
+    fn settings(&self) -> Option<Arc<Settings>> {
+        self.routes.settings_with(&self.sentinels)
     }
 
     fn ballot(&self) -> MutexGuard<'_, Ballot> {

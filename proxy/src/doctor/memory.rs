@@ -37,8 +37,8 @@ impl Need {
                 what: "client",
             };
         }
-        let is_side_rdma =
-            (sharing.side.as_ref()).is_none_or(|side| matches!(side.address, Address::Rdma(_)));
+        let is_side_rdma = (sharing.side.as_ref())
+            .is_none_or(|side| matches!(side.address.carrier(), Address::Rdma(_)));
         let side = cost(sharing.side_ring_size) * u64::from(is_side_rdma);
         // A pool has a script and a bulk lane beside its main ones, and a thread has a checker.
         let thread = (sharing.links as u64 + 1) * main + cost(settings.bulk_ring_size()) + side;

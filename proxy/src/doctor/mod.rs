@@ -1,5 +1,6 @@
 //! `rdmux doctor`: whether this host, and a server, are fit for the settings.
 
+mod certificates;
 mod fitness;
 mod memory;
 mod sentinel;
@@ -23,7 +24,7 @@ pub(crate) fn run(settings: &Settings, given: Option<&Config>, as_json: bool) ->
     crate::server::raise_limit(Resource::Memlock);
     let routes = settings.upstreams.iter().chain(&settings.sharing.side);
     let servers: Vec<&Address> = routes.map(|route| &route.address).collect();
-    let is_rdma = |address: &Address| matches!(address, Address::Rdma(_));
+    let is_rdma = |address: &Address| matches!(address.carrier(), Address::Rdma(_));
 
     let mut findings = Vec::new();
     if servers.is_empty() || servers.iter().copied().chain(&settings.listen).any(is_rdma) {
@@ -32,16 +33,17 @@ pub(crate) fn run(settings: &Settings, given: Option<&Config>, as_json: bool) ->
         findings.extend(check_own_addresses(&host, settings));
         findings.push(memory::check_own(settings));
     } else {
-        findings.push(Finding::ok(
+        findings.push(Finding::skipped(
             "device",
             "not checked, since no address starts with rdma://",
         ));
     }
-    let is_urma = |address: &Address| matches!(address, Address::Urma(_));
+    let is_urma = |address: &Address| matches!(address.carrier(), Address::Urma(_));
     let needs_urma = servers.iter().copied().chain(&settings.listen).any(is_urma);
     if needs_urma || servers.is_empty() {
         findings.extend(check_urma(needs_urma));
     }
+    findings.extend(certificates::check_own(settings));
     match &settings.discovery {
         Some(Discovery::Sentinel(service)) => {
             check_service(service, settings, given, &mut findings);
@@ -51,7 +53,7 @@ pub(crate) fn run(settings: &Settings, given: Option<&Config>, as_json: bool) ->
 
     // A container may hide the kernel's list of devices, and a software device is not in it.
     let is_proven =
-        |finding: &Finding| finding.check == "connect" && finding.message.ends_with("over rdma");
+        |finding: &Finding| finding.check == "connect" && finding.message.contains(" over rdma");
     if findings.iter().any(is_proven) {
         for finding in findings
             .iter_mut()
@@ -118,8 +120,8 @@ fn check_service(
     findings: &mut Vec<Finding>,
 ) {
     let mut sentinels = Vec::new();
-    for sentinel in &settings.upstreams {
-        let config = settings.config_with(&sentinel.address, service.login.as_ref());
+    for sentinel in settings.upstreams.iter() {
+        let config = settings.upstream_config(&sentinel.address);
         let (config, start) = (complete(config, given), findings.len());
         server::check(config.clone(), settings, findings);
         let is_up = (findings[start..].iter()).all(|finding| finding.level < Level::Failure);
@@ -156,7 +158,7 @@ fn check_urma(is_needed: bool) -> Vec<Finding> {
         Err(error) => {
             let text = error.to_string();
             let (cause, cure) = text.rsplit_once(". ").unwrap_or((&text, ""));
-            let finding = Finding::ok("urma", cause);
+            let finding = Finding::skipped("urma", cause);
             vec![if is_needed {
                 finding.fail(cure)
             } else {
@@ -170,10 +172,13 @@ fn check_urma(is_needed: bool) -> Vec<Finding> {
 fn check_own_addresses(host: &Host, settings: &Settings) -> Vec<Finding> {
     let ports = host.devices().into_iter().flat_map(|device| device.ports);
     let ours: Vec<_> = ports.flat_map(|port| port.addresses).collect();
-    let listeners = settings.listen.iter().filter_map(|address| match address {
-        Address::Rdma(place) => place.host.parse::<std::net::IpAddr>().ok(),
-        _ => None,
-    });
+    let listeners = settings
+        .listen
+        .iter()
+        .filter_map(|address| match address.carrier() {
+            Address::Rdma(place) => place.host.parse::<std::net::IpAddr>().ok(),
+            _ => None,
+        });
     let strangers = (listeners.chain(settings.link.source))
         .filter(|ip| !ip.is_unspecified() && !ours.is_empty() && !ours.contains(ip));
     let finding = |ip| {
@@ -192,6 +197,7 @@ fn check_own_addresses(host: &Host, settings: &Settings) -> Vec<Finding> {
 fn print(findings: &[Finding], output: &mut impl Write) -> io::Result<()> {
     for finding in findings {
         let level = match finding.level {
+            Level::Skipped => "skip",
             Level::Ok => "ok",
             Level::Warning => "warn",
             Level::Failure => "FAIL",

@@ -1,12 +1,12 @@
 //! Trying a server.
 
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use rdmux_client::{Config, Connection, Error, Resp3Frame, TransportError};
 use rdmux_diagnose::Finding;
 use rdmux_transport::{Address, LinkState, Reactor, Status};
 
-use super::{fitness, memory, transfer};
+use super::{certificates, fitness, memory, transfer};
 use crate::discovery::info_field;
 use crate::settings::{Discovery, Settings};
 
@@ -24,8 +24,8 @@ pub(super) fn check(
     findings: &mut Vec<Finding>,
 ) -> Option<String> {
     let address = config.address.clone();
-    let ring = match open(&config) {
-        Ok(ring) => ring,
+    let (ring, expires_at) = match open(&config) {
+        Ok(found) => found,
         Err(error) => {
             findings.push(explain_failure(&config, &error));
             return None;
@@ -33,6 +33,7 @@ pub(super) fn check(
     };
     let connected = format!("reached {address} over {}", address.transport());
     findings.push(Finding::ok("connect", connected));
+    findings.extend(expires_at.map(|time| certificates::judge("the server's certificate", time)));
     if let Some(ring) = ring {
         let peer = if ring.is_extended {
             "an rdmux gateway"
@@ -41,7 +42,7 @@ pub(super) fn check(
         };
         let message = format!("{peer} grants {} KiB at a time", ring.window >> 10);
         findings.push(Finding::ok("window", message));
-        if let Address::Rdma(_) = address {
+        if let Address::Rdma(_) = address.carrier() {
             findings.push(match ring.is_extended {
                 true => memory::for_gateway(settings),
                 false => memory::for_valkey(settings, ring.window),
@@ -56,8 +57,8 @@ pub(super) fn check(
     })
 }
 
-/// Opens a stream and closes it. Returns how its ring stood, if it had one.
-fn open(config: &Config) -> anyhow::Result<Option<LinkState>> {
+/// Opens a stream and closes it. Returns how its ring stood, and when the server's certificate expires.
+fn open(config: &Config) -> anyhow::Result<(Option<LinkState>, Option<SystemTime>)> {
     let (mut reactor, mut events) = (Reactor::new()?, Vec::new());
     let stream = reactor.connect(&config.address, &config.link, 0);
     while reactor.status(stream) == Status::Connecting {
@@ -66,6 +67,7 @@ fn open(config: &Config) -> anyhow::Result<Option<LinkState>> {
     if let Status::Failed(error) = reactor.status(stream) {
         return Err(error.clone().into());
     }
+    let expires_at = reactor.peer_expires_at(stream);
     // A close waits for the negotiation, which is what tells a gateway from Valkey.
     reactor.shutdown(stream);
     let mut ring = reactor.inspect(stream);
@@ -74,7 +76,7 @@ fn open(config: &Config) -> anyhow::Result<Option<LinkState>> {
         reactor.poll(&mut events, Some(Duration::from_millis(10)))?;
         ring = reactor.inspect(stream);
     }
-    Ok(ring)
+    Ok((ring, expires_at))
 }
 
 fn has_ended(reactor: &mut Reactor, stream: rdmux_transport::StreamId) -> bool {
@@ -115,7 +117,7 @@ fn converse(
     let mut connection = Connection::open(config)?;
     let expects_sentinel = matches!(settings.discovery, Some(Discovery::Sentinel(_)))
         && (settings.upstreams.iter()).any(|it| it.address == config.address);
-    if !matches!(config.address, Address::Tcp(_) | Address::Unix(_)) {
+    if !matches!(config.address.carrier(), Address::Tcp(_) | Address::Unix(_)) {
         match transfer::check(&mut connection) {
             Ok(finding) => findings.push(finding),
             Err(finding) => {
@@ -224,9 +226,31 @@ fn explain_refusal(config: &Config, error: &Error) -> Finding {
         }
         Error::Server(_) => Finding::ok("server", format!("it answers PING with: {text}"))
             .fail("Do as it says, or see the server's log"),
+        _ if config.address.is_encrypted() && text.contains("certificate") => {
+            let (cause, cure) = text
+                .split_once(". ")
+                .unwrap_or((&text, "See the server's log"));
+            Finding::ok("certificate", cause).fail(cure)
+        }
+        _ if speaks_tls(config) => {
+            Finding::ok("server", format!("{} is a TLS port", config.address)).fail(format!(
+                "Use {}",
+                Address::Tls(Box::new(config.address.clone()))
+            ))
+        }
         _ => Finding::ok("server", text)
             .fail("Check that this is a Redis or Valkey port, and see the server's log"),
     }
+}
+
+/// Whether a plain address's port answers a TLS handshake, if only with a certificate that is not trusted.
+fn speaks_tls(plain: &Config) -> bool {
+    let mut config = plain.clone();
+    config.address = Address::Tls(Box::new(plain.address.clone()));
+    !plain.address.is_encrypted()
+        && open(&config)
+            .err()
+            .is_none_or(|it| it.to_string().contains("server's certificate"))
 }
 
 #[cfg(test)]

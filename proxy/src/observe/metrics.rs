@@ -2,6 +2,8 @@
 
 use std::collections::BTreeSet;
 use std::ops::RangeInclusive;
+use std::sync::atomic::Ordering;
+use std::time::SystemTime;
 
 use prometheus::TextEncoder;
 use prometheus::proto::{self, LabelPair, Metric, MetricFamily, MetricType};
@@ -25,6 +27,7 @@ pub(super) fn render(observer: &Observer, reports: &[Report]) -> String {
     census(&mut page, observer, reports);
     traffic(&mut page, reports);
     upstreams(&mut page, observer);
+    settings(&mut page, observer);
     memory(&mut page, reports);
     devices(&mut page);
     page.0.retain(|family| !family.get_metric().is_empty());
@@ -33,7 +36,7 @@ pub(super) fn render(observer: &Observer, reports: &[Report]) -> String {
 
 /// Each series that could occur is there from the start, so that rates and alerts see its zero.
 fn census(page: &mut Page, observer: &Observer, reports: &[Report]) {
-    let settings = &observer.settings;
+    let settings = observer.routes.settings();
     let listeners: BTreeSet<_> = settings.listen.iter().map(|a| a.transport()).collect();
     page.gauge("clients", "Connected clients, by how they came.");
     for transport in listeners {
@@ -159,6 +162,27 @@ fn upstreams(page: &mut Page, observer: &Observer) {
     .add(&[], is_fallback.into());
     (page.counter("upstream_switches_total", "Changes of the upstream in use."))
         .add(&[], switches as f64);
+}
+
+fn settings(page: &mut Page, observer: &Observer) {
+    page.counter("reloads_total", "Reloads that were tried.")
+        .add(&[], observer.reloads.load(Ordering::Acquire) as f64);
+    let has_failed = observer.has_reload_failed.load(Ordering::Relaxed);
+    page.gauge("reload_failed", "1 if the last reload was refused.")
+        .add(&[], has_failed.into());
+    let settings = observer.routes.settings();
+    page.gauge("clients_limit", "The value of --max-clients.")
+        .add(&[], settings.max_clients as f64);
+    page.gauge("buffered_limit_bytes", "The value of --max-total-buffer.")
+        .add(&[], settings.max_total_buffer as f64);
+    let help = "When each of rdmux's own certificates expires, by the flag that names it.";
+    page.gauge("certificate_expiry_timestamp_seconds", help);
+    for (flag, time) in settings.certificates() {
+        let seconds = time
+            .duration_since(SystemTime::UNIX_EPOCH)
+            .unwrap_or_default();
+        page.add(&[("flag", flag)], seconds.as_secs_f64());
+    }
 }
 
 fn memory(page: &mut Page, reports: &[Report]) {

@@ -7,12 +7,11 @@ pub(crate) mod http;
 mod metrics;
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
 use crate::report::{Report, Status};
 use crate::routes::Routes;
-use crate::settings::Settings;
 use crate::worker::Handle;
 
 /// A worker that takes longer than this to answer is stuck.
@@ -21,13 +20,33 @@ const PATIENCE: Duration = Duration::from_secs(3);
 /// The parts of the process that any thread may ask.
 #[derive(Debug)]
 pub(crate) struct Observer {
-    pub(crate) settings: Arc<Settings>,
     pub(crate) routes: Arc<Routes>,
     pub(crate) workers: Vec<Handle>,
-    pub(crate) is_stopping: AtomicBool,
+    is_stopping: AtomicBool,
+    reloads: AtomicU64,
+    has_reload_failed: AtomicBool,
 }
 
 impl Observer {
+    pub(crate) fn new(routes: Arc<Routes>, workers: Vec<Handle>) -> Self {
+        Self {
+            routes,
+            workers,
+            is_stopping: false.into(),
+            reloads: 0.into(),
+            has_reload_failed: false.into(),
+        }
+    }
+
+    pub(crate) fn note_stopping(&self) {
+        self.is_stopping.store(true, Ordering::Relaxed);
+    }
+
+    pub(crate) fn count_reload(&self, is_taken: bool) {
+        self.has_reload_failed.store(!is_taken, Ordering::Relaxed);
+        self.reloads.fetch_add(1, Ordering::Release);
+    }
+
     /// Every worker's report, unless one is stuck.
     pub(crate) fn reports(&self, is_detailed: bool) -> Option<Vec<Report>> {
         let deadline = Instant::now() + PATIENCE;
@@ -43,7 +62,7 @@ impl Observer {
         let mut status = Status {
             version: env!("CARGO_PKG_VERSION").into(),
             pid: std::process::id(),
-            name: self.settings.sharing.name.clone(),
+            name: self.routes.settings().sharing.name.clone(),
             upstreams: self.routes.describe(),
             sentinels: self.routes.describe_sentinels(),
             unserved_slots: (self.routes.unserved_slots().into_iter().flatten())

@@ -22,21 +22,32 @@ pub(crate) struct Destination {
     pub(super) route: Arc<Upstream>,
     /// Counts the changes after which earlier writes may be missing.
     pub(super) breaks: u64,
+    /// Counts the reloads that have named another route.
+    pub(super) choices: u64,
+    /// `--side-upstream`
+    pub(super) side: Option<Arc<Upstream>>,
     pub(super) cluster: Option<Arc<Layout>>,
     /// The replicas that the sentinels know. Each keeps its place for as long as it is known.
     pub(super) replicas: Vec<Option<Arc<Upstream>>>,
 }
 
 impl Destination {
-    pub(crate) fn to_topology(&self, settings: &Settings) -> Topology {
+    pub(crate) fn goes_to(&self, upstream: &Arc<Upstream>) -> bool {
+        Arc::ptr_eq(&self.route, upstream)
+    }
+
+    pub(crate) fn to_topology(&self) -> Topology {
         let node = |upstream: &Upstream, index| Node {
-            has_rings: !matches!(upstream.address, Address::Tcp(_) | Address::Unix(_)),
+            has_rings: !matches!(
+                upstream.address.carrier(),
+                Address::Tcp(_) | Address::Unix(_)
+            ),
             ..Node::standalone(upstream.node_id(index), &upstream.address.to_string())
         };
         match &self.cluster {
             Some(layout) => layout.to_topology(),
             None => {
-                let side = settings.sharing.side.as_ref().map(|side| node(side, SIDE));
+                let side = self.side.as_ref().map(|side| node(side, SIDE));
                 let primary = node(&self.route, MAIN);
                 let replicas = (FIRST_REPLICA..).zip(&self.replicas);
                 let replicas = replicas.filter_map(|(index, replica)| {
@@ -56,15 +67,11 @@ impl Destination {
     }
 
     /// The address of a node of its topology.
-    pub(crate) fn upstream<'a>(
-        &'a self,
-        node: NodeId,
-        settings: &'a Settings,
-    ) -> Option<&'a Arc<Upstream>> {
+    pub(crate) fn upstream(&self, node: NodeId) -> Option<&Arc<Upstream>> {
         let upstream = match (&self.cluster, node.index()) {
             (Some(layout), index) => &layout.node(index)?.route,
             (None, MAIN) => &self.route,
-            (None, SIDE) => settings.sharing.side.as_ref()?,
+            (None, SIDE) => self.side.as_ref()?,
             (None, index) => self.replicas.get(index - FIRST_REPLICA)?.as_ref()?,
         };
         (upstream.node_id(node.index()) == node).then_some(upstream)
@@ -98,6 +105,7 @@ impl Destination {
 
     pub(crate) fn succeeds(&self, earlier: &Self, settings: &Settings) -> Succession {
         match settings.discovery {
+            _ if self.choices != earlier.choices => Succession::Chosen,
             _ if self.breaks == earlier.breaks => Succession::Seamless,
             Some(_) => Succession::Failover,
             None => Succession::Rerouted,

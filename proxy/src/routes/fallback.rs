@@ -52,6 +52,24 @@ impl Fallback {
         }
     }
 
+    pub(super) fn set_times(&mut self, return_after: Duration, patience: Duration) {
+        (self.return_after, self.patience) = (return_after, patience);
+    }
+
+    /// Starts afresh with other routes, of which `active` has just been seen to answer.
+    pub(super) fn replace_routes(&mut self, routes: usize, active: usize, now: Instant) {
+        *self = Self {
+            active,
+            ..Self::new(routes, self.return_after, self.patience)
+        };
+        self.routes[active].spell = Some(Spell {
+            first: now,
+            last: now,
+            run_id: None,
+            is_serving: true,
+        });
+    }
+
     pub(super) fn active(&self) -> usize {
         self.active
     }

@@ -18,13 +18,12 @@ use fallback::Fallback;
 pub(crate) use layout::{Layout, Viewpoint};
 
 use crate::report::{SentinelView, UpstreamView};
-use crate::settings::{Discovery, Settings};
+use crate::settings::{Discovery, Settings, Upstreams};
 use crate::upstream::{Upstream, is_shortage};
 
 #[derive(Debug)]
 pub(crate) struct Routes {
-    settings: Arc<Settings>,
-    /// Counts the changes of destination and of the control login. It is all that a worker reads in an ordinary turn.
+    /// Counts the changes of destination, of settings and of the control login. It is all that a worker reads in an ordinary turn.
     generation: AtomicU64,
     /// A worker has seen something that the cluster should be asked about.
     is_refresh_wanted: AtomicBool,
@@ -34,6 +33,7 @@ pub(crate) struct Routes {
 
 #[derive(Debug)]
 struct Board {
+    settings: Arc<Settings>,
     destination: Destination,
     /// Until a cluster or a sentinel has answered, and while the sentinels have no primary,
     /// `destination` is not to be used.
@@ -49,9 +49,12 @@ struct Board {
 impl Routes {
     pub(crate) fn new(settings: &Arc<Settings>) -> Arc<Self> {
         let board = Board {
+            settings: Arc::clone(settings),
             destination: Destination {
                 route: Arc::clone(&settings.upstreams[0]),
                 breaks: 0,
+                choices: 0,
+                side: settings.sharing.side.clone(),
                 cluster: None,
                 replicas: Vec::new(),
             },
@@ -67,7 +70,6 @@ impl Routes {
             workers: Vec::new(),
         };
         Arc::new(Self {
-            settings: Arc::clone(settings),
             generation: AtomicU64::new(0),
             is_refresh_wanted: AtomicBool::new(false),
             board: Mutex::new(board),
@@ -75,8 +77,41 @@ impl Routes {
         })
     }
 
-    pub(crate) fn settings(&self) -> &Arc<Settings> {
-        &self.settings
+    /// The settings that are in force. A reload replaces them.
+    pub(crate) fn settings(&self) -> Arc<Settings> {
+        Arc::clone(&self.board().settings)
+    }
+
+    /// The same, unless a reload has replaced these upstreams.
+    pub(crate) fn settings_with(&self, upstreams: &Upstreams) -> Option<Arc<Settings>> {
+        Some(self.settings()).filter(|it| Arc::ptr_eq(&it.upstreams, upstreams))
+    }
+
+    /// Puts new settings in force. If they have other upstreams, `first` is the one to start with.
+    pub(crate) fn reload(&self, settings: Arc<Settings>, first: Option<usize>) {
+        let mut board = self.board();
+        board
+            .fallback
+            .set_times(settings.return_after, settings.probe_patience());
+        board.destination.side = settings.sharing.side.clone();
+        let first = first.filter(|_| settings.discovery.is_none());
+        let route = first.map(|index| {
+            (board.fallback).replace_routes(settings.upstreams.len(), index, Instant::now());
+            Arc::clone(&settings.upstreams[index])
+        });
+        board.settings = settings;
+        let moved = route.filter(|it| !board.destination.goes_to(it)).map(|route| {
+            let message = format!(
+                "new requests go to {}, and no longer to {}. A client that is subscribed, blocked or in a transaction keeps its link meanwhile",
+                route.address, board.destination.route.address
+            );
+            board.destination.choices += 1;
+            self.publish(&mut board, route);
+            message
+        });
+        drop(board);
+        self.announce_change();
+        moved.inspect(|message| tracing::warn!("{message}"));
     }
 
     /// Waits until every route has been tried, and says whether the one in use is up.
@@ -86,29 +121,25 @@ impl Routes {
                 || board.is_located && board.fallback.routes().iter().any(|route| !route.is_known)
         };
         // Connecting, logging in and answering may each take the timeout.
-        let waited = self.news.wait_timeout_while(
-            self.board(),
-            3 * self.settings.link.connect_timeout,
-            is_pending,
-        );
+        let patience = 3 * self.settings().link.connect_timeout;
+        let waited = self
+            .news
+            .wait_timeout_while(self.board(), patience, is_pending);
         let fallback = &waited.unwrap_or_else(PoisonError::into_inner).0.fallback;
         fallback.routes()[fallback.active()].spell.is_some()
     }
 
-    /// What a probe is to ask.
-    pub(crate) fn await_route(&self, index: usize) -> Arc<Upstream> {
+    /// Waits until discovery has found the server, and returns the route to it.
+    pub(crate) fn await_location(&self) -> Arc<Upstream> {
         let board = self
             .news
             .wait_while(self.board(), |board| !board.is_located);
-        match self.settings.discovery {
-            Some(_) => Arc::clone(
-                &board
-                    .unwrap_or_else(PoisonError::into_inner)
-                    .destination
-                    .route,
-            ),
-            None => Arc::clone(&self.settings.upstreams[index]),
-        }
+        Arc::clone(
+            &board
+                .unwrap_or_else(PoisonError::into_inner)
+                .destination
+                .route,
+        )
     }
 
     /// Has a worker woken at each change.
@@ -131,12 +162,15 @@ impl Routes {
 
     /// Takes a worker's failure to connect, so that nobody has to wait for the next probe.
     pub(crate) fn handle_failure(&self, route: &Arc<Upstream>, error: &Error) {
-        let mut upstreams = self.settings.upstreams.iter();
-        if let Some(index) = upstreams.position(|upstream| Arc::ptr_eq(upstream, route))
-            && self.settings.has_fallback()
+        let settings = self.settings();
+        if let Some(index) = settings
+            .upstreams
+            .iter()
+            .position(|it| Arc::ptr_eq(it, route))
+            && settings.has_fallback()
             && !is_shortage(error)
         {
-            self.handle_probe(index, None);
+            self.handle_probe(&settings.upstreams, index, None);
         }
     }
 
@@ -255,8 +289,11 @@ impl Routes {
         self.news.notify_all();
     }
 
-    pub(crate) fn handle_probe(&self, index: usize, answer: Option<Answer>) {
+    pub(crate) fn handle_probe(&self, upstreams: &Upstreams, index: usize, answer: Option<Answer>) {
         let mut board = self.board();
+        if !Arc::ptr_eq(upstreams, &board.settings.upstreams) {
+            return;
+        }
         let verdicts = |fallback: &Fallback| -> Vec<_> {
             fallback
                 .routes()
@@ -269,12 +306,12 @@ impl Routes {
         let (active, verdicts) = (board.fallback.active(), verdicts(&board.fallback));
         if active != was_active {
             board.destination.breaks += u64::from(!board.fallback.is_seamless(was_active, active));
-            self.publish(&mut board, Arc::clone(&self.settings.upstreams[active]));
+            self.publish(&mut board, Arc::clone(&upstreams[active]));
         }
         drop(board);
         self.news.notify_all();
 
-        let address = |index: usize| &self.settings.upstreams[index].address;
+        let address = |index: usize| &upstreams[index].address;
         for index in (0..verdicts.len()).filter(|&n| verdicts[n] != old_verdicts[n]) {
             match verdicts[index] {
                 Some(true) => tracing::info!("{} reaches the same server", address(index)),
@@ -315,7 +352,7 @@ impl Routes {
 
     /// Returns `None` without `--cluster`.
     pub(crate) fn unserved_slots(&self) -> Option<Vec<RangeInclusive<u16>>> {
-        let is_cluster = matches!(self.settings.discovery, Some(Discovery::Cluster));
+        let is_cluster = matches!(self.settings().discovery, Some(Discovery::Cluster));
         let (layout, all) = (self.current().cluster, vec![0..=SLOTS as u16 - 1]);
         is_cluster.then(|| layout.map_or(all, |it| it.unserved_slots()))
     }
@@ -323,7 +360,7 @@ impl Routes {
     fn is_up(&self, board: &Board, index: usize) -> bool {
         let spell = board.fallback.routes()[index].spell.as_ref();
         spell.is_some_and(|spell| {
-            spell.is_serving && spell.last.elapsed() < self.settings.probe_patience()
+            spell.is_serving && spell.last.elapsed() < board.settings.probe_patience()
         })
     }
 
@@ -345,11 +382,12 @@ impl Routes {
             last_error: upstream.last_error(),
         };
         let probed = |index| {
-            self.settings
+            board
+                .settings
                 .has_probes()
                 .then(|| self.is_up(&board, index))
         };
-        match (&board.destination.cluster, &self.settings.discovery) {
+        match (&board.destination.cluster, &board.settings.discovery) {
             (Some(cluster), _) => {
                 // One that has been replaced may linger under the same address.
                 let nodes = cluster.nodes().filter(|(at, node)| {
@@ -372,13 +410,13 @@ impl Routes {
                 let primary = view(&board.destination.route, true, probed(0), None);
                 [primary].into_iter().chain(replicas).collect()
             }
-            (None, Some(_)) => self
+            (None, Some(_)) => board
                 .settings
                 .upstreams
                 .iter()
                 .map(|seed| view(seed, false, Some(false), None))
                 .collect(),
-            (None, None) => (self
+            (None, None) => (board
                 .settings
                 .upstreams
                 .iter()

@@ -69,12 +69,12 @@ pub(super) struct Successor {
 
 impl Acceptor {
     pub(super) fn new(
-        observer: Observer,
+        observer: Arc<Observer>,
         successors: Sender<Successor>,
         waker: mio::Waker,
     ) -> Self {
         Self {
-            observer: Arc::new(observer),
+            observer,
             successors,
             waker: Arc::new(waker),
             http_lobby: Lobby::new(http::is_whole_request),
@@ -110,9 +110,7 @@ impl Acceptor {
     }
 
     fn deal(&self, incoming: Incoming, transport: &'static str) {
-        let Observer {
-            workers, settings, ..
-        } = &*self.observer;
+        let (workers, settings) = (&self.observer.workers, self.observer.routes.settings());
         let clients: usize = workers.iter().map(|worker| worker.clients()).sum();
         let admission = match clients.checked_sub(settings.max_clients) {
             None if !self.observer.routes.is_located() => Admission::Unavailable,
@@ -209,7 +207,8 @@ impl Acceptor {
     /// Only the worker that has the connection can tell so.
     fn pass_on_offer(&self, caller: OwnedFd) {
         if let Some(offer) =
-            Offer::receive(caller, self.observer.settings.max_upgraded_clients).map(Arc::new)
+            Offer::receive(caller, self.observer.routes.settings().max_upgraded_clients)
+                .map(Arc::new)
         {
             self.observer
                 .workers

@@ -5,7 +5,7 @@ use rdmux_engine::Admission;
 use rdmux_transport::Peer;
 
 const NOT_ALLOWED: &str = "DENIED rdmux does not admit clients from this address. \
-    Restart it with an --allow that covers the address";
+    Give it an --allow that covers the address";
 
 pub(super) fn of(peer: Peer, allow: &[IpNet]) -> Admission {
     let is_allowed = peer.address.is_some_and(|address| {

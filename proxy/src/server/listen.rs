@@ -75,7 +75,7 @@ impl ListenSocket {
             return;
         };
         predecessor.dismiss();
-        if let Address::Unix(path) | Address::Shm(path) = &self.address
+        if let Address::Unix(path) | Address::Shm(path) = self.address.carrier()
             && let Err(error) =
                 fs::set_permissions(path, Permissions::from_mode(settings.socket_mode))
         {

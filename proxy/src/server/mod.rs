@@ -4,15 +4,15 @@ mod accept;
 mod admission;
 mod listen;
 mod lobby;
+mod reload;
 mod start;
 
 use std::io::ErrorKind;
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 use std::sync::mpsc::{self, Receiver};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use mio::{Events, Interest, Poll, Token, Waker};
 use rdmux_transport::{Address, Error};
 use rustix::process::Resource;
@@ -20,13 +20,15 @@ use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook_mio::v1_0::Signals;
 
 use crate::discovery;
-use crate::logging::Limiter;
+use crate::logging::Log;
 use crate::observe::Observer;
 use crate::routes::Routes;
 use crate::settings::Settings;
 use crate::worker::Handle;
 use accept::{Acceptor, Successor};
 use listen::ListenSocket;
+use reload::Reloader;
+pub(crate) use reload::{Revision, Source};
 pub(crate) use start::raise_limit;
 
 /// How often a stopping process looks whether its workers have finished.
@@ -39,6 +41,7 @@ struct Server {
     metrics: Option<ListenSocket>,
     acceptor: Acceptor,
     successors: Receiver<Successor>,
+    reloader: Reloader,
     phase: Phase,
     /// A second signal hurries it, and a first never does.
     was_signalled: bool,
@@ -54,10 +57,10 @@ enum Phase {
     Done,
 }
 
-pub(crate) fn run(settings: Settings, log: &Limiter) -> Result<()> {
+pub(crate) fn run(settings: Settings, log: &Log, source: Source) -> Result<()> {
     raise_limit(Resource::Nofile);
     raise_limit(Resource::Memlock);
-    let mut server = Server::start(Arc::new(settings))?;
+    let mut server = Server::start(Arc::new(settings), log, source)?;
     let mut events = Events::with_capacity(16);
     while server.phase != Phase::Done {
         let now = Instant::now();
@@ -84,7 +87,7 @@ pub(crate) fn run(settings: Settings, log: &Limiter) -> Result<()> {
 }
 
 impl Server {
-    fn start(settings: Arc<Settings>) -> Result<Self> {
+    fn start(settings: Arc<Settings>, log: &Log, source: Source) -> Result<Self> {
         let poll = Poll::new()?;
         let mut signals = Signals::new([SIGINT, SIGTERM, SIGHUP])?;
         (poll.registry()).register(&mut signals, listen::TOKEN, Interest::READABLE)?;
@@ -104,13 +107,7 @@ impl Server {
             .map(open)
             .collect::<Result<Vec<_>>>()?;
         let mut metrics = settings.metrics.as_ref().map(open).transpose()?;
-        for ListenSocket { address, .. } in &sockets {
-            if (settings.upstreams.iter()).any(|to| start::is_same_place(address, &to.address)) {
-                bail!(
-                    "{address} is the upstream too, so rdmux would connect to itself. Choose another with --listen"
-                );
-            }
-        }
+        start::check_no_loop(sockets.iter().map(|it| &it.address), &settings)?;
 
         let is_inherited = |socket: &ListenSocket| socket.predecessor.is_some();
         let is_successor = sockets.iter().any(is_inherited);
@@ -125,13 +122,17 @@ impl Server {
             .collect::<Result<_, _>>()
             .context("cannot start a worker thread")?;
         discovery::start(&routes).context("cannot start a thread")?;
+        let mut is_reload_due = false;
         if is_successor {
             ensure!(
                 routes.await_first_contact(),
                 "cannot reach the server, so the old process has been left to serve"
             );
             ensure!(
-                signals.pending().all(|signal| signal == SIGHUP),
+                signals
+                    .pending()
+                    .inspect(|_| is_reload_due = true)
+                    .all(|signal| signal == SIGHUP),
                 "interrupted, so the old process has been left to serve"
             );
             for socket in sockets.iter_mut().chain(&mut metrics) {
@@ -145,12 +146,12 @@ impl Server {
         start::announce(&sockets, metrics.as_ref(), &settings);
 
         let (sender, successors) = mpsc::channel();
-        let observer = Observer {
-            settings,
-            routes,
-            workers,
-            is_stopping: false.into(),
-        };
+        let observer = Arc::new(Observer::new(routes, workers));
+        let reloader =
+            Reloader::start(source, &observer, &sockets, log).context("cannot start a thread")?;
+        if is_reload_due {
+            reloader.request();
+        }
         let acceptor = Acceptor::new(observer, sender, Waker::new(poll.registry(), Token(1))?);
         Ok(Self {
             poll,
@@ -159,6 +160,7 @@ impl Server {
             metrics,
             acceptor,
             successors,
+            reloader,
             phase: Phase::Serving,
             was_signalled: false,
         })
@@ -169,10 +171,12 @@ impl Server {
         let (acceptor, mut waits) = (&mut self.acceptor, Vec::new());
         let registry = self.poll.registry();
         for socket in &mut self.sockets {
-            waits.push(match socket.reopen(&acceptor.observer.settings, registry) {
-                true => acceptor.take_clients(socket),
-                false => Some(accept::RETRY),
-            });
+            waits.push(
+                match socket.reopen(&acceptor.observer.routes.settings(), registry) {
+                    true => acceptor.take_clients(socket),
+                    false => Some(accept::RETRY),
+                },
+            );
         }
         waits.extend((self.metrics.iter()).map(|it| acceptor.take_http_callers(it, registry)));
         let all: Vec<_> = self.sockets.iter().chain(&self.metrics).collect();
@@ -187,11 +191,11 @@ impl Server {
         for signal in self.signals.pending() {
             self.phase = match (signal, self.phase) {
                 (SIGHUP, phase) => {
-                    tracing::warn!("SIGHUP reloads nothing. Start a new process with --take-over");
+                    self.reloader.request();
                     phase
                 }
                 (SIGTERM, Phase::Serving) => {
-                    Phase::Lingering(now + observer.settings.shutdown_delay)
+                    Phase::Lingering(now + observer.routes.settings().shutdown_delay)
                 }
                 (_, Phase::Serving | Phase::Lingering(_)) => Phase::Lingering(now),
                 (_, phase) if !self.was_signalled => phase,
@@ -207,7 +211,7 @@ impl Server {
             self.drain(now, "a new process has taken over");
         }
         if self.phase != Phase::Serving {
-            observer.is_stopping.store(true, Ordering::Relaxed);
+            observer.note_stopping();
         }
         match self.phase {
             Phase::Serving => return None,
@@ -244,7 +248,7 @@ impl Server {
                 .drain(..)
                 .for_each(|socket| socket.close(self.poll.registry()));
             observer.workers.iter().for_each(Handle::drain);
-            self.phase = Phase::Draining(now + observer.settings.shutdown_timeout);
+            self.phase = Phase::Draining(now + observer.routes.settings().shutdown_timeout);
             tracing::info!("{why}: finishing what is in flight");
         }
     }

@@ -1,7 +1,9 @@
 //! What is checked and said before the first client is served.
 
 use std::net::IpAddr;
+use std::time::SystemTime;
 
+use anyhow::{Result, ensure};
 use rdmux_transport::Address;
 use rustix::process::{Resource, getrlimit, setrlimit};
 
@@ -23,6 +25,13 @@ pub(super) fn announce(
              clients (DEBUG and MODULE, with enable-*-command local) become reachable"
         );
     }
+    for (flag, time) in settings
+        .certificates()
+        .filter(|it| it.1 < SystemTime::now())
+    {
+        let time = humantime::format_rfc3339_seconds(time);
+        tracing::error!("the certificate in --{flag} expired at {time}. Renew it, and send SIGHUP");
+    }
     for socket in sockets {
         tracing::info!(
             "listening on {} for {}",
@@ -40,8 +49,21 @@ fn is_exposed(address: &Address) -> bool {
 }
 
 /// Catches the likely ways of pointing a proxy at itself.
-pub(super) fn is_same_place(listener: &Address, upstream: &Address) -> bool {
-    match (listener, upstream) {
+pub(super) fn check_no_loop<'a>(
+    listeners: impl IntoIterator<Item = &'a Address>,
+    settings: &Settings,
+) -> Result<()> {
+    for address in listeners {
+        ensure!(
+            !(settings.upstreams.iter()).any(|to| is_same_place(address, &to.address)),
+            "{address} is the upstream too, so rdmux would connect to itself. Choose another with --listen"
+        );
+    }
+    Ok(())
+}
+
+fn is_same_place(listener: &Address, upstream: &Address) -> bool {
+    match (listener.carrier(), upstream.carrier()) {
         (Address::Tcp(ours), Address::Tcp(theirs))
         | (Address::Urma(ours), Address::Urma(theirs))
         | (Address::Rdma(ours), Address::Rdma(theirs)) => {

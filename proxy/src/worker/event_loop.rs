@@ -24,7 +24,7 @@ pub(super) struct Worker {
     routes: Arc<Routes>,
     /// The count of route changes that the engine has been told of.
     generation: u64,
-    /// The clients whose rings are being set up.
+    /// The clients whose rings or TLS sessions are being set up.
     handshakes: Slab<(StreamId, Admission, ClientInfo)>,
     connections: u64,
     /// One permit for each new client that waits for the server, and where the permits come from.
@@ -57,13 +57,13 @@ impl Worker {
         orders: Receiver<Order>,
         newcomers: Permits,
     ) -> io::Result<(Self, Waker)> {
-        let (settings, mut reactor) = (routes.settings(), Reactor::new()?);
+        let (generation, mut reactor) = (routes.generation(), Reactor::new()?);
+        let (settings, destination) = (routes.settings(), routes.current());
         reactor.set_polling(settings.polling);
         routes.subscribe(reactor.waker());
         let (waker, started_at) = (reactor.waker(), reactor.now());
-        let (generation, destination) = (routes.generation(), routes.current());
-        let topology = destination.to_topology(settings);
-        let streams = ReactorStreams::new(reactor, Arc::clone(settings), number, destination);
+        let topology = destination.to_topology();
+        let streams = ReactorStreams::new(reactor, Arc::clone(&settings), number, destination);
         let worker = Self {
             number,
             engine: Engine::new(
@@ -119,15 +119,17 @@ impl Worker {
         Time::default() + (self.reactor().now() - self.started_at)
     }
 
-    /// Tells the engine of a change of route or of the control login, if there has been one.
+    /// Tells the engine of a change of route, of settings or of the control login, if there has been one.
     #[inline]
     fn follow_route(&mut self) {
         let generation = self.routes.generation();
         if std::mem::replace(&mut self.generation, generation) != generation {
             let (new, settings) = (self.routes.current(), self.routes.settings());
-            self.engine.set_control_login(settings.last_control_login());
-            let old = self.engine.streams_mut().set_destination(new.clone());
-            (self.engine).set_topology(new.to_topology(settings), new.succeeds(&old, settings));
+            let succession = new.succeeds(self.engine.streams().destination(), &settings);
+            self.engine.reconfigure(settings.for_engine(self.number));
+            let topology = new.to_topology();
+            self.engine.streams_mut().reconfigure(settings, new);
+            self.engine.set_topology(topology, succession);
         }
     }
 
@@ -205,10 +207,14 @@ impl Worker {
             Order::Accept(incoming, admission, info, permit) => {
                 self.newcomers.0.push(permit);
                 self.connections += 1;
-                let options = self.engine.streams().options(match admission {
-                    Admission::Refused(_) | Admission::Unavailable => RingSize::MIN,
-                    _ => self.routes.settings().link.ring_size,
-                });
+                // A reload may have brought a new certificate.
+                self.follow_route();
+                let is_turned_away =
+                    matches!(admission, Admission::Refused(_) | Admission::Unavailable);
+                let options = self
+                    .engine
+                    .streams()
+                    .options(is_turned_away.then_some(RingSize::MIN));
                 let tag = handshake_tag(self.handshakes.vacant_key());
                 let stream = self.reactor().accept(incoming, &options, tag);
                 let index = self.handshakes.insert((stream, admission, info));
@@ -233,7 +239,15 @@ impl Worker {
             // It hung up during the handshake.
             Status::Failed(Error::Refused) => false,
             Status::Failed(error) => {
-                tracing::warn!("cannot accept a client: {error}");
+                let error = error.clone();
+                let from = self.handshakes[index]
+                    .2
+                    .address
+                    .map(|it| format!(" from {it}"));
+                tracing::warn!(
+                    "cannot accept a client{}: {error}",
+                    from.unwrap_or_default()
+                );
                 false
             }
             _ => true,

@@ -57,7 +57,7 @@ pub(super) struct Link {
 /// Whose stream an event is for.
 #[derive(Debug)]
 pub(super) enum Owner<'a> {
-    /// A client that the engine has yet to be given, since its ring is being set up.
+    /// A client that the engine has yet to be given, since its stream is being set up.
     Handshake(usize),
     Client(ClientId),
     Link(&'a mut Link),
@@ -99,19 +99,26 @@ impl ReactorStreams {
         &mut self.reactor
     }
 
-    /// Sets where the nodes of the engine's next topology are. Returns the destination before.
-    pub(super) fn set_destination(&mut self, destination: Destination) -> Destination {
-        std::mem::replace(&mut self.destination, destination)
+    pub(super) fn destination(&self) -> &Destination {
+        &self.destination
+    }
+
+    /// Sets how new streams are opened, and where the nodes of the engine's next topology are.
+    pub(super) fn reconfigure(&mut self, settings: Arc<Settings>, destination: Destination) {
+        if settings.polling != self.settings.polling {
+            self.reactor.set_polling(settings.polling);
+        }
+        (self.settings, self.destination) = (settings, destination);
     }
 
     pub(super) fn upstream(&self, node: NodeId) -> Option<&Arc<Upstream>> {
-        self.destination.upstream(node, &self.settings)
+        self.destination.upstream(node)
     }
 
     /// Each worker takes the next completion vector, so that their interrupts can be spread.
-    pub(super) fn options(&self, ring_size: RingSize) -> Options {
+    pub(super) fn options(&self, ring_size: Option<RingSize>) -> Options {
         let mut options = self.settings.link.clone();
-        options.ring_size = ring_size;
+        options.ring_size = ring_size.unwrap_or(options.ring_size);
         options.completion_vector = options.completion_vector.wrapping_add(self.number as u32);
         options
     }
@@ -174,17 +181,18 @@ impl Streams for ReactorStreams {
         let mut upstream =
             Arc::clone(upstream.expect("the engine connects only to nodes of its topology"));
         if let (Some(port), Some(place)) = (tcp_port, upstream.address.host_port()) {
-            let address = Address::Tcp(HostPort {
-                host: place.host.clone(),
-                port,
-            });
+            let host = place.host.clone();
+            let mut address = Address::Tcp(HostPort { host, port });
+            if upstream.address.is_encrypted() {
+                address = Address::Tls(Box::new(address));
+            }
             self.overflow.take_if(|known| known.address != address);
             upstream = Arc::clone(self.overflow.get_or_insert_with(|| Upstream::new(address)));
         }
         let options = self.options(match kind {
-            LinkKind::Side => self.settings.sharing.side_ring_size,
-            LinkKind::Bulk => self.settings.bulk_ring_size(),
-            _ => self.settings.link.ring_size,
+            LinkKind::Side => Some(self.settings.sharing.side_ring_size),
+            LinkKind::Bulk => Some(self.settings.bulk_ring_size()),
+            _ => None,
         });
         let stream = (self.reactor).connect(&upstream.address, &options, tag(LINK, id.index()));
         *place(&mut self.links, id.index()) = Some(Link {

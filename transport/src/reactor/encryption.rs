@@ -5,7 +5,7 @@
 
 use std::collections::{BTreeSet, VecDeque};
 use std::io::{self, ErrorKind, IoSlice, Read, Write};
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 use std::{fmt, mem};
 
 use rdmux_channel::span;
@@ -38,7 +38,7 @@ pub(crate) trait Session: fmt::Debug + Send + Sync {
     /// Adds the record that ends our half.
     fn end(&mut self);
 
-    fn peer_certificate(&self) -> Option<&[u8]>;
+    fn peer_expires_at(&self) -> Option<SystemTime>;
 }
 
 /// The stream beneath a session.
@@ -334,8 +334,8 @@ impl Layer {
         }
     }
 
-    pub(super) fn peer_certificate(&self) -> Option<&[u8]> {
-        self.session.peer_certificate()
+    pub(super) fn peer_expires_at(&self) -> Option<SystemTime> {
+        self.session.peer_expires_at()
     }
 
     fn check_open(&self) -> io::Result<()> {

@@ -1,7 +1,7 @@
 //! Looking at streams without using them.
 
 use std::net::SocketAddr;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use rdmux_protocol::ring::Counters;
 
@@ -61,10 +61,10 @@ impl Reactor {
         }
     }
 
-    /// The certificate that an encrypted stream's peer showed, in DER. It is for rdmux's own use.
+    /// When the certificate of an encrypted stream's peer expires. It is for rdmux's own use.
     #[doc(hidden)]
-    pub fn peer_certificate(&self, id: StreamId) -> Option<&[u8]> {
-        self.get(id)?.tls.as_ref()?.peer_certificate()
+    pub fn peer_expires_at(&self, id: StreamId) -> Option<SystemTime> {
+        self.get(id)?.tls.as_ref()?.peer_expires_at()
     }
 
     /// The address that a TCP stream has at this end.

@@ -8,6 +8,7 @@ mod verifier;
 use std::fmt;
 use std::panic::{RefUnwindSafe, UnwindSafe};
 use std::sync::{Arc, OnceLock};
+use std::time::SystemTime;
 
 use rustls::client::Resumption;
 use rustls::crypto::{CryptoProvider, aws_lc_rs};
@@ -37,11 +38,15 @@ use verifier::ServerVerifier;
 pub struct TlsClient {
     config: Shared<ClientConfig>,
     server_name: Option<ServerName<'static>>,
+    expires_at: Option<SystemTime>,
 }
 
 /// The settings of the end that accepts. Clones share them, and only clones are equal.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct TlsServer(Shared<ServerConfig>);
+pub struct TlsServer {
+    config: Shared<ServerConfig>,
+    expires_at: Option<SystemTime>,
+}
 
 impl TlsClient {
     /// Reads the files. With no `ca`, it trusts the system's root certificates.
@@ -50,6 +55,9 @@ impl TlsClient {
         let trusted = files.authorities()?.map_or_else(files::system_roots, Ok)?;
         let verifier = ServerVerifier::new(trusted, &provider).map_err(unusable)?;
         let identity = files.identity(&provider)?;
+        let expires_at = identity
+            .as_ref()
+            .and_then(|it| verifier::expires_at(&it.cert));
         let builder = ClientConfig::builder_with_provider(provider)
             .with_safe_default_protocol_versions()
             .map_err(unusable)?
@@ -64,6 +72,7 @@ impl TlsClient {
         Ok(Self {
             config: Shared(Arc::new(config)),
             server_name: None,
+            expires_at,
         })
     }
 
@@ -72,6 +81,11 @@ impl TlsClient {
     pub fn with_server_name(mut self, name: &str) -> Result<Self, Error> {
         self.server_name = Some(server_name(name)?);
         Ok(self)
+    }
+
+    /// When its own certificate expires, if it has one.
+    pub fn expires_at(&self) -> Option<SystemTime> {
+        self.expires_at
     }
 
     fn system() -> Result<&'static Self, Error> {
@@ -97,12 +111,19 @@ impl TlsServer {
             }
             None => WebPkiClientVerifier::no_client_auth(),
         };
+        let expires_at = verifier::expires_at(&identity.cert);
         let config = ServerConfig::builder_with_provider(provider)
             .with_safe_default_protocol_versions()
             .map_err(unusable)?
             .with_client_cert_verifier(verifier)
             .with_cert_resolver(Arc::new(SingleCertAndKey::from(identity)));
-        Ok(Self(Shared(Arc::new(config))))
+        let config = Shared(Arc::new(config));
+        Ok(Self { config, expires_at })
+    }
+
+    /// When its certificate expires. It is `None` for one of X.509 version 1.
+    pub fn expires_at(&self) -> Option<SystemTime> {
+        self.expires_at
     }
 }
 
@@ -127,7 +148,7 @@ pub(crate) fn open_session(
             ClientConnection::new(Arc::clone(&client.config.0), name).map(Into::into)
         }
         None => {
-            let TlsServer(config) = options.tls_server.as_ref().ok_or(NO_CERTIFICATE)?;
+            let TlsServer { config, .. } = options.tls_server.as_ref().ok_or(NO_CERTIFICATE)?;
             ServerConnection::new(Arc::clone(&config.0)).map(Into::into)
         }
     };

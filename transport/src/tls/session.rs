@@ -2,11 +2,12 @@
 
 use std::cell::RefCell;
 use std::io::{self, ErrorKind, IoSlice, Read, Write};
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use rustls::Connection;
 
 use super::explain::Peer;
+use super::verifier::expires_at;
 use crate::Error;
 use crate::reactor::{Carrier, Session};
 
@@ -199,8 +200,8 @@ impl Session for Rustls {
         self.connection.send_close_notify();
     }
 
-    fn peer_certificate(&self) -> Option<&[u8]> {
-        Some(self.connection.peer_certificates()?.first()?)
+    fn peer_expires_at(&self) -> Option<SystemTime> {
+        expires_at(self.connection.peer_certificates()?)
     }
 }
 

@@ -1,6 +1,7 @@
 //! Judging a server's certificate.
 
 use std::sync::Arc;
+use std::time::{Duration, SystemTime};
 
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::client::{VerifierBuilderError, WebPkiServerVerifier, verify_server_name};
@@ -24,6 +25,21 @@ pub(super) fn roots(trusted: &Certificates) -> Arc<RootCertStore> {
     let mut roots = RootCertStore::empty();
     roots.add_parsable_certificates(trusted.iter().cloned());
     Arc::new(roots)
+}
+
+/// When a chain's first certificate expires. webpki tells that only by judging it at a later time.
+pub(super) fn expires_at(chain: &[CertificateDer<'_>]) -> Option<SystemTime> {
+    let certificate = webpki::EndEntityCert::try_from(chain.first()?).ok()?;
+    let (never, usage) = (
+        UnixTime::since_unix_epoch(Duration::MAX),
+        webpki::KeyUsage::server_auth(),
+    );
+    match certificate.verify_for_usage(&[], &[], &[], never, usage, None, None) {
+        Err(webpki::Error::CertExpired { not_after, .. }) => {
+            Some(SystemTime::UNIX_EPOCH + Duration::from_secs(not_after.as_secs()))
+        }
+        _ => None,
+    }
 }
 
 impl ServerVerifier {

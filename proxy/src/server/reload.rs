@@ -1,0 +1,166 @@
+//! The thread that reads files while the process runs, since no other may wait for one.
+
+use std::sync::Arc;
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError, SyncSender};
+use std::time::{Duration, SystemTime};
+use std::{io, thread};
+
+use anyhow::{Result, bail, ensure};
+use rdmux_client::{Connection, Error};
+
+use super::listen::ListenSocket;
+use super::start::check_no_loop;
+use crate::discovery;
+use crate::logging::Log;
+use crate::observe::Observer;
+use crate::routes::Routes;
+use crate::settings::Settings;
+
+/// How often `--control-login` is read without being asked.
+const LOGIN_INTERVAL: Duration = Duration::from_secs(1);
+
+/// Settings that have been read again.
+#[derive(Debug)]
+pub(crate) struct Revision {
+    pub(crate) settings: Settings,
+    /// The names of those that differ.
+    pub(crate) changed: Vec<String>,
+    /// The names of those that differ in the file, and keep their values until a restart.
+    pub(crate) held: Vec<String>,
+}
+
+/// Given the settings that are in force, it reads new ones and offers them to the function.
+pub(crate) type Source =
+    Box<dyn FnMut(&Settings, &dyn Fn(Revision) -> Result<()>) -> Result<()> + Send>;
+
+/// Asks for a reload.
+#[derive(Debug)]
+pub(super) struct Reloader(SyncSender<()>);
+
+impl Reloader {
+    pub(super) fn start(
+        source: Source,
+        observer: &Arc<Observer>,
+        sockets: &[ListenSocket],
+        log: &Log,
+    ) -> io::Result<Self> {
+        let (sender, requests) = mpsc::sync_channel(1);
+        let job = Job {
+            observer: Arc::clone(observer),
+            listeners: sockets.iter().map(|it| it.address.clone()).collect(),
+            log: log.clone(),
+        };
+        let thread = thread::Builder::new().name("rdmux-reload".into());
+        thread.spawn(move || job.run(source, &requests))?;
+        Ok(Self(sender))
+    }
+
+    pub(super) fn request(&self) {
+        // If one is waiting already, it will read the same files.
+        let _ = self.0.try_send(());
+    }
+}
+
+#[derive(Debug)]
+struct Job {
+    observer: Arc<Observer>,
+    listeners: Vec<rdmux_transport::Address>,
+    log: Log,
+}
+
+impl Job {
+    fn run(&self, mut source: Source, requests: &Receiver<()>) {
+        // Another thread may have read a new login since the workers started, so the first is news.
+        let (routes, mut announced) = (&self.observer.routes, None);
+        loop {
+            let settings = routes.settings();
+            let login = settings.control_login.as_ref().map(|file| file.read());
+            let pause = login.as_ref().map_or(Duration::MAX, |_| LOGIN_INTERVAL);
+            if login != announced {
+                announced = login;
+                routes.announce_change();
+            }
+            match requests.recv_timeout(pause) {
+                Ok(()) => {}
+                Err(RecvTimeoutError::Timeout) => continue,
+                Err(RecvTimeoutError::Disconnected) => return,
+            }
+            let outcome = source(&settings, &|revision| self.take(revision, &settings));
+            self.observer.count_reload(outcome.is_ok());
+            if let Err(error) = outcome {
+                tracing::error!("cannot reload, so nothing has changed: {error:#}");
+            }
+        }
+    }
+
+    fn take(&self, revision: Revision, old: &Settings) -> Result<()> {
+        let Revision {
+            settings,
+            changed,
+            held,
+        } = revision;
+        check_no_loop(&self.listeners, &settings)?;
+        ensure!(
+            settings.discovery.is_none() || settings.mapping.scheme == old.mapping.scheme,
+            "the first upstream's scheme is how every node is reached, and a change of it needs a restart"
+        );
+        let has_expired = |of: &Settings, flag| {
+            of.certificates()
+                .any(|it| it.0 == flag && it.1 < SystemTime::now())
+        };
+        for (flag, _) in settings.certificates() {
+            ensure!(
+                !has_expired(&settings, flag) || has_expired(old, flag),
+                "the new certificate in --{flag} has expired. Renew it"
+            );
+        }
+        let routes = &self.observer.routes;
+        let is_moved = !Arc::ptr_eq(&settings.upstreams, &old.upstreams);
+        let first = is_moved
+            .then(|| first_usable(&settings, routes))
+            .transpose()?;
+
+        // A level that hides this reload's lines applies from the next line on.
+        let level = settings.log_level;
+        self.log.set_level(level.max(old.log_level));
+        routes.reload(Arc::new(settings), first);
+        if is_moved && let Err(error) = discovery::watch_upstreams(routes) {
+            tracing::error!(
+                "cannot start a thread to watch the new upstreams: {error}. See `ulimit -u`"
+            );
+        }
+        if !held.is_empty() {
+            let names = held.join(", ");
+            tracing::warn!(
+                "these settings need a restart, and keep their old values until then: {names}. A new process with --take-over replaces this one"
+            );
+        }
+        match changed.is_empty() {
+            true => tracing::info!("reloaded the logins and certificates. No setting has changed"),
+            false => tracing::info!(
+                "reloaded. These settings have changed: {}",
+                changed.join(", ")
+            ),
+        }
+        self.log.set_level(level);
+        Ok(())
+    }
+}
+
+/// The place of the first upstream that is in use or answers. A mistyped address must not cost every client.
+fn first_usable(settings: &Settings, routes: &Routes) -> Result<usize> {
+    let (in_use, mut failures) = (routes.current(), Vec::new());
+    for (index, upstream) in settings.upstreams.iter().enumerate() {
+        let mut config = settings.upstream_config(&upstream.address);
+        config.reply_timeout = Some(config.link.connect_timeout);
+        if in_use.goes_to(upstream) {
+            return Ok(index);
+        }
+        match Connection::open(config).and_then(|mut it| it.call(["PING"])) {
+            Ok(_) => return Ok(index),
+            Err(Error::Server(refusal)) if discovery::is_from_server(&refusal) => return Ok(index),
+            Err(error) => failures.push(format!("{}: {error}", upstream.address)),
+        }
+    }
+    bail!("no upstream can be used. {}", failures.join(". "))
+}
