@@ -68,6 +68,12 @@ pub fn show_number(value: f64) -> String {
     format!("{digits}{prefix}")
 }
 
+/// Such as `1.5 MB`.
+pub fn show_size(bytes: f64) -> String {
+    let (digits, prefix) = scale(bytes, &["", "k", "M", "G", "T"]);
+    format!("{digits} {prefix}B")
+}
+
 /// Bytes a second, as bits.
 pub fn show_rate(bytes: f64) -> String {
     let (digits, prefix) = scale(8.0 * bytes, &["", "k", "M", "G", "T"]);

@@ -1,16 +1,20 @@
 //! What ties one client to the server: its session, its pool, its lease, and the replies that it
 //! awaits. This is the one place where a link is chosen or a lease is taken for a client.
 
+use rdmux_protocol::command::Command;
 use rdmux_protocol::session::{Change, Identity, Session};
 
+use crate::Time;
 use crate::context::Context;
 use crate::feeds::{self, OwnFeeds};
 use crate::ids::PoolId;
+use crate::io::Io;
 use crate::labels::{Label, Labels};
 use crate::link::{Lane, Piece, Purpose, Role, Taker};
 use crate::order::{Fifo, Note};
 use crate::outcome::{Refusal, Stop, Wait};
 use crate::pools::{Demand, Need, Ticket, main_lane};
+use crate::tally::{Stamp, Tally};
 use crate::timeouts::Timeouts;
 use crate::window::Window;
 use crate::{ClientId, LinkId, LinkKind, NodeId};
@@ -35,6 +39,8 @@ pub(crate) struct Binding {
     is_lessee: bool,
     ticket: Ticket,
     timeouts: Timeouts,
+    /// That of the request that is being dispatched.
+    stamp: Option<Stamp>,
 }
 
 /// Where a client's requests have gone. It may have state there, such as a cached script.
@@ -71,6 +77,7 @@ impl Binding {
             is_lessee: false,
             timeouts: Timeouts::new(client),
             ticket: Ticket::default(),
+            stamp: None,
         }
     }
 
@@ -540,7 +547,32 @@ impl Binding {
             false => self.contact.max(Contact::UnknownServer),
         };
         self.forget_failures();
-        cx.links[link].send(request, taker, &mut cx.io);
+        cx.links[link].expect(taker, self.stamp(), cx.io.now);
+        cx.links[link].write(request, &mut cx.io);
+    }
+
+    /// Has what is sent from now on counted as this request, unless it has a stamp already.
+    #[inline]
+    pub(crate) fn begin_request(
+        &mut self,
+        command: &Command,
+        request: &[u8],
+        now: Time,
+        tally: &mut Tally,
+    ) {
+        (self.stamp).get_or_insert_with(|| tally.stamp(self.client, command, request, now));
+    }
+
+    #[inline]
+    pub(crate) fn stamp(&self) -> Stamp {
+        self.stamp.unwrap_or_default()
+    }
+
+    #[inline]
+    pub(crate) fn end_request(&mut self, io: &mut Io) {
+        io.counters.requests += 1;
+        io.tally
+            .count_request(self.stamp.take().unwrap_or_default());
     }
 
     pub(crate) fn mark_blocking(&mut self) {

@@ -7,8 +7,7 @@ use std::time::Duration;
 use rdmux_protocol::command::{Behaviour, Command, Table};
 use rdmux_protocol::resp::{Arguments, Elements};
 
-use crate::Time;
-use crate::io::Io;
+use crate::{Settings, Time, Topology};
 
 /// How long a description is believed. That a command is missing is believed only until the next
 /// sweep, since its module may soon be loaded.
@@ -33,26 +32,36 @@ impl Commands {
     /// A request's entry and its behaviour. That is `Unknown` or `UnknownClient` only if the server
     /// has yet to be asked.
     #[inline]
-    pub(crate) fn classify<'a>(&'a self, request: &[u8], io: &'a Io) -> (&'a Command, Behaviour) {
+    pub(crate) fn classify<'a>(
+        &'a self,
+        request: &[u8],
+        settings: &Settings,
+        topology: &'a Topology,
+    ) -> (&'a Command, Behaviour) {
         use Behaviour::*;
         let command = Command::of(request);
         match command.behaviour() {
-            Unknown | UnknownClient => self.classify_unknown(request, io),
-            behaviour @ (Read | Write | Script) if !io.settings.overrides.is_empty() => {
+            Unknown | UnknownClient => self.classify_unknown(request, settings, topology),
+            behaviour @ (Read | Write | Script) if !settings.overrides.is_empty() => {
                 // No flag can make a script safer than it is.
-                let stricter = overridden(request, io).filter(|&listed| listed != Write);
+                let stricter = overridden(request, settings).filter(|&listed| listed != Write);
                 (command, stricter.unwrap_or(behaviour))
             }
             behaviour => (command, behaviour),
         }
     }
 
-    fn classify_unknown<'a>(&'a self, request: &[u8], io: &'a Io) -> (&'a Command, Behaviour) {
+    fn classify_unknown<'a>(
+        &'a self,
+        request: &[u8],
+        settings: &Settings,
+        topology: &'a Topology,
+    ) -> (&'a Command, Behaviour) {
         use Behaviour::*;
         let is_known = |command: &&Command| !matches!(command.behaviour(), Unknown | UnknownClient);
-        let in_cluster = io.topology.commands().map(|table| table.find(request));
+        let in_cluster = topology.commands().map(|table| table.find(request));
         let command = (in_cluster.filter(is_known)).unwrap_or_else(|| self.described.find(request));
-        let listed = overridden(request, io).filter(|_| Behaviour::of(request) == Unknown);
+        let listed = overridden(request, settings).filter(|_| Behaviour::of(request) == Unknown);
         let behaviour = match listed {
             Some(listed) => listed,
             None if is_known(&command) => command.behaviour(),
@@ -94,9 +103,9 @@ impl Commands {
     }
 }
 
-fn overridden(request: &[u8], io: &Io) -> Option<Behaviour> {
+fn overridden(request: &[u8], settings: &Settings) -> Option<Behaviour> {
     let name = Arguments::new(request).next()?;
-    let mut overrides = io.settings.overrides.iter();
+    let mut overrides = settings.overrides.iter();
     let found = overrides.find(|(listed, _)| name.eq_ignore_ascii_case(listed.as_bytes()));
     found.map(|&(_, behaviour)| behaviour)
 }

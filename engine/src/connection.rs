@@ -8,6 +8,7 @@ use crate::io::Io;
 use crate::link::Piece;
 use crate::resp::error_line;
 use crate::splice::Splicer;
+use crate::tally::Stamp;
 use crate::timers::Timer;
 use crate::{ClientId, LinkId, Spliced, Stream};
 
@@ -109,7 +110,7 @@ impl Connection {
 
     /// Dismisses a client that awaits no reply, with a reason.
     pub(crate) fn dismiss_with(&mut self, error: &str, io: &mut Io) {
-        self.reply(&error_line(error), io);
+        self.answer(Stamp::default(), &error_line(error), io);
         self.dismiss(io);
     }
 
@@ -186,6 +187,13 @@ impl Connection {
             self.write_now(bytes, io);
         }
         io.woken.push(self.id);
+    }
+
+    /// Adds a whole reply that no link has counted.
+    #[inline]
+    pub(crate) fn answer(&mut self, stamp: Stamp, reply: &[u8], io: &mut Io) {
+        io.tally.count_if_error(stamp, reply);
+        self.reply(reply, io);
     }
 
     /// Adds a piece of a reply to its output. Messages wait until the last.

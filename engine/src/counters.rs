@@ -40,6 +40,12 @@ pub struct Histogram {
 }
 
 impl Histogram {
+    /// Adds another's values.
+    pub fn add(&mut self, other: &Self) {
+        (self.buckets.iter_mut().zip(other.buckets)).for_each(|(ours, theirs)| *ours += theirs);
+        self.sum += other.sum;
+    }
+
     #[inline]
     pub(crate) fn record(&mut self, value: u64) {
         let bucket = u64::BITS - value.saturating_sub(1).leading_zeros();

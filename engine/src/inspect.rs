@@ -17,6 +17,8 @@ pub struct ClientState {
     pub in_flight: usize,
     /// How many bytes are held for it.
     pub buffered: usize,
+    /// How many of those are replies and messages that it has yet to read.
+    pub unread: usize,
     /// The name that it has given itself, where the engine knows it.
     pub name: Option<String>,
     /// Its user, where the engine knows it.
@@ -34,6 +36,7 @@ impl ClientState {
             link: None,
             in_flight: 0,
             buffered,
+            unread: 0,
             name: None,
             user: None,
             database: None,

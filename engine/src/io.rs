@@ -4,6 +4,7 @@ use std::io::{self, IoSlice, Write};
 
 use crate::budget::{Budget, Queue};
 use crate::ids::WorkList;
+use crate::tally::Tally;
 use crate::timers::Timers;
 use crate::{ClientId, Counters, LinkId, NodeId, Settings, Stream, Streams, Time, Topology};
 
@@ -31,6 +32,7 @@ pub(crate) struct Io<S: ?Sized = dyn Streams> {
     pub(crate) budget: Budget,
     pub(crate) timers: Timers,
     pub(crate) counters: Counters,
+    pub(crate) tally: Tally,
     /// The clients to serve, and the links to flush, before this turn ends.
     pub(crate) woken: WorkList<ClientId>,
     pub(crate) unflushed: WorkList<LinkId>,
@@ -50,6 +52,7 @@ impl<S> Io<S> {
             rng: fastrand::Rng::with_seed(seed),
             timers: Timers::default(),
             counters: Counters::default(),
+            tally: Tally::default(),
             woken: WorkList::default(),
             unflushed: WorkList::default(),
             gathering: WorkList::default(),

@@ -1,9 +1,9 @@
-//! The control socket beside each listener, for `rdmux status`, `rdmux run` and `--take-over`.
+//! The control socket beside each listener, for `rdmux status`, `rdmux top`, `rdmux run` and `--take-over`.
 //!
 //! It is an abstract Unix socket named after the listener's address, so it needs no file and no
 //! setting. Each end checks the other's user. Releases talk to each other over it:
 //!
-//! - To `s`, the answer is the status as JSON, and then a close.
+//! - To `s`, the answer is the status as JSON, and then a close. To `p`, it is what `rdmux top` shows.
 //! - `u` starts an [`Offer`](rdmux_channel::Offer) of shared memory, which any user may make for a connection of their own.
 //! - To `t`, the answer is one byte, with the control socket's descriptor and then the listener's,
 //!   which RDMA lacks. A `g` then says that the successor is serving. The close that follows says
@@ -16,15 +16,16 @@ use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
 use rdmux_transport::{Address, HostPort};
 use rustix::net::{self, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags};
 use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
 use rustix::process::{Uid, geteuid};
+use serde::de::DeserializeOwned;
 
 use crate::observe::Observer;
-use crate::report::Status;
+use crate::top::Snapshot;
 
 const PREFIX: &str = "rdmux/";
 
@@ -32,6 +33,12 @@ const PATIENCE: Duration = Duration::from_secs(10);
 
 /// The most status that is read: a million clients' worth.
 const MAX_STATUS: u64 = 256 << 20;
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Question {
+    Status = b's' as isize,
+    Top = b'p' as isize,
+}
 
 /// A process that has lent its sockets, and still listens on them.
 #[derive(Debug)]
@@ -60,7 +67,7 @@ fn candidates(address: &Address) -> Vec<Address> {
     found.filter_map(with_scheme).collect()
 }
 
-pub(crate) fn names_for(address: &Address) -> Vec<String> {
+fn names_for(address: &Address) -> Vec<String> {
     // Whoever types a port need not know whether it is encrypted.
     let both = |it: &Address| {
         [
@@ -72,7 +79,7 @@ pub(crate) fn names_for(address: &Address) -> Vec<String> {
 }
 
 /// The control sockets in this network namespace.
-pub(crate) fn all_names() -> io::Result<Vec<String>> {
+fn all_names() -> io::Result<Vec<String>> {
     let table = std::fs::read("/proc/net/unix")?;
     let mut names: Vec<String> = (String::from_utf8_lossy(&table).lines())
         .filter_map(|line| Some(line.split_once(" @")?.1.to_owned()))
@@ -98,8 +105,52 @@ fn user_of(peer: &UnixStream) -> io::Result<Uid> {
     Ok(Uid::from_raw(getsockopt(peer, PeerCredentials)?.uid()))
 }
 
+/// The listener that a control socket is named after.
+pub(crate) fn address_in(name: &str) -> &str {
+    name.strip_prefix(PREFIX).unwrap_or(name)
+}
+
+/// Asks the process that listens on `address`, or with none every process. Returns at least one socket's name and its
+/// answer. `identify` tells the answers of one process from those of another.
+pub(crate) fn ask_all<T: DeserializeOwned>(
+    address: Option<&Address>,
+    question: Question,
+    identify: fn(&T) -> (String, u32),
+) -> Result<Vec<(String, T)>> {
+    let names = match address {
+        Some(address) => names_for(address),
+        None => all_names().context("cannot list this host's sockets")?,
+    };
+    let (mut found, mut failure) = (Vec::new(), None);
+    for name in names {
+        match ask(&name, question) {
+            Ok(Some(answer))
+                if found
+                    .iter()
+                    .all(|(_, it)| identify(it) != identify(&answer)) =>
+            {
+                found.push((name, answer))
+            }
+            Ok(_) => {}
+            Err(error) => {
+                failure = Some(error.context(format!("cannot ask {}", name.escape_debug())))
+            }
+        }
+    }
+    match (found.is_empty(), failure) {
+        (true, Some(error)) => return Err(error),
+        (true, None) => bail!(
+            "no rdmux is listening {}. Run this on its host, and in its container if it has one",
+            address.map_or("here".into(), |address| format!("on {address}"))
+        ),
+        (false, Some(error)) => eprintln!("warning: {error:#}"),
+        (false, None) => {}
+    }
+    Ok(found)
+}
+
 /// Returns `None` if there is no such socket.
-pub(crate) fn ask_status(name: &str) -> Result<Option<Status>> {
+pub(crate) fn ask<T: DeserializeOwned>(name: &str, question: Question) -> Result<Option<T>> {
     let Some(mut stream) = connect(name)? else {
         return Ok(None);
     };
@@ -110,10 +161,11 @@ pub(crate) fn ask_status(name: &str) -> Result<Option<Status>> {
         owner.as_raw()
     );
     let mut answer = Vec::new();
-    (stream.write_all(b"s"))
+    (stream.write_all(&[question as u8]))
         .and_then(|()| stream.take(MAX_STATUS).read_to_end(&mut answer))
         .context("it does not answer")?;
-    serde_json::from_slice(&answer).context("it gave no status; see its log")
+    serde_json::from_slice(&answer)
+        .context("it gave no answer. It may be an older release; see its log")
 }
 
 impl Predecessor {
@@ -177,9 +229,12 @@ pub(crate) fn serve(
     stream.read_exact(&mut byte)?;
     if byte != *b"t" {
         drop(sockets);
-        if let Some(status) = observer.status().filter(|_| byte == *b"s") {
-            stream.write_all(&serde_json::to_vec(&status)?)?;
-        }
+        let answer = match &byte {
+            b"s" => observer.status().map(|it| serde_json::to_vec(&it)),
+            b"p" => Snapshot::take(observer).map(|it| serde_json::to_vec(&it)),
+            _ => None,
+        };
+        stream.write_all(&answer.transpose()?.unwrap_or_default())?;
         return Ok(None);
     }
     lend();

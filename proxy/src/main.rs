@@ -17,6 +17,7 @@ mod routes;
 mod server;
 mod settings;
 mod status;
+mod top;
 mod upstream;
 mod worker;
 

@@ -3,12 +3,25 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use rdmux_engine::{Counters, LinkUse};
+use rdmux_engine::{CommandTotals, Counters, ERROR_KINDS, LinkUse, Samples};
 use rdmux_transport::{LinkState, Statistics};
 use serde::{Deserialize, Serialize};
 
+/// How much a worker is to tell.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Detail {
+    Totals,
+    /// Also each client and link.
+    Everything,
+    /// Also the samples, and the clients that are furthest behind.
+    Top,
+}
+
 #[derive(Debug, Default)]
 pub(crate) struct Report {
+    pub(crate) commands: Vec<(String, CommandTotals)>,
+    pub(crate) errors: [u64; ERROR_KINDS.len()],
+    pub(crate) samples: Samples,
     pub(crate) counters: Counters,
     pub(crate) connections: u64,
     pub(crate) statistics: Statistics,
@@ -74,7 +87,7 @@ pub(crate) struct LinkView {
     pub(crate) last_error: Option<Arc<str>>,
 }
 
-#[derive(Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub(crate) struct ClientView {
     pub(crate) id: String,
@@ -90,6 +103,10 @@ pub(crate) struct ClientView {
     pub(crate) user: Option<String>,
     pub(crate) database: Option<u32>,
     pub(crate) in_flight: u64,
+    /// Of its requests and replies together.
+    pub(crate) buffered_bytes: u64,
+    /// Of the replies that it has yet to read.
+    pub(crate) unread_bytes: u64,
     pub(crate) pinned_for: Option<String>,
 }
 
@@ -101,6 +118,18 @@ pub(crate) struct RingView {
     pub(crate) tx_posted: u64,
     pub(crate) rx_offset: u64,
     pub(crate) rx_pos: u64,
+}
+
+/// All the workers' totals for each command.
+pub(crate) fn commands(reports: &[Report]) -> BTreeMap<&str, CommandTotals> {
+    let mut all = BTreeMap::<_, CommandTotals>::new();
+    for (name, part) in reports.iter().flat_map(|it| &it.commands) {
+        let totals = all.entry(name.as_str()).or_default();
+        totals.requests += part.requests;
+        totals.errors += part.errors;
+        totals.latency.add(&part.latency);
+    }
+    all
 }
 
 impl From<LinkState> for RingView {

@@ -2,47 +2,22 @@
 
 use std::io::{self, Write};
 
-use anyhow::{Context, Result, bail};
+use anyhow::Result;
 use rdmux_diagnose::page::Table;
-use rdmux_diagnose::units::printable;
+use rdmux_diagnose::units::{printable, show_size};
 use rdmux_transport::Address;
 
-use crate::control;
+use crate::control::{self, Question};
 use crate::report::{RingView, Status};
 
 const RING_HEADINGS: &str = "|Queue pair|tx.offset|tx.posted|rx.offset|rx.pos";
 
 /// Asks the process that listens on `address`, or with none every process.
 pub(crate) fn run(address: Option<&Address>, as_json: bool) -> Result<()> {
-    let names = match address {
-        Some(address) => control::names_for(address),
-        None => control::all_names().context("cannot list this host's sockets")?,
-    };
-    let (mut found, mut failure) = (Vec::<Status>::new(), None);
-    for name in names {
-        match control::ask_status(&name) {
-            Ok(Some(status))
-                if found
-                    .iter()
-                    .all(|other| other.name != status.name || other.pid != status.pid) =>
-            {
-                found.push(status);
-            }
-            Ok(_) => {}
-            Err(error) => {
-                failure = Some(error.context(format!("cannot ask {}", name.escape_debug())))
-            }
-        }
-    }
-    match (found.is_empty(), failure) {
-        (true, Some(error)) => return Err(error),
-        (true, None) => bail!(
-            "no rdmux is listening {}. Run this on its host, and in its container if it has one",
-            address.map_or("here".into(), |address| format!("on {address}"))
-        ),
-        (false, Some(error)) => eprintln!("warning: {error:#}"),
-        (false, None) => {}
-    }
+    let found = control::ask_all(address, Question::Status, |it: &Status| {
+        (it.name.clone(), it.pid)
+    })?;
+    let found: Vec<_> = found.into_iter().map(|it| it.1).collect();
     let mut output = io::stdout().lock();
     if as_json {
         writeln!(output, "{}", serde_json::to_string_pretty(&found)?)?;
@@ -127,7 +102,7 @@ fn clients(status: &Status) -> Table {
     let has_rings = status.clients.iter().any(|client| client.ring.is_some());
     let more = if has_rings { RING_HEADINGS } else { "" };
     let mut table = Table::new(&format!(
-        "Client|By|From|Age|Name|User|DB|Link|In flight|Pinned for{more}"
+        "Client|By|From|Age|Name|User|DB|Link|In flight|Buffered|Pinned for{more}"
     ));
     for client in &status.clients {
         let mut row = vec![
@@ -144,6 +119,7 @@ fn clients(status: &Status) -> Table {
             cell(client.database),
             cell(client.link.as_ref()),
             client.in_flight.to_string(),
+            show_size(client.buffered_bytes as f64),
             cell(client.pinned_for.as_ref()),
         ];
         row.extend(ring(client.ring).into_iter().filter(|_| has_rings));

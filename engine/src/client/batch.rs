@@ -1,16 +1,16 @@
 //! Finding a transaction that has arrived whole, and so can go on a lane.
 
 use rdmux_protocol::command::Behaviour;
-use rdmux_protocol::resp::{Request, RequestScanner};
+use rdmux_protocol::resp::{Limits, Request, RequestScanner};
 
 use crate::context::Context;
 
 /// What follows a `MULTI` in a client's input.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Batch {
-    /// The rest of the transaction: its length, its count of commands, and the behaviour of the most
+    /// The rest of the transaction: its length, and the behaviour of the most
     /// demanding. Even if the server refuses `MULTI`, none of them harms a lane.
-    Whole(usize, u64, Behaviour),
+    Whole(usize, Behaviour),
     /// Such commands, and then part of another.
     Arriving,
     /// Such commands, and nothing more. The client may be waiting for their replies.
@@ -21,7 +21,7 @@ pub(super) enum Batch {
 
 impl Batch {
     pub(super) fn of(input: &[u8], cx: &Context) -> Self {
-        let (mut used, mut count, mut worst) = (0, 0, Behaviour::Read);
+        let (mut used, mut worst) = (0, Behaviour::Read);
         loop {
             let rest = &input[used..];
             let length = match RequestScanner::default().scan(rest, &cx.io.settings.request_limits)
@@ -31,15 +31,29 @@ impl Batch {
                 Ok(None) => return Self::Arriving,
                 _ => return Self::Unshareable,
             };
-            (used, count) = (used + length, count + 1);
-            match cx.commands.classify(&rest[..length], &cx.io).1 {
+            used += length;
+            match cx
+                .commands
+                .classify(&rest[..length], &cx.io.settings, &cx.io.topology)
+                .1
+            {
                 Behaviour::Read => {}
                 Behaviour::Write if worst == Behaviour::Script => {}
                 behaviour @ (Behaviour::Write | Behaviour::Script) => worst = behaviour,
                 // Even an EXEC that the server refuses ends the transaction.
-                Behaviour::Exec => return Self::Whole(used, count, worst),
+                Behaviour::Exec => return Self::Whole(used, worst),
                 _ => return Self::Unshareable,
             }
         }
     }
+}
+
+/// Each request of a batch that has been found whole under these limits.
+pub(super) fn requests(mut batch: &[u8], limits: Limits) -> impl Iterator<Item = &[u8]> {
+    std::iter::from_fn(
+        move || match RequestScanner::default().scan(batch, &limits) {
+            Ok(Some(Request::Array(length))) => batch.split_off(..length),
+            _ => None,
+        },
+    )
 }

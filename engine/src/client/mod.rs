@@ -118,7 +118,7 @@ impl Client {
             }
             Mode::Opening(opening) => {
                 if let Some(link) = opening.run(connection, scratch, cx) {
-                    self.mode = Mode::Relayed(Box::new(Relay::dedicated(link)));
+                    self.mode = Mode::Relayed(Box::new(Relay::dedicated(self.id(), link)));
                     cx.io.woken.push(self.id());
                 }
             }
@@ -356,6 +356,7 @@ impl Client {
 
     pub(crate) fn state(&self, cx: &Context) -> ClientState {
         let mut state = ClientState::new(self.id(), self.buffered(cx));
+        state.unread = self.connection.backlog();
         match &self.mode {
             Mode::Shared(shared) => {
                 let (dispatcher, binding) = (shared.dispatcher(), shared.dispatcher().binding());
@@ -371,6 +372,7 @@ impl Client {
             Mode::Relayed(relay) => {
                 (state.link, state.in_flight) = (Some(relay.link()), relay.in_flight());
                 state.pinned_for = relay.pin_reason();
+                relay.describe(&mut state);
             }
             Mode::Opening(_) | Mode::Detached => {}
         }

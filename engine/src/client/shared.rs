@@ -390,7 +390,15 @@ impl Shared {
         cx.links.set_role(link, Role::Pinned(client));
         cx.aliases
             .settle(client, cx.links[link].server_id(), &mut cx.io);
-        let mut relay = Relay::pinned(client, link, reason, handover.session, handover.cover, cx);
+        let mut relay = Relay::pinned(
+            client,
+            link,
+            reason,
+            handover.session,
+            handover.name,
+            handover.cover,
+            cx,
+        );
         relay.forward(&self.input, cx);
         Some(relay)
     }

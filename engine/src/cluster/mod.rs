@@ -31,6 +31,7 @@ use crate::plan::{Placement, Route};
 use crate::redirect::{Hop, Redirect, Redirects, endless_redirects};
 use crate::resp::{OK, error_line, is_error};
 use crate::scripts::Verb;
+use crate::tally::Stamp;
 use crate::{LinkId, NodeId, replicas};
 
 const CROSS_SLOT: &str = "CROSSSLOT Keys in request don't hash to the same slot";
@@ -98,7 +99,8 @@ impl Router {
     }
 
     /// Has a reply of the proxy's own wait for those before it.
-    pub(crate) fn queue_reply(&mut self, reply: &[u8], cx: &mut Context) {
+    pub(crate) fn queue_reply(&mut self, reply: &[u8], stamp: Stamp, cx: &mut Context) {
+        self.jobs.set_stamp(stamp);
         self.jobs.push_reply(reply, &mut cx.io.budget);
     }
 
@@ -112,6 +114,7 @@ impl Router {
         connection: &mut Connection,
         cx: &mut Context,
     ) -> Outcome {
+        self.jobs.set_stamp(binding.stamp());
         if behaviour == Behaviour::Script {
             cx.io.learn_script(request);
         }

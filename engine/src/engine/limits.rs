@@ -67,7 +67,7 @@ pub(super) fn time_out_requests(clients: &mut Clients, cx: &mut Context) {
                     .is_none_or(|it| it.handle_timeout(id, purpose, cx))
                 && let Some(link) = cx.links.get_mut(id)
             {
-                link.disown(place);
+                link.disown(place, &mut cx.io);
             }
         }
     }

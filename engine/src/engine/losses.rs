@@ -120,7 +120,7 @@ fn retry_reads(id: LinkId, clients: &mut Clients, cx: &mut Context) {
             && let Some((dispatcher, _)) = clients.get_mut(client).and_then(|it| it.parts())
             && dispatcher.retry_read(id, number, cx)
         {
-            cx.links[id].disown(place);
+            cx.links[id].disown(place, &mut cx.io);
         }
     }
 }

@@ -17,8 +17,9 @@ use crate::link::Role;
 use crate::scratch::Scratch;
 use crate::timers::Timer;
 use crate::{
-    Admission, ClientId, ClientState, Counters, Event, LinkId, LinkState, LinkUse, OpenFailure,
-    Settings, Stream, Streams, Succession, Time, Topology,
+    Admission, ClientId, ClientState, CommandTotals, Counters, ERROR_KINDS, Event, LinkId,
+    LinkState, LinkUse, OpenFailure, Samples, Settings, Stream, Streams, Succession, Time,
+    Topology,
 };
 
 /// How often a stopping engine looks for clients that have become old enough to close.
@@ -194,6 +195,22 @@ impl<S: Streams + 'static> Engine<S> {
     /// What it has counted.
     pub fn counters(&self) -> &Counters {
         &self.cx.io.counters
+    }
+
+    /// The totals of each command that it has seen, by name.
+    pub fn commands(&self) -> impl Iterator<Item = (String, CommandTotals)> {
+        self.cx.io.tally.commands()
+    }
+
+    /// How many errors clients were given, for each of the [`ERROR_KINDS`].
+    pub fn errors(&self) -> [u64; ERROR_KINDS.len()] {
+        self.cx.io.tally.errors()
+    }
+
+    /// What the clients have lately asked for. The first call starts the sampling, which goes on for as long as
+    /// calls keep coming every few seconds.
+    pub fn samples(&mut self) -> Samples {
+        self.cx.io.tally.samples(self.cx.io.now)
     }
 
     /// How many bytes it holds for all clients and links together.

@@ -28,6 +28,7 @@ use crate::labels::{Label, Labels};
 use crate::outcome::Refusal;
 use crate::resp::{EXEC, MULTI, command, error_text, hello_field};
 use crate::scripts::Loaded;
+use crate::tally::Stamp;
 use crate::{ClientId, LinkId, LinkKind, NodeId, Stream, Time};
 
 /// After this long without a reply, a lane is taken to be stuck behind one command, such as a write
@@ -252,8 +253,8 @@ impl Link {
     }
 
     /// Has the reply at this place go to nobody.
-    pub(crate) fn disown(&mut self, place: usize) {
-        self.owed.disown(place);
+    pub(crate) fn disown(&mut self, place: usize, io: &mut Io) {
+        self.owed.disown(place, io);
     }
 
     /// Whether a request that has timed out may have yet to run.
@@ -371,19 +372,20 @@ impl Link {
 
     #[inline]
     pub(crate) fn send(&mut self, request: &[u8], taker: Taker, io: &mut Io) {
-        self.expect(taker, io.now);
+        self.expect(taker, Stamp::default(), io.now);
         self.write(request, io);
     }
 
     /// Notes that one more reply will come.
     #[inline]
-    pub(crate) fn expect(&mut self, taker: Taker, now: Time) {
+    pub(crate) fn expect(&mut self, taker: Taker, stamp: Stamp, now: Time) {
         if self.owed.is_empty() {
             self.active_at = now;
         }
         self.batch += u64::from(matches!(taker, Taker::Client(..)));
         self.owed.push(Reply {
             taker,
+            stamp,
             sent_at: now,
             position: self.output.end(),
         });
@@ -555,14 +557,12 @@ impl Link {
             }
         };
         let taker = owed.taker;
+        owed.count(
+            piece,
+            matches!(self.role, Role::Lease { .. } | Role::Feed(..)),
+            io,
+        );
         if piece.is_last && !matches!(taker, Taker::Run(_)) {
-            if matches!(taker, Taker::Client(_, purpose) if purpose != Purpose::Private) {
-                let histogram = match self.role {
-                    Role::Lease { .. } | Role::Feed(..) => &mut io.counters.leased_latency,
-                    _ => &mut io.counters.shared_latency,
-                };
-                histogram.record(io.now.micros_since(owed.sent_at));
-            }
             self.owed.pop();
         }
         Ok((piece, Some(taker)))

@@ -2,8 +2,12 @@
 
 use std::collections::VecDeque;
 
-use super::Setup;
 use super::run::{Framing, Run};
+use super::{Piece, Setup};
+use crate::io::Io;
+use crate::outcome::TIMED_OUT;
+use crate::resp::error_line;
+use crate::tally::Stamp;
 use crate::{ClientId, Time};
 
 /// Who takes a reply.
@@ -45,9 +49,33 @@ pub(super) struct Owed {
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Reply {
     pub(super) taker: Taker,
+    pub(super) stamp: Stamp,
     pub(super) sent_at: Time,
     /// The position of its request in the link's output.
     pub(super) position: u64,
+}
+
+impl Reply {
+    /// Counts a piece of it in the metrics, if it is a client's.
+    #[inline]
+    pub(super) fn count(&self, piece: Piece<'_>, is_leased: bool, io: &mut Io) {
+        let Taker::Client(client, purpose) = self.taker else {
+            return;
+        };
+        // A job's error may be a redirect, which its client never sees.
+        if piece.is_first() && matches!(purpose, Purpose::Forward | Purpose::Tracked) {
+            io.tally.count_if_error(self.stamp, piece.bytes);
+        }
+        if piece.is_last && purpose != Purpose::Private {
+            let micros = io.now.micros_since(self.sent_at);
+            match is_leased {
+                true => io.counters.leased_latency.record(micros),
+                false => io.counters.shared_latency.record(micros),
+            }
+            io.tally
+                .count_reply(client, self.stamp, piece.length, micros);
+        }
+    }
 }
 
 impl Owed {
@@ -82,8 +110,13 @@ impl Owed {
     }
 
     /// Has the reply at this place go to nobody, since its request has timed out.
-    pub(super) fn disown(&mut self, place: usize) {
-        self.replies[place].taker = Taker::Late;
+    pub(super) fn disown(&mut self, place: usize, io: &mut Io) {
+        let reply = &mut self.replies[place];
+        // A job's error is counted when it is delivered, and any other closes its client.
+        if let Taker::Client(_, Purpose::Forward) = reply.taker {
+            io.tally.count_if_error(reply.stamp, &error_line(TIMED_OUT));
+        }
+        reply.taker = Taker::Late;
         self.late += 1;
     }
 

@@ -7,6 +7,7 @@ use crate::io::Io;
 use crate::link::{Link, Piece, Taker};
 use crate::merge::Merger;
 use crate::redirect::Redirects;
+use crate::tally::Stamp;
 
 /// What a job costs besides its request and its reply: its place in a queue that grows by doubling, its
 /// allocations, its chain, and its link's record of it.
@@ -15,6 +16,7 @@ pub(crate) const JOB_OVERHEAD: usize = 2 * size_of::<Job>() + 192;
 #[derive(Debug)]
 pub(crate) struct Job {
     task: Task,
+    stamp: Stamp,
     state: State,
     /// The length of its request.
     length: usize,
@@ -98,6 +100,7 @@ impl Job {
     fn new(task: Task, state: State, length: usize) -> Self {
         Self {
             task,
+            stamp: Stamp::default(),
             state,
             length,
             reply: Vec::new(),
@@ -246,6 +249,16 @@ impl Job {
         }
     }
 
+    #[inline]
+    pub(super) fn stamped(self, stamp: Stamp) -> Self {
+        Self { stamp, ..self }
+    }
+
+    #[inline]
+    pub(super) fn stamp(&self) -> Stamp {
+        self.stamp
+    }
+
     pub(super) fn send(&mut self, taker: Taker, link: &mut Link, io: &mut Io) {
         let preamble = match self.task.kind {
             Kind::Trial => 1,
@@ -255,7 +268,8 @@ impl Job {
         if preamble > 0 {
             (self.rare().preamble, self.rare().objection) = (preamble, None);
         }
-        (0..=preamble).for_each(|_| link.expect(taker, io.now));
+        (0..preamble).for_each(|_| link.expect(taker, Stamp::default(), io.now));
+        link.expect(taker, self.stamp, io.now);
         let start = link.write_and_keep(self.request(), io);
         self.set_state(State::Sent(link.id(), start), &mut io.budget);
     }

@@ -12,6 +12,7 @@ use crate::connection::Connection;
 use crate::io::Io;
 use crate::link::{Link, Piece, Purpose, Taker};
 use crate::merge::Merger;
+use crate::tally::Stamp;
 use crate::{ClientId, LinkId};
 
 /// How many jobs an idle client keeps room for.
@@ -21,6 +22,7 @@ const KEPT_ROOM: usize = 32;
 /// number does not.
 #[derive(Debug, Default)]
 pub(crate) struct Jobs {
+    stamp: Stamp,
     queue: VecDeque<Job>,
     /// The number of the first job. They count up, and wrap.
     first: u32,
@@ -124,11 +126,17 @@ impl Jobs {
         io: &mut Io,
     ) {
         let taker = Taker::Client(client, Purpose::Job(self.number(self.queue.len())));
-        link.expect(taker, io.now);
-        let job = Job::sent(task, request, link, io);
+        link.expect(taker, self.stamp, io.now);
+        let job = Job::sent(task, request, link, io).stamped(self.stamp);
         (self.chains).add_sent(task.target, link.id(), task.pipeline_key());
         (self.latest, self.held) = (task.target, self.held + job.size());
         self.queue.push_back(job);
+    }
+
+    /// Has the jobs that are added from now on counted as this request's.
+    #[inline]
+    pub(crate) fn set_stamp(&mut self, stamp: Stamp) {
+        self.stamp = stamp;
     }
 
     /// Adds a job that waits to be sent.
@@ -152,6 +160,7 @@ impl Jobs {
     }
 
     fn add(&mut self, job: Job) {
+        let job = job.stamped(self.stamp);
         self.held += job.size();
         self.unchained += 1;
         self.queue.push_back(job);
@@ -159,7 +168,7 @@ impl Jobs {
 
     /// Adds a reply of the proxy's own, which waits for its turn.
     pub(crate) fn push_reply(&mut self, reply: &[u8], budget: &mut Budget) {
-        let mut job = Job::waiting(Task::default(), Vec::new(), None, budget);
+        let mut job = Job::waiting(Task::default(), Vec::new(), None, budget).stamped(self.stamp);
         job.finish(Some(reply), budget);
         self.held += job.size();
         self.queue.push_back(job);
@@ -272,10 +281,10 @@ impl Jobs {
             match first.merger() {
                 Some(merger) => {
                     let replies: Vec<_> = self.queue.range(..parts).map(Job::reply).collect();
-                    connection.reply(&merger.apply(&replies, &mut io.rng), io);
+                    connection.answer(first.stamp(), &merger.apply(&replies, &mut io.rng), io);
                 }
                 None if first.reply().is_empty() => {}
-                None => connection.reply(first.reply(), io),
+                None => connection.answer(first.stamp(), first.reply(), io),
             }
             self.remove(parts, &mut io.budget);
             while let Some(push) = self.pop_due_push(&mut io.budget) {

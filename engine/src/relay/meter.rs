@@ -7,6 +7,8 @@ use rdmux_protocol::command::{Behaviour, Command, Table};
 use rdmux_protocol::resp::{Limits, ReplyScanner, Request, RequestScanner, encode_inline};
 use rdmux_protocol::session::{Change, Session};
 
+use super::ledger::{Books, Ledger};
+
 /// This much of an array shows what it is, and is kept until the rest of it has come.
 const START: usize = 64;
 
@@ -25,6 +27,8 @@ pub(super) struct Meter {
     replies: ReplyScanner,
     /// The first bytes of the reply that is arriving, if it began in an earlier read.
     reply_start: Vec<u8>,
+    reply_length: usize,
+    ledger: Ledger,
     /// `MONITOR` output looks like replies that nobody asked for, so this must not go below zero.
     owed: usize,
     /// How many of those come up to and include the last that may take as long as it likes.
@@ -35,15 +39,18 @@ pub(super) struct Meter {
     is_lost: bool,
 }
 
-impl Default for Meter {
-    fn default() -> Self {
-        Self::resume(Session::default(), ReplyScanner::new(0), 0)
-    }
-}
-
 impl Meter {
+    pub(super) fn new(ledger: Ledger) -> Self {
+        Self::resume(Session::default(), ReplyScanner::new(0), 0, ledger)
+    }
+
     /// For a link that is in use, and is between two requests.
-    pub(super) fn resume(session: Session, replies: ReplyScanner, owed: usize) -> Self {
+    pub(super) fn resume(
+        session: Session,
+        replies: ReplyScanner,
+        owed: usize,
+        ledger: Ledger,
+    ) -> Self {
         Self {
             session,
             before_reset: None,
@@ -52,6 +59,8 @@ impl Meter {
             is_answered: None,
             replies,
             reply_start: Vec::new(),
+            reply_length: 0,
+            ledger,
             owed,
             // A lease is pinned with replies owed only when it is blocked.
             blocked: owed,
@@ -61,7 +70,7 @@ impl Meter {
     }
 
     /// Returns how many requests end among the bytes.
-    pub(super) fn handle_requests(&mut self, fresh: &[u8]) -> u64 {
+    pub(super) fn handle_requests(&mut self, fresh: &[u8], books: &mut Books<'_>) -> u64 {
         let mut joined = std::mem::take(&mut self.held);
         let mut rest = fresh;
         if !joined.is_empty() {
@@ -75,15 +84,18 @@ impl Meter {
                     let known = self.is_answered.take();
                     (
                         length,
-                        known.or_else(|| Some(self.handle_start(&rest[..length]))),
+                        known.or_else(|| Some(self.handle_start(&rest[..length], books))),
                     )
                 }
-                Ok(Some(Request::Inline(length))) => (length, self.handle_inline(&rest[..length])),
+                Ok(Some(Request::Inline(length))) => {
+                    (length, self.handle_inline(&rest[..length], books))
+                }
                 Ok(Some(Request::Empty(length))) => (length, None),
                 Ok(None) => {
                     if self.is_answered.is_some() || rest.len() >= START && rest[0] == b'*' {
-                        self.is_answered =
-                            self.is_answered.or_else(|| Some(self.handle_start(rest)));
+                        self.is_answered = self
+                            .is_answered
+                            .or_else(|| Some(self.handle_start(rest, books)));
                         rest = &rest[self.requests.release()..];
                     }
                     self.held.extend_from_slice(rest);
@@ -103,20 +115,29 @@ impl Meter {
     }
 
     /// Returns `None` for a blank line, and otherwise whether the command gets exactly one reply.
-    fn handle_inline(&mut self, line: &[u8]) -> Option<bool> {
+    fn handle_inline(&mut self, line: &[u8], books: &mut Books<'_>) -> Option<bool> {
         let mut request = Vec::new();
         match encode_inline(line, &mut request) {
             Ok(()) if request.is_empty() => None,
-            Ok(()) => Some(self.handle_start(&request)),
-            Err(_) => Some(true),
+            Ok(()) => Some(self.handle_start(&request, books)),
+            Err(_) => Some(self.handle_start(b"*0\r\n", books)),
         }
     }
 
     /// Takes the start of an array, and says whether it gets exactly one reply.
     #[inline]
-    fn handle_start(&mut self, request: &[u8]) -> bool {
-        use Behaviour::*;
+    fn handle_start(&mut self, request: &[u8], books: &mut Books<'_>) -> bool {
         let command = Command::of(request);
+        let is_answered = self.follow(command, request);
+        self.ledger
+            .note_request(command, request, is_answered, books);
+        is_answered
+    }
+
+    /// Notes what a request does to its connection, and says whether it gets exactly one reply.
+    #[inline]
+    fn follow(&mut self, command: &Command, request: &[u8]) -> bool {
+        use Behaviour::*;
         match command.behaviour() {
             Read | Write => return true,
             Unknown if Table::is_shareable_module_command(request) => return true,
@@ -136,7 +157,7 @@ impl Meter {
         !matches!(change, Change::Subscription(_))
     }
 
-    pub(super) fn handle_replies(&mut self, mut bytes: &[u8]) {
+    pub(super) fn handle_replies(&mut self, mut bytes: &[u8], books: &mut Books<'_>) {
         while !bytes.is_empty() && !self.is_lost {
             let Ok(end) = self.replies.scan(bytes) else {
                 self.is_lost = true;
@@ -144,6 +165,7 @@ impl Meter {
             };
             let mut start;
             (start, bytes) = bytes.split_at(end.unwrap_or(bytes.len()));
+            self.reply_length += start.len();
             if end.is_none() || !self.reply_start.is_empty() {
                 let room = START - self.reply_start.len();
                 self.reply_start.extend(&start[..start.len().min(room)]);
@@ -152,6 +174,10 @@ impl Meter {
             if end.is_some() {
                 let session = self.before_reset.as_ref().map_or(&self.session, |it| &it.0);
                 let answers = usize::from(!session.is_push(start));
+                let length = std::mem::take(&mut self.reply_length);
+                if answers > 0 {
+                    self.ledger.note_reply(start, length, books);
+                }
                 self.before_reset.take_if(|it| {
                     it.1 -= answers;
                     it.1 == 0
@@ -190,6 +216,7 @@ impl Meter {
     pub(super) fn skip(&mut self, of_request: usize, of_reply: usize) {
         self.requests.skip(of_request);
         self.replies.skip(of_reply as u64);
+        self.reply_length += of_reply;
     }
 
     pub(super) fn owed(&self) -> usize {
@@ -203,6 +230,10 @@ impl Meter {
             && !self.is_uncounted
             && !self.is_lost
             && self.replies.is_between_replies()
+    }
+
+    pub(super) fn name(&self) -> &[u8] {
+        self.ledger.name()
     }
 
     pub(super) fn session(&self) -> &Session {
@@ -228,15 +259,30 @@ pub(super) fn unlimited() -> Limits {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::ids::Arena;
     use crate::resp::command;
+    use crate::tally::Tally;
+    use crate::{ClientId, Time};
+
+    fn meter() -> Meter {
+        let client = Arena::<ClientId, ()>::default().insert_with(|_| ());
+        Meter::new(Ledger::new(client, Vec::new(), 0, Time::default()))
+    }
 
     #[test]
     fn a_confirmation_before_a_pipelined_reset_answers_nothing() {
-        let mut meter = Meter::default();
-        meter.handle_requests(b"SUBSCRIBE c\r\nRESET\r\nSET k v\r\n");
-        meter.handle_replies(b"*3\r\n$9\r\nsubscribe\r\n$1\r\nc\r\n:1\r\n+RESET\r\n");
+        let (mut meter, mut tally) = (meter(), Tally::default());
+        let books = &mut Books {
+            tally: &mut tally,
+            now: Time::default(),
+        };
+        meter.handle_requests(b"SUBSCRIBE c\r\nRESET\r\nSET k v\r\n", books);
+        meter.handle_replies(
+            b"*3\r\n$9\r\nsubscribe\r\n$1\r\nc\r\n:1\r\n+RESET\r\n",
+            books,
+        );
         assert_eq!(meter.owed(), 1);
-        meter.handle_replies(b"+OK\r\n");
+        meter.handle_replies(b"+OK\r\n", books);
         assert!(meter.is_settled());
     }
 
@@ -251,15 +297,26 @@ mod tests {
         ];
         let replies = b"+OK\r\n*3\r\n$10\r\npsubscribe\r\n+x\r\n:1\r\n+PONG\r\n$1\r\nx\r\n";
         for size in 1..300 {
-            let mut meter = Meter::default();
+            let (mut meter, mut tally) = (meter(), Tally::default());
+            let books = &mut Books {
+                tally: &mut tally,
+                now: Time::default(),
+            };
             let counts = requests.concat();
-            let count: u64 = (counts.chunks(size).map(|part| meter.handle_requests(part))).sum();
+            let count: u64 = (counts
+                .chunks(size)
+                .map(|part| meter.handle_requests(part, books)))
+            .sum();
             assert_eq!((count, meter.owed()), (5, 3), "in pieces of {size}");
             for part in replies.chunks(size) {
                 assert!(!meter.is_settled());
-                meter.handle_replies(part);
+                meter.handle_replies(part, books);
             }
             assert!(meter.is_settled());
+            let timed = tally.commands().filter(|it| it.1.latency.buckets[0] == 1);
+            let mut names: Vec<_> = timed.map(|it| it.0).collect();
+            names.sort();
+            assert_eq!(names, ["echo", "ping", "set"], "in pieces of {size}");
         }
     }
 }

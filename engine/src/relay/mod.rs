@@ -2,6 +2,7 @@
 //! client's in dedicated mode.
 
 mod guard;
+mod ledger;
 mod meter;
 mod opening;
 
@@ -10,6 +11,7 @@ use std::io::{self, ErrorKind};
 use rdmux_protocol::session::Session;
 
 use guard::Guard;
+use ledger::{Books, Ledger};
 use meter::Meter;
 pub(crate) use opening::Opening;
 
@@ -18,7 +20,7 @@ use crate::context::Context;
 use crate::outcome::TIMED_OUT;
 use crate::plan::Cover;
 use crate::splice::Splicer;
-use crate::{ClientId, Event, LinkId, PinReason, Spliced, Stream, Time};
+use crate::{ClientId, ClientState, Event, LinkId, PinReason, Spliced, Stream, Time};
 
 /// How many reads one direction gets before other clients have their turn.
 const READS_PER_TURN: usize = 4;
@@ -48,11 +50,11 @@ enum Halt {
 }
 
 impl Relay {
-    pub(crate) fn dedicated(link: LinkId) -> Self {
+    pub(crate) fn dedicated(client: ClientId, link: LinkId) -> Self {
         Self {
             link,
             pin_reason: None,
-            meter: Meter::default(),
+            meter: Meter::new(Ledger::new(client, Vec::new(), 0, Time::default())),
             splicer: Splicer::default(),
             guard: None,
             reply_deadline: None,
@@ -66,6 +68,7 @@ impl Relay {
         link: LinkId,
         reason: PinReason,
         session: Session,
+        name: Vec<u8>,
         cover: Cover,
         cx: &mut Context,
     ) -> Self {
@@ -76,10 +79,15 @@ impl Relay {
         cx.io.streams.requeue(Stream::Link(link));
         Self {
             pin_reason: Some(reason),
-            meter: Meter::resume(session, scanner, owed),
+            meter: Meter::resume(
+                session,
+                scanner,
+                owed,
+                Ledger::new(client, name, owed, cx.io.now),
+            ),
             guard: (cover < Cover::WaitAndWaitAof || !cx.aliases.is_empty())
                 .then(|| Box::new(Guard::new(client, cover))),
-            ..Self::dedicated(link)
+            ..Self::dedicated(client, link)
         }
     }
 
@@ -89,6 +97,11 @@ impl Relay {
 
     pub(crate) fn pin_reason(&self) -> Option<PinReason> {
         self.pin_reason
+    }
+
+    /// Says what it has seen the client ask to be.
+    pub(crate) fn describe(&self, state: &mut ClientState) {
+        state.describe(self.meter.session(), self.meter.name(), true);
     }
 
     pub(crate) fn in_flight(&self) -> usize {
@@ -196,7 +209,7 @@ impl Relay {
     /// Sends bytes of the client's.
     pub(crate) fn forward(&mut self, bytes: &[u8], cx: &mut Context) {
         let (link, io) = (&mut cx.links[self.link], &mut cx.io);
-        io.counters.requests += self.meter.handle_requests(bytes);
+        io.counters.requests += self.meter.handle_requests(bytes, &mut Books::of(io));
         let Some(guard) = &mut self.guard else {
             // A link that cannot be written to is about to end, which its next read reports.
             return drop(link.write_now(bytes, io));
@@ -241,7 +254,8 @@ impl Relay {
                     connection.note_spliced(sent, io);
                     connection.write_now(&scratch[..kept], io);
                     self.meter.skip(0, sent);
-                    self.meter.handle_replies(&scratch[..kept]);
+                    self.meter
+                        .handle_replies(&scratch[..kept], &mut Books::of(io));
                     self.reply_deadline = None;
                     cx.links[self.link].note_activity(io.now);
                 }

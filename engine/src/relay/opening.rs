@@ -109,7 +109,7 @@ impl Opening {
         match refusal {
             Some(Refusal::Unreachable(_)) => connection.dismiss(&mut cx.io),
             Some(refusal) => {
-                connection.reply(&refusal.to_reply(), &mut cx.io);
+                connection.answer(Default::default(), &refusal.to_reply(), &mut cx.io);
                 connection.dismiss(&mut cx.io);
             }
             None => *self = Self::new(connection.id(), self.admission, cx),

@@ -256,10 +256,10 @@ fn never_blocks(mut arguments: Arguments<'_>) -> bool {
 struct Entry {
     name: &'static [u8],
     subcommand: &'static [u8],
-    command: &'static Command,
+    command: Command,
 }
 
-const SLOTS: usize = 1024;
+pub(super) const SLOTS: usize = 1024;
 const LONGEST_WORD: usize = "client-enforce-reply-list".len();
 
 /// A hash table with open addressing, a third full. The compiler builds it, since a child that was
@@ -280,7 +280,10 @@ static INDEX: [Option<Entry>; SLOTS] = {
             index[slot % SLOTS] = Some(Entry {
                 name,
                 subcommand,
-                command,
+                command: Command {
+                    number: (slot % SLOTS) as u16 + 1,
+                    ..*command
+                },
             });
         }
         row += 1;
@@ -309,10 +312,20 @@ pub(super) fn lookup(name: &[u8], subcommand: &[u8]) -> Option<&'static Command>
         if name.eq_ignore_ascii_case(entry.name)
             && subcommand.eq_ignore_ascii_case(entry.subcommand)
         {
-            return Some(entry.command);
+            return Some(&entry.command);
         }
         slot += 1;
     }
+}
+
+pub(super) fn name_of(number: u16) -> Option<String> {
+    let entry = INDEX.get(usize::from(number.checked_sub(1)?))?.as_ref()?;
+    let name = format!(
+        "{}|{}",
+        entry.name.escape_ascii(),
+        entry.subcommand.escape_ascii()
+    );
+    Some(name.trim_end_matches('|').into())
 }
 
 #[inline]
@@ -341,8 +354,12 @@ mod tests {
             for full_name in names.to_uppercase().split(' ') {
                 assert!(seen.insert(full_name.to_owned()), "{full_name}");
                 let (name, subcommand) = split_at_byte(full_name.as_bytes(), b'|');
-                let found = lookup(name, subcommand);
-                assert_eq!(format!("{found:?}"), format!("{:?}", Some(command)));
+                let found = *lookup(name, subcommand).unwrap();
+                assert_eq!(name_of(found.number), Some(full_name.to_lowercase()));
+                assert_eq!(
+                    format!("{:?}", Command { number: 0, ..found }),
+                    format!("{command:?}")
+                );
                 let container = lookup(name, b"").unwrap();
                 assert!(subcommand.is_empty() || container.has(CONTAINER | STREAM_READ));
             }

@@ -20,6 +20,7 @@ pub struct Command {
     routing: Routing,
     key_specs: [Option<KeySpec>; keys::MAX_SPECS],
     flags: u8,
+    number: u16,
 }
 
 const READ_ONLY: u8 = 1;
@@ -129,6 +130,23 @@ impl Command {
         self.has(UNCOUNTED_REPLIES)
     }
 
+    /// The highest [`number`](Self::number). It is for rdmux's own use.
+    #[doc(hidden)]
+    pub const MAX_NUMBER: usize = builtin::SLOTS;
+
+    /// A number that no other built-in command has, or 0 for the rest. It is for rdmux's own use.
+    #[doc(hidden)]
+    #[inline]
+    pub fn number(&self) -> u16 {
+        self.number
+    }
+
+    /// The name of the command with this number, such as `client|list`. It is for rdmux's own use.
+    #[doc(hidden)]
+    pub fn name_of(number: u16) -> Option<String> {
+        builtin::name_of(number)
+    }
+
     #[inline]
     fn has(&self, flag: u8) -> bool {
         self.flags & flag != 0
@@ -140,6 +158,7 @@ impl Command {
             routing: Routing::ByKey,
             key_specs: [None; keys::MAX_SPECS],
             flags: 0,
+            number: 0,
         }
     }
 

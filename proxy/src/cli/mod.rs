@@ -16,12 +16,13 @@ mod watch;
 use std::ffi::OsString;
 use std::io::Write;
 use std::process::ExitCode;
+use std::time::Duration;
 
 use anyhow::Result;
 use clap::{ArgMatches, CommandFactory, FromArgMatches, Parser};
 use rdmux_transport::Address;
 
-use crate::{doctor, logging, server, status};
+use crate::{doctor, logging, server, status, top};
 use reload::Reader;
 use serve::{Role, Serve};
 
@@ -100,6 +101,18 @@ enum Cli {
         #[arg(long)]
         json: bool,
     },
+    /// Shows a running proxy's or gateway's rates, hottest keys, largest replies and slowest clients
+    Top {
+        /// Where it listens [default: the only one on this host]
+        #[arg(value_parser = urls::ADDRESS)]
+        url: Option<Address>,
+        /// The time between frames
+        #[arg(long, value_name = "TIME", default_value = "1s", value_parser = values::duration)]
+        interval: Duration,
+        /// Print this many frames as plain text, and stop. Output to a pipe is plain too
+        #[arg(long, value_name = "N", value_parser = values::count)]
+        count: Option<usize>,
+    },
     /// Shows the rates of the RDMA devices' congestion and retry counters
     Watch(watch::Watch),
     /// Says from a packet capture whether a fabric is congested, loses packets, or has a slow receiver
@@ -121,6 +134,11 @@ pub(crate) fn run() -> Result<ExitCode> {
         Cli::Proxy(serve) => run_server(serve, reader(Role::Proxy))?,
         Cli::Gateway(serve) => run_server(serve, reader(Role::Gateway))?,
         Cli::Status { url, json } => status::run(url.as_ref(), json)?,
+        Cli::Top {
+            url,
+            interval,
+            count,
+        } => top::run(url.as_ref(), interval, count)?,
         Cli::Run(run) => return run.run(),
         Cli::Watch(watch) => watch.run()?,
         Cli::Analyze(analyze) => analyze.run()?,

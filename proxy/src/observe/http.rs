@@ -5,6 +5,7 @@ use std::net::TcpStream;
 use std::time::{Duration, Instant};
 
 use super::{Observer, metrics};
+use crate::report::Detail;
 
 const MAX_REQUEST: usize = 16 << 10;
 const MAX_HEADERS: usize = 128;
@@ -70,7 +71,7 @@ fn read_request(stream: &mut TcpStream) -> io::Result<Option<(String, String)>> 
 
 fn answer(path: &str, observer: &Observer) -> (&'static str, String) {
     let (status, text) = match path {
-        "/metrics" | "/healthz" => match observer.reports(false) {
+        "/metrics" | "/healthz" => match observer.reports(Detail::Totals) {
             None => (UNAVAILABLE, STUCK),
             Some(_) if path == "/healthz" => (OK, "ok\n"),
             Some(reports) => return (OK, metrics::render(observer, &reports)),

@@ -1,24 +1,17 @@
 //! The Prometheus page. Its names are promised to users, and docs/operations.md lists them.
 
 use std::collections::BTreeSet;
-use std::ops::RangeInclusive;
 use std::sync::atomic::Ordering;
 use std::time::SystemTime;
 
-use prometheus::TextEncoder;
-use prometheus::proto::{self, LabelPair, Metric, MetricFamily, MetricType};
 use rdmux_diagnose::Host;
 use rdmux_diagnose::counters::COUNTERS;
-use rdmux_engine::{Counters, Histogram, LinkUse, PinReason};
+use rdmux_engine::{Counters, ERROR_KINDS, Histogram, LinkUse, PinReason};
 use rustix::process::{Resource, getrlimit};
 
 use super::Observer;
-use crate::report::Report;
-
-type Labels<'a> = &'a [(&'a str, &'a str)];
-
-#[derive(Debug, Default)]
-struct Page(Vec<MetricFamily>);
+use super::page::Page;
+use crate::report::{self, Report};
 
 pub(super) fn render(observer: &Observer, reports: &[Report]) -> String {
     let mut page = Page::default();
@@ -26,12 +19,12 @@ pub(super) fn render(observer: &Observer, reports: &[Report]) -> String {
         .add(&[("version", env!("CARGO_PKG_VERSION"))], 1.0);
     census(&mut page, observer, reports);
     traffic(&mut page, reports);
+    commands(&mut page, reports);
     upstreams(&mut page, observer);
     settings(&mut page, observer);
     memory(&mut page, reports);
     devices(&mut page);
-    page.0.retain(|family| !family.get_metric().is_empty());
-    (TextEncoder::new().encode_to_string(&page.0)).expect("every family has a name and a sample")
+    page.into_text()
 }
 
 /// Each series that could occur is there from the start, so that rates and alerts see its zero.
@@ -107,7 +100,7 @@ fn traffic(page: &mut Page, reports: &[Report]) {
 
     let all = |pick: fn(&Counters) -> &Histogram| reports.iter().map(move |r| pick(&r.counters));
     let help = "Time from sending a request to having its whole reply, by the link's use.";
-    page.family("request_duration_seconds", help, MetricType::HISTOGRAM);
+    page.histogram("request_duration_seconds", help);
     page.add_histogram(
         &[("use", "shared")],
         all(|c| &c.shared_latency),
@@ -121,8 +114,47 @@ fn traffic(page: &mut Page, reports: &[Report]) {
         1e6,
     );
     let help = "Requests in each write to a shared link.";
-    page.family("batch_requests", help, MetricType::HISTOGRAM);
+    page.histogram("batch_requests", help);
     page.add_histogram(&[], all(|c| &c.batches), 0..=12, 1.0);
+}
+
+/// A command has series once it has been used. The built-in table bounds their number.
+fn commands(page: &mut Page, reports: &[Report]) {
+    let commands = report::commands(reports);
+    page.counter(
+        "command_requests_total",
+        "Requests taken from clients, by command.",
+    );
+    for (name, totals) in &commands {
+        page.add(&[("command", name)], totals.requests as f64);
+    }
+    page.counter(
+        "command_errors_total",
+        "Error replies that clients were given, by command.",
+    );
+    for (name, totals) in &commands {
+        page.add(&[("command", name)], totals.errors as f64);
+    }
+    let help = "Time from sending a request to having its whole reply, by command.";
+    page.histogram("command_duration_seconds", help);
+    for (name, totals) in &commands {
+        page.add_histogram(
+            &[("command", name)],
+            [&totals.latency].into_iter(),
+            (4..=24).step_by(2),
+            1e6,
+        );
+    }
+    page.counter(
+        "error_replies_total",
+        "Error replies that clients were given, by their first word.",
+    );
+    for (at, kind) in ERROR_KINDS.iter().enumerate() {
+        page.add(
+            &[("kind", kind)],
+            total(reports, |report| report.errors[at]),
+        );
+    }
 }
 
 fn upstreams(page: &mut Page, observer: &Observer) {
@@ -228,72 +260,4 @@ fn devices(page: &mut Page) {
 
 fn total(reports: &[Report], figure: impl Fn(&Report) -> u64) -> f64 {
     reports.iter().map(figure).sum::<u64>() as f64
-}
-
-impl Page {
-    fn counter(&mut self, name: &str, help: &str) -> &mut Self {
-        self.family(name, help, MetricType::COUNTER)
-    }
-
-    fn gauge(&mut self, name: &str, help: &str) -> &mut Self {
-        self.family(name, help, MetricType::GAUGE)
-    }
-
-    /// Starts the family that the next samples belong to.
-    fn family(&mut self, name: &str, help: &str, kind: MetricType) -> &mut Self {
-        let mut family = MetricFamily::default();
-        family.set_name(format!("rdmux_{name}"));
-        family.set_help(help.into());
-        family.set_field_type(kind);
-        self.0.push(family);
-        self
-    }
-
-    fn add(&mut self, labels: Labels<'_>, value: f64) {
-        // The family's type picks which of the two is printed.
-        let (mut counter, mut gauge) = (proto::Counter::default(), proto::Gauge::default());
-        counter.set_value(value);
-        gauge.set_value(value);
-        let mut metric = Metric::default();
-        metric.set_counter(counter);
-        metric.set_gauge(gauge);
-        self.push(labels, metric);
-    }
-
-    /// Merges the workers' histograms. The bounds are 2 to the `powers`, over `divisor`.
-    fn add_histogram<'a>(
-        &mut self,
-        labels: Labels<'_>,
-        parts: impl Iterator<Item = &'a Histogram> + Clone,
-        powers: RangeInclusive<usize>,
-        divisor: f64,
-    ) {
-        let up_to = |end: usize| parts.clone().flat_map(|h| h.buckets.iter().take(end)).sum();
-        let bucket = |power: usize| {
-            let mut bucket = proto::Bucket::default();
-            bucket.set_upper_bound((1_u64 << power) as f64 / divisor);
-            bucket.set_cumulative_count(up_to(power + 1));
-            bucket
-        };
-        let mut histogram = proto::Histogram::default();
-        histogram.set_bucket(powers.map(bucket).collect());
-        histogram.set_sample_count(up_to(usize::MAX));
-        histogram.set_sample_sum(parts.clone().map(|h| h.sum).sum::<u64>() as f64 / divisor);
-        let mut metric = Metric::default();
-        metric.set_histogram(histogram);
-        self.push(labels, metric);
-    }
-
-    fn push(&mut self, labels: Labels<'_>, mut metric: Metric) {
-        let pair = |&(name, value): &(&str, &str)| {
-            let mut pair = LabelPair::default();
-            pair.set_name(name.into());
-            pair.set_value(value.into());
-            pair
-        };
-        metric.set_label(labels.iter().map(pair).collect());
-        if let Some(family) = self.0.last_mut() {
-            family.mut_metric().push(metric);
-        }
-    }
 }

@@ -5,12 +5,13 @@
 
 pub(crate) mod http;
 mod metrics;
+mod page;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
-use crate::report::{Report, Status};
+use crate::report::{Detail, Report, Status};
 use crate::routes::Routes;
 use crate::worker::Handle;
 
@@ -48,9 +49,9 @@ impl Observer {
     }
 
     /// Every worker's report, unless one is stuck.
-    pub(crate) fn reports(&self, is_detailed: bool) -> Option<Vec<Report>> {
+    pub(crate) fn reports(&self, detail: Detail) -> Option<Vec<Report>> {
         let deadline = Instant::now() + PATIENCE;
-        let answers: Vec<_> = self.workers.iter().map(|w| w.ask(is_detailed)).collect();
+        let answers: Vec<_> = self.workers.iter().map(|w| w.ask(detail)).collect();
         let time_left = || deadline.saturating_duration_since(Instant::now());
         (answers
             .iter()
@@ -71,7 +72,7 @@ impl Observer {
             links: Vec::new(),
             clients: Vec::new(),
         };
-        for report in self.reports(true)? {
+        for report in self.reports(Detail::Everything)? {
             status.links.extend(report.links);
             status.clients.extend(report.clients);
         }

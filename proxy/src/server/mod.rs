@@ -22,6 +22,7 @@ use signal_hook_mio::v1_0::Signals;
 use crate::discovery;
 use crate::logging::Log;
 use crate::observe::Observer;
+use crate::report::Detail;
 use crate::routes::Routes;
 use crate::settings::Settings;
 use crate::worker::Handle;
@@ -78,7 +79,11 @@ pub(crate) fn run(settings: Settings, log: &Log, source: Source) -> Result<()> {
         }
     }
     log.report();
-    let reports = server.acceptor.observer.reports(false).unwrap_or_default();
+    let reports = server
+        .acceptor
+        .observer
+        .reports(Detail::Totals)
+        .unwrap_or_default();
     let requests: u64 = reports.iter().map(|r| r.counters.requests).sum();
     let work_requests: u64 = reports.iter().map(|r| r.statistics.work_requests).sum();
     let completions: u64 = reports.iter().map(|r| r.statistics.completions).sum();

@@ -4,18 +4,19 @@ use std::io;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{Receiver, Sender};
-use std::time::{Instant, SystemTime};
+use std::time::Instant;
 
 use rdmux_channel::Offer;
 use rdmux_engine::{self as engine, Admission, Engine, LinkId, OpenFailure, Stream, Time};
 use rdmux_transport::{Error, Event, Incoming, Reactor, RingSize, Status, StreamId, Waker};
 use slab::Slab;
 
+use super::reporting;
 use super::streams::{ClientInfo, Owner, ReactorStreams, handshake_tag};
 use crate::permit::{Permit, Permits};
-use crate::report::{ClientView, LinkView, Report};
+use crate::report::{Detail, Report};
 use crate::routes::Routes;
-use crate::upstream::{Upstream, dated, is_shortage};
+use crate::upstream::{Upstream, is_shortage};
 
 #[derive(Debug)]
 pub(super) struct Worker {
@@ -44,8 +45,8 @@ pub(super) enum Order {
     Accept(Incoming, Admission, ClientInfo, Permit),
     /// Upgrade the client that this is for, if it is yours.
     Upgrade(Arc<Offer>),
-    /// Say how things stand, and if the flag is set, list each client and link.
-    Report(bool, Sender<Report>),
+    /// Say how things stand.
+    Report(Detail, Sender<Report>),
     /// Close each client as soon as that loses nothing, and set the flag when all is delivered.
     Drain(Arc<AtomicBool>),
 }
@@ -222,7 +223,14 @@ impl Worker {
             }
             Order::Upgrade(offer) => self.reactor().take_offer(&offer),
             // Whoever asked may have stopped waiting.
-            Order::Report(is_detailed, sender) => drop(sender.send(self.report(is_detailed))),
+            Order::Report(detail, sender) => {
+                let now = self.now();
+                let report = reporting::report(&mut self.engine, self.number, detail, now);
+                drop(sender.send(Report {
+                    connections: self.connections,
+                    ..report
+                }));
+            }
             Order::Drain(is_drained) => {
                 self.is_drained = Some(is_drained);
                 self.engine.drain();
@@ -261,61 +269,5 @@ impl Worker {
         } else {
             self.reactor().close(stream);
         }
-    }
-
-    fn report(&mut self, is_detailed: bool) -> Report {
-        let (now, number) = (self.now(), self.number);
-        let name = |stream: StreamId| format!("{number}.{stream}");
-        let mut report = Report {
-            counters: self.engine.counters().clone(),
-            connections: self.connections,
-            statistics: self.reactor().statistics(),
-            buffered: self.engine.buffered(),
-            ..Report::default()
-        };
-        let mut links = std::collections::HashMap::new();
-        for state in self.engine.links().collect::<Vec<_>>() {
-            let link = self.engine.streams().link(state.id);
-            let (stream, address) = (link.stream, link.upstream.address.clone());
-            *report
-                .link_counts
-                .entry((address.transport(), state.usage))
-                .or_default() += 1;
-            if is_detailed {
-                links.insert(state.id, stream);
-                report.links.push(LinkView {
-                    id: name(stream),
-                    usage: state.usage.name().into(),
-                    address: address.to_string(),
-                    ring: self.reactor().inspect(stream).map(Into::into),
-                    last_error: (state.last_error)
-                        .map(|(at, error)| dated(SystemTime::now() - now.since(at), &error)),
-                });
-            }
-        }
-        for state in self.engine.clients().collect::<Vec<_>>() {
-            let stream = self.engine.streams().client(state.id).0;
-            let upgraded = self.reactor().is_upgraded(stream);
-            let info = self.engine.streams().client(state.id).1;
-            report.upgraded += u64::from(upgraded);
-            *report.client_counts.entry(info.transport).or_default() += 1;
-            if is_detailed {
-                report.clients.push(ClientView {
-                    id: name(stream),
-                    transport: info.transport.into(),
-                    upgraded,
-                    address: info.address.map(|address| address.to_string()),
-                    age_seconds: info.arrived_at.elapsed().as_secs(),
-                    ring: self.reactor().inspect(stream).map(Into::into),
-                    link: state.link.and_then(|id| links.get(&id).copied()).map(name),
-                    name: state.name,
-                    user: state.user,
-                    database: state.database,
-                    in_flight: state.in_flight as u64,
-                    pinned_for: state.pinned_for.map(|reason| reason.name().into()),
-                });
-            }
-        }
-        report
     }
 }

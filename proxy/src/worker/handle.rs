@@ -15,7 +15,7 @@ use rustix::thread::{CpuSet, sched_setaffinity};
 use super::event_loop::{Order, Worker};
 use super::streams::ClientInfo;
 use crate::permit::Permits;
-use crate::report::Report;
+use crate::report::{Detail, Report};
 use crate::routes::Routes;
 
 #[derive(Debug)]
@@ -98,9 +98,9 @@ impl Handle {
         self.newcomers.taken()
     }
 
-    pub(crate) fn ask(&self, is_detailed: bool) -> Receiver<Report> {
+    pub(crate) fn ask(&self, detail: Detail) -> Receiver<Report> {
         let (sender, receiver) = mpsc::channel();
-        self.send(Order::Report(is_detailed, sender));
+        self.send(Order::Report(detail, sender));
         receiver
     }
 

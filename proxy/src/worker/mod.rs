@@ -2,6 +2,7 @@
 
 mod event_loop;
 mod handle;
+mod reporting;
 mod streams;
 
 pub(crate) use handle::Handle;

@@ -159,6 +159,14 @@ impl ReactorStreams {
         link.expect("the engine names only streams that it has not closed")
     }
 
+    /// Returns `None` for a link that has been closed.
+    pub(super) fn find_link(&self, id: LinkId) -> Option<&Link> {
+        self.links
+            .get(id.index())?
+            .as_ref()
+            .filter(|it| it.id == id)
+    }
+
     #[inline]
     fn id(&self, stream: Stream) -> StreamId {
         match stream {

@@ -3,12 +3,13 @@
 use std::time::Duration;
 
 use rdmux_protocol::command::Behaviour;
+use rdmux_protocol::command::Command;
 use rdmux_protocol::resp::{Arguments, parse_integer};
 use rdmux_protocol::session::{Change, Identity};
 
 use super::{Dispatcher, Head, Progress};
 use crate::binding::Traffic;
-use crate::client::batch::Batch;
+use crate::client::batch::{self, Batch};
 use crate::client::naming;
 use crate::commands::full_name;
 use crate::connection::Connection;
@@ -260,11 +261,11 @@ impl Dispatcher {
                 .shared_request
                 .saturating_sub(multi.len()),
         };
-        let (length, count, worst) = match (
+        let (length, worst) = match (
             Batch::of(&following[..following.len().min(room)], cx),
             &mut self.head,
         ) {
-            (Batch::Whole(length, count, worst), _) => (length, count, worst),
+            (Batch::Whole(length, worst), _) => (length, worst),
             (Batch::Arriving, Head::Unleased(since)) => {
                 *since = cx.io.now;
                 return Err(Wait::Request.into());
@@ -295,9 +296,16 @@ impl Dispatcher {
             self.barrier.note_write(link);
         }
         self.binding.send(link, multi, None, cx);
-        self.binding.send(link, &following[..length], None, cx);
-        (1..count).for_each(|_| self.binding.send(link, &[], None, cx));
-        cx.io.counters.requests += count;
+        for request in batch::requests(&following[..length], cx.io.settings.request_limits) {
+            self.binding.end_request(&mut cx.io);
+            (self.binding).begin_request(
+                Command::of(request),
+                request,
+                cx.io.now,
+                &mut cx.io.tally,
+            );
+            self.binding.send(link, request, None, cx);
+        }
         Ok(Step::DoneWith(length))
     }
 

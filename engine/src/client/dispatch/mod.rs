@@ -237,7 +237,7 @@ impl Dispatcher {
 
     #[inline]
     fn end_request(&mut self, cx: &mut Context) {
-        cx.io.counters.requests += 1;
+        self.binding.end_request(&mut cx.io);
         self.head = Head::New;
         self.login.end_request();
         self.barrier.end_request();
@@ -281,12 +281,18 @@ impl Dispatcher {
             Input::Large(start) => (start, &[][..]),
             Input::Ambiguous => return (self.prepare_pin(b"", cx), Behaviour::Pin),
         };
-        let (command, behaviour) = match (cx.commands.classify(request, &cx.io), self.head) {
+        let (command, behaviour) = match (
+            cx.commands
+                .classify(request, &cx.io.settings, &cx.io.topology),
+            self.head,
+        ) {
             ((command, Behaviour::Unknown | Behaviour::UnknownClient), Head::Described(it)) => {
                 (command, it)
             }
             (classified, _) => classified,
         };
+        self.binding
+            .begin_request(command, request, cx.io.now, &mut cx.io.tally);
         if self.login.forbids(behaviour) {
             return (Err(Refusal::Revoked.into()), behaviour);
         }
@@ -330,8 +336,10 @@ impl Dispatcher {
     /// Gives a reply of the proxy's own, in its turn.
     fn answer(&mut self, reply: &[u8], connection: &mut Connection, cx: &mut Context) {
         match &mut self.router {
-            Some(router) if router.jobs() > 0 => router.queue_reply(reply, cx),
-            _ => connection.reply(reply, &mut cx.io),
+            Some(router) if router.jobs() > 0 => {
+                router.queue_reply(reply, self.binding.stamp(), cx)
+            }
+            _ => connection.answer(self.binding.stamp(), reply, &mut cx.io),
         }
     }
 
@@ -376,7 +384,7 @@ impl Dispatcher {
             ) => true,
             _ => stands_alone(behaviour),
         };
-        connection.reply(&refusal.to_reply(), &mut cx.io);
+        connection.answer(self.binding.stamp(), &refusal.to_reply(), &mut cx.io);
         if !is_survivable {
             connection.dismiss(&mut cx.io);
         }
@@ -496,6 +504,7 @@ impl Dispatcher {
             lease,
             is_asked_for: self.head == Head::Pinning,
             cover: lease.map_or(Cover::Neither, |link| self.barrier.cover_of(link)),
+            name: self.binding.name().into(),
             session: self.binding.dissolve(cx),
         }
     }
@@ -535,5 +544,6 @@ pub(super) struct Handover {
     /// another has named it.
     pub(super) is_asked_for: bool,
     pub(super) session: Session,
+    pub(super) name: Vec<u8>,
     pub(super) cover: Cover,
 }

@@ -12,6 +12,7 @@ use crate::link::{Link, Piece, Purpose, Role, Taker};
 use crate::order::Note;
 use crate::outcome::{Refusal, TIMED_OUT, Wait};
 use crate::resp::{error_line, is_error};
+use crate::tally::Stamp;
 
 /// How much of a forwarded reply is enough to tell how it went, and how much is read of a reply
 /// that is for the proxy itself.
@@ -91,7 +92,7 @@ impl Dispatcher {
                 self.head = Head::Answered;
             }
             (Note::Switch(..), true) => {
-                connection.reply(reply, &mut cx.io);
+                connection.answer(binding.stamp(), reply, &mut cx.io);
                 self.head = Head::Answered;
             }
             (Note::Label(label, value), false) => binding.set_label(label, &value, cx),
@@ -103,7 +104,7 @@ impl Dispatcher {
                 self.head = Head::Answered;
             }
             (Note::GetName, false) => connection.reply(&naming::own_name(binding), &mut cx.io),
-            (Note::GetName, true) => connection.reply(reply, &mut cx.io),
+            (Note::GetName, true) => connection.answer(Stamp::default(), reply, &mut cx.io),
             (Note::Barrier(probe), _) => {
                 if let Some(barrier) = barrier_at_work(&mut self.barrier, &mut self.router) {
                     barrier.handle_reply(probe, link, reply);
@@ -162,11 +163,11 @@ impl Dispatcher {
             Verdict::Pending => return,
             Verdict::Proceed => {}
             Verdict::Reply(reply) => {
-                connection.reply(&reply, &mut cx.io);
+                connection.answer(self.binding.stamp(), &reply, &mut cx.io);
                 self.head = Head::Answered;
             }
             Verdict::Close(error) => {
-                connection.reply(&error.unwrap_or_default(), &mut cx.io);
+                connection.answer(self.binding.stamp(), &error.unwrap_or_default(), &mut cx.io);
                 connection.dismiss(&mut cx.io);
             }
         }

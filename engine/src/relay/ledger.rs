@@ -1,0 +1,137 @@
+//! A relay's part in the metrics and in `rdmux status`.
+
+use std::collections::VecDeque;
+
+use rdmux_protocol::command::{Behaviour, Command};
+use rdmux_protocol::resp::Arguments;
+
+use crate::io::Io;
+use crate::labels::MAX_LABEL;
+use crate::tally::{Stamp, Tally};
+use crate::{ClientId, Time};
+
+/// How many runs of requests are told apart. A relayed client may have any number in flight.
+const MAX_RUNS: usize = 1024;
+
+#[derive(Debug)]
+pub(super) struct Ledger {
+    client: ClientId,
+    /// The requests that await their replies.
+    runs: VecDeque<Run>,
+    /// What the client has called itself. The server is assumed to have agreed.
+    name: Vec<u8>,
+}
+
+/// Requests that were sent together, and are counted alike.
+#[derive(Debug)]
+struct Run {
+    stamp: Stamp,
+    sent_at: Time,
+    count: usize,
+}
+
+/// Where a relay's traffic is counted, and when it passes.
+#[derive(Debug)]
+pub(super) struct Books<'a> {
+    pub(super) tally: &'a mut Tally,
+    pub(super) now: Time,
+}
+
+impl<'a> Books<'a> {
+    pub(super) fn of(io: &'a mut Io) -> Self {
+        Self {
+            tally: &mut io.tally,
+            now: io.now,
+        }
+    }
+}
+
+impl Ledger {
+    /// `owed` replies are still to come for requests that it has not seen.
+    pub(super) fn new(client: ClientId, name: Vec<u8>, owed: usize, now: Time) -> Self {
+        let earlier = (owed > 0).then_some(Run {
+            stamp: Stamp::default(),
+            sent_at: now,
+            count: owed,
+        });
+        Self {
+            client,
+            runs: earlier.into_iter().collect(),
+            name,
+        }
+    }
+
+    pub(super) fn name(&self) -> &[u8] {
+        &self.name
+    }
+
+    /// Takes a request, or its start.
+    #[inline]
+    pub(super) fn note_request(
+        &mut self,
+        command: &Command,
+        request: &[u8],
+        is_answered: bool,
+        books: &mut Books<'_>,
+    ) {
+        let (stamp, sent_at) = (
+            books.tally.stamp(self.client, command, request, books.now),
+            books.now,
+        );
+        books.tally.count_request(stamp);
+        let is_full = self.runs.len() >= MAX_RUNS;
+        match self.runs.back_mut() {
+            _ if !is_answered => {}
+            Some(last) if is_full || (last.stamp, last.sent_at) == (stamp, sent_at) => {
+                last.count += 1;
+                if last.stamp != stamp {
+                    last.stamp = Stamp::default();
+                }
+            }
+            _ => self.runs.push_back(Run {
+                stamp,
+                sent_at,
+                count: 1,
+            }),
+        }
+        let mut words = Arguments::new(request);
+        let name = match command.behaviour() {
+            Behaviour::SetName => words.nth(2),
+            Behaviour::Reset => Some(&b""[..]),
+            Behaviour::Hello => name_in_hello(words),
+            _ => None,
+        };
+        if let Some(name) = name.filter(|it| it.len() <= MAX_LABEL) {
+            self.name = name.into();
+        }
+    }
+
+    /// Takes the start and the length of a whole reply.
+    #[inline]
+    pub(super) fn note_reply(&mut self, start: &[u8], length: usize, books: &mut Books<'_>) {
+        if let Some(run) = self.runs.front_mut() {
+            books.tally.count_if_error(run.stamp, start);
+            (books.tally).count_reply(
+                self.client,
+                run.stamp,
+                length,
+                books.now.micros_since(run.sent_at),
+            );
+            run.count -= 1;
+            if run.count == 0 {
+                self.runs.pop_front();
+            }
+        }
+    }
+}
+
+/// The options are read by position, since a user may be called `setname`.
+fn name_in_hello(mut words: Arguments<'_>) -> Option<&[u8]> {
+    let mut option = words.nth(2)?;
+    while option.eq_ignore_ascii_case(b"auth") {
+        option = words.nth(2)?;
+    }
+    words
+        .next()
+        .filter(|_| option.eq_ignore_ascii_case(b"setname"))
+}

@@ -1,0 +1,105 @@
+//! What a worker tells of itself, between two turns.
+
+use std::cmp::Reverse;
+use std::time::SystemTime;
+
+use rdmux_engine::{ClientState, Engine, LinkState, Time};
+use rdmux_transport::StreamId;
+
+use super::streams::ReactorStreams;
+use crate::report::{ClientView, Detail, LinkView, Report};
+use crate::upstream::dated;
+
+/// How many of its slow clients a worker names to `rdmux top`.
+const SLOW_CLIENTS: usize = 32;
+
+pub(super) fn report(
+    engine: &mut Engine<ReactorStreams>,
+    worker: usize,
+    detail: Detail,
+    now: Time,
+) -> Report {
+    let mut report = Report {
+        counters: engine.counters().clone(),
+        commands: engine.commands().collect(),
+        errors: engine.errors(),
+        buffered: engine.buffered(),
+        statistics: engine.streams_mut().reactor().statistics(),
+        ..Report::default()
+    };
+    if detail == Detail::Top {
+        report.samples = engine.samples();
+    }
+    let (links, mut clients): (Vec<_>, Vec<_>) =
+        (engine.links().collect(), engine.clients().collect());
+    let streams = engine.streams_mut();
+    for state in &links {
+        let transport = streams.link(state.id).upstream.address.transport();
+        *report
+            .link_counts
+            .entry((transport, state.usage))
+            .or_default() += 1;
+    }
+    for state in &clients {
+        let (stream, info) = streams.client(state.id);
+        *report.client_counts.entry(info.transport).or_default() += 1;
+        report.upgraded += u64::from(streams.reactor().is_upgraded(stream));
+    }
+    let mut viewer = Viewer { streams, worker };
+    match detail {
+        Detail::Totals => clients.clear(),
+        Detail::Everything => report.links = links.iter().map(|it| viewer.link(it, now)).collect(),
+        Detail::Top => {
+            clients.retain(|it| it.unread > 0);
+            clients.sort_by_key(|it| Reverse(it.unread));
+            clients.truncate(SLOW_CLIENTS);
+        }
+    }
+    report.clients = clients.into_iter().map(|it| viewer.client(it)).collect();
+    report
+}
+
+struct Viewer<'a> {
+    streams: &'a mut ReactorStreams,
+    worker: usize,
+}
+
+impl Viewer<'_> {
+    fn link(&mut self, state: &LinkState, now: Time) -> LinkView {
+        let link = self.streams.link(state.id);
+        let stream = link.stream;
+        LinkView {
+            id: self.name(stream),
+            usage: state.usage.name().into(),
+            address: link.upstream.address.to_string(),
+            ring: self.streams.reactor().inspect(stream).map(Into::into),
+            last_error: (state.last_error.as_ref())
+                .map(|(at, error)| dated(SystemTime::now() - now.since(*at), error)),
+        }
+    }
+
+    fn client(&mut self, state: ClientState) -> ClientView {
+        let (stream, info) = self.streams.client(state.id);
+        let link = state.link.and_then(|id| self.streams.find_link(id));
+        ClientView {
+            id: self.name(stream),
+            transport: info.transport.into(),
+            address: info.address.map(|address| address.to_string()),
+            age_seconds: info.arrived_at.elapsed().as_secs(),
+            link: link.map(|it| self.name(it.stream)),
+            upgraded: self.streams.reactor().is_upgraded(stream),
+            ring: self.streams.reactor().inspect(stream).map(Into::into),
+            name: state.name,
+            user: state.user,
+            database: state.database,
+            in_flight: state.in_flight as u64,
+            buffered_bytes: state.buffered as u64,
+            unread_bytes: state.unread as u64,
+            pinned_for: state.pinned_for.map(|reason| reason.name().into()),
+        }
+    }
+
+    fn name(&self, stream: StreamId) -> String {
+        format!("{}.{stream}", self.worker)
+    }
+}
