@@ -1,15 +1,20 @@
-.PHONY: help demo demo-rdma test lint simulate soak outages image packaging bench bench-rdma
+BUILT = $(or $(CARGO_TARGET_DIR),target)/release
+
+.PHONY: help build install deb demo demo-rdma test lint simulate soak outages image packaging bench bench-rdma
 
 help:
 	@echo 'make demo       Redis behind the proxy and the gateway, over shared memory'
 	@echo 'make demo-rdma  the same over real verbs, in a Soft-RoCE guest'
+	@echo 'make build      the programs, in target/release'
+	@echo 'make install    those, the unit, sample configs, completions and man pages, under PREFIX=/usr/local'
+	@echo 'make deb        the same as a Debian package'
 	@echo 'make test       the lints and every test, those in the guest included'
 	@echo 'make lint       the lints alone'
 	@echo 'make simulate   a million simulated runs of the engine, with faults'
 	@echo 'make soak       20 minutes of churn and faults, watching memory and descriptors'
 	@echo 'make outages    job queues and clients through outages, directly and through the proxy'
 	@echo 'make image      the container image, built with no registry and run in the guest'
-	@echo 'make packaging  the committed tree, built from a git URL as a user would'
+	@echo 'make packaging  the committed tree, installed as a user would: from a git URL, and as a package in a bare root'
 	@echo 'make bench      rdmux beside a direct connection, HAProxy and twemproxy; ARGS=--quick takes two minutes'
 	@echo 'make bench-rdma TCP beside RDMA: on the software card, or to SERVER=HOST:PORT'
 
@@ -20,6 +25,19 @@ demo:
 demo-rdma:
 	@lab/packages demo verbs guest
 	@lab/demo rdma
+
+build:
+	@lab/packages build verbs
+	cargo build --release --locked -p rdmux -p rdmux-bench
+
+# Under sudo there is usually no cargo, so it installs what `make build` has left.
+install: $(if $(shell command -v cargo),build)
+	@test -x $(BUILT)/rdmux || { echo 'error: there is nothing to install. Run `make build` first' >&2; exit 1; }
+	deploy/install $(BUILT)
+
+deb: build
+	@lab/packages deb
+	deploy/deb $(BUILT)
 
 test: lint
 	@lab/packages demo guest
@@ -49,7 +67,7 @@ bench-rdma:
 	lab/bench verbs $(if $(SERVER),--server $(SERVER)) $(ARGS)
 
 packaging:
-	@lab/packages demo verbs guest libclangs
+	@lab/packages demo verbs guest image libclangs
 	lab/packaging
 
 lint:
@@ -60,4 +78,4 @@ lint:
 	cargo clippy --workspace --all-targets --locked --no-default-features -- -D warnings
 	RUSTDOCFLAGS='-D warnings' cargo doc --workspace --no-deps --locked --all-features
 	folder=$$(lab/clients) && for job in check 'format --check'; do $$folder/venv/bin/ruff $$job --no-cache . || exit; done
-	shellcheck --external-sources $$(grep -rlE --exclude-dir=target '^#!.*sh$$|^# shellcheck' .ci lab)
+	shellcheck --external-sources $$(grep -rlE --exclude-dir=target '^#!.*sh$$|^# shellcheck' .ci deploy lab)

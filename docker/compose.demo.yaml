@@ -28,8 +28,8 @@ services:
     environment:
       # This Redis has no password, and the host's clients seem remote. The ports are on loopback only.
       RDMUX_ALLOW: 0.0.0.0/0
-      RDMUX_METRICS: 0.0.0.0:9121
-    ports: ["127.0.0.1:6380:6379", "127.0.0.1:9121:9121"]
+      RDMUX_METRICS: 0.0.0.0:8379
+    ports: ["127.0.0.1:6380:6379", "127.0.0.1:8379:8379"]
     depends_on: [gateway]
 
 volumes:

@@ -12,7 +12,7 @@ services:
     command: ["proxy"]
     environment:
       RDMUX_UPSTREAM: rdma://${SERVER:?set SERVER to the server's address on the RDMA network}
-      RDMUX_METRICS: 127.0.0.1:9121
+      RDMUX_METRICS: 127.0.0.1:8379
     # rdma_cm finds the card by the address of its interface, which a bridged container does not have.
     network_mode: host
     devices: ["/dev/infiniband:/dev/infiniband"]

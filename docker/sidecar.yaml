@@ -23,10 +23,10 @@ spec:
           args: ["proxy"]
           env:
             - {name: RDMUX_UPSTREAM, value: "rdma://192.0.2.1:6379"}
-            - {name: RDMUX_METRICS, value: "0.0.0.0:9121"}
+            - {name: RDMUX_METRICS, value: "0.0.0.0:8379"}
             - {name: RDMUX_LOG_FORMAT, value: json}
           ports:
-            - {name: metrics, containerPort: 9121}
+            - {name: metrics, containerPort: 8379}
           # The application starts once this passes. Use /healthz if it should start without Redis.
           startupProbe:
             httpGet: {path: /readyz, port: metrics}

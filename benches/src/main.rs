@@ -11,11 +11,11 @@ mod ring;
 
 use std::process::ExitCode;
 
-use clap::Parser;
+use clap::{CommandFactory, Parser};
 
 /// Measures rdmux beside its peers, and drives load from many hosts at once.
 #[derive(Debug, Parser)]
-#[command(version)]
+#[command(name = "rdmux-bench", version)]
 enum Cli {
     /// Runs a scenario's flows, on its agents or on this host
     Run(fleet::Run),
@@ -48,6 +48,9 @@ enum Cli {
     Ring,
     /// Runs one load with a Rust client library, and prints it as `redis-benchmark --csv` does
     Library(library::Run),
+    /// Writes the man pages into a folder
+    #[command(hide = true)]
+    Man { folder: std::path::PathBuf },
 }
 
 fn main() -> ExitCode {
@@ -63,6 +66,7 @@ fn main() -> ExitCode {
         Cli::Opening(opening) => opening.run(),
         Cli::Run(run) => run.run(),
         Cli::Agent(agent) => agent.run(),
+        Cli::Man { folder } => clap_mangen::generate_to(Cli::command(), folder).map_err(Into::into),
         Cli::Ring => ring::run(),
         Cli::Library(run) => run.run(),
     };

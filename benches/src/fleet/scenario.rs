@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::path::Path;
+use std::str::FromStr;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
@@ -41,9 +42,10 @@ pub(super) struct Flow {
     #[serde(deserialize_with = "seconds")]
     pub(super) duration: f64,
     /// Requests a second.
+    #[serde(deserialize_with = "number")]
     pub(super) rate: f64,
     /// Each command's weight.
-    #[serde(default = "default_mix")]
+    #[serde(default = "default_mix", deserialize_with = "weights")]
     pub(super) mix: BTreeMap<Command, u32>,
     #[serde(
         default = "default_size",
@@ -51,7 +53,7 @@ pub(super) struct Flow {
         alias = "value_size"
     )]
     pub(super) value_size: usize,
-    #[serde(default)]
+    #[serde(default, deserialize_with = "tos")]
     pub(super) tos: Option<u8>,
 }
 
@@ -212,6 +214,29 @@ fn text<'de, D: Deserializer<'de>>(input: D) -> Result<String, D::Error> {
     })
 }
 
+/// A number, which may be in quotes.
+#[derive(Deserialize)]
+#[serde(bound = "T: FromStr")]
+struct Number<T>(#[serde(deserialize_with = "number")] T);
+
+fn number<'de, D: Deserializer<'de>, T: FromStr>(input: D) -> Result<T, D::Error> {
+    let text = text(input)?;
+    (text.trim().parse())
+        .map_err(|_| de::Error::custom(format!("{text:?} is not a number that this key takes")))
+}
+
+fn weights<'de, D: Deserializer<'de>>(input: D) -> Result<BTreeMap<Command, u32>, D::Error> {
+    let weights = BTreeMap::<Command, Number<u32>>::deserialize(input)?;
+    Ok(weights
+        .into_iter()
+        .map(|(command, it)| (command, it.0))
+        .collect())
+}
+
+fn tos<'de, D: Deserializer<'de>>(input: D) -> Result<Option<u8>, D::Error> {
+    Ok(Option::<Number<u8>>::deserialize(input)?.map(|it| it.0))
+}
+
 fn seconds<'de, D: Deserializer<'de>>(input: D) -> Result<f64, D::Error> {
     units::delay(&text(input)?)
         .as_ref()
@@ -221,4 +246,21 @@ fn seconds<'de, D: Deserializer<'de>>(input: D) -> Result<f64, D::Error> {
 
 fn size<'de, D: Deserializer<'de>>(input: D) -> Result<usize, D::Error> {
     units::size(&text(input)?).map_err(de::Error::custom)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_number_may_be_in_quotes_and_survives_the_trip_to_an_agent() {
+        let text = "target = 'db'\nduration = '2'\nrate = '100'\ntos = '106'\nmix = { get = '3', set = 1 }";
+        let sent = serde_json::to_string(&toml::from_str::<Flow>(text).unwrap()).unwrap();
+        let flow: Flow = serde_json::from_str(&sent).unwrap();
+        assert_eq!(
+            (flow.rate, flow.tos, flow.mix[&Command::Get]),
+            (100.0, Some(106), 3)
+        );
+        assert!(toml::from_str::<Flow>(&text.replace("'106'", "300")).is_err());
+    }
 }

@@ -6,3 +6,4 @@ mod redis_rs;
 mod route;
 mod streams;
 mod tasks;
+mod tls;

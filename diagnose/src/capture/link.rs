@@ -5,9 +5,11 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use super::file::Record;
 use super::number;
+use super::tunnel::{self, Inner};
 
 const ROCE_V2_PORT: u64 = 4791;
 const UDP: u8 = 17;
+const GRE: u8 = 47;
 /// The next header of a global route header, which is otherwise IPv6's.
 const BTH: u8 = 0x1b;
 
@@ -15,6 +17,8 @@ const BTH: u8 = 0x1b;
 pub(super) enum Frame<'a> {
     Rdma(Envelope<'a>),
     Pause(Pause),
+    /// [`decode`] looks inside it.
+    Tunnel(Inner<'a>),
     Other,
     UnknownLink,
 }
@@ -75,8 +79,20 @@ pub(super) fn decode<'a>(record: &Record<'a>) -> Option<Frame<'a>> {
         101 | 228 | 229 => ipv6(bytes),
         _ => Some(Frame::UnknownLink),
     }?;
+    let mut is_marked = false;
+    for _ in 0..tunnel::MAX_DEPTH {
+        let Frame::Tunnel(inner) = frame else {
+            break;
+        };
+        is_marked |= inner.is_marked;
+        frame = match inner.ether_type {
+            tunnel::ETHERNET => ethernet(inner.bytes),
+            ether_type => by_type(ether_type, inner.bytes, 0),
+        }?;
+    }
     if let Frame::Rdma(envelope) = &mut frame {
         envelope.interface = interface;
+        envelope.is_marked |= is_marked;
     }
     Some(frame)
 }
@@ -164,15 +180,15 @@ fn pause(bytes: &[u8], sender: u64) -> Option<Frame<'_>> {
 fn ipv4(bytes: &[u8]) -> Option<Frame<'_>> {
     let header: &[u8; 20] = bytes.first_chunk()?;
     let is_later_fragment = number::<2>(header, 6)? & 0x1fff != 0;
-    if header[9] != UDP || is_later_fragment {
+    if !matches!(header[9], UDP | GRE) || is_later_fragment {
         return Some(Frame::Other);
     }
     let address = |at| Some(Ipv4Addr::from_bits(number::<4>(header, at)? as u32).into());
-    udp(
-        [address(12)?, address(16)?],
-        header[1],
-        bytes.get(4 * usize::from(header[0] & 15)..)?,
-    )
+    let rest = bytes.get(4 * usize::from(header[0] & 15)..)?;
+    match header[9] {
+        UDP => udp([address(12)?, address(16)?], header[1], rest),
+        _ => tunnel::gre(rest).map(Frame::Tunnel),
+    }
 }
 
 fn ipv6(bytes: &[u8]) -> Option<Frame<'_>> {
@@ -185,6 +201,7 @@ fn ipv6(bytes: &[u8]) -> Option<Frame<'_>> {
     );
     match header[6] {
         UDP => udp(ends, class, rest),
+        GRE => tunnel::gre(rest).map(Frame::Tunnel),
         BTH => Some(roce(
             "RoCE v1",
             ends,
@@ -198,8 +215,13 @@ fn ipv6(bytes: &[u8]) -> Option<Frame<'_>> {
 
 #[inline]
 fn udp(ends: [IpAddr; 2], class: u8, bytes: &[u8]) -> Option<Frame<'_>> {
-    if number::<2>(bytes, 2)? != ROCE_V2_PORT {
-        return Some(Frame::Other);
+    let is_marked = class & 3 == 3;
+    match number::<2>(bytes, 2)? {
+        ROCE_V2_PORT => {}
+        // The second is Linux's default.
+        4789 | 8472 => return tunnel::vxlan(bytes.get(8..)?, is_marked).map(Frame::Tunnel),
+        6081 => return tunnel::geneve(bytes.get(8..)?, is_marked).map(Frame::Tunnel),
+        _ => return Some(Frame::Other),
     }
     Some(roce(
         "RoCE v2",

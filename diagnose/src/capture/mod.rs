@@ -16,6 +16,7 @@ mod slowdown;
 mod stream;
 mod tracker;
 mod transport;
+mod tunnel;
 mod verdict;
 mod windows;
 

@@ -151,7 +151,7 @@ fn explain_absence(tracker: &Tracker, damage: Option<String>) -> String {
             "it is a capture of link type {kind}, which is neither Ethernet, Linux cooked nor InfiniBand"
         ),
         None if 2 * cut > records => format!(
-            "it shows no RDMA, since {cut} of its packets are cut too short. Capture with -s 128 or more"
+            "it shows no RDMA, since {cut} of its packets are cut too short. Capture with -s 128, or -s 256 in a tunnel"
         ),
         None => format!(
             "it has no RDMA among its {records} packets{damage}. A card's RDMA traffic bypasses the kernel, \
@@ -166,11 +166,20 @@ fn warnings(tracker: &Tracker, flows: &[Flow], damage: Option<String>) -> Vec<St
     let counted = [
         (
             tally.cut,
-            "are cut too short to decode. Capture with -s 128 or more".into(),
+            "are cut too short to decode. Capture with -s 128, or -s 256 in a tunnel".into(),
         ),
         (
             tally.clipped,
-            "are cut too short to show NAKs or grants. Capture with -s 128 or more".into(),
+            "are cut too short to show NAKs or grants. Capture with -s 128, or -s 256 in a tunnel".into(),
+        ),
+        (
+            tally.opcodes[0xc0..].iter().sum(),
+            "are of a vendor's own transport, such as NVIDIA's dynamically connected (DC), whose headers are not \
+             published. Their marks count, but their losses and resends cannot be seen".into(),
+        ),
+        (
+            tally.opcodes[0x40..0x60].iter().sum(),
+            "are of the reliable datagram (RD) transport. Their marks count, but their losses and resends are not followed".into(),
         ),
         (
             tally.copies,

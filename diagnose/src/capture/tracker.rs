@@ -122,7 +122,7 @@ impl Tracker {
             },
             Some(Frame::Pause(pause)) => self.handle_pause(&pause),
             Some(Frame::UnknownLink) => self.tally.unknown_link = Some(record.link_type),
-            Some(Frame::Other) => {}
+            Some(Frame::Other | Frame::Tunnel(_)) => {}
             None => self.tally.cut += 1,
         }
         ControlFlow::Continue(())

@@ -16,12 +16,12 @@ impl Cluster {
     }
 
     /// Starts one of any server, on loopback and with no replicas.
-    pub fn of(server: fn(&[&str]) -> Server) -> Self {
+    pub fn of(server: impl Fn(&[&str]) -> Server) -> Self {
         Self::with_replicas(server, 0)
     }
 
     /// Starts one of any server, on loopback.
-    pub fn with_replicas(server: fn(&[&str]) -> Server, replicas: usize) -> Self {
+    pub fn with_replicas(server: impl Fn(&[&str]) -> Server, replicas: usize) -> Self {
         Self::start(server, "127.0.0.1", replicas, &[])
     }
 
@@ -41,7 +41,7 @@ impl Cluster {
     }
 
     fn start(
-        server: fn(&[&str]) -> Server,
+        server: impl Fn(&[&str]) -> Server,
         host: &str,
         replicas: usize,
         arguments: &[&str],

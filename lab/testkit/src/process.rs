@@ -100,6 +100,11 @@ impl Process {
         self.signal(Signal::TERM);
     }
 
+    /// Sends SIGHUP.
+    pub fn hang_up(&self) {
+        self.signal(Signal::HUP);
+    }
+
     /// Sends SIGSTOP, and waits until it takes effect.
     pub fn pause(&self) {
         self.signal(Signal::STOP);

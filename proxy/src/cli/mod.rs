@@ -37,7 +37,7 @@ Addresses:
 
 const PROXY: &str = "
   rdmux proxy --upstream rdma://192.0.2.1
-  rdmux proxy --listen :6380 --upstream rdma://192.0.2.1 tcp://192.0.2.1 --metrics :9736
+  rdmux proxy --listen :6380 --upstream rdma://192.0.2.1 tcp://192.0.2.1 --metrics :8379
   rdmux proxy --cluster --upstream rdma://192.0.2.1:7000 rdma://192.0.2.2:7000";
 
 const GATEWAY: &str = "
@@ -124,6 +124,9 @@ enum Cli {
         /// The shell
         shell: clap_complete::Shell,
     },
+    /// Writes the man pages into a folder
+    #[command(hide = true)]
+    Man { folder: std::path::PathBuf },
 }
 
 pub(crate) fn run() -> Result<ExitCode> {
@@ -147,6 +150,7 @@ pub(crate) fn run() -> Result<ExitCode> {
             clap_complete::generate(shell, &mut Cli::command(), "rdmux", &mut script);
             std::io::stdout().write_all(&script)?;
         }
+        Cli::Man { folder } => clap_mangen::generate_to(Cli::command(), folder)?,
         Cli::Doctor { url, json, serve } => {
             let server = url
                 .map(|url| url.parse::<rdmux_client::Config>())

@@ -18,6 +18,7 @@ static LIBRARY: &[u8] = include_bytes!(env!("PRELOAD_LIBRARY"));
 
 /// Where the image and the manual keep it.
 const INSTALLED: &str = "/usr/local/lib/librdmux_preload.so";
+const PACKAGED: &str = "/usr/lib/librdmux_preload.so";
 
 #[derive(Debug, clap::Args)]
 pub(super) struct Run {
@@ -63,8 +64,9 @@ impl Run {
 
 /// A file that holds the library. It must outlive this process, since the program's children load it too.
 fn library() -> Result<PathBuf> {
-    if holds_library(Path::new(INSTALLED)) {
-        return Ok(INSTALLED.into());
+    let mut installed = [INSTALLED, PACKAGED].map(Path::new).into_iter();
+    if let Some(path) = installed.find(|it| holds_library(it)) {
+        return Ok(path.into());
     }
     let user = geteuid();
     let folders = [

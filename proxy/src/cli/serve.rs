@@ -285,7 +285,7 @@ impl Serve {
             .as_ref()
             .is_some_and(|at| !matches!(at, Address::Tcp(_)))
         {
-            bail!("--metrics takes a TCP address, such as 127.0.0.1:9736");
+            bail!("--metrics takes a TCP address, such as 127.0.0.1:8379");
         }
         for (at, address) in upstream.iter().enumerate() {
             ensure!(

@@ -1,4 +1,4 @@
-//! The Prometheus page. Its names are promised to users, and docs/operations.md lists them.
+//! The Prometheus page. Its names are promised to users, and docs/monitoring.md lists them.
 
 use std::collections::BTreeSet;
 use std::sync::atomic::Ordering;

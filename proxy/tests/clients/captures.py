@@ -2,11 +2,14 @@
 
 import struct
 
+from scapy.contrib.erspan import ERSPAN_II, ERSPAN_III, ERSPAN_PlatformSpecific
+from scapy.contrib.geneve import GENEVE
 from scapy.contrib.mac_control import MACControlClassBasedFlowControl, MACControlPause
 from scapy.contrib.roce import AETH, BTH, GRH, cnp
 from scapy.layers.inet import IP, TCP, UDP
 from scapy.layers.inet6 import IPv6
-from scapy.layers.l2 import CookedLinux, CookedLinuxV2, Dot1Q, Ether
+from scapy.layers.l2 import GRE, CookedLinux, CookedLinuxV2, Dot1Q, Ether
+from scapy.layers.vxlan import VXLAN
 from scapy.packet import Raw
 from scapy.utils import PcapNgWriter, PcapWriter
 
@@ -116,6 +119,20 @@ tell("cooked.pcap", lambda *event: CookedLinux() / ipv4(*event), linktype=113)
 tell("cooked2.pcap", lambda *event: CookedLinuxV2() / ipv4(*event), linktype=276)
 tell("erf-ether.pcap", lambda *e: erf(2, bytes(2) + bytes(roce(*e))), linktype=197)
 tell("v1.pcap", lambda side, _, bth: ether() / grh(side, bth), has_ecn=False)
+outer = ether() / IP(src="198.51.100.1", dst="198.51.100.2")
+vxlan = outer / UDP(sport=50000, dport=4789) / VXLAN(flags=8)
+mirror = outer / GRE(seqnum_present=1, proto=0x88BE) / ERSPAN_II()
+for name, tunnel in {
+    "erspan1": outer / GRE(proto=0x88BE),
+    "erspan2": mirror,
+    "erspan3": outer / GRE(seqnum_present=1, proto=0x22EB) / ERSPAN_III(o=1) / ERSPAN_PlatformSpecific(),
+    "gre-ipv6": ether() / IPv6(src="2001:db8::8", dst="2001:db8::9") / GRE(chksum_present=1, key_present=1, proto=0x6558),
+    "vxlan": vxlan,
+    "geneve": outer / UDP(sport=50000, dport=6081) / GENEVE(proto=0x6558),
+    "mirrored-vxlan": mirror / vxlan,
+}.items():
+    tell(f"{name}.pcap", lambda *event, tunnel=tunnel: tunnel / roce(*event))
+write("dynamic", [(n, roce(SENDER, CAPABLE, BTH(opcode=0xC4, psn=n) / Raw(bytes(64)))) for n in range(3)])
 for name, is_global, extension in [("ib", False, b""), ("ib-global", True, bytes(8))]:
     timed = [
         (at, erf(21, infiniband(side, transport, is_global), extension))

@@ -36,7 +36,10 @@ fn files_in(folder: &Path) -> Vec<PathBuf> {
 fn check_against_tshark(capture: &Path) {
     let fields = "infiniband.bth.opcode infiniband.bth infiniband.aeth.syndrome ip.dsfield.ecn ipv6.tclass.ecn";
     let mut tshark = Command::new("tshark");
-    tshark.args(["-n", "-T", "fields", "-r"]).arg(capture);
+    // In a tunnel, the last IP header is the packet's own.
+    tshark
+        .args(["-n", "-E", "occurrence=l", "-T", "fields", "-r"])
+        .arg(capture);
     tshark.args(fields.split(' ').flat_map(|field| ["-e", field]));
     let output = tshark.output().expect("tshark must be installed");
     assert!(output.status.success(), "{capture:?}");
@@ -113,7 +116,7 @@ mod clients {
         );
         assert!(scapy.wait().success());
         let files = files_in(scapy.folder());
-        assert_eq!(files.len(), 14);
+        assert_eq!(files.len(), 21);
         for file in &files {
             if file.to_string_lossy().contains("story-") {
                 check_story(file);
@@ -130,6 +133,11 @@ mod clients {
             assert_eq!(verdicts(&analysis), expected);
         }
         check_damage(scapy.folder());
+        let warnings = analyze(&scapy.folder().join("dynamic"))["warnings"].to_string();
+        assert!(
+            warnings.contains("3 packets") && warnings.contains("(DC)"),
+            "{warnings}"
+        );
     }
 
     /// Every format and carrier holds the same eleven packets.

@@ -17,6 +17,7 @@ mod run;
 #[cfg(feature = "verbs")]
 mod scarcity;
 mod sharing;
+mod tls;
 #[cfg(feature = "verbs")]
 mod two_hosts;
 mod urma;

@@ -5,6 +5,7 @@
 
 use std::collections::{BTreeSet, VecDeque};
 use std::io::{self, ErrorKind, IoSlice, Read, Write};
+use std::panic::{RefUnwindSafe, UnwindSafe};
 use std::time::{Duration, Instant, SystemTime};
 use std::{fmt, mem};
 
@@ -20,7 +21,7 @@ const HANDSHAKE_SLICE: Duration = Duration::from_micros(200);
 const BUSY: Duration = Duration::from_millis(10);
 
 /// One end of a TLS connection. No method blocks.
-pub(crate) trait Session: fmt::Debug + Send + Sync {
+pub(crate) trait Session: fmt::Debug + Send + Sync + UnwindSafe + RefUnwindSafe {
     /// Goes on with the handshake. Returns whether it is complete.
     fn handshake(&mut self, carrier: &mut Carrier<'_>) -> Result<bool, Error>;
 

@@ -2,6 +2,7 @@
 
 use std::cell::RefCell;
 use std::io::{self, ErrorKind, IoSlice, Read, Write};
+use std::panic::AssertUnwindSafe;
 use std::time::{Duration, SystemTime};
 
 use rustls::Connection;
@@ -27,7 +28,8 @@ thread_local! {
 
 #[derive(Debug)]
 pub(super) struct Rustls {
-    connection: Connection,
+    /// No code of its owner's runs inside it, so their panics cannot leave it half changed.
+    connection: AssertUnwindSafe<Connection>,
     peer: Peer,
     /// Records that were read and that the reader had no room for, from `start` on. At most [`READ_SIZE`].
     unread: (Vec<u8>, usize),
@@ -49,7 +51,7 @@ impl Rustls {
                 Connection::Client(_) => Peer::Server,
                 Connection::Server(_) => Peer::Client,
             },
-            connection,
+            connection: AssertUnwindSafe(connection),
             unread: Default::default(),
             has_heard: false,
             end: None,

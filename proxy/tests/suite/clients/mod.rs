@@ -2,6 +2,8 @@
 //! Their programs are in proxy/tests/clients.
 
 mod frameworks;
+mod prometheus;
+mod tls;
 
 use std::path::PathBuf;
 use std::process::Command;
@@ -10,8 +12,7 @@ use std::time::Duration;
 use rdmux_testkit::{Cluster, Process, Server, eventually, noise, run};
 use redis::Commands;
 
-use crate::operations::{METRICS, get};
-use crate::rig::{Chain, OK, served};
+use crate::rig::{Chain, OK};
 use crate::run::{preloaded, upgraded};
 
 /// A program that `lab/clients` has installed, or one of the system's with a script from there.
@@ -209,27 +210,4 @@ fn redis_rs() -> redis::RedisResult<()> {
         assert_eq!(other.get("n"), Ok(2));
     }
     Ok(())
-}
-
-#[test]
-#[ignore = "needs lab/clients"]
-fn promtool_accepts_the_metrics() {
-    let chain = Chain::new(&[&METRICS[..], &["--upstream", "unix:///odd\"\\\npath"]].concat());
-    let _client = served(&chain.proxy);
-    let page = get(&chain.proxy, "/metrics").1;
-    let mut promtool = Command::new(folder().join("promtool"));
-    assert_eq!(
-        run(promtool.args(["check", "metrics"]), page.as_bytes()),
-        b""
-    );
-
-    let manual = include_str!("../../../../docs/operations.md");
-    let names = page
-        .lines()
-        .filter_map(|line| line.strip_prefix("# TYPE rdmux_")?.split(' ').next());
-    let names: Vec<_> = names.filter(|name| !name.starts_with("device_")).collect();
-    assert!(names.len() > 20);
-    names
-        .iter()
-        .for_each(|name| assert!(manual.contains(&format!("`{name}")), "{name}"));
 }

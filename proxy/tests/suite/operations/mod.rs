@@ -5,9 +5,11 @@ mod doctor;
 pub(crate) mod fallback;
 mod login_files;
 mod metrics;
+mod reload;
 mod restart;
 mod soak;
 mod status;
+mod top;
 
 use std::io::{Read, Write};
 use std::net::TcpStream;
@@ -30,7 +32,7 @@ pub(crate) fn outcome(command: &mut Command) -> (bool, String) {
     (process.wait().success(), process.output())
 }
 
-fn metrics_address(proxy: &Rdmux) -> String {
+pub(crate) fn metrics_address(proxy: &Rdmux) -> String {
     let output = proxy.process.output();
     let rest = output.split_once("http://").unwrap().1;
     rest.split('/').next().unwrap().into()

@@ -2,6 +2,7 @@
 //!
 //! These change the settings of the interface `lab0`, so they refuse to run anywhere else.
 
+mod encryption;
 mod investigations;
 
 use std::process::Command;
@@ -17,6 +18,7 @@ const OPEN_GATEWAY: u16 = 7001;
 const GUARDED_GATEWAY: u16 = 7002;
 const VALKEY: u16 = 7003;
 const REDIS: u16 = 7004;
+const ENCRYPTED_GATEWAY: u16 = 7005;
 
 const TOS: &str = "106";
 
@@ -85,6 +87,15 @@ fn far_side() {
         &[&allow[..], &["--tos", TOS]].concat(),
     );
     let _guarded = gateway(&at("rdma", GUARDED_GATEWAY), &redis.url(), &[]);
+    let pki = crate::tls::Pki::new();
+    let _encrypted = gateway(
+        &at("rdma+tls", ENCRYPTED_GATEWAY),
+        &redis.url(),
+        &[&allow[..], &pki.listener_flags()].concat(),
+    );
+    redis
+        .client()
+        .call_with(&[b"SET", b"authority", &std::fs::read(&pki.ca).unwrap()]);
     let _door = gateway(&at("tcp", REDIS), &redis.url(), &allow);
 
     // The near side sets this side's loss through a list, and gets a counter back.
