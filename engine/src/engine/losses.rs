@@ -50,6 +50,7 @@ pub(super) fn handle_refusal(
 }
 
 pub(super) fn handle_end(id: LinkId, end: End, clients: &mut Clients, cx: &mut Context) {
+    let has_failed = matches!(end, End::Failed(_));
     let problem = match end {
         End::ClosedByServer => "the server closed it".into(),
         End::Failed(problem) => {
@@ -63,6 +64,12 @@ pub(super) fn handle_end(id: LinkId, end: End, clients: &mut Clients, cx: &mut C
         tracing::warn!("{message}");
         cx.pools.note_error(link, &message, cx.io.now);
         cx.io.counters.links_lost += u64::from(link.is_set_up());
+        cx.io
+            .events
+            .push(Event::Trouble(link.node(), message.clone()));
+    } else if has_failed && (link.role() == Role::Checker || !link.is_set_up()) {
+        // No lane may get far enough to say it, as when the server refuses rdmux's certificate.
+        tracing::warn!("{message}");
         cx.io
             .events
             .push(Event::Trouble(link.node(), message.clone()));

@@ -1,5 +1,6 @@
 //! Reading the settings again, for a process that is running.
 
+use std::collections::BTreeMap;
 use std::ffi::OsString;
 
 use anyhow::{Result, anyhow};
@@ -71,7 +72,7 @@ impl Reader {
         let mut command = sources::apply(Serve::augment_args(Command::new("")), path.as_deref())?;
         let read = self.parse(&command)?;
         let (mut changed, mut held) = (Vec::new(), Vec::new());
-        let all: Vec<_> = sources::settings(&command)
+        let all: BTreeMap<_, _> = sources::settings(&command)
             .map(|(name, it)| (name.to_owned(), it.get_id().clone()))
             .collect();
         for (name, id) in all {

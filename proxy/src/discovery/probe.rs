@@ -94,7 +94,8 @@ impl Probe {
             run_id: None,
             is_serving: true,
         };
-        if !settings.has_probes() && !settings.take_over {
+        // In TLS 1.3 a server refuses a client's certificate after the handshake, so only a request shows that.
+        if !settings.has_probes() && !settings.take_over && !upstream.address.is_encrypted() {
             return Ok(answer);
         }
         match connection.call(["PING"]) {

@@ -2,7 +2,9 @@
 
 use std::fs;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::thread;
 
 use rdmux_certificates::{Authority, LOCAL};
 use rdmux_client::{Frame, Resp3Frame};
@@ -78,60 +80,58 @@ fn under_load_a_new_limit_login_and_certificate_close_nobody() {
         .call(["MULTI"])
         .and_then(|_| queued.call(["INCR", "queued"]))
         .unwrap();
-    let is_over = AtomicBool::new(false);
-    std::thread::scope(|scope| {
-        let popped = scope.spawn(move || blocked.call(["BLPOP", "jobs", "0"]).unwrap());
-        let writers = [(); 4].map(|()| {
-            let (mut client, is_over) = (connect(), &is_over);
-            scope.spawn(move || {
-                (0..)
-                    .take_while(|_| !is_over.load(Ordering::Relaxed))
-                    .map(|_| client.call(["INCR", "n"]).unwrap())
-                    .count()
-            })
-        });
-        eventually("one is blocked", || direct.info("blocked_clients") == 1);
-
-        assert_eq!(direct.call("ACL SETUSER control resetpass >second"), OK);
-        fs::write(it.path("login"), "control\nsecond\n").unwrap();
-        let log = it.reload(&settings(&new, 8));
-        assert!(
-            log.contains("changed: max-clients, tls-cert, tls-key"),
-            "{log}"
-        );
-        assert!(
-            old.connect(&it.proxy.url)
-                .unwrap_err()
-                .to_string()
-                .contains("not signed by a trusted")
-        );
-        let mut eighth = None;
-        eventually("the eighth is served", || {
-            eighth = new
-                .connect(&it.proxy.url)
-                .ok()
-                .and_then(|mut it| it.call(["PING"]).is_ok().then_some(it));
-            eighth.is_some()
-        });
-        let ninth = new
-            .connect(&it.proxy.url)
-            .and_then(|mut it| it.call(["PING"]));
-        assert!(ninth.is_err(), "{ninth:?}");
-        // The probe's next connection can only be made with the new login.
-        assert_eq!(direct.call("CLIENT KILL USER control"), ":1\r\n");
-        eventually("the new login is used", || {
-            direct.call("CLIENT LIST").contains("user=control")
-        });
-
-        assert_eq!(
-            direct.call("PUBLISH news hello; RPUSH jobs one"),
-            ":1\r\n:1\r\n"
-        );
-        assert!(matches!(popped.join().unwrap(), Frame::Array { .. }));
-        is_over.store(true, Ordering::Relaxed);
-        let total: usize = writers.map(|it| it.join().unwrap()).iter().sum();
-        assert_eq!(direct.call("INCRBY n 0"), format!(":{total}\r\n"));
+    let is_over = Arc::new(AtomicBool::new(false));
+    let popped = thread::spawn(move || blocked.call(["BLPOP", "jobs", "0"]).unwrap());
+    let writers = [(); 4].map(|()| {
+        let (mut client, is_over) = (connect(), Arc::clone(&is_over));
+        thread::spawn(move || {
+            (0..)
+                .take_while(|_| !is_over.load(Ordering::Relaxed))
+                .map(|_| client.call(["INCR", "n"]).unwrap())
+                .count()
+        })
     });
+    eventually("one is blocked", || direct.info("blocked_clients") == 1);
+
+    assert_eq!(direct.call("ACL SETUSER control resetpass >second"), OK);
+    fs::write(it.path("login"), "control\nsecond\n").unwrap();
+    let log = it.reload(&settings(&new, 8));
+    assert!(
+        log.contains("changed: max-clients, tls-cert, tls-key"),
+        "{log}"
+    );
+    assert!(
+        old.connect(&it.proxy.url)
+            .unwrap_err()
+            .to_string()
+            .contains("not signed by a trusted")
+    );
+    let mut eighth = None;
+    eventually("the eighth is served", || {
+        eighth = new
+            .connect(&it.proxy.url)
+            .ok()
+            .and_then(|mut it| it.call(["PING"]).is_ok().then_some(it));
+        eighth.is_some()
+    });
+    let ninth = new
+        .connect(&it.proxy.url)
+        .and_then(|mut it| it.call(["PING"]));
+    assert!(ninth.is_err(), "{ninth:?}");
+    // The probe's next connection can only be made with the new login.
+    assert_eq!(direct.call("CLIENT KILL USER control"), ":1\r\n");
+    eventually("the new login is used", || {
+        direct.call("CLIENT LIST").contains("user=control")
+    });
+
+    assert_eq!(
+        direct.call("PUBLISH news hello; RPUSH jobs one"),
+        ":1\r\n:1\r\n"
+    );
+    assert!(matches!(popped.join().unwrap(), Frame::Array { .. }));
+    is_over.store(true, Ordering::Relaxed);
+    let total: usize = writers.map(|it| it.join().unwrap()).iter().sum();
+    assert_eq!(direct.call("INCRBY n 0"), format!(":{total}\r\n"));
     assert!(matches!(
         queued.call(["EXEC"]).unwrap(),
         Frame::Array { .. }
@@ -237,7 +237,7 @@ fn a_setting_that_needs_a_restart_is_named_each_time_and_the_rest_apply() {
     for _ in 0..2 {
         let log = it.reload(&changed);
         assert!(
-            log.contains("need a restart") && log.contains("listen, threads, cluster"),
+            log.contains("need a restart") && log.contains("cluster, listen, threads"),
             "{log}"
         );
     }
