@@ -16,9 +16,9 @@ fn mistakes_are_explained_and_passwords_are_not_repeated() {
     for (listen, upstream, flags, explanation) in [
         (
             LOOPBACK,
-            "redis://u:hunter2@db",
+            "redis://u:hunter2@db/3",
             &[][..],
-            "no user or password",
+            "its own database",
         ),
         (LOOPBACK, "rmda://db", &[], "use rdma://"),
         (&server.url(), ":1", &[], "address is in use"),

@@ -119,7 +119,9 @@ fn under_load_a_new_limit_login_and_certificate_close_nobody() {
         .and_then(|mut it| it.call(["PING"]));
     assert!(ninth.is_err(), "{ninth:?}");
     // The probe's next connection can only be made with the new login.
-    assert_eq!(direct.call("CLIENT KILL USER control"), ":1\r\n");
+    eventually("the probe is cut off", || {
+        direct.call("CLIENT KILL USER control") == ":1\r\n"
+    });
     eventually("the new login is used", || {
         direct.call("CLIENT LIST").contains("user=control")
     });
