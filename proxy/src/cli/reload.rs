@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::ffi::OsString;
 
-use anyhow::{Result, anyhow};
+use anyhow::{Result, anyhow, ensure};
 use clap::{ArgMatches, Args, Command, FromArgMatches};
 
 use super::serve::{Role, Serve};
@@ -92,6 +92,11 @@ impl Reader {
                 _ => changed.push(name),
             }
         }
+        let names = |list: &[String], name| list.iter().any(|it| it == name);
+        ensure!(
+            !names(&changed, "upstream") || !names(&held, "cluster") && !names(&held, "sentinel"),
+            "cluster and sentinel say what an upstream is, so changing one of them together with upstream needs a restart"
+        );
         let matches = self.parse(&command)?;
         let settings = Serve::from_arg_matches(&matches)?.into_settings(self.role, Some(now))?;
         take(Revision {

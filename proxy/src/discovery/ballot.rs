@@ -63,6 +63,11 @@ impl Ballot {
         }
     }
 
+    /// Takes other sentinels. The choice stands until they have all been asked, and then by the usual rules.
+    pub(crate) fn replace_voters(&mut self, sentinels: usize) {
+        self.voters = vec![Voter::default(); sentinels];
+    }
+
     /// `None` means that the sentinel does not answer. Returns a server that must now be asked for
     /// its role, until [`release`](Self::release) says otherwise.
     pub(crate) fn handle_vote(&mut self, index: usize, vote: Option<Vote>) -> Option<Address> {

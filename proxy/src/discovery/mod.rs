@@ -21,25 +21,42 @@ pub(crate) use sentinel::ask as ask_sentinel;
 use crate::routes::Routes;
 use crate::settings::Discovery;
 
-pub(crate) fn start(routes: &Arc<Routes>) -> io::Result<()> {
-    if let Some(Discovery::Cluster) = routes.settings().discovery {
-        spawn("cluster", routes, cluster::run)?;
-    }
-    watch_upstreams(routes)
+/// The threads that have been started.
+#[derive(Debug)]
+pub(crate) struct Watchers {
+    routes: Arc<Routes>,
+    sentinels: Option<Arc<sentinel::Watch>>,
 }
 
-/// Starts the threads that belong to the present list of upstreams. They end when a reload replaces it.
-pub(crate) fn watch_upstreams(routes: &Arc<Routes>) -> io::Result<()> {
-    let settings = routes.settings();
-    if let Some(service) = settings.service() {
-        sentinel::start(routes, &settings.upstreams, &service.name)?;
+impl Watchers {
+    pub(crate) fn start(routes: &Arc<Routes>) -> io::Result<Self> {
+        let settings = routes.settings();
+        if let Some(Discovery::Cluster) = settings.discovery {
+            spawn("cluster", routes, cluster::run)?;
+        }
+        let sentinels = settings
+            .service()
+            .map(|it| sentinel::Watch::new(routes, &it.name));
+        let watchers = Self {
+            routes: Arc::clone(routes),
+            sentinels,
+        };
+        watchers.watch_upstreams().map(|()| watchers)
     }
-    (0..settings.probed_routes()).try_for_each(|index| {
-        let upstreams = Arc::clone(&settings.upstreams);
-        spawn("probe", routes, move |routes| {
-            probe::run(routes, &upstreams, index)
+
+    /// Starts the threads that belong to the present list of upstreams. They end when a reload replaces it.
+    pub(crate) fn watch_upstreams(&self) -> io::Result<()> {
+        let settings = self.routes.settings();
+        if let Some(watch) = &self.sentinels {
+            watch.follow(&settings.upstreams)?;
+        }
+        (0..settings.probed_routes()).try_for_each(|index| {
+            let upstreams = Arc::clone(&settings.upstreams);
+            spawn("probe", &self.routes, move |routes| {
+                probe::run(routes, &upstreams, index)
+            })
         })
-    })
+    }
 }
 
 fn spawn(

@@ -18,7 +18,7 @@ use super::role::{RoleCheck, is_withheld};
 use crate::mapping::Mapping;
 use crate::report::SentinelView;
 use crate::routes::Routes;
-use crate::settings::{Settings, Upstreams};
+use crate::settings::Upstreams;
 use crate::upstream::Upstream;
 
 const INTERVAL: Duration = Duration::from_millis(200);
@@ -26,43 +26,61 @@ const AFTER_FAILURE: Duration = Duration::from_secs(1);
 
 /// What the threads share.
 #[derive(Debug)]
-struct Watch {
+pub(super) struct Watch {
     routes: Arc<Routes>,
-    /// The threads end when a reload replaces these.
-    sentinels: Upstreams,
     service: String,
-    ballot: Mutex<Ballot>,
-    /// The replicas that each sentinel last named.
-    replicas: Mutex<Vec<Vec<Address>>>,
+    state: Mutex<State>,
 }
 
-pub(super) fn start(routes: &Arc<Routes>, upstreams: &Upstreams, service: &str) -> io::Result<()> {
-    let sentinels = upstreams.len();
-    let watch = Arc::new(Watch {
-        routes: Arc::clone(routes),
-        sentinels: Arc::clone(upstreams),
-        service: service.into(),
-        ballot: Mutex::new(Ballot::new(sentinels)),
-        replicas: Mutex::new(vec![Vec::new(); sentinels]),
-    });
-    (0..sentinels).try_for_each(|index| {
-        let watch = Arc::clone(&watch);
-        let thread = thread::Builder::new().name("rdmux-sentinel".into());
-        thread.spawn(move || watch.follow_sentinel(index)).map(drop)
-    })
+#[derive(Debug)]
+struct State {
+    /// A sentinel's thread ends when a reload replaces these.
+    sentinels: Upstreams,
+    ballot: Ballot,
+    /// The replicas that each sentinel last named.
+    replicas: Vec<Vec<Address>>,
 }
 
 impl Watch {
-    fn follow_sentinel(self: &Arc<Self>, index: usize) {
-        let sentinel = &self.sentinels[index];
+    pub(super) fn new(routes: &Arc<Routes>, service: &str) -> Arc<Self> {
+        let state = State {
+            sentinels: Upstreams::default(),
+            ballot: Ballot::new(0),
+            replicas: Vec::new(),
+        };
+        Arc::new(Self {
+            routes: Arc::clone(routes),
+            service: service.into(),
+            state: Mutex::new(state),
+        })
+    }
+
+    /// Asks these sentinels from now on. What is known of the servers is kept.
+    pub(super) fn follow(self: &Arc<Self>, sentinels: &Upstreams) -> io::Result<()> {
+        let mut state = self.state();
+        state.sentinels = Arc::clone(sentinels);
+        state.ballot.replace_voters(sentinels.len());
+        state.replicas = vec![state.replicas.concat(); sentinels.len()];
+        drop(state);
+        (0..sentinels.len()).try_for_each(|index| {
+            let (watch, sentinels) = (Arc::clone(self), Arc::clone(sentinels));
+            let thread = thread::Builder::new().name("rdmux-sentinel".into());
+            thread
+                .spawn(move || watch.follow_sentinel(&sentinels, index))
+                .map(drop)
+        })
+    }
+
+    fn follow_sentinel(self: &Arc<Self>, sentinels: &Upstreams, index: usize) {
+        let sentinel = &sentinels[index];
         let (mut connection, mut errors) = (None, ErrorDedup::default());
-        while let Some(settings) = self.settings() {
+        while let Some(settings) = self.routes.settings_with(sentinels) {
             let config = || settings.upstream_config(&sentinel.address);
             let opened = connection.take().map_or_else(|| open(config()), Ok);
             let answer = opened.and_then(|mut open| {
                 let vote = ask(&mut open, &self.service, &settings.mapping)?;
                 if settings.read_from != ReadFrom::Primary {
-                    self.follow_replicas(index, &mut open);
+                    self.follow_replicas(sentinels, index, &mut open);
                 }
                 connection = Some(open);
                 Ok(vote)
@@ -78,19 +96,18 @@ impl Watch {
                 }
             }
             let pause = answer.as_ref().map_or(AFTER_FAILURE, |_| INTERVAL);
-            self.cast(index, answer.ok());
+            self.cast(sentinels, index, answer.ok());
             thread::sleep(pause);
         }
     }
 
     /// A replica counts while any sentinel names it. Whether it is fit is for the replica itself to say.
-    fn follow_replicas(&self, index: usize, sentinel: &mut Connection) {
+    fn follow_replicas(&self, sentinels: &Upstreams, index: usize, sentinel: &mut Connection) {
         let settings = self.routes.settings();
         let reply = match sentinel.call(["SENTINEL", "REPLICAS", &self.service]) {
             Ok(reply) => reply,
             Err(error) => {
-                return self.sentinels[index]
-                    .note_error(&format!("SENTINEL REPLICAS failed: {error}"));
+                return sentinels[index].note_error(&format!("SENTINEL REPLICAS failed: {error}"));
             }
         };
         let address = |replica| {
@@ -100,26 +117,31 @@ impl Watch {
                 .apply(&[stated("ip")?], stated("port")?.parse().ok()?))
             .ok()
         };
-        let mut named = self.replicas.lock().unwrap_or_else(PoisonError::into_inner);
-        named[index] = items(Some(&reply)).iter().filter_map(address).collect();
-        for replica in self.routes.publish_replicas(&named.concat()) {
+        let Some(mut state) = self.state_with(sentinels) else {
+            return;
+        };
+        state.replicas[index] = items(Some(&reply)).iter().filter_map(address).collect();
+        for replica in self.routes.publish_replicas(&state.replicas.concat()) {
             replicas::watch(&replica, &self.routes);
         }
     }
 
-    fn cast(self: &Arc<Self>, index: usize, vote: Option<Vote>) {
-        let mut ballot = self.ballot();
+    fn cast(self: &Arc<Self>, sentinels: &Upstreams, index: usize, vote: Option<Vote>) {
+        let Some(mut state) = self.state_with(sentinels) else {
+            return;
+        };
+        let ballot = &mut state.ballot;
         if let Some(new) = vote.as_ref().filter(|&new| {
             let old = ballot.vote(index).map(|old| (&old.server, old.epoch));
             old != Some((&new.server, new.epoch))
         }) {
-            let sentinel = &self.sentinels[index].address;
+            let sentinel = &sentinels[index].address;
             let Vote { server, epoch, .. } = new;
             tracing::info!("the sentinel {sentinel} names {server}, with epoch {epoch}");
         }
         let unchecked = ballot.handle_vote(index, vote);
-        self.publish(&ballot);
-        drop(ballot);
+        self.publish(&state);
+        drop(state);
         if let Some(server) = unchecked {
             self.start_checking(&server);
         }
@@ -144,7 +166,8 @@ impl Watch {
         let address = &server.address;
         let (mut check, mut errors) = (None, ErrorDedup::default());
         let mut was_replica = false;
-        while let Some(settings) = self.settings() {
+        loop {
+            let settings = self.routes.settings();
             let connect = || open(settings.control_config(address)).map(RoleCheck::new);
             let opened = check.take().map_or_else(connect, Ok);
             let answer = opened.and_then(|open| check.insert(open).is_primary());
@@ -154,14 +177,15 @@ impl Watch {
                 Err(error) if is_withheld(error) => Role::Withheld,
                 Err(_) => Role::Unreachable,
             };
-            let mut ballot = self.ballot();
+            let mut state = self.state();
+            let ballot = &mut state.ballot;
             if ballot.release(address) {
                 return;
             }
             ballot.handle_role(address, role);
             let is_replica = ballot.role(address) == Some(Role::Replica);
-            self.publish(&ballot);
-            drop(ballot);
+            self.publish(&state);
+            drop(state);
 
             if is_replica && !was_replica {
                 tracing::warn!(
@@ -185,12 +209,9 @@ impl Watch {
         }
     }
 
-    /// The ballot stays locked meanwhile, so that verdicts are published in order.
-    fn publish(&self, ballot: &Ballot) {
-        if self.settings().is_none() {
-            return;
-        }
-        let sentinels = self.sentinels.iter().enumerate();
+    /// The state stays locked meanwhile, so that verdicts are published in order.
+    fn publish(&self, state: &State) {
+        let (ballot, sentinels) = (&state.ballot, state.sentinels.iter().enumerate());
         let views = sentinels.map(|(index, sentinel)| {
             let vote = ballot.vote(index);
             let role = vote.and_then(|vote| ballot.role(&vote.server));
@@ -210,12 +231,13 @@ impl Watch {
         }
     }
 
-    fn settings(&self) -> Option<Arc<Settings>> {
-        self.routes.settings_with(&self.sentinels)
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn ballot(&self) -> MutexGuard<'_, Ballot> {
-        self.ballot.lock().unwrap_or_else(PoisonError::into_inner)
+    /// The same, unless these sentinels have been replaced.
+    fn state_with(&self, sentinels: &Upstreams) -> Option<MutexGuard<'_, State>> {
+        Some(self.state()).filter(|it| Arc::ptr_eq(&it.sentinels, sentinels))
     }
 }
 

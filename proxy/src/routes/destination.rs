@@ -32,7 +32,11 @@ pub(crate) struct Destination {
 }
 
 impl Destination {
-    pub(crate) fn goes_to(&self, upstream: &Arc<Upstream>) -> bool {
+    pub(crate) fn address(&self) -> &Address {
+        &self.route.address
+    }
+
+    pub(super) fn goes_to(&self, upstream: &Arc<Upstream>) -> bool {
         Arc::ptr_eq(&self.route, upstream)
     }
 

@@ -102,7 +102,7 @@ impl Routes {
         board.settings = settings;
         let moved = route.filter(|it| !board.destination.goes_to(it)).map(|route| {
             let message = format!(
-                "new requests go to {}, and no longer to {}. A client that is subscribed, blocked or in a transaction keeps its link meanwhile",
+                "new requests go to {}, and no longer to {}. Clients that are blocked, in a transaction or pinned keep their links to the old address, which `rdmux status` lists",
                 route.address, board.destination.route.address
             );
             board.destination.choices += 1;

@@ -6,6 +6,7 @@ mod listen;
 mod lobby;
 mod reload;
 mod start;
+mod trial;
 
 use std::io::ErrorKind;
 use std::sync::Arc;
@@ -19,7 +20,7 @@ use rustix::process::Resource;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook_mio::v1_0::Signals;
 
-use crate::discovery;
+use crate::discovery::Watchers;
 use crate::logging::Log;
 use crate::observe::Observer;
 use crate::report::Detail;
@@ -126,7 +127,7 @@ impl Server {
         let workers = workers
             .collect::<Result<_, _>>()
             .context("cannot start a worker thread")?;
-        discovery::start(&routes).context("cannot start a thread")?;
+        let watchers = Watchers::start(&routes).context("cannot start a thread")?;
         let mut is_reload_due = false;
         if is_successor {
             ensure!(
@@ -152,8 +153,8 @@ impl Server {
 
         let (sender, successors) = mpsc::channel();
         let observer = Arc::new(Observer::new(routes, workers));
-        let reloader =
-            Reloader::start(source, &observer, &sockets, log).context("cannot start a thread")?;
+        let reloader = Reloader::start(source, &observer, watchers, &sockets, log)
+            .context("cannot start a thread")?;
         if is_reload_due {
             reloader.request();
         }

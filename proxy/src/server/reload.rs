@@ -5,15 +5,14 @@ use std::sync::mpsc::{self, Receiver, RecvTimeoutError, SyncSender};
 use std::time::{Duration, SystemTime};
 use std::{io, thread};
 
-use anyhow::{Result, bail, ensure};
-use rdmux_client::{Connection, Error};
+use anyhow::{Result, ensure};
 
 use super::listen::ListenSocket;
 use super::start::check_no_loop;
-use crate::discovery;
+use super::trial;
+use crate::discovery::Watchers;
 use crate::logging::Log;
 use crate::observe::Observer;
-use crate::routes::Routes;
 use crate::settings::Settings;
 
 /// How often `--control-login` is read without being asked.
@@ -41,6 +40,7 @@ impl Reloader {
     pub(super) fn start(
         source: Source,
         observer: &Arc<Observer>,
+        watchers: Watchers,
         sockets: &[ListenSocket],
         log: &Log,
     ) -> io::Result<Self> {
@@ -48,6 +48,7 @@ impl Reloader {
         let job = Job {
             observer: Arc::clone(observer),
             listeners: sockets.iter().map(|it| it.address.clone()).collect(),
+            watchers,
             log: log.clone(),
         };
         let thread = thread::Builder::new().name("rdmux-reload".into());
@@ -65,6 +66,7 @@ impl Reloader {
 struct Job {
     observer: Arc<Observer>,
     listeners: Vec<rdmux_transport::Address>,
+    watchers: Watchers,
     log: Log,
 }
 
@@ -116,15 +118,13 @@ impl Job {
         }
         let routes = &self.observer.routes;
         let is_moved = !Arc::ptr_eq(&settings.upstreams, &old.upstreams);
-        let first = is_moved
-            .then(|| first_usable(&settings, routes))
-            .transpose()?;
+        let first = trial::run(&settings, old, &routes.current())?;
 
         // A level that hides this reload's lines applies from the next line on.
         let level = settings.log_level;
         self.log.set_level(level.max(old.log_level));
-        routes.reload(Arc::new(settings), first);
-        if is_moved && let Err(error) = discovery::watch_upstreams(routes) {
+        routes.reload(Arc::new(settings), is_moved.then_some(first));
+        if is_moved && let Err(error) = self.watchers.watch_upstreams() {
             tracing::error!(
                 "cannot start a thread to watch the new upstreams: {error}. See `ulimit -u`"
             );
@@ -145,22 +145,4 @@ impl Job {
         self.log.set_level(level);
         Ok(())
     }
-}
-
-/// The place of the first upstream that is in use or answers. A mistyped address must not cost every client.
-fn first_usable(settings: &Settings, routes: &Routes) -> Result<usize> {
-    let (in_use, mut failures) = (routes.current(), Vec::new());
-    for (index, upstream) in settings.upstreams.iter().enumerate() {
-        let mut config = settings.upstream_config(&upstream.address);
-        config.reply_timeout = Some(config.link.connect_timeout);
-        if in_use.goes_to(upstream) {
-            return Ok(index);
-        }
-        match Connection::open(config).and_then(|mut it| it.call(["PING"])) {
-            Ok(_) => return Ok(index),
-            Err(Error::Server(refusal)) if discovery::is_from_server(&refusal) => return Ok(index),
-            Err(error) => failures.push(format!("{}: {error}", upstream.address)),
-        }
-    }
-    bail!("no upstream can be used. {}", failures.join(". "))
 }

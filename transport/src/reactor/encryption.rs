@@ -141,8 +141,8 @@ impl Reactor {
             );
             self.encryption.ready = ready;
         }
-        // Every handshake has a deadline.
-        if !self.encryption.deadlines.is_empty() {
+        // Every handshake has a deadline, and one that has been closed may still be in the queue.
+        if !self.encryption.deadlines.is_empty() || !self.encryption.handshakes.is_empty() {
             if !events.is_empty() {
                 self.encryption.served_at = Some(self.now);
             }

@@ -257,6 +257,30 @@ fn an_open_stream_is_served_between_handshakes() {
     assert!(turns >= 10, "only {turns} turns");
 }
 
+#[test]
+fn handshakes_that_are_closed_in_the_queue_let_the_reactor_sleep() {
+    let (site, mut host) = (Site::new("tcp+tls"), Host::new(RING));
+    let mut clients = Host::new(RING);
+    (0..100).for_each(|_| _ = clients.reactor.connect(&site.address, &clients.options, 0));
+    let accepted: Vec<_> = (0..100)
+        .map(|_| host.reactor.accept(site.incoming(), &host.options, 0))
+        .collect();
+    (0..100).for_each(|_| {
+        clients
+            .reactor
+            .poll(&mut Vec::new(), Some(Duration::ZERO))
+            .unwrap()
+    });
+    host.reactor
+        .poll(&mut Vec::new(), Some(Duration::ZERO))
+        .unwrap();
+    accepted.into_iter().for_each(|id| host.reactor.abort(id));
+    host.reactor
+        .poll(&mut Vec::new(), Some(Duration::from_millis(50)))
+        .unwrap();
+    assert_eq!(host.reactor.park(), None);
+}
+
 fn a_close_delivers_the_records_that_waited_for_room(site: &Site) {
     let (mut near, mut far) = (Host::new(RING), Host::new(RING));
     let (client, server) = site.join(&mut near, &mut far);

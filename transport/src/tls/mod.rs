@@ -13,7 +13,7 @@ use std::time::SystemTime;
 use rustls::client::Resumption;
 use rustls::crypto::{CryptoProvider, aws_lc_rs};
 use rustls::pki_types::ServerName;
-use rustls::server::WebPkiClientVerifier;
+use rustls::server::{NoServerSessionStorage, WebPkiClientVerifier};
 use rustls::sign::SingleCertAndKey;
 use rustls::{ClientConfig, ClientConnection, ServerConfig, ServerConnection};
 
@@ -112,11 +112,16 @@ impl TlsServer {
             None => WebPkiClientVerifier::no_client_auth(),
         };
         let expires_at = verifier::expires_at(&identity.cert);
-        let config = ServerConfig::builder_with_provider(provider)
+        let mut config = ServerConfig::builder_with_provider(provider)
             .with_safe_default_protocol_versions()
             .map_err(unusable)?
             .with_client_cert_verifier(verifier)
             .with_cert_resolver(Arc::new(SingleCertAndKey::from(identity)));
+        if files.ca.is_some() {
+            // A client that resumes a session shows no certificate, so its expiry would go unnoticed.
+            (config.session_storage, config.send_tls13_tickets) =
+                (Arc::new(NoServerSessionStorage {}), 0);
+        }
         let config = Shared(Arc::new(config));
         Ok(Self { config, expires_at })
     }

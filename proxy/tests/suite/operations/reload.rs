@@ -179,13 +179,25 @@ fn a_bad_file_changes_nothing_and_says_why() {
             "listen = 'rediss://:0'\nupstream = '{upstream}'\ntls-cert = '{certificate}'\ntls-key = '{key}'\n"
         )
     };
-    let (url, own) = (server.url(), &pki.own);
+    let (url, own, stranger) = (server.url(), &pki.own, Server::redis(&[]));
     let good = settings(&url, &own.certificate, &own.key);
     let it = Configured::new(&good);
     let mut client = pki.connect(&it.proxy.url).unwrap();
     for (text, expected) in [
         (format!("{good}upstream = 'redis://:hunter2"), "line 7"),
         (format!("{good}max-client = 5"), "Did you mean max-clients"),
+        (
+            format!("{good}side-upstream = ':{}'", free_port()),
+            "nothing is listening",
+        ),
+        (
+            format!("{good}side-upstream = '{}'", stranger.url()),
+            "another server",
+        ),
+        (
+            settings(&stranger.url(), &own.certificate, &own.key) + "sentinel = 'main'",
+            "needs a restart",
+        ),
         (
             format!("{good}control-login = 'absent'"),
             "cannot read the login",
@@ -330,11 +342,30 @@ fn a_route_that_a_reload_adds_is_fallen_back_on() {
 }
 
 #[test]
+fn an_authority_that_the_upstream_would_fail_is_refused() {
+    let (pki, other, server) = (Pki::new(), Pki::new(), Server::redis(&[]));
+    let gateway = pki.listener(&server.url(), &[]);
+    let settings = |pki: &Pki| format!("upstream = '{}'\nupstream-ca = '{}'", gateway.url, pki.ca);
+    let it = Configured::new(&settings(&pki));
+    assert!(
+        it.reload(&settings(&other))
+            .contains("not signed by a trusted authority")
+    );
+    assert!(served(&it.proxy).call("BLPOP none 0.01").starts_with("*-1"));
+}
+
+#[test]
 fn sentinels_can_be_replaced() {
     let (mut primary, _replica, mut sentinels) = service();
     let settings = |url: &str| format!("sentinel = 'main'\nupstream = '{url}'");
     let it = Configured::new(&settings(&sentinels[0].1));
     let mut client = served(&it.proxy);
+    assert!(
+        it.reload(&settings(&primary.url()))
+            .contains("no upstream can be used")
+    );
+    // What is known of the primary must outlast the reload, since no new connection could ask it.
+    assert_eq!(client.call("CONFIG SET maxclients 1"), OK);
     it.reload(&settings(&sentinels[1].1));
     sentinels[0].0.kill();
     eventually("the new one is asked", || {

@@ -1,0 +1,95 @@
+//! Trying new settings before a reload puts them in force, since a mistyped address must not cost every client.
+
+use std::sync::Arc;
+
+use anyhow::{Result, anyhow, bail, ensure};
+use rdmux_client::{Config, Connection, Error, Resp3Frame};
+use rdmux_transport::Address;
+
+use crate::discovery::{ask_sentinel, info_field, is_from_server};
+use crate::routes::Destination;
+use crate::settings::Settings;
+
+/// If the upstreams have changed, returns the place of the first that is in use or answers.
+pub(super) fn run(new: &Settings, old: &Settings, in_use: &Destination) -> Result<usize> {
+    let is_moved = !Arc::ptr_eq(&new.upstreams, &old.upstreams);
+    let first = is_moved.then(|| first_usable(new, in_use)).transpose()?;
+    let main = match (first, &new.discovery) {
+        (Some(first), None) => &new.upstreams[first].address,
+        _ => in_use.address(),
+    };
+    // A server that is down anyway must not keep a renewed certificate out.
+    if main.is_encrypted()
+        && main == in_use.address()
+        && let Err(error) = run_id(new.control_config(main))
+    {
+        ensure!(
+            run_id(old.control_config(main)).is_err(),
+            "{main} cannot be used with the new settings: {error}"
+        );
+    }
+    let is_known = |side| {
+        old.sharing
+            .side
+            .as_ref()
+            .is_some_and(|it| Arc::ptr_eq(it, side))
+    };
+    if let Some(side) = new
+        .sharing
+        .side
+        .as_ref()
+        .filter(|it| is_moved || !is_known(it))
+    {
+        check_side(&side.address, main, new)?;
+    }
+    Ok(first.unwrap_or(0))
+}
+
+fn first_usable(settings: &Settings, in_use: &Destination) -> Result<usize> {
+    let mut failures = Vec::new();
+    for (index, upstream) in settings.upstreams.iter().enumerate() {
+        let config = settings.upstream_config(&upstream.address);
+        let outcome = match settings.service() {
+            Some(service) => open(config)
+                .and_then(|mut it| ask_sentinel(&mut it, &service.name, &settings.mapping))
+                .map(drop),
+            None if in_use.address() == &upstream.address => Ok(()),
+            None => run_id(config).map(drop),
+        };
+        match outcome {
+            Ok(()) => return Ok(index),
+            Err(error) => failures.push(format!("{}: {error}", upstream.address)),
+        }
+    }
+    bail!("no upstream can be used. {}", failures.join(". "))
+}
+
+fn check_side(side: &Address, main: &Address, settings: &Settings) -> Result<()> {
+    let theirs = run_id(settings.control_config(side))
+        .map_err(|error| anyhow!("side-upstream {side}: {error}"))?;
+    let ours = run_id(settings.control_config(main)).ok().flatten();
+    ensure!(
+        theirs.is_none() || ours.is_none() || theirs == ours,
+        "side-upstream {side} reaches another server than {main} does. Give routes to one server only"
+    );
+    Ok(())
+}
+
+/// Fails unless a server answers. Returns `None` if it will not say which it is.
+fn run_id(config: Config) -> Result<Option<String>, Error> {
+    match open(config)?.call(["INFO", "server"]) {
+        Ok(info) => Ok(info_field(info.as_str(), "run_id").map(Into::into)),
+        Err(Error::Server(refusal))
+            if is_from_server(&refusal) || refusal.starts_with("ERR unknown") =>
+        {
+            Ok(None)
+        }
+        Err(error) => Err(error),
+    }
+}
+
+fn open(mut config: Config) -> Result<Connection, Error> {
+    config.reply_timeout = Some(config.link.connect_timeout);
+    config.link.ring_size = rdmux_transport::RingSize::MIN;
+    Connection::open(config)
+}
