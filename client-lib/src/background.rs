@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex, Weak};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use rdmux_transport::{Owner, Reactor};
+use rdmux_transport::{Address, Owner, Reactor};
 
 use crate::wire::Wire;
 
@@ -24,8 +24,11 @@ pub(crate) fn finish(reactor: Reactor) {
     send(Job::Finish(Box::new(reactor)));
 }
 
-pub(crate) fn watch(wire: &Arc<Mutex<Wire>>) {
-    send(Job::Watch(Arc::downgrade(wire)));
+/// Has a link to `address` polled while it is idle, if it needs that.
+pub fn watch(wire: &Arc<Mutex<Wire>>, address: &Address) {
+    if let Address::Rdma(_) | Address::Urma(_) = address.carrier() {
+        send(Job::Watch(Arc::downgrade(wire)));
+    }
 }
 
 fn send(job: Job) {

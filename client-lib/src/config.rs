@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use percent_encoding::percent_decode_str;
 
+use crate::wire::Interrupt;
 use crate::{Address, Error, Options, Result};
 
 /// A connection's settings. Parse a URL, then change any field.
@@ -42,6 +43,9 @@ pub struct Config {
     pub max_reply_size: usize,
     /// The deepest that a reply may nest (64). Dropping and printing a frame recurse that deep.
     pub max_nesting: usize,
+    /// The most links that a [`Pool`](crate::Pool) opens, and that an asynchronous client opens for large values (4).
+    pub max_links: usize,
+    pub(crate) interrupt: Interrupt,
 }
 
 /// The version of RESP.
@@ -142,7 +146,15 @@ impl Config {
             reply_timeout: None,
             max_reply_size: 1 << 30,
             max_nesting: 64,
+            max_links: 4,
+            interrupt: Interrupt::default(),
         }
+    }
+
+    /// Has each blocking call that waits ask `is_raised` now and then whether to give up. It is for rdmux's own use.
+    #[doc(hidden)]
+    pub fn set_interrupt(&mut self, is_raised: fn() -> bool) {
+        self.interrupt = Interrupt(Some(is_raised));
     }
 
     fn set(&mut self, name: &str, value: String) -> Result<()> {

@@ -9,6 +9,7 @@ use crate::exchange::{Exchange, collect_pushes};
 use crate::inbox::Inbox;
 use crate::session::Session;
 use crate::stream::deadline;
+use crate::transfer::{Upload, download, frames};
 use crate::{Command, Config, Error, Frame, IntoConfig, Pipeline, Result, Stream};
 
 /// A link that has been idle this long is looked at before it is used. If it has ended meanwhile,
@@ -49,24 +50,47 @@ impl Connection {
         decode_reply(self.run(Exchange::new(command.as_bytes()))?.into_reply())
     }
 
-    /// Sends a command whose reply is a value, such as `GET`, and reads that from the link straight
-    /// into `buffer`. Returns its size, or `None` for a nil.
+    /// Sends a command whose reply is a value, such as `GET`, and reads that from the link straight into `buffer`.
+    /// Returns its size, or `None` for a nil.
     pub fn call_into(
         &mut self,
         command: impl Into<Command>,
         buffer: &mut [u8],
     ) -> Result<Option<usize>> {
         let command = command.into();
-        self.run(Exchange::with_buffer(command.as_bytes(), buffer))?
+        self.run(Exchange::with_buffers(command.as_bytes(), [buffer]))?
             .into_size()
+    }
+
+    /// Sends a command with `value` as its last argument, which goes from where it is straight to the link.
+    pub fn call_from(&mut self, command: impl Into<Command>, value: &[u8]) -> Result<Frame> {
+        let upload = Upload::new([(command, value)]);
+        decode_reply(self.run(upload.exchange())?.into_reply())
+    }
+
+    /// Sends commands together, and returns what [`call_into`](Self::call_into) would for each.
+    pub fn pipeline_into<'a, C: Into<Command>>(
+        &mut self,
+        commands: impl IntoIterator<Item = (C, &'a mut [u8])>,
+    ) -> Result<Vec<Result<Option<usize>>>> {
+        let (pipeline, buffers) = download(commands);
+        Ok(self
+            .run(Exchange::with_buffers(pipeline.as_bytes(), buffers))?
+            .into_sizes())
+    }
+
+    /// Sends commands together, each as [`call_from`](Self::call_from) would. Error replies are among the frames.
+    pub fn pipeline_from<'a, C: Into<Command>>(
+        &mut self,
+        commands: impl IntoIterator<Item = (C, &'a [u8])>,
+    ) -> Result<Vec<Frame>> {
+        let upload = Upload::new(commands);
+        frames(self.run(upload.exchange())?.replies)
     }
 
     /// Sends commands together, and returns a frame for each. Error replies are among the frames.
     pub fn pipeline(&mut self, pipeline: &Pipeline) -> Result<Vec<Frame>> {
-        self.call_raw(pipeline.as_bytes())?
-            .into_iter()
-            .map(decode)
-            .collect()
+        frames(self.call_raw(pipeline.as_bytes())?)
     }
 
     /// Runs commands between `MULTI` and `EXEC`. Returns `None` if a key that was watched, by an
@@ -108,7 +132,7 @@ impl Connection {
         self.link.is_some()
     }
 
-    fn run<'a>(&mut self, mut exchange: Exchange<'a>) -> Result<Exchange<'a>> {
+    pub(crate) fn run<'a>(&mut self, mut exchange: Exchange<'a>) -> Result<Exchange<'a>> {
         let survey = self.session.survey(exchange.batch())?;
         let timeout = self
             .session

@@ -55,6 +55,11 @@ pub enum Error {
     /// The value has this many bytes, which is more than the buffer holds.
     #[error("the value has {0} bytes; give a buffer of at least that size")]
     BufferTooSmall(usize),
+
+    /// A binding for another language has ended the call, as for Ctrl-C.
+    #[doc(hidden)]
+    #[error("the call was interrupted")]
+    Interrupted,
 }
 
 /// Whose failure an [`Error`] is.
@@ -73,7 +78,11 @@ impl Error {
     /// Whose failure it is.
     pub fn side(&self) -> Side {
         match self {
-            Self::Url(_) | Self::Misuse(_) | Self::Forked | Self::BufferTooSmall(_) => Side::Client,
+            Self::Url(_)
+            | Self::Misuse(_)
+            | Self::Forked
+            | Self::BufferTooSmall(_)
+            | Self::Interrupted => Side::Client,
             Self::Connect(_) | Self::StateLost | Self::Lost(_) | Self::Timeout(_) => Side::Link,
             Self::Setup(_) | Self::Reply(_) | Self::Server(_) => Side::Server,
         }
@@ -88,8 +97,16 @@ impl Error {
             Self::Url(_) | Self::Misuse(_) | Self::Forked => false,
             Self::Connect(_) | Self::Setup(_) | Self::StateLost => false,
             Self::Lost(_) | Self::Timeout(_) | Self::Reply(_) => true,
-            Self::Server(_) | Self::BufferTooSmall(_) => true,
+            Self::Server(_) | Self::BufferTooSmall(_) | Self::Interrupted => true,
         }
+    }
+
+    /// Whether a link could not be opened for want of something that other links may be holding.
+    pub(crate) fn is_shortage(&self) -> bool {
+        matches!(
+            self,
+            Self::Connect(TransportError::LockedMemory { .. } | TransportError::Refused)
+        )
     }
 
     /// A server that turns a client away says why, and then closes.

@@ -15,12 +15,15 @@ use crate::{Error, Frame, Resp3Frame, Result, TransportError};
 /// It reads while it writes, so that no size of batch can deadlock.
 #[derive(Debug)]
 pub(crate) struct Exchange<'a> {
+    /// The part that is being sent, and those after it.
     unsent: &'a [u8],
+    later: std::vec::IntoIter<&'a [u8]>,
     /// The request whose reply is next, and those after it.
     current: Option<&'a [u8]>,
     unanswered: &'a [u8],
     pub(crate) replies: Vec<Bytes>,
-    target: Option<Target<'a>>,
+    /// One for each request, or none.
+    targets: Vec<Target<'a>>,
 }
 
 /// The caller's buffer, for a value to be read into.
@@ -38,19 +41,32 @@ impl<'a> Exchange<'a> {
             current: None,
             unanswered: batch,
             replies: Vec::new(),
-            target: None,
+            later: Default::default(),
+            targets: Vec::new(),
         }
     }
 
-    /// For one command whose reply is a value.
-    pub(crate) fn with_buffer(request: &'a [u8], buffer: &'a mut [u8]) -> Self {
-        let target = Some(Target {
+    /// `parts` are sent in place of `outline`, which has the same commands.
+    pub(crate) fn in_parts(outline: &'a [u8], parts: Vec<&'a [u8]>) -> Self {
+        Self {
+            unsent: &[],
+            later: parts.into_iter(),
+            ..Self::new(outline)
+        }
+    }
+
+    /// Each reply that is a value goes into the buffer at its place.
+    pub(crate) fn with_buffers<'b: 'a>(
+        batch: &'a [u8],
+        buffers: impl IntoIterator<Item = &'b mut [u8]>,
+    ) -> Self {
+        let targets = buffers.into_iter().map(|buffer| Target {
             buffer,
             progress: None,
         });
         Self {
-            target,
-            ..Self::new(request)
+            targets: targets.collect(),
+            ..Self::new(batch)
         }
     }
 
@@ -66,7 +82,12 @@ impl<'a> Exchange<'a> {
         stream: &mut (impl Read + Write),
     ) -> Result<bool> {
         // If the server has closed the link, what it said first is still to be read.
-        let _ = write(stream, &mut self.unsent);
+        while write(stream, &mut self.unsent).is_ok()
+            && self.unsent.is_empty()
+            && let Some(part) = self.later.next()
+        {
+            self.unsent = part;
+        }
         loop {
             if self.current.is_none() {
                 if self.unanswered.is_empty() {
@@ -74,7 +95,7 @@ impl<'a> Exchange<'a> {
                 }
                 self.current = Some(split_request(&mut self.unanswered)?);
             }
-            let may_scan = match &mut self.target {
+            let may_scan = match self.targets.get_mut(self.replies.len()) {
                 Some(target) => match target.advance(inbox, stream)? {
                     Some(may_scan) => may_scan,
                     None => return Ok(false),
@@ -118,18 +139,23 @@ impl<'a> Exchange<'a> {
         self.replies.pop().unwrap_or_default()
     }
 
-    /// The size of the value that is now in the buffer, or `None` for a nil.
-    pub(crate) fn into_size(mut self) -> Result<Option<usize>> {
-        if let Some((size, _)) = self.target.take().and_then(|target| target.progress) {
-            return Ok(Some(size));
-        }
-        match decode_reply(self.into_reply())? {
-            Frame::Null => Ok(None),
-            frame @ Frame::BlobString { .. } => Err(Error::BufferTooSmall(
-                frame.as_bytes().map_or(0, <[u8]>::len),
-            )),
-            _ => Err(Error::Reply("it is not a bulk string".into())),
-        }
+    /// For each buffer, the size of the value that is now in it, or `None` for a nil.
+    pub(crate) fn into_sizes(self) -> Vec<Result<Option<usize>>> {
+        let size = |(target, reply): (&Target<'_>, Bytes)| match target.progress {
+            Some((size, _)) => Ok(Some(size)),
+            None => match decode_reply(reply)? {
+                Frame::Null => Ok(None),
+                frame @ Frame::BlobString { .. } => Err(Error::BufferTooSmall(
+                    frame.as_bytes().map_or(0, <[u8]>::len),
+                )),
+                _ => Err(Error::Reply("it is not a bulk string".into())),
+            },
+        };
+        self.targets.iter().zip(self.replies).map(size).collect()
+    }
+
+    pub(crate) fn into_size(self) -> Result<Option<usize>> {
+        self.into_sizes().pop().unwrap_or(Ok(None))
     }
 }
 

@@ -16,9 +16,11 @@
 //! | For | Use | Feature |
 //! |---|---|---|
 //! | One thread | [`Connection`] | |
+//! | Many threads | [`Pool`] | |
 //! | Many tasks on one link | `aio::Client` | `tokio` |
 //! | One task with state of its own | `aio::Connection` | `tokio` |
 //! | A program written for redis-rs | Any of those, or `aio::multiplexed` | `redis` |
+//! | A cluster, through redis-rs | `cluster` | `cluster` |
 //! | Building another client | [`Stream`], `aio::Stream` | |
 
 #![forbid(unsafe_code)]
@@ -26,6 +28,8 @@
 #[cfg(feature = "tokio")]
 pub mod aio;
 mod background;
+#[cfg(feature = "cluster")]
+pub mod cluster;
 mod command;
 mod config;
 mod connection;
@@ -33,17 +37,20 @@ mod decode;
 mod error;
 mod exchange;
 mod inbox;
+mod pool;
 mod recycle;
 #[cfg(feature = "redis")]
 mod redis_rs;
 mod session;
 mod stream;
+mod transfer;
 mod wire;
 
 pub use command::{Command, Pipeline};
 pub use config::{Config, IntoConfig, Protocol};
 pub use connection::Connection;
 pub use error::{Error, Side};
+pub use pool::Pool;
 pub use rdmux_transport::{Address, Error as TransportError, Options, RingSize};
 #[cfg(feature = "tls")]
 pub use rdmux_transport::{TlsClient, TlsFiles};
@@ -55,6 +62,13 @@ pub use redis_protocol::resp3::types::BytesFrame as Frame;
 /// The accessors of a [`Frame`], such as `as_str` and `as_bytes`.
 pub use redis_protocol::resp3::types::Resp3Frame;
 pub use stream::Stream;
+
+/// What the Python package builds on. It is for rdmux's own use, and may change.
+#[doc(hidden)]
+pub mod internal {
+    pub use crate::background::watch;
+    pub use crate::wire::Wire;
+}
 
 /// The result of anything that this crate does.
 pub type Result<T, E = Error> = std::result::Result<T, E>;

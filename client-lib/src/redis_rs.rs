@@ -32,7 +32,7 @@ impl redis::ConnectionLike for Connection {
     }
 }
 
-fn value(reply: Bytes) -> RedisResult<Value> {
+pub(crate) fn value(reply: Bytes) -> RedisResult<Value> {
     redis::parse_redis_value(&reply)
 }
 

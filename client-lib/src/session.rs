@@ -38,6 +38,15 @@ pub(crate) struct Survey {
 }
 
 impl Survey {
+    /// For a handle whose callers share its links.
+    pub(crate) fn of_shared(batch: &[u8]) -> Result<Self> {
+        Some(Self::of(batch, false)?)
+            .filter(|it| !it.is_stateful)
+            .ok_or(Error::Misuse(
+                "this command needs a connection of its own; send it on a Connection",
+            ))
+    }
+
     /// Refuses the batches whose replies could not be told apart.
     pub(crate) fn of(mut batch: &[u8], mut is_in_multi: bool) -> Result<Self> {
         use Behaviour::*;

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use rdmux_transport::Owner;
 
 use crate::wire::{Wire, check};
-use crate::{Address, Error, IntoConfig, Result, background};
+use crate::{Error, IntoConfig, Result, background};
 
 /// A link as a plain stream of bytes, for other clients to build on. It sends nothing of its own, so
 /// it ignores the login, database and protocol in its URL.
@@ -37,12 +37,10 @@ impl Stream {
         let config = config.into_config()?;
         let mut wire = Wire::new(&config)?;
         while !wire.is_open()? {
-            wire.poll(None)?;
+            wire.wait(None)?;
         }
         let (owner, wire) = (wire.owner, Arc::new(Mutex::new(wire)));
-        if let Address::Rdma(_) | Address::Urma(_) = config.address.carrier() {
-            background::watch(&wire);
-        }
+        background::watch(&wire, &config.address);
         let timeout = config.reply_timeout;
         Ok(Self {
             wire,

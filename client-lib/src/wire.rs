@@ -7,22 +7,48 @@ use rdmux_transport::{Event, Owner, Reactor, Status, StreamId};
 
 use crate::{Config, Error, Result, TransportError, background};
 
+/// How often a call that waits asks its [`Interrupt`].
+pub(crate) const INTERRUPT_CHECK: Duration = Duration::from_millis(50);
+
+/// Says whether the program wants a call that waits to give up.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Interrupt(pub(crate) Option<fn() -> bool>);
+
+impl Interrupt {
+    pub(crate) fn is_raised(self) -> bool {
+        self.0.is_some_and(|is_raised| is_raised())
+    }
+}
+
+/// It has no bearing on where or how a connection is made.
+impl PartialEq for Interrupt {
+    fn eq(&self, _: &Self) -> bool {
+        true
+    }
+}
+
+impl Eq for Interrupt {}
+
 /// Its reads and writes never block. Dropping it leaves the close to the background thread.
 #[derive(Debug)]
-pub(crate) struct Wire {
+pub struct Wire {
     /// `None` only while it is being dropped.
     reactor: Option<Reactor>,
     id: StreamId,
     events: Vec<Event>,
+    interrupt: Interrupt,
+    checked_at: Instant,
     pub(crate) owner: Owner,
 }
 
 impl Wire {
     /// Starts to connect.
-    pub(crate) fn new(config: &Config) -> Result<Self> {
+    pub fn new(config: &Config) -> Result<Self> {
         let mut reactor =
             Reactor::new().map_err(|error| os_error("create an event loop", &error))?;
         Ok(Self {
+            interrupt: config.interrupt,
+            checked_at: reactor.now(),
             id: reactor.connect(&config.address, &config.link, 0),
             reactor: Some(reactor),
             events: Vec::new(),
@@ -30,11 +56,13 @@ impl Wire {
         })
     }
 
-    pub(crate) fn reactor(&mut self) -> &mut Reactor {
+    /// What drives it.
+    pub fn reactor(&mut self) -> &mut Reactor {
         self.reactor.as_mut().expect("it is there until the drop")
     }
 
-    pub(crate) fn is_open(&mut self) -> Result<bool> {
+    /// Whether it has finished opening.
+    pub fn is_open(&mut self) -> Result<bool> {
         let id = self.id;
         match self.reactor().status(id) {
             Status::Connecting => Ok(false),
@@ -44,7 +72,7 @@ impl Wire {
     }
 
     /// Waits until something may have changed, or `timeout` passes. Returns whether it has.
-    pub(crate) fn poll(&mut self, timeout: Option<Duration>) -> Result<bool> {
+    pub fn poll(&mut self, timeout: Option<Duration>) -> Result<bool> {
         let mut events = std::mem::take(&mut self.events);
         self.reactor()
             .poll(&mut events, timeout)
@@ -56,7 +84,19 @@ impl Wire {
     /// Like `poll`, but returns false only once the deadline has passed.
     pub(crate) fn wait(&mut self, deadline: Option<Instant>) -> Result<bool> {
         let timeout = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
-        self.poll(timeout)?;
+        if self.interrupt.0.is_none() {
+            self.poll(timeout)?;
+        } else {
+            self.poll(Some(
+                timeout.map_or(INTERRUPT_CHECK, |it| it.min(INTERRUPT_CHECK)),
+            ))?;
+            if self.checked_at.elapsed() >= INTERRUPT_CHECK {
+                self.checked_at = Instant::now();
+                if self.interrupt.is_raised() {
+                    return Err(Error::Interrupted);
+                }
+            }
+        }
         Ok(timeout != Some(Duration::ZERO))
     }
 

@@ -20,6 +20,13 @@ pub enum Error {
     )]
     NoDevice(String),
 
+    /// rdma-core's libraries are missing, or too old. The text is the loader's.
+    #[error(
+        "rdma:// needs rdma-core 35 or later, which cannot be loaded: {0}. Install it with \
+         `apt-get install librdmacm1 ibverbs-providers` or `dnf install librdmacm libibverbs`"
+    )]
+    NoVerbsLibrary(String),
+
     /// This host has no liburma, one that is too old, or no device for it. The text says which.
     #[error("URMA cannot be used: {0}")]
     NoUrma(String),

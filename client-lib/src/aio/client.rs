@@ -8,9 +8,12 @@ use tokio::sync::{mpsc, oneshot};
 
 use super::connection::Link;
 use super::pipe::{self, Job, Replies};
+use super::transfers::Transfers;
 use super::{Connection, within};
-use crate::decode::{decode, decode_reply, decode_transaction};
+use crate::decode::{decode_reply, decode_transaction};
+use crate::exchange::Exchange;
 use crate::session::{Session, Survey};
+use crate::transfer::{Upload, download, frames};
 use crate::wire::check;
 use crate::{Command, Config, Error, Frame, IntoConfig, Pipeline, Result, RingSize};
 
@@ -28,6 +31,8 @@ const SPARE_RING: Option<RingSize> = RingSize::new(32 << 10);
 /// - A blocking command gets a link of its own while it runs, and holds up nobody. So does a command
 ///   that the client does not know, such as a third-party module's. If that one leaves state on its
 ///   connection, use a [`Connection`].
+/// - The methods that end in `_into` and `_from` each have a link to themselves while they run, of up to
+///   [`Config::max_links`]. So large values overlap, and hold up no small request.
 /// - A command that would leave state on the shared link is refused with [`Error::Misuse`]. So is a
 ///   `WAIT`, unless it is in one pipeline with the writes that it is to wait for.
 /// - After a failure, the next call opens a new link. No request is ever sent twice.
@@ -39,6 +44,7 @@ struct Shared {
     config: Config,
     jobs: mpsc::Sender<Job>,
     spares: Mutex<Vec<Connection>>,
+    transfers: Transfers,
     owner: Owner,
 }
 
@@ -51,6 +57,7 @@ impl Client {
         let (jobs, receiver) = mpsc::channel(QUEUE);
         tokio::spawn(pipe::run(session, link, receiver));
         Ok(Self(Arc::new(Shared {
+            transfers: Transfers::new(&config),
             config,
             jobs,
             spares: Mutex::default(),
@@ -69,7 +76,47 @@ impl Client {
         let replies = self
             .call_raw(Bytes::copy_from_slice(pipeline.as_bytes()))
             .await?;
-        replies.into_vec().into_iter().map(decode).collect()
+        frames(replies.into_vec())
+    }
+
+    /// Sends a command whose reply is a value, such as `GET`, and reads that from the link straight into `buffer`.
+    /// Returns its size, or `None` for a nil.
+    pub async fn call_into(
+        &self,
+        command: impl Into<Command>,
+        buffer: &mut [u8],
+    ) -> Result<Option<usize>> {
+        let command = command.into();
+        self.transfer(Exchange::with_buffers(command.as_bytes(), [buffer]))
+            .await?
+            .into_size()
+    }
+
+    /// Sends a command with `value` as its last argument, which goes from where it is straight to the link.
+    pub async fn call_from(&self, command: impl Into<Command>, value: &[u8]) -> Result<Frame> {
+        let upload = Upload::new([(command, value)]);
+        decode_reply(self.transfer(upload.exchange()).await?.into_reply())
+    }
+
+    /// Sends commands together, and returns what [`call_into`](Self::call_into) would for each.
+    pub async fn pipeline_into<'a, C: Into<Command>>(
+        &self,
+        commands: impl IntoIterator<Item = (C, &'a mut [u8])>,
+    ) -> Result<Vec<Result<Option<usize>>>> {
+        let (pipeline, buffers) = download(commands);
+        Ok(self
+            .transfer(Exchange::with_buffers(pipeline.as_bytes(), buffers))
+            .await?
+            .into_sizes())
+    }
+
+    /// Sends commands together, each as [`call_from`](Self::call_from) would. Error replies are among the frames.
+    pub async fn pipeline_from<'a, C: Into<Command>>(
+        &self,
+        commands: impl IntoIterator<Item = (C, &'a [u8])>,
+    ) -> Result<Vec<Frame>> {
+        let upload = Upload::new(commands);
+        frames(self.transfer(upload.exchange()).await?.replies)
     }
 
     /// Runs commands between `MULTI` and `EXEC`.
@@ -90,12 +137,7 @@ impl Client {
 
     pub(crate) async fn call_raw(&self, batch: Bytes) -> Result<Replies> {
         check(self.0.owner)?;
-        let survey = Survey::of(&batch, false)?;
-        if survey.is_stateful {
-            return Err(Error::Misuse(
-                "this command needs a connection of its own; get one from Client::connection",
-            ));
-        }
+        let survey = Survey::of_shared(&batch)?;
         if survey.count == 0 {
             return Ok(Replies::default());
         }
@@ -118,6 +160,12 @@ impl Client {
             receiver.await.map_err(|_| stopped())?
         };
         within(self.0.config.reply_timeout, call).await
+    }
+
+    async fn transfer<'a>(&self, exchange: Exchange<'a>) -> Result<Exchange<'a>> {
+        check(self.0.owner)?;
+        Survey::of_shared(exchange.batch())?;
+        self.0.transfers.run(exchange, &self.0.config).await
     }
 
     async fn call_apart(&self, batch: &[u8]) -> Result<Replies> {

@@ -11,6 +11,7 @@ use crate::decode::{decode, decode_reply, decode_transaction};
 use crate::exchange::{Exchange, collect_pushes};
 use crate::inbox::Inbox;
 use crate::session::Session;
+use crate::transfer::{Upload, download, frames};
 use crate::{Command, Config, Error, Frame, IntoConfig, Pipeline, Result};
 
 /// A connection for one task, for what a [`Client`](super::Client) cannot share: `WATCH`, pub/sub,
@@ -48,7 +49,7 @@ impl Connection {
         )
     }
 
-    /// Sends a command whose reply is a value, and reads that from the link straight into `buffer`.
+    /// Sends a command whose reply is a value, such as `GET`, and reads that from the link straight into `buffer`.
     /// Returns its size, or `None` for a nil.
     pub async fn call_into(
         &mut self,
@@ -56,18 +57,41 @@ impl Connection {
         buffer: &mut [u8],
     ) -> Result<Option<usize>> {
         let command = command.into();
-        self.run(Exchange::with_buffer(command.as_bytes(), buffer))
+        self.run(Exchange::with_buffers(command.as_bytes(), [buffer]))
             .await?
             .into_size()
     }
 
+    /// Sends a command with `value` as its last argument, which goes from where it is straight to the link.
+    pub async fn call_from(&mut self, command: impl Into<Command>, value: &[u8]) -> Result<Frame> {
+        let upload = Upload::new([(command, value)]);
+        decode_reply(self.run(upload.exchange()).await?.into_reply())
+    }
+
+    /// Sends commands together, and returns what [`call_into`](Self::call_into) would for each.
+    pub async fn pipeline_into<'a, C: Into<Command>>(
+        &mut self,
+        commands: impl IntoIterator<Item = (C, &'a mut [u8])>,
+    ) -> Result<Vec<Result<Option<usize>>>> {
+        let (pipeline, buffers) = download(commands);
+        Ok(self
+            .run(Exchange::with_buffers(pipeline.as_bytes(), buffers))
+            .await?
+            .into_sizes())
+    }
+
+    /// Sends commands together, each as [`call_from`](Self::call_from) would. Error replies are among the frames.
+    pub async fn pipeline_from<'a, C: Into<Command>>(
+        &mut self,
+        commands: impl IntoIterator<Item = (C, &'a [u8])>,
+    ) -> Result<Vec<Frame>> {
+        let upload = Upload::new(commands);
+        frames(self.run(upload.exchange()).await?.replies)
+    }
+
     /// Sends commands together, and returns a frame for each. Error replies are among the frames.
     pub async fn pipeline(&mut self, pipeline: &Pipeline) -> Result<Vec<Frame>> {
-        self.call_raw(pipeline.as_bytes())
-            .await?
-            .into_iter()
-            .map(decode)
-            .collect()
+        frames(self.call_raw(pipeline.as_bytes()).await?)
     }
 
     /// Runs commands between `MULTI` and `EXEC`. Returns `None` if a watched key has changed.
@@ -109,7 +133,7 @@ impl Connection {
         Ok(self.run(Exchange::new(batch)).await?.replies)
     }
 
-    async fn run<'a>(&mut self, mut exchange: Exchange<'a>) -> Result<Exchange<'a>> {
+    pub(super) async fn run<'a>(&mut self, mut exchange: Exchange<'a>) -> Result<Exchange<'a>> {
         let survey = self.session.survey(exchange.batch())?;
         let timeout = self
             .session

@@ -15,6 +15,7 @@ mod connection;
 mod pipe;
 mod spin;
 mod stream;
+mod transfers;
 
 use std::time::Duration;
 

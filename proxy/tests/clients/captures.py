@@ -125,14 +125,25 @@ mirror = outer / GRE(seqnum_present=1, proto=0x88BE) / ERSPAN_II()
 for name, tunnel in {
     "erspan1": outer / GRE(proto=0x88BE),
     "erspan2": mirror,
-    "erspan3": outer / GRE(seqnum_present=1, proto=0x22EB) / ERSPAN_III(o=1) / ERSPAN_PlatformSpecific(),
-    "gre-ipv6": ether() / IPv6(src="2001:db8::8", dst="2001:db8::9") / GRE(chksum_present=1, key_present=1, proto=0x6558),
+    "erspan3": outer
+    / GRE(seqnum_present=1, proto=0x22EB)
+    / ERSPAN_III(o=1)
+    / ERSPAN_PlatformSpecific(),
+    "gre-ipv6": ether()
+    / IPv6(src="2001:db8::8", dst="2001:db8::9")
+    / GRE(chksum_present=1, key_present=1, proto=0x6558),
     "vxlan": vxlan,
     "geneve": outer / UDP(sport=50000, dport=6081) / GENEVE(proto=0x6558),
     "mirrored-vxlan": mirror / vxlan,
 }.items():
     tell(f"{name}.pcap", lambda *event, tunnel=tunnel: tunnel / roce(*event))
-write("dynamic", [(n, roce(SENDER, CAPABLE, BTH(opcode=0xC4, psn=n) / Raw(bytes(64)))) for n in range(3)])
+write(
+    "dynamic",
+    [
+        (n, roce(SENDER, CAPABLE, BTH(opcode=0xC4, psn=n) / Raw(bytes(64))))
+        for n in range(3)
+    ],
+)
 for name, is_global, extension in [("ib", False, b""), ("ib-global", True, bytes(8))]:
     timed = [
         (at, erf(21, infiniband(side, transport, is_global), extension))

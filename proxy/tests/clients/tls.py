@@ -6,7 +6,10 @@ import redis
 
 port, ca, certificate, key = sys.argv[1:]
 client = redis.Redis.from_url(
-    f"rediss://localhost:{port}", ssl_ca_certs=ca, ssl_certfile=certificate, ssl_keyfile=key
+    f"rediss://localhost:{port}",
+    ssl_ca_certs=ca,
+    ssl_certfile=certificate,
+    ssl_keyfile=key,
 )
 value = bytes(range(256)) * 12_000
 assert client.set("large", value) and client.get("large") == value

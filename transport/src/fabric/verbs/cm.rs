@@ -8,9 +8,9 @@ use std::ptr::{self, NonNull};
 use std::sync::{Arc, Once};
 use std::{io, mem, slice};
 
-use rdma_sys::*;
 use rustix::net::addr::SocketAddrArg;
 
+use super::library::*;
 use super::{check, created, mtu_bytes, set_nonblocking, sockaddr};
 use crate::Error;
 
@@ -50,6 +50,7 @@ impl EventChannel {
     pub(super) fn open() -> Result<Arc<Self>, Error> {
         // Before Linux 5.12, a fork would part this process from the queues that its card uses. The call comes
         // too late if the program has registered memory of its own, which is then the program's concern.
+        load()?;
         static FORK_SUPPORT: Once = Once::new();
         // SAFETY: Neither takes an argument.
         FORK_SUPPORT.call_once(|| unsafe {

@@ -7,12 +7,13 @@ use std::sync::Arc;
 
 use rdma_sys::ibv_wc_status::*;
 use rdma_sys::rdma_cm_event_type::*;
-use rdma_sys::{ibv_wc, ibv_wc_opcode, ibv_wc_status_str};
+use rdma_sys::{ibv_wc, ibv_wc_opcode};
 use rdmux_protocol::ring::{Operation, Role, Work};
 
 use super::WorkId;
 use super::cm::{CmEvent, CmId};
 use super::handle::Handle;
+use super::library::ibv_wc_status_str;
 use super::queue_pair::QueuePair;
 use crate::fabric::{Event, Events};
 use crate::{Error, Options, StreamId};

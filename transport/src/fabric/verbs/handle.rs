@@ -7,9 +7,9 @@ use std::time::Duration;
 use std::{io, mem};
 
 use rdma_sys::ibv_qp_state::*;
-use rdma_sys::*;
 
 use super::cm::{CmId, RETRIES, RNR_RETRIES};
+use super::library::*;
 use super::objects::{CompletionQueue, ProtectionDomain, Traits};
 use super::{WorkId, check, created};
 use crate::fabric::shape::Shape;

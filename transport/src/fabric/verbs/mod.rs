@@ -8,6 +8,7 @@ mod endpoint;
 mod ffi;
 mod handle;
 mod jobs;
+mod library;
 mod listener;
 mod objects;
 mod queue_pair;

@@ -7,9 +7,8 @@ use std::os::fd::BorrowedFd;
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
 
-use rdma_sys::*;
-
 use super::cm::CmId;
+use super::library::*;
 use super::{check, created, mtu_bytes, set_nonblocking};
 use crate::Error;
 use crate::fabric::shape::Limits;

@@ -3,13 +3,13 @@
 use std::sync::Arc;
 use std::{mem, ptr};
 
-use rdma_sys::*;
 use rdmux_protocol::control::MESSAGE_SIZE;
 use rdmux_protocol::ring::{Operation, Role, Work};
 
 use super::cm::CmId;
 use super::handle::Handle;
 use super::jobs::Reservation;
+use super::library::*;
 use super::objects::{CompletionQueue, MemoryRegion, ProtectionDomain};
 use super::{WorkId, check};
 use crate::fabric::Memory;

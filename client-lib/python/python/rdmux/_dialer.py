@@ -1,0 +1,85 @@
+"""From a URL to redis-py's options, and to the streams that its connections get."""
+
+from dataclasses import dataclass
+from typing import Any
+from urllib.parse import quote
+
+from redis.connection import parse_url
+
+from . import _native
+
+_SCHEMES = {
+    f"{scheme}{tls}": is_path
+    for scheme, is_path in {
+        "rdma": False,
+        "urma": False,
+        "tcp": False,
+        "shm": True,
+        "unix": True,
+    }.items()
+    for tls in ["", "+tls"]
+} | dict.fromkeys(["redis", "rediss", "valkey", "valkeys"], False)
+
+# redis-py keeps a connection for each thread or task, and each locks two rings.
+_RING_SIZE = 256 << 10
+
+
+@dataclass(frozen=True)
+class Dialer:
+    """Opens streams by one transport, to `path` or else to the host that redis-py names."""
+
+    scheme: str
+    path: str | None
+    settings: _native.Settings
+
+    def url(self, host: str, port: int) -> str:
+        if self.path is not None:
+            return f"{self.scheme}://{quote(self.path)}"
+        return (
+            f"{self.scheme}://[{host}]:{port}"
+            if ":" in host
+            else f"{self.scheme}://{host}:{port}"
+        )
+
+    def dial(self, host: str, port: int, timeout: float | None) -> _native.Stream:
+        return _native.Stream(self.url(host, port), self.settings, timeout)
+
+
+def parse(url: str, options: dict[str, Any]) -> tuple[Dialer, dict[str, Any]]:
+    """Returns the options that are left for redis-py. As there, the URL's override the others."""
+    scheme, _, rest = url.strip().partition("://")
+    scheme = scheme.lower()
+    if scheme not in _SCHEMES:
+        raise ValueError(
+            "the URL must start with rdma://, shm://, redis:// or unix://, or for TLS with rdma+tls:// or rediss://"
+        )
+    stand_in = "unix" if _SCHEMES[scheme] else "redis"
+    options = options | parse_url(f"{stand_in}://{rest}")  # type: ignore[no-untyped-call]
+    options.pop("connection_class", None)
+    path = options.pop("path", None)
+    if _SCHEMES[scheme] and path is None:
+        raise ValueError(
+            f"the URL has no path. Write it as in {scheme}:///run/rdmux.sock"
+        )
+
+    ours: dict[str, Any] = {"ring_size": _RING_SIZE}
+    for name in list(options):
+        if name in ("ring_size", "tos"):
+            ours[name] = int(options.pop(name))
+        elif name in (
+            "source",
+            "ssl_ca_certs",
+            "ssl_certfile",
+            "ssl_keyfile",
+            "ssl_server_name",
+        ):
+            ours[name] = options.pop(name)
+        elif name.startswith("ssl") and (name, options.pop(name)) not in [
+            ("ssl_cert_reqs", "required"),
+            ("ssl_check_hostname", True),
+        ]:
+            raise ValueError(
+                f"{name} is not supported. The URL's scheme turns TLS on, and the server's certificate is always "
+                "checked. See ssl_ca_certs and ssl_server_name"
+            )
+    return Dialer(scheme, path, _native.Settings(**ours)), options

@@ -1,0 +1,103 @@
+//! What `rdmux.Connection` calls. Each method sends one batch, and runs without the GIL.
+
+use pyo3::prelude::*;
+use pyo3::pybacked::PyBackedBytes;
+use rdmux_client::{Command, Error, Frame};
+
+use crate::buffer::Buffer;
+use crate::errors;
+use crate::settings::{Settings, duration};
+
+type Words = Vec<PyBackedBytes>;
+
+#[pyclass(frozen)]
+#[derive(Debug)]
+pub(crate) struct Pool(rdmux_client::Pool);
+
+#[pymethods]
+impl Pool {
+    #[new]
+    fn new(
+        py: Python<'_>,
+        url: &str,
+        settings: &Settings,
+        links: usize,
+        connect_timeout: Option<f64>,
+        timeout: Option<f64>,
+    ) -> PyResult<Self> {
+        let mut config = settings.config(url, connect_timeout)?;
+        (config.max_links, config.reply_timeout) = (links, duration(timeout)?);
+        py.detach(|| rdmux_client::Pool::open(config))
+            .map(Self)
+            .map_err(|it| errors::of(py, it))
+    }
+
+    fn fetch(
+        &self,
+        py: Python<'_>,
+        commands: Vec<Words>,
+        buffers: Vec<Bound<'_, PyAny>>,
+    ) -> PyResult<Vec<Option<usize>>> {
+        let mut buffers = Buffer::borrow_all_mut(py, &buffers)?;
+        let batch = commands.iter().map(command).zip(buffers.slices());
+        let sizes = py.detach(|| {
+            self.0
+                .pipeline_into(batch)?
+                .into_iter()
+                .collect::<Result<_, _>>()
+        });
+        sizes.map_err(|it| errors::of(py, it))
+    }
+
+    fn store(
+        &self,
+        py: Python<'_>,
+        commands: Vec<Words>,
+        buffers: Vec<Bound<'_, PyAny>>,
+    ) -> PyResult<()> {
+        let buffers = buffers
+            .iter()
+            .map(Buffer::borrow)
+            .collect::<PyResult<Vec<_>>>()?;
+        let batch: Vec<_> = commands
+            .iter()
+            .map(command)
+            .zip(buffers.iter().map(Buffer::bytes))
+            .collect();
+        let stored = py.detach(|| {
+            self.0
+                .pipeline_from(batch)?
+                .into_iter()
+                .try_for_each(|it| success(it).map(drop))
+        });
+        stored.map_err(|it| errors::of(py, it))
+    }
+
+    fn count(&self, py: Python<'_>, commands: Vec<Words>) -> PyResult<Vec<i64>> {
+        let number = |frame| match success(frame)? {
+            Frame::Number { data, .. } => Ok(data),
+            _ => Err(Error::Reply("it is not a number".into())),
+        };
+        let pipeline = commands.iter().map(command).collect();
+        let numbers = py.detach(|| {
+            self.0
+                .pipeline(&pipeline)?
+                .into_iter()
+                .map(number)
+                .collect::<Result<_, _>>()
+        });
+        numbers.map_err(|it| errors::of(py, it))
+    }
+}
+
+fn command(words: &Words) -> Command {
+    words[..].into()
+}
+
+fn success(frame: Frame) -> Result<Frame, Error> {
+    match frame {
+        Frame::SimpleError { data, .. } => Err(Error::Server(data.to_string())),
+        Frame::BlobError { data, .. } => Err(Error::Server(String::from_utf8_lossy(&data).into())),
+        frame => Ok(frame),
+    }
+}

@@ -1,0 +1,80 @@
+//! How to open a link.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use pyo3::exceptions::PyValueError;
+use pyo3::prelude::*;
+use rdmux_client::{Config, Options, RingSize, TlsClient, TlsFiles};
+
+use crate::errors;
+
+/// All of a link's settings but its address. The certificates are read once, here.
+#[pyclass(frozen)]
+#[derive(Debug)]
+pub(crate) struct Settings(Options);
+
+#[pymethods]
+impl Settings {
+    #[new]
+    #[pyo3(signature = (*, ring_size=None, source=None, tos=None, ssl_ca_certs=None, ssl_certfile=None, ssl_keyfile=None, ssl_server_name=None))]
+    fn new(
+        ring_size: Option<u64>,
+        source: Option<&str>,
+        tos: Option<u8>,
+        ssl_ca_certs: Option<PathBuf>,
+        ssl_certfile: Option<PathBuf>,
+        ssl_keyfile: Option<PathBuf>,
+        ssl_server_name: Option<&str>,
+    ) -> PyResult<Self> {
+        let (mut options, mut files) = (Options::default(), TlsFiles::default());
+        if let Some(bytes) = ring_size {
+            options.ring_size = RingSize::new(bytes)
+                .ok_or_else(|| invalid("ring_size is in bytes, from 4 KiB to 64 MiB"))?;
+        }
+        options.source = source
+            .map(str::parse)
+            .transpose()
+            .map_err(|_| invalid("source must be an IP address"))?;
+        options.tos = tos;
+        (files.ca, files.certificate, files.key) = (ssl_ca_certs, ssl_certfile, ssl_keyfile);
+        if files != TlsFiles::default() || ssl_server_name.is_some() {
+            let client = TlsClient::load(&files).and_then(|client| match ssl_server_name {
+                Some(name) => client.with_server_name(name),
+                None => Ok(client),
+            });
+            options.tls_client = Some(client.map_err(invalid)?);
+        }
+        Ok(Self(options))
+    }
+}
+
+impl Settings {
+    pub(crate) fn config(&self, url: &str, connect_timeout: Option<f64>) -> PyResult<Config> {
+        let mut config: Config = url.parse().map_err(invalid)?;
+        if self.0.tls_client.is_some() && !config.address.is_encrypted() {
+            return Err(invalid(
+                "the ssl_ options need an encrypted URL, such as rediss:// or rdma+tls://",
+            ));
+        }
+        config.link = self.0.clone();
+        config.link.connect_timeout = duration(connect_timeout)?.unwrap_or(Duration::MAX);
+        config.set_interrupt(errors::is_interrupted);
+        Ok(config)
+    }
+}
+
+/// `None` is no limit.
+pub(crate) fn duration(seconds: Option<f64>) -> PyResult<Option<Duration>> {
+    match seconds {
+        Some(seconds @ 0.0..) => Ok(Duration::try_from_secs_f64(seconds).ok()),
+        Some(_) => Err(invalid(
+            "a timeout is a number of seconds that is not negative, or None",
+        )),
+        None => Ok(None),
+    }
+}
+
+fn invalid(reason: impl ToString) -> PyErr {
+    PyValueError::new_err(reason.to_string())
+}
