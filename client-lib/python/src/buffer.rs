@@ -12,7 +12,6 @@ use crate::errors;
 
 /// While it lives, the object can be neither freed nor resized. PyO3's own type asks for the elements' format,
 /// which NumPy lacks for some types, such as bfloat16.
-#[derive(Debug)]
 pub(crate) struct Buffer<'py> {
     /// It is boxed because it may point into itself.
     view: Box<ffi::Py_buffer>,
@@ -94,7 +93,6 @@ impl Drop for Buffer<'_> {
 }
 
 /// Buffers that are writable, and do not overlap.
-#[derive(Debug)]
 pub(crate) struct Writable<'py>(Vec<Buffer<'py>>);
 
 impl Writable<'_> {

@@ -14,7 +14,9 @@ client = redis.Redis.from_url(
 value = bytes(range(256)) * 12_000
 assert client.set("large", value) and client.get("large") == value
 pipeline = client.pipeline()
-assert [pipeline.incr("n") for _ in range(500)][0].execute() == list(range(1, 501))
+for _ in range(500):
+    pipeline.incr("n")
+assert pipeline.execute() == list(range(1, 501))
 with client.pubsub() as subscriber:
     subscriber.subscribe("news")
     assert subscriber.get_message(timeout=60)["type"] == "subscribe"
