@@ -38,6 +38,8 @@ enum Cli {
     Cluster(compare::ClusterCosts),
     /// Compares the server's cost for a message to many subscribers, directly and with --share-subscriptions
     Subscribers(compare::Subscribers),
+    /// Compares each route's rate with TLS and without
+    Tls(compare::TlsCosts),
     /// Times one client's GETs beside another that pipelines large values, directly and through rdmux
     Neighbour(fairness::Neighbour),
     /// Runs greedy loads against a proxy whose address space is capped, and fails if it dies
@@ -61,6 +63,7 @@ fn main() -> ExitCode {
         Cli::Cpu(builds) => builds.run(),
         Cli::Cluster(costs) => costs.run(),
         Cli::Subscribers(subscribers) => subscribers.run(),
+        Cli::Tls(costs) => costs.run(),
         Cli::Neighbour(neighbour) => neighbour.run(),
         Cli::Memory(memory) => memory.run(),
         Cli::Opening(opening) => opening.run(),

@@ -83,10 +83,15 @@ impl Route {
             false => "proxy --poll event --cluster",
         };
         let proxy = start_build(program, role, ":0", &upstream);
+        Self::of(arm, proxy.url, vec![proxy.process])
+    }
+
+    /// The load is made as for `arm`, and goes to `url`.
+    pub(super) fn of(arm: Arm, url: String, proxies: Vec<Process>) -> Result<Self> {
         Ok(Self {
             arm,
-            urls: vec![proxy.url],
-            proxies: vec![proxy.process],
+            urls: vec![url],
+            proxies,
             gateway: None,
             folder: tempfile::tempdir()?,
         })
@@ -293,6 +298,9 @@ impl Arm {
             Some((host, port)) => command.args(["-h", host.trim_matches(['[', ']']), "-p", port]),
             None => command.args(["-s", place]),
         };
+        if scheme == "rediss" {
+            command.args(["--tls", "--insecure"]);
+        }
         command.args((scheme == "rdma").then_some("--rdma"));
         command.args((self == Self::DirectCluster).then_some("--cluster"));
         if Self::ON_CLUSTER.contains(&self) {

@@ -7,6 +7,7 @@ mod cluster;
 mod measure;
 mod report;
 mod subscribers;
+mod tls;
 
 use std::path::PathBuf;
 
@@ -21,6 +22,7 @@ pub(crate) use cluster::ClusterCosts;
 pub(crate) use report::Spread;
 use report::{Report, Row, Section};
 pub(crate) use subscribers::Subscribers;
+pub(crate) use tls::TlsCosts;
 
 const HOST_LOADS: &str = "get:64:1:1 get:64:50:1 get:64:50:16 get:262144:8:1 set:64:50:1 set:1024:50:16 \
                           set:262144:8:1 get:4194304:8:1 set:4194304:8:1 get:64:1000:1 get:64:10000:1 get:64:2:1:20";

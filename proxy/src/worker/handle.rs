@@ -153,7 +153,7 @@ mod tests {
     fn an_ordinary_request_allocates_nothing_in_a_cluster() {
         let cluster = Cluster::redis(0, &[]);
         let routes = routes(&["--cluster", "--upstream", &cluster.nodes[0].url()]);
-        crate::discovery::start(&routes).unwrap();
+        crate::discovery::Watchers::start(&routes).unwrap();
         eventually("the cluster is found", || {
             routes.unserved_slots() == Some(Vec::new())
         });
