@@ -41,6 +41,7 @@ deb: build
 
 test: lint
 	@lab/packages demo guest
+	lab/portability
 	lab/test
 
 simulate:

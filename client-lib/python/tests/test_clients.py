@@ -4,6 +4,7 @@ import asyncio
 import queue
 import random
 import subprocess
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -51,7 +52,13 @@ def test_one_thread_subscribes_while_another_listens(route, client):
     heard, subscriber = queue.Queue(), client.pubsub(ignore_subscribe_messages=True)
     subscriber.subscribe(first=heard.put)
     assert [subscriber.get_message(timeout=0.05) for _ in range(3)] == [None] * 3
-    listener = subscriber.run_in_thread(sleep_time=PATIENCE, daemon=True)
+
+    def listen():
+        while not subscriber.get_message(timeout=PATIENCE):
+            pass
+
+    listener = threading.Thread(target=listen, daemon=True)
+    listener.start()
     for number in range(5):
         channel = f"channel{number}"
         subscriber.subscribe(**{channel: heard.put})
@@ -59,8 +66,8 @@ def test_one_thread_subscribes_while_another_listens(route, client):
             lambda channel=channel: route.direct.publish(channel, VALUE[:70_000])
         )
         assert heard.get(timeout=PATIENCE)["data"] == VALUE[:70_000]
-    listener.stop()
-    route.direct.publish("first", "last")
+    subscriber.subscribe("unhandled")
+    eventually(lambda: route.direct.publish("unhandled", "last"))
     listener.join()
 
 
@@ -69,8 +76,9 @@ def test_a_close_from_another_thread_ends_a_blocked_call(route, client):
         blocked = thread.submit(client.blpop, "none")
         route.await_blocked()
         client.connection_pool.disconnect()
+        # valkey-py trips over its own closed buffer, as it does with a socket.
         assert isinstance(
-            blocked.exception(PATIENCE), redis.ConnectionError | valkey.ConnectionError
+            blocked.exception(PATIENCE), redis.ConnectionError | valkey.ConnectionError | ValueError
         )
 
 

@@ -30,7 +30,7 @@ fn a_blocking_stream_times_out_half_closes_and_delivers(route: &mut Route) {
 
     let (mut dropped, mut direct) = (Stream::connect(&route.url).unwrap(), route.direct());
     dropped
-        .write_all(&encode(&[b"SET", &b"k"[..], &noise(3 << 20)]))
+        .write_all(&encode(&[&b"SET"[..], b"k", &noise(3 << 20)]))
         .unwrap();
     drop(dropped);
     eventually("it has run", || direct.call("STRLEN k") == ":3145728\r\n");

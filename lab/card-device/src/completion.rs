@@ -16,6 +16,7 @@ use rustix::io::{Errno, Result};
 
 use crate::context::Context;
 use crate::locked::Locked;
+use crate::per_process::PerProcess;
 use crate::port::{Port, fresh_number};
 use crate::queue_pair::QueuePair;
 use crate::shared::{EventReader, EventWriter, Shared};
@@ -34,7 +35,7 @@ const MAX_MEMBERS: usize = 64 * 64;
 const ANY: u64 = 1;
 const SOLICITED: u64 = 2;
 
-static QUEUES: Mutex<BTreeMap<u32, Arc<CompletionQueue>>> = Mutex::new(BTreeMap::new());
+static QUEUES: PerProcess<Mutex<BTreeMap<u32, Arc<CompletionQueue>>>> = PerProcess::new();
 
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Completion {

@@ -25,6 +25,7 @@ mod completion;
 mod context;
 mod domain;
 mod locked;
+mod per_process;
 mod port;
 mod queue_pair;
 mod settings;

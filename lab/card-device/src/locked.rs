@@ -7,9 +7,10 @@ use rustix::param::page_size;
 use rustix::process::{Resource, getrlimit};
 use rustix::thread::{CapabilitySet, capabilities};
 
+use crate::per_process::PerProcess;
 use crate::settings::SETTINGS;
 
-static TOTAL: AtomicU64 = AtomicU64::new(0);
+static TOTAL: PerProcess<AtomicU64> = PerProcess::new();
 
 /// Bytes that count against `RLIMIT_MEMLOCK` until this is dropped.
 #[derive(Debug)]

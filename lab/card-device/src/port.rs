@@ -11,6 +11,7 @@ use rustix::fs::{FlockOperation, Mode, OFlags, flock};
 use rustix::io::{Errno, Result};
 use rustix::rand::{GetRandomFlags, getrandom};
 
+use crate::per_process::PerProcess;
 use crate::settings::SETTINGS;
 
 /// Names a process, as a GID names a card's port. Process ids would clash between namespaces.
@@ -18,7 +19,7 @@ use crate::settings::SETTINGS;
 pub(crate) struct Port(pub(crate) u64);
 
 /// Our port, and the lock on its folder that shows us to be alive.
-static OURS: OnceLock<(Port, File)> = OnceLock::new();
+static OURS: PerProcess<OnceLock<(Port, File)>> = PerProcess::new();
 
 impl Port {
     /// Joins the fabric, if this process has not yet.

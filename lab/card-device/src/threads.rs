@@ -2,10 +2,11 @@
 
 use std::collections::BTreeMap;
 use std::mem::MaybeUninit;
-use std::sync::{Condvar, Mutex, MutexGuard, Once};
+use std::sync::{Condvar, Mutex, MutexGuard, OnceLock};
 use std::time::{Duration, Instant};
 use std::{ptr, thread};
 
+use crate::per_process::PerProcess;
 use crate::port::fresh_number;
 
 pub(crate) const UNPOISONED: &str = "a panic in the card ends the process";
@@ -33,13 +34,13 @@ pub(crate) fn spawn(name: &str, work: fn()) {
 
 type Job = Box<dyn FnOnce() + Send>;
 
-static TIMERS: Mutex<BTreeMap<(Instant, u32), Job>> = Mutex::new(BTreeMap::new());
-static TIMER_ADDED: Condvar = Condvar::new();
+static TIMERS: PerProcess<Mutex<BTreeMap<(Instant, u32), Job>>> = PerProcess::new();
+static TIMER_ADDED: PerProcess<Condvar> = PerProcess::new();
 
 /// Runs `job` on the timer thread, with no lock held.
 pub(crate) fn after(delay: Duration, job: impl FnOnce() + Send + 'static) {
-    static STARTED: Once = Once::new();
-    STARTED.call_once(|| spawn("card-timers", run_timers));
+    static STARTED: PerProcess<OnceLock<()>> = PerProcess::new();
+    STARTED.get_or_init(|| spawn("card-timers", run_timers));
     lock(&TIMERS).insert((Instant::now() + delay, fresh_number()), Box::new(job));
     TIMER_ADDED.notify_one();
 }

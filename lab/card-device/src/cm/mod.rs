@@ -16,6 +16,7 @@ use rustix::event::epoll;
 use rustix::io::{Errno, Result};
 use rustix::net;
 
+use crate::per_process::PerProcess;
 use crate::port::{fresh_number, sweep};
 use crate::settings::SETTINGS;
 use crate::threads::{after, lock, spawn};
@@ -31,9 +32,9 @@ const TIME_WAIT: Duration = Duration::from_millis(500);
 /// A dying process closes its sockets before it unlocks its folder.
 const SWEEP_DELAY: Duration = Duration::from_millis(200);
 
-static SOCKETS: OnceLock<OwnedFd> = OnceLock::new();
+static SOCKETS: PerProcess<OnceLock<OwnedFd>> = PerProcess::new();
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub(crate) struct Manager {
     ids: BTreeMap<u32, Id>,
     /// The queue-pair numbers that peers remember, if this process reuses them.
@@ -50,10 +51,7 @@ enum Memory {
 }
 
 pub(crate) fn manager() -> MutexGuard<'static, Manager> {
-    static MANAGER: Mutex<Manager> = Mutex::new(Manager {
-        ids: BTreeMap::new(),
-        remembered: BTreeMap::new(),
-    });
+    static MANAGER: PerProcess<Mutex<Manager>> = PerProcess::new();
     lock(&MANAGER)
 }
 

@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex};
 use rustix::io::Result;
 
 use super::QueuePair;
+use crate::per_process::PerProcess;
 use crate::port::fresh_number;
 use crate::settings::SETTINGS;
 use crate::threads::lock;
@@ -14,7 +15,7 @@ use crate::threads::lock;
 const FIRST: u32 = 16;
 
 /// A number with no queue pair is reserved for one that is being made or destroyed.
-static PAIRS: Mutex<BTreeMap<u32, Option<Arc<QueuePair>>>> = Mutex::new(BTreeMap::new());
+static PAIRS: PerProcess<Mutex<BTreeMap<u32, Option<Arc<QueuePair>>>>> = PerProcess::new();
 
 /// Gives `create` a free number, and lists what it makes.
 pub(super) fn assign(create: impl FnOnce(u32) -> Result<Arc<QueuePair>>) -> Result<Arc<QueuePair>> {
