@@ -80,7 +80,7 @@ pub enum Error {
         .needed / 1024, .limit / 1024
     )]
     LockedMemory {
-        /// The bytes that the link would have pinned.
+        /// The bytes that the link would have locked.
         needed: u64,
         /// The limit in bytes.
         limit: u64,

@@ -10,7 +10,7 @@ pub(crate) const MAX_SENDS: u32 = 128;
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Options {
-    /// The size of the receive ring, and of the send ring. On RDMA both are pinned.
+    /// The size of the receive ring, and of the send ring. On RDMA both are locked in memory.
     ///
     /// To stream at line rate a ring must hold a few round trips of data; requests of any size pass
     /// through a small one too. The accepting end uses the smaller of its own size and the one

@@ -16,11 +16,11 @@ use crate::settings::{Discovery, Service, Settings};
 #[derive(Debug, Args)]
 #[command(next_help_heading = "Cluster and Sentinel")]
 pub(super) struct Discover {
-    /// Take each --upstream for a node of a Redis Cluster, and show clients one server
+    /// Treat each --upstream as a node of a Redis Cluster, and show clients one server
     #[arg(long, value_parser = clap::builder::BoolishValueParser::new())]
     cluster: bool,
 
-    /// Take each --upstream for a sentinel, and follow the primary of this name
+    /// Treat each --upstream as a sentinel, and follow the primary of this name
     #[arg(long, value_name = "NAME")]
     sentinel: Option<String>,
 
@@ -51,9 +51,9 @@ pub(super) struct Discover {
 enum Reader {
     /// The primary
     Primary,
-    /// A replica that is fit, or else the primary
+    /// A replica that is in step with its primary, or else the primary
     PreferReplica,
-    /// A replica that is fit, or else they fail
+    /// A replica that is in step with its primary. With none, the command fails
     Replica,
 }
 

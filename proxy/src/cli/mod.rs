@@ -29,11 +29,18 @@ use serve::{Role, Serve};
 const ADDRESSES: &str = "\
 Addresses:
   rdma://HOST[:PORT]   InfiniBand or RoCE, as Valkey's --rdma-port speaks it
-  urma://HOST[:PORT]   the same ring over UnifiedBus (experimental)
-  shm:///PATH          the same ring over shared memory, on one host
+  urma://HOST[:PORT]   the same protocol over UnifiedBus (experimental)
+  shm:///PATH          the same protocol over shared memory, on one host
   tcp://HOST[:PORT]    also redis://HOST[:PORT], HOST:PORT, or :PORT for loopback
   unix:///PATH         a Unix socket
   rediss://HOST[:PORT] TLS over TCP; also rdma+tls:// and shm+tls://, between two rdmux ends";
+
+const WORDS: &str = "\
+Words:
+  link        a connection from rdmux to the server. Many clients use a shared link at once
+  side link   a link that one client has to itself: leased while it blocks or watches, or pinned
+              for good, as when it subscribes
+  ring        one of the two buffers at each end of an RDMA or shared-memory link";
 
 const PROXY: &str = "
   rdmux proxy --upstream rdma://192.0.2.1
@@ -72,10 +79,10 @@ const DOCTOR_FLAGS: [&str; 12] = [
 #[command(version, after_help = format!("{ADDRESSES}\n\nExamples:{PROXY}{GATEWAY}{DOCTOR}"))]
 enum Cli {
     /// Runs beside Redis clients, and takes their traffic to Valkey or to a gateway
-    #[command(after_help = format!("{ADDRESSES}\n\nExamples:{PROXY}"))]
+    #[command(after_help = format!("{ADDRESSES}\n\n{WORDS}\n\nExamples:{PROXY}"))]
     Proxy(Serve),
     /// Runs beside a stock Redis, and gives it an RDMA port
-    #[command(after_help = format!("{ADDRESSES}\n\nExamples:{GATEWAY}"))]
+    #[command(after_help = format!("{ADDRESSES}\n\n{WORDS}\n\nExamples:{GATEWAY}"))]
     Gateway(Serve),
     /// Runs a program, whose connections to an rdmux on this host then use shared memory
     #[command(after_help = format!("Examples:{RUN}"))]

@@ -33,7 +33,7 @@ pub(super) enum Role {
 enum Poll {
     /// Sleep whenever there is no work
     Event,
-    /// Spin briefly while traffic flows and that pays
+    /// Spin briefly after traffic, where that is likely to help
     Adaptive,
     /// Never sleep; for a thread with a processor to itself
     Busy,
@@ -45,7 +45,7 @@ pub(super) struct Serve {
     #[arg(long, value_name = "URL", num_args = 1.., value_parser = urls::ADDRESSES)]
     listen: Vec<Vec<Address>>,
 
-    /// The server. Repeat it to give other routes to that server, which are fallen back on in order. A login
+    /// The server. Repeat it to give other addresses of that server, to try in order if one fails. A login
     /// in the URL serves as --control-login, and no client gets it
     #[arg(long, value_name = "URL", num_args = 1.., value_parser = urls::SERVERS)]
     upstream: Vec<Vec<urls::Server>>,
@@ -63,7 +63,7 @@ pub(super) struct Serve {
     #[arg(long, ignore_case = true)]
     mode: Option<Mode>,
 
-    /// How many event loops to run
+    /// How many threads serve clients
     #[arg(long, value_name = "N", default_value = "1", value_parser = values::count)]
     threads: usize,
 
@@ -96,11 +96,11 @@ pub(super) struct Serve {
     #[arg(long, value_name = "FILE", help_heading = "Operation")]
     control_login: Option<PathBuf>,
 
-    /// How long an earlier --upstream must stay well before traffic goes back to it
+    /// How long an earlier --upstream must keep answering before traffic goes back to it
     #[arg(long, value_name = "TIME", default_value = "10s", value_parser = values::delay, help_heading = "Operation")]
     return_after: Duration,
 
-    /// Take the listeners from the rdmux that has them, if one does, and have it stop
+    /// Replace the rdmux process that listens on the same addresses, if there is one, without refusing a connection
     #[arg(long, value_parser = clap::builder::BoolishValueParser::new(), help_heading = "Operation")]
     take_over: bool,
 
@@ -108,7 +108,7 @@ pub(super) struct Serve {
     #[arg(long, value_name = "TIME", default_value = "0s", value_parser = values::delay, help_heading = "Operation")]
     shutdown_delay: Duration,
 
-    /// How long to wait after that for what is in flight
+    /// How long to wait after --shutdown-delay for the replies that clients are owed
     #[arg(long, value_name = "TIME", default_value = "8s", value_parser = values::delay, help_heading = "Operation")]
     shutdown_timeout: Duration,
 
@@ -121,7 +121,7 @@ pub(super) struct Serve {
     )]
     poll: Poll,
 
-    /// The processors to pin the threads to, one for each
+    /// The processors to bind the threads to, one for each
     #[arg(
         long,
         value_name = "N,...",
@@ -130,7 +130,7 @@ pub(super) struct Serve {
     )]
     cpus: Vec<usize>,
 
-    /// The card's completion vector for the first thread; the others take those after it
+    /// Which of the card's interrupts (completion vectors) wakes the first thread. The other threads take those after it
     #[arg(long, value_name = "N", default_value = "0", help_heading = "Tuning")]
     completion_vector: u32,
 

@@ -22,11 +22,11 @@ enum Overflow {
 #[derive(Debug, Args)]
 #[command(next_help_heading = "Sharing")]
 pub(super) struct Share {
-    /// Another route to the same server, usually TCP, for leases, pins and login checks
+    /// Another address of the same server, usually TCP, for the side links and for checking logins
     #[arg(long, value_name = "URL", value_parser = urls::ADDRESS)]
     pub(super) side_upstream: Option<Address>,
 
-    /// The size of the rings of leased and pinned links
+    /// The size of the rings of side links
     #[arg(long, value_name = "SIZE", default_value = "32KiB", value_parser = values::ring_size)]
     side_ring_size: RingSize,
 
@@ -61,15 +61,16 @@ pub(super) struct Share {
     #[arg(long, value_name = "NAME", value_delimiter = ',')]
     lease_command: Vec<String>,
 
-    /// A command that leaves state on its connection, or pushes; may be repeated
+    /// A command that leaves state on its connection or sends replies unasked, so
+    /// that its client needs a link of its own from then on; may be repeated
     #[arg(long, value_name = "NAME", value_delimiter = ',')]
     pin_command: Vec<String>,
 
-    /// The most shared links
+    /// The most links that clients share
     #[arg(long, value_name = "N", default_value = "1024", value_parser = values::count)]
     max_shared_links: usize,
 
-    /// The most leased, spare and pinned links
+    /// The most side links
     #[arg(long, value_name = "N", default_value = "10000", value_parser = values::count)]
     max_side_links: usize,
 
@@ -77,7 +78,7 @@ pub(super) struct Share {
     #[arg(long, value_name = "N", default_value = "4", value_parser = values::count)]
     max_rdma_links: usize,
 
-    /// Where further links to that Valkey go, and those of blocked, watching and pinned clients
+    /// Where side links go if the upstream is Valkey's RDMA port, and shared links beyond --max-rdma-links
     #[arg(
         long,
         value_name = "TRANSPORT",

@@ -225,7 +225,7 @@ fn memory(page: &mut Page, reports: &[Report]) {
     .add(&[], total(reports, |report| report.buffered as u64));
     let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
     for (field, name, help) in [
-        ("VmPin:", "pinned_bytes", "Memory pinned for RDMA."),
+        ("VmPin:", "pinned_bytes", "Memory that is locked for RDMA."),
         ("VmRSS:", "resident_bytes", "Memory in use."),
     ] {
         let line = status.lines().find_map(|line| line.strip_prefix(field));
