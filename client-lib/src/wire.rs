@@ -106,7 +106,8 @@ impl Wire {
         self.reactor().flush();
     }
 
-    pub(crate) fn close(&mut self) {
+    /// Starts to close it. Later polls finish that.
+    pub fn close(&mut self) {
         let id = self.id;
         self.reactor().close(id);
         self.reactor().flush();

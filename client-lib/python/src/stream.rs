@@ -21,6 +21,9 @@ use crate::settings::{Settings, duration};
 /// How often a thread that waits lets the handlers of signals run.
 const SIGNAL_CHECK: Duration = Duration::from_millis(50);
 
+/// No event says that a close has been delivered, so it is looked for this often.
+const CLOSE_CHECK: Duration = Duration::from_millis(1);
+
 /// The `errno` that redis-py expects of a `BlockingIOError`.
 const EAGAIN: i32 = 11;
 
@@ -137,14 +140,27 @@ impl Stream {
         })
     }
 
-    /// Ends every call, those of other threads too. The link closes when the object is freed.
-    fn close(&self) {
+    /// Ends every call, those of other threads too, and waits this many seconds at most for the server to have the
+    /// close. Returns whether it has. If not, the close goes on in the background once the object is freed.
+    fn close(&self, py: Python<'_>, timeout: f64) -> PyResult<bool> {
         self.is_closed.store(true, SeqCst);
-        // A forked child shares the waker's descriptor with its parent.
-        if self.owner.is_current() {
-            self.waker.wake();
-            self.news.notify_all();
+        // A forked child shares its descriptors with its parent.
+        if !self.owner.is_current() {
+            return Ok(true);
         }
+        let (start, timeout) = (Instant::now(), duration(Some(timeout))?.unwrap_or_default());
+        Ok(py.detach(|| {
+            let mut wire = self.lock();
+            self.news.notify_all();
+            wire.close();
+            while !wire.reactor().has_delivered() {
+                let left = timeout.saturating_sub(start.elapsed());
+                if wire.poll(Some(left.min(CLOSE_CHECK))).is_err() || left.is_zero() {
+                    break;
+                }
+            }
+            wire.reactor().has_delivered()
+        }))
     }
 }
 

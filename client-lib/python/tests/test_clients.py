@@ -78,7 +78,8 @@ def test_a_close_from_another_thread_ends_a_blocked_call(route, client):
         client.connection_pool.disconnect()
         # valkey-py trips over its own closed buffer, as it does with a socket.
         assert isinstance(
-            blocked.exception(PATIENCE), redis.ConnectionError | valkey.ConnectionError | ValueError
+            blocked.exception(PATIENCE),
+            redis.ConnectionError | valkey.ConnectionError | ValueError,
         )
 
 

@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 from . import _native
-from ._dialer import Dialer
+from ._dialer import CLOSE_PATIENCE, Dialer
 
 _READ_SIZE = 256 << 10
 
@@ -141,11 +141,21 @@ class Transport(asyncio.Transport):
         self._loop.remove_reader(self._descriptor)
         self._schedule(None)
         if self.opened.done():
-            self._loop.call_soon(self._protocol.connection_lost, error)
+            self._loop.call_soon(
+                self._finish, stream, error, self._loop.time() + CLOSE_PATIENCE
+            )
         else:
             self.opened.set_exception(
                 error or OSError("the connection has been closed")
             )
+
+    def _finish(
+        self, stream: _native.Stream, error: OSError | None, deadline: float
+    ) -> None:
+        if stream.close(0) or self._loop.time() >= deadline:
+            self._protocol.connection_lost(error)
+        else:
+            self._loop.call_later(0.001, self._finish, stream, error, deadline)
 
 
 def connection_class(base: Any, dialer: Dialer) -> type:

@@ -6,7 +6,7 @@ from typing import Any
 
 from . import _native
 from ._connection import Buffer
-from ._dialer import Dialer
+from ._dialer import CLOSE_PATIENCE, Dialer
 
 _NEVER_READABLE = os.eventfd(0)
 _ALWAYS_READABLE = os.eventfd(1)
@@ -74,7 +74,7 @@ class Socket:
     def close(self) -> None:
         stream, self._open = self._open, None
         if stream is not None:
-            stream.close()
+            stream.close(CLOSE_PATIENCE)
 
     def _peek(self, timeout: float | None) -> bytes:
         if self._ahead is None:

@@ -23,6 +23,10 @@ _SCHEMES = {
 # redis-py keeps a connection for each thread or task, and each locks two rings.
 _RING_SIZE = 256 << 10
 
+# A socket's close reaches the server ahead of the program's next request. A link's takes a
+# round trip, which is waited for, but for no more than this many seconds.
+CLOSE_PATIENCE = 0.05
+
 
 @dataclass(frozen=True)
 class Dialer:
