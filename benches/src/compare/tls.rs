@@ -16,8 +16,8 @@ pub(crate) struct TlsCosts {
     /// How many times to run each side of a comparison
     #[arg(long, default_value = "5", value_parser = clap::value_parser!(u16).range(1..))]
     rounds: u16,
-    /// About how many seconds one run takes
-    #[arg(long, default_value = "1")]
+    /// About how many seconds one plain run takes. A short run measures mostly the handshakes
+    #[arg(long, default_value = "2")]
     seconds: f64,
 }
 
@@ -99,7 +99,7 @@ impl TlsCosts {
         for &load in &self.load {
             println!("{load}: thousands of requests a second, as median (least–most)");
             for (hop, name) in HOPS {
-                let requests = measure::calibrate(&start(hop, 1)?, &target, load, self.seconds)?;
+                let requests = measure::calibrate(&start(hop, 0)?, &target, load, self.seconds)?;
                 let [plain, tls] = measure::in_turns(self.rounds, |side| {
                     Ok(measure::sample(&start(hop, side)?, &target, load, requests)?.rate / 1e3)
                 })?;

@@ -51,11 +51,12 @@ impl Screen {
     }
 
     pub(super) fn show(&mut self, frame: &Frame) -> io::Result<()> {
-        let (height, mut output) = (terminal::size()?.1, Vec::new());
+        let ((width, height), mut output) = (terminal::size()?, Vec::new());
         let mut is_heading = true;
         for (row, line) in
             (0..height).zip(frame.lines(usize::from(height).saturating_sub(FIXED_LINES)))
         {
+            let line: String = line.chars().take(width.into()).collect();
             let text = if is_heading {
                 line.as_str().bold()
             } else {

@@ -31,6 +31,8 @@ pub(super) struct Worker {
     /// One permit for each new client that waits for the server, and where the permits come from.
     newcomers: (Vec<Permit>, Permits),
     orders: Receiver<Order>,
+    /// They are answered when the turn has ended, so that no reply counts as unread merely because it is new.
+    questions: Vec<(Detail, Sender<Report>)>,
     events: Vec<Event>,
     /// Where the engine's time starts.
     started_at: Instant,
@@ -79,6 +81,7 @@ impl Worker {
             connections: 0,
             newcomers: (Vec::new(), newcomers),
             orders,
+            questions: Vec::new(),
             events: Vec::new(),
             started_at,
             is_drained: None,
@@ -99,6 +102,14 @@ impl Worker {
             self.obey(order);
         }
         self.engine.finish_turn();
+        while let Some((detail, sender)) = self.questions.pop() {
+            let report = reporting::report(&mut self.engine, self.number, detail, now);
+            // Whoever asked may have stopped waiting.
+            let _ = sender.send(Report {
+                connections: self.connections,
+                ..report
+            });
+        }
         let (held, permits) = &mut self.newcomers;
         held.resize_with(self.engine.newcomers(), || permits.take());
         while let Some(event) = self.engine.poll_event() {
@@ -222,15 +233,7 @@ impl Worker {
                 self.continue_handshake(index);
             }
             Order::Upgrade(offer) => self.reactor().take_offer(&offer),
-            // Whoever asked may have stopped waiting.
-            Order::Report(detail, sender) => {
-                let now = self.now();
-                let report = reporting::report(&mut self.engine, self.number, detail, now);
-                drop(sender.send(Report {
-                    connections: self.connections,
-                    ..report
-                }));
-            }
+            Order::Report(detail, sender) => self.questions.push((detail, sender)),
             Order::Drain(is_drained) => {
                 self.is_drained = Some(is_drained);
                 self.engine.drain();
