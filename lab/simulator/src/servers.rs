@@ -298,8 +298,11 @@ impl Servers {
                         self.model.replace();
                         Succession::Failover
                     }
-                    _ if rng.bool() => Succession::Rerouted,
-                    _ => Succession::Seamless,
+                    _ => [
+                        Succession::Rerouted,
+                        Succession::Seamless,
+                        Succession::Chosen,
+                    ][rng.usize(..3)],
                 });
             }
             // The last slot has the shard channel, whose move would unsubscribe its clients.
