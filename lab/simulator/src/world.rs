@@ -277,8 +277,14 @@ impl World {
             Fault::Rotate => false,
             _ => true,
         };
+        let is_replaceable = (self.scenario.faults.iter())
+            .any(|it| matches!(it, Fault::Restart | Fault::Swap | Fault::Failover));
         let network = self.engine.streams_mut();
         match self.servers.strike(fault, network, self.now, &mut self.rng) {
+            // The engine takes any server at a chosen address for the right one, which the oracle would not.
+            Some(Succession::Chosen) if is_replaceable => {
+                self.refresh = Some((self.now, Succession::Seamless))
+            }
             Some(succession) => self.refresh = Some((self.now, succession)),
             None if self.scenario.is_cluster || self.scenario.has_replica() => {
                 self.request_refresh(2000)
