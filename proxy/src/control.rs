@@ -140,7 +140,7 @@ pub(crate) fn ask_all<T: DeserializeOwned>(
     match (found.is_empty(), failure) {
         (true, Some(error)) => return Err(error),
         (true, None) => bail!(
-            "no rdmux is listening {}. Run this on its host, and in its container if it has one",
+            "no rdmux is listening {}. With no address, `rdmux status` lists every one. Run this on its host, and in its container if it has one",
             address.map_or("here".into(), |address| format!("on {address}"))
         ),
         (false, Some(error)) => eprintln!("warning: {error:#}"),

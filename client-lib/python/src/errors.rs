@@ -22,7 +22,7 @@ pub(crate) fn is_interrupted() -> bool {
 
 /// The exception that redis-py would raise.
 pub(crate) fn of(py: Python<'_>, error: Error) -> PyErr {
-    let text = error.to_string();
+    let text = with_our_options(&error);
     match error {
         Error::Interrupted => RAISED
             .take()
@@ -37,6 +37,19 @@ pub(crate) fn of(py: Python<'_>, error: Error) -> PyErr {
         Error::Reply(_) => make(py, "InvalidResponse", (text,)),
         _ => make(py, "ConnectionError", (text,)),
     }
+}
+
+/// The transport's messages name the command's flags.
+pub(crate) fn with_our_options(error: &impl ToString) -> String {
+    let names = [
+        ("--upstream-ca", "ssl_ca_certs"),
+        ("--upstream-cert", "ssl_certfile"),
+        ("--upstream-key", "ssl_keyfile"),
+        ("--upstream-server-name", "ssl_server_name"),
+    ];
+    (names.iter()).fold(error.to_string(), |text, (flag, option)| {
+        text.replace(flag, option)
+    })
 }
 
 pub(crate) fn bad_buffer(py: Python<'_>, message: &str) -> PyErr {

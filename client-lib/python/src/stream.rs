@@ -16,6 +16,7 @@ use rdmux_client::{Address, Error, TransportError};
 use rdmux_transport::{Owner, Waker};
 
 use crate::buffer::Buffer;
+use crate::errors::with_our_options;
 use crate::settings::{Settings, duration};
 
 /// How often a thread that waits lets the handlers of signals run.
@@ -24,8 +25,9 @@ const SIGNAL_CHECK: Duration = Duration::from_millis(50);
 /// No event says that a close has been delivered, so it is looked for this often.
 const CLOSE_CHECK: Duration = Duration::from_millis(1);
 
-/// The `errno` that redis-py expects of a `BlockingIOError`.
+/// redis-py looks at the `errno` of a `BlockingIOError`, and prints that of a failure to connect.
 const EAGAIN: i32 = 11;
+const ECONNREFUSED: i32 = 111;
 
 #[pyclass(frozen)]
 #[derive(Debug)]
@@ -255,10 +257,12 @@ impl Stream {
 }
 
 fn os_error(error: io::Error) -> PyErr {
-    let text = error.to_string();
+    let text = with_our_options(&error);
     match error.downcast() {
         Ok(Error::Connect(TransportError::TimedOut(_))) => PyTimeoutError::new_err(text),
-        Ok(Error::Connect(cause)) => PyConnectionError::new_err(cause.to_string()),
+        Ok(Error::Connect(cause)) => {
+            PyConnectionError::new_err((ECONNREFUSED, with_our_options(&cause)))
+        }
         _ => PyConnectionError::new_err(text),
     }
 }

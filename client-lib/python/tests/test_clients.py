@@ -174,7 +174,7 @@ def test_tls(lab, route, transport):
             return await client.get("k")
 
     assert asyncio.run(read()) == VALUE
-    with pytest.raises(redis.ConnectionError, match="certificate"):
+    with pytest.raises(redis.ConnectionError, match="ssl_ca_certs"):
         rdmux.redis_from_url(url, **PATIENT).ping()
 
 

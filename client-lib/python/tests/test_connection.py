@@ -131,6 +131,10 @@ def test_failures_are_redis_pys(route, connection):
     ]:
         with pytest.raises(ValueError):
             rdmux.connect(url, **settings)
+    with pytest.raises(TypeError, match="goes in the URL"):
+        rdmux.connect(route.url, password="right")
+    with pytest.raises(redis.DataError, match="whole number"):
+        connection.set_from("k", b"v", ex=1.9)
     connection.close()
     with pytest.raises(redis.ConnectionError, match="closed"):
         connection.exists("k")

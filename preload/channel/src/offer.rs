@@ -48,8 +48,9 @@ impl Recipient {
     pub fn find(socket: BorrowedFd<'_>) -> io::Result<Self> {
         let mut calls = listeners(socket)?.into_iter().map(|url| call(&url));
         let control = calls.find(|it| !matches!(it, Err(Errno::CONNREFUSED)));
-        let control =
-            control.ok_or_else(|| io::Error::other("no rdmux on this host listens there"))??;
+        let control = control.ok_or_else(|| {
+            io::Error::other("no rdmux on this host listens there, or the connection is encrypted")
+        })??;
         let peer = Peer::of(socket).map_err(|error| {
             io::Error::other(format!(
                 "the kernel does not show its other end here: {error}"

@@ -239,7 +239,7 @@ fn explain_refusal(config: &Config, error: &Error) -> Finding {
             ))
         }
         _ => Finding::ok("server", text)
-            .fail("Check that this is a Redis or Valkey port, and see the server's log"),
+            .fail("Check that this is a Redis or Valkey port, and see the server's log. If it is an rdmux, `rdmux status` says why it closes clients"),
     }
 }
 

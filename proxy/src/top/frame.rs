@@ -169,7 +169,7 @@ impl Frame {
                 vec![
                     show_size(it.unread_bytes as f64),
                     it.in_flight.to_string(),
-                    it.id.clone(),
+                    format!("id {}", it.id),
                     it.address.clone().unwrap_or(it.transport.clone()),
                     cell(&it.user),
                     cell(&it.name),

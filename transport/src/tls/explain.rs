@@ -131,7 +131,7 @@ impl Peer {
                 format!("was not signed by a trusted authority. Name the certificate of the authority that signed it ({flag})")
             }
             (_, Some(webpki::Error::CaUsedAsEndEntity)) if self == Self::Server => {
-                format!("is self-signed or an authority's own, and is not trusted. To trust it, name its file ({flag})")
+                format!("is self-signed or an authority's own, and is not among those that are trusted. Add it to the file of authorities ({flag})")
             }
             (_, Some(webpki::Error::CaUsedAsEndEntity)) => "is an authority's own. Have that authority sign one for the client".into(),
             (_, Some(webpki::Error::UnsupportedCertVersion)) => {

@@ -20,7 +20,7 @@ const OPENING_RECORDS: [u8; 2] = [21, 22];
 
 /// What a Redis client that connects without TLS is told, in the clear.
 const PLAIN_REPLY: &[u8] =
-    b"-ERR this port speaks TLS. Connect with TLS, as with redis-cli --tls or a rediss:// URL\r\n";
+    b"-ERR this port speaks TLS. Connect with TLS, as with redis-cli --tls or a rediss:// URL. If you came through an rdmux proxy, it is its --upstream that lacks TLS\r\n";
 
 thread_local! {
     static SCRATCH: RefCell<Vec<u8>> = RefCell::new(vec![0; READ_SIZE]);

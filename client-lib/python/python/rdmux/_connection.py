@@ -34,6 +34,10 @@ def connect(
         settings: `ring_size`, `source`, `tos`, `ssl_ca_certs`, `ssl_certfile`,
             `ssl_keyfile` and `ssl_server_name`.
     """
+    if misplaced := settings.keys() & {"username", "password", "db"}:
+        raise TypeError(
+            f"{min(misplaced)} goes in the URL, as in rdma://user:password@192.0.2.1/2"
+        )
     if links < 1:
         raise ValueError("links must be at least 1")
     return Connection(
@@ -86,6 +90,8 @@ class Connection:
         self, keys: Iterable[Key], buffers: Iterable[Buffer], *, ex: int | None = None
     ) -> None:
         """Does `set_from` for each key, in order. If one fails, the others may still have been stored."""
+        if not isinstance(ex, int | None):
+            raise DataError("ex must be a whole number of seconds")
         commands = [
             [b"SET", key] if ex is None else [b"SETEX", key, b"%d" % ex]
             for key in _encode(keys)
