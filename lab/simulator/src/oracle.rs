@@ -417,9 +417,10 @@ impl Oracle {
                 self.send(request);
                 break;
             }
-            // Nor did anybody see whether this login worked, or whether a feed could be had for this subscription.
+            // Nor did anybody see whether this login worked, or whether a link could be had for this subscription.
             if is_rotated && request.text.contains(PASSWORD)
-                || self.has_feeds && matches!(request.name(), "SUBSCRIBE" | "SSUBSCRIBE")
+                || (self.has_feeds || is_rotated)
+                    && matches!(request.name(), "SUBSCRIBE" | "SSUBSCRIBE")
             {
                 self.actual.retain(|tag, _| request_of(tag) < self.next);
                 break;
