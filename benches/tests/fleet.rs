@@ -187,7 +187,10 @@ fn mistakes_are_explained() {
             "duration = 1\nrate = 5\n[agents]\nb = 'x'",
             "the source of \"a\"",
         ),
-        ("duration = 1\nrate = 'tcp://:hunter2@host'", "expected f64"),
+        (
+            "duration = 1\nrate = 'tcp://:hunter2@host'",
+            "write a number",
+        ),
         (
             "duration = 1\nrate = 5\n[agents]\na = 'tcp://:hunter2@host'",
             "not as a URL",

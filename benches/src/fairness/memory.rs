@@ -116,7 +116,7 @@ impl Memory {
         let mut gauge = Gauge::new(process, self.timeout);
         let stayers = gauge.during(|| (load.run)(&crowd, &mut direct, count));
         gauge.await_quiet();
-        let request = encode(&[b"SET", &b"bystander"[..], &noise(200_000)]);
+        let request = encode(&[&b"SET"[..], b"bystander", &noise(200_000)]);
         gauge.during(|| crowd.connect().call(&request, "+OK"));
         // The proxy may have been quiet only because the server was still writing the replies.
         gauge.await_quiet();

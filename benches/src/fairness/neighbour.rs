@@ -140,7 +140,7 @@ impl Greed {
             repeats: is_reading,
         };
         let set = |is_reading| Self {
-            request: encode(&[b"SET", &b"large"[..], value]),
+            request: encode(&[&b"SET"[..], b"large", value]),
             reply_length: OK.len(),
             is_reading,
             repeats: true,

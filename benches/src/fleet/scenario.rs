@@ -222,7 +222,7 @@ struct Number<T>(#[serde(deserialize_with = "number")] T);
 fn number<'de, D: Deserializer<'de>, T: FromStr>(input: D) -> Result<T, D::Error> {
     let text = text(input)?;
     (text.trim().parse())
-        .map_err(|_| de::Error::custom(format!("{text:?} is not a number that this key takes")))
+        .map_err(|_| de::Error::custom("write a number, within the range that this key takes"))
 }
 
 fn weights<'de, D: Deserializer<'de>>(input: D) -> Result<BTreeMap<Command, u32>, D::Error> {

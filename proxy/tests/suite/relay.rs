@@ -56,7 +56,7 @@ fn replies_that_are_not_read_wait_in_the_server() {
 fn requests_that_are_not_read_wait_in_the_client() {
     let chain = Chain::new(DEDICATED);
     let mut client = served(&chain.proxy);
-    let request = encode(&[b"SET", &b"k"[..], &noise(64 << 20)]);
+    let request = encode(&[&b"SET"[..], b"k", &noise(64 << 20)]);
     chain.server.process.pause();
     let mut socket = client.socket();
     socket

@@ -125,7 +125,7 @@ pub(crate) fn check_redis_tools(proxy: &Rdmux, server: &Server) {
 /// Commands written just before a close run, and those before a half-close are answered too.
 pub(crate) fn check_last_commands(proxy: &Rdmux, server: &Server) {
     let mut direct = server.client();
-    let push = encode(&[b"RPUSH", &b"list"[..], &noise(3000)]);
+    let push = encode(&[&b"RPUSH"[..], b"list", &noise(3000)]);
     for round in 1..=20 {
         proxy.client().write(&push.repeat(round));
     }

@@ -103,7 +103,7 @@ fn a_slow_sender_holds_up_nobody() {
     over_shm(&[], |route| {
         let (mut slow, mut other) = (route.client(), route.client());
         for size in [100, 5 << 20] {
-            let request = encode(&[b"SET", &b"k"[..], &noise(size)]);
+            let request = encode(&[&b"SET"[..], b"k", &noise(size)]);
             slow.write(&request[..request.len() - 10]);
             assert_eq!(other.call("PING"), PONG);
             slow.write(&request[request.len() - 10..]);
@@ -117,7 +117,7 @@ fn a_subscriber_that_stops_reading_is_the_only_one_to_suffer() {
     let chain = Chain::new(&[]);
     let (mut subscriber, mut publisher) = (chain.proxy.client(), chain.proxy.client());
     subscriber.call("SUBSCRIBE c");
-    let publish = encode(&[b"PUBLISH", &b"c"[..], &noise(500_000)]);
+    let publish = encode(&[&b"PUBLISH"[..], b"c", &noise(500_000)]);
     for _ in 0..2000 {
         publisher.write(&publish);
         assert!(publisher.text().starts_with(':'));

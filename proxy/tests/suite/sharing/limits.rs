@@ -41,7 +41,7 @@ fn a_malformed_request_closes_only_its_sender(route: &Route<'_>) {
 fn a_fault_deep_in_a_large_request_closes_only_its_sender() {
     over_shm(&[], |route| {
         let mut client = route.client();
-        let mut request = encode(&[b"MSET", &b"k"[..], &noise(3 << 20), b"j", b"v"]);
+        let mut request = encode(&[&b"MSET"[..], b"k", &noise(3 << 20), b"j", b"v"]);
         request.truncate(request.len() - 7);
         client.write(&[&request[..], b"?"].concat());
         assert_eq!(
@@ -56,7 +56,7 @@ fn a_fault_deep_in_a_large_request_closes_only_its_sender() {
 fn a_server_that_refuses_half_a_request_closes_only_its_sender() {
     let chain = Chain::before(Server::redis(&["--proto-max-bulk-len", "1mb"]), &[]);
     let (mut client, mut other) = (chain.proxy.client(), served(&chain.proxy));
-    let request = encode(&[b"SET", &b"k"[..], &b"PING\r\n".repeat(1 << 20)]);
+    let request = encode(&[&b"SET"[..], b"k", &b"PING\r\n".repeat(1 << 20)]);
     client.write(&request[..2 << 20]);
     assert_eq!(
         client.text(),

@@ -239,7 +239,7 @@ fn a_large_request_times_out_too() {
     server.process.pause();
     let _ = client
         .socket()
-        .write_all(&encode(&[b"SET", &b"k"[..], &vec![0; 32 << 20]]));
+        .write_all(&encode(&[&b"SET"[..], b"k", &vec![0; 32 << 20]]));
     assert!(client.text().contains("--request-timeout"));
 
     let cluster = Cluster::redis(0, &[]);

@@ -123,7 +123,7 @@ fn small_unfinished_requests_at_the_limit_hold_nobody_up() {
         &server.url(),
         &["--max-total-buffer", "2MiB", "--metrics", ":0"],
     );
-    let request = encode(&[b"SET", &b"k"[..], &[0; 100_000]]);
+    let request = encode(&[&b"SET"[..], b"k", &[0; 100_000]]);
     let mut idlers: Vec<_> = (0..40).map(|_| served(&proxy)).collect();
     idlers
         .iter_mut()

@@ -306,7 +306,7 @@ fn a_blocked_client_is_seen_to_leave_behind_any_amount_of_input() {
             let mut client = route.client();
             client.send("BLPOP q 0");
             eventually("it blocks", || direct.info("blocked_clients") == 1);
-            client.write(&encode(&[b"SET", &b"big"[..], &noise(size)]));
+            client.write(&encode(&[&b"SET"[..], b"big", &noise(size)]));
             drop(client);
             eventually("it has gone", || direct.info("blocked_clients") == 0);
             assert_eq!(direct.call("RPUSH q job; DEL q"), ":1\r\n:1\r\n");
