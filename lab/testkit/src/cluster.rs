@@ -92,11 +92,13 @@ impl Cluster {
     /// Has a replica take its primary's place, as `CLUSTER FAILOVER` does.
     pub fn promote(&self, replica: usize) {
         let (mut primary, id) = (self.nodes[replica % 3].client(), self.id(replica % 3));
-        eventually("its primary knows it", || {
-            primary
-                .call(&format!("CLUSTER REPLICAS {id}"))
-                .starts_with("*1\r\n")
-        });
+        // A primary votes only for a replica whose primary it knows.
+        for mut voter in self.nodes.iter().map(Server::client) {
+            let question = format!("CLUSTER REPLICAS {id}");
+            eventually("every node knows it", || {
+                voter.call(&question).starts_with("*1\r\n")
+            });
+        }
         let mut client = self.nodes[replica].client();
         // The others refuse their votes to a replica that has missed a change of its primary's slots.
         let epoch = |client: &mut Client| {
