@@ -204,7 +204,9 @@ def test_a_forked_child_opens_links_of_its_own(route, connection):
 
 def test_ctrl_c_interrupts_a_blocked_call_and_exit_waits_for_no_thread(route):
     script = """
-import rdmux, sys, threading
+import rdmux, signal, sys, threading
+# A job that a shell starts in the background ignores SIGINT.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 connection = rdmux.connect(sys.argv[1], connect_timeout=120)
 client = rdmux.redis_from_url(sys.argv[1], socket_timeout=None, socket_connect_timeout=120)
 for call in [lambda: connection.set_from("k", b"v"), lambda: client.blpop("none")]:
