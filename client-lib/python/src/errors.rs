@@ -5,7 +5,7 @@ use std::cell::Cell;
 use pyo3::call::PyCallArgs;
 use pyo3::exceptions::{PyKeyboardInterrupt, PyValueError};
 use pyo3::prelude::*;
-use rdmux_client::{Error, TransportError};
+use rdmux_client::{Address, Error, TransportError};
 
 thread_local! {
     /// What a signal's handler raised while this thread was in a call.
@@ -20,9 +20,9 @@ pub(crate) fn is_interrupted() -> bool {
     is_raised
 }
 
-/// The exception that redis-py would raise.
-pub(crate) fn of(py: Python<'_>, error: Error) -> PyErr {
-    let text = with_our_options(&error);
+/// The exception that redis-py would raise for a failed call to the server at `address`.
+pub(crate) fn of(py: Python<'_>, address: &Address, error: Error) -> PyErr {
+    let text = format!("{address}: {}", with_our_options(&error));
     match error {
         Error::Interrupted => RAISED
             .take()
@@ -30,7 +30,6 @@ pub(crate) fn of(py: Python<'_>, error: Error) -> PyErr {
         Error::Url(_) => PyValueError::new_err(text),
         Error::Server(reply) => make(py, "from_reply", (reply,)),
         Error::Setup(reply) => make(py, "from_refusal", (reply,)),
-        Error::BufferTooSmall(size) => make(py, "BufferTooSmallError", (size,)),
         Error::Timeout(_) | Error::Connect(TransportError::TimedOut(_)) => {
             make(py, "TimeoutError", (text,))
         }
@@ -54,6 +53,10 @@ pub(crate) fn with_our_options(error: &impl ToString) -> String {
 
 pub(crate) fn bad_buffer(py: Python<'_>, message: &str) -> PyErr {
     make(py, "BadBufferError", (message,))
+}
+
+pub(crate) fn buffer_too_small(py: Python<'_>, key: &[u8], size: usize) -> PyErr {
+    make(py, "BufferTooSmallError", (key, size))
 }
 
 fn make<'py>(py: Python<'py>, name: &str, arguments: impl PyCallArgs<'py>) -> PyErr {

@@ -2,7 +2,7 @@
 
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
-use rdmux_client::{Command, Error, Frame};
+use rdmux_client::{Address, Command, Error, Frame};
 
 use crate::buffer::Buffer;
 use crate::errors;
@@ -12,7 +12,10 @@ type Words = Vec<PyBackedBytes>;
 
 #[pyclass(frozen)]
 #[derive(Debug)]
-pub(crate) struct Pool(rdmux_client::Pool);
+pub(crate) struct Pool {
+    links: rdmux_client::Pool,
+    address: Address,
+}
 
 #[pymethods]
 impl Pool {
@@ -27,26 +30,32 @@ impl Pool {
     ) -> PyResult<Self> {
         let mut config = settings.config(url, connect_timeout)?;
         (config.max_links, config.reply_timeout) = (links, duration(timeout)?);
-        py.detach(|| rdmux_client::Pool::open(config))
-            .map(Self)
-            .map_err(|it| errors::of(py, it))
+        let address = config.address.clone();
+        let links = py
+            .detach(|| rdmux_client::Pool::open(config))
+            .map_err(|it| errors::of(py, &address, it))?;
+        Ok(Self { links, address })
     }
 
     fn fetch(
         &self,
         py: Python<'_>,
-        commands: Vec<Words>,
+        keys: Vec<PyBackedBytes>,
         buffers: Vec<Bound<'_, PyAny>>,
     ) -> PyResult<Vec<Option<usize>>> {
         let mut buffers = Buffer::borrow_all_mut(py, &buffers)?;
-        let batch = commands.iter().map(command).zip(buffers.slices());
-        let sizes = py.detach(|| {
-            self.0
-                .pipeline_into(batch)?
-                .into_iter()
-                .collect::<Result<_, _>>()
+        let gets = keys.iter().map(|key| [b"GET", &key[..]]);
+        let batch = gets.zip(buffers.slices());
+        let sizes = py
+            .detach(|| self.links.pipeline_into(batch))
+            .map_err(|it| errors::of(py, &self.address, it))?;
+        let outcomes = sizes.into_iter().zip(&keys).map(|(size, key)| {
+            size.map_err(|error| match error {
+                Error::BufferTooSmall(size) => errors::buffer_too_small(py, key, size),
+                error => errors::of(py, &self.address, error),
+            })
         });
-        sizes.map_err(|it| errors::of(py, it))
+        outcomes.collect()
     }
 
     fn store(
@@ -65,12 +74,12 @@ impl Pool {
             .zip(buffers.iter().map(Buffer::bytes))
             .collect();
         let stored = py.detach(|| {
-            self.0
+            self.links
                 .pipeline_from(batch)?
                 .into_iter()
                 .try_for_each(|it| success(it).map(drop))
         });
-        stored.map_err(|it| errors::of(py, it))
+        stored.map_err(|it| errors::of(py, &self.address, it))
     }
 
     fn count(&self, py: Python<'_>, commands: Vec<Words>) -> PyResult<Vec<i64>> {
@@ -80,13 +89,13 @@ impl Pool {
         };
         let pipeline = commands.iter().map(command).collect();
         let numbers = py.detach(|| {
-            self.0
+            self.links
                 .pipeline(&pipeline)?
                 .into_iter()
                 .map(number)
                 .collect::<Result<_, _>>()
         });
-        numbers.map_err(|it| errors::of(py, it))
+        numbers.map_err(|it| errors::of(py, &self.address, it))
     }
 }
 

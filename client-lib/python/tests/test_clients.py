@@ -4,6 +4,7 @@ import asyncio
 import queue
 import random
 import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -72,15 +73,18 @@ def test_one_thread_subscribes_while_another_listens(route, client):
 
 
 def test_a_close_from_another_thread_ends_a_blocked_call(route, client):
+    def is_reading():
+        frames = sys._current_frames().values()
+        return any(it.f_code.co_qualname == "Socket._read" for it in frames)
+
     with ThreadPoolExecutor(1) as thread:
         blocked = thread.submit(client.blpop, "none")
         route.await_blocked()
+        eventually(is_reading)
         client.connection_pool.disconnect()
-        # valkey-py trips over its own closed buffer, as it does with a socket.
-        assert isinstance(
-            blocked.exception(PATIENCE),
-            redis.ConnectionError | valkey.ConnectionError | ValueError,
-        )
+        # Which exception it is depends on a race inside the library, as on a socket.
+        assert blocked.exception(PATIENCE / 2) is not None
+    eventually(lambda: route.direct.info("clients")["blocked_clients"] == 0)
 
 
 def test_timeouts_and_retries_work_as_on_a_socket(route):

@@ -73,9 +73,9 @@ def test_a_bad_buffer_is_explained_and_the_connection_goes_on(route, connection)
     small, whole = bytearray(10), memoryview(bytearray(100_001))
     for call, kind, message in [
         (
-            lambda: connection.get_into("k", small),
+            lambda: connection.batch_get_into(["none", "k"], [whole, small]),
             rdmux.BufferTooSmallError,
-            "100000 bytes",
+            "b'k' has 100000 bytes",
         ),
         (
             lambda: connection.get_into("k", bytes(100_000)),
@@ -121,8 +121,12 @@ def test_failures_are_redis_pys(route, connection):
         rdmux.connect(login.format("right"), connect_timeout=PATIENCE).set_from(
             "k", b"v"
         )
-    with pytest.raises(redis.ConnectionError, match="nothing is listening"):
-        rdmux.connect(f"redis://127.0.0.1:{free_port()}")
+    absent = f"127.0.0.1:{free_port()}"
+    with pytest.raises(
+        redis.ConnectionError, match=f"{absent}.*nothing is listening"
+    ) as caught:
+        rdmux.connect(f"redis://:hunter2@{absent}")
+    assert "hunter2" not in str(caught.value)
     for url, settings in [
         ("http://db", {}),
         (route.url, {"ring_size": 1}),

@@ -1,7 +1,7 @@
 """The connection for large values."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sized
 from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
 from redis.exceptions import ConnectionError, DataError
@@ -83,8 +83,8 @@ class Connection:
         self, keys: Iterable[Key], buffers: Iterable[Buffer]
     ) -> list[int | None]:
         """Does `get_into` for each key, in one round trip. The first failure is raised once all have been read."""
-        commands = [[b"GET", key] for key in _encode(keys)]
-        return self._pool().fetch(commands, _one_each(commands, buffers))
+        encoded = _encode(keys)
+        return self._pool().fetch(encoded, _one_each(encoded, buffers))
 
     def batch_set_from(
         self, keys: Iterable[Key], buffers: Iterable[Buffer], *, ex: int | None = None
@@ -132,10 +132,10 @@ def _encode(keys: Iterable[Key]) -> list[bytes]:
     return [key.encode() if isinstance(key, str) else key for key in listed]
 
 
-def _one_each(commands: list[list[bytes]], buffers: Iterable[Buffer]) -> list[Buffer]:
+def _one_each(keys: Sized, buffers: Iterable[Buffer]) -> list[Buffer]:
     listed = list(buffers)
-    if len(listed) != len(commands):
+    if len(listed) != len(keys):
         raise DataError(
-            f"there are {len(commands)} keys and {len(listed)} buffers. Give one buffer for each key"
+            f"there are {len(keys)} keys and {len(listed)} buffers. Give one buffer for each key"
         )
     return listed

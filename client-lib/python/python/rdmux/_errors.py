@@ -18,14 +18,15 @@ class BadBufferError(DataError, ValueError, TypeError):
 
 
 class BufferTooSmallError(DataError, ValueError):
-    """A value does not fit its buffer, which is unchanged. `size` is the value's."""
+    """The value of `key`, which has `size` bytes, does not fit its buffer. That buffer is unchanged."""
 
-    def __init__(self, size: int) -> None:
-        super().__init__(size)
+    def __init__(self, key: bytes, size: int) -> None:
+        super().__init__(key, size)
+        self.key = key
         self.size = size
 
     def __str__(self) -> str:
-        return f"the value has {self.size} bytes, and the buffer is too small. Give one of at least that size"
+        return f"the value of {self.key!r} has {self.size} bytes. Give a buffer of at least that size"
 
 
 def from_reply(reply: str) -> RedisError:
