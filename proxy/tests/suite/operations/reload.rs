@@ -271,9 +271,20 @@ fn a_setting_that_needs_a_restart_is_named_each_time_and_the_rest_apply() {
 
 #[test]
 fn clients_move_to_a_new_upstream_and_those_with_state_finish_where_they_are() {
+    check_new_upstream(Server::redis, Server::url);
+}
+
+#[cfg(feature = "verbs")]
+#[test]
+#[ignore = "needs an RDMA device"]
+fn clients_move_to_a_new_upstream_over_verbs() {
+    check_new_upstream(Server::valkey, Server::rdma_url);
+}
+
+fn check_new_upstream(start: fn(&[&str]) -> Server, url: fn(&Server) -> String) {
     for sharing in ["", "share-subscriptions = true"] {
-        let (first, second) = (Server::redis(&[]), Server::redis(&[]));
-        let settings = |server: &Server| format!("upstream = '{}'\n{sharing}", server.url());
+        let (first, second) = (start(&[]), start(&[]));
+        let settings = |server: &Server| format!("upstream = '{}'\n{sharing}", url(server));
         let it = Configured::new(&settings(&first));
         let [mut plain, mut queued, mut blocked, mut subscriber]: [Client; 4] =
             [(); 4].map(|()| served(&it.proxy));

@@ -124,3 +124,35 @@ fn a_service_of_sentinels_reads_from_the_replicas_that_are_fit() {
         .map(|it| proxy(&sentinels[0].1, &["--sentinel", "main", "--read-from", it]));
     check_reads(&primary, &mut replica, &lenient, &strict);
 }
+
+#[cfg(feature = "verbs")]
+#[test]
+#[ignore = "needs an RDMA device"]
+fn replicas_are_read_over_verbs() {
+    let (primary, mut replica, sentinels) = service();
+    let gateways = [&primary, &replica].map(|it| (it.port, crate::verbs::rdma_gateway(it, &[])));
+    let rules = gateways
+        .each_ref()
+        .map(|(port, gateway)| format!("--map=127.0.0.1:{port}={}", gateway.url));
+    let [lenient, strict] = ["prefer-replica", "replica"].map(|it| {
+        proxy(
+            &sentinels[0].1,
+            &[
+                "--sentinel",
+                "main",
+                "--read-from",
+                it,
+                &rules[0],
+                &rules[1],
+            ],
+        )
+    });
+    check_reads(&primary, &mut replica, &lenient, &strict);
+    let log = strict.process.output();
+    assert!(
+        gateways
+            .iter()
+            .all(|(_, it)| log.contains(&format!("{} over rdma", it.url))),
+        "{log}"
+    );
+}

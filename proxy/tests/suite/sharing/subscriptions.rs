@@ -34,14 +34,14 @@ fn exchange(client: &mut Client, commands: &str) -> Vec<String> {
         .collect()
 }
 
-fn check_random_commands(proxy: &Rdmux) {
+fn check_random_commands(proxy: &Rdmux, rounds: usize) {
     let (reference, mut rng) = (Server::redis(&[]), fastrand::Rng::with_seed(3));
     let mut pairs = [(); 4].map(|()| [proxy.client(), reference.client()]);
     let mut publishers = [proxy.client(), reference.client()];
     for pair in &mut pairs[2..] {
         pair.iter_mut().for_each(|it| drop(it.call("HELLO 3")));
     }
-    for round in 0..1500 {
+    for round in 0..rounds {
         let [a, b] = [(); 2].map(|()| format!("{{t}}{}", rng.u8(..3)));
         let prefix = ["", "S"][rng.usize(..2)];
         let commands = match rng.u8(..12) {
@@ -78,14 +78,23 @@ fn check_random_commands(proxy: &Rdmux) {
 
 #[test]
 fn random_subscriptions_get_a_direct_connections_frames() {
-    check_random_commands(&Chain::new(SHARE).proxy);
+    check_random_commands(&Chain::new(SHARE).proxy, 1500);
+}
+
+#[cfg(feature = "verbs")]
+#[test]
+#[ignore = "needs an RDMA device"]
+fn random_subscriptions_get_a_direct_connections_frames_over_verbs() {
+    let server = Server::redis(&[]);
+    let gateway = crate::verbs::rdma_gateway(&server, &[]);
+    check_random_commands(&proxy(&gateway.url, SHARE), 200);
 }
 
 #[test]
 fn random_subscriptions_in_a_cluster_get_a_direct_connections_frames() {
     let cluster = Cluster::redis(0, &[]);
-    check_random_commands(&cluster_proxy(&cluster, SHARE));
-    check_random_commands(&cluster_proxy(&cluster, &[]));
+    check_random_commands(&cluster_proxy(&cluster, SHARE), 1500);
+    check_random_commands(&cluster_proxy(&cluster, &[]), 1500);
 }
 
 #[test]
