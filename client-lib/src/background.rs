@@ -1,6 +1,6 @@
 //! One thread for the links that nobody else is polling.
 //!
-//! It finishes the closes of dropped connections. It also looks in on idle RDMA links, whose receives
+//! It finishes the closes of dropped connections. It also polls idle RDMA links, whose receives
 //! Valkey's keepalives would use up within the hour; Valkey aborts once its own queue is full too.
 
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
@@ -17,7 +17,7 @@ const IDLE_INTERVAL: Duration = Duration::from_secs(2);
 
 enum Job {
     Finish(Box<Reactor>),
-    Watch(Weak<Mutex<Wire>>),
+    KeepAlive(Weak<Mutex<Wire>>),
 }
 
 pub(crate) fn finish(reactor: Reactor) {
@@ -25,9 +25,9 @@ pub(crate) fn finish(reactor: Reactor) {
 }
 
 /// Has a link to `address` polled while it is idle, if it needs that.
-pub fn watch(wire: &Arc<Mutex<Wire>>, address: &Address) {
+pub fn keep_alive(wire: &Arc<Mutex<Wire>>, address: &Address) {
     if let Address::Rdma(_) | Address::Urma(_) = address.carrier() {
-        send(Job::Watch(Arc::downgrade(wire)));
+        send(Job::KeepAlive(Arc::downgrade(wire)));
     }
 }
 
@@ -43,7 +43,7 @@ fn send(job: Job) {
         let thread = thread::Builder::new().name("rdmux-background".into());
         *jobs = (thread.spawn(|| run(receiver)).ok()).map(|_| (Owner::current(), sender));
     }
-    // With no thread to be had, a close is only abrupt.
+    // If no thread can be started, the link is dropped without waiting for its close to be delivered.
     if let Some((_, sender)) = &*jobs {
         let _ = sender.send(job);
     }
@@ -60,7 +60,7 @@ fn run(jobs: Receiver<Job>) {
         };
         match jobs.recv_timeout(timeout) {
             Ok(Job::Finish(reactor)) => closing.push(reactor),
-            Ok(Job::Watch(wire)) => watched.push(wire),
+            Ok(Job::KeepAlive(wire)) => watched.push(wire),
             Err(RecvTimeoutError::Timeout) => {}
             Err(RecvTimeoutError::Disconnected) if timeout == Duration::MAX => return,
             Err(RecvTimeoutError::Disconnected) => thread::sleep(timeout),
@@ -70,12 +70,12 @@ fn run(jobs: Receiver<Job>) {
         });
         if Instant::now() >= next_round {
             next_round = Instant::now() + IDLE_INTERVAL;
-            watched.retain(|wire| wire.upgrade().inspect(|wire| look_in(wire)).is_some());
+            watched.retain(|wire| wire.upgrade().inspect(|wire| poll_if_idle(wire)).is_some());
         }
     }
 }
 
-fn look_in(wire: &Mutex<Wire>) {
+fn poll_if_idle(wire: &Mutex<Wire>) {
     // One that is locked is being polled by its owner, who also meets any error.
     if let Ok(mut wire) = wire.try_lock() {
         let _ = wire.poll(Some(Duration::ZERO));

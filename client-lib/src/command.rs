@@ -35,7 +35,7 @@ impl Command {
     pub fn arg(mut self, argument: impl AsRef<[u8]>) -> Self {
         encode_bulk(argument.as_ref(), &mut self.bytes);
         self.count += 1;
-        self.seal()
+        self.write_header()
     }
 
     /// Adds a number, or anything else, as it is displayed.
@@ -44,8 +44,8 @@ impl Command {
         self.arg(number.to_string())
     }
 
-    /// Writes the header, by way of the buffer's end.
-    fn seal(mut self) -> Self {
+    /// Encodes the array's header at the buffer's end, and moves it into the room at the front.
+    fn write_header(mut self) -> Self {
         let end = self.bytes.len();
         encode_header(b'*', self.count, &mut self.bytes);
         self.start = HEADROOM - (self.bytes.len() - end);
@@ -78,7 +78,7 @@ impl<T: AsRef<[u8]>> From<&[T]> for Command {
             start,
             count,
         }
-        .seal()
+        .write_header()
     }
 }
 

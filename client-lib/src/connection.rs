@@ -9,7 +9,7 @@ use crate::exchange::{Exchange, collect_pushes};
 use crate::inbox::Inbox;
 use crate::session::Session;
 use crate::stream::deadline;
-use crate::transfer::{Upload, download, frames};
+use crate::transfer::{Upload, frames, split_buffers};
 use crate::{Command, Config, Error, Frame, IntoConfig, Pipeline, Result, Stream};
 
 /// A link that has been idle this long is looked at before it is used. If it has ended meanwhile,
@@ -73,7 +73,7 @@ impl Connection {
         &mut self,
         commands: impl IntoIterator<Item = (C, &'a mut [u8])>,
     ) -> Result<Vec<Result<Option<usize>>>> {
-        let (pipeline, buffers) = download(commands);
+        let (pipeline, buffers) = split_buffers(commands);
         Ok(self
             .run(Exchange::with_buffers(pipeline.as_bytes(), buffers))?
             .into_sizes())
@@ -108,7 +108,7 @@ impl Connection {
                 true => Ok(()),
                 false => link.await_push(&mut self.session, deadline(timeout)),
             };
-            self.settle(link, result)?;
+            self.keep_if_ok(link, result)?;
         }
         self.session.take_push().map(decode).transpose()
     }
@@ -133,19 +133,19 @@ impl Connection {
     }
 
     pub(crate) fn run<'a>(&mut self, mut exchange: Exchange<'a>) -> Result<Exchange<'a>> {
-        let survey = self.session.survey(exchange.batch())?;
+        let summary = self.session.summarize(exchange.batch())?;
         let timeout = self
             .session
             .config
             .reply_timeout
-            .filter(|_| !survey.may_block);
+            .filter(|_| !summary.may_block);
         let mut link = self.take_link()?;
-        if let Err(error) = self.session.check_wait(&survey) {
+        if let Err(error) = self.session.check_wait(&summary) {
             self.link = Some(link);
             return Err(error);
         }
         let result = link.run(&mut exchange, &mut self.session, timeout);
-        self.settle(link, result).map(|()| exchange)
+        self.keep_if_ok(link, result).map(|()| exchange)
     }
 
     fn take_link(&mut self) -> Result<Link> {
@@ -164,7 +164,7 @@ impl Connection {
     }
 
     /// A link that has failed is dropped, so that no late reply is ever read.
-    fn settle(&mut self, link: Link, result: Result<()>) -> Result<()> {
+    fn keep_if_ok(&mut self, link: Link, result: Result<()>) -> Result<()> {
         result.map(|()| self.link = Some(link))
     }
 }
@@ -176,8 +176,11 @@ impl Link {
             inbox: Inbox::new(&session.config),
             used_at: Instant::now(),
         };
-        let (greeting, timeout) = (session.greeting(), session.config.link.connect_timeout);
-        let mut exchange = Exchange::new(greeting.as_bytes());
+        let (setup, timeout) = (
+            session.setup_commands(),
+            session.config.link.connect_timeout,
+        );
+        let mut exchange = Exchange::new(setup.as_bytes());
         let result = link.run(&mut exchange, session, Some(timeout));
         exchange.conclude_setup(result, timeout).map(|()| link)
     }

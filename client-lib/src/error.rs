@@ -28,9 +28,8 @@ pub enum Error {
     #[error("the server did not accept the connection: {0}")]
     Setup(String),
 
-    /// The link has ended, and took a transaction, subscriptions or flags with it, or the writes that
-    /// a `WAIT` was to speak for.
-    /// The next call opens a new one, without that state.
+    /// The link has ended, and took a transaction, subscriptions or flags with it, or it carried
+    /// the writes that a `WAIT` was to cover. The next call opens a new one, without that state.
     #[error(
         "the link was lost, and with it this connection's transaction, subscriptions or other state"
     )]

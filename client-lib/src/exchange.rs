@@ -1,7 +1,6 @@
 //! Sending a batch and collecting its replies, on any non-blocking stream.
 
 use std::io::{ErrorKind, Read, Write};
-
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -12,7 +11,7 @@ use crate::inbox::{self, Inbox, Start};
 use crate::session::Session;
 use crate::{Error, Frame, Resp3Frame, Result, TransportError};
 
-/// It reads while it writes, so that no size of batch can deadlock.
+/// One batch of requests and its replies. It reads while it writes, so that no size of batch can deadlock.
 #[derive(Debug)]
 pub(crate) struct Exchange<'a> {
     /// The part that is being sent, and those after it.
@@ -113,7 +112,7 @@ impl<'a> Exchange<'a> {
         }
     }
 
-    /// Turns how a link's greeting went into how its opening did.
+    /// Judges the replies to a new link's set-up commands, and turns any failure into a failure to connect.
     pub(crate) fn conclude_setup(self, result: Result<()>, timeout: Duration) -> Result<()> {
         // A refusal says more than the close that may follow it.
         let accepted = self
@@ -197,9 +196,9 @@ pub(crate) fn collect_pushes(
     session: &mut Session,
     inbox: &mut Inbox,
     stream: &mut impl Read,
-    is_thorough: bool,
+    should_drain: bool,
 ) -> Result<bool> {
-    while is_thorough || !session.has_push() {
+    while should_drain || !session.has_push() {
         if let Some(frame) = inbox.next()? {
             session.handle_frame(None, frame)?;
         } else if !inbox.fill(stream)? {

@@ -66,7 +66,7 @@ pub use stream::Stream;
 /// What the Python package builds on. It is for rdmux's own use, and may change.
 #[doc(hidden)]
 pub mod internal {
-    pub use crate::background::watch;
+    pub use crate::background::keep_alive;
     pub use crate::wire::Wire;
 }
 

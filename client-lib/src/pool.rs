@@ -9,10 +9,10 @@ use rdmux_transport::Owner;
 
 use crate::decode::decode_reply;
 use crate::exchange::Exchange;
-use crate::session::Survey;
+use crate::session::Summary;
 use crate::stream::deadline;
-use crate::transfer::{Upload, download, frames};
-use crate::wire::{INTERRUPT_CHECK, check};
+use crate::transfer::{Upload, frames, split_buffers};
+use crate::wire::{INTERRUPT_CHECK, refuse_if_forked};
 use crate::{Command, Config, Connection, Error, Frame, IntoConfig, Pipeline, Result};
 
 /// When one more link cannot be had, a handle makes do with the others for this long.
@@ -96,7 +96,7 @@ impl Pool {
         &self,
         commands: impl IntoIterator<Item = (C, &'a mut [u8])>,
     ) -> Result<Vec<Result<Option<usize>>>> {
-        let (pipeline, buffers) = download(commands);
+        let (pipeline, buffers) = split_buffers(commands);
         Ok(self
             .run(Exchange::with_buffers(pipeline.as_bytes(), buffers))?
             .into_sizes())
@@ -112,8 +112,8 @@ impl Pool {
     }
 
     fn run<'a>(&self, exchange: Exchange<'a>) -> Result<Exchange<'a>> {
-        check(self.0.owner)?;
-        Survey::of_shared(exchange.batch())?;
+        refuse_if_forked(self.0.owner)?;
+        Summary::of_shared(exchange.batch())?;
         let mut connection = self.0.take()?;
         let result = connection.run(exchange);
         self.0.release(|links| links.idle.push(connection));

@@ -15,7 +15,7 @@ pub(crate) struct Session {
     tracker: session::Session,
     /// The present link has carried writes.
     has_written: bool,
-    /// A link that has ended carried writes that no `WAIT` can now speak for.
+    /// An earlier link carried writes. A `WAIT` on the present link does not cover them.
     has_lost_writes: bool,
     pushes: VecDeque<Bytes>,
     pushed_bytes: usize,
@@ -23,7 +23,7 @@ pub(crate) struct Session {
 
 /// What a batch of requests involves.
 #[derive(Debug, Default)]
-pub(crate) struct Survey {
+pub(crate) struct Summary {
     pub(crate) count: usize,
     /// It has a timeout of its own.
     pub(crate) may_block: bool,
@@ -37,7 +37,7 @@ pub(crate) struct Survey {
     pub(crate) is_stateful: bool,
 }
 
-impl Survey {
+impl Summary {
     /// For a handle whose callers share its links.
     pub(crate) fn of_shared(batch: &[u8]) -> Result<Self> {
         Some(Self::of(batch, false)?)
@@ -50,32 +50,32 @@ impl Survey {
     /// Refuses the batches whose replies could not be told apart.
     pub(crate) fn of(mut batch: &[u8], mut is_in_multi: bool) -> Result<Self> {
         use Behaviour::*;
-        let mut survey = Self::default();
+        let mut summary = Self::default();
         while !batch.is_empty() {
             let request = crate::command::split_request(&mut batch)?;
-            survey.count += 1;
+            summary.count += 1;
             let command = command::Command::of(request);
             match command.behaviour() {
                 Read | SetName | GetName | SetInfo | Unwatch | Apart | Pause => {}
-                Write | Script => survey.has_written = true,
+                Write | Script => summary.has_written = true,
                 Unknown => {
-                    survey.has_unknown |= !Table::is_shareable_module_command(request);
-                    survey.has_written = true;
+                    summary.has_unknown |= !Table::is_shareable_module_command(request);
+                    summary.has_written = true;
                 }
                 Block => {
-                    survey.may_block |= !is_in_multi;
-                    survey.has_written = true;
+                    summary.may_block |= !is_in_multi;
+                    summary.has_written = true;
                 }
-                Urgent | Unpause => survey.is_urgent = true,
+                Urgent | Unpause => summary.is_urgent = true,
                 Wait | WaitAof => {
-                    survey.may_block |= !is_in_multi;
-                    survey.is_stateful |= !survey.has_written;
-                    survey.has_wait = true;
+                    summary.may_block |= !is_in_multi;
+                    summary.is_stateful |= !summary.has_written;
+                    summary.has_wait = true;
                 }
                 Multi => is_in_multi = true,
                 Exec => is_in_multi = false,
                 // Unlike EXEC, it leaves the transaction open if it is refused.
-                Discard => (is_in_multi, survey.is_stateful) = (false, true),
+                Discard => (is_in_multi, summary.is_stateful) = (false, true),
                 Pin if command.breaks_reply_order() => {
                     return Err(Error::Misuse(
                         "this command does not get one reply; send it on a Stream",
@@ -91,11 +91,11 @@ impl Survey {
                 {
                     return Err(Error::Misuse("subscribe outside a transaction"));
                 }
-                _ => survey.is_stateful = true,
+                _ => summary.is_stateful = true,
             }
         }
-        survey.is_stateful |= is_in_multi;
-        Ok(survey)
+        summary.is_stateful |= is_in_multi;
+        Ok(summary)
     }
 }
 
@@ -118,33 +118,33 @@ impl Session {
         }
     }
 
-    pub(crate) fn survey(&self, batch: &[u8]) -> Result<Survey> {
-        Survey::of(batch, self.tracker.is_in_multi())
+    pub(crate) fn summarize(&self, batch: &[u8]) -> Result<Summary> {
+        Summary::of(batch, self.tracker.is_in_multi())
     }
 
-    /// Call just before a batch is sent. A `WAIT` on a new link would vouch for the old one's writes.
-    pub(crate) fn check_wait(&mut self, survey: &Survey) -> Result<()> {
-        if survey.has_wait && std::mem::take(&mut self.has_lost_writes) {
+    /// Call just before a batch is sent. A `WAIT` on a new link would report success without covering the old link's writes.
+    pub(crate) fn check_wait(&mut self, summary: &Summary) -> Result<()> {
+        if summary.has_wait && std::mem::take(&mut self.has_lost_writes) {
             return Err(Error::StateLost);
         }
-        self.has_written |= survey.has_written;
+        self.has_written |= summary.has_written;
         Ok(())
     }
 
     /// The commands that give a new link its login, protocol and database.
-    pub(crate) fn greeting(&self) -> Pipeline {
-        let (identity, mut greeting) = (self.tracker.identity(), Pipeline::new());
+    pub(crate) fn setup_commands(&self) -> Pipeline {
+        let (identity, mut setup) = (self.tracker.identity(), Pipeline::new());
         if let Some(login) = &identity.login {
             let arguments = login.user().into_iter().chain([login.password()]);
-            greeting.push(arguments.fold(Command::new("AUTH"), Command::arg));
+            setup.push(arguments.fold(Command::new("AUTH"), Command::arg));
         }
         if identity.is_resp3 {
-            greeting.push(["HELLO", "3"]);
+            setup.push(["HELLO", "3"]);
         }
         if identity.database != 0 {
-            greeting.push(Command::new("SELECT").number(identity.database));
+            setup.push(Command::new("SELECT").number(identity.database));
         }
-        greeting
+        setup
     }
 
     /// Forgets the link's state, and says whether it had any.

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use rdmux_transport::Owner;
 
-use crate::wire::{Wire, check};
+use crate::wire::{Wire, refuse_if_forked};
 use crate::{Error, IntoConfig, Result, background};
 
 /// A link as a plain stream of bytes, for other clients to build on. It sends nothing of its own, so
@@ -40,7 +40,7 @@ impl Stream {
             wire.wait(None)?;
         }
         let (owner, wire) = (wire.owner, Arc::new(Mutex::new(wire)));
-        background::watch(&wire, &config.address);
+        background::keep_alive(&wire, &config.address);
         let timeout = config.reply_timeout;
         Ok(Self {
             wire,
@@ -62,7 +62,7 @@ impl Stream {
 
     pub(crate) fn lock(&self) -> Result<MutexGuard<'_, Wire>> {
         // The background thread may have held the lock at the fork.
-        check(self.owner)?;
+        refuse_if_forked(self.owner)?;
         Ok(self.wire.lock().unwrap_or_else(PoisonError::into_inner))
     }
 

@@ -52,8 +52,8 @@ impl<'a> Upload<'a> {
     }
 }
 
-/// Parts commands from the buffers for their replies.
-pub(crate) fn download<'a, C: Into<Command>>(
+/// Splits pairs of a command and a buffer for its reply into a pipeline and a list of buffers.
+pub(crate) fn split_buffers<'a, C: Into<Command>>(
     commands: impl IntoIterator<Item = (C, &'a mut [u8])>,
 ) -> (Pipeline, Vec<&'a mut [u8]>) {
     let mut pipeline = Pipeline::new();

@@ -20,7 +20,7 @@ impl Interrupt {
     }
 }
 
-/// It has no bearing on where or how a connection is made.
+/// Two configs that differ only in this make the same connection, so they are equal.
 impl PartialEq for Interrupt {
     fn eq(&self, _: &Self) -> bool {
         true
@@ -29,7 +29,7 @@ impl PartialEq for Interrupt {
 
 impl Eq for Interrupt {}
 
-/// Its reads and writes never block. Dropping it leaves the close to the background thread.
+/// A link whose reads and writes never block. Dropping it leaves the close to the background thread.
 #[derive(Debug)]
 pub struct Wire {
     /// `None` only while it is being dropped.
@@ -56,7 +56,7 @@ impl Wire {
         })
     }
 
-    /// What drives it.
+    /// The event loop that drives the link.
     pub fn reactor(&mut self) -> &mut Reactor {
         self.reactor.as_mut().expect("it is there until the drop")
     }
@@ -114,14 +114,14 @@ impl Wire {
     }
 
     fn stream(&mut self) -> io::Result<rdmux_transport::Stream<'_>> {
-        check(self.owner)?;
+        refuse_if_forked(self.owner)?;
         let id = self.id;
         Ok(self.reactor().stream(id))
     }
 }
 
-/// A child has none of the rings' memory, and shares its parent's descriptors.
-pub(crate) fn check(owner: Owner) -> Result<()> {
+/// A forked child has none of the rings' memory, and shares its parent's descriptors.
+pub(crate) fn refuse_if_forked(owner: Owner) -> Result<()> {
     owner.is_current().then_some(()).ok_or(Error::Forked)
 }
 

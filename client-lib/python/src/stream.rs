@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 
 use pyo3::exceptions::{PyBlockingIOError, PyConnectionError, PyTimeoutError};
 use pyo3::prelude::*;
-use rdmux_client::internal::{Wire, watch};
+use rdmux_client::internal::{Wire, keep_alive};
 use rdmux_client::{Address, Error, TransportError};
 use rdmux_transport::{Owner, Waker};
 
@@ -76,9 +76,9 @@ impl Stream {
         })
     }
 
-    /// Has it polled while nobody uses it, for an owner that has no event loop.
+    /// Has a background thread poll the link while it is idle, for an owner that has no event loop.
     fn keep_alive(&self) {
-        watch(&self.wire, &self.address);
+        keep_alive(&self.wire, &self.address);
     }
 
     fn read_into(

@@ -12,9 +12,9 @@ use super::transfers::Transfers;
 use super::{Connection, within};
 use crate::decode::{decode_reply, decode_transaction};
 use crate::exchange::Exchange;
-use crate::session::{Session, Survey};
-use crate::transfer::{Upload, download, frames};
-use crate::wire::check;
+use crate::session::{Session, Summary};
+use crate::transfer::{Upload, frames, split_buffers};
+use crate::wire::refuse_if_forked;
 use crate::{Command, Config, Error, Frame, IntoConfig, Pipeline, Result, RingSize};
 
 /// How many calls may wait to be sent before callers wait too.
@@ -103,7 +103,7 @@ impl Client {
         &self,
         commands: impl IntoIterator<Item = (C, &'a mut [u8])>,
     ) -> Result<Vec<Result<Option<usize>>>> {
-        let (pipeline, buffers) = download(commands);
+        let (pipeline, buffers) = split_buffers(commands);
         Ok(self
             .transfer(Exchange::with_buffers(pipeline.as_bytes(), buffers))
             .await?
@@ -136,26 +136,26 @@ impl Client {
     }
 
     pub(crate) async fn call_raw(&self, batch: Bytes) -> Result<Replies> {
-        check(self.0.owner)?;
-        let survey = Survey::of_shared(&batch)?;
-        if survey.count == 0 {
+        refuse_if_forked(self.0.owner)?;
+        let summary = Summary::of_shared(&batch)?;
+        if summary.count == 0 {
             return Ok(Replies::default());
         }
-        if survey.is_urgent && survey.count == 1 {
+        if summary.is_urgent && summary.count == 1 {
             // A server that is running a script refuses SELECT.
-            let mut connection = Box::pin(self.open_apart(0)).await?;
+            let mut connection = Box::pin(self.open_spare(0)).await?;
             return Box::pin(connection.call_raw(&batch))
                 .await
                 .map(Replies::from);
         }
-        if survey.may_block || survey.has_unknown {
+        if summary.may_block || summary.has_unknown {
             // Boxed, to keep the future of an ordinary call small.
-            return Box::pin(self.call_apart(&batch)).await;
+            return Box::pin(self.call_on_spare(&batch)).await;
         }
         let stopped = || Error::Lost("its runtime has shut down".into());
         let (sender, receiver) = oneshot::channel();
         let call = async {
-            let job = Job::new(batch, survey.count, sender);
+            let job = Job::new(batch, summary.count, sender);
             self.0.jobs.send(job).await.map_err(|_| stopped())?;
             receiver.await.map_err(|_| stopped())?
         };
@@ -163,16 +163,16 @@ impl Client {
     }
 
     async fn transfer<'a>(&self, exchange: Exchange<'a>) -> Result<Exchange<'a>> {
-        check(self.0.owner)?;
-        Survey::of_shared(exchange.batch())?;
+        refuse_if_forked(self.0.owner)?;
+        Summary::of_shared(exchange.batch())?;
         self.0.transfers.run(exchange, &self.0.config).await
     }
 
-    async fn call_apart(&self, batch: &[u8]) -> Result<Replies> {
+    async fn call_on_spare(&self, batch: &[u8]) -> Result<Replies> {
         let spare = self.spares().pop();
         let mut connection = match spare {
             Some(connection) => connection,
-            None => self.open_apart(self.0.config.database).await?,
+            None => self.open_spare(self.0.config.database).await?,
         };
         let replies = connection.call_raw(batch).await?;
         let mut spares = self.spares();
@@ -182,7 +182,7 @@ impl Client {
         Ok(replies.into())
     }
 
-    async fn open_apart(&self, database: u32) -> Result<Connection> {
+    async fn open_spare(&self, database: u32) -> Result<Connection> {
         let mut config = self.0.config.clone();
         config.database = database;
         config.link.ring_size = config

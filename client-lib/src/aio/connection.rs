@@ -11,7 +11,7 @@ use crate::decode::{decode, decode_reply, decode_transaction};
 use crate::exchange::{Exchange, collect_pushes};
 use crate::inbox::Inbox;
 use crate::session::Session;
-use crate::transfer::{Upload, download, frames};
+use crate::transfer::{Upload, frames, split_buffers};
 use crate::{Command, Config, Error, Frame, IntoConfig, Pipeline, Result};
 
 /// A connection for one task, for what a [`Client`](super::Client) cannot share: `WATCH`, pub/sub,
@@ -73,7 +73,7 @@ impl Connection {
         &mut self,
         commands: impl IntoIterator<Item = (C, &'a mut [u8])>,
     ) -> Result<Vec<Result<Option<usize>>>> {
-        let (pipeline, buffers) = download(commands);
+        let (pipeline, buffers) = split_buffers(commands);
         Ok(self
             .run(Exchange::with_buffers(pipeline.as_bytes(), buffers))
             .await?
@@ -134,12 +134,12 @@ impl Connection {
     }
 
     pub(super) async fn run<'a>(&mut self, mut exchange: Exchange<'a>) -> Result<Exchange<'a>> {
-        let survey = self.session.survey(exchange.batch())?;
+        let summary = self.session.summarize(exchange.batch())?;
         let timeout = self
             .session
             .config
             .reply_timeout
-            .filter(|_| !survey.may_block);
+            .filter(|_| !summary.may_block);
         if let Some(link) = &mut self.link {
             match link.check(&mut self.session).await {
                 Err(Error::Forked) => return Err(Error::Forked),
@@ -152,7 +152,7 @@ impl Connection {
             Some(link) => link,
             None => Link::reopen(&mut self.session).await?,
         };
-        if let Err(error) = self.session.check_wait(&survey) {
+        if let Err(error) = self.session.check_wait(&summary) {
             self.link = Some(link);
             return Err(error);
         }
@@ -176,8 +176,11 @@ impl Link {
             stream: Stream::connect(&session.config).await?,
             inbox: Inbox::new(&session.config),
         };
-        let (greeting, timeout) = (session.greeting(), session.config.link.connect_timeout);
-        let mut exchange = Exchange::new(greeting.as_bytes());
+        let (setup, timeout) = (
+            session.setup_commands(),
+            session.config.link.connect_timeout,
+        );
+        let mut exchange = Exchange::new(setup.as_bytes());
         let result = link.run(&mut exchange, session, Some(timeout)).await;
         exchange.conclude_setup(result, timeout).map(|()| link)
     }

@@ -11,7 +11,7 @@ const LULL: Duration = Duration::from_micros(250);
 
 #[derive(Debug)]
 pub(super) struct Spinner {
-    /// With one processor, what it would wait for cannot run meanwhile.
+    /// With one processor, the peer cannot run while this task spins.
     is_possible: bool,
     is_worthwhile: bool,
     work_requests: u64,

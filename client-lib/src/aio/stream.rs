@@ -17,7 +17,7 @@ use tokio::io::{AsyncRead, AsyncWrite, Interest, ReadBuf};
 use tokio::time::{Instant, sleep};
 
 use super::spin::Spinner;
-use crate::wire::{Wire, check, os_error};
+use crate::wire::{Wire, os_error, refuse_if_forked};
 use crate::{Error, IntoConfig, Result};
 
 /// A link as a plain stream of bytes, for other clients to build on. It sends nothing of its own, so
@@ -81,7 +81,7 @@ impl Stream {
     }
 
     fn lock(&self) -> Result<MutexGuard<'_, Shared>> {
-        check(self.owner)?;
+        refuse_if_forked(self.owner)?;
         let shared = self.shared.lock().unwrap_or_else(PoisonError::into_inner);
         match shared.is_over {
             true => Err(Error::Lost("its runtime has shut down".into())),

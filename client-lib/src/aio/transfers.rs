@@ -14,8 +14,8 @@ pub(super) struct Transfers {
     /// One for each link that may be in use.
     permits: Arc<Semaphore>,
     idle: Mutex<Vec<(Connection, Arc<()>)>>,
-    /// Each link that is open or being opened holds a clone.
-    census: Arc<()>,
+    /// Each link that is open or being opened holds a clone, so its reference count counts them.
+    link_count: Arc<()>,
 }
 
 impl Transfers {
@@ -25,7 +25,7 @@ impl Transfers {
                 config.max_links.clamp(1, Semaphore::MAX_PERMITS),
             )),
             idle: Mutex::default(),
-            census: Arc::default(),
+            link_count: Arc::default(),
         }
     }
 
@@ -44,7 +44,7 @@ impl Transfers {
                 if let Some(link) = self.idle().pop() {
                     return Ok((link, permit));
                 }
-                let member = Arc::clone(&self.census);
+                let member = Arc::clone(&self.link_count);
                 match Connection::open(config).await {
                     Ok(connection) => return Ok(((connection, member), permit)),
                     Err(error) if error.is_shortage() && Arc::strong_count(&member) > 2 => {
