@@ -22,6 +22,15 @@ pub fn size(text: &str) -> Result<usize, String> {
         .ok_or_else(|| "write a whole size above zero, such as 65536, 64kb or 1MiB".into())
 }
 
+/// A size that [`size`] reads back unchanged, in the largest binary unit that divides it, such as `2GiB`.
+pub fn show_exact_size(bytes: usize) -> String {
+    let units = [(30, "GiB"), (20, "MiB"), (10, "KiB")];
+    match units.iter().find(|it| bytes.trailing_zeros() >= it.0) {
+        Some((shift, unit)) => format!("{}{unit}", bytes >> shift),
+        None => bytes.to_string(),
+    }
+}
+
 /// A time above zero.
 pub fn duration(text: &str) -> Result<Duration, String> {
     (delay(text).ok().filter(|time| !time.is_zero()))

@@ -5,6 +5,7 @@ use std::time::{Duration, SystemTime};
 
 use ipnet::IpNet;
 use rdmux_client::Config;
+use rdmux_diagnose::units::show_exact_size;
 use rdmux_engine::{self as engine, Thresholds};
 use rdmux_protocol::command::Behaviour;
 use rdmux_protocol::resp::Limits;
@@ -248,14 +249,14 @@ impl Settings {
 
     pub(crate) fn summary(&self) -> String {
         let listeners: Vec<_> = self.listen.iter().map(ToString::to_string).collect();
-        let (listeners, ring) = (listeners.join(" and "), self.link.ring_size.bytes() >> 10);
         let mode = format!("{:?}", self.mode).to_lowercase();
         format!(
-            "from {listeners} to {}, with mode={mode} threads={} ring-size={ring}KiB \
-             max-total-buffer={}KiB",
+            "from {} to {}, with mode={mode} threads={} ring-size={} max-total-buffer={}",
+            listeners.join(" and "),
             self.destination(),
             self.threads,
-            self.max_total_buffer >> 10
+            show_exact_size(self.link.ring_size.bytes() as usize),
+            show_exact_size(self.max_total_buffer)
         )
     }
 }

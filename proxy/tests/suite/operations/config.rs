@@ -67,10 +67,32 @@ fn a_file_means_the_same_however_it_was_saved_or_spelled() {
         for bytes in [text.as_bytes(), &wide] {
             let (is_ok, output) = check(bytes, &[], &[]);
             assert!(
-                is_ok && output.contains("ring-size=1024KiB"),
+                is_ok && output.contains("ring-size=1MiB"),
                 "{line}: {output}"
             );
         }
+    }
+}
+
+#[test]
+fn sizes_are_shown_in_the_largest_exact_unit_and_read_back() {
+    for (given, shown) in [
+        ("2097152kb", "2GiB"),
+        ("1536mb", "1536MiB"),
+        ("65536", "64KiB"),
+        ("1m", "1000000"),
+    ] {
+        let check_size = |size| {
+            check(
+                format!("upstream = 'db'\nmax-total-buffer={size}"),
+                &[],
+                &[],
+            )
+        };
+        let (is_ok, output) = check_size(given);
+        let expected = format!("max-total-buffer={shown}\n");
+        assert!(is_ok && output.ends_with(&expected), "{output}");
+        assert_eq!(check_size(shown), (true, output));
     }
 }
 
