@@ -39,6 +39,12 @@ impl Run {
     /// The program replaces this process, so its signals and its exit status are its own.
     pub(super) fn run(self) -> Result<ExitCode> {
         if let Some(path) = &self.save_library {
+            ensure!(
+                !path.is_dir(),
+                "{} is a folder, and --save-library takes the name of a file, as in --save-library {}",
+                path.display(),
+                path.join("librdmux_preload.so").display()
+            );
             save(path).with_context(|| format!("cannot write {}", path.display()))?;
             return Ok(ExitCode::SUCCESS);
         }

@@ -102,6 +102,17 @@ fn a_saved_library_works_in_ld_preload() {
 }
 
 #[test]
+fn saving_the_library_as_a_folder_suggests_a_file_in_it() {
+    let folder = tempfile::tempdir().unwrap();
+    let output = failure(rdmux(&["run", "--save-library", "."]).current_dir(&folder));
+    assert!(
+        output.contains(". is a folder") && output.contains("--save-library ./librdmux_preload.so"),
+        "{output}"
+    );
+    assert_eq!(folder.path().read_dir().unwrap().count(), 0);
+}
+
+#[test]
 fn the_exit_status_is_the_programs_or_a_shells() {
     let status = |arguments: &[&str]| Process::spawn(&mut rdmux(arguments)).wait().code();
     assert_eq!(status(&["run", "sh", "-c", "exit 7"]), Some(7));
