@@ -19,6 +19,7 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::Result;
+use clap::error::{ContextKind, ContextValue};
 use clap::{ArgMatches, CommandFactory, FromArgMatches, Parser};
 use rdmux_transport::Address;
 
@@ -200,13 +201,31 @@ fn parse(arguments: &[OsString]) -> Result<ArgMatches> {
             arg.hide(!is_shown).help_heading(None)
         })
     });
-    let matches = command.clone().get_matches_from(arguments);
+    let matches = command.clone().try_get_matches_from(arguments);
+    let matches = matches.unwrap_or_else(|error| with_tls_advice(error, arguments).exit());
     if let Some((name @ ("proxy" | "gateway" | "doctor"), flags)) = matches.subcommand() {
         let subcommand = command.find_subcommand(name).cloned().unwrap_or_default();
         let subcommand = sources::apply(subcommand, sources::config_path(flags).as_deref())?;
         command = command.mut_subcommand(name, |_| subcommand);
     }
     Ok(command.get_matches_from(arguments))
+}
+
+/// Replaces clap's guess at an unknown flag, if that is one of Redis's TLS options and the subcommand has TLS flags.
+fn with_tls_advice(mut error: clap::Error, arguments: &[OsString]) -> clap::Error {
+    if let Some("proxy" | "gateway" | "doctor") = arguments.get(1).and_then(|it| it.to_str())
+        && let Some(ContextValue::String(flag)) = error.get(ContextKind::InvalidArg)
+        && let Some(advice) = flag
+            .strip_prefix("--")
+            .and_then(tls::advice_for_redis_option)
+    {
+        error.remove(ContextKind::SuggestedArg);
+        // The usage line repeats the guess.
+        error.remove(ContextKind::Usage);
+        let tips = ContextValue::StyledStrs(vec![advice.into()]);
+        error.insert(ContextKind::Suggested, tips);
+    }
+    error
 }
 
 #[cfg(test)]

@@ -11,7 +11,7 @@ use clap::{Arg, ArgAction, ArgMatches, Command};
 use rdmux_diagnose::units::decode_text;
 use toml::de::{DeTable, DeValue};
 
-use super::values;
+use super::{tls, values};
 
 /// These say what to do this once, and are not settings.
 const FLAGS_ONLY: [&str; 4] = ["config", "check", "help", "json"];
@@ -137,12 +137,13 @@ fn find(command: &Command, name: &str) -> Result<Arg> {
     let nearest = (settings(command).map(|(known, _)| known))
         .max_by(|a, b| likeness(a).total_cmp(&likeness(b)))
         .filter(|known| likeness(known) > 0.8);
-    let advice = match nearest {
+    let advice = match (tls::advice_for_redis_option(name), nearest) {
+        (Some(advice), _) => advice.replace("--", ""),
         _ if name.contains("pass") || name.contains("auth") => {
             "Clients log in for themselves, and rdmux's own login is in the file that control-login names".into()
         }
-        Some(known) => format!("Did you mean {known}?"),
-        None => "The settings are the flags in `rdmux proxy --help`".into(),
+        (_, Some(known)) => format!("Did you mean {known}?"),
+        (_, None) => "The settings are the flags in `rdmux proxy --help`".into(),
     };
     bail!("there is no setting {}. {advice}", name.escape_debug())
 }

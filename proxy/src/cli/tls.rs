@@ -93,6 +93,29 @@ impl Tls {
     }
 }
 
+/// What to use in place of a TLS option of redis-server or redis-cli. `name` has no leading dashes.
+///
+/// Redis uses one set of files in both directions, so the flag with the nearest spelling is often the wrong one.
+pub(super) fn advice_for_redis_option(name: &str) -> Option<&'static str> {
+    Some(match name {
+        "tls-ca-cert-file" | "cacert" => {
+            "Use --upstream-ca to verify the server, or --tls-client-ca to verify clients"
+        }
+        "tls-cert-file" | "cert" => {
+            "Use --tls-cert for the certificate that clients see, or --upstream-cert for the one that the server sees"
+        }
+        "tls-key-file" | "key" => {
+            "Use --tls-key with --tls-cert, or --upstream-key with --upstream-cert"
+        }
+        "tls-client-cert-file" => "Use --upstream-cert",
+        "tls-client-key-file" => "Use --upstream-key",
+        "tls-auth-clients" => "Use --tls-client-ca to demand a certificate from each client",
+        "sni" => "Use --upstream-server-name",
+        "tls" | "tls-port" => "Give --listen or --upstream an address that starts with rediss://",
+        _ => return None,
+    })
+}
+
 fn files(paths: [&Option<PathBuf>; 3]) -> TlsFiles {
     let mut files = TlsFiles::default();
     [files.ca, files.certificate, files.key] = paths.map(Clone::clone);

@@ -36,6 +36,22 @@ fn mistakes_are_explained_and_passwords_are_not_repeated() {
 }
 
 #[test]
+fn a_tls_option_of_redis_is_answered_with_the_flags_that_replace_it() {
+    for (flag, replacements) in [
+        ("--tls-ca-cert-file", ["--upstream-ca", "--tls-client-ca"]),
+        ("--tls-cert-file", ["--tls-cert ", "--upstream-cert"]),
+        ("--tls-key-file=key.pem", ["--tls-key ", "--upstream-key"]),
+        ("--cacert", ["--upstream-ca", "--tls-client-ca"]),
+    ] {
+        let output = failure(&mut command("proxy", LOOPBACK, ":1", &["--check", flag]));
+        assert!(
+            replacements.iter().all(|it| output.contains(it)) && !output.contains("similar"),
+            "{output}"
+        );
+    }
+}
+
+#[test]
 fn socket_files_are_private_and_go_when_it_stops() {
     let folder = tempfile::tempdir().unwrap();
     let path = folder.path().join("s");

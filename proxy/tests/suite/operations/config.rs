@@ -106,6 +106,7 @@ fn a_mistake_gets_its_line_and_a_suggestion() {
         ("take-over = 'perhaps'", "take-over"),
         ("[proxy]", "no sections"),
         ("upstream = 'other'", "once"),
+        ("tls-ca-cert-file = 'ca.pem'", "Use upstream-ca"),
         ("password = 'hunter2'", "control-login"),
         (
             "side-upstream = 'redis://:hunter2@db'",
