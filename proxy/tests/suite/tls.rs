@@ -66,6 +66,13 @@ impl Pki {
         Connection::open(config)
     }
 
+    /// Checks that a new client, which trusts this authority, gets an answer at `url`.
+    #[track_caller]
+    pub(crate) fn check_ping(&self, url: &str) {
+        let reply = self.connect(url).unwrap().call(["PING"]).unwrap();
+        assert_eq!(reply.as_str(), Some("PONG"));
+    }
+
     /// What gives a Redis this certificate. It then demands one from its clients too.
     fn redis_flags<'a>(&'a self, shown: &'a Identity) -> [&'a str; 6] {
         [
@@ -289,14 +296,7 @@ fn clients_that_never_finish_their_handshakes_hold_nobody_up_and_are_closed() {
         .iter_mut()
         .step_by(2)
         .for_each(|it| it.write(&[22, 3, 1, 2]));
-    assert_eq!(
-        pki.connect(&proxy.url)
-            .unwrap()
-            .call(["PING"])
-            .unwrap()
-            .as_str(),
-        Some("PONG")
-    );
+    pki.check_ping(&proxy.url);
     silent.iter_mut().for_each(|it| assert_eq!(it.rest(), ""));
 }
 

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
 
 use rdmux_certificates::{Authority, LOCAL};
-use rdmux_client::{Frame, Resp3Frame};
+use rdmux_client::Frame;
 use rdmux_testkit::{Client, Server, eventually, free_port};
 
 use super::*;
@@ -157,14 +157,7 @@ fn a_certificate_that_is_renewed_in_place_is_read_again() {
     pki.authority.issue("own", LOCAL, 90);
     proxy.process.hang_up();
     eventually("it is in use", || expiry() > before + 59.0 * 86_400.0);
-    assert_eq!(
-        pki.connect(&proxy.url)
-            .unwrap()
-            .call(["PING"])
-            .unwrap()
-            .as_str(),
-        Some("PONG")
-    );
+    pki.check_ping(&proxy.url);
 }
 
 #[test]
