@@ -12,10 +12,12 @@ mod sentinel;
 use std::sync::Arc;
 use std::{io, thread};
 
+use rdmux_client::{Config, Connection, Error, RingSize};
+
 pub(crate) use ballot::{Ballot, Role, Verdict};
 pub(crate) use frames::field;
 pub(crate) use probe::{info_field, is_from_server, try_full_packets};
-pub(crate) use role::{RoleCheck, is_withheld};
+pub(crate) use role::{RoleCheck, role_in};
 pub(crate) use sentinel::ask as ask_sentinel;
 
 use crate::routes::Routes;
@@ -57,6 +59,13 @@ impl Watchers {
             })
         })
     }
+}
+
+/// Opens a connection for a few small requests. It has the smallest rings, and a reply may take `--connect-timeout`.
+pub(crate) fn open_for_queries(mut config: Config) -> Result<Connection, Error> {
+    config.link.ring_size = RingSize::MIN;
+    config.reply_timeout = Some(config.link.connect_timeout);
+    Connection::open(config)
 }
 
 fn spawn(

@@ -19,9 +19,8 @@ const PATIENCE: Duration = Duration::from_secs(1);
 /// Has a replica checked for as long as anything refers to it, unless it is being checked already.
 pub(super) fn watch(replica: &Arc<Upstream>, routes: &Arc<Routes>) {
     if !replica.set_checked(true) {
-        let (weak, routes) = (Arc::downgrade(replica), Arc::clone(routes));
-        let thread = thread::Builder::new().name("rdmux-replica".into());
-        if let Err(error) = thread.spawn(move || follow(&weak, &routes)) {
+        let weak = Arc::downgrade(replica);
+        if let Err(error) = super::spawn("replica", routes, move |routes| follow(&weak, routes)) {
             let address = &replica.address;
             tracing::error!("cannot start a thread to check {address}: {error}. See `ulimit -u`");
             replica.set_checked(false);

@@ -2,6 +2,7 @@
 
 use rdmux_client::{Connection, Error, Resp3Frame};
 
+use super::ballot::Role;
 use super::frames::{field, items};
 
 /// A connection, and the question that its login may ask.
@@ -36,9 +37,15 @@ impl RoleCheck {
     }
 }
 
-/// Whether an error means that the server is there, and will not tell this login its role.
-pub(crate) fn is_withheld(error: &Error) -> bool {
-    matches!(error, Error::Setup(_) | Error::Server(_) | Error::Reply(_))
+/// The role that the outcome of connecting and of [`RoleCheck::is_primary`] shows.
+pub(crate) fn role_in(answer: &Result<bool, Error>) -> Role {
+    match answer {
+        Ok(true) => Role::Primary,
+        Ok(false) => Role::Replica,
+        // The server is there, and will not tell this login its role.
+        Err(Error::Setup(_) | Error::Server(_) | Error::Reply(_)) => Role::Withheld,
+        Err(_) => Role::Unreachable,
+    }
 }
 
 fn is_master(role: Option<&rdmux_client::Frame>) -> Result<bool, Error> {

@@ -6,15 +6,15 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 use std::{io, thread};
 
-use rdmux_client::{Config, Connection, Error, Resp3Frame, RingSize};
+use rdmux_client::{Connection, Error, Resp3Frame};
 use rdmux_engine::ReadFrom;
 use rdmux_transport::Address;
 
 use super::ballot::{Ballot, Role, Verdict, Vote};
 use super::dedup::ErrorDedup;
 use super::frames::{field, items};
-use super::replicas;
-use super::role::{RoleCheck, is_withheld};
+use super::role::{RoleCheck, role_in};
+use super::{open_for_queries, replicas};
 use crate::mapping::Mapping;
 use crate::report::SentinelView;
 use crate::routes::Routes;
@@ -76,7 +76,9 @@ impl Watch {
         let (mut connection, mut errors) = (None, ErrorDedup::default());
         while let Some(settings) = self.routes.settings_with(sentinels) {
             let config = || settings.upstream_config(&sentinel.address);
-            let opened = connection.take().map_or_else(|| open(config()), Ok);
+            let opened = connection
+                .take()
+                .map_or_else(|| open_for_queries(config()), Ok);
             let answer = opened.and_then(|mut open| {
                 let vote = ask(&mut open, &self.service, &settings.mapping)?;
                 if settings.read_from != ReadFrom::Primary {
@@ -168,15 +170,10 @@ impl Watch {
         let mut was_replica = false;
         loop {
             let settings = self.routes.settings();
-            let connect = || open(settings.control_config(address)).map(RoleCheck::new);
+            let connect = || open_for_queries(settings.control_config(address)).map(RoleCheck::new);
             let opened = check.take().map_or_else(connect, Ok);
             let answer = opened.and_then(|open| check.insert(open).is_primary());
-            let role = match &answer {
-                Ok(true) => Role::Primary,
-                Ok(false) => Role::Replica,
-                Err(error) if is_withheld(error) => Role::Withheld,
-                Err(_) => Role::Unreachable,
-            };
+            let role = role_in(&answer);
             let mut state = self.state();
             let ballot = &mut state.ballot;
             if ballot.release(address) {
@@ -239,12 +236,6 @@ impl Watch {
     fn state_with(&self, sentinels: &Upstreams) -> Option<MutexGuard<'_, State>> {
         Some(self.state()).filter(|it| Arc::ptr_eq(&it.sentinels, sentinels))
     }
-}
-
-fn open(mut config: Config) -> Result<Connection, Error> {
-    config.link.ring_size = RingSize::MIN;
-    config.reply_timeout = Some(config.link.connect_timeout);
-    Connection::open(config)
 }
 
 /// The address is asked for apart, since the sentinel that leads a failover gives the new one here

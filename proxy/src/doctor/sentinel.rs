@@ -4,7 +4,7 @@ use rdmux_client::{Config, Connection};
 use rdmux_diagnose::Finding;
 use rdmux_transport::Address;
 
-use crate::discovery::{Ballot, Role, RoleCheck, Verdict, ask_sentinel, is_withheld};
+use crate::discovery::{Ballot, Role, RoleCheck, Verdict, ask_sentinel, role_in};
 use crate::settings::Settings;
 
 const CHECK: &str = "sentinel";
@@ -61,12 +61,7 @@ pub(super) fn check(
 }
 
 fn role(config: Config) -> Role {
-    match Connection::open(config).and_then(|open| RoleCheck::new(open).is_primary()) {
-        Ok(true) => Role::Primary,
-        Ok(false) => Role::Replica,
-        Err(error) if is_withheld(&error) => Role::Withheld,
-        Err(_) => Role::Unreachable,
-    }
+    role_in(&Connection::open(config).and_then(|open| RoleCheck::new(open).is_primary()))
 }
 
 fn judge(claim: &str, role: Option<Role>, is_chosen: bool, name: &str) -> Finding {

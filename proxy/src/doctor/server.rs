@@ -7,7 +7,7 @@ use rdmux_diagnose::Finding;
 use rdmux_transport::{Address, LinkState, Reactor, Status};
 
 use super::{certificates, fitness, memory, transfer};
-use crate::discovery::info_field;
+use crate::discovery::{self, info_field};
 use crate::settings::{Discovery, Settings};
 
 pub(super) const NO_PASSWORD: &str = "the server demands no password";
@@ -168,10 +168,8 @@ fn converse(
     let mut finding = Finding::ok("version", format!("{product} {version}"));
     if is_valkey_rdma {
         let threads = connection.call(["CONFIG", "GET", "io-threads"]).ok();
-        let threads = threads.as_ref().and_then(|reply| match reply {
-            rdmux_client::Frame::Array { data, .. } => data.get(1)?.as_str()?.parse().ok(),
-            _ => None,
-        });
+        let threads = discovery::field(threads.as_ref(), "io-threads");
+        let threads = threads.and_then(|it| it.as_str()?.parse().ok());
         finding = judge_threads(finding, version, threads);
     }
     findings.push(finding);

@@ -3,10 +3,10 @@
 use std::sync::Arc;
 
 use anyhow::{Result, anyhow, bail, ensure};
-use rdmux_client::{Config, Connection, Error, Resp3Frame};
+use rdmux_client::{Config, Error, Resp3Frame};
 use rdmux_transport::Address;
 
-use crate::discovery::{ask_sentinel, info_field, is_from_server};
+use crate::discovery::{ask_sentinel, info_field, is_from_server, open_for_queries};
 use crate::routes::Destination;
 use crate::settings::Settings;
 
@@ -50,7 +50,7 @@ fn first_usable(settings: &Settings, in_use: &Destination) -> Result<usize> {
     for (index, upstream) in settings.upstreams.iter().enumerate() {
         let config = settings.upstream_config(&upstream.address);
         let outcome = match settings.service() {
-            Some(service) => open(config)
+            Some(service) => open_for_queries(config)
                 .and_then(|mut it| ask_sentinel(&mut it, &service.name, &settings.mapping))
                 .map(drop),
             None if in_use.address() == &upstream.address => Ok(()),
@@ -77,7 +77,7 @@ fn check_side(side: &Address, main: &Address, settings: &Settings) -> Result<()>
 
 /// Fails unless a server answers. Returns `None` if it will not say which it is.
 fn run_id(config: Config) -> Result<Option<String>, Error> {
-    match open(config)?.call(["INFO", "server"]) {
+    match open_for_queries(config)?.call(["INFO", "server"]) {
         Ok(info) => Ok(info_field(info.as_str(), "run_id").map(Into::into)),
         Err(Error::Server(refusal))
             if is_from_server(&refusal) || refusal.starts_with("ERR unknown") =>
@@ -86,10 +86,4 @@ fn run_id(config: Config) -> Result<Option<String>, Error> {
         }
         Err(error) => Err(error),
     }
-}
-
-fn open(mut config: Config) -> Result<Connection, Error> {
-    config.reply_timeout = Some(config.link.connect_timeout);
-    config.link.ring_size = rdmux_transport::RingSize::MIN;
-    Connection::open(config)
 }
