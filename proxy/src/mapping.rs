@@ -163,12 +163,14 @@ impl FromStr for Rule {
     }
 }
 
+/// Reads a network in CIDR form, or one address.
+pub(crate) fn parse_network(text: &str) -> Option<IpNet> {
+    (text.parse().ok()).or_else(|| text.parse::<IpAddr>().ok().map(IpNet::from))
+}
+
 /// Hosts, and the text of a port. IPv6 needs brackets only before a port.
 fn parse_place(text: &str) -> Option<(Hosts, Option<&str>)> {
-    let network = |text: &str| {
-        let text = text.replace(['[', ']'], "");
-        (text.parse().ok()).or_else(|| text.parse::<IpAddr>().ok().map(IpNet::from))
-    };
+    let network = |text: &str| parse_network(&text.replace(['[', ']'], ""));
     let (host, port) = match text.rsplit_once(':') {
         Some((host, port)) if network(text).is_none() || host.contains(']') => (host, Some(port)),
         _ => (text, None),

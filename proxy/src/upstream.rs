@@ -131,6 +131,16 @@ pub(crate) fn dated(time: SystemTime, message: &str) -> Arc<str> {
     format!("{} {message}", humantime::format_rfc3339_seconds(time)).into()
 }
 
+/// Whether the address is `rdma://`, with or without TLS.
+pub(crate) fn is_rdma(address: &Address) -> bool {
+    matches!(address.carrier(), Address::Rdma(_))
+}
+
+/// Whether a link to the address has rings, as on every transport but a socket.
+pub(crate) fn has_rings(address: &Address) -> bool {
+    !matches!(address.carrier(), Address::Tcp(_) | Address::Unix(_))
+}
+
 /// Whether this process ran short of something, which says nothing of the server.
 pub(crate) fn is_shortage(error: &Error) -> bool {
     match *error {

@@ -20,7 +20,7 @@ use super::{urls, values};
 use crate::logging::{Format, Verbosity};
 use crate::login::LoginFile;
 use crate::settings::{Discovery, Mode, Settings, Upstreams};
-use crate::upstream::Upstream;
+use crate::upstream::{Upstream, is_rdma};
 
 /// The two commands are one engine with different defaults.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -432,8 +432,4 @@ fn upstreams(addresses: Vec<Address>, earlier: Option<&Settings>) -> Upstreams {
             .map(|it| Upstream::reuse(it, &*known))
             .collect(),
     }
-}
-
-fn is_rdma(address: &Address) -> bool {
-    matches!(address.carrier(), Address::Rdma(_))
 }

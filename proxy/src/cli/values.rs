@@ -1,10 +1,10 @@
 //! Reading the values of flags.
 
-use std::net::IpAddr;
-
 use ipnet::IpNet;
 pub(super) use rdmux_diagnose::units::{delay, duration, size};
 use rdmux_transport::RingSize;
+
+use crate::mapping::parse_network;
 
 pub(super) fn ring_size(text: &str) -> Result<RingSize, String> {
     RingSize::new(size(text)? as u64).ok_or_else(|| "a ring holds from 4KiB to 64MiB".into())
@@ -16,9 +16,7 @@ pub(super) fn count(text: &str) -> Result<usize, String> {
 }
 
 pub(super) fn network(text: &str) -> Result<IpNet, String> {
-    let text = text.trim();
-    (text.parse().ok())
-        .or_else(|| text.parse::<IpAddr>().ok().map(IpNet::from))
+    parse_network(text.trim())
         .ok_or_else(|| "write an address or a network, such as 192.0.2.0/24".into())
 }
 

@@ -9,12 +9,11 @@ use std::time::Duration;
 
 use rdmux_client::{Connection, Error, Resp3Frame, RingSize, TransportError};
 use rdmux_engine::PasswordCheck;
-use rdmux_transport::Address;
 
 use super::dedup::ErrorDedup;
 use crate::routes::{Answer, Routes};
 use crate::settings::{PROBE_INTERVAL, Settings, Upstreams};
-use crate::upstream::Upstream;
+use crate::upstream::{Upstream, is_rdma};
 
 /// A stalled Valkey keeps each request to connect, and pins memory for them all when it wakes. So
 /// the pause after a timeout doubles, up to this.
@@ -82,7 +81,7 @@ impl Probe {
                     .as_ref()
                     .map(|_| config.link.connect_timeout);
                 let mut connection = Connection::open(config)?;
-                if matches!(upstream.address.carrier(), Address::Rdma(_)) {
+                if is_rdma(&upstream.address) {
                     try_full_packets(&mut connection)?;
                 }
                 let connection = empty.insert(connection);

@@ -1,11 +1,12 @@
 //! How much memory the settings lock, here and in Valkey.
 
 use rdmux_diagnose::Finding;
-use rdmux_transport::{Address, RingSize};
+use rdmux_transport::RingSize;
 use rustix::process::{Resource, getrlimit};
 use rustix::thread::{CapabilitySet, capabilities};
 
 use crate::settings::{Mode, Settings};
+use crate::upstream::is_rdma;
 
 const CHECK: &str = "locked-memory";
 
@@ -37,8 +38,7 @@ impl Need {
                 what: "client",
             };
         }
-        let is_side_rdma = (sharing.side.as_ref())
-            .is_none_or(|side| matches!(side.address.carrier(), Address::Rdma(_)));
+        let is_side_rdma = (sharing.side.as_ref()).is_none_or(|side| is_rdma(&side.address));
         let side = cost(sharing.side_ring_size) * u64::from(is_side_rdma);
         // A pool has a script and a bulk lane beside its main ones, and a thread has a checker.
         let thread = (sharing.links as u64 + 1) * main + cost(settings.bulk_ring_size()) + side;

@@ -18,13 +18,13 @@ use rdmux_transport::{Address, UrmaDevice, urma_devices};
 use rustix::process::Resource;
 
 use crate::settings::{Discovery, Service, Settings};
+use crate::upstream::is_rdma;
 
 /// `given` is the URL on the command line, which may hold a login.
 pub(crate) fn run(settings: &Settings, given: Option<&Config>, as_json: bool) -> Result<ExitCode> {
     crate::server::raise_limit(Resource::Memlock);
     let routes = settings.upstreams.iter().chain(&settings.sharing.side);
     let servers: Vec<&Address> = routes.map(|route| &route.address).collect();
-    let is_rdma = |address: &Address| matches!(address.carrier(), Address::Rdma(_));
 
     let mut findings = Vec::new();
     if servers.is_empty() || servers.iter().copied().chain(&settings.listen).any(is_rdma) {

@@ -9,6 +9,7 @@ use rdmux_transport::{Address, LinkState, Reactor, Status};
 use super::{certificates, fitness, memory, transfer};
 use crate::discovery::{self, info_field};
 use crate::settings::{Discovery, Settings};
+use crate::upstream::{has_rings, is_rdma};
 
 pub(super) const NO_PASSWORD: &str = "the server demands no password";
 
@@ -42,7 +43,7 @@ pub(super) fn check(
         };
         let message = format!("{peer} grants {} KiB at a time", ring.window >> 10);
         findings.push(Finding::ok("window", message));
-        if let Address::Rdma(_) = address.carrier() {
+        if is_rdma(&address) {
             findings.push(match ring.is_extended {
                 true => memory::for_gateway(settings),
                 false => memory::for_valkey(settings, ring.window),
@@ -117,7 +118,7 @@ fn converse(
     let mut connection = Connection::open(config)?;
     let expects_sentinel = matches!(settings.discovery, Some(Discovery::Sentinel(_)))
         && (settings.upstreams.iter()).any(|it| it.address == config.address);
-    if !matches!(config.address.carrier(), Address::Tcp(_) | Address::Unix(_)) {
+    if has_rings(&config.address) {
         match transfer::check(&mut connection) {
             Ok(finding) => findings.push(finding),
             Err(finding) => {

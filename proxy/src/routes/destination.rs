@@ -3,12 +3,11 @@
 use std::sync::Arc;
 
 use rdmux_engine::{Node, NodeId, Succession, Topology};
-
 use rdmux_transport::Address;
 
 use super::layout::Layout;
 use crate::settings::Settings;
-use crate::upstream::Upstream;
+use crate::upstream::{Upstream, has_rings};
 
 /// The indexes of one server's two routes in a topology.
 const MAIN: usize = 0;
@@ -42,10 +41,7 @@ impl Destination {
 
     pub(crate) fn to_topology(&self) -> Topology {
         let node = |upstream: &Upstream, index| Node {
-            has_rings: !matches!(
-                upstream.address.carrier(),
-                Address::Tcp(_) | Address::Unix(_)
-            ),
+            has_rings: has_rings(&upstream.address),
             ..Node::standalone(upstream.node_id(index), &upstream.address.to_string())
         };
         match &self.cluster {
