@@ -163,7 +163,7 @@ impl Settings {
     }
 
     /// How long after its last answer a route is still taken to be up.
-    pub(crate) fn probe_patience(&self) -> Duration {
+    pub(crate) fn max_probe_silence(&self) -> Duration {
         PROBE_INTERVAL + self.link.connect_timeout
     }
 

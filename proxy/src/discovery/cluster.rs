@@ -30,7 +30,7 @@ const TABLE_LIFE: Duration = Duration::from_secs(300);
 /// A node that is being asked.
 #[derive(Debug)]
 struct Source {
-    route: Arc<Upstream>,
+    upstream: Arc<Upstream>,
     connection: Connection,
     host: String,
     prefers_names: bool,
@@ -48,7 +48,7 @@ pub(super) fn run(routes: &Arc<Routes>) {
         // The nodes that are known come first, since the seeds may have left the cluster.
         let mut candidates: Vec<(&Arc<Upstream>, &str)> = Vec::new();
         if let Some(known) = &known {
-            candidates.extend(known.nodes().map(|(_, node)| (&node.route, node.host())));
+            candidates.extend(known.nodes().map(|(_, node)| (&node.upstream, node.host())));
             let first = turn % candidates.len().max(1);
             candidates.rotate_left(first);
         }
@@ -59,29 +59,29 @@ pub(super) fn run(routes: &Arc<Routes>) {
                 seed.address.host_port().map_or("127.0.0.1", |at| &at.host),
             )
         }));
-        candidates.sort_by_key(|(route, _)| route.has_just_failed());
+        candidates.sort_by_key(|(upstream, _)| upstream.has_just_failed());
 
         let mut candidates = candidates.into_iter();
         let found = loop {
-            let (route, opened) = match (source.take(), candidates.as_slice().first()) {
-                (Some(open), _) => (Arc::clone(&open.route), Ok(open)),
-                (None, Some(&(route, host))) => {
+            let (upstream, opened) = match (source.take(), candidates.as_slice().first()) {
+                (Some(open), _) => (Arc::clone(&open.upstream), Ok(open)),
+                (None, Some(&(upstream, host))) => {
                     candidates.next();
-                    (Arc::clone(route), Source::open(route, host, routes))
+                    (Arc::clone(upstream), Source::open(upstream, host, routes))
                 }
                 (None, None) => break None,
             };
             match opened.and_then(|mut open| Ok((open.ask(routes, known.as_deref())?, open))) {
                 Ok((layout, open)) => {
-                    errors.clear(&route);
+                    errors.clear(&upstream);
                     // A node that has lost most of the others may be the one that is cut off.
-                    let is_sound = 2 * layout.troubles() <= layout.primaries.len();
+                    let is_sound = 2 * layout.unwell_primaries() <= layout.primaries.len();
                     source = (is_sound && open.opened_at.elapsed() < TABLE_LIFE).then_some(open);
                     break Some(Arc::new(layout));
                 }
                 Err(error) => {
-                    route.note_failure();
-                    errors.report(&route, "cannot learn the cluster from", &error);
+                    upstream.note_failure();
+                    errors.report(&upstream, "cannot learn the cluster from", &error);
                 }
             }
         };
@@ -97,7 +97,7 @@ pub(super) fn run(routes: &Arc<Routes>) {
             if settings.read_from != ReadFrom::Primary {
                 let nodes = layout.nodes().map(|(_, node)| node);
                 (nodes.filter(|it| !it.is_primary && it.is_well()))
-                    .for_each(|it| replicas::watch(&it.route, routes));
+                    .for_each(|it| replicas::watch(&it.upstream, routes));
             }
             if known
                 .as_ref()
@@ -112,7 +112,7 @@ pub(super) fn run(routes: &Arc<Routes>) {
         thread::sleep(pause);
         if known
             .as_ref()
-            .is_some_and(|known| known.troubles() == 0 && !known.is_down())
+            .is_some_and(|known| known.unwell_primaries() == 0 && !known.is_down())
         {
             routes.await_refresh_request(CALM);
         }
@@ -121,17 +121,19 @@ pub(super) fn run(routes: &Arc<Routes>) {
 
 fn announce(layout: &Layout) {
     let nodes = layout.primaries.iter().filter_map(|&at| layout.node(at));
-    let addresses: Vec<_> = nodes.map(|node| node.route.address.to_string()).collect();
+    let addresses: Vec<_> = nodes
+        .map(|node| node.upstream.address.to_string())
+        .collect();
     tracing::info!("the cluster's primaries are {}", addresses.join(", "));
 }
 
 impl Source {
-    fn open(route: &Arc<Upstream>, host: &str, routes: &Routes) -> Result<Self, Error> {
-        let mut config = routes.settings().control_config(&route.address);
+    fn open(upstream: &Arc<Upstream>, host: &str, routes: &Routes) -> Result<Self, Error> {
+        let mut config = routes.settings().control_config(&upstream.address);
         config.link.ring_size = RingSize::new(64 << 10).unwrap_or(RingSize::MIN);
         config.reply_timeout = Some(PATIENCE);
         let mut connection = Connection::open(config)?;
-        route.report_success();
+        upstream.report_success();
         // Only this shows which of a node's names the cluster would have clients use.
         let slots = connection.call(["CLUSTER", "SLOTS"])?;
         let endpoint = items(items(items(Some(&slots)).first()).get(2)).first();
@@ -143,7 +145,7 @@ impl Source {
         commands.learn(&[], &reply);
         connection.set_reply_timeout(Some(PATIENCE));
         Ok(Self {
-            route: Arc::clone(route),
+            upstream: Arc::clone(upstream),
             connection,
             host: host.into(),
             prefers_names: endpoint.and_then(Resp3Frame::as_str).is_some_and(is_name),

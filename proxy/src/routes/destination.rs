@@ -18,11 +18,11 @@ const FIRST_REPLICA: usize = 2;
 #[derive(Clone, Debug)]
 pub(crate) struct Destination {
     /// Where new links go, or in a cluster the node that is probed.
-    pub(super) route: Arc<Upstream>,
+    pub(super) main: Arc<Upstream>,
     /// Counts the changes after which earlier writes may be missing.
-    pub(super) breaks: u64,
+    pub(super) lossy_switches: u64,
     /// Counts the reloads that have named another route.
-    pub(super) choices: u64,
+    pub(super) reload_switches: u64,
     /// `--side-upstream`
     pub(super) side: Option<Arc<Upstream>>,
     pub(super) cluster: Option<Arc<Layout>>,
@@ -32,11 +32,11 @@ pub(crate) struct Destination {
 
 impl Destination {
     pub(crate) fn address(&self) -> &Address {
-        &self.route.address
+        &self.main.address
     }
 
     pub(super) fn goes_to(&self, upstream: &Arc<Upstream>) -> bool {
-        Arc::ptr_eq(&self.route, upstream)
+        Arc::ptr_eq(&self.main, upstream)
     }
 
     pub(crate) fn to_topology(&self) -> Topology {
@@ -48,13 +48,13 @@ impl Destination {
             Some(layout) => layout.to_topology(),
             None => {
                 let side = self.side.as_ref().map(|side| node(side, SIDE));
-                let primary = node(&self.route, MAIN);
+                let primary = node(&self.main, MAIN);
                 let replicas = (FIRST_REPLICA..).zip(&self.replicas);
                 let replicas = replicas.filter_map(|(index, replica)| {
                     let replica = replica.as_ref()?;
                     Some(Node {
                         is_primary: false,
-                        reads_for: (replica.is_fit() && !self.route.is_nowhere())
+                        reads_for: (replica.is_fit() && !self.main.is_nowhere())
                             .then_some(primary.id),
                         has_just_failed: replica.has_just_failed(),
                         ..node(replica, index)
@@ -69,8 +69,8 @@ impl Destination {
     /// The address of a node of its topology.
     pub(crate) fn upstream(&self, node: NodeId) -> Option<&Arc<Upstream>> {
         let upstream = match (&self.cluster, node.index()) {
-            (Some(layout), index) => &layout.node(index)?.route,
-            (None, MAIN) => &self.route,
+            (Some(layout), index) => &layout.node(index)?.upstream,
+            (None, MAIN) => &self.main,
             (None, SIDE) => self.side.as_ref()?,
             (None, index) => self.replicas.get(index - FIRST_REPLICA)?.as_ref()?,
         };
@@ -105,8 +105,8 @@ impl Destination {
 
     pub(crate) fn succeeds(&self, earlier: &Self, settings: &Settings) -> Succession {
         match settings.discovery {
-            _ if self.choices != earlier.choices => Succession::Chosen,
-            _ if self.breaks == earlier.breaks => Succession::Seamless,
+            _ if self.reload_switches != earlier.reload_switches => Succession::Chosen,
+            _ if self.lossy_switches == earlier.lossy_switches => Succession::Seamless,
             Some(_) => Succession::Failover,
             None => Succession::Rerouted,
         }

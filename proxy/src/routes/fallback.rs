@@ -9,7 +9,7 @@ pub(super) struct Fallback {
     /// How long an earlier route must stay well before it is gone back to.
     return_after: Duration,
     /// How long a route may be silent while another to its server keeps answering.
-    patience: Duration,
+    max_silence: Duration,
 }
 
 #[derive(Debug, Default)]
@@ -17,16 +17,16 @@ pub(super) struct Route {
     /// Whether it has been tried.
     pub(super) is_known: bool,
     /// `None` while it is down.
-    pub(super) spell: Option<Spell>,
+    pub(super) streak: Option<Streak>,
     /// Whether it reaches the same server as an earlier route, once both have been up together.
     pub(super) is_same: Option<bool>,
     /// When last it was up, the server would not say which it is.
-    is_nameless: bool,
+    withholds_run_id: bool,
 }
 
 /// An unbroken run of answers from one server process.
 #[derive(Debug)]
-pub(super) struct Spell {
+pub(super) struct Streak {
     first: Instant,
     pub(super) last: Instant,
     run_id: Option<String>,
@@ -43,26 +43,26 @@ pub(crate) struct Answer {
 }
 
 impl Fallback {
-    pub(super) fn new(routes: usize, return_after: Duration, patience: Duration) -> Self {
+    pub(super) fn new(routes: usize, return_after: Duration, max_silence: Duration) -> Self {
         Self {
             routes: (0..routes).map(|_| Route::default()).collect(),
             active: 0,
             return_after,
-            patience,
+            max_silence,
         }
     }
 
-    pub(super) fn set_times(&mut self, return_after: Duration, patience: Duration) {
-        (self.return_after, self.patience) = (return_after, patience);
+    pub(super) fn set_times(&mut self, return_after: Duration, max_silence: Duration) {
+        (self.return_after, self.max_silence) = (return_after, max_silence);
     }
 
     /// Starts afresh with other routes, of which `active` has just been seen to answer.
     pub(super) fn replace_routes(&mut self, routes: usize, active: usize, now: Instant) {
         *self = Self {
             active,
-            ..Self::new(routes, self.return_after, self.patience)
+            ..Self::new(routes, self.return_after, self.max_silence)
         };
-        self.routes[active].spell = Some(Spell {
+        self.routes[active].streak = Some(Streak {
             first: now,
             last: now,
             run_id: None,
@@ -82,24 +82,24 @@ impl Fallback {
     pub(super) fn handle_probe(&mut self, index: usize, answer: Option<Answer>, now: Instant) {
         let route = &mut self.routes[index];
         route.is_known = true;
-        route.spell = answer.map(|answer| {
-            let goes_on = |old: &Spell| {
+        route.streak = answer.map(|answer| {
+            let goes_on = |old: &Streak| {
                 (answer.run_id.is_none() || answer.run_id == old.run_id)
-                    && now <= old.last + self.patience
+                    && now <= old.last + self.max_silence
             };
-            let (first, run_id) = match route.spell.take().filter(goes_on) {
+            let (first, run_id) = match route.streak.take().filter(goes_on) {
                 Some(old) => (old.first, old.run_id),
                 None => (now, answer.run_id),
             };
-            Spell {
+            Streak {
                 first,
                 last: now,
                 run_id,
                 is_serving: answer.is_serving,
             }
         });
-        if let Some(spell) = &route.spell {
-            route.is_nameless = spell.run_id.is_none();
+        if let Some(streak) = &route.streak {
+            route.withholds_run_id = streak.run_id.is_none();
         }
         self.drop_silent(index);
         self.compare();
@@ -108,27 +108,28 @@ impl Fallback {
 
     /// A route that says nothing while its server keeps answering on another has hung on the way.
     fn drop_silent(&mut self, witness: usize) {
-        let Some(Spell {
+        let Some(Streak {
             first,
             last,
             run_id: Some(id),
             ..
-        }) = &self.routes[witness].spell
+        }) = &self.routes[witness].streak
         else {
             return;
         };
         let (first, last, id) = (*first, *last, id.clone());
         for route in &mut self.routes {
-            let is_hung = |spell: &mut Spell| {
-                spell.run_id.as_ref() == Some(&id) && last > spell.last.max(first) + self.patience
+            let is_hung = |streak: &mut Streak| {
+                streak.run_id.as_ref() == Some(&id)
+                    && last > streak.last.max(first) + self.max_silence
             };
-            route.spell.take_if(is_hung);
+            route.streak.take_if(is_hung);
         }
     }
 
     /// Whether nothing can have been lost between two routes: both are up, to one server process.
     pub(super) fn is_seamless(&self, from: usize, to: usize) -> bool {
-        let id = |index: usize| self.routes[index].spell.as_ref()?.run_id.as_ref();
+        let id = |index: usize| self.routes[index].streak.as_ref()?.run_id.as_ref();
         id(from).is_some() && id(from) == id(to)
     }
 
@@ -139,8 +140,8 @@ impl Fallback {
             let verdict = (0..later)
                 .filter(|&n| self.is_usable(n))
                 .find_map(|earlier| {
-                    let a = self.routes[earlier].spell.as_ref()?;
-                    let b = self.routes[later].spell.as_ref()?;
+                    let a = self.routes[earlier].streak.as_ref()?;
+                    let b = self.routes[later].streak.as_ref()?;
                     let is_same = a.run_id.as_ref()? == b.run_id.as_ref()?;
                     (is_same || a.last > b.first && b.last > a.first).then_some(is_same)
                 });
@@ -151,8 +152,8 @@ impl Fallback {
     fn choose(&mut self) {
         let mut usable = (0..self.routes.len()).filter(|&index| self.is_usable(index));
         let has_stayed_well = |index: &usize| {
-            let spell = self.routes[*index].spell.as_ref();
-            spell.is_some_and(|spell| spell.last >= spell.first + self.return_after)
+            let streak = self.routes[*index].streak.as_ref();
+            streak.is_some_and(|streak| streak.last >= streak.first + self.return_after)
         };
         let choice = match &self.routes[self.active] {
             route if !route.is_known => None,
@@ -169,9 +170,10 @@ impl Fallback {
     /// The first route defines the server. Any other must say which server it reaches.
     fn is_usable(&self, index: usize) -> bool {
         let route = &self.routes[index];
-        route.spell.as_ref().is_some_and(|spell| {
+        route.streak.as_ref().is_some_and(|streak| {
             index == 0
-                || spell.run_id.is_some() && route.is_same.unwrap_or(!self.routes[0].is_nameless)
+                || streak.run_id.is_some()
+                    && route.is_same.unwrap_or(!self.routes[0].withholds_run_id)
         })
     }
 }
@@ -201,7 +203,7 @@ mod tests {
     }
 
     #[test]
-    fn it_falls_back_in_order_and_returns_after_an_unbroken_spell() {
+    fn it_falls_back_in_order_and_returns_after_an_unbroken_streak() {
         assert_eq!(play("2a 1a 0a 0- 1- 0a 0a 0- 0a 0a 0a 0a"), "000122222220");
     }
 

@@ -30,7 +30,7 @@ pub(crate) struct Node {
     /// What a redirect may call it. The first is what the cluster prefers.
     names: Vec<String>,
     port: u16,
-    pub(crate) route: Arc<Upstream>,
+    pub(crate) upstream: Arc<Upstream>,
     pub(crate) is_primary: bool,
     pub(crate) health: Health,
     /// The id of its primary, if it is a replica.
@@ -71,8 +71,9 @@ impl Layout {
         }
         for line in lines {
             let mut node = line.to_node(from)?;
-            let is_same =
-                |known: &Node| known.id == node.id && known.route.address == node.route.address;
+            let is_same = |known: &Node| {
+                known.id == node.id && known.upstream.address == node.upstream.address
+            };
             let known = old.and_then(|old| old.nodes().find(|(_, known)| is_same(known)));
             // A newcomer takes no place that was in use a moment ago.
             let is_free = |&at: &usize| {
@@ -83,7 +84,7 @@ impl Layout {
             };
             let place = known.map(|(at, _)| at).or((0..).find(is_free)).unwrap_or(0);
             if let Some((_, known)) = known {
-                node.route = Arc::clone(&known.route);
+                node.upstream = Arc::clone(&known.upstream);
             }
             for slot in line.slots() {
                 layout.owners[slot] = Some(place as u16);
@@ -131,18 +132,18 @@ impl Layout {
 
     pub(crate) fn to_topology(&self) -> engine::Topology {
         let nodes = self.nodes().map(|(at, node)| engine::Node {
-            id: node.route.node_id(at),
-            address: node.route.address.to_string().into(),
+            id: node.upstream.node_id(at),
+            address: node.upstream.address.to_string().into(),
             names: node.names.clone(),
             port: node.port,
             is_primary: node.is_primary,
-            reads_for: self.reads_for(node).map(|(at, it)| it.route.node_id(at)),
+            reads_for: self.reads_for(node).map(|(at, it)| it.upstream.node_id(at)),
             health: node.health,
             // A large request has been buffered whole, so it need not queue for a link.
             has_rings: false,
-            has_just_failed: node.route.has_just_failed(),
+            has_just_failed: node.upstream.has_just_failed(),
         });
-        let id = |&at: &usize| Some(self.node(at)?.route.node_id(at));
+        let id = |&at: &usize| Some(self.node(at)?.upstream.node_id(at));
         let shards = Shards {
             owners: Owners::new(self.owners.iter().copied()),
             primaries: self.primaries.iter().filter_map(id).collect(),
@@ -156,7 +157,7 @@ impl Layout {
     /// notice that it is cut off, so the cluster's word counts too.
     pub(crate) fn reads_for(&self, replica: &Node) -> Option<(usize, &Node)> {
         let is_fit =
-            !replica.is_primary && replica.health == Health::Well && replica.route.is_fit();
+            !replica.is_primary && replica.health == Health::Well && replica.upstream.is_fit();
         let is_its_primary =
             |node: &Node| node.id == replica.primary && node.health == Health::Well;
         is_fit.then(|| self.nodes().find(|(_, it)| is_its_primary(it)))?
@@ -190,11 +191,11 @@ impl Layout {
         (primaries()
             .find(|node| node.is_well())
             .or(primaries().next()))
-        .map(|node| &node.route)
+        .map(|node| &node.upstream)
     }
 
     /// How many primaries are not well, by the cluster's word or by our own attempts.
-    pub(crate) fn troubles(&self) -> usize {
+    pub(crate) fn unwell_primaries(&self) -> usize {
         let primaries = self.primaries.iter().filter_map(|&at| self.node(at));
         primaries.filter(|node| !node.is_well()).count()
     }
@@ -202,7 +203,7 @@ impl Layout {
 
 impl Node {
     pub(crate) fn is_well(&self) -> bool {
-        self.health == Health::Well && !self.route.has_just_failed()
+        self.health == Health::Well && !self.upstream.has_just_failed()
     }
 
     pub(crate) fn host(&self) -> &str {
@@ -261,7 +262,7 @@ impl<'a> Line<'a> {
         names.retain(|name| !name.is_empty());
         Ok(Node {
             id: self.words[0].into(),
-            route: Upstream::new(from.mapping.apply(&names, self.port)?),
+            upstream: Upstream::new(from.mapping.apply(&names, self.port)?),
             names: names.into_iter().map(Into::into).collect(),
             port: self.port,
             is_primary: self.has("master"),
@@ -306,7 +307,7 @@ mod tests {
         );
         let addresses: Vec<_> = before
             .nodes()
-            .map(|(_, node)| node.route.address.to_string())
+            .map(|(_, node)| node.upstream.address.to_string())
             .collect();
         assert_eq!(
             addresses,
@@ -330,7 +331,7 @@ mod tests {
         );
         assert!(Arc::ptr_eq(
             after.home().unwrap(),
-            &before.node(2).unwrap().route
+            &before.node(2).unwrap().upstream
         ));
         assert_eq!(after.primaries, [2]);
         assert_ne!(after.fingerprint, before.fingerprint);

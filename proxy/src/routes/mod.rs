@@ -27,12 +27,12 @@ pub(crate) struct Routes {
     generation: AtomicU64,
     /// A worker has seen something that the cluster should be asked about.
     is_refresh_wanted: AtomicBool,
-    board: Mutex<Board>,
-    news: Condvar,
+    state: Mutex<State>,
+    changed: Condvar,
 }
 
 #[derive(Debug)]
-struct Board {
+struct State {
     settings: Arc<Settings>,
     destination: Destination,
     /// Until a cluster or a sentinel has answered, and while the sentinels have no primary,
@@ -48,12 +48,12 @@ struct Board {
 
 impl Routes {
     pub(crate) fn new(settings: &Arc<Settings>) -> Arc<Self> {
-        let board = Board {
+        let state = State {
             settings: Arc::clone(settings),
             destination: Destination {
-                route: Arc::clone(&settings.upstreams[0]),
-                breaks: 0,
-                choices: 0,
+                main: Arc::clone(&settings.upstreams[0]),
+                lossy_switches: 0,
+                reload_switches: 0,
                 side: settings.sharing.side.clone(),
                 cluster: None,
                 replicas: Vec::new(),
@@ -64,7 +64,7 @@ impl Routes {
             fallback: Fallback::new(
                 settings.probed_routes(),
                 settings.return_after,
-                settings.probe_patience(),
+                settings.max_probe_silence(),
             ),
             sentinels: Vec::new(),
             workers: Vec::new(),
@@ -72,14 +72,14 @@ impl Routes {
         Arc::new(Self {
             generation: AtomicU64::new(0),
             is_refresh_wanted: AtomicBool::new(false),
-            board: Mutex::new(board),
-            news: Condvar::new(),
+            state: Mutex::new(state),
+            changed: Condvar::new(),
         })
     }
 
     /// The settings that are in force. A reload replaces them.
     pub(crate) fn settings(&self) -> Arc<Settings> {
-        Arc::clone(&self.board().settings)
+        Arc::clone(&self.state().settings)
     }
 
     /// The same, unless a reload has replaced these upstreams.
@@ -89,62 +89,62 @@ impl Routes {
 
     /// Puts new settings in force. If they have other upstreams, `first` is the one to start with.
     pub(crate) fn reload(&self, settings: Arc<Settings>, first: Option<usize>) {
-        let mut board = self.board();
-        board
+        let mut state = self.state();
+        state
             .fallback
-            .set_times(settings.return_after, settings.probe_patience());
-        board.destination.side = settings.sharing.side.clone();
+            .set_times(settings.return_after, settings.max_probe_silence());
+        state.destination.side = settings.sharing.side.clone();
         let first = first.filter(|_| settings.discovery.is_none());
         let route = first.map(|index| {
-            (board.fallback).replace_routes(settings.upstreams.len(), index, Instant::now());
+            (state.fallback).replace_routes(settings.upstreams.len(), index, Instant::now());
             Arc::clone(&settings.upstreams[index])
         });
-        board.settings = settings;
-        let moved = route.filter(|it| !board.destination.goes_to(it)).map(|route| {
+        state.settings = settings;
+        let moved = route.filter(|it| !state.destination.goes_to(it)).map(|route| {
             let message = format!(
                 "new requests go to {}, and no longer to {}. Clients that are blocked, in a transaction or pinned keep their links to the old address, which `rdmux status` lists",
-                route.address, board.destination.route.address
+                route.address, state.destination.main.address
             );
-            board.destination.choices += 1;
-            self.publish(&mut board, route);
+            state.destination.reload_switches += 1;
+            self.publish(&mut state, route);
             message
         });
-        drop(board);
+        drop(state);
         self.announce_change();
         moved.inspect(|message| tracing::warn!("{message}"));
     }
 
     /// Waits until every route has been tried, and says whether the one in use is up.
     pub(crate) fn await_first_contact(&self) -> bool {
-        let is_pending = |board: &mut Board| {
-            !board.has_searched
-                || board.is_located && board.fallback.routes().iter().any(|route| !route.is_known)
+        let is_pending = |state: &mut State| {
+            !state.has_searched
+                || state.is_located && state.fallback.routes().iter().any(|route| !route.is_known)
         };
         // Connecting, logging in and answering may each take the timeout.
-        let patience = 3 * self.settings().link.connect_timeout;
+        let timeout = 3 * self.settings().link.connect_timeout;
         let waited = self
-            .news
-            .wait_timeout_while(self.board(), patience, is_pending);
+            .changed
+            .wait_timeout_while(self.state(), timeout, is_pending);
         let fallback = &waited.unwrap_or_else(PoisonError::into_inner).0.fallback;
-        fallback.routes()[fallback.active()].spell.is_some()
+        fallback.routes()[fallback.active()].streak.is_some()
     }
 
     /// Waits until discovery has found the server, and returns the route to it.
     pub(crate) fn await_location(&self) -> Arc<Upstream> {
-        let board = self
-            .news
-            .wait_while(self.board(), |board| !board.is_located);
+        let state = self
+            .changed
+            .wait_while(self.state(), |state| !state.is_located);
         Arc::clone(
-            &board
+            &state
                 .unwrap_or_else(PoisonError::into_inner)
                 .destination
-                .route,
+                .main,
         )
     }
 
     /// Has a worker woken at each change.
     pub(crate) fn subscribe(&self, worker: Waker) {
-        self.board().workers.push(worker);
+        self.state().workers.push(worker);
     }
 
     #[inline]
@@ -153,11 +153,11 @@ impl Routes {
     }
 
     pub(crate) fn current(&self) -> Destination {
-        self.board().destination.clone()
+        self.state().destination.clone()
     }
 
     pub(crate) fn is_located(&self) -> bool {
-        self.board().is_located
+        self.state().is_located
     }
 
     /// Takes a worker's failure to connect, so that nobody has to wait for the next probe.
@@ -175,51 +175,54 @@ impl Routes {
     }
 
     /// Takes a worker's failure to use a node of a cluster. Another may become the home node.
-    pub(crate) fn handle_node_failure(&self, route: &Arc<Upstream>) {
-        route.note_failure();
-        let mut board = self.board();
-        let home = board
+    pub(crate) fn handle_node_failure(&self, node: &Arc<Upstream>) {
+        node.note_failure();
+        let mut state = self.state();
+        let home = state
             .destination
             .cluster
             .as_ref()
             .and_then(|cluster| cluster.home().cloned());
-        if let Some(home) = home.filter(|home| !Arc::ptr_eq(home, &board.destination.route)) {
-            self.publish(&mut board, home);
+        if let Some(home) = home.filter(|home| !Arc::ptr_eq(home, &state.destination.main)) {
+            self.publish(&mut state, home);
         }
-        drop(board);
+        drop(state);
         self.request_topology_refresh();
     }
 
     /// Has the cluster asked soon.
     pub(crate) fn request_topology_refresh(&self) {
         if !self.is_refresh_wanted.swap(true, Ordering::Relaxed) {
-            drop(self.board());
-            self.news.notify_all();
+            drop(self.state());
+            self.changed.notify_all();
         }
     }
 
     pub(crate) fn await_refresh_request(&self, timeout: Duration) {
-        let is_calm = |_: &mut Board| !self.is_refresh_wanted.swap(false, Ordering::Relaxed);
-        drop(self.news.wait_timeout_while(self.board(), timeout, is_calm));
+        let is_unwanted = |_: &mut State| !self.is_refresh_wanted.swap(false, Ordering::Relaxed);
+        drop(
+            self.changed
+                .wait_timeout_while(self.state(), timeout, is_unwanted),
+        );
     }
 
     pub(crate) fn publish_cluster(&self, layout: &Arc<Layout>) {
-        let mut board = self.board();
+        let mut state = self.state();
         if let Some(home) = layout.home() {
-            board.destination.cluster = Some(Arc::clone(layout));
-            self.publish(&mut board, Arc::clone(home));
+            state.destination.cluster = Some(Arc::clone(layout));
+            self.publish(&mut state, Arc::clone(home));
         }
     }
 
     pub(crate) fn publish_primary(&self, address: &Address) {
-        let mut board = self.board();
-        let old = board
+        let mut state = self.state();
+        let old = state
             .is_located
-            .then(|| board.destination.route.address.clone());
+            .then(|| state.destination.main.address.clone());
         if old.as_ref() != Some(address) {
-            board.destination.breaks += 1;
-            self.publish(&mut board, Upstream::new(address.clone()));
-            drop(board);
+            state.destination.lossy_switches += 1;
+            self.publish(&mut state, Upstream::new(address.clone()));
+            drop(state);
             match old {
                 Some(old) => {
                     tracing::warn!("failover: the primary is now {address}, and no longer {old}")
@@ -231,16 +234,16 @@ impl Routes {
 
     /// Closes every link to the primary, if there was one, and serves nobody until the next.
     pub(crate) fn withdraw_primary(&self) {
-        let mut board = self.board();
-        if !board.is_located {
-            drop(board);
+        let mut state = self.state();
+        if !state.is_located {
+            drop(state);
             return self.note_first_contact();
         }
-        let old = board.destination.route.address.clone();
-        board.destination.breaks += 1;
-        self.publish(&mut board, Upstream::nowhere());
-        board.is_located = false;
-        drop(board);
+        let old = state.destination.main.address.clone();
+        state.destination.lossy_switches += 1;
+        self.publish(&mut state, Upstream::nowhere());
+        state.is_located = false;
+        drop(state);
         tracing::error!(
             "left {old}, and no sentinel names a primary that can be used, so no client is served. \
              `rdmux status` shows what each sentinel says"
@@ -248,16 +251,16 @@ impl Routes {
     }
 
     pub(crate) fn publish_sentinels(&self, sentinels: Vec<SentinelView>) {
-        self.board().sentinels = sentinels;
+        self.state().sentinels = sentinels;
     }
 
     pub(crate) fn describe_sentinels(&self) -> Vec<SentinelView> {
-        self.board().sentinels.clone()
+        self.state().sentinels.clone()
     }
 
     /// Takes the addresses of the primary's replicas, and returns their routes.
     pub(crate) fn publish_replicas(&self, addresses: &[Address]) -> Vec<Arc<Upstream>> {
-        if self.board().destination.set_replicas(addresses) {
+        if self.state().destination.set_replicas(addresses) {
             self.announce_change();
         }
         self.current().replicas.into_iter().flatten().collect()
@@ -266,32 +269,28 @@ impl Routes {
     /// Has each worker look again at the destination and the control login.
     pub(crate) fn announce_change(&self) {
         self.generation.fetch_add(1, Ordering::Release);
-        self.board().workers.iter().for_each(Waker::wake);
+        self.state().workers.iter().for_each(Waker::wake);
     }
 
     /// Says that the search for the servers has had its first outcome, good or bad.
     pub(crate) fn note_first_contact(&self) {
-        if !std::mem::replace(&mut self.board().has_searched, true) {
-            self.news.notify_all();
+        if !std::mem::replace(&mut self.state().has_searched, true) {
+            self.changed.notify_all();
         }
     }
 
-    fn publish(&self, board: &mut Board, route: Arc<Upstream>) {
-        board.switches +=
-            u64::from(board.is_located && !Arc::ptr_eq(&route, &board.destination.route));
-        (
-            board.destination.route,
-            board.is_located,
-            board.has_searched,
-        ) = (route, true, true);
+    fn publish(&self, state: &mut State, route: Arc<Upstream>) {
+        state.switches +=
+            u64::from(state.is_located && !Arc::ptr_eq(&route, &state.destination.main));
+        (state.destination.main, state.is_located, state.has_searched) = (route, true, true);
         self.generation.fetch_add(1, Ordering::Release);
-        board.workers.iter().for_each(Waker::wake);
-        self.news.notify_all();
+        state.workers.iter().for_each(Waker::wake);
+        self.changed.notify_all();
     }
 
     pub(crate) fn handle_probe(&self, upstreams: &Upstreams, index: usize, answer: Option<Answer>) {
-        let mut board = self.board();
-        if !Arc::ptr_eq(upstreams, &board.settings.upstreams) {
+        let mut state = self.state();
+        if !Arc::ptr_eq(upstreams, &state.settings.upstreams) {
             return;
         }
         let verdicts = |fallback: &Fallback| -> Vec<_> {
@@ -301,15 +300,16 @@ impl Routes {
                 .map(|route| route.is_same)
                 .collect()
         };
-        let (was_active, old_verdicts) = (board.fallback.active(), verdicts(&board.fallback));
-        board.fallback.handle_probe(index, answer, Instant::now());
-        let (active, verdicts) = (board.fallback.active(), verdicts(&board.fallback));
+        let (was_active, old_verdicts) = (state.fallback.active(), verdicts(&state.fallback));
+        state.fallback.handle_probe(index, answer, Instant::now());
+        let (active, verdicts) = (state.fallback.active(), verdicts(&state.fallback));
         if active != was_active {
-            board.destination.breaks += u64::from(!board.fallback.is_seamless(was_active, active));
-            self.publish(&mut board, Arc::clone(&upstreams[active]));
+            state.destination.lossy_switches +=
+                u64::from(!state.fallback.is_seamless(was_active, active));
+            self.publish(&mut state, Arc::clone(&upstreams[active]));
         }
-        drop(board);
-        self.news.notify_all();
+        drop(state);
+        self.changed.notify_all();
 
         let address = |index: usize| &upstreams[index].address;
         for index in (0..verdicts.len()).filter(|&n| verdicts[n] != old_verdicts[n]) {
@@ -324,7 +324,7 @@ impl Routes {
         }
         let (from, to) = (address(was_active), address(active));
         if active > was_active {
-            let doubt = match verdicts[active] {
+            let caveat = match verdicts[active] {
                 None => {
                     ". The two have not been up together, so nothing shows that they reach the same server"
                 }
@@ -332,7 +332,7 @@ impl Routes {
             };
             let transport = to.transport();
             tracing::error!(
-                "FALLING BACK from {from} to {to}: traffic now goes over {transport}{doubt}"
+                "FALLING BACK from {from} to {to}: traffic now goes over {transport}{caveat}"
             );
         } else if active < was_active {
             let transport = to.transport();
@@ -346,8 +346,8 @@ impl Routes {
         if let Some(unserved) = self.unserved_slots() {
             return unserved != [0..=SLOTS as u16 - 1];
         }
-        let board = self.board();
-        board.is_located && self.is_up(&board, board.fallback.active())
+        let state = self.state();
+        state.is_located && state.is_up(state.fallback.active())
     }
 
     /// Returns `None` without `--cluster`.
@@ -357,22 +357,15 @@ impl Routes {
         is_cluster.then(|| layout.map_or(all, |it| it.unserved_slots()))
     }
 
-    fn is_up(&self, board: &Board, index: usize) -> bool {
-        let spell = board.fallback.routes()[index].spell.as_ref();
-        spell.is_some_and(|spell| {
-            spell.is_serving && spell.last.elapsed() < board.settings.probe_patience()
-        })
-    }
-
     /// How often the upstream in use has changed, and whether it is a fallback now.
     pub(crate) fn switches(&self) -> (u64, bool) {
-        let board = self.board();
-        (board.switches, board.fallback.active() > 0)
+        let state = self.state();
+        (state.switches, state.fallback.active() > 0)
     }
 
     /// The routes to the server, or a cluster's nodes, with the replicas that may serve reads.
     pub(crate) fn describe(&self) -> Vec<UpstreamView> {
-        let board = self.board();
+        let state = self.state();
         let view = |upstream: &Upstream, active, up, same_server| UpstreamView {
             address: upstream.address.to_string(),
             transport: upstream.address.transport().into(),
@@ -381,13 +374,8 @@ impl Routes {
             same_server,
             last_error: upstream.last_error(),
         };
-        let probed = |index| {
-            board
-                .settings
-                .has_probes()
-                .then(|| self.is_up(&board, index))
-        };
-        match (&board.destination.cluster, &board.settings.discovery) {
+        let probed = |index| state.settings.has_probes().then(|| state.is_up(index));
+        match (&state.destination.cluster, &state.settings.discovery) {
             (Some(cluster), _) => {
                 // One that has been replaced may linger under the same address.
                 let nodes = cluster.nodes().filter(|(at, node)| {
@@ -396,7 +384,7 @@ impl Routes {
                 nodes
                     .map(|(at, node)| {
                         view(
-                            &node.route,
+                            &node.upstream,
                             cluster.primaries.contains(&at) || cluster.reads_for(node).is_some(),
                             Some(node.is_well()),
                             None,
@@ -404,28 +392,28 @@ impl Routes {
                     })
                     .collect()
             }
-            (None, Some(_)) if board.is_located => {
-                let replicas = board.destination.replicas.iter().flatten();
+            (None, Some(_)) if state.is_located => {
+                let replicas = state.destination.replicas.iter().flatten();
                 let replicas = replicas.map(|it| view(it, it.is_fit(), Some(it.is_fit()), None));
-                let primary = view(&board.destination.route, true, probed(0), None);
+                let primary = view(&state.destination.main, true, probed(0), None);
                 [primary].into_iter().chain(replicas).collect()
             }
-            (None, Some(_)) => board
+            (None, Some(_)) => state
                 .settings
                 .upstreams
                 .iter()
                 .map(|seed| view(seed, false, Some(false), None))
                 .collect(),
-            (None, None) => (board
+            (None, None) => (state
                 .settings
                 .upstreams
                 .iter()
-                .zip(board.fallback.routes())
+                .zip(state.fallback.routes())
                 .enumerate())
             .map(|(index, (upstream, route))| {
                 view(
                     upstream,
-                    index == board.fallback.active(),
+                    index == state.fallback.active(),
                     probed(index),
                     route.is_same,
                 )
@@ -434,7 +422,16 @@ impl Routes {
         }
     }
 
-    fn board(&self) -> MutexGuard<'_, Board> {
-        self.board.lock().unwrap_or_else(PoisonError::into_inner)
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl State {
+    fn is_up(&self, index: usize) -> bool {
+        let streak = self.fallback.routes()[index].streak.as_ref();
+        streak.is_some_and(|streak| {
+            streak.is_serving && streak.last.elapsed() < self.settings.max_probe_silence()
+        })
     }
 }
