@@ -29,7 +29,7 @@ use crate::top::Snapshot;
 
 const PREFIX: &str = "rdmux/";
 
-const PATIENCE: Duration = Duration::from_secs(10);
+const TIMEOUT: Duration = Duration::from_secs(10);
 
 /// The most status that is read: a million clients' worth.
 const MAX_STATUS: u64 = 256 << 20;
@@ -93,7 +93,7 @@ fn all_names() -> io::Result<Vec<String>> {
 fn connect(name: &str) -> io::Result<Option<UnixStream>> {
     match UnixStream::connect_addr(&SocketAddr::from_abstract_name(name)?) {
         Ok(stream) => stream
-            .set_read_timeout(Some(PATIENCE))
+            .set_read_timeout(Some(TIMEOUT))
             .map(|()| Some(stream)),
         Err(error) if error.kind() == ErrorKind::ConnectionRefused => Ok(None),
         Err(error) => Err(error),
@@ -224,8 +224,8 @@ pub(crate) fn serve(
     if caller != geteuid() && !caller.is_root() {
         return Ok(None);
     }
-    stream.set_read_timeout(Some(PATIENCE))?;
-    stream.set_write_timeout(Some(PATIENCE))?;
+    stream.set_read_timeout(Some(TIMEOUT))?;
+    stream.set_write_timeout(Some(TIMEOUT))?;
     stream.read_exact(&mut byte)?;
     if byte != *b"t" {
         drop(sockets);

@@ -15,7 +15,7 @@ pub(crate) struct LoginFile {
     /// The last good login. It is never locked during a read, since workers ask for it.
     login: Mutex<Login>,
     /// Why the last read failed. It is locked during a read, so that an old one cannot finish last.
-    fault: Mutex<Option<String>>,
+    last_error: Mutex<Option<String>>,
 }
 
 impl LoginFile {
@@ -36,7 +36,7 @@ impl LoginFile {
             path: path.into(),
             is_rereadable: path.is_file(),
             login: Mutex::new(login),
-            fault: Mutex::default(),
+            last_error: Mutex::default(),
         })
     }
 
@@ -45,19 +45,19 @@ impl LoginFile {
         if !self.is_rereadable {
             return self.last();
         }
-        let mut fault = lock(&self.fault);
+        let mut last_error = lock(&self.last_error);
         match parse(&self.path) {
             Ok(login) => {
                 let old = std::mem::replace(&mut *lock(&self.login), login.clone());
-                if fault.take().is_some() || old != login {
+                if last_error.take().is_some() || old != login {
                     tracing::info!("now using the login in {}", self.path.display());
                 }
             }
             Err(error) => {
                 let message = format!("{error:#}");
-                if fault.as_ref() != Some(&message) {
+                if last_error.as_ref() != Some(&message) {
                     tracing::error!("{message}. Until that is corrected, the last login is kept");
-                    *fault = Some(message);
+                    *last_error = Some(message);
                 }
             }
         }

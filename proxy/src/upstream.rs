@@ -69,7 +69,7 @@ impl Upstream {
     }
 
     pub(crate) fn report_success(&self) {
-        if self.is_news(Ok(())) {
+        if self.record_attempt(Ok(())) {
             let transport = self.address.transport();
             tracing::info!("connected to {} over {transport}", self.address);
         }
@@ -78,7 +78,7 @@ impl Upstream {
     pub(crate) fn report_failure(&self, error: &Error) {
         let message = format!("cannot connect to {}: {error}", self.address);
         self.note_error(&message);
-        if self.is_news(Err(error.clone())) && !self.is_nowhere() {
+        if self.record_attempt(Err(error.clone())) && !self.is_nowhere() {
             tracing::error!("{message}");
         }
     }
@@ -110,14 +110,14 @@ impl Upstream {
 
     /// Keeps an error for `rdmux status`.
     pub(crate) fn note_error(&self, message: &str) {
-        self.history().last_error = Some(dated(SystemTime::now(), message));
+        self.history().last_error = Some(timestamped(SystemTime::now(), message));
     }
 
     pub(crate) fn last_error(&self) -> Option<Arc<str>> {
         self.history().last_error.clone()
     }
 
-    fn is_news(&self, outcome: Result<(), Error>) -> bool {
+    fn record_attempt(&self, outcome: Result<(), Error>) -> bool {
         self.history().last_attempt.replace(outcome.clone()) != Some(outcome)
     }
 
@@ -127,7 +127,7 @@ impl Upstream {
 }
 
 /// A message with its time in front.
-pub(crate) fn dated(time: SystemTime, message: &str) -> Arc<str> {
+pub(crate) fn timestamped(time: SystemTime, message: &str) -> Arc<str> {
     format!("{} {message}", humantime::format_rfc3339_seconds(time)).into()
 }
 

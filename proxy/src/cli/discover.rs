@@ -40,7 +40,7 @@ pub(super) struct Discover {
         default_value = "primary",
         ignore_case = true
     )]
-    read_from: Reader,
+    read_from: ReadFromFlag,
 
     /// The proxy's address, as clients that look for a cluster or a sentinel are told it [default: the one that they came to]
     #[arg(long, value_name = "HOST:PORT", value_parser = urls::ADDRESS)]
@@ -48,7 +48,7 @@ pub(super) struct Discover {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
-enum Reader {
+enum ReadFromFlag {
     /// The primary
     Primary,
     /// A replica that is in step with its primary, or else the primary
@@ -60,9 +60,9 @@ enum Reader {
 impl Discover {
     pub(super) fn read_from(&self) -> ReadFrom {
         match self.read_from {
-            Reader::Primary => ReadFrom::Primary,
-            Reader::PreferReplica => ReadFrom::PreferReplica,
-            Reader::Replica => ReadFrom::Replica,
+            ReadFromFlag::Primary => ReadFrom::Primary,
+            ReadFromFlag::PreferReplica => ReadFrom::PreferReplica,
+            ReadFromFlag::Replica => ReadFrom::Replica,
         }
     }
 
@@ -81,7 +81,7 @@ impl Discover {
             (false, None) if self.announce.is_some() => {
                 bail!("--announce is for --cluster and --sentinel")
             }
-            (false, None) if self.read_from != Reader::Primary => {
+            (false, None) if self.read_from != ReadFromFlag::Primary => {
                 bail!("--read-from is for --cluster and --sentinel")
             }
             (false, None) if !self.map.is_empty() => bail!("--map is for --cluster and --sentinel"),

@@ -24,7 +24,7 @@ use clap::{ArgMatches, CommandFactory, FromArgMatches, Parser};
 use rdmux_transport::Address;
 
 use crate::{doctor, logging, server, status, top};
-use reload::Reader;
+use reload::SettingsReader;
 use serve::{Role, Serve};
 
 const ADDRESSES: &str = "\
@@ -140,7 +140,7 @@ enum Cli {
 pub(crate) fn run() -> Result<ExitCode> {
     let arguments: Vec<_> = std::env::args_os().collect();
     let matches = parse(&arguments)?;
-    let reader = |role| Reader::new(&arguments, &matches, role);
+    let reader = |role| SettingsReader::new(&arguments, &matches, role);
     match Cli::from_arg_matches(&matches)? {
         Cli::Proxy(serve) => run_server(serve, reader(Role::Proxy))?,
         Cli::Gateway(serve) => run_server(serve, reader(Role::Gateway))?,
@@ -170,7 +170,7 @@ pub(crate) fn run() -> Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-fn run_server(serve: Serve, mut reader: Reader) -> Result<()> {
+fn run_server(serve: Serve, mut reader: SettingsReader) -> Result<()> {
     let role = reader.role();
     let (is_check, level, format) = (serve.check, serve.log_level, serve.log_format);
     if is_check {

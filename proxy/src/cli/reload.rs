@@ -33,17 +33,17 @@ const FIXED: [&str; 17] = [
 ];
 
 #[derive(Debug)]
-pub(super) struct Reader {
+pub(super) struct SettingsReader {
     /// From the subcommand's name on.
     arguments: Vec<OsString>,
     role: Role,
     /// The values that are in force.
     current: ArgMatches,
     /// The config came from a pipe, which can be read only once.
-    is_config_spent: bool,
+    is_config_pipe: bool,
 }
 
-impl Reader {
+impl SettingsReader {
     pub(super) fn new(arguments: &[OsString], matches: &ArgMatches, role: Role) -> Self {
         let current = matches
             .subcommand()
@@ -52,7 +52,7 @@ impl Reader {
         Self {
             arguments: arguments[1..].into(),
             role,
-            is_config_spent: sources::config_path(&current).is_some_and(|it| !it.is_file()),
+            is_config_pipe: sources::config_path(&current).is_some_and(|it| !it.is_file()),
             current,
         }
     }
@@ -68,10 +68,10 @@ impl Reader {
         now: &Settings,
         take: &dyn Fn(Revision) -> Result<()>,
     ) -> Result<()> {
-        let path = sources::config_path(&self.current).filter(|_| !self.is_config_spent);
+        let path = sources::config_path(&self.current).filter(|_| !self.is_config_pipe);
         let mut command = sources::apply(Serve::augment_args(Command::new("")), path.as_deref())?;
         let read = self.parse(&command)?;
-        let (mut changed, mut held) = (Vec::new(), Vec::new());
+        let (mut changed, mut deferred) = (Vec::new(), Vec::new());
         let all: BTreeMap<_, _> = sources::settings(&command)
             .map(|(name, it)| (name.to_owned(), it.get_id().clone()))
             .collect();
@@ -85,16 +85,17 @@ impl Reader {
             };
             match values(&self.current) {
                 old if old == values(&read) => {}
-                old if self.is_config_spent || FIXED.contains(&name.as_str()) => {
+                old if self.is_config_pipe || FIXED.contains(&name.as_str()) => {
                     command = command.mut_arg(id, |it| it.default_values(old));
-                    held.extend((!self.is_config_spent).then_some(name));
+                    deferred.extend((!self.is_config_pipe).then_some(name));
                 }
                 _ => changed.push(name),
             }
         }
         let names = |list: &[String], name| list.iter().any(|it| it == name);
         ensure!(
-            !names(&changed, "upstream") || !names(&held, "cluster") && !names(&held, "sentinel"),
+            !names(&changed, "upstream")
+                || !names(&deferred, "cluster") && !names(&deferred, "sentinel"),
             "cluster and sentinel say what an upstream is, so changing one of them together with upstream needs a restart"
         );
         let matches = self.parse(&command)?;
@@ -102,7 +103,7 @@ impl Reader {
         take(Revision {
             settings,
             changed,
-            held,
+            deferred,
         })?;
         self.current = matches;
         Ok(())

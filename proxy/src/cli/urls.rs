@@ -11,14 +11,15 @@ use rdmux_transport::Address;
 
 /// Unlike clap's own parsers, it does not repeat a bad value, which may hold a password.
 #[derive(Clone, Debug)]
-pub(super) struct Discreet<T>(fn(&str) -> Result<T>);
+pub(super) struct RedactingParser<T>(fn(&str) -> Result<T>);
 
 /// One address.
-pub(super) const ADDRESS: Discreet<Address> = Discreet(|text| Ok(text.parse()?));
+pub(super) const ADDRESS: RedactingParser<Address> = RedactingParser(|text| Ok(text.parse()?));
 /// Addresses with commas between them.
-pub(super) const ADDRESSES: Discreet<Vec<Address>> = Discreet(|text| list(text, ADDRESS.0));
+pub(super) const ADDRESSES: RedactingParser<Vec<Address>> =
+    RedactingParser(|text| list(text, ADDRESS.0));
 /// The same, each as a Redis client would be given it.
-pub(super) const SERVERS: Discreet<Vec<Server>> = Discreet(|text| list(text, server));
+pub(super) const SERVERS: RedactingParser<Vec<Server>> = RedactingParser(|text| list(text, server));
 
 /// A server's address, and the login that its URL holds.
 #[derive(Clone, Debug)]
@@ -27,7 +28,7 @@ pub(super) struct Server {
     pub(super) login: Option<Login>,
 }
 
-impl<T: Clone + Send + Sync + 'static> TypedValueParser for Discreet<T> {
+impl<T: Clone + Send + Sync + 'static> TypedValueParser for RedactingParser<T> {
     type Value = T;
 
     fn parse_ref(

@@ -116,9 +116,9 @@ impl Ballot {
 
     /// What the server says, or if it will not say, what it has told a sentinel.
     pub(crate) fn role(&self, server: &Address) -> Option<Role> {
-        let accuses = |vote: &Vote| vote.server == *server && vote.is_seen_as_replica;
+        let saw_replica = |vote: &Vote| vote.server == *server && vote.is_seen_as_replica;
         match (*self.roles.get(server)?)? {
-            Role::Withheld if self.votes().any(accuses) => Some(Role::Replica),
+            Role::Withheld if self.votes().any(saw_replica) => Some(Role::Replica),
             role => Some(role),
         }
     }

@@ -18,14 +18,14 @@ use crate::routes::{Layout, Routes, Viewpoint};
 use crate::upstream::Upstream;
 
 /// How often it asks while a primary is in trouble or a worker has asked for it, and otherwise.
-const HURRIED: Duration = Duration::from_millis(200);
-const CALM: Duration = Duration::from_secs(2);
+const FAST_INTERVAL: Duration = Duration::from_millis(200);
+const SLOW_INTERVAL: Duration = Duration::from_secs(2);
 
 /// A node that takes longer is passed over, so that one that hangs does not hide its own failover.
-const PATIENCE: Duration = Duration::from_secs(1);
+const REPLY_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// How long the command table is good for. Until then, the engine asks about a new module's commands.
-const TABLE_LIFE: Duration = Duration::from_secs(300);
+const COMMAND_TABLE_TTL: Duration = Duration::from_secs(300);
 
 /// A node that is being asked.
 #[derive(Debug)]
@@ -76,7 +76,8 @@ pub(super) fn run(routes: &Arc<Routes>) {
                     errors.clear(&upstream);
                     // A node that has lost most of the others may be the one that is cut off.
                     let is_sound = 2 * layout.unwell_primaries() <= layout.primaries.len();
-                    source = (is_sound && open.opened_at.elapsed() < TABLE_LIFE).then_some(open);
+                    source =
+                        (is_sound && open.opened_at.elapsed() < COMMAND_TABLE_TTL).then_some(open);
                     break Some(Arc::new(layout));
                 }
                 Err(error) => {
@@ -107,14 +108,18 @@ pub(super) fn run(routes: &Arc<Routes>) {
             }
         }
         routes.note_first_contact();
-        let pause = if source.is_some() { HURRIED } else { PATIENCE };
+        let pause = if source.is_some() {
+            FAST_INTERVAL
+        } else {
+            REPLY_TIMEOUT
+        };
         known = found.or(known);
         thread::sleep(pause);
         if known
             .as_ref()
             .is_some_and(|known| known.unwell_primaries() == 0 && !known.is_down())
         {
-            routes.await_refresh_request(CALM);
+            routes.await_refresh_request(SLOW_INTERVAL);
         }
     }
 }
@@ -131,7 +136,7 @@ impl Source {
     fn open(upstream: &Arc<Upstream>, host: &str, routes: &Routes) -> Result<Self, Error> {
         let mut config = routes.settings().control_config(&upstream.address);
         config.link.ring_size = RingSize::new(64 << 10).unwrap_or(RingSize::MIN);
-        config.reply_timeout = Some(PATIENCE);
+        config.reply_timeout = Some(REPLY_TIMEOUT);
         let mut connection = Connection::open(config)?;
         upstream.report_success();
         // Only this shows which of a node's names the cluster would have clients use.
@@ -143,7 +148,7 @@ impl Source {
         extend_encode(&mut reply, &connection.call(["COMMAND"])?, false)
             .map_err(|error| Error::Reply(error.to_string()))?;
         commands.learn(&[], &reply);
-        connection.set_reply_timeout(Some(PATIENCE));
+        connection.set_reply_timeout(Some(REPLY_TIMEOUT));
         Ok(Self {
             upstream: Arc::clone(upstream),
             connection,

@@ -20,7 +20,7 @@ use crate::upstream::{Upstream, is_rdma};
 const LONGEST_PAUSE: Duration = Duration::from_secs(16);
 
 /// A device gives up on a packet within this time.
-const DEVICE_PATIENCE: Duration = Duration::from_secs(15);
+const RETRANSMIT_LIMIT: Duration = Duration::from_secs(15);
 
 #[derive(Debug, Default)]
 struct Probe {
@@ -127,7 +127,7 @@ impl Probe {
 /// A server takes a request of this size without a login, if only to refuse it.
 pub(crate) fn try_full_packets(connection: &mut Connection) -> Result<(), Error> {
     let timeout = connection.config().reply_timeout;
-    connection.set_reply_timeout(timeout.map(|it| it.max(DEVICE_PATIENCE)));
+    connection.set_reply_timeout(timeout.map(|it| it.max(RETRANSMIT_LIMIT)));
     let result = connection.call([&b"ECHO"[..], &[b'.'; 8 << 10]]);
     connection.set_reply_timeout(timeout);
     match result {

@@ -14,7 +14,7 @@ use crate::upstream::Upstream;
 
 const INTERVAL: Duration = Duration::from_millis(200);
 /// A replica that takes longer to answer is unfit. It is also the pause after a failure.
-const PATIENCE: Duration = Duration::from_secs(1);
+const REPLY_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// Has a replica checked for as long as anything refers to it, unless it is being checked already.
 pub(super) fn watch(replica: &Arc<Upstream>, routes: &Arc<Routes>) {
@@ -48,14 +48,14 @@ fn follow(replica: &Weak<Upstream>, routes: &Routes) {
             routes.announce_change();
         }
         drop(replica);
-        thread::sleep(answer.map_or(PATIENCE, |_| INTERVAL));
+        thread::sleep(answer.map_or(REPLY_TIMEOUT, |_| INTERVAL));
     }
 }
 
 fn open(replica: &Upstream, routes: &Routes) -> Result<Connection, Error> {
     let mut config = routes.settings().control_config(&replica.address);
     config.link.ring_size = RingSize::MIN;
-    config.reply_timeout = Some(PATIENCE);
+    config.reply_timeout = Some(REPLY_TIMEOUT);
     Connection::open(config)
 }
 

@@ -98,7 +98,7 @@ impl Watch {
                 }
             }
             let pause = answer.as_ref().map_or(AFTER_FAILURE, |_| INTERVAL);
-            self.cast(sentinels, index, answer.ok());
+            self.record_vote(sentinels, index, answer.ok());
             thread::sleep(pause);
         }
     }
@@ -128,7 +128,7 @@ impl Watch {
         }
     }
 
-    fn cast(self: &Arc<Self>, sentinels: &Upstreams, index: usize, vote: Option<Vote>) {
+    fn record_vote(self: &Arc<Self>, sentinels: &Upstreams, index: usize, vote: Option<Vote>) {
         let Some(mut state) = self.state_with(sentinels) else {
             return;
         };

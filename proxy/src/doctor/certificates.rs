@@ -6,7 +6,7 @@ use rdmux_diagnose::Finding;
 
 use crate::settings::Settings;
 
-const NOTICE: Duration = Duration::from_secs(14 * 24 * 3600);
+const WARNING_PERIOD: Duration = Duration::from_secs(14 * 24 * 3600);
 
 /// Their files have been read by now, and each key has been matched with its certificate.
 pub(super) fn check_own(settings: &Settings) -> impl Iterator<Item = Finding> {
@@ -18,7 +18,7 @@ pub(super) fn judge(subject: &str, expires_at: SystemTime) -> Finding {
     let date = humantime::format_rfc3339_seconds(expires_at);
     let finding = |verb| Finding::ok("certificate", format!("{subject} {verb} {date}"));
     match expires_at.duration_since(SystemTime::now()) {
-        Ok(left) if left > NOTICE => finding("is valid until"),
+        Ok(left) if left > WARNING_PERIOD => finding("is valid until"),
         Ok(_) => finding("expires soon, at")
             .warn("Renew it. SIGHUP has rdmux read its own certificates again"),
         Err(_) => finding("expired at").fail("Renew it"),

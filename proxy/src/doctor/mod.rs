@@ -179,7 +179,7 @@ fn check_own_addresses(host: &Host, settings: &Settings) -> Vec<Finding> {
             Address::Rdma(place) => place.host.parse::<std::net::IpAddr>().ok(),
             _ => None,
         });
-    let strangers = (listeners.chain(settings.link.source))
+    let foreign = (listeners.chain(settings.link.source))
         .filter(|ip| !ip.is_unspecified() && !ours.is_empty() && !ours.contains(ip));
     let finding = |ip| {
         Finding::ok(
@@ -191,7 +191,7 @@ fn check_own_addresses(host: &Host, settings: &Settings) -> Vec<Finding> {
             ours[0]
         ))
     };
-    strangers.map(finding).collect()
+    foreign.map(finding).collect()
 }
 
 fn print(findings: &[Finding], output: &mut impl Write) -> io::Result<()> {

@@ -23,14 +23,14 @@ pub(super) fn check(
         let vote = config.as_ref().and_then(|config| {
             let answer = Connection::open(config)
                 .and_then(|mut open| ask_sentinel(&mut open, name, &settings.mapping));
-            let complain = |error| {
+            let warn = |error| {
                 let message = format!("{} names no primary: {error}", config.address);
                 findings.push(Finding::ok(CHECK, message).warn(
                     "Each --upstream must be a sentinel, with a --sentinel-login if it has a \
                      password.\n`SENTINEL MASTERS` lists the names for --sentinel",
                 ));
             };
-            answer.map_err(complain).ok()
+            answer.map_err(warn).ok()
         });
         if let Some(server) = ballot.handle_vote(index, vote) {
             ballot.handle_role(&server, role(server_config(&server)));

@@ -16,7 +16,7 @@ pub(super) const NO_PASSWORD: &str = "the server demands no password";
 const PINGS: usize = 51;
 
 /// Before this version, Valkey crashes or hangs on RDMA if it has I/O threads.
-const SOUND_VALKEY: [u32; 3] = [9, 1, 2];
+const FIXED_VALKEY: [u32; 3] = [9, 1, 2];
 
 /// Returns the server's `run_id`, if it got that far.
 pub(super) fn check(
@@ -51,7 +51,7 @@ pub(super) fn check(
         }
     }
     let is_valkey_rdma = ring.is_some_and(|ring| !ring.is_extended);
-    let asked = converse(&config, settings, is_valkey_rdma, findings);
+    let asked = query(&config, settings, is_valkey_rdma, findings);
     asked.unwrap_or_else(|error| {
         findings.push(explain_refusal(&config, &error));
         None
@@ -109,7 +109,7 @@ fn explain_failure(config: &Config, error: &anyhow::Error) -> Finding {
     Finding::ok("connect", message).fail(cure)
 }
 
-fn converse(
+fn query(
     config: &Config,
     settings: &Settings,
     is_valkey_rdma: bool,
@@ -201,7 +201,7 @@ fn judge_threads(mut finding: Finding, version: &str, threads: Option<u32>) -> F
     let numbers = version
         .split(['.', '-'])
         .map_while(|part| part.parse::<u32>().ok());
-    if numbers.ge(SOUND_VALKEY) || threads == Some(1) {
+    if numbers.ge(FIXED_VALKEY) || threads == Some(1) {
         return finding;
     }
     finding.message += " crashes or hangs on RDMA with I/O threads";

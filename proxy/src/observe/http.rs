@@ -11,7 +11,7 @@ const MAX_REQUEST: usize = 16 << 10;
 const MAX_HEADERS: usize = 128;
 
 /// How long a caller has to send its request, and to take each part of the answer.
-const PATIENCE: Duration = Duration::from_secs(5);
+const TIMEOUT: Duration = Duration::from_secs(5);
 
 const OK: &str = "200 OK";
 const UNAVAILABLE: &str = "503 Service Unavailable";
@@ -38,14 +38,14 @@ pub(crate) fn serve(mut stream: TcpStream, observer: &Observer) -> io::Result<()
         body.len(),
         if is_head { "" } else { &body }
     );
-    stream.set_write_timeout(Some(PATIENCE))?;
+    stream.set_write_timeout(Some(TIMEOUT))?;
     stream.write_all(response.as_bytes())
 }
 
 /// The method and the path, or `None` if the request is malformed or too long.
 fn read_request(stream: &mut TcpStream) -> io::Result<Option<(String, String)>> {
     let (mut buffer, mut length) = (vec![0; MAX_REQUEST], 0);
-    let deadline = Instant::now() + PATIENCE;
+    let deadline = Instant::now() + TIMEOUT;
     while length < MAX_REQUEST {
         // A time of zero is refused, which ends the wait too.
         stream.set_read_timeout(Some(deadline.saturating_duration_since(Instant::now())))?;

@@ -17,7 +17,7 @@ pub(super) fn render(observer: &Observer, reports: &[Report]) -> String {
     let mut page = Page::default();
     page.gauge("build_info", "Always 1. The label has the version.")
         .add(&[("version", env!("CARGO_PKG_VERSION"))], 1.0);
-    census(&mut page, observer, reports);
+    clients_and_links(&mut page, observer, reports);
     traffic(&mut page, reports);
     commands(&mut page, reports);
     upstreams(&mut page, observer);
@@ -28,7 +28,7 @@ pub(super) fn render(observer: &Observer, reports: &[Report]) -> String {
 }
 
 /// Each series that could occur is there from the start, so that rates and alerts see its zero.
-fn census(page: &mut Page, observer: &Observer, reports: &[Report]) {
+fn clients_and_links(page: &mut Page, observer: &Observer, reports: &[Report]) {
     let settings = observer.routes.settings();
     let listeners: BTreeSet<_> = settings.listen.iter().map(|a| a.transport()).collect();
     page.gauge("clients", "Connected clients, by how they came.");

@@ -16,7 +16,7 @@ use crate::routes::Routes;
 use crate::worker::Handle;
 
 /// A worker that takes longer than this to answer is stuck.
-const PATIENCE: Duration = Duration::from_secs(3);
+const REPORT_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// The parts of the process that any thread may ask.
 #[derive(Debug)]
@@ -50,7 +50,7 @@ impl Observer {
 
     /// Every worker's report, unless one is stuck.
     pub(crate) fn reports(&self, detail: Detail) -> Option<Vec<Report>> {
-        let deadline = Instant::now() + PATIENCE;
+        let deadline = Instant::now() + REPORT_TIMEOUT;
         let answers: Vec<_> = self.workers.iter().map(|w| w.ask(detail)).collect();
         let time_left = || deadline.saturating_duration_since(Instant::now());
         (answers

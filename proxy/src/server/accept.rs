@@ -17,14 +17,14 @@ use rustix::net::{RecvFlags, SocketFlags, accept_with, recv};
 
 use super::admission;
 use super::listen::ListenSocket;
-use super::lobby::Lobby;
+use super::pending::PendingCallers;
 use crate::control;
 use crate::observe::{Observer, http};
 use crate::permit::{Permit, Permits};
 use crate::worker::Handle;
 
 /// How long to wait after a failure to accept, such as having no descriptor to spare.
-pub(super) const RETRY: Duration = Duration::from_millis(100);
+pub(super) const RETRY_DELAY: Duration = Duration::from_millis(100);
 
 /// How many connections one listener gives before the others, and signals, get a turn.
 const ACCEPTS_PER_TURN: usize = 256;
@@ -41,7 +41,7 @@ const MAX_REFUSALS: usize = 128;
 const MAX_CALLERS: usize = 64;
 
 /// How many descriptors are kept from clients, so that health checks pass when they have the rest.
-const RESERVE: usize = 4;
+const RESERVED_DESCRIPTORS: usize = 4;
 
 /// In Redis's words, which some clients look for.
 const TOO_MANY_CLIENTS: &str = "ERR max number of clients reached";
@@ -52,9 +52,9 @@ pub(super) struct Acceptor {
     pub(super) observer: Arc<Observer>,
     successors: Sender<Successor>,
     waker: Arc<mio::Waker>,
-    http_lobby: Lobby<()>,
+    http_pending: PendingCallers<()>,
     /// With the address whose control socket each came to.
-    control_lobby: Lobby<Address>,
+    control_pending: PendingCallers<Address>,
     http_callers: Permits,
     control_callers: Permits,
     reserve: Vec<File>,
@@ -77,9 +77,9 @@ impl Acceptor {
             observer,
             successors,
             waker: Arc::new(waker),
-            http_lobby: Lobby::new(http::is_whole_request),
+            http_pending: PendingCallers::new(http::is_whole_request),
             // Its requests are one byte long.
-            control_lobby: Lobby::new(|_| true),
+            control_pending: PendingCallers::new(|_| true),
             http_callers: Permits::default(),
             control_callers: Permits::default(),
             reserve: Vec::new(),
@@ -87,7 +87,7 @@ impl Acceptor {
     }
 
     pub(super) fn take_clients(&mut self, socket: &mut ListenSocket) -> Option<Duration> {
-        let missing = RESERVE - self.reserve.len();
+        let missing = RESERVED_DESCRIPTORS - self.reserve.len();
         (self.reserve).extend((0..missing).map_while(|_| File::open("/").ok()));
         for _ in 0..ACCEPTS_PER_TURN {
             let workers = self.observer.workers.iter();
@@ -95,21 +95,21 @@ impl Acceptor {
                 return Some(NEWCOMER_PAUSE);
             }
             match socket.listener.as_mut()?.accept() {
-                Ok(Some(incoming)) => self.deal(incoming, socket.address.transport()),
+                Ok(Some(incoming)) => self.assign_to_worker(incoming, socket.address.transport()),
                 Ok(None) => {
                     socket.last_error = None;
                     return None;
                 }
                 Err(error) => {
                     socket.handle_accept_failure(&error);
-                    return Some(RETRY);
+                    return Some(RETRY_DELAY);
                 }
             }
         }
         Some(Duration::ZERO)
     }
 
-    fn deal(&self, incoming: Incoming, transport: &'static str) {
+    fn assign_to_worker(&self, incoming: Incoming, transport: &'static str) {
         let (workers, settings) = (&self.observer.workers, self.observer.routes.settings());
         let clients: usize = workers.iter().map(|worker| worker.clients()).sum();
         let admission = match clients.checked_sub(settings.max_clients) {
@@ -130,7 +130,7 @@ impl Acceptor {
     ) -> Option<Duration> {
         let listener = socket.listener.as_ref().and_then(Listener::socket)?;
         self.take_callers(listener, |this, caller| {
-            this.http_lobby.admit(caller, (), registry)
+            this.http_pending.admit(caller, (), registry)
         })
     }
 
@@ -140,7 +140,7 @@ impl Acceptor {
         registry: &Registry,
     ) -> Option<Duration> {
         self.take_callers(socket.control.as_ref()?.as_fd(), |this, caller| {
-            (this.control_lobby).admit(caller, socket.address.clone(), registry)
+            (this.control_pending).admit(caller, socket.address.clone(), registry)
         })
     }
 
@@ -156,7 +156,7 @@ impl Acceptor {
                 Err(error) if error.kind() == ErrorKind::WouldBlock => return None,
                 Err(_) if self.free_descriptors() => {}
                 // The socket's clients meet the same shortage, and that is logged.
-                Err(_) => return Some(RETRY),
+                Err(_) => return Some(RETRY_DELAY),
             }
         }
         Some(Duration::ZERO)
@@ -165,16 +165,16 @@ impl Acceptor {
     /// Returns whether there were any to free.
     fn free_descriptors(&mut self) -> bool {
         !std::mem::take(&mut self.reserve).is_empty()
-            || self.http_lobby.make_room()
-            || self.control_lobby.make_room()
+            || self.http_pending.make_room()
+            || self.control_pending.make_room()
     }
 
     /// Gives a thread to each caller whose request has come. `sockets` are those that are still open.
     pub(super) fn serve_callers(&mut self, sockets: &[&ListenSocket]) -> Option<Duration> {
         let room = |callers: &Permits| MAX_CALLERS.saturating_sub(callers.taken());
         let (http_room, control_room) = (room(&self.http_callers), room(&self.control_callers));
-        let http = self.http_lobby.take_ready(http_room);
-        let control = self.control_lobby.take_ready(control_room);
+        let http = self.http_pending.take_ready(http_room);
+        let control = self.control_pending.take_ready(control_room);
         // Nothing wakes the loop when a thread ends.
         let is_crowded = http.len() == http_room || control.len() == control_room;
         let has_more = control_room > 0 && control.len() == control_room;
@@ -195,11 +195,11 @@ impl Acceptor {
             let socket = sockets.iter().find(|socket| socket.address == address);
             self.serve_control_caller(caller.into(), socket.copied());
         }
-        let waits = [self.http_lobby.timeout(), self.control_lobby.timeout()];
+        let waits = [self.http_pending.timeout(), self.control_pending.timeout()];
         let wait = waits.into_iter().flatten().min()?;
         Some(match (has_more, is_crowded) {
             (true, _) => Duration::ZERO,
-            (_, true) => wait.min(RETRY),
+            (_, true) => wait.min(RETRY_DELAY),
             _ => wait,
         })
     }
@@ -213,7 +213,7 @@ impl Acceptor {
             self.observer
                 .workers
                 .iter()
-                .for_each(|worker| worker.show(Arc::clone(&offer)));
+                .for_each(|worker| worker.offer_upgrade(Arc::clone(&offer)));
         }
     }
 

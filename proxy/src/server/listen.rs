@@ -79,7 +79,7 @@ impl ListenSocket {
             && let Err(error) =
                 fs::set_permissions(path, Permissions::from_mode(settings.socket_mode))
         {
-            self.complain(&format!("cannot set --socket-mode: {error}"));
+            self.log_once(&format!("cannot set --socket-mode: {error}"));
         }
     }
 
@@ -92,20 +92,20 @@ impl ListenSocket {
                     (self.listener, self.last_error) = (Some(listener), None);
                 }
                 Ok(_) => {}
-                Err(error) => self.complain(&error),
+                Err(error) => self.log_once(&error),
             }
         }
         self.listener.is_some()
     }
 
     pub(super) fn handle_accept_failure(&mut self, error: &Error) {
-        self.complain(error);
+        self.log_once(error);
         if let Error::NoDevice(_) = error {
             self.listener = None;
         }
     }
 
-    pub(super) fn complain(&mut self, error: &impl ToString) {
+    pub(super) fn log_once(&mut self, error: &impl ToString) {
         let message = error.to_string();
         if self.last_error.as_ref() != Some(&message) {
             tracing::error!("{}: {message}", self.address);

@@ -3,7 +3,7 @@
 mod accept;
 mod admission;
 mod listen;
-mod lobby;
+mod pending;
 mod reload;
 mod start;
 mod trial;
@@ -30,7 +30,7 @@ use crate::worker::Handle;
 use accept::{Acceptor, Successor};
 use listen::ListenSocket;
 use reload::Reloader;
-pub(crate) use reload::{Revision, Source};
+pub(crate) use reload::{Revision, SettingsSource};
 pub(crate) use start::raise_limit;
 
 /// How often a stopping process looks whether its workers have finished.
@@ -59,7 +59,7 @@ enum Phase {
     Done,
 }
 
-pub(crate) fn run(settings: Settings, log: &Log, source: Source) -> Result<()> {
+pub(crate) fn run(settings: Settings, log: &Log, source: SettingsSource) -> Result<()> {
     raise_limit(Resource::Nofile);
     raise_limit(Resource::Memlock);
     let mut server = Server::start(Arc::new(settings), log, source)?;
@@ -93,7 +93,7 @@ pub(crate) fn run(settings: Settings, log: &Log, source: Source) -> Result<()> {
 }
 
 impl Server {
-    fn start(settings: Arc<Settings>, log: &Log, source: Source) -> Result<Self> {
+    fn start(settings: Arc<Settings>, log: &Log, source: SettingsSource) -> Result<Self> {
         let poll = Poll::new()?;
         let mut signals = Signals::new([SIGINT, SIGTERM, SIGHUP])?;
         (poll.registry()).register(&mut signals, listen::TOKEN, Interest::READABLE)?;
@@ -180,7 +180,7 @@ impl Server {
             waits.push(
                 match socket.reopen(&acceptor.observer.routes.settings(), registry) {
                     true => acceptor.take_clients(socket),
-                    false => Some(accept::RETRY),
+                    false => Some(accept::RETRY_DELAY),
                 },
             );
         }
@@ -224,7 +224,7 @@ impl Server {
             Phase::Lingering(end) if now < end => return Some(end - now),
             Phase::Lingering(_) => {
                 // Those who are already waiting would otherwise be reset.
-                let is_brief = |wait| wait < accept::RETRY;
+                let is_brief = |wait| wait < accept::RETRY_DELAY;
                 while self.accept().is_some_and(is_brief) && is_brief(now.elapsed()) {}
                 self.drain(now, "told to stop");
             }

@@ -25,11 +25,11 @@ pub(crate) struct Revision {
     /// The names of those that differ.
     pub(crate) changed: Vec<String>,
     /// The names of those that differ in the file, and keep their values until a restart.
-    pub(crate) held: Vec<String>,
+    pub(crate) deferred: Vec<String>,
 }
 
 /// Given the settings that are in force, it reads new ones and offers them to the function.
-pub(crate) type Source =
+pub(crate) type SettingsSource =
     Box<dyn FnMut(&Settings, &dyn Fn(Revision) -> Result<()>) -> Result<()> + Send>;
 
 /// Asks for a reload.
@@ -38,7 +38,7 @@ pub(super) struct Reloader(SyncSender<()>);
 
 impl Reloader {
     pub(super) fn start(
-        source: Source,
+        source: SettingsSource,
         observer: &Arc<Observer>,
         watchers: Watchers,
         sockets: &[ListenSocket],
@@ -71,7 +71,7 @@ struct Job {
 }
 
 impl Job {
-    fn run(&self, mut source: Source, requests: &Receiver<()>) {
+    fn run(&self, mut source: SettingsSource, requests: &Receiver<()>) {
         // Another thread may have read a new login since the workers started, so the first is news.
         let (routes, mut announced) = (&self.observer.routes, None);
         loop {
@@ -99,7 +99,7 @@ impl Job {
         let Revision {
             settings,
             changed,
-            held,
+            deferred,
         } = revision;
         check_no_loop(&self.listeners, &settings)?;
         ensure!(
@@ -129,8 +129,8 @@ impl Job {
                 "cannot start a thread to watch the new upstreams: {error}. See `ulimit -u`"
             );
         }
-        if !held.is_empty() {
-            let names = held.join(", ");
+        if !deferred.is_empty() {
+            let names = deferred.join(", ");
             tracing::warn!(
                 "these settings need a restart, and keep their old values until then: {names}. A new process with --take-over replaces this one"
             );

@@ -137,7 +137,7 @@ impl Frame {
                 show_number(self.rate(it.requests)),
                 show_number(self.rate(it.errors)),
                 time(it.latency_micros as f64 / it.replies() as f64),
-                time(it.bound_of_most()),
+                time(it.p99_bound()),
             ]
         };
         commands.iter().map(row).collect()
@@ -189,7 +189,7 @@ impl CommandView {
     }
 
     /// The power of two of microseconds within which 99% of the replies came.
-    fn bound_of_most(&self) -> f64 {
+    fn p99_bound(&self) -> f64 {
         let mut left = self.replies() - self.replies() / 100;
         let is_reached = |count: &u64| {
             left = left.saturating_sub(*count);

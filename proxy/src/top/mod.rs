@@ -17,7 +17,7 @@ use screen::{Input, Screen};
 pub(crate) use snapshot::Snapshot;
 
 /// How often the process is asked, however long the interval is. It stops sampling if nobody asks.
-const REMINDER: Duration = Duration::from_secs(2);
+const KEEPALIVE: Duration = Duration::from_secs(2);
 
 /// How many rows the tables have between them in the plain form.
 const PLAIN_ROWS: usize = 40;
@@ -50,13 +50,13 @@ pub(crate) fn run(
         while let Some(left) = interval.checked_sub(asked_at.elapsed()) {
             match &mut screen {
                 Some(screen) => {
-                    if screen.wait(left.min(REMINDER))? == Input::Quit {
+                    if screen.wait(left.min(KEEPALIVE))? == Input::Quit {
                         return Ok(());
                     }
                 }
-                None => thread::sleep(left.min(REMINDER)),
+                None => thread::sleep(left.min(KEEPALIVE)),
             }
-            if left > REMINDER {
+            if left > KEEPALIVE {
                 ask()?;
             }
         }

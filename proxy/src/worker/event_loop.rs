@@ -30,7 +30,7 @@ pub(super) struct Worker {
     connections: u64,
     /// One permit for each new client that waits for the server, and where the permits come from.
     newcomers: (Vec<Permit>, Permits),
-    orders: Receiver<Order>,
+    messages: Receiver<Message>,
     /// They are answered when the turn has ended, so that no reply counts as unread merely because it is new.
     questions: Vec<(Detail, Sender<Report>)>,
     events: Vec<Event>,
@@ -42,7 +42,7 @@ pub(super) struct Worker {
 
 /// What another thread asks of a worker.
 #[derive(Debug)]
-pub(super) enum Order {
+pub(super) enum Message {
     /// Take a client. The permit counts it as a newcomer until the worker does.
     Accept(Incoming, Admission, ClientInfo, Permit),
     /// Upgrade the client that this is for, if it is yours.
@@ -57,7 +57,7 @@ impl Worker {
     pub(super) fn new(
         number: usize,
         routes: &Arc<Routes>,
-        orders: Receiver<Order>,
+        messages: Receiver<Message>,
         newcomers: Permits,
     ) -> io::Result<(Self, Waker)> {
         let (generation, mut reactor) = (routes.generation(), Reactor::new()?);
@@ -80,7 +80,7 @@ impl Worker {
             handshakes: Slab::new(),
             connections: 0,
             newcomers: (Vec::new(), newcomers),
-            orders,
+            messages,
             questions: Vec::new(),
             events: Vec::new(),
             started_at,
@@ -95,11 +95,11 @@ impl Worker {
         (self.reactor().poll(&mut events, timeout)).expect("epoll fails only if it is misused");
         let now = self.now();
         self.engine.start_turn(now);
-        self.follow_route();
+        self.apply_changes();
         events.iter().for_each(|event| self.handle_event(event));
         self.events = events;
-        while let Ok(order) = self.orders.try_recv() {
-            self.obey(order);
+        while let Ok(message) = self.messages.try_recv() {
+            self.handle_message(message);
         }
         self.engine.finish_turn();
         while let Some((detail, sender)) = self.questions.pop() {
@@ -133,7 +133,7 @@ impl Worker {
 
     /// Tells the engine of a change of route, of settings or of the control login, if there has been one.
     #[inline]
-    fn follow_route(&mut self) {
+    fn apply_changes(&mut self) {
         let generation = self.routes.generation();
         if std::mem::replace(&mut self.generation, generation) != generation {
             let (new, settings) = (self.routes.current(), self.routes.settings());
@@ -193,7 +193,7 @@ impl Worker {
             upstream.report_failure(error);
             // If this changes the route, those who wait get a link on the new one, and no error.
             self.routes.handle_failure(upstream, error);
-            self.follow_route();
+            self.apply_changes();
         }
         self.engine.handle_open(id, Err(failure));
     }
@@ -214,13 +214,13 @@ impl Worker {
         }
     }
 
-    fn obey(&mut self, order: Order) {
-        match order {
-            Order::Accept(incoming, admission, info, permit) => {
+    fn handle_message(&mut self, message: Message) {
+        match message {
+            Message::Accept(incoming, admission, info, permit) => {
                 self.newcomers.0.push(permit);
                 self.connections += 1;
                 // A reload may have brought a new certificate.
-                self.follow_route();
+                self.apply_changes();
                 let is_turned_away =
                     matches!(admission, Admission::Refused(_) | Admission::Unavailable);
                 let options = self
@@ -232,9 +232,9 @@ impl Worker {
                 let index = self.handshakes.insert((stream, admission, info));
                 self.continue_handshake(index);
             }
-            Order::Upgrade(offer) => self.reactor().take_offer(&offer),
-            Order::Report(detail, sender) => self.questions.push((detail, sender)),
-            Order::Drain(is_drained) => {
+            Message::Upgrade(offer) => self.reactor().take_offer(&offer),
+            Message::Report(detail, sender) => self.questions.push((detail, sender)),
+            Message::Drain(is_drained) => {
                 self.is_drained = Some(is_drained);
                 self.engine.drain();
             }
@@ -266,7 +266,7 @@ impl Worker {
         let (.., info) = self.handshakes.remove(index);
         if is_open {
             // The main thread may have admitted it on the strength of a route that is newer.
-            self.follow_route();
+            self.apply_changes();
             let id = self.engine.add_client(admission);
             self.engine.streams_mut().add_client(id, stream, info);
         } else {

@@ -12,7 +12,7 @@ use rdmux_engine::Admission;
 use rdmux_transport::{Incoming, Waker};
 use rustix::thread::{CpuSet, sched_setaffinity};
 
-use super::event_loop::{Order, Worker};
+use super::event_loop::{Message, Worker};
 use super::streams::ClientInfo;
 use crate::permit::Permits;
 use crate::report::{Detail, Report};
@@ -22,14 +22,14 @@ use crate::routes::Routes;
 pub(crate) struct Handle {
     clients: Permits,
     newcomers: Permits,
-    orders: Sender<Order>,
+    messages: Sender<Message>,
     waker: Waker,
     is_drained: Arc<AtomicBool>,
 }
 
 impl Handle {
     fn new(number: usize, routes: &Arc<Routes>) -> io::Result<(Worker, Self)> {
-        let (orders, receiver) = mpsc::channel();
+        let (messages, receiver) = mpsc::channel();
         let (clients, newcomers, is_drained): (_, Permits, _) = Default::default();
         let (worker, waker) = Worker::new(number, routes, receiver, newcomers.clone())?;
         Ok((
@@ -37,7 +37,7 @@ impl Handle {
             Self {
                 clients,
                 newcomers,
-                orders,
+                messages,
                 waker,
                 is_drained,
             },
@@ -75,7 +75,7 @@ impl Handle {
             address: incoming.peer().address,
             arrived_at: Instant::now(),
         };
-        self.send(Order::Accept(
+        self.send(Message::Accept(
             incoming,
             admission,
             info,
@@ -84,8 +84,8 @@ impl Handle {
     }
 
     /// Has it take an offer of shared memory, if that is for one of its clients.
-    pub(crate) fn show(&self, offer: Arc<Offer>) {
-        self.send(Order::Upgrade(offer));
+    pub(crate) fn offer_upgrade(&self, offer: Arc<Offer>) {
+        self.send(Message::Upgrade(offer));
     }
 
     /// How many clients it has.
@@ -100,13 +100,13 @@ impl Handle {
 
     pub(crate) fn ask(&self, detail: Detail) -> Receiver<Report> {
         let (sender, receiver) = mpsc::channel();
-        self.send(Order::Report(detail, sender));
+        self.send(Message::Report(detail, sender));
         receiver
     }
 
     /// Has it close each client as soon as that loses nothing.
     pub(crate) fn drain(&self) {
-        self.send(Order::Drain(Arc::clone(&self.is_drained)));
+        self.send(Message::Drain(Arc::clone(&self.is_drained)));
     }
 
     /// Whether all its clients and links are closed, and their peers have every byte.
@@ -114,9 +114,9 @@ impl Handle {
         self.is_drained.load(Ordering::Relaxed)
     }
 
-    fn send(&self, order: Order) {
+    fn send(&self, message: Message) {
         // The worker lives as long as the process.
-        let _ = self.orders.send(order);
+        let _ = self.messages.send(message);
         self.waker.wake();
     }
 }

@@ -8,7 +8,7 @@ use rdmux_transport::StreamId;
 
 use super::streams::ReactorStreams;
 use crate::report::{ClientView, Detail, LinkView, Report};
-use crate::upstream::dated;
+use crate::upstream::timestamped;
 
 /// How many of its slow clients a worker names to `rdmux top`.
 const SLOW_CLIENTS: usize = 32;
@@ -74,7 +74,7 @@ impl Viewer<'_> {
             address: link.upstream.address.to_string(),
             ring: self.streams.reactor().inspect(stream).map(Into::into),
             last_error: (state.last_error.as_ref())
-                .map(|(at, error)| dated(SystemTime::now() - now.since(*at), error)),
+                .map(|(at, error)| timestamped(SystemTime::now() - now.since(*at), error)),
         }
     }
 

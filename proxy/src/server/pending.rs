@@ -16,7 +16,7 @@ use super::listen::TOKEN;
 const CAPACITY: usize = 128;
 
 /// How long a caller has to send its request.
-const PATIENCE: Duration = Duration::from_secs(5);
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// A caller's request may follow its connection by this much, and it is not yet taken for idle.
 const GRACE: Duration = Duration::from_millis(50);
@@ -26,7 +26,7 @@ const MAX_REQUEST: usize = 16 << 10;
 
 /// `T` is what serving a caller needs besides its socket.
 #[derive(Debug)]
-pub(super) struct Lobby<T> {
+pub(super) struct PendingCallers<T> {
     /// The oldest is first.
     callers: VecDeque<Caller<T>>,
     is_whole_request: fn(&[u8]) -> bool,
@@ -39,7 +39,7 @@ struct Caller<T> {
     arrived_at: Instant,
 }
 
-impl<T> Lobby<T> {
+impl<T> PendingCallers<T> {
     pub(super) fn new(is_whole_request: fn(&[u8]) -> bool) -> Self {
         Self {
             callers: VecDeque::new(),
@@ -76,7 +76,7 @@ impl<T> Lobby<T> {
         for caller in std::mem::take(&mut self.callers) {
             if ready.len() < limit && self.is_ready(&caller) {
                 ready.push((caller.socket, caller.tag));
-            } else if caller.arrived_at.elapsed() < PATIENCE {
+            } else if caller.arrived_at.elapsed() < REQUEST_TIMEOUT {
                 self.callers.push_back(caller);
             }
         }
@@ -86,7 +86,7 @@ impl<T> Lobby<T> {
     /// How soon [`take_ready`](Self::take_ready) has a caller to give up on.
     pub(super) fn timeout(&self) -> Option<Duration> {
         let oldest = self.callers.front()?;
-        Some(PATIENCE.saturating_sub(oldest.arrived_at.elapsed()))
+        Some(REQUEST_TIMEOUT.saturating_sub(oldest.arrived_at.elapsed()))
     }
 
     fn evict(&mut self, least_age: Duration) -> bool {
