@@ -21,7 +21,7 @@ use super::scenario::{Flow, check_flows};
 const MAX_CONTROLLERS: usize = 16;
 
 /// How long the other agents may take to get ready, or to end.
-const PATIENCE: Duration = Duration::from_secs(120);
+const CONTROLLER_TIMEOUT: Duration = Duration::from_secs(120);
 
 #[derive(Debug, clap::Args)]
 pub(crate) struct Agent {
@@ -171,7 +171,7 @@ fn conduct(
     }
     let baseline = Host::local().counters();
     send(stream, &News::Prepared)?;
-    stream.set_read_timeout(Some(PATIENCE))?;
+    stream.set_read_timeout(Some(CONTROLLER_TIMEOUT))?;
     let Order::Start { after, length } = receive(orders).context("lost the controller")? else {
         bail!("the controller did not say when to start");
     };
@@ -201,7 +201,7 @@ fn conduct(
     }
     let report = || send(stream, &counters()).and_then(|()| send(stream, &News::Done));
     report()?;
-    stream.set_read_timeout(Some(length.saturating_add(PATIENCE)))?;
+    stream.set_read_timeout(Some(length.saturating_add(CONTROLLER_TIMEOUT)))?;
     let Order::Finish = receive(orders).context("lost the controller")? else {
         bail!("the controller did not end the run");
     };

@@ -26,7 +26,7 @@ const MAX_UNWRITTEN: usize = 256 << 10;
 const GRACE: Duration = Duration::from_secs(5);
 
 /// How long the server has to take the login and the first value.
-const PATIENCE: Duration = Duration::from_secs(20);
+const PREPARE_TIMEOUT: Duration = Duration::from_secs(20);
 
 #[derive(Debug)]
 pub(super) struct Runner<'a> {
@@ -102,7 +102,7 @@ impl<'a> Runner<'a> {
             errors: 0,
             first_error: None,
         };
-        let deadline = Instant::now() + PATIENCE;
+        let deadline = Instant::now() + PREPARE_TIMEOUT;
         for request in greeting {
             runner.unwritten = request;
             while runner
@@ -241,9 +241,8 @@ impl<'a> Runner<'a> {
             .map(|error| format!("the server said: {error}")));
         if summary.unanswered > 0 {
             let unanswered = summary.unanswered;
-            let complaint =
-                || format!("{unanswered} requests had no reply {GRACE:?} after its end");
-            summary.failure.get_or_insert_with(complaint);
+            let message = || format!("{unanswered} requests had no reply {GRACE:?} after its end");
+            summary.failure.get_or_insert_with(message);
         }
         self.close();
         summary

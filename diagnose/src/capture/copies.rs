@@ -8,7 +8,7 @@ const MAX_INTERFACES: usize = 8;
 #[derive(Debug, Default)]
 pub(super) struct Copies {
     /// The interface whose packets count, and when it last had one.
-    home: Option<(u32, u64)>,
+    counted: Option<(u32, u64)>,
     /// How many marks each interface has shown.
     marks: Vec<(u32, u64)>,
 }
@@ -17,10 +17,10 @@ impl Copies {
     #[inline]
     pub(super) fn is_copy(&mut self, interface: u32, now: u64) -> bool {
         let is_copy = self
-            .home
-            .is_some_and(|(home, seen_at)| home != interface && now - seen_at < SILENCE);
+            .counted
+            .is_some_and(|(counted, seen_at)| counted != interface && now - seen_at < SILENCE);
         if !is_copy {
-            self.home = Some((interface, now));
+            self.counted = Some((interface, now));
         }
         is_copy
     }

@@ -35,9 +35,9 @@ struct Interface {
 
 /// Fills every read, which the parser counts on for the file's header. An error becomes the end, so that
 /// what came before it is still analysed.
-struct Patient<'a, R>(R, &'a mut Option<io::Error>);
+struct FullReads<'a, R>(R, &'a mut Option<io::Error>);
 
-impl<R: Read> Read for Patient<'_, R> {
+impl<R: Read> Read for FullReads<'_, R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let mut filled = 0;
         while filled < buffer.len() && self.1.is_none() {
@@ -62,7 +62,7 @@ pub(super) fn read(
         (start, input) = sniff(MultiGzDecoder::new(input))?;
     }
     let mut failure = None;
-    let input = Patient(input, &mut failure);
+    let input = FullReads(input, &mut failure);
     let bad_header = |_| Error::NotCapture("cut short or damaged in its header");
     let damage = match start.first_chunk() {
         Some(b"\n\r\r\n") => {
