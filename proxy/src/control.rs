@@ -40,7 +40,7 @@ pub(crate) enum Question {
     Top = b'p' as isize,
 }
 
-/// A process that has lent its sockets, and still listens on them.
+/// The process that `--take-over` replaces. It has sent copies of its sockets, and still listens on them.
 #[derive(Debug)]
 pub(crate) struct Predecessor(UnixStream);
 
@@ -206,14 +206,15 @@ impl Predecessor {
         Ok(None)
     }
 
-    /// Tells it to stop, and waits until it listens no more.
+    /// Tells the old process to stop, and waits until it no longer listens.
     pub(crate) fn dismiss(mut self) {
-        // If this fails, it has gone already.
+        // If this fails, the old process has ended already.
         let _ = self.0.write_all(b"g").and_then(|()| self.0.read(&mut [0]));
     }
 }
 
-/// Serves one caller. Returns its stream if it has taken over.
+/// Answers one connection to a control socket. For a take-over, it calls `lend` and sends `sockets`, and returns the
+/// stream if the new process then says that it is serving.
 pub(crate) fn serve(
     mut stream: UnixStream,
     sockets: Vec<OwnedFd>,

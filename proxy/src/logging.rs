@@ -53,7 +53,7 @@ pub(crate) fn start(verbosity: Verbosity, format: Format) -> Log {
     let (filter, level) = reload::Layer::new(verbosity.filter());
     let lines = (tracing_subscriber::fmt::layer().with_writer(std::io::stderr))
         .with_target(false)
-        // With nowhere to log, it still serves.
+        // If standard error is closed or full, rdmux must keep serving.
         .log_internal_errors(false);
     let lines = match format {
         Format::Text => lines.boxed(),
@@ -114,7 +114,8 @@ impl Limiter {
 
 impl<S: Subscriber> Layer<S> for Limiter {
     fn event_enabled(&self, event: &Event<'_>, _: Context<'_, S>) -> bool {
-        // No peer can cause a line of information, and whoever asks for debugging wants it all.
+        // Only warnings and errors are limited. A peer cannot cause lines at the info level, and whoever turns on
+        // debugging wants every line.
         if *event.metadata().level() > Level::WARN {
             return true;
         }

@@ -12,9 +12,10 @@ pub(crate) struct LoginFile {
     path: PathBuf,
     /// False for a login from a URL, and for a pipe, such as the shell's `<(…)`, which can be read only once.
     is_rereadable: bool,
-    /// The last good login. It is never locked during a read, since workers ask for it.
+    /// The last good login. Workers ask for it, so this mutex is never held while the file is read.
     login: Mutex<Login>,
-    /// Why the last read failed. It is locked during a read, so that an old one cannot finish last.
+    /// Why the last read failed. This mutex is held while the file is read, so that an earlier read cannot overwrite
+    /// the result of a later one.
     last_error: Mutex<Option<String>>,
 }
 

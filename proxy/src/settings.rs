@@ -28,14 +28,15 @@ pub(crate) type Upstreams = Arc<[Arc<Upstream>]>;
 pub(crate) struct Settings {
     pub(crate) listen: Vec<Address>,
     pub(crate) socket_mode: u32,
-    /// The remote clients to admit. Without any, the upstream's password decides.
+    /// The networks whose clients are admitted. With none, remote clients are admitted only while the server demands a
+    /// password.
     pub(crate) allow: Vec<IpNet>,
     /// Whether to take the listeners from the process that has them.
     pub(crate) take_over: bool,
     pub(crate) metrics: Option<Address>,
     pub(crate) log_level: Verbosity,
     pub(crate) upstreams: Upstreams,
-    /// With it, the upstreams are only asked where the servers are.
+    /// With discovery, the upstreams are a cluster's nodes or sentinels, and are only asked where the servers are.
     pub(crate) discovery: Option<Discovery>,
     pub(crate) mapping: Mapping,
     /// The address that cluster-aware clients are given.
@@ -43,14 +44,14 @@ pub(crate) struct Settings {
     pub(crate) read_from: engine::ReadFrom,
     /// How long an earlier upstream must stay well before it is gone back to.
     pub(crate) return_after: Duration,
-    /// For the process's own questions.
+    /// The login for rdmux's own requests to the server, such as probes.
     pub(crate) control_login: Option<Arc<LoginFile>>,
-    /// For accepted links too.
+    /// The transport's options, both for links and for the connections that listeners accept.
     pub(crate) link: Options,
     pub(crate) mode: Mode,
     pub(crate) threads: usize,
     pub(crate) polling: Polling,
-    /// The processor for each worker, if they are pinned.
+    /// The processor that each worker is bound to, or empty if they are not bound.
     pub(crate) cpus: Vec<usize>,
     pub(crate) max_clients: usize,
     pub(crate) max_upgraded_clients: usize,
@@ -167,7 +168,8 @@ impl Settings {
         PROBE_INTERVAL + self.link.connect_timeout
     }
 
-    /// Whether probes go on after the first. Each keeps a link open, so they need a reason.
+    /// Whether routes are probed after start-up. Each probe keeps a link open, so this is done only if fallback or
+    /// `--metrics` uses the results.
     pub(crate) fn has_probes(&self) -> bool {
         self.has_fallback() || self.metrics.is_some()
     }
@@ -176,7 +178,7 @@ impl Settings {
         self.discovery.is_none() && self.upstreams.len() > 1
     }
 
-    /// It does no I/O, so workers may call it.
+    /// The control login as it was last read. This does no I/O, so workers may call it.
     pub(crate) fn last_control_login(&self) -> Option<Login> {
         self.control_login.as_ref().map(|it| it.last())
     }
@@ -186,7 +188,7 @@ impl Settings {
         self.config_with(address, self.control_login.as_deref())
     }
 
-    /// Reads the file again. It is text, so nothing of it is lost in the client library's strings.
+    /// Reads the login file again. The file is UTF-8, so converting the login to strings loses nothing.
     fn config_with(&self, address: &Address, file: Option<&LoginFile>) -> Config {
         let login = file.map(LoginFile::read);
         let login = login.as_ref();

@@ -14,7 +14,7 @@ const FAILURE_COOLDOWN: Duration = Duration::from_secs(5);
 
 const NOWHERE: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), 0);
 
-/// Its troubles are logged once, and not once for each client.
+/// One address of a server. A failure to connect to it is logged once, and not once for each client.
 #[derive(Debug)]
 pub(crate) struct Upstream {
     pub(crate) address: Address,
@@ -29,7 +29,7 @@ struct History {
     last_attempt: Option<Result<(), Error>>,
     last_error: Option<Arc<str>>,
     failed_at: Option<Instant>,
-    /// A thread checks whether it is a replica that is fit to read from, and this is its verdict.
+    /// Whether a thread is checking this replica, and whether that has found it fit to read from.
     is_checked: bool,
     is_fit: bool,
 }
@@ -93,7 +93,7 @@ impl Upstream {
             .is_some_and(|at| at.elapsed() < FAILURE_COOLDOWN)
     }
 
-    /// Returns whether it was being checked.
+    /// Records whether a thread is checking this replica, and returns the earlier value.
     pub(crate) fn set_checked(&self, is_checked: bool) -> bool {
         std::mem::replace(&mut self.history().is_checked, is_checked)
     }

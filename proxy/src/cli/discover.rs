@@ -66,7 +66,7 @@ impl Discover {
         }
     }
 
-    /// It takes `url_login` if the upstreams are sentinels.
+    /// If the upstreams are sentinels, a login in their URLs is the sentinels' login, and is taken out of `url_login`.
     pub(super) fn into_settings(
         self,
         seed: Option<&Address>,

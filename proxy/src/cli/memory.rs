@@ -9,7 +9,7 @@ const MOST: u64 = 2 << 30;
 /// Below this, ordinary pipelines would be held up, however small the limit is.
 const LEAST: u64 = 16 << 20;
 
-/// The process may use about this much, and twice its buffers' bytes.
+/// The process's peak memory is about this much, plus twice `--max-total-buffer`.
 const OVERHEAD: u64 = 200 << 20;
 
 pub(super) fn default_total_buffer() -> usize {

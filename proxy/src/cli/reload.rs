@@ -39,7 +39,7 @@ pub(super) struct SettingsReader {
     role: Role,
     /// The values that are in force.
     current: ArgMatches,
-    /// The config came from a pipe, which can be read only once.
+    /// The config came from a pipe, which can be read only once, so every setting keeps its value.
     is_config_pipe: bool,
 }
 

@@ -16,7 +16,7 @@ use rustix::process::geteuid;
 
 static LIBRARY: &[u8] = include_bytes!(env!("PRELOAD_LIBRARY"));
 
-/// Where the image and the manual keep it.
+/// Where the Docker image and the manual put the library.
 const INSTALLED: &str = "/usr/local/lib/librdmux_preload.so";
 const PACKAGED: &str = "/usr/lib/librdmux_preload.so";
 
@@ -59,7 +59,7 @@ impl Run {
                 .envs(self.verbose.then_some(("RDMUX_RUN_VERBOSE", "1"))),
         );
         eprintln!("error: cannot run {:?}: {error}", self.command[0]);
-        // As a shell's are.
+        // A shell exits with these statuses when it cannot find a program, or cannot run it.
         Ok(ExitCode::from(if error.kind() == ErrorKind::NotFound {
             127
         } else {
@@ -130,7 +130,7 @@ fn holds_library(path: &Path) -> bool {
     fs::read(path).is_ok_and(|bytes| bytes == LIBRARY)
 }
 
-/// It makes a new file, since changing one that a running program has mapped would crash that.
+/// Replaces the file with a new one. Writing into the old one would crash the programs that have it mapped.
 fn save(path: &Path) -> Result<()> {
     let mut file = tempfile::NamedTempFile::new_in(path.parent().unwrap_or(path))?;
     file.write_all(LIBRARY)?;

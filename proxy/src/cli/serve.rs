@@ -221,9 +221,10 @@ impl Serve {
         self.build(role, true, earlier)
     }
 
-    /// There may be no upstream, and `server` replaces any that there are.
+    /// The settings for `rdmux doctor`, which needs no upstream. `server` replaces any that are configured.
     pub(super) fn into_doctor_settings(mut self, server: Option<&Address>) -> Result<Settings> {
-        // A listener that nobody asked for must not be mistaken for the server.
+        // The doctor does not listen. The default listener, or one at the address to be checked, would fail the test
+        // that rdmux is not its own upstream.
         if self.listen.is_empty()
             || server.is_some_and(|server| self.listen.concat().contains(server))
         {

@@ -106,7 +106,8 @@ pub(super) struct Share {
 
 impl Share {
     pub(super) fn into_settings(self, earlier: Option<&Settings>) -> SharingSettings {
-        // A kept link takes all of its client's traffic, which must not leave RDMA unasked.
+        // A named client sends everything over its own link. With --side-upstream that link is usually TCP, and traffic
+        // must not leave RDMA unless the operator asks for that.
         let named_links =
             self.named_links
                 .unwrap_or(if self.side_upstream.is_some() { 0 } else { 4 });

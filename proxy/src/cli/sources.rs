@@ -13,7 +13,7 @@ use toml::de::{DeTable, DeValue};
 
 use super::{tls, values};
 
-/// These say what to do this once, and are not settings.
+/// These flags are not settings, so neither the config file nor a variable can give them a default.
 const FLAGS_ONLY: [&str; 4] = ["config", "check", "help", "json"];
 
 pub(super) fn config_path(flags: &ArgMatches) -> Option<PathBuf> {

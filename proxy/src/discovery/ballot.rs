@@ -21,7 +21,7 @@ pub(crate) enum Role {
     Primary,
     /// Anything else, a sentinel included.
     Replica,
-    /// It answers, but will not tell our login. The sentinels' word then has to do.
+    /// The server answers, but will not tell rdmux's login its role. The sentinels are then believed.
     Withheld,
     /// It has never answered.
     Unreachable,
@@ -50,7 +50,8 @@ struct Voter {
     has_been_asked: bool,
     /// `None` while it does not answer.
     vote: Option<Vote>,
-    /// It has named the present choice, so any other server that it names is news.
+    /// This sentinel has named the present choice before. If it names another server, it has changed its mind, and is
+    /// not merely out of date.
     has_agreed: bool,
 }
 

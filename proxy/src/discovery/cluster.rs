@@ -1,4 +1,4 @@
-//! The thread that asks a cluster how it stands.
+//! The thread that reads a cluster's topology.
 
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -17,7 +17,7 @@ use super::replicas;
 use crate::routes::{Layout, Routes, Viewpoint};
 use crate::upstream::Upstream;
 
-/// How often it asks while a primary is in trouble or a worker has asked for it, and otherwise.
+/// The pause between two readings. While all is well, the slow interval is added, unless a worker asks for a refresh.
 const FAST_INTERVAL: Duration = Duration::from_millis(200);
 const SLOW_INTERVAL: Duration = Duration::from_secs(2);
 

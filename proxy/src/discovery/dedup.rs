@@ -7,7 +7,7 @@ use rdmux_transport::Address;
 
 use crate::upstream::Upstream;
 
-/// More servers than this in trouble means that most have gone for good.
+/// The table is emptied at this size. With so many servers failing, most must have gone for good.
 const MAX_REMEMBERED: usize = 4096;
 
 /// What was logged last of each server.
@@ -15,7 +15,8 @@ const MAX_REMEMBERED: usize = 4096;
 pub(super) struct ErrorDedup(HashMap<Address, String>);
 
 impl ErrorDedup {
-    /// `failing` starts a sentence that the server's address follows.
+    /// Logs the error, unless it is the one that was logged last for this server. `failing` is the start of the
+    /// message, such as "cannot probe", and the server's address follows it.
     pub(super) fn report(&mut self, server: &Upstream, failing: &str, error: &Error) {
         let text = error.to_string();
         let cure = match error {

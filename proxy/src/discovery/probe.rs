@@ -1,4 +1,4 @@
-//! A thread that asks one route how it is.
+//! A thread that checks whether one route is up.
 //!
 //! It waits for an answer as long as the link lives. A stalled server is stalled on every route, so
 //! silence alone is no reason to leave one.
@@ -15,11 +15,11 @@ use crate::routes::{Answer, Routes};
 use crate::settings::{PROBE_INTERVAL, Settings, Upstreams};
 use crate::upstream::{Upstream, is_rdma};
 
-/// A stalled Valkey keeps each request to connect, and pins memory for them all when it wakes. So
-/// the pause after a timeout doubles, up to this.
+/// A stalled Valkey keeps each request to connect, and locks memory for them all when it wakes. So the pause after a
+/// timeout doubles, up to this.
 const LONGEST_PAUSE: Duration = Duration::from_secs(16);
 
-/// A device gives up on a packet within this time.
+/// An RDMA device stops resending a lost packet within this time, and fails the link.
 const RETRANSMIT_LIMIT: Duration = Duration::from_secs(15);
 
 #[derive(Debug, Default)]
@@ -49,7 +49,7 @@ pub(super) fn run(routes: &Routes, upstreams: &Upstreams, index: usize) {
         if !settings.has_probes() {
             return;
         }
-        // A second answer is what tells two servers from a restart, so it comes soon.
+        // The second probe comes soon, since only a second answer tells two servers from one that has restarted.
         thread::sleep(if std::mem::take(&mut is_first) {
             pause / 10
         } else {
@@ -71,7 +71,8 @@ impl Probe {
             Some(connection) => connection,
             empty => {
                 let mut config = settings.control_config(&upstream.address);
-                // The first link is as large as a client's, to show at once whether that can be had.
+                // The first link has the rings that a client's would, so that too low a limit on locked memory shows at
+                // start-up.
                 if !is_first {
                     config.link.ring_size = RingSize::MIN;
                 }
@@ -136,7 +137,8 @@ pub(crate) fn try_full_packets(connection: &mut Connection) -> Result<(), Error>
     }
 }
 
-/// Whether an error shows that the route works, unlike a gateway's or a refusal of the link.
+/// Whether an error reply came from the server itself, and so shows that the route works. A gateway's own error does
+/// not, nor does a refusal of the link.
 pub(crate) fn is_from_server(refusal: &str) -> bool {
     PasswordCheck::of(format!("-{refusal}").as_bytes()) != PasswordCheck::Unclear
 }

@@ -198,7 +198,8 @@ impl Watch {
                 }
                 Err(error) => errors.report(server, "cannot check the role of", error),
             }
-            // Only a new connection can bring another login, so one that has none is kept.
+            // After a refusal, reconnect in case the login file has changed. With no control login that would gain
+            // nothing.
             if answer.is_err() && (role == Role::Unreachable || settings.control_login.is_some()) {
                 check = None;
             }
@@ -232,14 +233,16 @@ impl Watch {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// The same, unless these sentinels have been replaced.
+    /// The state, or `None` if a reload has replaced these sentinels.
     fn state_with(&self, sentinels: &Upstreams) -> Option<MutexGuard<'_, State>> {
         Some(self.state()).filter(|it| Arc::ptr_eq(&it.sentinels, sentinels))
     }
 }
 
-/// The address is asked for apart, since the sentinel that leads a failover gives the new one here
-/// first. It comes second, so that it is never older than the epoch.
+/// Asks a sentinel which server is the primary.
+///
+/// The address comes from `GET-MASTER-ADDR-BY-NAME`, where the sentinel that leads a failover gives the new one first.
+/// It is asked for second, so that it is never older than the epoch.
 pub(crate) fn ask(sentinel: &mut Connection, name: &str, mapping: &Mapping) -> Result<Vote, Error> {
     let state = sentinel.call(["SENTINEL", "MASTER", name])?;
     let place = sentinel.call(["SENTINEL", "GET-MASTER-ADDR-BY-NAME", name])?;

@@ -8,7 +8,7 @@ use crate::settings::Settings;
 
 const WARNING_PERIOD: Duration = Duration::from_secs(14 * 24 * 3600);
 
-/// Their files have been read by now, and each key has been matched with its certificate.
+/// Checks when rdmux's own certificates expire. Reading the settings has already matched each with its key.
 pub(super) fn check_own(settings: &Settings) -> impl Iterator<Item = Finding> {
     let certificates = settings.certificates();
     certificates.map(|(flag, time)| judge(&format!("the certificate in --{flag}"), time))

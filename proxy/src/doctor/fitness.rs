@@ -1,4 +1,4 @@
-//! What about a working server would make its clients fail behind rdmux.
+//! Checks for a server that answers, but whose settings or role would make clients fail behind rdmux.
 
 use rdmux_client::{Connection, Resp3Frame};
 use rdmux_diagnose::Finding;

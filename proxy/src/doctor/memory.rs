@@ -10,7 +10,7 @@ use crate::upstream::is_rdma;
 
 const CHECK: &str = "locked-memory";
 
-/// Room for this many links of clients' own is the least that passes without a warning.
+/// The check warns unless the limit leaves room for this many side links, or dedicated ones.
 const ENOUGH_LINKS: u64 = 64;
 
 /// What the queues that Valkey asks for lock on an mlx5 card, for each link.

@@ -51,7 +51,8 @@ pub(crate) fn run(settings: &Settings, given: Option<&Config>, as_json: bool) ->
         _ => check_servers(&servers, settings, given, &mut findings),
     }
 
-    // A container may hide the kernel's list of devices, and a software device is not in it.
+    // If an RDMA connection has worked, a missing device is only a warning: a container may hide the kernel's list of
+    // devices, and a software device is not in it.
     let is_proven =
         |finding: &Finding| finding.check == "connect" && finding.message.contains(" over rdma");
     if findings.iter().any(is_proven) {
@@ -168,7 +169,7 @@ fn check_urma(is_needed: bool) -> Vec<Finding> {
     }
 }
 
-/// The addresses that the settings take for those of an RDMA interface.
+/// Checks that each `rdma://` listener's address, and `--source`, belongs to an RDMA interface.
 fn check_own_addresses(host: &Host, settings: &Settings) -> Vec<Finding> {
     let ports = host.devices().into_iter().flat_map(|device| device.ports);
     let ours: Vec<_> = ports.flat_map(|port| port.addresses).collect();

@@ -9,11 +9,11 @@ use crate::discovery::try_full_packets;
 
 const CHECK: &str = "transfer";
 
-/// The size is under the least that a server can be set to refuse.
+/// Below 1 MiB, which is the lowest limit that a server can be given for a request.
 const SIZE: usize = 1_000_000;
 const ROUNDS: usize = 4;
 
-/// Has the server echo them, which writes nothing. The error is a finding after which the link is of no use.
+/// Sends large values with `ECHO`, which changes no data. After an `Err`, the link is of no further use.
 pub(super) fn check(connection: &mut Connection) -> Result<Finding, Finding> {
     let lost = |error: Error| {
         let message = format!("a large request was lost: {error}");

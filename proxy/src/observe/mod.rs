@@ -1,7 +1,7 @@
 //! What a running process tells of itself.
 //!
-//! Workers count in plain memory of their own. A question goes to each as an order, and is answered
-//! between two turns, so nothing on the request path is shared, locked or atomic.
+//! Workers count in plain memory of their own. Each is asked for a report by a message, and answers between two turns,
+//! so nothing on the request path is shared, locked or atomic.
 
 pub(crate) mod http;
 mod metrics;

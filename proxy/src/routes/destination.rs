@@ -19,9 +19,9 @@ const FIRST_REPLICA: usize = 2;
 pub(crate) struct Destination {
     /// Where new links go, or in a cluster the node that is probed.
     pub(super) main: Arc<Upstream>,
-    /// Counts the changes after which earlier writes may be missing.
+    /// Counts the changes of `main` after which earlier writes may be missing on the server.
     pub(super) lossy_switches: u64,
-    /// Counts the reloads that have named another route.
+    /// Counts the changes of `main` that a reload has made.
     pub(super) reload_switches: u64,
     /// `--side-upstream`
     pub(super) side: Option<Arc<Upstream>>,

@@ -20,7 +20,7 @@ pub(super) struct Route {
     pub(super) streak: Option<Streak>,
     /// Whether it reaches the same server as an earlier route, once both have been up together.
     pub(super) is_same: Option<bool>,
-    /// When last it was up, the server would not say which it is.
+    /// When the route was last up, the server would not give its `run_id`.
     withholds_run_id: bool,
 }
 
@@ -167,7 +167,8 @@ impl Fallback {
         self.active = choice.unwrap_or(self.active);
     }
 
-    /// The first route defines the server. Any other must say which server it reaches.
+    /// The first route defines which server is meant. Any other is usable only if it gives a `run_id`, and is not known
+    /// to reach another server.
     fn is_usable(&self, index: usize) -> bool {
         let route = &self.routes[index];
         route.streak.as_ref().is_some_and(|streak| {

@@ -38,7 +38,7 @@ pub(crate) struct Node {
     lowest_slot: Option<usize>,
 }
 
-/// What it takes to read one node's view.
+/// What is needed, besides the text, to read one node's reply to `CLUSTER NODES`.
 #[derive(Debug)]
 pub(crate) struct Viewpoint<'a> {
     pub(crate) mapping: &'a Mapping,
@@ -75,7 +75,7 @@ impl Layout {
                 known.id == node.id && known.upstream.address == node.upstream.address
             };
             let known = old.and_then(|old| old.nodes().find(|(_, known)| is_same(known)));
-            // A newcomer takes no place that was in use a moment ago.
+            // A new node gets an index that is free in the old layout too.
             let is_free = |&at: &usize| {
                 layout
                     .node(at)
@@ -153,8 +153,8 @@ impl Layout {
         engine::Topology::cluster(nodes.collect(), shards)
     }
 
-    /// A replica's primary, if the replica is fit to read from. One whose primary hangs takes a minute to
-    /// notice that it is cut off, so the cluster's word counts too.
+    /// A replica's primary, if the replica is fit to read from. A replica whose primary hangs takes a minute to notice
+    /// that, so the cluster must call the primary healthy too.
     pub(crate) fn reads_for(&self, replica: &Node) -> Option<(usize, &Node)> {
         let is_fit =
             !replica.is_primary && replica.health == Health::Well && replica.upstream.is_fit();
@@ -194,7 +194,7 @@ impl Layout {
         .map(|node| &node.upstream)
     }
 
-    /// How many primaries are not well, by the cluster's word or by our own attempts.
+    /// How many primaries the cluster suspects or has failed, or rdmux has just failed to use.
     pub(crate) fn unwell_primaries(&self) -> usize {
         let primaries = self.primaries.iter().filter_map(|&at| self.node(at));
         primaries.filter(|node| !node.is_well()).count()

@@ -1,4 +1,4 @@
-//! Where the threads agree on where traffic goes.
+//! Where traffic goes. The probe and discovery threads publish that here, and the workers read it.
 
 mod destination;
 mod fallback;
@@ -82,7 +82,7 @@ impl Routes {
         Arc::clone(&self.state().settings)
     }
 
-    /// The same, unless a reload has replaced these upstreams.
+    /// The settings that are in force, or `None` if a reload has replaced these upstreams.
     pub(crate) fn settings_with(&self, upstreams: &Upstreams) -> Option<Arc<Settings>> {
         Some(self.settings()).filter(|it| Arc::ptr_eq(&it.upstreams, upstreams))
     }
@@ -174,7 +174,8 @@ impl Routes {
         }
     }
 
-    /// Takes a worker's failure to use a node of a cluster. Another may become the home node.
+    /// Takes a worker's failure to use a node of a cluster. If that was the [home node](Layout::home), another replaces
+    /// it.
     pub(crate) fn handle_node_failure(&self, node: &Arc<Upstream>) {
         node.note_failure();
         let mut state = self.state();
@@ -190,7 +191,7 @@ impl Routes {
         self.request_topology_refresh();
     }
 
-    /// Has the cluster asked soon.
+    /// Wakes the thread that reads the cluster's topology.
     pub(crate) fn request_topology_refresh(&self) {
         if !self.is_refresh_wanted.swap(true, Ordering::Relaxed) {
             drop(self.state());
@@ -377,7 +378,7 @@ impl Routes {
         let probed = |index| state.settings.has_probes().then(|| state.is_up(index));
         match (&state.destination.cluster, &state.settings.discovery) {
             (Some(cluster), _) => {
-                // One that has been replaced may linger under the same address.
+                // A failed node that has been replaced may still be listed, under the same address as its replacement.
                 let nodes = cluster.nodes().filter(|(at, node)| {
                     node.health != Health::Failed || cluster.primaries.contains(at)
                 });

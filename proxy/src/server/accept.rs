@@ -1,4 +1,5 @@
-//! Taking in clients for the workers, and callers who have a question.
+//! Accepting connections. Clients go to the workers. A *caller* is a connection to `--metrics` or to a control socket,
+//! and is answered on a thread of its own.
 
 use std::fs::File;
 use std::io::{self, ErrorKind};
@@ -40,13 +41,14 @@ const MAX_REFUSALS: usize = 128;
 /// How many callers of one kind are served at once, each on a thread. Any more wait.
 const MAX_CALLERS: usize = 64;
 
-/// How many descriptors are kept from clients, so that health checks pass when they have the rest.
+/// How many descriptors are held in reserve, so that health checks still pass when clients have used up the rest.
 const RESERVED_DESCRIPTORS: usize = 4;
 
 /// In Redis's words, which some clients look for.
 const TOO_MANY_CLIENTS: &str = "ERR max number of clients reached";
 
-/// Its methods return how soon to come back, if connections may still be waiting.
+/// Accepts from the listeners. Where a method returns a duration, connections may still be waiting, and it must be
+/// called again that soon.
 #[derive(Debug)]
 pub(super) struct Acceptor {
     pub(super) observer: Arc<Observer>,
@@ -78,7 +80,7 @@ impl Acceptor {
             successors,
             waker: Arc::new(waker),
             http_pending: PendingCallers::new(http::is_whole_request),
-            // Its requests are one byte long.
+            // A request to a control socket is one byte long.
             control_pending: PendingCallers::new(|_| true),
             http_callers: Permits::default(),
             control_callers: Permits::default(),
@@ -155,7 +157,7 @@ impl Acceptor {
                 Ok(()) => {}
                 Err(error) if error.kind() == ErrorKind::WouldBlock => return None,
                 Err(_) if self.free_descriptors() => {}
-                // The socket's clients meet the same shortage, and that is logged.
+                // Accepting clients fails for the same reason, and logs it.
                 Err(_) => return Some(RETRY_DELAY),
             }
         }
@@ -204,7 +206,7 @@ impl Acceptor {
         })
     }
 
-    /// Only the worker that has the connection can tell so.
+    /// Gives an offer of shared memory to every worker, since only the one that has the client can recognise it.
     fn pass_on_offer(&self, caller: OwnedFd) {
         if let Some(offer) =
             Offer::receive(caller, self.observer.routes.settings().max_upgraded_clients)
@@ -218,7 +220,7 @@ impl Acceptor {
     }
 
     fn serve_control_caller(&mut self, caller: UnixStream, socket: Option<&ListenSocket>) {
-        // Only a successor needs the copies, and it says so if it is given none.
+        // The copies are needed only for a take-over. If they cannot be made, the new process reports that.
         let descriptors = loop {
             match socket.map(ListenSocket::sockets) {
                 Some(Err(_)) if self.free_descriptors() => {}
@@ -241,7 +243,8 @@ impl Acceptor {
     }
 }
 
-/// A caller that leaves or dawdles harms only itself, so the job's failure is of no interest.
+/// Answers a caller on a new thread. The job's error is dropped, since a caller that leaves or is slow harms only
+/// itself.
 fn spawn(callers: &Permits, job: impl FnOnce() -> io::Result<()> + Send + 'static) {
     let (permit, thread) = (callers.take(), thread::Builder::new());
     let run = move || drop((job(), permit));

@@ -15,7 +15,7 @@ use crate::control::{self, Predecessor};
 use crate::permit::Permits;
 use crate::settings::Settings;
 
-/// Any event has every socket looked at, since there are few.
+/// The one token of all the main thread's sockets. There are few, so each is checked at any event.
 pub(super) const TOKEN: Token = Token(0);
 
 #[derive(Debug)]
@@ -25,7 +25,8 @@ pub(super) struct ListenSocket {
     pub(super) listener: Option<Listener>,
     pub(super) control: Option<UnixListener>,
     pub(super) predecessor: Option<Predecessor>,
-    /// The would-be successors that hold its sockets.
+    /// Counts the new processes that hold copies of its sockets for a take-over. While there is one, closing must leave
+    /// the socket file in place.
     pub(super) loans: Permits,
     /// What was logged last.
     pub(super) last_error: Option<String>,
@@ -124,7 +125,7 @@ impl ListenSocket {
         .collect()
     }
 
-    /// A descriptor that another process shares would stay in the loop after its close.
+    /// Deregisters before closing, since epoll keeps reporting a closed descriptor while another process has a copy.
     pub(super) fn close(self, registry: &Registry) {
         for fd in self.descriptors() {
             let _ = registry.deregister(&mut SourceFd(&fd.as_raw_fd()));

@@ -45,7 +45,7 @@ struct Server {
     successors: Receiver<Successor>,
     reloader: Reloader,
     phase: Phase,
-    /// A second signal hurries it, and a first never does.
+    /// A SIGINT or SIGTERM has come. Only a second one cuts the draining short, even if a take-over started it.
     was_signalled: bool,
 }
 
@@ -223,7 +223,7 @@ impl Server {
             Phase::Serving => return None,
             Phase::Lingering(end) if now < end => return Some(end - now),
             Phase::Lingering(_) => {
-                // Those who are already waiting would otherwise be reset.
+                // Accept the connections in the listeners' backlogs, which closing the listeners would reset.
                 let is_brief = |wait| wait < accept::RETRY_DELAY;
                 while self.accept().is_some_and(is_brief) && is_brief(now.elapsed()) {}
                 self.drain(now, "told to stop");

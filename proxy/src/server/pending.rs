@@ -1,4 +1,5 @@
-//! Callers who have connected and have yet to be served. They hold no thread, so idle ones crowd nobody out.
+//! Connections to `--metrics` or a control socket that have yet to be served. They hold no thread, so idle ones cannot
+//! keep others from being answered.
 
 use std::collections::VecDeque;
 use std::io;
@@ -18,7 +19,7 @@ const CAPACITY: usize = 128;
 /// How long a caller has to send its request.
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// A caller's request may follow its connection by this much, and it is not yet taken for idle.
+/// A caller that has been connected for less than this is not taken for idle, since its request may be on its way.
 const GRACE: Duration = Duration::from_millis(50);
 
 /// A request this long is served, whole or not.
@@ -95,7 +96,7 @@ impl<T> PendingCallers<T> {
         found.and_then(|at| self.callers.remove(at)).is_some()
     }
 
-    /// One that has left is ready too, since reading from it does not wait.
+    /// Whether the caller can be served without waiting: its whole request has come, or it has closed.
     fn is_ready(&self, caller: &Caller<T>) -> bool {
         let (mut bytes, flags) = ([0; MAX_REQUEST], RecvFlags::PEEK | RecvFlags::DONTWAIT);
         match recv(&caller.socket, &mut bytes, flags) {

@@ -1,4 +1,5 @@
-//! The thread that reads files while the process runs, since no other may wait for one.
+//! The thread that carries out reloads and reads the login file again, so that no thread that serves clients waits for
+//! a file.
 
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, SyncSender};
@@ -22,13 +23,13 @@ const LOGIN_INTERVAL: Duration = Duration::from_secs(1);
 #[derive(Debug)]
 pub(crate) struct Revision {
     pub(crate) settings: Settings,
-    /// The names of those that differ.
+    /// The names of the settings that have changed.
     pub(crate) changed: Vec<String>,
-    /// The names of those that differ in the file, and keep their values until a restart.
+    /// The names of the settings that have changed in the file, but keep their old values until a restart.
     pub(crate) deferred: Vec<String>,
 }
 
-/// Given the settings that are in force, it reads new ones and offers them to the function.
+/// Given the settings that are in force, reads new ones and passes them to the callback, which applies or refuses them.
 pub(crate) type SettingsSource =
     Box<dyn FnMut(&Settings, &dyn Fn(Revision) -> Result<()>) -> Result<()> + Send>;
 
@@ -72,7 +73,8 @@ struct Job {
 
 impl Job {
     fn run(&self, mut source: SettingsSource, requests: &Receiver<()>) {
-        // Another thread may have read a new login since the workers started, so the first is news.
+        // The first login that is read is announced as a change, since another thread may have read a new one after the
+        // workers started.
         let (routes, mut announced) = (&self.observer.routes, None);
         loop {
             let settings = routes.settings();
@@ -120,7 +122,7 @@ impl Job {
         let is_moved = !Arc::ptr_eq(&settings.upstreams, &old.upstreams);
         let first = trial::run(&settings, old, &routes.current())?;
 
-        // A level that hides this reload's lines applies from the next line on.
+        // A quieter log level takes effect only after this reload's own lines.
         let level = settings.log_level;
         self.log.set_level(level.max(old.log_level));
         routes.reload(Arc::new(settings), is_moved.then_some(first));

@@ -10,7 +10,8 @@ use crate::discovery::{ask_sentinel, info_field, is_from_server, open_for_querie
 use crate::routes::Destination;
 use crate::settings::Settings;
 
-/// If the upstreams have changed, returns the place of the first that is in use or answers.
+/// Fails if the new settings do not work. If the upstreams have changed, returns the index of the first that is in use
+/// or answers.
 pub(super) fn run(new: &Settings, old: &Settings, in_use: &Destination) -> Result<usize> {
     let is_moved = !Arc::ptr_eq(&new.upstreams, &old.upstreams);
     let first = is_moved.then(|| first_usable(new, in_use)).transpose()?;
@@ -18,7 +19,8 @@ pub(super) fn run(new: &Settings, old: &Settings, in_use: &Destination) -> Resul
         (Some(first), None) => &new.upstreams[first].address,
         _ => in_use.address(),
     };
-    // A server that is down anyway must not keep a renewed certificate out.
+    // New TLS settings are refused only if the old ones work. Otherwise a server that is down would block the renewal
+    // of a certificate.
     if main.is_encrypted()
         && main == in_use.address()
         && let Err(error) = run_id(new.control_config(main))
@@ -75,7 +77,7 @@ fn check_side(side: &Address, main: &Address, settings: &Settings) -> Result<()>
     Ok(())
 }
 
-/// Fails unless a server answers. Returns `None` if it will not say which it is.
+/// The server's `run_id`, or `None` if it refuses to give it. Fails if no server answers.
 fn run_id(config: Config) -> Result<Option<String>, Error> {
     match open_for_queries(config)?.call(["INFO", "server"]) {
         Ok(info) => Ok(info_field(info.as_str(), "run_id").map(Into::into)),

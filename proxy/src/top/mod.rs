@@ -16,7 +16,7 @@ use frame::Frame;
 use screen::{Input, Screen};
 pub(crate) use snapshot::Snapshot;
 
-/// How often the process is asked, however long the interval is. It stops sampling if nobody asks.
+/// The process stops sampling if nobody asks, so it is asked at least this often, however long `--interval` is.
 const KEEPALIVE: Duration = Duration::from_secs(2);
 
 /// How many rows the tables have between them in the plain form.

@@ -23,7 +23,7 @@ pub(super) struct Worker {
     number: usize,
     engine: Engine<ReactorStreams>,
     routes: Arc<Routes>,
-    /// The count of route changes that the engine has been told of.
+    /// The value of [`Routes::generation`] when the engine was last told of a change.
     generation: u64,
     /// The clients whose rings or TLS sessions are being set up.
     handshakes: Slab<(StreamId, Admission, ClientInfo)>,
@@ -31,7 +31,8 @@ pub(super) struct Worker {
     /// One permit for each new client that waits for the server, and where the permits come from.
     newcomers: (Vec<Permit>, Permits),
     messages: Receiver<Message>,
-    /// They are answered when the turn has ended, so that no reply counts as unread merely because it is new.
+    /// Requests for reports. They are answered at the end of the turn, so that a reply that has only just come is not
+    /// counted as unread.
     questions: Vec<(Detail, Sender<Report>)>,
     events: Vec<Event>,
     /// Where the engine's time starts.
@@ -43,7 +44,8 @@ pub(super) struct Worker {
 /// What another thread asks of a worker.
 #[derive(Debug)]
 pub(super) enum Message {
-    /// Take a client. The permit counts it as a newcomer until the worker does.
+    /// Take a client. The permit counts it among the new clients that wait for the server, until the engine's own count
+    /// includes it.
     Accept(Incoming, Admission, ClientInfo, Permit),
     /// Upgrade the client that this is for, if it is yours.
     Upgrade(Arc<Offer>),
@@ -265,7 +267,7 @@ impl Worker {
         };
         let (.., info) = self.handshakes.remove(index);
         if is_open {
-            // The main thread may have admitted it on the strength of a route that is newer.
+            // The main thread may have admitted the client because of a route that this worker has yet to see.
             self.apply_changes();
             let id = self.engine.add_client(admission);
             self.engine.streams_mut().add_client(id, stream, info);

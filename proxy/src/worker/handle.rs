@@ -83,12 +83,12 @@ impl Handle {
         ));
     }
 
-    /// Has it take an offer of shared memory, if that is for one of its clients.
+    /// Has the worker take an offer of shared memory, if that is for one of its clients.
     pub(crate) fn offer_upgrade(&self, offer: Arc<Offer>) {
         self.send(Message::Upgrade(offer));
     }
 
-    /// How many clients it has.
+    /// How many clients the worker has.
     pub(crate) fn clients(&self) -> usize {
         self.clients.taken()
     }
@@ -104,7 +104,7 @@ impl Handle {
         receiver
     }
 
-    /// Has it close each client as soon as that loses nothing.
+    /// Has the worker close each client as soon as that loses nothing.
     pub(crate) fn drain(&self) {
         self.send(Message::Drain(Arc::clone(&self.is_drained)));
     }
