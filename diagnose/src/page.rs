@@ -20,7 +20,7 @@ svg .dots{stroke-width:4}.key{font-size:13px;margin:0 0 0 5%}.key span{white-spa
 th,td{padding:.25em .55em;text-align:right;white-space:nowrap;border-bottom:1px solid #e2e8f0}\
 th:first-child,td:first-child{text-align:left}";
 
-/// Okabe and Ito's, which stay apart with poor colour vision.
+/// Okabe and Ito's palette, whose colours stay distinct to people with poor colour vision.
 const COLOURS: [&str; 8] = [
     "#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#999999",
 ];
@@ -92,7 +92,7 @@ impl std::fmt::Display for Table {
 }
 
 impl Page {
-    /// Starts one.
+    /// Starts a page with this title.
     pub fn new(title: &str) -> Self {
         Self(format!(
             "<!doctype html>\n<html lang=\"en\">\n<meta charset=\"utf-8\">\n\

@@ -49,7 +49,8 @@ pub fn delay(text: &str) -> Result<Duration, String> {
         .ok_or_else(|| "write a time of up to a year, such as 0, 500ms or 3s".into())
 }
 
-/// A settings file. Editors on Windows write UTF-16, or a mark before UTF-8. Other bytes can only be in comments.
+/// Decodes a settings file. Editors on Windows write UTF-16, or a byte-order mark before UTF-8. Invalid bytes are
+/// replaced, since in a valid file they can only be in comments.
 pub fn decode_text(bytes: &[u8]) -> String {
     let wide = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
         let units: Vec<u16> = rest.as_chunks().0.iter().copied().map(unit).collect();
@@ -62,7 +63,7 @@ pub fn decode_text(bytes: &[u8]) -> String {
     }
 }
 
-/// Another's text, with nothing in it that a terminal would act on.
+/// Escapes control characters, so that text from a peer or a file cannot act on a terminal.
 pub fn printable(text: &str) -> String {
     let escape = |c: char| match c.is_control() {
         true => c.escape_default().to_string(),

@@ -1,4 +1,5 @@
-//! The routes that are compared, and how each is set up.
+//! The routes that are compared, and how each is set up. As in a trial, an *arm* is one of the things compared: a way
+//! for the load to reach the server. A [`Route`] is an arm whose processes are running.
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -153,7 +154,7 @@ impl Arm {
         )
     }
 
-    /// The arms that this one's ratio is to. The best of those that ran counts.
+    /// The arms that this one is compared with. Its ratio is to the fastest of them that ran.
     pub(super) fn peers(self) -> &'static [Self] {
         match self {
             Self::ClientTcp | Self::ClientShm => &[Self::RedisRs],
@@ -168,7 +169,7 @@ impl Arm {
     pub(super) fn takes(self, load: Load) -> bool {
         match self {
             _ if self.is_library() => load.proxies == 1 && load.clients <= 1000,
-            // It needs two descriptors for each client, and Valkey 2 MiB of pinned memory.
+            // HAProxy needs two descriptors for each client, and Valkey 2 MiB of locked memory.
             Self::Haproxy | Self::ValkeyRdma => load.clients <= 1000,
             _ => true,
         }

@@ -25,8 +25,8 @@ pub(super) struct Sample {
     pub(super) client_cpu: f64,
 }
 
-/// What a route costs on verbs. All but the memory are for each request, and what cannot be counted
-/// from outside a program is absent.
+/// What a route costs on verbs. Every figure but the locked memory is for one request. A figure is `None` if it cannot
+/// be counted from outside the program.
 #[derive(Clone, Copy, Debug, Serialize)]
 pub(super) struct Counts {
     pub(super) work_requests: Option<f64>,
@@ -162,7 +162,7 @@ fn ended_children_seconds() -> Result<f64> {
     Ok(ticks / 100.0)
 }
 
-/// A run apart from the timed ones, with fresh processes, since counting slows them.
+/// Takes the counts in a run of its own, with fresh processes, since counting would slow a timed run.
 pub(super) fn count(arm: Arm, target: &Target, load: Load, requests: usize) -> Result<Counts> {
     let mut route = arm.start(target, Load { proxies: 1, ..load })?;
     let mut server = Connection::open(&target.place)?;

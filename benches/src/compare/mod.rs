@@ -106,7 +106,7 @@ pub(crate) fn on_verbs(place: Option<String>, plan: &Plan) -> Result<()> {
     Report::new("verbs", &transport, sections).write(&plan.out)
 }
 
-/// What carries RDMA here, in words that cannot be taken for a real card's if it is none.
+/// Describes this host's RDMA devices, so that results from an emulated one cannot be taken for a real card's.
 pub(crate) fn describe_devices() -> Result<String> {
     if std::env::var_os("CARD_FABRIC").is_some() {
         return Ok("verbs on the software card, which is shared memory and no RDMA card".into());
@@ -184,7 +184,8 @@ impl Plan {
                     samples.push(measure::sample(route, target, load, *requests)?);
                     progress.inc(1);
                 }
-                // No route always runs after the same neighbour's leftovers, or first.
+                // Rotate the order, so that no route always runs first, or always inherits what another has left
+                // behind.
                 let shift = routes.len().min(1);
                 routes.rotate_left(shift);
             }

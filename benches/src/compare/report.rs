@@ -157,7 +157,7 @@ impl Section {
 
     fn table(&self, text: &mut String) -> fmt::Result {
         const HEADINGS: &str = "Route|Requests/s (range)|Ratio|p50 µs|p99 µs|Server µs|Proxy µs|Gateway µs|Client µs|\
-                                Work requests|Completions|Server reads|System calls|Pinned KiB";
+                                Work requests|Completions|Server reads|System calls|Locked KiB";
         let mut rows: Vec<Vec<String>> = self.routes.iter().map(Row::cells).collect();
         let columns = rows.first().map_or(0, Vec::len);
         rows.insert(

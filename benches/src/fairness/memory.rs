@@ -205,7 +205,7 @@ impl Gauge {
         }
     }
 
-    /// A process that is ending has none.
+    /// Returns `None` for a process that is ending.
     fn read_peak(&self) -> Option<u64> {
         let status = fs::read_to_string(format!("/proc/{}/status", self.process.id())).ok()?;
         let line = status

@@ -97,7 +97,7 @@ impl Opening {
     }
 }
 
-/// A GET is due each millisecond. One that is held up counts for those that it has kept from being sent.
+/// A GET is due each millisecond. A slow one is also counted for each GET that it kept from being sent.
 fn time_during(
     client: &mut Client,
     times: &mut Histogram<u64>,

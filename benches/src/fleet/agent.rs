@@ -130,7 +130,7 @@ fn admit(orders: &mut BufReader<&TcpStream>, token: Option<&str>) -> Result<(Vec
     check_flows(&flows, interval).map(|()| (flows, interval))
 }
 
-/// What it cannot send, nobody is waiting for.
+/// Runs one flow. A failure to send its results is ignored, since it means that nobody waits for them.
 fn run_flow(
     place: usize,
     flow: &Flow,

@@ -34,13 +34,13 @@ pub(super) struct Runner<'a> {
     reactor: Reactor,
     stream: StreamId,
     events: Vec<Event>,
-    /// Each command's request, after the sum of the weights up to and with its own.
+    /// Each command's cumulative weight in the mix, and its request.
     requests: Vec<(u64, Vec<u8>)>,
     unwritten: Vec<u8>,
     scanner: ReplyScanner,
     scratch: Vec<u8>,
-    /// Of replies, and of the requests that they answer, since it was last taken. A request that has
-    /// only been written may still be in a buffer of this host's.
+    /// The bytes of the replies, and of the requests that they answer, since the last sample. A request counts only
+    /// once it is answered, since until then it may still be in one of this host's buffers.
     bytes: u64,
     errors: u64,
     first_error: Option<String>,
@@ -202,7 +202,7 @@ impl<'a> Runner<'a> {
             }
             for number in answered..answered + replies {
                 let latency = now.saturating_duration_since(due(number)).as_micros() as u64;
-                // They grow to fit any value.
+                // The histograms grow to fit any value, so recording cannot fail.
                 let _ = (recent.record(latency), overall.record(latency));
             }
             self.bytes += lengths.drain(..replies as usize).sum::<u64>();
@@ -266,7 +266,7 @@ impl<'a> Runner<'a> {
             let mut bytes = match stream.read(&mut self.scratch) {
                 Ok(count @ 1..) => &self.scratch[..count],
                 Err(error) if error.kind() == ErrorKind::WouldBlock => return Ok(replies),
-                // The replies count first, and the end is met again.
+                // Return the replies that have come. The next read meets the end of the stream again.
                 _ if replies > 0 => return Ok(replies),
                 Ok(_) => bail!("the server closed the connection"),
                 Err(error) => return Err(error.into()),

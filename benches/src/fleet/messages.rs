@@ -18,7 +18,7 @@ pub(super) const VERSION: u32 = 1;
 
 const MAX_LINE: u64 = 1 << 20;
 
-/// A running agent says something at least this often, and is given up on after the other.
+/// A running agent sends a message at least once in each `HEARTBEAT`. The controller gives up on it after `SILENCE`.
 pub(super) const HEARTBEAT: Duration = Duration::from_millis(500);
 pub(super) const SILENCE: Duration = Duration::from_secs(10);
 
@@ -33,7 +33,7 @@ pub(super) enum Order {
         flows: Vec<Flow>,
         interval: f64,
     },
-    /// Clocks may differ, so it is a delay and not a time.
+    /// The hosts' clocks may differ, so the start is given as a delay and not as a time.
     Start {
         after: Duration,
         /// Of the whole scenario.

@@ -127,7 +127,8 @@ impl Results {
                 (index as f64 + 0.001) * interval,
                 (index as f64 + 0.999) * interval,
             );
-            // A flow with under one request in each interval has no share of one.
+            // A flow that sends less than one request in an interval is left out, since its share of an interval means
+            // nothing.
             let is_running = move |flow: &&FlowResult| {
                 flow.start_seconds <= start
                     && end <= flow.start_seconds + flow.duration_seconds

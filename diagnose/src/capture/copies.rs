@@ -25,7 +25,8 @@ impl Copies {
         is_copy
     }
 
-    /// A queue between two interfaces marks only the later copy. So the one that shows most is counted.
+    /// Whether to count a mark that was seen on this interface. A queue between two interfaces marks only the later
+    /// copy of a packet, so the marks of the interface that has shown the most are counted.
     pub(super) fn is_new_mark(&mut self, interface: u32) -> bool {
         let most = self.marks.iter().map(|&(_, marks)| marks).max();
         match self.marks.iter().position(|&(other, _)| other == interface) {

@@ -33,8 +33,8 @@ struct Interface {
     offset_seconds: i64,
 }
 
-/// Fills every read, which the parser counts on for the file's header. An error becomes the end, so that
-/// what came before it is still analysed.
+/// A reader that fills the whole buffer, as the parser expects for the file's header. It stores an error and reports
+/// the end of the file, so that what came before is still analysed.
 struct FullReads<'a, R>(R, &'a mut Option<io::Error>);
 
 impl<R: Read> Read for FullReads<'_, R> {
@@ -126,7 +126,7 @@ fn read_blocks(
             Ok(found) => found,
             Err(PcapError::Eof) => return None,
             Err(PcapError::Incomplete(_)) => {
-                // Its reads never fail.
+                // `FullReads` never returns an error.
                 let _ = reader.refill();
                 continue;
             }

@@ -1,7 +1,11 @@
 //! Reading a packet capture, in one pass and bounded memory, to say why its RDMA traffic was slow.
 //!
-//! `file` gives records, `link` and `transport` decode each, `tracker` follows the flows, `report` sums
-//! them up, and `verdict` draws the conclusion.
+//! `file` gives records, `link` and `transport` decode each, `tracker` follows the flows, `report` sums them up, and
+//! `verdict` draws the conclusion.
+//!
+//! A *stream* is the packets from one node to one queue pair of another, and its *partner* is the stream that runs the
+//! other way. A *flow* is a stream's data together with its partner's answers. A *mark* is ECN's sign of congestion on
+//! a packet. A *notification* (CNP) is what the receiver of a mark sends back to slow the sender.
 
 mod clock;
 mod copies;

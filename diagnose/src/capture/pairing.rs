@@ -23,9 +23,9 @@ pub(super) struct Pairing {
 /// What a management datagram has done to a connection.
 #[derive(Debug)]
 pub(super) enum Change {
-    /// Its two directions, and the port.
+    /// The connection has opened. These are its two streams, and the port that was called.
     Opened([Key; 2], Option<u16>),
-    /// One of its directions.
+    /// The connection that this stream belongs to has closed.
     Closed(Key),
 }
 
@@ -56,7 +56,7 @@ impl Pairing {
                 if self.requests.len() >= MAX_ENTRIES {
                     self.requests.clear();
                 }
-                // One that is sent again after its reply must not start the connection afresh.
+                // A request that is sent again after its reply must not start the connection afresh.
                 self.requests
                     .entry((source, number::<4>(body, 0)?))
                     .or_insert(Some(request));

@@ -16,7 +16,7 @@ use super::verdict::{self, Verdict};
 #[derive(Debug, Serialize)]
 pub struct Analysis {
     format: u32,
-    /// Of every kind.
+    /// All the capture's packets, RDMA or not.
     pub(super) packets: u64,
     pub(super) rdma_packets: u64,
     pub(super) management_packets: u64,
@@ -54,7 +54,7 @@ pub(super) struct Flow {
     carrier: &'static str,
     service: &'static str,
     priority: u8,
-    /// With the acknowledgements that it carries, which can be marked too.
+    /// Includes the acknowledgements that go in this direction, since they can be marked too.
     pub(super) packets: u64,
     #[serde(skip)]
     has_data: bool,
@@ -62,7 +62,7 @@ pub(super) struct Flow {
     pub(super) goodput_bytes_per_second: Option<f64>,
     #[serde(flatten)]
     pub(super) totals: Counts,
-    /// Those that neither a receiver's not being ready nor an early timer explains.
+    /// The NAKs that are explained neither by a receiver that was not ready nor by a timer that fired early.
     pub(super) naks_for_loss: u64,
     pub(super) retransmissions_for_loss: u64,
     pub(super) naks_for_errors: u64,

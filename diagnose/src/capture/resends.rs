@@ -4,8 +4,8 @@
 
 use super::transport::Answer;
 
-/// With no NAK, a resend shows a loss only after this many nanoseconds with no answer, and after this many
-/// times the longest that an answer has taken. The shortest timeout in common use is 67 ms.
+/// With no NAK, a resend shows a loss only if no answer has come for `MIN_SILENCE` nanoseconds, and for `MARGIN` times
+/// the longest that an answer has taken. The shortest timeout in common use is 67 ms.
 const MIN_SILENCE: u64 = 50_000_000;
 const MARGIN: u64 = 4;
 
@@ -15,7 +15,7 @@ pub(super) struct Resends {
     is_held_back: bool,
     /// A NAK has come, and the sender has not gone back yet.
     has_nak: bool,
-    /// It has gone back for a loss, and has sent nothing new since.
+    /// The sender is resending after a loss, and has sent nothing new since.
     is_recovering: bool,
     /// The time of the last answer, or of the first new packet after that.
     quiet_since: u64,
@@ -41,7 +41,7 @@ impl Resends {
         (self.is_held_back, self.quiet_since) = (is_held_back, now);
     }
 
-    /// Returns whether it is for a loss. `is_sure` says that the packet itself shows one.
+    /// Returns whether a loss caused this resend. `is_sure` says that the packet itself shows a loss.
     pub(super) fn handle_resend(&mut self, is_sure: bool, now: u64) -> bool {
         let is_overdue =
             now - self.quiet_since >= MIN_SILENCE.max(self.slowest_answer.saturating_mul(MARGIN));

@@ -4,7 +4,8 @@ use serde::Serialize;
 
 use super::series::Series;
 
-/// A fall in rate is reported if it is to this part or less, and is over when it is back to that.
+/// A slowdown is reported if the rate falls to `FALLEN` times the earlier rate or less. It is over when the rate is
+/// back to `RECOVERED` times that.
 const FALLEN: f64 = 0.8;
 const RECOVERED: f64 = 0.9;
 

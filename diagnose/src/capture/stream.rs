@@ -27,7 +27,7 @@ pub(super) struct Key {
     pub(super) queue_pair: u32,
 }
 
-/// It carries requests of its own, and answers to those of its partner, which runs the other way.
+/// A stream carries requests of its own, and answers to those of its partner, which runs the other way.
 #[derive(Debug)]
 pub(super) struct Stream {
     pub(super) key: Key,
@@ -46,7 +46,7 @@ pub(super) struct Stream {
 #[derive(Debug, Default)]
 pub(super) struct Sending {
     pub(super) series: Series,
-    /// Those with requests or data, and those with its answers too.
+    /// The packets with requests or data. `all_packets` includes the stream's answers to its partner.
     pub(super) packets: u64,
     pub(super) all_packets: u64,
     /// From its first packet to its last.
@@ -65,14 +65,14 @@ pub(super) struct Sending {
 
     pub(super) windows: Windows,
     pub(super) grant_waits: Times,
-    /// Those that the loss of the grant does not explain.
+    /// The waits for a grant that a lost packet does not explain.
     pub(super) late_grants: Times,
 }
 
 #[derive(Debug, Default)]
 pub(super) struct Answering {
     pub(super) series: Series,
-    /// The packet that it was last not ready for. Those behind it then seem out of sequence.
+    /// The last packet that the receiver was not ready for. The packets behind it then seem out of sequence.
     pub(super) refused_psn: Option<u32>,
     pub(super) naks_for_loss: u64,
     pub(super) naks_for_errors: u64,
@@ -89,7 +89,7 @@ pub(super) struct Times {
 /// Packet sequence numbers, which wrap.
 #[derive(Debug, Default)]
 pub(super) struct Sequence {
-    /// With the wraps counted in.
+    /// The highest number so far, extended beyond 24 bits so that it does not wrap.
     highest: Option<i64>,
     holes: Vec<Range<i64>>,
     /// The last packet took an unknown count of numbers.

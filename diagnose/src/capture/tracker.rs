@@ -15,7 +15,8 @@ use super::transport::{self, Answer, Packet, Role, Service};
 pub(super) const MAX_STREAMS: usize = 16384;
 const MAX_PAUSERS: usize = 256;
 
-/// A late grant may have been lost, if its sender lost anything in these nanoseconds before the wait, or since.
+/// A wait for a grant is put down to loss, and not to a slow receiver, if the side that grants has resent a packet
+/// during the wait or in this many nanoseconds before it.
 const LOSS_MEMORY: u64 = 2_000_000_000;
 
 /// The first version of Linux's cooked header, which does not say what interface a packet was on.
@@ -54,8 +55,8 @@ pub(super) struct Tally {
     pub(super) opcodes: [u64; 256],
     pub(super) counts: Counts,
     pub(super) management: u64,
-    /// Records that were cut short before their transport header ended, and after that before an
-    /// acknowledgement's syndrome or a short SEND's payload did.
+    /// `cut` counts the records that end inside their transport header. `clipped` counts those that end later, but
+    /// inside an acknowledgement's syndrome or a short SEND's payload.
     pub(super) cut: u64,
     pub(super) clipped: u64,
     /// The same packet on a second interface.
@@ -434,7 +435,8 @@ impl Tracker {
         }
     }
 
-    /// A notification has no sequence number to go by. With one sender, there is no doubt whose it is.
+    /// Guesses the stream that a notification is about. It has no sequence number to go by, so this works only if a
+    /// single stream sends between the two nodes.
     fn likely_partner(&self, place: usize) -> Option<usize> {
         let Stream { key, partner, .. } = &self.streams[place];
         let sole = || *self.sole_senders.get(&(key.destination, key.source))?;

@@ -5,8 +5,8 @@ use serde::Serialize;
 use super::report::{Analysis, Flow};
 use crate::units::{show_rate, show_time};
 
-/// A grant normally comes a round trip after its window fills. A wait counts if one is this long, or if
-/// one is a tenth of that and together they take this part of the flow's time.
+/// A grant normally comes a round trip after its window fills. A receiver is called slow if one wait for a grant lasts
+/// `LONG_WAIT_SECONDS`, or if one lasts a tenth of that and all of them take `WAITING_SHARE` of the flow's time.
 const LONG_WAIT_SECONDS: f64 = 0.25;
 const WAITING_SHARE: f64 = 0.5;
 
@@ -21,7 +21,7 @@ pub(super) struct Verdict {
     pub(super) advice: &'static str,
 }
 
-/// There may be several, or none.
+/// The verdicts that the evidence supports. There may be several, or none.
 pub(super) fn reach(analysis: &Analysis) -> Vec<Verdict> {
     let from_flows = |observe: fn(&Flow) -> Vec<String>| {
         let found = analysis.flows.iter().map(|flow| (flow, observe(flow)));

@@ -7,7 +7,7 @@ use rdmux_protocol::ring::MAX_GRANTS;
 
 #[derive(Debug, Default)]
 pub(super) struct Windows {
-    /// Where each ends that has not been filled.
+    /// The end address of each window that has not been filled.
     ends: VecDeque<u64>,
     has_seen_grant: bool,
     /// Where the latest WRITE ends, and when its last packet was sent.
@@ -30,12 +30,12 @@ impl Windows {
         self.written_at = Some(now);
     }
 
-    /// Until the receiver has all that fills its window, it is not the one that is late.
+    /// A resend restarts the wait, since the receiver cannot grant again until it has every byte of the window.
     pub(super) fn handle_resend(&mut self, now: u64) {
         self.written_at = self.written_at.map(|_| now);
     }
 
-    /// Returns when the wait that it ends began.
+    /// If the sender was waiting for this grant, returns when that wait began.
     pub(super) fn handle_grant(&mut self, grant: Grant) -> Option<u64> {
         let end = grant.address.wrapping_add(grant.length.into());
         // A capture may begin after the last grant. Valkey grants the same window again, and rdmux the

@@ -131,7 +131,7 @@ fn memory_and_descriptors_stay_flat() {
             ]
         });
         println!(
-            "round {round}, {visits:?} clients: [KiB, pinned KiB, descriptors] of the proxy and the gateway are {sample:?}"
+            "round {round}, {visits:?} clients: [KiB, locked KiB, descriptors] of the proxy and the gateway are {sample:?}"
         );
         samples.push(sample.concat());
     }
