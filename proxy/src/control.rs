@@ -199,7 +199,7 @@ impl Predecessor {
             }
             ensure!(
                 !sockets.is_empty(),
-                "the process that listens there gave no socket"
+                "the process that listens there sent no socket, perhaps because it is out of file descriptors. Try again"
             );
             return Ok(Some((Self(stream), address, sockets)));
         }

@@ -18,7 +18,7 @@ pub(crate) struct Opening {
     /// How many links open at once
     #[arg(long, default_value = "200")]
     links: u64,
-    /// How many times they do
+    /// How many times to open them
     #[arg(long, default_value = "5")]
     rounds: usize,
 }

@@ -42,7 +42,8 @@ pub(super) struct Discover {
     )]
     read_from: ReadFromFlag,
 
-    /// The proxy's address, as clients that look for a cluster or a sentinel are told it [default: the one that they came to]
+    /// The address that the proxy gives as its own to clients that ask for a cluster's nodes or a sentinel's primary
+    /// [default: the one that they connected to]
     #[arg(long, value_name = "HOST:PORT", value_parser = urls::ADDRESS)]
     announce: Option<Address>,
 }
@@ -76,15 +77,15 @@ impl Discover {
         let discovery = match (self.cluster, self.sentinel) {
             (true, Some(_)) => bail!("give --cluster or --sentinel, and not both"),
             (_, None) if self.sentinel_login.is_some() => {
-                bail!("--sentinel-login is for --sentinel")
+                bail!("--sentinel-login needs --sentinel")
             }
             (false, None) if self.announce.is_some() => {
-                bail!("--announce is for --cluster and --sentinel")
+                bail!("--announce needs --cluster or --sentinel")
             }
             (false, None) if self.read_from != ReadFromFlag::Primary => {
-                bail!("--read-from is for --cluster and --sentinel")
+                bail!("--read-from needs --cluster or --sentinel")
             }
-            (false, None) if !self.map.is_empty() => bail!("--map is for --cluster and --sentinel"),
+            (false, None) if !self.map.is_empty() => bail!("--map needs --cluster or --sentinel"),
             (false, None) => None,
             (true, None) => Some(Discovery::Cluster),
             (false, Some(name)) => {

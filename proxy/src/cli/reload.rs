@@ -96,7 +96,7 @@ impl SettingsReader {
         ensure!(
             !names(&changed, "upstream")
                 || !names(&deferred, "cluster") && !names(&deferred, "sentinel"),
-            "cluster and sentinel say what an upstream is, so changing one of them together with upstream needs a restart"
+            "upstream has changed together with cluster or sentinel, which decide what kind of server it names. That needs a restart"
         );
         let matches = self.parse(&command)?;
         let settings = Serve::from_arg_matches(&matches)?.into_settings(self.role, Some(now))?;

@@ -45,8 +45,8 @@ pub(super) struct Serve {
     #[arg(long, value_name = "URL", num_args = 1.., value_parser = urls::ADDRESSES)]
     listen: Vec<Vec<Address>>,
 
-    /// The server. Repeat it to give other addresses of that server, to try in order if one fails. A login
-    /// in the URL serves as --control-login, and no client gets it
+    /// The server. Repeat it to give other addresses of that server, to try in order if one fails. A login in the URL
+    /// serves as --control-login; clients still log in for themselves
     #[arg(long, value_name = "URL", num_args = 1.., value_parser = urls::SERVERS)]
     upstream: Vec<Vec<urls::Server>>,
 
@@ -91,8 +91,8 @@ pub(super) struct Serve {
     )]
     pub(super) log_format: Format,
 
-    /// A file with a user on its first line and a password on its second, or a password alone, for
-    /// rdmux's own questions to the server
+    /// The login for rdmux's own requests to the server, such as health checks: a file with a user on its first line
+    /// and a password on its second, or a password alone
     #[arg(long, value_name = "FILE", help_heading = "Operation")]
     control_login: Option<PathBuf>,
 
@@ -104,7 +104,7 @@ pub(super) struct Serve {
     #[arg(long, value_parser = clap::builder::BoolishValueParser::new(), help_heading = "Operation")]
     take_over: bool,
 
-    /// How long to go on as usual after SIGTERM, while /readyz fails
+    /// How long to keep serving after SIGTERM while /readyz fails, so that a load balancer can notice
     #[arg(long, value_name = "TIME", default_value = "0s", value_parser = values::delay, help_heading = "Operation")]
     shutdown_delay: Duration,
 
@@ -325,7 +325,7 @@ impl Serve {
             let is_any_port = address.host_port().is_some_and(|place| place.port == 0);
             ensure!(
                 is_any_port || !own[..at].contains(address),
-                "{address} is to be listened on twice"
+                "{address} is given twice in --listen and --metrics. Give each address once"
             );
             ensure!(
                 !upstream.contains(address),

@@ -34,8 +34,8 @@ pub(super) struct Share {
     #[arg(long, value_name = "N", default_value = "1", value_parser = clap::value_parser!(u16).range(1..=256))]
     links: u16,
 
-    /// How many clients with a name keep a link of their own in each thread, so that CLIENT LIST,
-    /// CLIENT KILL and SLOWLOG know them by it [default: 4, or 0 with --side-upstream]
+    /// How many clients that have set a name keep a link of their own in each thread, so that CLIENT LIST, CLIENT KILL
+    /// and SLOWLOG show that name [default: 4, or 0 with --side-upstream]
     #[arg(long, value_name = "N")]
     named_links: Option<usize>,
 

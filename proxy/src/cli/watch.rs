@@ -23,7 +23,7 @@ pub(super) struct Watch {
     #[arg(long, value_name = "TIME", default_value = "1s", value_parser = values::duration)]
     interval: Duration,
 
-    /// Stop after this many
+    /// Stop after this many readings
     #[arg(long, value_name = "N", value_parser = values::count)]
     count: Option<usize>,
 

@@ -23,7 +23,7 @@ impl ErrorDedup {
             Error::Connect(error) => return server.report_failure(error),
             Error::Setup(_) => "Correct the file that --control-login or --sentinel-login names",
             _ if text.starts_with("NOAUTH") || text.starts_with("NOPERM") => {
-                "Give a --control-login, or for a sentinel a --sentinel-login, that may ask"
+                "Give a --control-login, or for a sentinel a --sentinel-login, that may run this command"
             }
             _ if text.contains("cluster support disabled") => "Leave out --cluster",
             _ if text.contains("No such master") => {

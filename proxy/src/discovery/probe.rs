@@ -107,7 +107,7 @@ impl Probe {
         if settings.has_fallback() && answer.is_serving {
             match connection.call(["INFO", "server"]) {
                 Err(error @ Error::Server(_)) => {
-                    let failing = "will not fall back, for want of the run_id of";
+                    let failing = "will not fall back, since INFO does not give the run_id of";
                     self.errors.report(upstream, failing, &error);
                     // The login file may since have been given a user who may ask.
                     let now = settings.control_config(&upstream.address);

@@ -70,7 +70,7 @@ pub(crate) fn run(settings: &Settings, given: Option<&Config>, as_json: bool) ->
     if asks && settings.control_login.is_none() && findings.iter().any(needs_login) {
         let finding = Finding::ok(
             "control-login",
-            "fallback and --cluster have no login to ask the server with",
+            "the server demands a password, and rdmux has no login of its own, which fallback and --cluster need",
         );
         findings.push(finding.fail(
             "Put a user and a password on two lines of a file, and give: --control-login FILE",

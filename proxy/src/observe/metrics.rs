@@ -31,7 +31,7 @@ pub(super) fn render(observer: &Observer, reports: &[Report]) -> String {
 fn clients_and_links(page: &mut Page, observer: &Observer, reports: &[Report]) {
     let settings = observer.routes.settings();
     let listeners: BTreeSet<_> = settings.listen.iter().map(|a| a.transport()).collect();
-    page.gauge("clients", "Connected clients, by how they came.");
+    page.gauge("clients", "Connected clients, by transport.");
     for transport in listeners {
         let counts = reports
             .iter()
@@ -67,7 +67,10 @@ fn clients_and_links(page: &mut Page, observer: &Observer, reports: &[Report]) {
         page.add(&labels, counts.sum::<u64>() as f64);
     }
 
-    page.counter("pins_total", "Clients given a link for good, by why.");
+    page.counter(
+        "pins_total",
+        "Clients that were pinned to a link of their own, by reason.",
+    );
     for reason in PinReason::ALL {
         let count = total(reports, |report| report.counters.pins[reason as usize]);
         page.add(&[("reason", reason.name())], count);
@@ -159,14 +162,17 @@ fn commands(page: &mut Page, reports: &[Report]) {
 
 fn upstreams(page: &mut Page, observer: &Observer) {
     let views = observer.routes.describe();
-    page.gauge("upstream_up", "Whether it answers probes.");
+    page.gauge("upstream_up", "Whether the upstream answers probes.");
     for view in &views {
         page.add(
             &[("upstream", &view.address)],
             (view.up == Some(true)).into(),
         );
     }
-    page.gauge("upstream_active", "Whether new traffic goes to it.");
+    page.gauge(
+        "upstream_active",
+        "Whether new traffic goes to the upstream.",
+    );
     for view in &views {
         page.add(&[("upstream", &view.address)], view.active.into());
     }

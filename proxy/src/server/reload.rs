@@ -106,7 +106,7 @@ impl Job {
         check_no_loop(&self.listeners, &settings)?;
         ensure!(
             settings.discovery.is_none() || settings.mapping.scheme == old.mapping.scheme,
-            "the first upstream's scheme is how every node is reached, and a change of it needs a restart"
+            "every node is reached by the first upstream's scheme, so changing that scheme needs a restart"
         );
         let has_expired = |of: &Settings, flag| {
             of.certificates()

@@ -53,7 +53,7 @@ impl Handle {
                 let mut set = CpuSet::new();
                 set.set(cpu);
                 if let Err(error) = sched_setaffinity(None, &set) {
-                    tracing::warn!("cannot pin a worker to CPU {cpu}: {error}");
+                    tracing::warn!("cannot bind a worker to CPU {cpu}: {error}. Check --cpus");
                 }
             }
             loop {
