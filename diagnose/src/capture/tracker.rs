@@ -435,8 +435,8 @@ impl Tracker {
         }
     }
 
-    /// Guesses the stream that a notification is about. It has no sequence number to go by, so this works only if a
-    /// single stream sends between the two nodes.
+    /// The stream that a notification is about. A notification has no sequence number to pair by, so if the partner is
+    /// not known yet, this guesses the only stream that sends the other way, if there is just one.
     fn likely_partner(&self, place: usize) -> Option<usize> {
         let Stream { key, partner, .. } = &self.streams[place];
         let sole = || *self.sole_senders.get(&(key.destination, key.source))?;

@@ -174,8 +174,7 @@ impl Routes {
         }
     }
 
-    /// Takes a worker's failure to use a node of a cluster. If that was the [home node](Layout::home), another replaces
-    /// it.
+    /// Takes a worker's failure to use a node of a cluster. Another may then become the [home node](Layout::home).
     pub(crate) fn handle_node_failure(&self, node: &Arc<Upstream>) {
         node.note_failure();
         let mut state = self.state();
