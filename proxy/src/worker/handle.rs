@@ -123,9 +123,11 @@ impl Handle {
 
 #[cfg(test)]
 mod tests {
+    use std::sync::atomic::AtomicUsize;
     use std::thread;
+    use std::time::Instant;
 
-    use rdmux_testkit::{Client, Cluster, Server, eventually};
+    use rdmux_testkit::{Client, Cluster, PATIENCE, Server, eventually};
     use rdmux_transport::Listener;
 
     use super::*;
@@ -171,7 +173,7 @@ mod tests {
             .map(|it| Handle::new(0, it).unwrap())
             .collect();
         let url = listeners[0].address().to_string();
-        let (is_warm, is_done) = (AtomicBool::new(false), AtomicBool::new(false));
+        let (rounds, is_done) = (AtomicUsize::new(0), AtomicBool::new(false));
         let mut turn = || {
             for ((worker, handle), listener) in workers.iter_mut().zip(&mut *listeners) {
                 accept(listener, handle);
@@ -182,24 +184,30 @@ mod tests {
         thread::scope(|scope| {
             let load = scope.spawn(|| {
                 let mut client = Client::connect(&url);
-                for round in 0..2000 {
+                while !is_done.load(Ordering::Relaxed) {
                     let replies = client.call("SET a value; GET a; DEL b; DEL c; DEL a");
                     assert_eq!(replies, "+OK\r\n$5\r\nvalue\r\n:0\r\n:0\r\n:1\r\n");
-                    is_warm.store(round >= 500, Ordering::Relaxed);
+                    rounds.fetch_add(1, Ordering::Relaxed);
                 }
-                is_done.store(true, Ordering::Relaxed);
-                client
             });
-            while !is_warm.load(Ordering::Relaxed) && !load.is_finished() {
+            // Opening links allocates, and so do the timers that fire each second. One stretch of
+            // requests that holds neither is enough to show that a request does not.
+            let (start, mut allocations) = (Instant::now(), u64::MAX);
+            while allocations > 0 && start.elapsed() < PATIENCE {
+                let end = rounds.load(Ordering::Relaxed) + 100;
+                let counted = allocation_counter::measure(|| {
+                    while rounds.load(Ordering::Relaxed) < end {
+                        assert!(!load.is_finished());
+                        turn();
+                    }
+                });
+                allocations = counted.count_total;
+            }
+            is_done.store(true, Ordering::Relaxed);
+            while !load.is_finished() {
                 turn();
             }
-            let counted = allocation_counter::measure(|| {
-                while !load.is_finished() {
-                    turn();
-                }
-            });
-            assert!(is_done.load(Ordering::Relaxed));
-            assert_eq!(counted.count_total, 0);
+            assert_eq!(allocations, 0);
         });
     }
 }
