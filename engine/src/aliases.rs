@@ -112,7 +112,7 @@ impl Aliases {
 
     /// Takes the id of the link that a client has been pinned to. With none, the client has gone or cannot
     /// be pinned, and the server will say that it knows no client of that number.
-    pub(crate) fn settle(&mut self, client: ClientId, id: Option<i64>, io: &mut Io) {
+    pub(crate) fn resolve(&mut self, client: ClientId, id: Option<i64>, io: &mut Io) {
         match (self.by_client.get(&client), id) {
             (None, _) => return,
             (Some(&alias), Some(id)) => drop(self.owners.insert(alias, Owner::Pinned(id))),

@@ -17,8 +17,8 @@ use crate::timers::{Backoff, Timer};
 use crate::{ClientId, LinkId, LinkKind, Time};
 
 /// How long the checker may be silent before the other links are tried too, and before it is replaced.
-const SUSPICION: Duration = Duration::from_millis(250);
-const PATIENCE: Duration = Duration::from_secs(1);
+const SUSPECT_AFTER: Duration = Duration::from_millis(250);
+const REPLACE_AFTER: Duration = Duration::from_secs(1);
 
 /// How long [`Silence::Ending`] lasts.
 const SETTLING: Duration = Duration::from_millis(100);
@@ -147,7 +147,7 @@ impl Auth {
         let id = *(self.checker)
             .get_or_insert_with(|| links.open(Role::Checker, LinkKind::Side, node, None, io));
         self.asked_at = io.now;
-        io.timers.set(Timer::Checker, io.now + SUSPICION);
+        io.timers.set(Timer::Checker, io.now + SUSPECT_AFTER);
         if needs_no_login && !self.lacks_reset {
             links[id].send(&command(&[b"RESET"]), Taker::Checker, io);
             // A client's request must wait, since it would run if the RESET failed.
@@ -174,14 +174,14 @@ impl Auth {
         let checker = self
             .checker
             .filter(|_| !matches!(self.stage, Stage::Idle))?;
-        io.timers.set(Timer::Checker, io.now + SUSPICION);
+        io.timers.set(Timer::Checker, io.now + SUSPECT_AFTER);
         // A client's own request cannot be asked again, so it is given up only for others' sake.
         let is_needed = !matches!(self.stage, Stage::Asked(Question::Anonymous(..), _))
             || !self.queue.is_empty();
         let silence = match io.now.since(self.asked_at) {
             _ if !links[checker].is_connected() => return None,
-            waited if waited < SUSPICION => return None,
-            waited if waited < PATIENCE || !is_needed || self.silence.is_none() => {
+            waited if waited < SUSPECT_AFTER => return None,
+            waited if waited < REPLACE_AFTER || !is_needed || self.silence.is_none() => {
                 Silence::Suspected
             }
             // No balancer stands before Valkey's RDMA port, and each close would cost it.

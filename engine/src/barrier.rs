@@ -19,7 +19,7 @@ use std::time::Duration;
 
 use crate::binding::Binding;
 use crate::context::Context;
-use crate::order::{Note, Probe};
+use crate::order::{BarrierStep, Note};
 use crate::outcome::{Refusal, Stop, Wait};
 use crate::plan::Cover;
 use crate::resp::{OK, command, error_text, hello_field};
@@ -33,7 +33,7 @@ const NAME: &[u8] = b"rdmux:barrier";
 const NO_FUNCTIONS: &[u8] = b"\x0a\x00\x5d\x9b\x5c\x40\x0f\x7f\xa2\xda";
 
 /// A barrier that has had no reply for this long is taken to be paused.
-const PATIENCE: Duration = Duration::from_millis(20);
+const PAUSED_AFTER: Duration = Duration::from_millis(20);
 
 #[derive(Debug, Default)]
 pub(crate) struct Barrier {
@@ -123,22 +123,25 @@ impl Barrier {
         };
         let attempt = self.attempt.get_or_insert_with(fresh);
         let key = matches!(attempt.next, Next::Write).then(|| key_on(node, &cx.io.topology));
-        let mut send = |probe, words: &[&[u8]]| {
-            binding.send(link, &command(words), Some(Note::Barrier(probe)), cx);
+        let mut send = |step, words: &[&[u8]]| {
+            binding.send(link, &command(words), Some(Note::Barrier(step)), cx);
         };
         match &attempt.next {
             Next::Ask => {
-                send(Probe::Hello, &[b"HELLO"]);
-                send(Probe::CountReplicas, &[b"WAIT", b"0", b"0"]);
+                send(BarrierStep::Hello, &[b"HELLO"]);
+                send(BarrierStep::CountReplicas, &[b"WAIT", b"0", b"0"]);
             }
-            Next::Publish => send(Probe::Publish, &[b"SPUBLISH", NAME, b""]),
+            Next::Publish => send(BarrierStep::Publish, &[b"SPUBLISH", NAME, b""]),
             _ if needed == Cover::Neither => return Ok(link),
-            Next::Swap => send(Probe::Swap, &[b"SWAPDB", b"0", b"0"]),
-            Next::Restore => send(Probe::Restore, &[b"FUNCTION", b"RESTORE", NO_FUNCTIONS]),
+            Next::Swap => send(BarrierStep::Swap, &[b"SWAPDB", b"0", b"0"]),
+            Next::Restore => send(
+                BarrierStep::Restore,
+                &[b"FUNCTION", b"RESTORE", NO_FUNCTIONS],
+            ),
             Next::Write => {
                 let key = key.unwrap_or_default();
-                send(Probe::Set, &[b"SET", &key, b"", b"PX", b"1000"]);
-                send(Probe::Delete, &[b"DEL", &key]);
+                send(BarrierStep::Set, &[b"SET", &key, b"", b"PX", b"1000"]);
+                send(BarrierStep::Delete, &[b"DEL", &key]);
             }
             Next::GiveUp(cause) => {
                 let error = format!(
@@ -149,33 +152,40 @@ impl Barrier {
             }
         }
         if !matches!(attempt.next, Next::Ask) {
-            let deadline = *attempt.deadline.insert(cx.io.now + PATIENCE);
+            let deadline = *attempt.deadline.insert(cx.io.now + PAUSED_AFTER);
             cx.io.timers.wake_at(binding.client(), deadline);
         }
         Err(Wait::Answer.into())
     }
 
-    pub(crate) fn handle_reply(&mut self, probe: Probe, link: LinkId, reply: &[u8]) {
+    pub(crate) fn handle_reply(&mut self, step: BarrierStep, link: LinkId, reply: &[u8]) {
         let Some(attempt) = &mut self.attempt else {
             return;
         };
         let is_number = reply.starts_with(b":");
-        let next = match probe {
-            Probe::Hello if is_redis_up_to_7_0(reply) => None,
-            Probe::Hello if hello_field(reply, b"mode") == Some(b"standalone") => {
+        let next = match step {
+            BarrierStep::Hello if is_redis_up_to_7_0(reply) => None,
+            BarrierStep::Hello if hello_field(reply, b"mode") == Some(b"standalone") => {
                 Some(Next::Publish)
             }
-            Probe::Hello if hello_field(reply, b"mode") == Some(b"cluster") => Some(Next::Restore),
-            Probe::CountReplicas => return attempt.has_replica = is_number && reply != b":0\r\n",
-            Probe::Publish if is_number && attempt.has_replica => None,
-            Probe::Publish if !attempt.has_replica => {
+            BarrierStep::Hello if hello_field(reply, b"mode") == Some(b"cluster") => {
+                Some(Next::Restore)
+            }
+            BarrierStep::CountReplicas => {
+                return attempt.has_replica = is_number && reply != b":0\r\n";
+            }
+            BarrierStep::Publish if is_number && attempt.has_replica => None,
+            BarrierStep::Publish if !attempt.has_replica => {
                 self.published_on = is_number.then_some(link);
                 Some(Next::Swap)
             }
-            Probe::Swap | Probe::Restore | Probe::Set if reply == OK => None,
-            Probe::Hello | Probe::Publish | Probe::Swap | Probe::Restore => Some(Next::Write),
-            Probe::Set => Some(Next::GiveUp(error_text(reply))),
-            Probe::Delete => return,
+            BarrierStep::Swap | BarrierStep::Restore | BarrierStep::Set if reply == OK => None,
+            BarrierStep::Hello
+            | BarrierStep::Publish
+            | BarrierStep::Swap
+            | BarrierStep::Restore => Some(Next::Write),
+            BarrierStep::Set => Some(Next::GiveUp(error_text(reply))),
+            BarrierStep::Delete => return,
         };
         attempt.deadline = None;
         match next {
@@ -194,7 +204,7 @@ impl Barrier {
             if binding.exchange_lease(link, cx) {
                 return true;
             }
-            *deadline = cx.io.now + PATIENCE;
+            *deadline = cx.io.now + PAUSED_AFTER;
         }
         cx.io.timers.wake_at(binding.client(), *deadline);
         false

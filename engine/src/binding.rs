@@ -148,10 +148,10 @@ impl Binding {
         cx.pools.leave(self.pool);
     }
 
-    /// Has main lanes and leases come from another identity's pool, until [`leave`](Self::leave).
+    /// Has main lanes and leases come from another identity's pool, until [`end_visit`](Self::end_visit).
     pub(crate) fn visit(&mut self, identity: Identity, cx: &mut Context) {
         let pool = cx.pools.join(identity, &mut cx.io);
-        self.leave(cx);
+        self.end_visit(cx);
         self.visited = Some(pool);
     }
 
@@ -160,7 +160,7 @@ impl Binding {
     }
 
     #[inline]
-    pub(crate) fn leave(&mut self, cx: &mut Context) {
+    pub(crate) fn end_visit(&mut self, cx: &mut Context) {
         if let Some(pool) = self.visited.take() {
             cx.pools.leave(pool);
         }
@@ -370,7 +370,7 @@ impl Binding {
         };
         if let Some(id) = open {
             // If it fails to open, that is the client's answer.
-            cx.pools.stamp(&mut self.ticket);
+            cx.pools.begin_wait(&mut self.ticket);
             return cx.pools.when_ready(self.client, &cx.links[id], &cx.io);
         }
         let id = self.acquire(pool, node, Need::Feed { is_shared }, cx)?;
@@ -605,8 +605,8 @@ impl Binding {
     }
 
     /// Leaves its pools, and returns the session as it will be if the requests in flight succeed.
-    pub(crate) fn dissolve(mut self, cx: &mut Context) -> Session {
-        self.leave(cx);
+    pub(crate) fn into_session(mut self, cx: &mut Context) -> Session {
+        self.end_visit(cx);
         self.leave_own_pool(cx);
         (self.fifo.changes()).for_each(|change| self.session.assume_success(change));
         self.session

@@ -22,14 +22,14 @@ pub(crate) struct Connection {
     output: Queue,
     /// While a reply is being passed on in pieces, the messages that must wait for its end.
     interrupted: Option<Vec<u8>>,
-    sink: Sink,
-    input: Input,
+    write_state: WriteState,
+    read_state: ReadState,
     splicer: Splicer,
 }
 
 /// How the last reading of the stream ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Input {
+enum ReadState {
     /// It would have blocked.
     Drained,
     /// It stopped before that, so no event will restart it.
@@ -51,7 +51,7 @@ pub(crate) enum Life {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Sink {
+enum WriteState {
     Open,
     /// The stream holds back the end of a spliced value until the next write.
     Corked,
@@ -66,8 +66,8 @@ impl Connection {
             life: Life::Open,
             output: Queue::default(),
             interrupted: None,
-            sink: Sink::Open,
-            input: Input::Flowing,
+            write_state: WriteState::Open,
+            read_state: ReadState::Flowing,
             splicer: Splicer::default(),
         }
     }
@@ -88,7 +88,7 @@ impl Connection {
     }
 
     pub(crate) fn is_broken(&self) -> bool {
-        self.sink == Sink::Broken
+        self.write_state == WriteState::Broken
     }
 
     /// How many bytes of its replies wait to be written.
@@ -139,10 +139,12 @@ impl Connection {
             Ok(Spliced { sent: 0, kept: 0 }) => self.advance(Life::InputEnded, io),
             Ok(spliced) => {
                 io.counters.request_bytes += (spliced.sent + spliced.kept) as u64;
-                self.input = Input::Flowing;
+                self.read_state = ReadState::Flowing;
                 return Some(spliced);
             }
-            Err(error) if error.kind() == ErrorKind::WouldBlock => self.input = Input::Drained,
+            Err(error) if error.kind() == ErrorKind::WouldBlock => {
+                self.read_state = ReadState::Drained
+            }
             Err(error) => {
                 self.break_off(io);
                 self.advance(Life::InputEnded, io);
@@ -156,23 +158,23 @@ impl Connection {
 
     /// Notes that it is not being read, although it may have sent more.
     pub(crate) fn throttle(&mut self) {
-        self.input = Input::Throttled;
+        self.read_state = ReadState::Throttled;
     }
 
     #[inline]
     pub(crate) fn is_throttled(&self) -> bool {
-        self.input == Input::Throttled
+        self.read_state == ReadState::Throttled
     }
 
     /// Whether it has sent nothing that has yet to be read.
     pub(crate) fn is_drained(&self) -> bool {
-        self.input == Input::Drained || self.life >= Life::InputEnded
+        self.read_state == ReadState::Drained || self.life >= Life::InputEnded
     }
 
     /// Has it read again in the next turn, if it was throttled.
     pub(crate) fn unthrottle(&mut self, io: &mut Io) {
         if self.is_throttled() {
-            self.input = Input::Flowing;
+            self.read_state = ReadState::Flowing;
             io.streams.requeue(Stream::Client(self.id));
         }
     }
@@ -180,7 +182,9 @@ impl Connection {
     /// Adds to its output, which is written before the turn ends.
     #[inline]
     pub(crate) fn reply(&mut self, bytes: &[u8], io: &mut Io) {
-        if bytes.len() < io.settings.thresholds.write_through && self.sink == Sink::Open {
+        if bytes.len() < io.settings.thresholds.write_through
+            && self.write_state == WriteState::Open
+        {
             io.counters.reply_bytes += bytes.len() as u64;
             self.output.push(bytes, &mut io.budget);
         } else {
@@ -221,7 +225,7 @@ impl Connection {
 
     /// Like [`notify`](Self::notify), for a frame that other clients get too.
     pub(crate) fn notify_shared(&mut self, frame: &SharedBytes, io: &mut Io) {
-        if self.interrupted.is_some() || self.sink != Sink::Open {
+        if self.interrupted.is_some() || self.write_state != WriteState::Open {
             return self.notify(frame, io);
         }
         io.counters.reply_bytes += frame.len() as u64;
@@ -237,8 +241,8 @@ impl Connection {
     /// Writes its output and then `bytes`, and keeps what the stream does not take.
     pub(crate) fn write_now(&mut self, bytes: &[u8], io: &mut Io) {
         io.counters.reply_bytes += bytes.len() as u64;
-        if self.sink == Sink::Corked && !bytes.is_empty() {
-            self.sink = Sink::Open;
+        if self.write_state == WriteState::Corked && !bytes.is_empty() {
+            self.write_state = WriteState::Open;
         }
         let stream = Stream::Client(self.id);
         if !self.is_broken() && io.write_through(&mut self.output, stream, bytes).is_err() {
@@ -282,12 +286,12 @@ impl Connection {
     pub(crate) fn note_spliced(&mut self, count: usize, io: &mut Io) {
         io.counters.reply_bytes += count as u64;
         if count > 0 {
-            self.sink = Sink::Corked;
+            self.write_state = WriteState::Corked;
         }
     }
 
     fn break_off(&mut self, io: &mut Io) {
-        self.sink = Sink::Broken;
+        self.write_state = WriteState::Broken;
         self.output.clear(&mut io.budget);
         let messages = self.interrupted.take().unwrap_or_default();
         io.budget.charge(messages.len(), 0);

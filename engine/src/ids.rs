@@ -10,7 +10,7 @@ use slab::Slab;
 
 pub(crate) trait Id: Copy + Eq {
     fn from_parts(index: usize, generation: u32) -> Self;
-    fn slot(self) -> usize;
+    fn table_index(self) -> usize;
 }
 
 macro_rules! ids {
@@ -37,7 +37,7 @@ macro_rules! ids {
             }
 
             #[inline]
-            fn slot(self) -> usize {
+            fn table_index(self) -> usize {
                 self.index()
             }
         }
@@ -88,18 +88,18 @@ impl<I: Id, T> Arena<I, T> {
 
     pub(crate) fn remove(&mut self, id: I) -> Option<T> {
         self.get(id)?;
-        Some(self.slots.remove(id.slot()).1)
+        Some(self.slots.remove(id.table_index()).1)
     }
 
     #[inline]
     pub(crate) fn get(&self, id: I) -> Option<&T> {
-        let (owner, value) = self.slots.get(id.slot())?;
+        let (owner, value) = self.slots.get(id.table_index())?;
         (*owner == id).then_some(value)
     }
 
     #[inline]
     pub(crate) fn get_mut(&mut self, id: I) -> Option<&mut T> {
-        let (owner, value) = self.slots.get_mut(id.slot())?;
+        let (owner, value) = self.slots.get_mut(id.table_index())?;
         (*owner == id).then_some(value)
     }
 
@@ -158,10 +158,10 @@ impl<I: Id> WorkList<I> {
     #[inline]
     pub(crate) fn push(&mut self, id: I) {
         if !self.contains(id) {
-            if self.members.len() <= id.slot() {
-                self.members.resize(id.slot() + 1, None);
+            if self.members.len() <= id.table_index() {
+                self.members.resize(id.table_index() + 1, None);
             }
-            self.members[id.slot()] = Some(id);
+            self.members[id.table_index()] = Some(id);
             self.queue.push_back(id);
         }
     }
@@ -169,13 +169,13 @@ impl<I: Id> WorkList<I> {
     #[inline]
     pub(crate) fn pop(&mut self) -> Option<I> {
         let id = self.queue.pop_front()?;
-        self.members[id.slot()].take_if(|member| *member == id);
+        self.members[id.table_index()].take_if(|member| *member == id);
         Some(id)
     }
 
     #[inline]
     pub(crate) fn contains(&self, id: I) -> bool {
-        self.members.get(id.slot()) == Some(&Some(id))
+        self.members.get(id.table_index()) == Some(&Some(id))
     }
 
     pub(crate) fn is_empty(&self) -> bool {

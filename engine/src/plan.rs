@@ -69,14 +69,14 @@ pub(crate) enum Action<'a> {
     /// It subscribes or unsubscribes on a feed, or comes from a RESP2 subscriber.
     Feed,
     /// Give it to the client's router.
-    Route(Route<'a>),
+    Cluster(ClusterAction<'a>),
     /// A cluster cannot run it, for this reason.
     Refuse(&'static str),
 }
 
 /// What a client's router does with a request in a cluster.
 #[derive(Debug, PartialEq, Eq)]
-pub(crate) enum Route<'a> {
+pub(crate) enum ClusterAction<'a> {
     /// Make jobs of it.
     Jobs(Placement<'a>),
     /// Make jobs of it that replicas may serve.
@@ -248,21 +248,27 @@ fn plan_for_cluster<'a>(
         Quit | Http | Reset | Unknown | UnknownClient => {
             when_idle(plan_for_connection(situation, behaviour))
         }
-        _ if situation.session.is_in_multi() => Action::Route(Route::Transaction(placement)),
+        _ if situation.session.is_in_multi() => {
+            Action::Cluster(ClusterAction::Transaction(placement))
+        }
         Auth | Hello | Select | SetName | GetName | SetInfo => {
             when_idle(plan_for_connection(situation, behaviour))
         }
-        Multi | Exec | Discard | Watch | Unwatch => Action::Route(Route::Transaction(placement)),
-        Wait | WaitAof => when_idle(Action::Route(Route::Wait)),
+        Multi | Exec | Discard | Watch | Unwatch => {
+            Action::Cluster(ClusterAction::Transaction(placement))
+        }
+        Wait | WaitAof => when_idle(Action::Cluster(ClusterAction::Wait)),
         _ => match (client_command, placement) {
-            (Some(command @ ClientCommand::Caching), _) => Action::Route(Route::Client(command)),
-            (Some(command), _) => when_idle(Action::Route(Route::Client(command))),
+            (Some(command @ ClientCommand::Caching), _) => {
+                Action::Cluster(ClusterAction::Client(command))
+            }
+            (Some(command), _) => when_idle(Action::Cluster(ClusterAction::Client(command))),
             (None, Placement::OneNode) => {
                 Action::Refuse("it is for one node. Connect to that node")
             }
             _ if behaviour == Pin && placement != Placement::Facade => Action::Refuse(NEEDS_PIN),
-            _ if situation.may_use_replica => Action::Route(Route::Reads(placement)),
-            _ => Action::Route(Route::Jobs(placement)),
+            _ if situation.may_use_replica => Action::Cluster(ClusterAction::Reads(placement)),
+            _ => Action::Cluster(ClusterAction::Jobs(placement)),
         },
     }
 }

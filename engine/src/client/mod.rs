@@ -3,9 +3,9 @@
 //! Every client has a [`Connection`], which holds its life and its output. What is done with its
 //! requests depends on its [`Mode`].
 
-mod batch;
 mod dispatch;
 mod login;
+mod lookahead;
 mod naming;
 mod shared;
 
@@ -26,7 +26,7 @@ use crate::{Admission, ClientId, ClientState, LinkId, Stream, Time};
 
 /// How long a new client has for its first requests when the process is stopping. It has had no
 /// warning, and many connect for a single command.
-const GRACE: Duration = Duration::from_secs(1);
+const DRAIN_GRACE: Duration = Duration::from_secs(1);
 
 #[derive(Debug)]
 pub(crate) struct Client {
@@ -97,10 +97,10 @@ impl Client {
     /// Writes its output, and carries on with whatever was held up. Returns false once it has closed.
     #[inline]
     pub(crate) fn serve(&mut self, scratch: &mut [u8], cx: &mut Context) -> bool {
-        let is_amid_batch = self.parts().is_some_and(|(it, _)| it.is_amid_batch());
+        let is_amid_pipeline = self.parts().is_some_and(|(it, _)| it.is_amid_pipeline());
         match self.mode {
             Mode::Relayed(_) => {}
-            _ if is_amid_batch => self.connection.flush_soon(&mut cx.io),
+            _ if is_amid_pipeline => self.connection.flush_soon(&mut cx.io),
             _ => self.connection.flush(&mut cx.io),
         }
         if matches!(self.mode, Mode::Shared(_))
@@ -157,7 +157,7 @@ impl Client {
     }
 
     fn detach(&mut self, cx: &mut Context) {
-        cx.aliases.settle(self.id(), None, &mut cx.io);
+        cx.aliases.resolve(self.id(), None, &mut cx.io);
         match std::mem::replace(&mut self.mode, Mode::Detached) {
             Mode::Shared(mut shared) => {
                 shared.abandon(cx);
@@ -204,7 +204,7 @@ impl Client {
 
     /// Has it closed as soon as that loses nothing, unless it has only just come.
     pub(crate) fn drain(&mut self, cx: &mut Context) {
-        if self.connection.life() == Life::Open && cx.io.now >= self.arrived_at + GRACE {
+        if self.connection.life() == Life::Open && cx.io.now >= self.arrived_at + DRAIN_GRACE {
             self.connection.advance(Life::Draining, &mut cx.io);
         }
     }

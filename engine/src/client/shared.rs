@@ -134,7 +134,7 @@ impl Shared {
             && self.dispatcher.wait() == Wait::Request
             && !cx.aliases.is_wanted(connection.id())
         {
-            self.settle(connection, cx)?;
+            self.after_dispatch(connection, cx)?;
         } else {
             self.take_input(&[], connection, cx)?;
         }
@@ -178,15 +178,19 @@ impl Shared {
         }
         match progress {
             Progress::Pin => Err(MustPin),
-            _ => self.settle(connection, cx),
+            _ => self.after_dispatch(connection, cx),
         }
     }
 
     /// Acts on the client's life, when dispatching has stopped.
     #[inline]
-    fn settle(&mut self, connection: &mut Connection, cx: &mut Context) -> Result<(), MustPin> {
+    fn after_dispatch(
+        &mut self,
+        connection: &mut Connection,
+        cx: &mut Context,
+    ) -> Result<(), MustPin> {
         let dispatcher = &mut self.dispatcher;
-        dispatcher.settle(cx);
+        dispatcher.release_unused(cx);
         if !self.input.is_empty() && !connection.is_closing() && dispatcher.is_check_overdue(cx) {
             connection.dismiss_with(TIMED_OUT, &mut cx.io);
         }
@@ -378,7 +382,7 @@ impl Shared {
     /// Leaves the pools. If the client has a lease, returns a relay that carries on over that link.
     pub(super) fn into_relay(self, client: ClientId, cx: &mut Context) -> Option<Relay> {
         cx.io.budget.charge(self.input.len(), 0);
-        let handover = self.dispatcher.dissolve(cx);
+        let handover = self.dispatcher.into_handover(cx);
         let link = handover.lease?;
         let reason = match () {
             _ if !handover.is_asked_for && cx.aliases.is_wanted(client) => PinReason::ClientId,
@@ -389,7 +393,7 @@ impl Shared {
         cx.io.counters.pins[reason as usize] += 1;
         cx.links.set_role(link, Role::Pinned(client));
         cx.aliases
-            .settle(client, cx.links[link].server_id(), &mut cx.io);
+            .resolve(client, cx.links[link].server_id(), &mut cx.io);
         let mut relay = Relay::pinned(
             client,
             link,

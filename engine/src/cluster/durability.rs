@@ -20,7 +20,7 @@ use crate::resp::{command, error_line, number};
 use crate::{Health, LinkId, NodeId, Time};
 
 /// When earlier shards have used up the timeout, a later one still gets this long to hear from its replicas.
-const GRACE: Duration = Duration::from_millis(50);
+const MIN_SHARD_TIMEOUT: Duration = Duration::from_millis(50);
 
 const IN_DOUBT: &str = "ERR rdmux cannot wait for this client's writes, since a primary that took some of \
                         them has failed or been replaced. They may have been lost";
@@ -243,7 +243,10 @@ impl Round {
         let (asked, timeout) = self.asked?;
         let asked = asked.min(self.lowest?);
         let spent = Duration::from_micros(now.micros_since(self.start));
-        let left = timeout.saturating_sub(spent).max(GRACE).min(timeout);
+        let left = timeout
+            .saturating_sub(spent)
+            .max(MIN_SHARD_TIMEOUT)
+            .min(timeout);
         let [local, replicas, left] =
             [asked.local.into(), asked.replicas.into(), left.as_millis()].map(|it| it.to_string());
         let words: &[&str] = match self.is_aof {

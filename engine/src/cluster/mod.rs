@@ -27,7 +27,7 @@ use crate::link::Piece;
 use crate::merge::{Merger, ScanPlace};
 use crate::order::{JOB_OVERHEAD, Jobs, KeyHash, Kind, Loss, Target, Task};
 use crate::outcome::{Outcome, Step, TIMED_OUT, Wait};
-use crate::plan::{Placement, Route};
+use crate::plan::{ClusterAction, Placement};
 use crate::redirect::{Hop, Redirect, Redirects, endless_redirects};
 use crate::resp::{OK, error_line, is_error};
 use crate::scripts::Verb;
@@ -58,8 +58,8 @@ impl Router {
     }
 
     #[inline]
-    pub(crate) fn is_amid_batch(&mut self) -> bool {
-        self.jobs.is_amid_batch()
+    pub(crate) fn is_amid_pipeline(&mut self) -> bool {
+        self.jobs.is_amid_pipeline()
     }
 
     pub(crate) fn streams(&self, number: u32) -> bool {
@@ -107,7 +107,7 @@ impl Router {
     #[inline]
     pub(crate) fn dispatch(
         &mut self,
-        route: Route<'_>,
+        action: ClusterAction<'_>,
         behaviour: Behaviour,
         request: &[u8],
         binding: &mut Binding,
@@ -125,10 +125,10 @@ impl Router {
         {
             return Err(Wait::Replies.into());
         }
-        let may_use_replica = matches!(route, Route::Reads(_));
-        let reply = match route {
-            Route::Jobs(placement @ (Placement::Slot(..) | Placement::Home))
-            | Route::Reads(placement @ Placement::Slot(..)) => {
+        let may_use_replica = matches!(action, ClusterAction::Reads(_));
+        let reply = match action {
+            ClusterAction::Jobs(placement @ (Placement::Slot(..) | Placement::Home))
+            | ClusterAction::Reads(placement @ Placement::Slot(..)) => {
                 let task = Task {
                     may_use_replica,
                     caching: self.caching.take(),
@@ -140,7 +140,7 @@ impl Router {
                 self.jobs.push(task, request, &mut cx.io.budget);
                 None
             }
-            Route::Client(ClientCommand::Caching) => {
+            ClusterAction::Client(ClientCommand::Caching) => {
                 self.caching = clients::caching(request).filter(|_| binding.is_pinned());
                 let task = Task {
                     kind: Kind::Caching,
@@ -149,14 +149,17 @@ impl Router {
                 self.jobs.push(task, request, &mut cx.io.budget);
                 None
             }
-            Route::Client(command) => {
+            ClusterAction::Client(command) => {
                 let (parts, merger) = command.spread(request, binding, cx)?;
                 self.jobs.push_parts(parts, merger, &mut cx.io.budget);
                 None
             }
-            Route::Wait => return self.durability.dispatch(behaviour, request, binding, cx),
+            ClusterAction::Wait => {
+                return self.durability.dispatch(behaviour, request, binding, cx);
+            }
             // Each key may become a job of its own.
-            Route::Jobs(Placement::Split(..)) | Route::Reads(Placement::Split(..))
+            ClusterAction::Jobs(Placement::Split(..))
+            | ClusterAction::Reads(Placement::Split(..))
                 if !cx.io.may_hold(
                     binding.client(),
                     Arguments::new(request).remaining() * JOB_OVERHEAD,
@@ -164,10 +167,10 @@ impl Router {
             {
                 return Err(Wait::Memory.into());
             }
-            Route::Jobs(placement) | Route::Reads(placement) => {
+            ClusterAction::Jobs(placement) | ClusterAction::Reads(placement) => {
                 self.make_jobs(placement, behaviour, may_use_replica, request, binding, cx)
             }
-            Route::Transaction(placement) => {
+            ClusterAction::Transaction(placement) => {
                 let next =
                     (self.transaction).dispatch(placement, behaviour, request, binding, cx)?;
                 let has_ended = behaviour != Behaviour::Multi && !binding.session().is_in_multi();
@@ -422,13 +425,15 @@ impl Router {
     ) {
         let job = &self.jobs[index];
         // What follows a MULTI that no node has judged would run outside its transaction.
-        let may_go_on = job.task().kind != Kind::Trial || own.is_none();
+        let may_go_on = job.task().kind != Kind::MultiCheck || own.is_none();
         let (reply, objection) = match &own {
             Some(own) => (&own[..], None),
             None => (job.reply(), job.objection()),
         };
         let amended = match may_go_on {
-            true => (self.transaction).settle(job.task(), reply, objection, hop, binding, cx),
+            true => {
+                (self.transaction).handle_job_end(job.task(), reply, objection, hop, binding, cx)
+            }
             false => None,
         };
         (self.jobs).finish(index, amended.or(own).as_deref(), &mut cx.io.budget);
@@ -489,8 +494,8 @@ impl Router {
 
     /// Takes the news that dispatching has stopped.
     #[inline]
-    pub(crate) fn settle(&mut self) {
-        self.jobs.end_batch();
+    pub(crate) fn end_pipeline(&mut self) {
+        self.jobs.end_pipeline();
     }
 
     /// Drops the jobs and the transaction.

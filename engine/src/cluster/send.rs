@@ -108,7 +108,9 @@ pub(super) fn waiting(
             binding.lane(node, traffic, behind, cx).map(on_primary)
         }
         Some(lease) => lease.map(on_primary),
-        None if task.kind == Kind::Trial => binding.lane(node, traffic, behind, cx).map(on_primary),
+        None if task.kind == Kind::MultiCheck => {
+            binding.lane(node, traffic, behind, cx).map(on_primary)
+        }
         None => lane(node, may_use_replica, traffic, behind, binding, cx),
     };
     if task.kind == Kind::Blocking && !binding.name().is_empty() {

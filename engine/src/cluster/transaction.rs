@@ -128,7 +128,7 @@ impl Transaction {
             }
             (Multi, _) => {
                 let task = Task {
-                    kind: Kind::Trial,
+                    kind: Kind::MultiCheck,
                     ..Task::default()
                 };
                 Ok(Next::Job(task, [MULTI, EXEC].concat()))
@@ -283,7 +283,7 @@ impl Transaction {
 
     /// Acts on the last word on a job, which came from `hop` if a node gave it. Returns the reply that
     /// the client is to get instead, if any.
-    pub(super) fn settle(
+    pub(super) fn handle_job_end(
         &mut self,
         task: &Task,
         reply: &[u8],
@@ -293,8 +293,8 @@ impl Transaction {
         cx: &mut Context,
     ) -> Option<Vec<u8>> {
         match (task.kind, objection) {
-            (Kind::Trial, Some(objection)) => Some(objection.into()),
-            (Kind::Trial, None) => {
+            (Kind::MultiCheck, Some(objection)) => Some(objection.into()),
+            (Kind::MultiCheck, None) => {
                 cx.pools.allow_multi(binding.pool(), cx.io.now);
                 binding.apply(&Change::Multi, OK, cx);
                 Some(OK.into())

@@ -291,7 +291,7 @@ impl Subscriber {
         client: ClientId,
         cx: &mut Context,
     ) -> Option<Vec<u8>> {
-        request.dissolve(client, cx);
+        request.cancel(client, cx);
         let reply = request.reply.unwrap_or_default();
         let Some(redirect) = Redirect::parse(&reply).filter(|_| cx.io.topology.is_cluster()) else {
             return Some(reply);
@@ -339,9 +339,9 @@ impl Subscriber {
     }
 
     /// Takes the client out of every audience.
-    pub(crate) fn dissolve(self, client: ClientId, cx: &mut Context) {
+    pub(crate) fn unsubscribe_all(self, client: ClientId, cx: &mut Context) {
         if let Some(request) = &self.request {
-            request.dissolve(client, cx);
+            request.cancel(client, cx);
         }
         for (topic, feeds) in self.topics {
             for id in feeds {
@@ -396,7 +396,7 @@ impl Request {
         (self.is_withdrawn, self.awaited) = (true, self.feeds.len());
     }
 
-    fn dissolve(&self, client: ClientId, cx: &mut Context) {
+    fn cancel(&self, client: ClientId, cx: &mut Context) {
         self.each_unconfirmed(client, cx, Feed::remove);
     }
 

@@ -36,7 +36,7 @@ pub(crate) enum Note {
     /// It is the link's name. Give the client its own instead, unless it is an error.
     GetName,
     /// It is to part of a barrier.
-    Barrier(Probe),
+    Barrier(BarrierStep),
     /// It is one shard's reply to `WAIT` or `WAITAOF`.
     Acknowledged,
     /// It describes the command of this name.
@@ -45,7 +45,7 @@ pub(crate) enum Note {
 
 /// One of the commands that make a barrier.
 #[derive(Clone, Copy, Debug)]
-pub(crate) enum Probe {
+pub(crate) enum BarrierStep {
     Hello,
     CountReplicas,
     Publish,

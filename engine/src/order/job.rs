@@ -21,7 +21,7 @@ pub(crate) struct Job {
     /// The length of its request.
     length: usize,
     reply: Vec<u8>,
-    ends_batch: bool,
+    ends_pipeline: bool,
     rare: Option<Box<Rare>>,
 }
 
@@ -104,7 +104,7 @@ impl Job {
             state,
             length,
             reply: Vec::new(),
-            ends_batch: false,
+            ends_pipeline: false,
             rare: None,
         }
     }
@@ -199,13 +199,13 @@ impl Job {
     }
 
     #[inline]
-    pub(super) fn ends_batch(&self) -> bool {
-        self.ends_batch
+    pub(super) fn ends_pipeline(&self) -> bool {
+        self.ends_pipeline
     }
 
     #[inline]
-    pub(super) fn end_batch(&mut self) {
-        self.ends_batch = true;
+    pub(super) fn end_pipeline(&mut self) {
+        self.ends_pipeline = true;
     }
 
     /// For the first job of a request, how many jobs that request has.
@@ -261,7 +261,7 @@ impl Job {
 
     pub(super) fn send(&mut self, taker: Taker, link: &mut Link, io: &mut Io) {
         let preamble = match self.task.kind {
-            Kind::Trial => 1,
+            Kind::MultiCheck => 1,
             Kind::Exec { commands, .. } => 1 + commands,
             _ => 0,
         };

@@ -34,8 +34,8 @@ pub(crate) struct Jobs {
     latest: Target,
     /// The bytes that the jobs take.
     held: usize,
-    /// The last request of a batch has been answered since [`is_amid_batch`](Self::is_amid_batch) was called.
-    has_ended_batch: bool,
+    /// The last request of a pipeline has been answered since [`is_amid_pipeline`](Self::is_amid_pipeline) was called.
+    has_ended_pipeline: bool,
     /// Pushes, each with the number of the job whose reply it must follow.
     pushes: VecDeque<(u32, Vec<u8>)>,
 }
@@ -87,17 +87,20 @@ impl Jobs {
         number == self.first && self.is_streaming()
     }
 
-    /// Notes that the requests which arrived together, a *batch*, end with the last job.
+    /// Notes that the requests which arrived together, a *pipeline*, end with the last job.
     #[inline]
-    pub(crate) fn end_batch(&mut self) {
-        self.queue.back_mut().into_iter().for_each(Job::end_batch);
+    pub(crate) fn end_pipeline(&mut self) {
+        self.queue
+            .back_mut()
+            .into_iter()
+            .for_each(Job::end_pipeline);
     }
 
-    /// Whether all the replies since the last call are to a batch whose other replies should soon come.
+    /// Whether all the replies since the last call are to a pipeline whose other replies should soon come.
     #[inline]
-    pub(crate) fn is_amid_batch(&mut self) -> bool {
+    pub(crate) fn is_amid_pipeline(&mut self) -> bool {
         let is_prompt = |job: &Job| job.task().is_ordinary() && !job.is_streaming();
-        !std::mem::take(&mut self.has_ended_batch) && self.queue.front().is_some_and(is_prompt)
+        !std::mem::take(&mut self.has_ended_pipeline) && self.queue.front().is_some_and(is_prompt)
     }
 
     /// The turn of a request that is about to become a job.
@@ -333,7 +336,7 @@ impl Jobs {
     fn remove(&mut self, count: usize, budget: &mut Budget) {
         for job in std::iter::from_fn(|| self.queue.pop_front()).take(count) {
             self.held -= job.size();
-            self.has_ended_batch |= job.ends_batch();
+            self.has_ended_pipeline |= job.ends_pipeline();
             job.free(budget);
         }
         self.first = self.number(count);

@@ -11,7 +11,7 @@ mod jobs;
 mod task;
 
 pub(crate) use chains::Turn;
-pub(crate) use fifo::{Fifo, Note, Probe};
+pub(crate) use fifo::{BarrierStep, Fifo, Note};
 pub(crate) use job::{JOB_OVERHEAD, Job, Loss};
 pub(crate) use jobs::Jobs;
 pub(crate) use task::{KeyHash, Kind, Target, Task};

@@ -47,7 +47,7 @@ pub(crate) enum Kind {
     Blocking,
     Watch,
     /// An empty transaction, which shows whether the user may run one.
-    Trial,
+    MultiCheck,
     /// A whole transaction of this many commands. A watched one must go where its keys are watched.
     Exec {
         commands: u32,
@@ -79,7 +79,7 @@ impl Task {
     #[inline]
     pub(super) fn is_alone(&self) -> bool {
         self.needs_lease
-            || self.kind == Kind::Trial
+            || self.kind == Kind::MultiCheck
             || matches!(self.target, Target::Unknown | Target::Node(_))
     }
 

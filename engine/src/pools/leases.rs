@@ -80,7 +80,7 @@ impl Pools {
                 other
                     .map(Link::id)
                     .into_iter()
-                    .for_each(|id| self.dismiss(id, links, io));
+                    .for_each(|id| self.remove_idle(id, links, io));
             }
             if let Some(id) = spare
                 .or_else(|| self.open(pool, lease(pool, client), LinkKind::Bulk, node, links, io))
@@ -174,7 +174,7 @@ impl Pools {
             return Err(refusal.into());
         }
         if links.side() >= io.settings.max_side_links {
-            self.dismiss_spares(links, io);
+            self.remove_spares(links, io);
         }
         let has_room = links.side() < io.settings.max_side_links;
         let error = "ERR rdmux has as many leased and pinned links as --max-side-links allows";
@@ -225,9 +225,9 @@ impl Pools {
         self.pools[pool].spares.push(id);
     }
 
-    pub(super) fn dismiss_spares(&mut self, links: &mut Links, io: &mut Io) {
+    pub(super) fn remove_spares(&mut self, links: &mut Links, io: &mut Io) {
         for spare in self.pools.values_mut().flat_map(|it| it.spares.drain(..)) {
-            supply::let_go(spare, links, io);
+            supply::park_or_close(spare, links, io);
         }
     }
 }

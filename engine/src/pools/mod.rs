@@ -145,7 +145,7 @@ impl Pools {
             (self.pools[id].spares.drain(..)).for_each(|spare| drop(links.close(spare, io)));
         } else {
             if links.side() >= io.settings.max_side_links {
-                self.dismiss_spares(links, io);
+                self.remove_spares(links, io);
             }
             let spare = links.open(
                 Role::Spare(id),
@@ -191,7 +191,7 @@ impl Pools {
             let error = "ERR rdmux has not run this command, since its node has left the cluster";
             return Err(Refusal::NoLink(error.into()).into());
         }
-        self.stamp(ticket);
+        self.begin_wait(ticket);
         match demand.need {
             Need::Lane(lane) => match self.await_lane(demand, lane, *ticket, links, io) {
                 Stop::Refused(Refusal::Revoked) if matches!(lane, Lane::Main(_)) => {
@@ -216,7 +216,7 @@ impl Pools {
     }
 
     /// Has the failures from now on count for a wait, unless it has begun already.
-    pub(crate) fn stamp(&self, ticket: &mut Ticket) {
+    pub(crate) fn begin_wait(&self, ticket: &mut Ticket) {
         ticket.0.get_or_insert(self.failures);
     }
 

@@ -60,15 +60,15 @@ impl Pools {
         let mut idle: Vec<_> = self.expendable_lanes(links, io).collect();
         idle.sort_unstable();
         for &(_, id) in idle.iter().take(count) {
-            self.dismiss(id, links, io);
+            self.remove_idle(id, links, io);
         }
         !idle.is_empty()
     }
 
     /// Lets go of an idle lane or spare.
-    pub(super) fn dismiss(&mut self, id: LinkId, links: &mut Links, io: &mut Io) {
+    pub(super) fn remove_idle(&mut self, id: LinkId, links: &mut Links, io: &mut Io) {
         self.retire(id, links);
-        supply::let_go(id, links, io);
+        supply::park_or_close(id, links, io);
     }
 
     /// Parks the idle RDMA link that is least needed, for a link of this role. An extra lane takes only that of
@@ -90,7 +90,7 @@ impl Pools {
         let ranked = supply::counted(node, links)
             .filter_map(|it| Some((rank(it)?, it.active_at(), it.id())));
         if let Some((.., id)) = ranked.min() {
-            self.dismiss(id, links, io);
+            self.remove_idle(id, links, io);
         }
     }
 
@@ -169,7 +169,7 @@ impl Pools {
             }
         }
         for link in unneeded {
-            supply::let_go(link, links, io);
+            supply::park_or_close(link, links, io);
         }
         if !self.pools.is_empty() || links.shared() > 0 {
             schedule_sweep(io);

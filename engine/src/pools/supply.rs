@@ -145,7 +145,7 @@ pub(super) fn find_parked(kind: LinkKind, node: NodeId, links: &Links, io: &Io) 
 }
 
 /// Parks an idle link that has left its pool, or closes it if it is not scarce.
-pub(super) fn let_go(id: LinkId, links: &mut Links, io: &mut Io) {
+pub(super) fn park_or_close(id: LinkId, links: &mut Links, io: &mut Io) {
     match links[id].is_set_up() && links[id].is_worth_parking(io) {
         true => links.set_role(id, Role::Parked),
         false => drop(links.close(id, io)),

@@ -10,21 +10,21 @@ use crate::labels::MAX_LABEL;
 use crate::tally::{Stamp, Tally};
 use crate::{ClientId, Time};
 
-/// How many runs of requests are told apart. A relayed client may have any number in flight.
-const MAX_RUNS: usize = 1024;
+/// How many groups of requests are told apart. A relayed client may have any number in flight.
+const MAX_GROUPS: usize = 1024;
 
 #[derive(Debug)]
 pub(super) struct Ledger {
     client: ClientId,
     /// The requests that await their replies.
-    runs: VecDeque<Run>,
+    groups: VecDeque<Group>,
     /// What the client has called itself. The server is assumed to have agreed.
     name: Vec<u8>,
 }
 
 /// Requests that were sent together, and are counted alike.
 #[derive(Debug)]
-struct Run {
+struct Group {
     stamp: Stamp,
     sent_at: Time,
     count: usize,
@@ -49,14 +49,14 @@ impl<'a> Books<'a> {
 impl Ledger {
     /// `owed` replies are still to come for requests that it has not seen.
     pub(super) fn new(client: ClientId, name: Vec<u8>, owed: usize, now: Time) -> Self {
-        let earlier = (owed > 0).then_some(Run {
+        let earlier = (owed > 0).then_some(Group {
             stamp: Stamp::default(),
             sent_at: now,
             count: owed,
         });
         Self {
             client,
-            runs: earlier.into_iter().collect(),
+            groups: earlier.into_iter().collect(),
             name,
         }
     }
@@ -79,8 +79,8 @@ impl Ledger {
             books.now,
         );
         books.tally.count_request(stamp);
-        let is_full = self.runs.len() >= MAX_RUNS;
-        match self.runs.back_mut() {
+        let is_full = self.groups.len() >= MAX_GROUPS;
+        match self.groups.back_mut() {
             _ if !is_answered => {}
             Some(last) if is_full || (last.stamp, last.sent_at) == (stamp, sent_at) => {
                 last.count += 1;
@@ -88,7 +88,7 @@ impl Ledger {
                     last.stamp = Stamp::default();
                 }
             }
-            _ => self.runs.push_back(Run {
+            _ => self.groups.push_back(Group {
                 stamp,
                 sent_at,
                 count: 1,
@@ -109,17 +109,17 @@ impl Ledger {
     /// Takes the start and the length of a whole reply.
     #[inline]
     pub(super) fn note_reply(&mut self, start: &[u8], length: usize, books: &mut Books<'_>) {
-        if let Some(run) = self.runs.front_mut() {
-            books.tally.count_if_error(run.stamp, start);
+        if let Some(group) = self.groups.front_mut() {
+            books.tally.count_if_error(group.stamp, start);
             (books.tally).count_reply(
                 self.client,
-                run.stamp,
+                group.stamp,
                 length,
-                books.now.micros_since(run.sent_at),
+                books.now.micros_since(group.sent_at),
             );
-            run.count -= 1;
-            if run.count == 0 {
-                self.runs.pop_front();
+            group.count -= 1;
+            if group.count == 0 {
+                self.groups.pop_front();
             }
         }
     }

@@ -44,7 +44,7 @@ pub const ERROR_KINDS: [&str; 26] = [
 pub(crate) struct Stamp {
     command: u16,
     /// Where the sampler has noted the request, or 0.
-    note: u16,
+    record: u16,
 }
 
 /// One command's totals.
@@ -88,10 +88,10 @@ impl Tally {
     ) -> Stamp {
         let mut stamp = Stamp {
             command: command.number(),
-            note: 0,
+            record: 0,
         };
         if self.sampler.is_some() {
-            stamp.note = self.sample(client, command, request, now);
+            stamp.record = self.sample(client, command, request, now);
         }
         stamp
     }

@@ -28,7 +28,7 @@ const MAX_KEYS: usize = 4096;
 const LISTED: usize = 32;
 
 /// How many requests are remembered, so that a large reply can be traced to its key.
-const NOTES: usize = 1 << 14;
+const RECORDS: usize = 1 << 14;
 
 /// What a worker's clients have lately asked for.
 #[derive(Clone, Debug, Default)]
@@ -64,8 +64,8 @@ pub(super) struct Sampler {
     asked_at: Time,
     current: Period,
     previous: Period,
-    notes: Vec<Note>,
-    last_note: u16,
+    records: Vec<KeyRecord>,
+    last_record: u16,
     rng: fastrand::Rng,
 }
 
@@ -87,7 +87,7 @@ struct Reply {
 }
 
 #[derive(Clone, Debug, Default)]
-struct Note {
+struct KeyRecord {
     /// `None` if the request has no key.
     of: Option<(ClientId, Stamp)>,
     key: Vec<u8>,
@@ -99,8 +99,8 @@ impl Sampler {
             asked_at: now,
             current: Period::starting(now),
             previous: Period::starting(now),
-            notes: vec![Note::default(); NOTES],
-            last_note: 0,
+            records: vec![KeyRecord::default(); RECORDS],
+            last_record: 0,
             rng: fastrand::Rng::with_seed(0),
         }
     }
@@ -109,7 +109,7 @@ impl Sampler {
         now > self.asked_at + ATTENTION
     }
 
-    /// Returns the number of the request's note.
+    /// Returns the number of the request's record.
     pub(super) fn note_request(
         &mut self,
         client: ClientId,
@@ -132,18 +132,18 @@ impl Sampler {
         if self.rng.u64(..weight) == 0 {
             keys().for_each(|key| self.current.count(key, weight));
         }
-        self.last_note = self.last_note.checked_add(1).unwrap_or(1);
+        self.last_record = self.last_record.checked_add(1).unwrap_or(1);
         let stamp = Stamp {
             command: command.number(),
-            note: self.last_note,
+            record: self.last_record,
         };
-        let (note, key) = (
-            &mut self.notes[usize::from(stamp.note) % NOTES],
+        let (record, key) = (
+            &mut self.records[usize::from(stamp.record) % RECORDS],
             keys().next(),
         );
-        note.of = key.map(|_| (client, stamp));
-        key.unwrap_or_default().clone_into(&mut note.key);
-        stamp.note
+        record.of = key.map(|_| (client, stamp));
+        key.unwrap_or_default().clone_into(&mut record.key);
+        stamp.record
     }
 
     pub(super) fn note_reply(&mut self, client: ClientId, stamp: Stamp, bytes: usize) {
@@ -152,8 +152,8 @@ impl Sampler {
             .get(LISTED - 1)
             .is_none_or(|least| bytes > least.bytes)
         {
-            let note = &self.notes[usize::from(stamp.note) % NOTES];
-            let key = (note.of == Some((client, stamp))).then(|| note.key.clone());
+            let record = &self.records[usize::from(stamp.record) % RECORDS];
+            let key = (record.of == Some((client, stamp))).then(|| record.key.clone());
             rank(
                 replies,
                 Reply {

@@ -9,7 +9,7 @@ use rdmux_protocol::session::{Change, Identity};
 
 use super::{Dispatcher, Head, Progress};
 use crate::binding::Traffic;
-use crate::client::batch::{self, Batch};
+use crate::client::lookahead::{self, Lookahead};
 use crate::client::naming;
 use crate::commands::full_name;
 use crate::connection::Connection;
@@ -22,7 +22,7 @@ use crate::resp::{OK, command, printable_name};
 use crate::{LinkId, LinkKind, ReadFrom, replicas};
 
 /// A client that has sent no more of a transaction for this long is taken to be waiting for replies.
-const BATCH_PATIENCE: Duration = Duration::from_millis(250);
+const MAX_TRANSACTION_GAP: Duration = Duration::from_millis(250);
 
 impl Dispatcher {
     pub(super) fn carry_out(
@@ -79,9 +79,9 @@ impl Dispatcher {
             Action::Feed => {
                 (self.subscriber.get_or_insert_default()).dispatch(request, binding, cx)
             }
-            Action::Route(route) => {
+            Action::Cluster(action) => {
                 let router = self.router.get_or_insert_default();
-                router.dispatch(route, behaviour, request, binding, connection, cx)
+                router.dispatch(action, behaviour, request, binding, connection, cx)
             }
             Action::Refuse(reason) => Err(unsupported(request, reason)),
         }
@@ -262,24 +262,24 @@ impl Dispatcher {
                 .saturating_sub(multi.len()),
         };
         let (length, worst) = match (
-            Batch::of(&following[..following.len().min(room)], cx),
+            Lookahead::of(&following[..following.len().min(room)], cx),
             &mut self.head,
         ) {
-            (Batch::Whole(length, worst), _) => (length, worst),
-            (Batch::Arriving, Head::Unleased(since)) => {
+            (Lookahead::Whole(length, worst), _) => (length, worst),
+            (Lookahead::Arriving, Head::Unleased(since)) => {
                 *since = cx.io.now;
                 return Err(Wait::Request.into());
             }
-            (Batch::Unfinished, &mut Head::Unleased(since))
-                if cx.io.now < since + BATCH_PATIENCE =>
+            (Lookahead::Unfinished, &mut Head::Unleased(since))
+                if cx.io.now < since + MAX_TRANSACTION_GAP =>
             {
                 cx.io
                     .timers
-                    .wake_at(self.binding.client(), since + BATCH_PATIENCE);
+                    .wake_at(self.binding.client(), since + MAX_TRANSACTION_GAP);
                 return Err(Wait::Request.into());
             }
-            (batch, _) => {
-                if batch == Batch::Arriving
+            (rest, _) => {
+                if rest == Lookahead::Arriving
                     && following.len() >= cx.io.settings.thresholds.write_through
                 {
                     self.binding.lease_for_large(cx)?;
@@ -296,7 +296,7 @@ impl Dispatcher {
             self.barrier.note_write(link);
         }
         self.binding.send(link, multi, None, cx);
-        for request in batch::requests(&following[..length], cx.io.settings.request_limits) {
+        for request in lookahead::requests(&following[..length], cx.io.settings.request_limits) {
             self.binding.end_request(&mut cx.io);
             (self.binding).begin_request(
                 Command::of(request),
@@ -331,7 +331,7 @@ impl Dispatcher {
             Err(Stop::Refused(refusal)) if self.router.is_none() || !refusal.is_link_failure() => {
                 tracing::debug!("cannot ask the server about a command: {refusal:?}");
                 // The server can still judge the command, on a link that is the client's own.
-                self.binding.leave(cx);
+                self.binding.end_visit(cx);
                 self.head = Head::Described(Behaviour::Pin);
                 return Ok(Step::Replan);
             }
@@ -364,7 +364,7 @@ impl Dispatcher {
         }
         self.binding.leave_large_link(cx)?;
         self.head = Head::Pinning;
-        self.binding.leave(cx);
+        self.binding.end_visit(cx);
         // Nothing can be added to a pinned link's requests later, so its writes are covered now.
         let (binding, server) = (&mut self.binding, cx.io.topology.home());
         match binding.session().is_in_multi() {
@@ -387,7 +387,7 @@ impl Dispatcher {
         match outcome {
             Some(Ok(_)) => return Some(Progress::Pin),
             Some(Err(Stop::Wait(wait))) => return Some(self.hold(wait)),
-            _ => cx.aliases.settle(self.binding.client(), None, &mut cx.io),
+            _ => cx.aliases.resolve(self.binding.client(), None, &mut cx.io),
         }
         None
     }

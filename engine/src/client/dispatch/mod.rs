@@ -162,8 +162,8 @@ impl Dispatcher {
 
     /// Whether its latest replies should wait for others that will soon come.
     #[inline]
-    pub(super) fn is_amid_batch(&mut self) -> bool {
-        self.router.as_mut().is_some_and(|it| it.is_amid_batch())
+    pub(super) fn is_amid_pipeline(&mut self) -> bool {
+        self.router.as_mut().is_some_and(|it| it.is_amid_pipeline())
     }
 
     pub(super) fn router(&self) -> Option<&Router> {
@@ -245,7 +245,7 @@ impl Dispatcher {
             router.durability().end_request();
         }
         self.restart_timeout();
-        self.binding.leave(cx);
+        self.binding.end_visit(cx);
     }
 
     /// Gives the next wait for a link the whole of `--request-timeout`, unless jobs are still in an earlier one.
@@ -447,9 +447,9 @@ impl Dispatcher {
 
     /// Lets go of what the client no longer needs, when dispatching has stopped.
     #[inline]
-    pub(super) fn settle(&mut self, cx: &mut Context) {
+    pub(super) fn release_unused(&mut self, cx: &mut Context) {
         if let Some(router) = &mut self.router {
-            router.settle();
+            router.end_pipeline();
         }
         // A request that is held up may have opened a feed that it has yet to use.
         if !matches!(
@@ -497,7 +497,7 @@ impl Dispatcher {
     }
 
     /// Leaves the client's pools. Returns what a relay needs to take over from here.
-    pub(super) fn dissolve(mut self, cx: &mut Context) -> Handover {
+    pub(super) fn into_handover(mut self, cx: &mut Context) -> Handover {
         self.leave_feeds(cx);
         let lease = self.binding.take_lease();
         Handover {
@@ -505,7 +505,7 @@ impl Dispatcher {
             is_asked_for: self.head == Head::Pinning,
             cover: lease.map_or(Cover::Neither, |link| self.barrier.cover_of(link)),
             name: self.binding.name().into(),
-            session: self.binding.dissolve(cx),
+            session: self.binding.into_session(cx),
         }
     }
 }

@@ -104,7 +104,7 @@ impl Dispatcher {
     pub(super) fn leave_feeds(&mut self, cx: &mut Context) {
         self.binding.close_feeds(cx);
         if let Some(subscriber) = self.subscriber.take() {
-            subscriber.dissolve(self.binding.client(), cx);
+            subscriber.unsubscribe_all(self.binding.client(), cx);
         }
     }
 }

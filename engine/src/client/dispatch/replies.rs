@@ -105,9 +105,9 @@ impl Dispatcher {
             }
             (Note::GetName, false) => connection.reply(&naming::own_name(binding), &mut cx.io),
             (Note::GetName, true) => connection.answer(Stamp::default(), reply, &mut cx.io),
-            (Note::Barrier(probe), _) => {
+            (Note::Barrier(step), _) => {
                 if let Some(barrier) = barrier_at_work(&mut self.barrier, &mut self.router) {
-                    barrier.handle_reply(probe, link, reply);
+                    barrier.handle_reply(step, link, reply);
                 }
             }
             (Note::Acknowledged, _) => {
@@ -115,7 +115,7 @@ impl Dispatcher {
                 router.durability().handle_reply(reply);
             }
             (Note::Describe(name), _) => {
-                binding.leave(cx);
+                binding.end_visit(cx);
                 self.head = Head::Described(cx.commands.learn(name, reply, cx.io.now));
             }
         }

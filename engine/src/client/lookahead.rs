@@ -7,7 +7,7 @@ use crate::context::Context;
 
 /// What follows a `MULTI` in a client's input.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Batch {
+pub(super) enum Lookahead {
     /// The rest of the transaction: its length, and the behaviour of the most
     /// demanding. Even if the server refuses `MULTI`, none of them harms a lane.
     Whole(usize, Behaviour),
@@ -19,7 +19,7 @@ pub(super) enum Batch {
     Unshareable,
 }
 
-impl Batch {
+impl Lookahead {
     pub(super) fn of(input: &[u8], cx: &Context) -> Self {
         let (mut used, mut worst) = (0, Behaviour::Read);
         loop {
@@ -48,11 +48,11 @@ impl Batch {
     }
 }
 
-/// Each request of a batch that has been found whole under these limits.
-pub(super) fn requests(mut batch: &[u8], limits: Limits) -> impl Iterator<Item = &[u8]> {
+/// Each request of a transaction that has been found whole under these limits.
+pub(super) fn requests(mut transaction: &[u8], limits: Limits) -> impl Iterator<Item = &[u8]> {
     std::iter::from_fn(
-        move || match RequestScanner::default().scan(batch, &limits) {
-            Ok(Some(Request::Array(length))) => batch.split_off(..length),
+        move || match RequestScanner::default().scan(transaction, &limits) {
+            Ok(Some(Request::Array(length))) => transaction.split_off(..length),
             _ => None,
         },
     )
