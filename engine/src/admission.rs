@@ -57,7 +57,7 @@ impl PasswordCheck {
 }
 
 /// Logs the refusal of a remote client, and returns the error to give it.
-pub(crate) fn refuse_for_want_of_password() -> &'static str {
+pub(crate) fn refuse_remote_client() -> &'static str {
     tracing::warn!("refused a remote client, since the server demands no password (see --allow)");
     NO_PASSWORD
 }

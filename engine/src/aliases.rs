@@ -52,7 +52,7 @@ impl Aliases {
     }
 
     /// A reply to `HELLO`, with the client's alias in place of the link's id.
-    pub(crate) fn disguise(&mut self, client: ClientId, hello: &[u8], io: &mut Io) -> Vec<u8> {
+    pub(crate) fn rewrite_hello(&mut self, client: ClientId, hello: &[u8], io: &mut Io) -> Vec<u8> {
         let Some(id) = hello_field(hello, b"id") else {
             return hello.into();
         };

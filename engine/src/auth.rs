@@ -258,12 +258,12 @@ impl Auth {
     /// Starts afresh on a new checker, since the server is now elsewhere.
     pub(crate) fn move_checker(&mut self, links: &mut Links, io: &mut Io) {
         self.close_checker(links, io);
-        self.forgive();
+        self.reset_backoff();
         self.withdraw(None);
     }
 
     /// Ends the back-off, since the failures were another route's.
-    pub(crate) fn forgive(&mut self) {
+    pub(crate) fn reset_backoff(&mut self) {
         self.backoff = Backoff::default();
     }
 

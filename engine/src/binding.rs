@@ -168,7 +168,7 @@ impl Binding {
 
     /// Has the next wait for a link begin afresh.
     #[inline]
-    pub(crate) fn forget_failures(&mut self) {
+    pub(crate) fn end_wait(&mut self) {
         self.ticket = Ticket::default();
         self.timeouts.end_wait();
     }
@@ -331,7 +331,7 @@ impl Binding {
     pub(crate) fn exchange_lease(&mut self, link: LinkId, cx: &mut Context) -> bool {
         let is_had = !self.session.is_in_transaction()
             && !self.is_pinned()
-            && (cx.pools).requisition(link, self.client, self.pool, &mut cx.links, &cx.io);
+            && (cx.pools).lease_idle_link(link, self.client, self.pool, &mut cx.links, &cx.io);
         if is_had {
             self.close_lease(cx);
             (self.lease, self.fifo) = (Some(link), Fifo::default());
@@ -546,7 +546,7 @@ impl Binding {
             true => Contact::KnownServer,
             false => self.contact.max(Contact::UnknownServer),
         };
-        self.forget_failures();
+        self.end_wait();
         cx.links[link].expect(taker, self.stamp(), cx.io.now);
         cx.links[link].write(request, &mut cx.io);
     }

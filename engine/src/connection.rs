@@ -104,20 +104,20 @@ impl Connection {
     }
 
     /// Has it closed once it has had the replies that have come.
-    pub(crate) fn dismiss(&mut self, io: &mut Io) {
+    pub(crate) fn close_after_flush(&mut self, io: &mut Io) {
         self.advance(Life::Closing, io);
     }
 
     /// Dismisses a client that awaits no reply, with a reason.
-    pub(crate) fn dismiss_with(&mut self, error: &str, io: &mut Io) {
+    pub(crate) fn close_with_error(&mut self, error: &str, io: &mut Io) {
         self.answer(Stamp::default(), &error_line(error), io);
-        self.dismiss(io);
+        self.close_after_flush(io);
     }
 
     /// Has it closed without the replies that it has yet to read.
     pub(crate) fn abort(&mut self, io: &mut Io) {
-        self.break_off(io);
-        self.dismiss(io);
+        self.discard_output(io);
+        self.close_after_flush(io);
     }
 
     /// Reads once. Returns `None` if the stream would block or has ended. `value` is a link that has been written
@@ -146,7 +146,7 @@ impl Connection {
                 self.read_state = ReadState::Drained
             }
             Err(error) => {
-                self.break_off(io);
+                self.discard_output(io);
                 self.advance(Life::InputEnded, io);
                 if !is_reset(&error) {
                     tracing::warn!("lost a client: {error}");
@@ -246,14 +246,14 @@ impl Connection {
         }
         let stream = Stream::Client(self.id);
         if !self.is_broken() && io.write_through(&mut self.output, stream, bytes).is_err() {
-            self.break_off(io);
+            self.discard_output(io);
         }
     }
 
     #[inline]
     pub(crate) fn flush(&mut self, io: &mut Io) {
         if io.flush(&mut self.output, Stream::Client(self.id)).is_err() {
-            self.break_off(io);
+            self.discard_output(io);
         }
     }
 
@@ -263,7 +263,7 @@ impl Connection {
     /// would double the proxy's work.
     #[inline]
     pub(crate) fn flush_soon(&mut self, io: &mut Io) {
-        if self.unread() >= io.settings.thresholds.write_through || io.budget.is_pressed() {
+        if self.unread() >= io.settings.thresholds.write_through || io.budget.is_under_pressure() {
             self.flush(io);
         } else if self.unread() > 0 {
             io.gathering.push(self.id);
@@ -290,7 +290,7 @@ impl Connection {
         }
     }
 
-    fn break_off(&mut self, io: &mut Io) {
+    fn discard_output(&mut self, io: &mut Io) {
         self.write_state = WriteState::Broken;
         self.output.clear(&mut io.budget);
         let messages = self.interrupted.take().unwrap_or_default();
@@ -298,7 +298,7 @@ impl Connection {
     }
 
     pub(crate) fn close(&mut self, io: &mut Io) {
-        self.break_off(io);
+        self.discard_output(io);
         io.timers.cancel(self.id);
         io.streams.close(Stream::Client(self.id));
     }

@@ -44,12 +44,12 @@ impl ClientState {
         }
     }
 
-    pub(crate) fn describe(&mut self, session: &Session, name: &[u8], has_rights: bool) {
+    pub(crate) fn describe(&mut self, session: &Session, name: &[u8], is_authenticated: bool) {
         let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
         let identity = session.identity();
         let user = identity.login.as_ref().and_then(|login| login.user());
         self.name = (!name.is_empty()).then(|| text(name));
-        self.user = has_rights.then(|| text(user.unwrap_or(b"default")));
+        self.user = is_authenticated.then(|| text(user.unwrap_or(b"default")));
         self.database = Some(identity.database);
     }
 }

@@ -19,7 +19,7 @@ pub(crate) struct Situation<'a> {
     /// As of the replies that have come.
     pub(crate) session: &'a Session,
     /// The client has logged in, or needs no login.
-    pub(crate) has_rights: bool,
+    pub(crate) is_authenticated: bool,
     pub(crate) has_lease: bool,
     /// Earlier requests have yet to be answered, so the session may be about to change.
     pub(crate) awaits_replies: bool,
@@ -151,7 +151,7 @@ pub(crate) fn plan<'a>(
                 false => Action::Sentinel,
             }
         }
-        _ if !situation.has_rights => Action::LogIn,
+        _ if !situation.is_authenticated => Action::LogIn,
         _ if (behaviour == Pin || situation.is_subscribed)
             && is_for_feed(situation, behaviour, request, topology) =>
         {

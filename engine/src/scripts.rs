@@ -11,8 +11,8 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::resp::command;
 
-/// How many bytes of scripts each of the two shelves holds.
-const SHELF_BYTES: usize = 16 << 20;
+/// How many bytes of scripts each of the two caches holds.
+const CACHE_BYTES: usize = 16 << 20;
 /// What a script costs beyond its text.
 const OVERHEAD: usize = 160;
 /// How many scripts a link remembers having loaded.
@@ -28,26 +28,26 @@ pub struct Scripts(Arc<Store>);
 #[derive(Debug, Default)]
 struct Store {
     flushes: AtomicU64,
-    shelves: Mutex<Shelves>,
+    caches: Mutex<Caches>,
 }
 
 /// There are two, so that a program that makes up a new script for each `EVAL` does not push out the scripts
 /// that others call by name.
 #[derive(Debug, Default)]
-struct Shelves {
-    evaluated: Shelf,
-    named: Shelf,
+struct Caches {
+    evaluated: Cache,
+    named: Cache,
 }
 
 /// The `SCRIPT LOAD` requests for some scripts. The oldest make room for new ones.
 #[derive(Debug, Default)]
-struct Shelf {
+struct Cache {
     loads: FxHashMap<Digest, Arc<[u8]>>,
     order: VecDeque<Digest>,
     bytes: usize,
 }
 
-impl Shelf {
+impl Cache {
     fn insert(&mut self, digest: Digest, load: impl FnOnce() -> Arc<[u8]>) {
         if self.loads.contains_key(&digest) {
             return;
@@ -56,7 +56,7 @@ impl Shelf {
         self.bytes += load.len() + OVERHEAD;
         self.loads.insert(digest, load);
         self.order.push_back(digest);
-        while self.bytes > SHELF_BYTES
+        while self.bytes > CACHE_BYTES
             && let Some(oldest) = self.order.pop_front().and_then(|it| self.loads.remove(&it))
         {
             self.bytes -= oldest.len() + OVERHEAD;
@@ -75,31 +75,31 @@ impl Scripts {
         };
         let digest = sha1_smol::Sha1::from(text).digest().to_string();
         let digest = parse_digest(digest.as_bytes()).expect("a digest has 40 digits");
-        let mut shelves = self.shelves();
-        let shelf = match verb {
-            Verb::Load => &mut shelves.named,
-            _ => &mut shelves.evaluated,
+        let mut caches = self.caches();
+        let cache = match verb {
+            Verb::Load => &mut caches.named,
+            _ => &mut caches.evaluated,
         };
-        shelf.insert(digest, || command(&[b"SCRIPT", b"LOAD", text]).into());
+        cache.insert(digest, || command(&[b"SCRIPT", b"LOAD", text]).into());
     }
 
     /// Forgets them all, as a node has just done.
     pub(crate) fn flush(&self) {
-        *self.shelves() = Shelves::default();
+        *self.caches() = Caches::default();
         self.0.flushes.fetch_add(1, Ordering::Release);
     }
 
     fn load_request(&self, digest: &Digest) -> Option<Arc<[u8]>> {
-        let mut shelves = self.shelves();
-        let load = (shelves.named.loads.get(digest))
-            .or_else(|| shelves.evaluated.loads.get(digest))?
+        let mut caches = self.caches();
+        let load = (caches.named.loads.get(digest))
+            .or_else(|| caches.evaluated.loads.get(digest))?
             .clone();
-        shelves.named.insert(*digest, || load.clone());
+        caches.named.insert(*digest, || load.clone());
         Some(load)
     }
 
-    fn shelves(&self) -> MutexGuard<'_, Shelves> {
-        (self.0.shelves.lock()).unwrap_or_else(PoisonError::into_inner)
+    fn caches(&self) -> MutexGuard<'_, Caches> {
+        (self.0.caches.lock()).unwrap_or_else(PoisonError::into_inner)
     }
 }
 
@@ -241,7 +241,7 @@ mod tests {
         for filler in 0..20 {
             eval(&scripts, &vec![filler; 1 << 20]);
         }
-        assert_eq!(scripts.shelves().evaluated.loads.len(), 15);
+        assert_eq!(scripts.caches().evaluated.loads.len(), 15);
         assert_eq!(Loaded::default().missing(&call, &scripts).len(), 1);
     }
 }

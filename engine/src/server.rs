@@ -22,7 +22,7 @@ pub(crate) struct Server {
 
 /// What a link's reply to `INFO server` shows.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Sighting {
+pub(crate) enum Identification {
     /// It is the server that the other links reach, as far as can be told.
     Same,
     /// It is another process: the server has restarted, or its address leads elsewhere.
@@ -37,23 +37,23 @@ impl Server {
         info_field(info, "run_id").map(|id| self.run_id.as_deref() == Some(id))
     }
 
-    pub(crate) fn identify(&mut self, info: &[u8]) -> Sighting {
+    pub(crate) fn identify(&mut self, info: &[u8]) -> Identification {
         match info_field(info, "run_id") {
-            Some(id) if self.run_id.get_or_insert_with(|| id.into()) == id => Sighting::Same,
+            Some(id) if self.run_id.get_or_insert_with(|| id.into()) == id => Identification::Same,
             Some(id) => {
                 *self = Self::default();
                 self.run_id = Some(id.into());
-                Sighting::Other
+                Identification::Other
             }
             // A server that is running a script has not restarted.
-            None if info.starts_with(b"-BUSY") => Sighting::Same,
-            None => Sighting::Forbidden,
+            None if info.starts_with(b"-BUSY") => Identification::Same,
+            None => Identification::Forbidden,
         }
     }
 
     /// Takes a sign that the server may have been replaced. If it is time to check where its address
     /// leads, returns whether this is the first check in a while.
-    pub(crate) fn handle_doubt(&mut self, is_scarce: bool, now: Time) -> Option<bool> {
+    pub(crate) fn poll_recheck(&mut self, is_scarce: bool, now: Time) -> Option<bool> {
         // Each check costs a connection.
         let longest = if is_scarce {
             15 * LAST_RECHECK

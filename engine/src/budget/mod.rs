@@ -81,14 +81,14 @@ impl Budget {
     }
 
     #[inline]
-    pub(crate) fn is_pressed(&self) -> bool {
+    pub(crate) fn is_under_pressure(&self) -> bool {
         self.used > self.limit / 2
     }
 
     /// Whether there is nothing to [`review`](Self::review).
     #[inline]
     pub(crate) fn is_calm(&self) -> bool {
-        !self.is_pressed()
+        !self.is_under_pressure()
             && self.slowed.is_empty()
             && self.overdraft.is_none()
             && self.exceeded_at.is_none()
@@ -98,7 +98,7 @@ impl Budget {
     /// clients cannot go far beyond.
     #[inline]
     pub(crate) fn allowance(&self, limits: &Thresholds) -> usize {
-        match self.is_pressed() {
+        match self.is_under_pressure() {
             false => usize::MAX,
             true if self.is_exhausted() => limits.min_evictable / 16,
             true => limits.min_evictable,
@@ -174,7 +174,7 @@ impl Budget {
         // Past the limit, a second holder would only take the buffers further.
         let may_pass_on = !is_exhausted && !self.slowed.is_empty();
         (self.overdraft).take_if(|(_, since)| may_pass_on && now >= *since + GRACE);
-        if !self.is_pressed() {
+        if !self.is_under_pressure() {
             self.overdraft = None;
             std::iter::from_fn(|| self.slowed.pop()).for_each(|client| woken.push(client));
         } else if self.overdraft.is_none() {

@@ -11,7 +11,7 @@ use rdmux_protocol::resp::Arguments;
 use rdmux_protocol::session::{Change, Identity};
 
 use super::naming;
-use crate::admission::{Admission, PasswordCheck, refuse_for_want_of_password};
+use crate::admission::{Admission, PasswordCheck, refuse_remote_client};
 use crate::auth::Question;
 use crate::binding::{Binding, Traffic};
 use crate::context::Context;
@@ -26,7 +26,7 @@ const MAX_CHECKED: usize = 16 << 10;
 #[derive(Debug)]
 pub(super) struct Login {
     /// Whether the client has logged in, or needs no login.
-    has_rights: bool,
+    is_authenticated: bool,
     /// A `WATCH` has been refused for want of a login that works, and the client may not know that yet.
     has_refused_watch: bool,
     stage: Stage,
@@ -68,15 +68,15 @@ impl Login {
     pub(super) fn admit(admission: Admission, binding: &Binding, cx: &mut Context) -> Self {
         cx.auth.ask(binding.client(), Question::Probe);
         Self {
-            has_rights: false,
+            is_authenticated: false,
             has_refused_watch: false,
             stage: Stage::Admitting(admission),
         }
     }
 
     #[inline]
-    pub(super) fn has_rights(&self) -> bool {
-        self.has_rights
+    pub(super) fn is_authenticated(&self) -> bool {
+        self.is_authenticated
     }
 
     pub(super) fn note_refused_watch(&mut self) {
@@ -95,7 +95,7 @@ impl Login {
 
     /// Notes that the server has accepted a `HELLO` or a `SELECT` on a lane.
     pub(super) fn handle_switch(&mut self) {
-        self.has_rights = true;
+        self.is_authenticated = true;
     }
 
     /// Forgets what was learned for a request that is done with.
@@ -122,7 +122,9 @@ impl Login {
             (Some(change @ Change::Hello { .. }), _) if self.may_share_hello(&change, request) => {
                 self.say_hello(change, request, binding, cx)
             }
-            _ if !self.has_rights => self.ask_without_rights(behaviour, request, binding, cx),
+            _ if !self.is_authenticated => {
+                self.ask_unauthenticated(behaviour, request, binding, cx)
+            }
             (Some(change @ Change::Select(_)), _) => switch(change, request, None, binding, cx),
             (None, Behaviour::Hello) if Arguments::new(request).remaining() == 1 => {
                 let version = if binding.session().identity().is_resp3 {
@@ -141,11 +143,11 @@ impl Login {
 
     fn may_share_hello(&self, change: &Change, request: &[u8]) -> bool {
         let has_login = matches!(change, Change::Hello { login: Some(_), .. });
-        Hello::parse(request).is_some() && (self.has_rights || has_login)
+        Hello::parse(request).is_some() && (self.is_authenticated || has_login)
     }
 
     /// Such a client never reaches a lane, where one long request would get the link closed.
-    fn ask_without_rights(
+    fn ask_unauthenticated(
         &mut self,
         behaviour: Behaviour,
         request: &[u8],
@@ -194,7 +196,7 @@ impl Login {
             Err(stop) => return Err(stop),
         }
         binding.apply(change, OK, cx);
-        self.has_rights = true;
+        self.is_authenticated = true;
         Ok(Step::Reply(OK.into()))
     }
 
@@ -223,7 +225,7 @@ impl Login {
             let auth = command(&[b"AUTH", login.user().unwrap_or_default(), login.password()]);
             self.check(&auth, binding, cx)?;
             let identity = binding.session().identity().after(&change);
-            if self.has_rights && !can_share(identity, binding, cx)? {
+            if self.is_authenticated && !can_share(identity, binding, cx)? {
                 return Ok(Step::Pin);
             }
         }
@@ -248,7 +250,7 @@ impl Login {
         };
         match stage {
             Stage::Admitting(Admission::IfPasswordIsDemanded) if !is_demanded => {
-                return Verdict::Close(Some(error_line(refuse_for_want_of_password())));
+                return Verdict::Close(Some(error_line(refuse_remote_client())));
             }
             Stage::Retrying(Some(request)) if is_demanded => {
                 let client = binding.client();
@@ -257,14 +259,14 @@ impl Login {
                 return Verdict::Pending;
             }
             Stage::Retrying(None) if is_demanded => return Verdict::Reply(reply),
-            Stage::Admitting(_) | Stage::Retrying(_) => self.has_rights = !is_demanded,
+            Stage::Admitting(_) | Stage::Retrying(_) => self.is_authenticated = !is_demanded,
             Stage::Resetting => {
                 if !binding.end_lease(cx) {
                     binding.close_lease(cx);
                 }
                 binding.apply(&Change::Reset, OK, cx);
                 binding.set_label(Label::Name, b"", cx);
-                self.has_rights = !is_demanded;
+                self.is_authenticated = !is_demanded;
                 return Verdict::Reply(b"+RESET\r\n"[..].into());
             }
             Stage::Checking if *reply == *OK => self.stage = Stage::Accepted,

@@ -56,11 +56,11 @@ impl Client {
         let mut connection = Connection::new(id);
         let mode = match (admission, cx.io.settings.mode) {
             (Admission::Refused(error), _) => {
-                connection.dismiss_with(error, &mut cx.io);
+                connection.close_with_error(error, &mut cx.io);
                 Mode::Detached
             }
             (Admission::Unavailable, _) => {
-                connection.dismiss(&mut cx.io);
+                connection.close_after_flush(&mut cx.io);
                 Mode::Detached
             }
             (_, crate::Mode::Shared) => Mode::Shared(Shared::new(id, admission, cx)),
@@ -110,7 +110,7 @@ impl Client {
         }
         let connection = &mut self.connection;
         match &mut self.mode {
-            _ if connection.is_closing() => return self.wind_up(scratch, cx),
+            _ if connection.is_closing() => return self.finish_closing(scratch, cx),
             Mode::Shared(shared) => {
                 if let Err(MustPin) = shared.resume(connection, cx) {
                     self.pin(cx);
@@ -132,14 +132,14 @@ impl Client {
         if let Mode::Shared(shared) = std::mem::replace(&mut self.mode, Mode::Detached) {
             match shared.into_relay(self.id(), cx) {
                 Some(relay) => self.mode = Mode::Relayed(Box::new(relay)),
-                None => self.connection.dismiss(&mut cx.io),
+                None => self.connection.close_after_flush(&mut cx.io),
             }
         }
         cx.io.woken.push(self.id());
     }
 
     /// Returns whether it still has output to write.
-    fn wind_up(&mut self, scratch: &mut [u8], cx: &mut Context) -> bool {
+    fn finish_closing(&mut self, scratch: &mut [u8], cx: &mut Context) -> bool {
         self.detach(cx);
         self.connection.flush(&mut cx.io);
         // It may not read its replies until it has finished writing.
@@ -195,7 +195,7 @@ impl Client {
             && !self.connection.is_closing()
         {
             let error = format!("ERR rdmux cannot buffer this request; see {flag}");
-            self.connection.dismiss_with(&error, &mut cx.io);
+            self.connection.close_with_error(&error, &mut cx.io);
             self.connection.flush(&mut cx.io);
         }
         self.connection.abort(&mut cx.io);
@@ -224,18 +224,18 @@ impl Client {
             || pool.is_some() && binding.session().identity().login.is_some();
         let is_affected = has_used && pool.is_none_or(|pool| pool == binding.pool() && !has_link);
         if is_affected {
-            connection.dismiss(&mut cx.io);
+            connection.close_after_flush(&mut cx.io);
         }
         is_affected
     }
 
     /// Whether its user may not ask which server a link reaches, and it has used no link that has said.
-    pub(crate) fn is_blind(&self, cx: &Context) -> bool {
+    pub(crate) fn cannot_identify_server(&self, cx: &Context) -> bool {
         let Mode::Shared(shared) = &self.mode else {
             return false;
         };
         let binding = shared.dispatcher().binding();
-        binding.contact() != Contact::KnownServer && cx.pools.is_blind(binding.pool())
+        binding.contact() != Contact::KnownServer && cx.pools.is_info_denied(binding.pool())
     }
 
     /// Whether it waits for the server before its first request can be looked at.
@@ -248,7 +248,7 @@ impl Client {
 
     /// The bytes that are held for it by its own doing: replies that it has not read, and requests that
     /// it has not finished or has put behind a blocking one.
-    pub(crate) fn hoard(&self, cx: &Context) -> usize {
+    pub(crate) fn evictable_bytes(&self, cx: &Context) -> usize {
         let Mode::Shared(shared) = &self.mode else {
             return self.connection.unread();
         };
@@ -340,7 +340,7 @@ impl Client {
                 .dispatcher_mut()
                 .handle_own_link_lost(link, connection, cx),
             Mode::Opening(opening) => opening.handle_loss(refusal, connection, cx),
-            Mode::Relayed(_) | Mode::Detached => connection.dismiss(&mut cx.io),
+            Mode::Relayed(_) | Mode::Detached => connection.close_after_flush(&mut cx.io),
         }
     }
 
@@ -367,7 +367,11 @@ impl Client {
                     lane,
                 ));
                 state.in_flight = dispatcher.in_flight();
-                state.describe(binding.session(), binding.name(), dispatcher.has_rights());
+                state.describe(
+                    binding.session(),
+                    binding.name(),
+                    dispatcher.is_authenticated(),
+                );
             }
             Mode::Relayed(relay) => {
                 (state.link, state.in_flight) = (Some(relay.link()), relay.in_flight());

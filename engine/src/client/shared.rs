@@ -192,7 +192,7 @@ impl Shared {
         let dispatcher = &mut self.dispatcher;
         dispatcher.release_unused(cx);
         if !self.input.is_empty() && !connection.is_closing() && dispatcher.is_check_overdue(cx) {
-            connection.dismiss_with(TIMED_OUT, &mut cx.io);
+            connection.close_with_error(TIMED_OUT, &mut cx.io);
         }
         let is_starved = dispatcher.wait() == Wait::Request;
         let is_finished = match connection.life() {
@@ -210,7 +210,7 @@ impl Shared {
             Life::Draining => is_starved && dispatcher.in_flight() == 0 && !self.is_midway(),
         };
         if is_finished {
-            connection.dismiss(&mut cx.io);
+            connection.close_after_flush(&mut cx.io);
         }
         Ok(())
     }
@@ -257,7 +257,7 @@ impl Shared {
         cx: &mut Context,
     ) -> (usize, Progress) {
         let dispatcher = &mut self.dispatcher;
-        let limits = match dispatcher.has_rights() {
+        let limits = match dispatcher.is_authenticated() {
             true => &cx.io.settings.request_limits,
             false => &Limits::UNAUTHENTICATED,
         };
@@ -304,9 +304,11 @@ impl Shared {
         let mut request = cx.io.budget.take_job_buffer();
         let result = encode_inline(line, &mut request);
         let is_large = request.len() > cx.io.settings.thresholds.shared_request;
-        let progress = match (result, self.dispatcher.has_rights()) {
+        let progress = match (result, self.dispatcher.is_authenticated()) {
             (Ok(()), _) if request.is_empty() => Progress::Done(0),
-            (Ok(()), has_rights) if !is_large || !has_rights || cx.io.topology.is_cluster() => {
+            (Ok(()), is_authenticated)
+                if !is_large || !is_authenticated || cx.io.topology.is_cluster() =>
+            {
                 (self.dispatcher).dispatch(Input::Whole(&request, &[]), connection, cx)
             }
             (Ok(()) | Err(InlineError::Ambiguous), true) => {
@@ -333,7 +335,7 @@ impl Shared {
             Err(error) => {
                 // Its other replies have all come, so the error is in order.
                 let error = format!("ERR Protocol error: {}", self.explain(error, cx));
-                connection.dismiss_with(&error, &mut cx.io);
+                connection.close_with_error(&error, &mut cx.io);
                 return (0, Progress::Wait);
             }
         };
@@ -348,7 +350,7 @@ impl Shared {
 
     fn explain(&self, error: RequestError, cx: &Context) -> String {
         let (limits, usual) = (cx.io.settings.request_limits, Limits::default());
-        match (error, self.dispatcher.has_rights()) {
+        match (error, self.dispatcher.is_authenticated()) {
             (RequestError::TooManyArguments, false) => "unauthenticated multibulk length".into(),
             (RequestError::ValueTooLarge, false) => "unauthenticated bulk length".into(),
             (RequestError::TooManyArguments, true) if limits.arguments != usual.arguments => {
@@ -368,7 +370,7 @@ impl Shared {
         cx: &mut Context,
     ) -> Progress {
         if self.dispatcher.in_flight() == 0 {
-            connection.dismiss_with(&format!("ERR Protocol error: {reason}"), &mut cx.io);
+            connection.close_with_error(&format!("ERR Protocol error: {reason}"), &mut cx.io);
         }
         self.dispatcher.hold(Wait::Replies)
     }

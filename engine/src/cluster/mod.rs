@@ -89,8 +89,8 @@ impl Router {
         &mut self.durability
     }
 
-    pub(crate) fn doom_transaction(&mut self) {
-        self.transaction.doom();
+    pub(crate) fn mark_transaction_dirty(&mut self) {
+        self.transaction.mark_dirty();
     }
 
     /// Passes on a push, in its turn.
@@ -289,7 +289,7 @@ impl Router {
                 }
             }
             if !self.jobs.is_held_up() {
-                binding.forget_failures();
+                binding.end_wait();
             }
         }
     }
@@ -371,9 +371,11 @@ impl Router {
         cx: &mut Context,
     ) -> Result<bool, Vec<u8>> {
         let (&Task { kind, target, .. }, now) = (self.jobs[index].task(), cx.io.now);
-        let error = match (self.jobs[index].reply(), self.jobs[index].objection()) {
+        let error = match (self.jobs[index].reply(), self.jobs[index].preamble_error()) {
             (reply, _) if !reply.starts_with(b"-") => return Ok(false),
-            (reply, Some(objection)) if reply.starts_with(b"-EXECABORT") => objection.to_vec(),
+            (reply, Some(preamble_error)) if reply.starts_with(b"-EXECABORT") => {
+                preamble_error.to_vec()
+            }
             // MULTI itself was refused, so the commands ran one by one.
             (reply, Some(_)) if reply.starts_with(b"-ERR EXEC without") => return Ok(false),
             (reply, _) => reply[..reply.len().min(1024)].to_vec(),
@@ -426,20 +428,25 @@ impl Router {
         let job = &self.jobs[index];
         // What follows a MULTI that no node has judged would run outside its transaction.
         let may_go_on = job.task().kind != Kind::MultiCheck || own.is_none();
-        let (reply, objection) = match &own {
+        let (reply, preamble_error) = match &own {
             Some(own) => (&own[..], None),
-            None => (job.reply(), job.objection()),
+            None => (job.reply(), job.preamble_error()),
         };
         let amended = match may_go_on {
-            true => {
-                (self.transaction).handle_job_end(job.task(), reply, objection, hop, binding, cx)
-            }
+            true => (self.transaction).handle_job_end(
+                job.task(),
+                reply,
+                preamble_error,
+                hop,
+                binding,
+                cx,
+            ),
             false => None,
         };
         (self.jobs).finish(index, amended.or(own).as_deref(), &mut cx.io.budget);
         self.jobs.deliver(connection, &mut cx.io);
         if !may_go_on {
-            connection.dismiss(&mut cx.io);
+            connection.close_after_flush(&mut cx.io);
         }
     }
 
@@ -457,12 +464,12 @@ impl Router {
         match self.jobs.loss(number) {
             None => {}
             Some((_, Loss::CutShort)) if !is_link_lost => return false,
-            Some((_, Loss::CutShort)) => connection.dismiss(&mut cx.io),
+            Some((_, Loss::CutShort)) => connection.close_after_flush(&mut cx.io),
             Some((index, Loss::Unanswered))
                 if self.jobs[index].task().kind == Kind::Blocking
                     && connection.life() == Life::InputEnded =>
             {
-                connection.dismiss(&mut cx.io);
+                connection.close_after_flush(&mut cx.io);
             }
             Some((index, Loss::Unanswered)) => {
                 cx.io.woken.push(binding.client());
@@ -471,9 +478,9 @@ impl Router {
                     (self.jobs[index].task().kind, binding.current_lease())
                     && !is_link_lost
                 {
-                    cx.links[lease].condemn();
+                    cx.links[lease].forbid_reuse();
                     if binding.is_pinned() {
-                        connection.dismiss_with(TIMED_OUT, &mut cx.io);
+                        connection.close_with_error(TIMED_OUT, &mut cx.io);
                         return true;
                     }
                 }

@@ -57,7 +57,7 @@ pub(super) fn at_once(
         link.load_scripts(request, &mut cx.io);
     }
     jobs.push_sent(task, request, client, link, &mut cx.io);
-    binding.forget_failures();
+    binding.end_wait();
     true
 }
 

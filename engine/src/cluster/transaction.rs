@@ -47,7 +47,7 @@ struct Queued {
     has_script: bool,
     may_write: bool,
     /// One of the commands was refused, so `EXEC` must run none.
-    is_doomed: bool,
+    is_dirty: bool,
 }
 
 /// Where keys are watched.
@@ -70,8 +70,8 @@ impl Transaction {
         self.queued.commands.len()
     }
 
-    pub(super) fn doom(&mut self) {
-        self.queued.is_doomed = true;
+    pub(super) fn mark_dirty(&mut self) {
+        self.queued.is_dirty = true;
     }
 
     /// Takes one of the five commands of transactions, or any request after `MULTI`.
@@ -218,7 +218,7 @@ impl Transaction {
 
     fn commit(&mut self, binding: &mut Binding, cx: &mut Context) -> Next {
         let queued = self.take_queued(&mut cx.io.budget);
-        if queued.is_doomed {
+        if queued.is_dirty {
             self.end(binding, cx);
             return Next::Reply(ABORTED.into());
         }
@@ -287,13 +287,13 @@ impl Transaction {
         &mut self,
         task: &Task,
         reply: &[u8],
-        objection: Option<&[u8]>,
+        preamble_error: Option<&[u8]>,
         hop: Option<Hop>,
         binding: &mut Binding,
         cx: &mut Context,
     ) -> Option<Vec<u8>> {
-        match (task.kind, objection) {
-            (Kind::MultiCheck, Some(objection)) => Some(objection.into()),
+        match (task.kind, preamble_error) {
+            (Kind::MultiCheck, Some(preamble_error)) => Some(preamble_error.into()),
             (Kind::MultiCheck, None) => {
                 cx.pools.allow_multi(binding.pool(), cx.io.now);
                 binding.apply(&Change::Multi, OK, cx);
@@ -311,7 +311,7 @@ impl Transaction {
                 binding.apply(&Change::Watch, OK, cx);
                 None
             }
-            (Kind::Exec { is_watched, .. }, objection) => {
+            (Kind::Exec { is_watched, .. }, preamble_error) => {
                 if is_watched {
                     // A node that has run EXEC has forgotten the keys.
                     self.watch
@@ -320,7 +320,8 @@ impl Transaction {
                 }
                 // The client was told that the command was queued, so this is its one chance to
                 // learn why not.
-                let cause = error_text(objection.filter(|_| reply.starts_with(b"-EXECABORT"))?);
+                let cause =
+                    error_text(preamble_error.filter(|_| reply.starts_with(b"-EXECABORT"))?);
                 Some(error_line(&format!(
                     "EXECABORT Transaction discarded because of: {cause}"
                 )))

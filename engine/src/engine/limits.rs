@@ -30,11 +30,11 @@ pub(super) fn balance(clients: &mut Clients, cx: &mut Context) -> bool {
         cx.io.timers.set(Timer::Budget, at);
     }
     let least = cx.io.budget.least_evictable(&limits);
-    let hoarders = clients.values_mut().take_while(|_| must_close);
-    let largest = hoarders
-        .map(|client| (client.hoard(cx), client))
-        .max_by_key(|&(hoard, _)| hoard);
-    let largest = largest.filter(|&(hoard, _)| hoard > least);
+    let candidates = clients.values_mut().take_while(|_| must_close);
+    let largest = candidates
+        .map(|client| (client.evictable_bytes(cx), client))
+        .max_by_key(|&(bytes, _)| bytes);
+    let largest = largest.filter(|&(bytes, _)| bytes > least);
     largest
         .map(|(_, client)| client.evict("--max-total-buffer", cx))
         .is_some()

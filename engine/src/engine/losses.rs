@@ -156,9 +156,9 @@ fn tell_users(link: &Link, mut refusal: Option<Refusal>, clients: &mut Clients, 
     // Those who wait for it get an RDMA link instead. Once the port has been shown to be the server's, a
     // refusal of a login, or at `maxclients`, says nothing against it.
     let supply = cx.pools.supply();
-    let condemns_port =
-        |it: &mut Refusal| !supply.is_tcp_shown() || matches!(it, Refusal::Unreachable(_));
-    if link.is_overflow() && refusal.take_if(condemns_port).is_some() {
+    let blames_port =
+        |it: &mut Refusal| !supply.is_tcp_verified() || matches!(it, Refusal::Unreachable(_));
+    if link.is_overflow() && refusal.take_if(blames_port).is_some() {
         supply.note_tcp_failure(link, cx.io.now);
     }
     // Idle links give way to one that is needed, which is then tried again. In a cluster, the failure
@@ -186,7 +186,7 @@ fn tell_users(link: &Link, mut refusal: Option<Refusal>, clients: &mut Clients, 
     }
     let home = cx.io.topology.home();
     cx.pools.handle_loss(link, refusal.clone(), &mut cx.io);
-    if let Some((pool, why)) = strands_pool(link, refusal.as_ref(), cx)
+    if let Some((pool, why)) = pool_to_disconnect(link, refusal.as_ref(), cx)
         && let count @ 1.. = close_clients(Some(pool), clients, cx)
     {
         tracing::warn!("closing {count} clients, since {why}");
@@ -194,7 +194,7 @@ fn tell_users(link: &Link, mut refusal: Option<Refusal>, clients: &mut Clients, 
     // A subscriber learns of a gap in its messages by being closed.
     for user in feeds::forget(link, cx) {
         if let Some(client) = clients.get_mut(user) {
-            client.connection().dismiss(&mut cx.io);
+            client.connection().close_after_flush(&mut cx.io);
         }
     }
     match link.role() {
@@ -223,7 +223,7 @@ fn tell_users(link: &Link, mut refusal: Option<Refusal>, clients: &mut Clients, 
 
 /// Whether the end of a link means that the connections of its pool's clients would have ended too, had
 /// they been direct, and if so why.
-fn strands_pool(
+fn pool_to_disconnect(
     link: &Link,
     refusal: Option<&Refusal>,
     cx: &Context,
@@ -240,7 +240,7 @@ fn strands_pool(
             "the server cannot be reached"
         }
         None if link.is_set_up()
-            && cx.pools.is_blind(pool)
+            && cx.pools.is_info_denied(pool)
             && !cx.io.topology.is_replica(link.node())
             && (is_main || cx.pools.lane(pool, home, Lane::Main(0)).is_none()) =>
         {
@@ -295,7 +295,7 @@ pub(super) fn follow_topology(
                 cx.auth.move_checker(&mut cx.links, &mut cx.io)
             }
             Some(link) if cx.io.topology.is_cluster() => {
-                if let Some(why) = why_doomed(link, &old, cx) {
+                if let Some(why) = reason_to_abandon(link, &old, cx) {
                     let message = format!("gave up on a link to {}: {why}", link.address());
                     tracing::warn!("{message}");
                     let refusal = Refusal::Unreachable(format!("ERR rdmux {message}").into());
@@ -315,11 +315,11 @@ pub(super) fn follow_topology(
                 || node.health == Health::Well && was.health != Health::Well
         });
         if has_changed {
-            cx.pools.forgive(node.id);
+            cx.pools.reset_backoff(node.id);
         }
     }
     if old.side_route(old.home()) != checker_node {
-        cx.auth.forgive();
+        cx.auth.reset_backoff();
     }
     cx.pools.wake_waiters(&mut cx.io);
 }
@@ -352,7 +352,9 @@ fn leave_route(id: LinkId, succession: Succession, clients: &mut Clients, cx: &m
             let spare = cx.links.close(id, &mut cx.io);
             spare.inspect(|spare| cx.pools.handle_loss(spare, None, &mut cx.io));
         }
-        Role::Lane(pool, _) if succession == Succession::Rerouted && cx.pools.is_blind(pool) => {
+        Role::Lane(pool, _)
+            if succession == Succession::Rerouted && cx.pools.is_info_denied(pool) =>
+        {
             lose_link(id, None, clients, cx);
         }
         Role::Lane(..) => {
@@ -366,27 +368,27 @@ fn leave_route(id: LinkId, succession: Succession, clients: &mut Clients, cx: &m
 }
 
 /// A node that hangs closes no connection, so the cluster's word is needed to give up on it.
-fn why_doomed(link: &Link, old: &Topology, cx: &Context) -> Option<&'static str> {
+fn reason_to_abandon(link: &Link, old: &Topology, cx: &Context) -> Option<&'static str> {
     let Some(node) = cx.io.topology.node(link.node()) else {
         return Some("it has left the cluster");
     };
     let has_just_failed = node.health == Health::Failed
         && (old.node(node.id)).is_some_and(|was| was.health != Health::Failed);
-    let is_doomed = match link.role() {
+    let is_dead = match link.role() {
         // These may be silent for as long as they like.
         Role::Lease { .. } | Role::Feed(..) | Role::Spare(_) if link.is_set_up() => has_just_failed,
         _ => node.health != Health::Well && link.has_been_silent(SILENCE, cx.io.now),
     };
-    is_doomed.then_some("the cluster finds that it has failed")
+    is_dead.then_some("the cluster finds that it has failed")
 }
 
 /// Has the cluster asked about a node that has gone quiet.
 pub(super) fn look_for_silent_nodes(cx: &mut Context) {
-    let is_doubtful = |link: &Link| {
+    let is_silent = |link: &Link| {
         !matches!(link.role(), Role::Lease { .. } | Role::Feed(..))
             && link.has_been_silent(SILENCE, cx.io.now)
     };
-    if cx.links.iter().any(is_doubtful) {
+    if cx.links.iter().any(is_silent) {
         cx.io.request_topology_refresh();
     }
 }

@@ -13,7 +13,7 @@ use crate::ids::PoolId;
 use crate::link::{Lane, Link, Role, Setup, Taker};
 use crate::outcome::Refusal;
 use crate::resp::{command, info_field};
-use crate::server::Sighting;
+use crate::server::Identification;
 use crate::{Event, LinkId};
 
 /// When a new checker is answered, a link that has been silent for this long leads nowhere.
@@ -31,20 +31,21 @@ fn report(what: &str, cx: &mut Context) {
 /// Takes a new link's reply to `INFO server`, before any client has used that link.
 pub(super) fn handle_info(id: LinkId, info: &[u8], clients: &mut Clients, cx: &mut Context) {
     match cx.server.identify(info) {
-        Sighting::Same => cx.links[id].note_identified(),
-        Sighting::Forbidden => cx.pools.note_blind(&cx.links[id]),
-        Sighting::Other => {
+        Identification::Same => cx.links[id].note_identified(),
+        Identification::Forbidden => cx.pools.note_info_denied(&cx.links[id]),
+        Identification::Other => {
             // If every link to the old server has ended, a user who cannot ask has been closed with its
             // link, and any that it has now lead to the new one.
             let has_old = cx.links.iter().any(Link::is_identified);
             let is_old = |pool: Option<PoolId>, cx: &Context| {
-                has_old || !pool.is_some_and(|it| cx.pools.is_blind(it))
+                has_old || !pool.is_some_and(|it| cx.pools.is_info_denied(it))
             };
             let mut count = 0;
             *cx.pools.supply() = Default::default();
             for client in clients.values_mut() {
-                count +=
-                    usize::from((has_old || !client.is_blind(cx)) && client.disconnect(None, cx));
+                count += usize::from(
+                    (has_old || !client.cannot_identify_server(cx)) && client.disconnect(None, cx),
+                );
             }
             report(
                 &format!(
@@ -80,9 +81,9 @@ pub(super) fn handle_overflow_info(
     match cx.server.recognises(info) {
         Some(true) => {
             cx.links[id].note_identified();
-            cx.pools.supply().note_tcp_shown(&cx.links[id]);
+            cx.pools.supply().note_tcp_verified(&cx.links[id]);
         }
-        None if cx.pools.supply().is_tcp_shown() => {}
+        None if cx.pools.supply().is_tcp_verified() => {}
         _ => {
             return Err(Refusal::Unreachable(
                 "ERR rdmux found another server at the TCP port".into(),
@@ -100,7 +101,7 @@ pub(super) fn handle_read_only(id: LinkId, cx: &mut Context) {
     };
     let Some(is_first) = cx
         .server
-        .handle_doubt(cx.pools.supply().is_scarce(), cx.io.now)
+        .poll_recheck(cx.pools.supply().is_scarce(), cx.io.now)
     else {
         return;
     };
@@ -110,7 +111,7 @@ pub(super) fn handle_read_only(id: LinkId, cx: &mut Context) {
             cx,
         );
     }
-    cx.pools.look_again(pool, &mut cx.links, &mut cx.io);
+    cx.pools.recheck_server(pool, &mut cx.links, &mut cx.io);
 }
 
 /// A lane that has gone silent may lead to a server that a load balancer has given up on.
@@ -123,11 +124,13 @@ pub(super) fn watch_lanes(clients: &mut Clients, cx: &mut Context) {
         .filter(is_silent)
         .filter(|link| !cx.io.topology.is_replica(link.node()))
         .find_map(|link| match link.role() {
-            Role::Lane(pool, Lane::Main(_) | Lane::Bulk) if !cx.pools.is_blind(pool) => Some(pool),
+            Role::Lane(pool, Lane::Main(_) | Lane::Bulk) if !cx.pools.is_info_denied(pool) => {
+                Some(pool)
+            }
             _ => None,
         });
     let Some(pool) = silent
-        .filter(|_| !cx.pools.supply().is_scarce() && cx.server.handle_doubt(false, now).is_some())
+        .filter(|_| !cx.pools.supply().is_scarce() && cx.server.poll_recheck(false, now).is_some())
     else {
         return;
     };
@@ -139,7 +142,7 @@ pub(super) fn watch_lanes(clients: &mut Clients, cx: &mut Context) {
     for look in looks.filter(is_silent).map(Link::id).collect::<Vec<_>>() {
         lose_link(look, None, clients, cx);
     }
-    cx.pools.look_again(pool, &mut cx.links, &mut cx.io);
+    cx.pools.recheck_server(pool, &mut cx.links, &mut cx.io);
 }
 
 /// A new client must not wait behind a silent checker if a new connection would be served, as it may

@@ -99,7 +99,7 @@ impl Subscriber {
                 _ => self.ping(request, binding.client(), cx),
             },
         };
-        binding.forget_failures();
+        binding.end_wait();
         if asked.awaited == 0 {
             return Ok(Step::Reply(self.finish_leaving(asked, binding, cx).into()));
         }

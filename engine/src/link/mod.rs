@@ -53,7 +53,7 @@ pub(crate) struct Link {
     /// It has been shown to reach the server that the other links do.
     is_identified: bool,
     /// It must be closed after its present use.
-    is_condemned: bool,
+    is_reuse_forbidden: bool,
     /// It has said `READONLY`, so that a replica of a cluster serves its reads.
     is_read_only: bool,
     /// What the server calls it, if it has said `HELLO`.
@@ -102,7 +102,7 @@ impl Link {
             is_overflow: false,
             phase: Phase::Connecting,
             is_identified: false,
-            is_condemned: false,
+            is_reuse_forbidden: false,
             is_read_only: false,
             server_id: None,
             labels: Labels::default(),
@@ -187,7 +187,7 @@ impl Link {
     /// condemned.
     pub(crate) fn is_stale(&self, io: &Io) -> bool {
         self.phase == Phase::HalfClosed
-            || self.is_condemned
+            || self.is_reuse_forbidden
             || io.topology.node(self.node).is_none()
     }
 
@@ -207,8 +207,8 @@ impl Link {
         now >= self.active_at + duration
     }
 
-    pub(crate) fn condemn(&mut self) {
-        self.is_condemned = true;
+    pub(crate) fn forbid_reuse(&mut self) {
+        self.is_reuse_forbidden = true;
     }
 
     pub(crate) fn active_at(&self) -> Time {
@@ -288,7 +288,7 @@ impl Link {
     }
 
     /// Sends the commands that give a new link this identity.
-    pub(crate) fn assume(&mut self, identity: &Identity, may_identify: bool, io: &mut Io) {
+    pub(crate) fn send_identity(&mut self, identity: &Identity, may_identify: bool, io: &mut Io) {
         for (request, step) in setup::requests(identity, may_identify) {
             self.set_up(&request, step, io);
         }

@@ -22,7 +22,7 @@ pub(crate) struct Job {
     length: usize,
     reply: Vec<u8>,
     ends_pipeline: bool,
-    rare: Option<Box<Rare>>,
+    extras: Option<Box<Extras>>,
 }
 
 #[derive(Debug)]
@@ -38,10 +38,10 @@ enum State {
 
 /// What an ordinary job does without.
 #[derive(Debug, Default)]
-struct Rare {
+struct Extras {
     /// How many replies are still to come before the one that counts, and the first error among them.
     preamble: u32,
-    objection: Option<Box<[u8]>>,
+    preamble_error: Option<Box<[u8]>>,
     /// It has come back from a node without having run.
     has_returned: bool,
     redirects: Option<Redirects>,
@@ -83,7 +83,7 @@ impl Job {
         budget.charge(0, JOB_OVERHEAD + length);
         let mut job = Self::new(task, State::Waiting(request), length);
         if part.is_some() {
-            job.rare().part = part;
+            job.extras().part = part;
         }
         job
     }
@@ -105,17 +105,17 @@ impl Job {
             length,
             reply: Vec::new(),
             ends_pipeline: false,
-            rare: None,
+            extras: None,
         }
     }
 
-    fn rare(&mut self) -> &mut Rare {
-        self.rare.get_or_insert_default()
+    fn extras(&mut self) -> &mut Extras {
+        self.extras.get_or_insert_default()
     }
 
     #[inline]
     fn part(&self) -> Option<&Part> {
-        self.rare.as_ref()?.part.as_ref()
+        self.extras.as_ref()?.part.as_ref()
     }
 
     #[inline]
@@ -138,21 +138,21 @@ impl Job {
     }
 
     /// The first error among the replies before the last.
-    pub(crate) fn objection(&self) -> Option<&[u8]> {
-        self.rare.as_ref()?.objection.as_deref()
+    pub(crate) fn preamble_error(&self) -> Option<&[u8]> {
+        self.extras.as_ref()?.preamble_error.as_deref()
     }
 
     pub(crate) fn redirects(&self) -> Option<&Redirects> {
-        self.rare.as_ref()?.redirects.as_ref()
+        self.extras.as_ref()?.redirects.as_ref()
     }
 
     pub(crate) fn redirects_mut(&mut self) -> &mut Option<Redirects> {
-        &mut self.rare().redirects
+        &mut self.extras().redirects
     }
 
     /// Whether it has come back from a node without having run. It is then in flight alone on its slot.
     pub(crate) fn has_returned(&self) -> bool {
-        self.rare.as_ref().is_some_and(|it| it.has_returned)
+        self.extras.as_ref().is_some_and(|it| it.has_returned)
     }
 
     pub(super) fn pipeline_key(&self) -> Option<KeyHash> {
@@ -235,7 +235,7 @@ impl Job {
 
     #[inline]
     pub(super) fn count_ended_part(&mut self) {
-        if let Some(Part::First(.., ended)) = self.rare.as_mut().and_then(|it| it.part.as_mut()) {
+        if let Some(Part::First(.., ended)) = self.extras.as_mut().and_then(|it| it.part.as_mut()) {
             *ended += 1;
         }
     }
@@ -266,7 +266,7 @@ impl Job {
             _ => 0,
         };
         if preamble > 0 {
-            (self.rare().preamble, self.rare().objection) = (preamble, None);
+            (self.extras().preamble, self.extras().preamble_error) = (preamble, None);
         }
         (0..preamble).for_each(|_| link.expect(taker, Stamp::default(), io.now));
         link.expect(taker, self.stamp, io.now);
@@ -292,11 +292,11 @@ impl Job {
     #[inline]
     pub(super) fn take_piece(&mut self, piece: Piece<'_>, budget: &mut Budget) -> bool {
         self.extend_reply(piece.bytes, budget);
-        match &mut self.rare {
-            Some(rare) if piece.is_last && rare.preamble > 0 => {
-                rare.preamble -= 1;
-                if self.reply.starts_with(b"-") && rare.objection.is_none() {
-                    rare.objection = Some(self.reply[..].into());
+        match &mut self.extras {
+            Some(extras) if piece.is_last && extras.preamble > 0 => {
+                extras.preamble -= 1;
+                if self.reply.starts_with(b"-") && extras.preamble_error.is_none() {
+                    extras.preamble_error = Some(self.reply[..].into());
                 }
                 self.clear_reply(budget);
                 false
@@ -318,7 +318,7 @@ impl Job {
         if let Some(request) = self.sent_request(link) {
             self.set_state(State::Waiting(request), budget);
         }
-        self.rare().has_returned = true;
+        self.extras().has_returned = true;
         self.clear_reply(budget);
     }
 

@@ -184,7 +184,7 @@ impl Pools {
     }
 
     /// Makes a lease of one of a pool's lanes or spares, if that is idle. Returns whether it has.
-    pub(crate) fn requisition(
+    pub(crate) fn lease_idle_link(
         &mut self,
         id: LinkId,
         client: ClientId,

@@ -52,7 +52,7 @@ struct Pool {
     /// How many of the members have had a lease.
     lessees: usize,
     /// Its user may not run `INFO`, so a restart cannot be told from the loss of a link.
-    is_blind: bool,
+    is_info_denied: bool,
     /// By the index of each node that it has used.
     shards: Vec<Option<Shard>>,
     /// Links whose leases have ended, the latest last.
@@ -96,7 +96,7 @@ impl Pools {
                 identity: identity.clone(),
                 members: 0,
                 lessees: 0,
-                is_blind: false,
+                is_info_denied: false,
                 shards: Vec::new(),
                 spares: Vec::new(),
                 may_multi_until: Time::default(),
@@ -122,20 +122,20 @@ impl Pools {
         *lessees = if is_new { *lessees + 1 } else { *lessees - 1 };
     }
 
-    pub(crate) fn note_blind(&mut self, link: &Link) {
+    pub(crate) fn note_info_denied(&mut self, link: &Link) {
         if let Some(pool) = link.role().pool().and_then(|it| self.pools.get_mut(it)) {
-            pool.is_blind = true;
+            pool.is_info_denied = true;
         }
     }
 
-    pub(crate) fn is_blind(&self, pool: PoolId) -> bool {
-        self.pools.get(pool).is_some_and(|pool| pool.is_blind)
+    pub(crate) fn is_info_denied(&self, pool: PoolId) -> bool {
+        self.pools.get(pool).is_some_and(|pool| pool.is_info_denied)
     }
 
     /// Finds out where the server's address now leads, by opening a spare. A pool that cannot ask the
     /// server which it is gets new lanes instead.
-    pub(crate) fn look_again(&mut self, id: PoolId, links: &mut Links, io: &mut Io) {
-        if self.pools[id].is_blind {
+    pub(crate) fn recheck_server(&mut self, id: PoolId, links: &mut Links, io: &mut Io) {
+        if self.pools[id].is_info_denied {
             let lanes = links
                 .iter()
                 .filter(|it| matches!(it.role(), Role::Lane(pool, _) if pool == id));
@@ -154,10 +154,10 @@ impl Pools {
                 None,
                 io,
             );
-            links[spare].assume(&self.pools[id].identity, true, io);
+            links[spare].send_identity(&self.pools[id].identity, true, io);
             // Only a new link can look, so parked ones would pile up.
             if self.supply.is_scarce() {
-                links[spare].condemn();
+                links[spare].forbid_reuse();
             }
             self.pools[id].spares.insert(0, spare);
         }
@@ -296,7 +296,7 @@ impl Pools {
         links: &mut Links,
         io: &mut Io,
     ) -> Result<(), Refusal> {
-        if links.shared() >= io.settings.max_shared_links && !self.give_way(1, links, io) {
+        if links.shared() >= io.settings.max_shared_links && !self.evict_idle_lanes(1, links, io) {
             let error = "ERR rdmux has as many shared links as --max-shared-links allows";
             let refusal = Refusal::NoLink(error.into());
             // Those who wait out the back-off must learn that this attempt has failed too.
@@ -340,13 +340,13 @@ impl Pools {
         {
             self.free_rdma_link(role, node, links, io);
         }
-        let (is_blind, overflows) = (self.pools[id].is_blind, is_full(self, links, io));
+        let (is_info_denied, overflows) = (self.pools[id].is_info_denied, is_full(self, links, io));
         let link = match supply::find_parked(kind, node, links, io) {
             Some(link) => links.reuse(link, role, kind, io),
             None if !overflows => links.open(role, kind, node, None, io),
             None if matches!(kind, LinkKind::ExtraLane | LinkKind::Bulk) => return None,
             None => {
-                if !is_blind && let Some(port) = self.supply.poll_trial(io.now) {
+                if !is_info_denied && let Some(port) = self.supply.poll_trial(io.now) {
                     let trial = links.open(
                         Role::Parked,
                         LinkKind::Side,
@@ -354,20 +354,20 @@ impl Pools {
                         Some(port),
                         io,
                     );
-                    links[trial].assume(&self.pools[id].identity, true, io);
+                    links[trial].send_identity(&self.pools[id].identity, true, io);
                 }
                 links.open(
                     role,
                     kind,
                     node,
-                    self.supply.overflow_port(node, is_blind, io),
+                    self.supply.overflow_port(node, is_info_denied, io),
                     io,
                 )
             }
         };
-        links[link].assume(
+        links[link].send_identity(
             &self.pools[id].identity,
-            !is_blind && !io.topology.is_cluster() && !io.topology.is_replica(node),
+            !is_info_denied && !io.topology.is_cluster() && !io.topology.is_replica(node),
             io,
         );
         Some(link)
@@ -506,7 +506,7 @@ impl Pools {
     }
 
     /// Forgets a node's failures, which say nothing of it now that it has recovered or changed role.
-    pub(crate) fn forgive(&mut self, node: NodeId) {
+    pub(crate) fn reset_backoff(&mut self, node: NodeId) {
         let shards = self.pools.values_mut().flat_map(|it| &mut it.shards);
         for shard in shards.flatten().filter(|shard| shard.node == node) {
             (shard.slots()).for_each(|(_, slot)| (slot.backoff, slot.failure) = Default::default());

@@ -56,7 +56,12 @@ impl Pools {
     /// Lets go of up to `count` idle lanes that no client depends on, the longest idle first. Returns whether
     /// there were any. A main lane of a pool with members is never among them, since those may have no
     /// other way to the server.
-    pub(super) fn give_way(&mut self, count: usize, links: &mut Links, io: &mut Io) -> bool {
+    pub(super) fn evict_idle_lanes(
+        &mut self,
+        count: usize,
+        links: &mut Links,
+        io: &mut Io,
+    ) -> bool {
         let mut idle: Vec<_> = self.expendable_lanes(links, io).collect();
         idle.sort_unstable();
         for &(_, id) in idle.iter().take(count) {
@@ -112,7 +117,7 @@ impl Pools {
     /// Half go each time, so that there are several tries while the server notices the closes.
     pub(crate) fn make_room(&mut self, links: &mut Links, io: &mut Io) -> bool {
         let count = self.expendable_lanes(links, io).count().div_ceil(2);
-        let mut has_closed = self.give_way(count, links, io);
+        let mut has_closed = self.evict_idle_lanes(count, links, io);
         let parked = links
             .iter()
             .filter(|it| it.role() == Role::Parked && !it.is_overflow());

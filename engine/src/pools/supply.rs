@@ -29,7 +29,7 @@ enum Tcp {
     #[default]
     Untried,
     /// It has reached the same server.
-    Shown,
+    Verified,
     /// It has not. From this time a link that no client waits for may try again.
     Failed(Time),
 }
@@ -50,12 +50,12 @@ impl Supply {
         self.tcp_port = port.filter(|&port| port != 0);
     }
 
-    pub(crate) fn is_tcp_shown(&self) -> bool {
-        self.tcp == Tcp::Shown
+    pub(crate) fn is_tcp_verified(&self) -> bool {
+        self.tcp == Tcp::Verified
     }
 
-    pub(crate) fn note_tcp_shown(&mut self, link: &Link) {
-        if std::mem::replace(&mut self.tcp, Tcp::Shown) != Tcp::Shown {
+    pub(crate) fn note_tcp_verified(&mut self, link: &Link) {
+        if std::mem::replace(&mut self.tcp, Tcp::Verified) != Tcp::Verified {
             tracing::warn!(
                 "blocked, watching and pinned clients now use the TCP port of {}, which reaches the same server. \
                  This spares Valkey's RDMA connections (see --rdma-overflow)",
@@ -91,13 +91,13 @@ impl Supply {
 
     /// Whether a lane must be open before a lease is, to show which server it is and name its port.
     pub(super) fn needs_lane_first(&self, node: NodeId, io: &Io) -> bool {
-        self.applies(node, io) && io.settings.may_overflow && !self.is_tcp_shown()
+        self.applies(node, io) && io.settings.may_overflow && !self.is_tcp_verified()
     }
 
     /// The port for a link that overflows. A user who may not run `INFO` cannot be the first to use it.
-    pub(super) fn overflow_port(&self, node: NodeId, is_blind: bool, io: &Io) -> Option<u16> {
+    pub(super) fn overflow_port(&self, node: NodeId, is_info_denied: bool, io: &Io) -> Option<u16> {
         (self.tcp_port)
-            .filter(|_| self.may_overflow(node, io) && (self.is_tcp_shown() || !is_blind))
+            .filter(|_| self.may_overflow(node, io) && (self.is_tcp_verified() || !is_info_denied))
     }
 
     /// The port, if it has failed and is due another try.

@@ -7,7 +7,7 @@ use rdmux_protocol::command::{Behaviour, Command, Table};
 use rdmux_protocol::resp::{Limits, ReplyScanner, Request, RequestScanner, encode_inline};
 use rdmux_protocol::session::{Change, Session};
 
-use super::ledger::{Books, Ledger};
+use super::stats::{Metrics, Stats};
 
 /// This much of an array shows what it is, and is kept until the rest of it has come.
 const START: usize = 64;
@@ -28,7 +28,7 @@ pub(super) struct Meter {
     /// The first bytes of the reply that is arriving, if it began in an earlier read.
     reply_start: Vec<u8>,
     reply_length: usize,
-    ledger: Ledger,
+    stats: Stats,
     /// `MONITOR` output looks like replies that nobody asked for, so this must not go below zero.
     owed: usize,
     /// How many of those come up to and include the last that may take as long as it likes.
@@ -40,8 +40,8 @@ pub(super) struct Meter {
 }
 
 impl Meter {
-    pub(super) fn new(ledger: Ledger) -> Self {
-        Self::resume(Session::default(), ReplyScanner::new(0), 0, ledger)
+    pub(super) fn new(stats: Stats) -> Self {
+        Self::resume(Session::default(), ReplyScanner::new(0), 0, stats)
     }
 
     /// For a link that is in use, and is between two requests.
@@ -49,7 +49,7 @@ impl Meter {
         session: Session,
         replies: ReplyScanner,
         owed: usize,
-        ledger: Ledger,
+        stats: Stats,
     ) -> Self {
         Self {
             session,
@@ -60,7 +60,7 @@ impl Meter {
             replies,
             reply_start: Vec::new(),
             reply_length: 0,
-            ledger,
+            stats,
             owed,
             // A lease is pinned with replies owed only when it is blocked.
             blocked: owed,
@@ -70,7 +70,7 @@ impl Meter {
     }
 
     /// Returns how many requests end among the bytes.
-    pub(super) fn handle_requests(&mut self, fresh: &[u8], books: &mut Books<'_>) -> u64 {
+    pub(super) fn handle_requests(&mut self, fresh: &[u8], metrics: &mut Metrics<'_>) -> u64 {
         let mut joined = std::mem::take(&mut self.held);
         let mut rest = fresh;
         if !joined.is_empty() {
@@ -84,18 +84,18 @@ impl Meter {
                     let known = self.is_answered.take();
                     (
                         length,
-                        known.or_else(|| Some(self.handle_start(&rest[..length], books))),
+                        known.or_else(|| Some(self.handle_start(&rest[..length], metrics))),
                     )
                 }
                 Ok(Some(Request::Inline(length))) => {
-                    (length, self.handle_inline(&rest[..length], books))
+                    (length, self.handle_inline(&rest[..length], metrics))
                 }
                 Ok(Some(Request::Empty(length))) => (length, None),
                 Ok(None) => {
                     if self.is_answered.is_some() || rest.len() >= START && rest[0] == b'*' {
                         self.is_answered = self
                             .is_answered
-                            .or_else(|| Some(self.handle_start(rest, books)));
+                            .or_else(|| Some(self.handle_start(rest, metrics)));
                         rest = &rest[self.requests.release()..];
                     }
                     self.held.extend_from_slice(rest);
@@ -115,22 +115,22 @@ impl Meter {
     }
 
     /// Returns `None` for a blank line, and otherwise whether the command gets exactly one reply.
-    fn handle_inline(&mut self, line: &[u8], books: &mut Books<'_>) -> Option<bool> {
+    fn handle_inline(&mut self, line: &[u8], metrics: &mut Metrics<'_>) -> Option<bool> {
         let mut request = Vec::new();
         match encode_inline(line, &mut request) {
             Ok(()) if request.is_empty() => None,
-            Ok(()) => Some(self.handle_start(&request, books)),
-            Err(_) => Some(self.handle_start(b"*0\r\n", books)),
+            Ok(()) => Some(self.handle_start(&request, metrics)),
+            Err(_) => Some(self.handle_start(b"*0\r\n", metrics)),
         }
     }
 
     /// Takes the start of an array, and says whether it gets exactly one reply.
     #[inline]
-    fn handle_start(&mut self, request: &[u8], books: &mut Books<'_>) -> bool {
+    fn handle_start(&mut self, request: &[u8], metrics: &mut Metrics<'_>) -> bool {
         let command = Command::of(request);
         let is_answered = self.follow(command, request);
-        self.ledger
-            .note_request(command, request, is_answered, books);
+        self.stats
+            .note_request(command, request, is_answered, metrics);
         is_answered
     }
 
@@ -157,7 +157,7 @@ impl Meter {
         !matches!(change, Change::Subscription(_))
     }
 
-    pub(super) fn handle_replies(&mut self, mut bytes: &[u8], books: &mut Books<'_>) {
+    pub(super) fn handle_replies(&mut self, mut bytes: &[u8], metrics: &mut Metrics<'_>) {
         while !bytes.is_empty() && !self.is_lost {
             let Ok(end) = self.replies.scan(bytes) else {
                 self.is_lost = true;
@@ -176,7 +176,7 @@ impl Meter {
                 let answers = usize::from(!session.is_push(start));
                 let length = std::mem::take(&mut self.reply_length);
                 if answers > 0 {
-                    self.ledger.note_reply(start, length, books);
+                    self.stats.note_reply(start, length, metrics);
                 }
                 self.before_reset.take_if(|it| {
                     it.1 -= answers;
@@ -233,7 +233,7 @@ impl Meter {
     }
 
     pub(super) fn name(&self) -> &[u8] {
-        self.ledger.name()
+        self.stats.name()
     }
 
     pub(super) fn session(&self) -> &Session {
@@ -266,23 +266,23 @@ mod tests {
 
     fn meter() -> Meter {
         let client = Arena::<ClientId, ()>::default().insert_with(|_| ());
-        Meter::new(Ledger::new(client, Vec::new(), 0, Time::default()))
+        Meter::new(Stats::new(client, Vec::new(), 0, Time::default()))
     }
 
     #[test]
     fn a_confirmation_before_a_pipelined_reset_answers_nothing() {
         let (mut meter, mut tally) = (meter(), Tally::default());
-        let books = &mut Books {
+        let metrics = &mut Metrics {
             tally: &mut tally,
             now: Time::default(),
         };
-        meter.handle_requests(b"SUBSCRIBE c\r\nRESET\r\nSET k v\r\n", books);
+        meter.handle_requests(b"SUBSCRIBE c\r\nRESET\r\nSET k v\r\n", metrics);
         meter.handle_replies(
             b"*3\r\n$9\r\nsubscribe\r\n$1\r\nc\r\n:1\r\n+RESET\r\n",
-            books,
+            metrics,
         );
         assert_eq!(meter.owed(), 1);
-        meter.handle_replies(b"+OK\r\n", books);
+        meter.handle_replies(b"+OK\r\n", metrics);
         assert!(meter.is_settled());
     }
 
@@ -298,19 +298,19 @@ mod tests {
         let replies = b"+OK\r\n*3\r\n$10\r\npsubscribe\r\n+x\r\n:1\r\n+PONG\r\n$1\r\nx\r\n";
         for size in 1..300 {
             let (mut meter, mut tally) = (meter(), Tally::default());
-            let books = &mut Books {
+            let metrics = &mut Metrics {
                 tally: &mut tally,
                 now: Time::default(),
             };
             let counts = requests.concat();
             let count: u64 = (counts
                 .chunks(size)
-                .map(|part| meter.handle_requests(part, books)))
+                .map(|part| meter.handle_requests(part, metrics)))
             .sum();
             assert_eq!((count, meter.owed()), (5, 3), "in pieces of {size}");
             for part in replies.chunks(size) {
                 assert!(!meter.is_settled());
-                meter.handle_replies(part, books);
+                meter.handle_replies(part, metrics);
             }
             assert!(meter.is_settled());
             let timed = tally.commands().filter(|it| it.1.latency.buckets[0] == 1);

@@ -2,18 +2,18 @@
 //! client's in dedicated mode.
 
 mod guard;
-mod ledger;
 mod meter;
 mod opening;
+mod stats;
 
 use std::io::{self, ErrorKind};
 
 use rdmux_protocol::session::Session;
 
 use guard::Guard;
-use ledger::{Books, Ledger};
 use meter::Meter;
 pub(crate) use opening::Opening;
+use stats::{Metrics, Stats};
 
 use crate::connection::{Connection, Life, is_reset};
 use crate::context::Context;
@@ -54,7 +54,7 @@ impl Relay {
         Self {
             link,
             pin_reason: None,
-            meter: Meter::new(Ledger::new(client, Vec::new(), 0, Time::default())),
+            meter: Meter::new(Stats::new(client, Vec::new(), 0, Time::default())),
             splicer: Splicer::default(),
             guard: None,
             reply_deadline: None,
@@ -83,7 +83,7 @@ impl Relay {
                 session,
                 scanner,
                 owed,
-                Ledger::new(client, name, owed, cx.io.now),
+                Stats::new(client, name, owed, cx.io.now),
             ),
             guard: (cover < Cover::WaitAndWaitAof || !cx.aliases.is_empty())
                 .then(|| Box::new(Guard::new(client, cover))),
@@ -141,9 +141,9 @@ impl Relay {
             Halt::Ended(Err(error)) if !is_reset(&error) => {
                 self.report_loss(&error, connection, cx)
             }
-            Halt::Ended(_) => connection.dismiss(&mut cx.io),
+            Halt::Ended(_) => connection.close_after_flush(&mut cx.io),
             _ if is_drained || has_ended && connection.is_broken() => {
-                connection.dismiss(&mut cx.io)
+                connection.close_after_flush(&mut cx.io)
             }
             Halt::Full if cx.io.streams.must_drain(self.link) => {
                 self.watch_stall(has_moved, connection, cx)
@@ -169,7 +169,7 @@ impl Relay {
         };
         match *self.reply_deadline.get_or_insert(cx.io.now + timeout) {
             deadline if cx.io.now < deadline => cx.io.timers.wake_at(connection.id(), deadline),
-            _ => connection.dismiss_with(TIMED_OUT, &mut cx.io),
+            _ => connection.close_with_error(TIMED_OUT, &mut cx.io),
         }
     }
 
@@ -209,7 +209,7 @@ impl Relay {
     /// Sends bytes of the client's.
     pub(crate) fn forward(&mut self, bytes: &[u8], cx: &mut Context) {
         let (link, io) = (&mut cx.links[self.link], &mut cx.io);
-        io.counters.requests += self.meter.handle_requests(bytes, &mut Books::of(io));
+        io.counters.requests += self.meter.handle_requests(bytes, &mut Metrics::of(io));
         let Some(guard) = &mut self.guard else {
             // A link that cannot be written to is about to end, which its next read reports.
             return drop(link.write_now(bytes, io));
@@ -229,7 +229,7 @@ impl Relay {
         cx: &mut Context,
     ) -> Halt {
         let (stream, io) = (Stream::Link(self.link), &mut cx.io);
-        let limit = match io.streams.must_drain(self.link) && !io.budget.is_pressed() {
+        let limit = match io.streams.must_drain(self.link) && !io.budget.is_under_pressure() {
             true => io.settings.thresholds.unread,
             false => 0,
         };
@@ -255,7 +255,7 @@ impl Relay {
                     connection.write_now(&scratch[..kept], io);
                     self.meter.skip(0, sent);
                     self.meter
-                        .handle_replies(&scratch[..kept], &mut Books::of(io));
+                        .handle_replies(&scratch[..kept], &mut Metrics::of(io));
                     self.reply_deadline = None;
                     cx.links[self.link].note_activity(io.now);
                 }
@@ -287,7 +287,7 @@ impl Relay {
         let message = format!("lost a link to {}: {error}", link.address());
         tracing::warn!("{message}");
         cx.io.counters.links_lost += 1;
-        connection.dismiss(&mut cx.io);
+        connection.close_after_flush(&mut cx.io);
         cx.io.events.push(Event::Trouble(link.node(), message));
     }
 

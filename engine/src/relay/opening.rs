@@ -2,7 +2,7 @@
 
 use std::io::ErrorKind;
 
-use crate::admission::{PasswordCheck, refuse_for_want_of_password};
+use crate::admission::{PasswordCheck, refuse_remote_client};
 use crate::connection::Connection;
 use crate::context::Context;
 use crate::link::Role;
@@ -55,8 +55,8 @@ impl Opening {
             && let Err(error) = self.probe(connection.id(), scratch, cx)?
         {
             match error {
-                Some(error) => connection.dismiss_with(&error, &mut cx.io),
-                None => connection.dismiss(&mut cx.io),
+                Some(error) => connection.close_with_error(&error, &mut cx.io),
+                None => connection.close_after_flush(&mut cx.io),
             }
             return None;
         }
@@ -94,7 +94,7 @@ impl Opening {
         }
         Some(match PasswordCheck::of(answer) {
             PasswordCheck::Demanded => Ok(()),
-            PasswordCheck::NotDemanded => Err(Some(refuse_for_want_of_password().into())),
+            PasswordCheck::NotDemanded => Err(Some(refuse_remote_client().into())),
             PasswordCheck::Unclear => Err(Some(error_text(answer))),
         })
     }
@@ -107,10 +107,10 @@ impl Opening {
         cx: &mut Context,
     ) {
         match refusal {
-            Some(Refusal::Unreachable(_)) => connection.dismiss(&mut cx.io),
+            Some(Refusal::Unreachable(_)) => connection.close_after_flush(&mut cx.io),
             Some(refusal) => {
                 connection.answer(Default::default(), &refusal.to_reply(), &mut cx.io);
-                connection.dismiss(&mut cx.io);
+                connection.close_after_flush(&mut cx.io);
             }
             None => *self = Self::new(connection.id(), self.admission, cx),
         }

@@ -98,7 +98,7 @@ impl Tally {
 
     #[cold]
     fn sample(&mut self, client: ClientId, command: &Command, request: &[u8], now: Time) -> u16 {
-        self.sampler.take_if(|it| it.is_forgotten(now));
+        self.sampler.take_if(|it| it.is_unwatched(now));
         (self.sampler.as_mut()).map_or(0, |it| it.note_request(client, command, request, now))
     }
 
@@ -146,7 +146,7 @@ impl Tally {
     }
 
     pub(crate) fn samples(&mut self, now: Time) -> Samples {
-        self.sampler.take_if(|it| it.is_forgotten(now));
+        self.sampler.take_if(|it| it.is_unwatched(now));
         self.sampler
             .get_or_insert_with(|| Box::new(Sampler::new(now)))
             .report(now)

@@ -12,7 +12,7 @@ use crate::{ClientId, Time};
 const PERIOD: Duration = Duration::from_secs(5);
 
 /// Sampling stops when no report has been asked for in this long.
-const ATTENTION: Duration = Duration::from_secs(5);
+const IDLE_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Keys are told apart, and shown, by this much of their start.
 const KEY_LENGTH: usize = 200;
@@ -105,8 +105,8 @@ impl Sampler {
         }
     }
 
-    pub(super) fn is_forgotten(&self, now: Time) -> bool {
-        now > self.asked_at + ATTENTION
+    pub(super) fn is_unwatched(&self, now: Time) -> bool {
+        now > self.asked_at + IDLE_TIMEOUT
     }
 
     /// Returns the number of the request's record.

@@ -73,7 +73,7 @@ impl Dispatcher {
                     Behaviour::Quit => connection.reply(OK, &mut cx.io),
                     _ => tracing::warn!("closing a client that sent an HTTP request"),
                 }
-                connection.dismiss(&mut cx.io);
+                connection.close_after_flush(&mut cx.io);
                 Ok(Step::Done)
             }
             Action::Feed => {
@@ -210,9 +210,9 @@ impl Dispatcher {
             cx.pools.wake_at_next_change(client);
         }
         if has_room {
-            self.binding.forget_failures();
+            self.binding.end_wait();
         } else if self.binding.timeouts().is_overdue(cx) {
-            connection.dismiss_with(TIMED_OUT, &mut cx.io);
+            connection.close_with_error(TIMED_OUT, &mut cx.io);
         }
         has_room
     }

@@ -107,8 +107,8 @@ impl Dispatcher {
     }
 
     #[inline]
-    pub(super) fn has_rights(&self) -> bool {
-        self.login.has_rights()
+    pub(super) fn is_authenticated(&self) -> bool {
+        self.login.is_authenticated()
     }
 
     #[inline]
@@ -119,7 +119,7 @@ impl Dispatcher {
     #[inline]
     pub(super) fn may_stream(&self) -> bool {
         // The proxy itself answers a RESP2 subscriber.
-        self.has_rights()
+        self.is_authenticated()
             && self.router.is_none()
             && !matches!(self.head, Head::Unleased(_))
             && (!self.is_subscribed() || self.binding.session().identity().is_resp3)
@@ -127,7 +127,7 @@ impl Dispatcher {
 
     #[inline]
     fn may_pin(&self) -> bool {
-        self.has_rights() && self.router.is_none() && !self.is_subscribed()
+        self.is_authenticated() && self.router.is_none() && !self.is_subscribed()
     }
 
     /// Whether nothing more can be done until the client reads.
@@ -300,7 +300,7 @@ impl Dispatcher {
         let may_lease = !matches!(self.head, Head::Unleased(_));
         let situation = Situation {
             session: self.binding.session(),
-            has_rights: self.has_rights(),
+            is_authenticated: self.is_authenticated(),
             has_lease,
             awaits_replies: in_flight > 0,
             is_subscribed: self.is_subscribed(),
@@ -358,14 +358,14 @@ impl Dispatcher {
             Input::Large(_) | Input::Ambiguous => None,
         };
         let is_survivable = match (refusal, change) {
-            (Refusal::Unreachable(_), _) => return connection.dismiss(&mut cx.io),
+            (Refusal::Unreachable(_), _) => return connection.close_after_flush(&mut cx.io),
             // The rest of a large request cannot be skipped.
             _ if matches!(input, Input::Large(_)) => false,
             // A transaction that lacks one of its commands must not commit.
             _ if self.binding.session().is_in_multi() => self
                 .router
                 .as_mut()
-                .map(|it| it.doom_transaction())
+                .map(|it| it.mark_transaction_dirty())
                 .is_some(),
             // The server has refused it, as it would have directly.
             (Refusal::Server(_), Some(Change::Select(_) | Change::Hello { .. })) => true,
@@ -386,7 +386,7 @@ impl Dispatcher {
         };
         connection.answer(self.binding.stamp(), &refusal.to_reply(), &mut cx.io);
         if !is_survivable {
-            connection.dismiss(&mut cx.io);
+            connection.close_after_flush(&mut cx.io);
         }
     }
 
@@ -459,7 +459,7 @@ impl Dispatcher {
             self.binding.own_feeds_mut().close_unused(cx);
         }
         if self.wait == Wait::Request && !self.router().is_some_and(Router::is_held_up) {
-            self.binding.forget_failures();
+            self.binding.end_wait();
             if self.in_flight() == 0 {
                 self.binding.release_lease(cx);
             }

@@ -29,7 +29,7 @@ impl Dispatcher {
         let (new, pin) = (&cx.io.topology, self.binding.own_feeds().id());
         // A new primary would lack the state that the client has on the others.
         if (follows_events || pin.is_some()) && !old.live_primaries().eq(new.live_primaries()) {
-            connection.dismiss(&mut cx.io);
+            connection.close_after_flush(&mut cx.io);
             return true;
         }
         // A slot's new node does not know who has read from it. The old one has invalidated the keys that it

@@ -16,7 +16,7 @@ use crate::tally::Stamp;
 
 /// How much of a forwarded reply is enough to tell how it went, and how much is read of a reply
 /// that is for the proxy itself.
-const GLIMPSE: usize = 16;
+const TRACKED_PREFIX: usize = 16;
 const MAX_PRIVATE_REPLY: usize = 1 << 20;
 
 impl Dispatcher {
@@ -33,8 +33,8 @@ impl Dispatcher {
             tracing::warn!("closing a client whose reply nests deeper than --max-nesting");
             let error = "ERR rdmux will not pass on a reply that nests deeper than --max-nesting";
             return match piece.is_first() && self.router.is_none() {
-                true => connection.dismiss_with(error, &mut cx.io),
-                false => connection.dismiss(&mut cx.io),
+                true => connection.close_with_error(error, &mut cx.io),
+                false => connection.close_after_flush(&mut cx.io),
             };
         }
         let note = self.binding.note_piece(piece, purpose, cx);
@@ -49,7 +49,7 @@ impl Dispatcher {
             }
             Purpose::Tracked => {
                 connection.pass_on(piece, &mut cx.io);
-                GLIMPSE
+                TRACKED_PREFIX
             }
             Purpose::Private => MAX_PRIVATE_REPLY,
         };
@@ -65,7 +65,7 @@ impl Dispatcher {
     fn check_stream(&mut self, piece: Piece<'_>, connection: &mut Connection, cx: &mut Context) {
         if piece.is_last && self.is_streaming() {
             self.binding.close_lease(cx);
-            connection.dismiss(&mut cx.io);
+            connection.close_after_flush(&mut cx.io);
         }
     }
 
@@ -82,7 +82,9 @@ impl Dispatcher {
         match (note, is_error(reply)) {
             (Note::Change(change), _) => binding.apply(&change, reply, cx),
             (Note::Switch(change, name), false) => {
-                let reply = &cx.aliases.disguise(binding.client(), reply, &mut cx.io);
+                let reply = &cx
+                    .aliases
+                    .rewrite_hello(binding.client(), reply, &mut cx.io);
                 connection.reply(reply, &mut cx.io);
                 binding.apply(&change, reply, cx);
                 if let Some(name) = name {
@@ -168,7 +170,7 @@ impl Dispatcher {
             }
             Verdict::Close(error) => {
                 connection.answer(self.binding.stamp(), &error.unwrap_or_default(), &mut cx.io);
-                connection.dismiss(&mut cx.io);
+                connection.close_after_flush(&mut cx.io);
             }
         }
         self.wait = Wait::Turn;
@@ -196,7 +198,7 @@ impl Dispatcher {
                 if !cx.links[link].has_been_quiet(timeout, cx.io.now) {
                     return false;
                 }
-                connection.dismiss(&mut cx.io);
+                connection.close_after_flush(&mut cx.io);
             }
             (Purpose::Job(number), Some(router)) => {
                 return router.fail_job(number, error, false, &mut self.binding, connection, cx);
@@ -206,7 +208,7 @@ impl Dispatcher {
                 connection.reply(&error, &mut cx.io);
             }
             // The state of its connection is unknown from here on.
-            _ => connection.dismiss_with(TIMED_OUT, &mut cx.io),
+            _ => connection.close_with_error(TIMED_OUT, &mut cx.io),
         }
         true
     }
@@ -234,7 +236,7 @@ impl Dispatcher {
             }
         };
         if is_fatal {
-            connection.dismiss(&mut cx.io);
+            connection.close_after_flush(&mut cx.io);
         }
         cx.io.woken.push(connection.id());
     }
@@ -260,7 +262,7 @@ impl Dispatcher {
                 cx.io.counters.unserved_requests += 1;
                 router.fail_job(number, error, true, &mut self.binding, connection, cx);
             }
-            _ => connection.dismiss(&mut cx.io),
+            _ => connection.close_after_flush(&mut cx.io),
         }
     }
 }

@@ -14,7 +14,7 @@ use crate::{ClientId, Time};
 const MAX_GROUPS: usize = 1024;
 
 #[derive(Debug)]
-pub(super) struct Ledger {
+pub(super) struct Stats {
     client: ClientId,
     /// The requests that await their replies.
     groups: VecDeque<Group>,
@@ -32,12 +32,12 @@ struct Group {
 
 /// Where a relay's traffic is counted, and when it passes.
 #[derive(Debug)]
-pub(super) struct Books<'a> {
+pub(super) struct Metrics<'a> {
     pub(super) tally: &'a mut Tally,
     pub(super) now: Time,
 }
 
-impl<'a> Books<'a> {
+impl<'a> Metrics<'a> {
     pub(super) fn of(io: &'a mut Io) -> Self {
         Self {
             tally: &mut io.tally,
@@ -46,7 +46,7 @@ impl<'a> Books<'a> {
     }
 }
 
-impl Ledger {
+impl Stats {
     /// `owed` replies are still to come for requests that it has not seen.
     pub(super) fn new(client: ClientId, name: Vec<u8>, owed: usize, now: Time) -> Self {
         let earlier = (owed > 0).then_some(Group {
@@ -72,13 +72,15 @@ impl Ledger {
         command: &Command,
         request: &[u8],
         is_answered: bool,
-        books: &mut Books<'_>,
+        metrics: &mut Metrics<'_>,
     ) {
         let (stamp, sent_at) = (
-            books.tally.stamp(self.client, command, request, books.now),
-            books.now,
+            metrics
+                .tally
+                .stamp(self.client, command, request, metrics.now),
+            metrics.now,
         );
-        books.tally.count_request(stamp);
+        metrics.tally.count_request(stamp);
         let is_full = self.groups.len() >= MAX_GROUPS;
         match self.groups.back_mut() {
             _ if !is_answered => {}
@@ -108,14 +110,14 @@ impl Ledger {
 
     /// Takes the start and the length of a whole reply.
     #[inline]
-    pub(super) fn note_reply(&mut self, start: &[u8], length: usize, books: &mut Books<'_>) {
+    pub(super) fn note_reply(&mut self, start: &[u8], length: usize, metrics: &mut Metrics<'_>) {
         if let Some(group) = self.groups.front_mut() {
-            books.tally.count_if_error(group.stamp, start);
-            (books.tally).count_reply(
+            metrics.tally.count_if_error(group.stamp, start);
+            (metrics.tally).count_reply(
                 self.client,
                 group.stamp,
                 length,
-                books.now.micros_since(group.sent_at),
+                metrics.now.micros_since(group.sent_at),
             );
             group.count -= 1;
             if group.count == 0 {
