@@ -471,23 +471,13 @@ impl Binding {
 
     /// Has the lease outlast its use, if `--named-links` allows one more such.
     pub(crate) fn keep_lease(&mut self, cx: &mut Context) {
-        if let Some(id) = self
-            .lease
-            .filter(|_| cx.links.kept() < cx.io.settings.named_links)
-            && let Role::Lease { pool, client, .. } = cx.links[id].role()
+        if let Some(id) = self.lease
+            && cx.links.kept() < cx.io.settings.named_links
             // A kept lease takes all of its client's traffic, which must not leave RDMA for the sake of a name.
             && !cx.links[id].is_overflow()
             && cx.links[id].kind() != LinkKind::Bulk
         {
-            let is_kept = true;
-            cx.links.set_role(
-                id,
-                Role::Lease {
-                    pool,
-                    client,
-                    is_kept,
-                },
-            );
+            cx.links.set_kept(id, true);
         }
     }
 
@@ -506,8 +496,7 @@ impl Binding {
         let is_free = |&mut id: &mut LinkId| {
             self.fifo.is_empty()
                 && !self.session.is_in_transaction()
-                && !cx.links[id].owes_clients()
-                && !cx.links[id].has_late_replies()
+                && !cx.links[id].has_requests_in_flight()
         };
         if let Some(id) = self.lease.take_if(is_free)
             && !self.feeds.links().contains(&id)

@@ -54,7 +54,7 @@ pub(super) fn handle_end(id: LinkId, end: End, clients: &mut Clients, cx: &mut C
     let problem = match end {
         End::ClosedByServer => "the server closed it".into(),
         End::Failed(problem) => {
-            spare_keeper(id, cx);
+            unkeep_lease(id, cx);
             problem
         }
     };
@@ -88,20 +88,10 @@ pub(super) fn handle_end(id: LinkId, end: End, clients: &mut Clients, cx: &mut C
     lose_link(id, refusal, clients, cx);
 }
 
-/// A lease that is kept for a client's name takes the client with it only if the server closes it, as
-/// `CLIENT KILL` does. Call this when it ends in any other way.
-pub(super) fn spare_keeper(id: LinkId, cx: &mut Context) {
-    if let Role::Lease { pool, client, .. } = cx.links[id].role() {
-        let is_kept = false;
-        cx.links.set_role(
-            id,
-            Role::Lease {
-                pool,
-                client,
-                is_kept,
-            },
-        );
-    }
+/// Losing a kept lease closes its client, which is right only if the server closed it, as `CLIENT KILL`
+/// does. Call this before a link is lost in any other way, so that its client stays.
+pub(super) fn unkeep_lease(id: LinkId, cx: &mut Context) {
+    cx.links.set_kept(id, false);
 }
 
 /// Closes a link, and tells all who were using it. `refusal` says why, if it was not ready.
@@ -344,7 +334,7 @@ fn leave_route(id: LinkId, succession: Succession, clients: &mut Clients, cx: &m
             || !link.is_connected()
             || succession == Succession::Chosen && !link.is_set_up() =>
         {
-            spare_keeper(id, cx);
+            unkeep_lease(id, cx);
             lose_link(id, None, clients, cx);
         }
         Role::Spare(_) if succession == Succession::Rerouted => lose_link(id, None, clients, cx),
@@ -359,7 +349,7 @@ fn leave_route(id: LinkId, succession: Succession, clients: &mut Clients, cx: &m
         }
         Role::Lane(..) => {
             cx.pools.retire(id, &mut cx.links);
-            if !cx.links[id].owes_clients() && !cx.links[id].has_late_replies() {
+            if !cx.links[id].has_requests_in_flight() {
                 cx.links.close(id, &mut cx.io);
             }
         }

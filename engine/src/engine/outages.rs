@@ -6,7 +6,7 @@ use std::time::Duration;
 use rdmux_protocol::resp::parse_integer;
 
 use super::Clients;
-use super::losses::{SILENCE, lose_link, spare_keeper};
+use super::losses::{SILENCE, lose_link, unkeep_lease};
 use crate::auth::Silence;
 use crate::context::Context;
 use crate::ids::PoolId;
@@ -59,7 +59,7 @@ pub(super) fn handle_info(id: LinkId, info: &[u8], clients: &mut Clients, cx: &m
                     .get(link)
                     .is_some_and(|it| it.role() != Role::Checker && is_old(it.role().pool(), cx))
                 {
-                    spare_keeper(link, cx);
+                    unkeep_lease(link, cx);
                     lose_link(link, None, clients, cx);
                 }
             }
@@ -155,7 +155,7 @@ pub(super) fn watch_checker(clients: &mut Clients, cx: &mut Context) {
             for id in cx.links.ids() {
                 let link = &mut cx.links[id];
                 match link.role() {
-                    _ if !link.has_been_idle(Duration::ZERO, cx.io.now) => {}
+                    _ if !link.is_idle() => {}
                     Role::Lane(..) => link.send(&ping, Taker::Nobody, &mut cx.io),
                     // Whoever leases it must not be pinned to it with this reply still to come.
                     Role::Spare(_) => link.set_up(&ping, Setup::Label, &mut cx.io),
@@ -216,7 +216,7 @@ pub(super) fn abandon_failed_route(clients: &mut Clients, cx: &mut Context) {
                 "gave up on a link to {}, which has stopped answering",
                 link.address()
             );
-            spare_keeper(id, cx);
+            unkeep_lease(id, cx);
             lose_link(id, None, clients, cx);
         }
     }

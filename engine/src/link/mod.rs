@@ -262,6 +262,11 @@ impl Link {
         self.owed.has_late()
     }
 
+    /// Whether it owes no reply.
+    pub(crate) fn is_idle(&self) -> bool {
+        self.owed.is_empty()
+    }
+
     /// Whether it has owed nothing for this long.
     pub(crate) fn has_been_idle(&self, duration: Duration, now: Time) -> bool {
         self.owed.is_empty() && now >= self.active_at + duration
@@ -273,6 +278,11 @@ impl Link {
 
     pub(crate) fn owes_clients(&self) -> bool {
         (self.takers()).any(|taker| matches!(taker, Taker::Client(..)))
+    }
+
+    /// Whether a client's request is unanswered, counting those that have timed out.
+    pub(crate) fn has_requests_in_flight(&self) -> bool {
+        self.owes_clients() || self.has_late_replies()
     }
 
     /// How many bytes wait to be written.

@@ -81,6 +81,15 @@ impl Links {
         self.count(role, 1);
     }
 
+    /// Says whether a lease is [kept](Role::Lease). It does nothing to a link of another role.
+    pub(crate) fn set_kept(&mut self, id: LinkId, is_kept: bool) {
+        let mut role = self.table[id].role;
+        if let Role::Lease { is_kept: kept, .. } = &mut role {
+            *kept = is_kept;
+            self.set_role(id, role);
+        }
+    }
+
     /// The checker is not counted, so that logins work however many leases there are.
     fn count(&mut self, role: Role, change: isize) {
         let add = |count: &mut usize| *count = count.wrapping_add_signed(change);

@@ -192,8 +192,7 @@ impl Pools {
         links: &mut Links,
         io: &Io,
     ) -> bool {
-        let is_idle =
-            |link: &&Link| link.has_been_idle(Duration::ZERO, io.now) && !link.is_stale(io);
+        let is_idle = |link: &&Link| link.is_idle() && !link.is_stale(io);
         if links
             .get(id)
             .filter(is_idle)

@@ -336,12 +336,12 @@ impl Pools {
         };
         if kind != LinkKind::Side
             && is_full(self, links, io)
-            && supply::find_parked(kind, node, links, io).is_none()
+            && supply::find_parked(kind, node, links).is_none()
         {
             self.free_rdma_link(role, node, links, io);
         }
         let (is_info_denied, overflows) = (self.pools[id].is_info_denied, is_full(self, links, io));
-        let link = match supply::find_parked(kind, node, links, io) {
+        let link = match supply::find_parked(kind, node, links) {
             Some(link) => links.reuse(link, role, kind, io),
             None if !overflows => links.open(role, kind, node, None, io),
             None if matches!(kind, LinkKind::ExtraLane | LinkKind::Bulk) => return None,

@@ -62,7 +62,7 @@ impl Pools {
         links: &mut Links,
         io: &mut Io,
     ) -> bool {
-        let mut idle: Vec<_> = self.expendable_lanes(links, io).collect();
+        let mut idle: Vec<_> = self.expendable_lanes(links).collect();
         idle.sort_unstable();
         for &(_, id) in idle.iter().take(count) {
             self.remove_idle(id, links, io);
@@ -87,7 +87,7 @@ impl Pools {
     ) {
         let is_needed = matches!(role, Role::Lane(_, Lane::Main(_)) | Role::Lease { .. });
         let rank = |link: &Link| match link.role() {
-            _ if !link.has_been_idle(Duration::ZERO, io.now) => None,
+            _ if !link.is_idle() => None,
             Role::Lane(pool, _) | Role::Spare(pool) if self.pools[pool].members == 0 => Some(0),
             Role::Lane(_, Lane::Script | Lane::Bulk) | Role::Spare(_) if is_needed => Some(1),
             _ => None,
@@ -99,14 +99,12 @@ impl Pools {
         }
     }
 
-    fn expendable_lanes(&self, links: &Links, io: &Io) -> impl Iterator<Item = (Time, LinkId)> {
+    fn expendable_lanes(&self, links: &Links) -> impl Iterator<Item = (Time, LinkId)> {
         let is_expendable = |link: &&Link| match link.role() {
             Role::Lane(pool, Lane::Main(_)) => self.pools[pool].members == 0,
             role => matches!(role, Role::Lane(..) | Role::Retired),
         };
-        let idle = links
-            .iter()
-            .filter(|link| link.has_been_idle(Duration::ZERO, io.now));
+        let idle = links.iter().filter(|link| link.is_idle());
         idle.filter(is_expendable)
             .map(|link| (link.active_at(), link.id()))
     }
@@ -116,7 +114,7 @@ impl Pools {
     ///
     /// Half go each time, so that there are several tries while the server notices the closes.
     pub(crate) fn make_room(&mut self, links: &mut Links, io: &mut Io) -> bool {
-        let count = self.expendable_lanes(links, io).count().div_ceil(2);
+        let count = self.expendable_lanes(links).count().div_ceil(2);
         let mut has_closed = self.evict_idle_lanes(count, links, io);
         let parked = links
             .iter()
@@ -141,9 +139,9 @@ impl Pools {
     pub(crate) fn sweep(&mut self, links: &mut Links, io: &mut Io) {
         let is_idle =
             |&mut id: &mut LinkId| links[id].has_been_idle(io.settings.spare_timeout, io.now);
-        let spent = links.iter().filter(|it| {
-            it.role() == Role::Retired && !it.owes_clients() && !it.has_late_replies()
-        });
+        let spent = links
+            .iter()
+            .filter(|it| it.role() == Role::Retired && !it.has_requests_in_flight());
         let mut unneeded: Vec<_> = spent.map(|link| link.id()).collect();
         for id in self.pools.ids() {
             let pool = &mut self.pools[id];

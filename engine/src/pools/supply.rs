@@ -129,11 +129,11 @@ pub(super) fn counted(node: NodeId, links: &Links) -> impl Iterator<Item = &Link
 }
 
 /// A parked link that can serve as one of this kind, and best of all has rings of the same size.
-pub(super) fn find_parked(kind: LinkKind, node: NodeId, links: &Links, io: &Io) -> Option<LinkId> {
+pub(super) fn find_parked(kind: LinkKind, node: NodeId, links: &Links) -> Option<LinkId> {
     let is_fit = |link: &&Link| {
         (link.role(), link.node(), link.kind() == LinkKind::Side)
             == (Role::Parked, node, kind == LinkKind::Side)
-            && link.has_been_idle(Duration::ZERO, io.now)
+            && link.is_idle()
             && !link.is_overflow()
     };
     let is_alike = |link: &&Link| link.has_large_rings() == (kind == LinkKind::Bulk);
