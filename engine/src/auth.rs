@@ -12,7 +12,7 @@ use std::{fmt, mem};
 use crate::io::Io;
 use crate::link::{Links, Role, Taker};
 use crate::outcome::Refusal;
-use crate::resp::{OK, command};
+use crate::resp::{OK, PING, command};
 use crate::timers::{Backoff, Timer};
 use crate::{ClientId, LinkId, LinkKind, Time};
 
@@ -319,7 +319,7 @@ fn lost() -> Refusal {
 impl Question {
     fn to_request(&self) -> Vec<u8> {
         match self {
-            Self::Probe => command(&[b"PING"]),
+            Self::Probe => PING.into(),
             Self::Login(request) | Self::Anonymous(_, request) => request.to_vec(),
         }
     }

@@ -11,6 +11,7 @@ mod shared;
 
 use std::time::Duration;
 
+pub(crate) use dispatch::Dispatcher;
 use shared::{MustPin, Shared};
 
 use crate::auth::Answer;
@@ -292,7 +293,7 @@ impl Client {
 
     /// Its dispatcher and its connection, unless it has stopped following its replies.
     #[inline]
-    pub(crate) fn parts(&mut self) -> Option<(&mut dispatch::Dispatcher, &mut Connection)> {
+    pub(crate) fn parts(&mut self) -> Option<(&mut Dispatcher, &mut Connection)> {
         match &mut self.mode {
             Mode::Shared(shared) if !self.connection.is_closing() => {
                 Some((shared.dispatcher_mut(), &mut self.connection))

@@ -114,7 +114,7 @@ fn retry_reads(id: LinkId, clients: &mut Clients, cx: &mut Context) {
     let takers: Vec<_> = cx.links[id].takers().collect();
     for (place, taker) in takers.into_iter().enumerate() {
         if let Taker::Client(client, Purpose::Job(number)) = taker
-            && let Some((dispatcher, _)) = clients.get_mut(client).and_then(|it| it.parts())
+            && let Some((dispatcher, _)) = clients.parts(client)
             && dispatcher.retry_read(id, number, cx)
         {
             cx.links[id].disown(place, &mut cx.io);

@@ -21,33 +21,27 @@ pub(super) fn take_piece(
         News::Message(heading) => {
             let mut message = Message::new(&frame);
             for listener in feed.listeners(heading) {
-                if let Some((dispatcher, connection)) =
-                    clients.get_mut(listener).and_then(|it| it.parts())
-                {
+                if let Some((dispatcher, connection)) = clients.parts(listener) {
                     dispatcher.handle_message(&mut message, connection, &mut cx.io);
                 }
             }
             message.release(&mut cx.io.budget);
         }
         News::Answer(asker, answer) => {
-            if let Some((dispatcher, connection)) = clients.get_mut(asker).and_then(|it| it.parts())
-            {
+            if let Some((dispatcher, connection)) = clients.parts(asker) {
                 dispatcher.handle_feed_answer(id, answer, &frame, connection, cx);
             }
         }
         News::Ended(topic, listeners) => {
             for listener in listeners {
-                if let Some((dispatcher, connection)) =
-                    clients.get_mut(listener).and_then(|it| it.parts())
-                {
+                if let Some((dispatcher, connection)) = clients.parts(listener) {
                     dispatcher.handle_end_of_subscription(&topic, connection, cx);
                 }
             }
         }
         News::Push => {
             if let Role::Feed(_, Some(owner)) = cx.links[id].role()
-                && let Some((dispatcher, connection)) =
-                    clients.get_mut(owner).and_then(|it| it.parts())
+                && let Some((dispatcher, connection)) = clients.parts(owner)
             {
                 dispatcher.handle_push(&frame, connection, cx);
             }

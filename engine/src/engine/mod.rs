@@ -8,7 +8,8 @@ mod replies;
 
 use std::time::Duration;
 
-use crate::client::Client;
+use crate::client::{Client, Dispatcher};
+use crate::connection::Connection;
 use crate::context::Context;
 use crate::feeds;
 use crate::ids::Arena;
@@ -51,6 +52,13 @@ pub struct Engine<S> {
 }
 
 type Clients = Arena<ClientId, Client>;
+
+impl Clients {
+    /// A client's [parts](Client::parts), unless it has gone.
+    fn parts(&mut self, id: ClientId) -> Option<(&mut Dispatcher, &mut Connection)> {
+        self.get_mut(id)?.parts()
+    }
+}
 
 impl<S: Streams + 'static> Engine<S> {
     /// `seed` starts the randomness of back-off, so that a run can be repeated.

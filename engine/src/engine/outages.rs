@@ -12,7 +12,7 @@ use crate::context::Context;
 use crate::ids::PoolId;
 use crate::link::{Lane, Link, Role, Setup, Taker};
 use crate::outcome::Refusal;
-use crate::resp::{command, info_field};
+use crate::resp::{PING, info_field};
 use crate::server::Identification;
 use crate::{Event, LinkId};
 
@@ -151,14 +151,13 @@ pub(super) fn watch_checker(clients: &mut Clients, cx: &mut Context) {
     match cx.auth.handle_deadline(&mut cx.links, &mut cx.io) {
         Some(Silence::Suspected) => {
             // By the time that a new checker is answered, these show which other links are alive.
-            let ping = command(&[b"PING"]);
             for id in cx.links.ids() {
                 let link = &mut cx.links[id];
                 match link.role() {
                     _ if !link.is_idle() => {}
-                    Role::Lane(..) => link.send(&ping, Taker::Nobody, &mut cx.io),
+                    Role::Lane(..) => link.send(PING, Taker::Nobody, &mut cx.io),
                     // Whoever leases it must not be pinned to it with this reply still to come.
-                    Role::Spare(_) => link.set_up(&ping, Setup::Label, &mut cx.io),
+                    Role::Spare(_) => link.set_up(PING, Setup::Label, &mut cx.io),
                     _ => {}
                 }
             }

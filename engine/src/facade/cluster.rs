@@ -14,7 +14,7 @@ pub(crate) fn reply(request: &[u8], facade: Option<Facade>) -> String {
     let Some(facade) = facade else {
         return NO_ADDRESS.into();
     };
-    let (host, port, id) = (facade.host(), facade.port(), facade.id());
+    let (host, port, id) = (facade.host.as_str(), facade.port, facade.id());
     let all_slots = ":0\r\n:16383\r\n";
     match &words.next().unwrap_or_default()[..] {
         b"slots" => format!(

@@ -29,14 +29,6 @@ impl Facade {
         })
     }
 
-    fn host(&self) -> &str {
-        &self.host
-    }
-
-    fn port(&self) -> u16 {
-        self.port
-    }
-
     /// It has the form of a node's id, and is the same for each client that is given this address.
     fn id(&self) -> String {
         let mut hasher = DefaultHasher::new();

@@ -20,7 +20,7 @@ pub(crate) fn reply(request: &[u8], service: &str, facade: Option<Facade>) -> St
         .unwrap_or_default()
         .to_ascii_lowercase();
     let is_ours = words.get(1) == Some(&service.as_bytes());
-    let (host, port) = (facade.host(), &facade.port().to_string());
+    let (host, port) = (facade.host.as_str(), &facade.port.to_string());
     let primary = || {
         let fields = [
             ["name", service],

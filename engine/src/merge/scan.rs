@@ -1,7 +1,8 @@
 //! One `SCAN` cursor for all the primaries of a cluster.
 
-use rdmux_protocol::resp::{Arguments, Elements, encode_bulk, encode_command, encode_header};
+use rdmux_protocol::resp::{Arguments, Elements, encode_bulk, encode_header};
 
+use crate::resp::command;
 use crate::{NodeId, Topology};
 
 const FINGERPRINTS: u64 = 1 << 12;
@@ -32,8 +33,7 @@ impl ScanPlace {
         };
         let (primary, own) = (position % primaries, (position / primaries).to_string());
         arguments[1] = own.as_bytes();
-        let mut request = Vec::new();
-        encode_command(&arguments, &mut request);
+        let request = command(&arguments);
         let place = Self {
             primary,
             primaries,

@@ -77,14 +77,9 @@ impl Jobs {
         !self.queue.range(..parts).any(|job| job.may_need(link))
     }
 
-    /// Whether a job's reply is going straight to the client.
-    pub(crate) fn is_streaming(&self) -> bool {
-        self.queue.front().is_some_and(Job::is_streaming)
-    }
-
     /// Whether it is the job of this number whose reply is going straight to the client.
     pub(crate) fn streams(&self, number: u32) -> bool {
-        number == self.first && self.is_streaming()
+        number == self.first && self.queue.front().is_some_and(Job::is_streaming)
     }
 
     /// Notes that the requests which arrived together, a *pipeline*, end with the last job.

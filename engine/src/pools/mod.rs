@@ -296,25 +296,25 @@ impl Pools {
         links: &mut Links,
         io: &mut Io,
     ) -> Result<(), Refusal> {
-        if links.shared() >= io.settings.max_shared_links && !self.evict_idle_lanes(1, links, io) {
-            let error = "ERR rdmux has as many shared links as --max-shared-links allows";
-            let refusal = Refusal::NoLink(error.into());
-            // Those who wait out the back-off must learn that this attempt has failed too.
-            self.fail_lane(id, node, lane, Some(refusal.clone()), io);
-            return Err(refusal);
-        }
         let kind = match lane {
             Lane::Main(_) => LinkKind::MainLane,
             Lane::Script => LinkKind::ExtraLane,
             Lane::Bulk => LinkKind::Bulk,
         };
-        let Some(link) = self.open(id, Role::Lane(id, lane), kind, node, links, io) else {
-            let refusal = Refusal::NoLink(
-                "ERR rdmux has as many RDMA links as --max-rdma-links allows".into(),
-            );
-            self.fail_lane(id, node, lane, Some(refusal.clone()), io);
-            return Err(refusal);
+        let has_room =
+            links.shared() < io.settings.max_shared_links || self.evict_idle_lanes(1, links, io);
+        let link = match has_room {
+            true => self
+                .open(id, Role::Lane(id, lane), kind, node, links, io)
+                .ok_or("ERR rdmux has as many RDMA links as --max-rdma-links allows"),
+            false => Err("ERR rdmux has as many shared links as --max-shared-links allows"),
         };
+        let link = link.map_err(|error| {
+            let refusal = Refusal::NoLink(error.into());
+            // Clients that wait out the back-off must learn that this attempt has failed too.
+            self.fail_lane(id, node, lane, Some(refusal.clone()), io);
+            refusal
+        })?;
         links[link].relabel(Label::Name, io.settings.name.clone().as_bytes(), io);
         self.pools[id].shard_mut(node, io).slot_mut(lane).link = Some(link);
         Ok(())

@@ -7,7 +7,7 @@ use crate::connection::Connection;
 use crate::context::Context;
 use crate::link::Role;
 use crate::outcome::Refusal;
-use crate::resp::{command, error_text};
+use crate::resp::{PING, error_text};
 use crate::{Admission, ClientId, LinkId, LinkKind, Stream, Time};
 
 /// The longest answer to the probe that is read.
@@ -74,7 +74,7 @@ impl Opening {
     ) -> Option<Result<(), Option<String>>> {
         let (link, io) = (&mut cx.links[self.link], &mut cx.io);
         let (answer, deadline) = self.probe.get_or_insert_with(|| {
-            link.write(&command(&[b"PING"]), io);
+            link.write(PING, io);
             (Vec::new(), io.now + io.settings.connect_timeout)
         });
         link.flush(io);

@@ -2,8 +2,7 @@
 
 use std::time::Duration;
 
-use rdmux_protocol::command::Behaviour;
-use rdmux_protocol::command::Command;
+use rdmux_protocol::command::{Behaviour, Command};
 use rdmux_protocol::resp::{Arguments, parse_integer};
 use rdmux_protocol::session::{Change, Identity};
 
