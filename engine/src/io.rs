@@ -1,5 +1,6 @@
 //! What every part of the engine works with: the streams, the time, and the lists of work to do.
 
+use std::collections::VecDeque;
 use std::io::{self, IoSlice, Write};
 
 use crate::budget::{Budget, Queue};
@@ -38,7 +39,7 @@ pub(crate) struct Io<S: ?Sized = dyn Streams> {
     pub(crate) unflushed: WorkList<LinkId>,
     /// The clients whose output is to be written at [`Timer::Gather`](crate::timers::Timer::Gather).
     pub(crate) gathering: WorkList<ClientId>,
-    pub(crate) events: Vec<Event>,
+    pub(crate) events: VecDeque<Event>,
     pub(crate) streams: S,
 }
 
@@ -56,7 +57,7 @@ impl<S> Io<S> {
             woken: WorkList::default(),
             unflushed: WorkList::default(),
             gathering: WorkList::default(),
-            events: Vec::new(),
+            events: VecDeque::new(),
             streams,
         }
     }
@@ -107,12 +108,12 @@ impl Io {
     /// Has a node passed over for a while, where another will do.
     pub(crate) fn note_failure(&mut self, node: NodeId) {
         self.topology.note_failure(node);
-        self.events.push(Event::NodeFailed(node));
+        self.events.push_back(Event::NodeFailed(node));
     }
 
     pub(crate) fn request_topology_refresh(&mut self) {
-        if self.events.last() != Some(&Event::RefreshTopology) {
-            self.events.push(Event::RefreshTopology);
+        if self.events.back() != Some(&Event::RefreshTopology) {
+            self.events.push_back(Event::RefreshTopology);
         }
     }
 }

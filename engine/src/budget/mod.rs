@@ -182,7 +182,7 @@ impl Budget {
             self.overdraft.inspect(|&(client, _)| woken.push(client));
         }
         let is_overdue = self.exceeded_at.is_some_and(|at| now >= at + GRACE);
-        let must_close = is_overdue || self.used - self.used.min(self.limit) > self.limit / 2;
+        let must_close = is_overdue || self.used.saturating_sub(self.limit) > self.limit / 2;
         (
             must_close,
             (is_exhausted || !self.slowed.is_empty()).then(|| now + GRACE / 4),

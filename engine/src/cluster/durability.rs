@@ -242,7 +242,7 @@ impl Round {
     fn question(&self, now: Time) -> Option<Vec<u8>> {
         let (asked, timeout) = self.asked?;
         let asked = asked.min(self.lowest?);
-        let spent = Duration::from_micros(now.micros_since(self.start));
+        let spent = now.since(self.start);
         let left = timeout
             .saturating_sub(spent)
             .max(MIN_SHARD_TIMEOUT)

@@ -66,13 +66,13 @@ pub(super) fn handle_end(id: LinkId, end: End, clients: &mut Clients, cx: &mut C
         cx.io.counters.links_lost += u64::from(link.is_set_up());
         cx.io
             .events
-            .push(Event::Trouble(link.node(), message.clone()));
+            .push_back(Event::Trouble(link.node(), message.clone()));
     } else if has_failed && (link.role() == Role::Checker || !link.is_set_up()) {
         // No lane may get far enough to say it, as when the server refuses rdmux's certificate.
         tracing::warn!("{message}");
         cx.io
             .events
-            .push(Event::Trouble(link.node(), message.clone()));
+            .push_back(Event::Trouble(link.node(), message.clone()));
     } else {
         tracing::debug!("{message}");
     }
@@ -289,7 +289,7 @@ pub(super) fn follow_topology(
                     let message = format!("gave up on a link to {}: {why}", link.address());
                     tracing::warn!("{message}");
                     let refusal = Refusal::Unreachable(format!("ERR rdmux {message}").into());
-                    cx.io.events.push(Event::Trouble(link.node(), message));
+                    cx.io.events.push_back(Event::Trouble(link.node(), message));
                     lose_link(id, Some(refusal), clients, cx);
                 }
             }

@@ -187,8 +187,7 @@ impl<S: Streams + 'static> Engine<S> {
 
     /// The next thing that the driver should know or do.
     pub fn poll_event(&mut self) -> Option<Event> {
-        let events = &mut self.cx.io.events;
-        (!events.is_empty()).then(|| events.remove(0))
+        self.cx.io.events.pop_front()
     }
 
     /// When the next turn must start, even if no stream is ready.
@@ -278,7 +277,7 @@ fn expire_timers(clients: &mut Clients, cx: &mut Context) {
             }
             Timer::Shrink => {
                 cx.io.budget.shrink();
-                cx.io.events.push(Event::TrimHeap);
+                cx.io.events.push_back(Event::TrimHeap);
             }
             Timer::Checker => outages::watch_checker(clients, cx),
             Timer::FailedRoute => outages::abandon_failed_route(clients, cx),

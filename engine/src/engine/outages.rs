@@ -25,7 +25,7 @@ fn report(what: &str, cx: &mut Context) {
     let address = cx.io.topology.node(home).map_or("", |node| &node.address);
     let message = format!("the server at {address} {what}");
     tracing::warn!("{message}");
-    cx.io.events.push(Event::Trouble(home, message));
+    cx.io.events.push_back(Event::Trouble(home, message));
 }
 
 /// Takes a new link's reply to `INFO server`, before any client has used that link.

@@ -288,7 +288,7 @@ impl Relay {
         tracing::warn!("{message}");
         cx.io.counters.links_lost += 1;
         connection.close_after_flush(&mut cx.io);
-        cx.io.events.push(Event::Trouble(link.node(), message));
+        cx.io.events.push_back(Event::Trouble(link.node(), message));
     }
 
     pub(crate) fn close(self, cx: &mut Context) {
