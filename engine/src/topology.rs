@@ -147,7 +147,9 @@ impl Topology {
             let readers = node
                 .reads_for
                 .and_then(|it| self.readers.get_mut(it.index()));
-            readers.into_iter().for_each(|it| it.push(node.id));
+            if let Some(readers) = readers {
+                readers.push(node.id);
+            }
         }
     }
 

@@ -179,7 +179,9 @@ impl Budget {
             std::iter::from_fn(|| self.slowed.pop()).for_each(|client| woken.push(client));
         } else if self.overdraft.is_none() {
             self.overdraft = self.slowed.pop().map(|client| (client, now));
-            self.overdraft.inspect(|&(client, _)| woken.push(client));
+            if let Some((client, _)) = self.overdraft {
+                woken.push(client);
+            }
         }
         let is_overdue = self.exceeded_at.is_some_and(|at| now >= at + GRACE);
         let must_close = is_overdue || self.used.saturating_sub(self.limit) > self.limit / 2;

@@ -386,11 +386,11 @@ impl Shared {
         cx.io.budget.charge(self.input.len(), 0);
         let handover = self.dispatcher.into_handover(cx);
         let link = handover.lease?;
-        let reason = match () {
-            _ if !handover.is_asked_for && cx.aliases.is_wanted(client) => PinReason::ClientId,
-            _ if !handover.is_asked_for => PinReason::HalfClose,
-            _ if handover.session.is_in_transaction() => PinReason::Transaction,
-            _ => PinReason::of(&self.input),
+        let reason = match handover.is_asked_for {
+            false if cx.aliases.is_wanted(client) => PinReason::ClientId,
+            false => PinReason::HalfClose,
+            true if handover.session.is_in_transaction() => PinReason::Transaction,
+            true => PinReason::of(&self.input),
         };
         cx.io.counters.pins[reason as usize] += 1;
         cx.links.set_role(link, Role::Pinned(client));

@@ -221,7 +221,9 @@ fn pool_to_disconnect(
     let (pool, home) = (link.role().pool()?, cx.io.topology.home());
     let is_main = matches!(link.role(), Role::Lane(_, Lane::Main(_)));
     // Nodes of a cluster can differ in their users, and the home node is the one that judges.
-    let is_unreplaced = matches!(link.role(), Role::Lane(_, lane) if is_main && link.node() == home && cx.pools.is_lost(pool, home, lane));
+    let is_unreplaced = is_main
+        && link.node() == home
+        && matches!(link.role(), Role::Lane(_, lane) if cx.pools.is_lost(pool, home, lane));
     let why = match refusal {
         Some(Refusal::Revoked) if is_unreplaced => {
             "their link has ended, and their login no longer works"
@@ -339,8 +341,9 @@ fn leave_route(id: LinkId, succession: Succession, clients: &mut Clients, cx: &m
         }
         Role::Spare(_) if succession == Succession::Rerouted => lose_link(id, None, clients, cx),
         Role::Spare(_) | Role::Parked => {
-            let spare = cx.links.close(id, &mut cx.io);
-            spare.inspect(|spare| cx.pools.handle_loss(spare, None, &mut cx.io));
+            if let Some(spare) = cx.links.close(id, &mut cx.io) {
+                cx.pools.handle_loss(&spare, None, &mut cx.io);
+            }
         }
         Role::Lane(pool, _)
             if succession == Succession::Rerouted && cx.pools.is_info_denied(pool) =>

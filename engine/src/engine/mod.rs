@@ -297,10 +297,9 @@ fn expire_timers(clients: &mut Clients, cx: &mut Context) {
                 cx.io.timers.set(Timer::Drain, cx.io.now + DRAIN_TICK);
                 clients.values_mut().for_each(|client| client.drain(cx));
                 if clients.is_empty() {
-                    cx.links
-                        .ids()
-                        .into_iter()
-                        .for_each(|link| drop(cx.links.close(link, &mut cx.io)));
+                    for link in cx.links.ids() {
+                        cx.links.close(link, &mut cx.io);
+                    }
                     (cx.pools, cx.feeds, cx.auth) = Default::default();
                 }
             }

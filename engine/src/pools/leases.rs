@@ -77,10 +77,9 @@ impl Pools {
                     .iter()
                     .filter(is_large)
                     .find(|it| matches!(it.role(), Role::Spare(_)) && it.is_set_up());
-                other
-                    .map(Link::id)
-                    .into_iter()
-                    .for_each(|id| self.remove_idle(id, links, io));
+                if let Some(id) = other.map(Link::id) {
+                    self.remove_idle(id, links, io);
+                }
             }
             if let Some(id) = spare
                 .or_else(|| self.open(pool, lease(pool, client), LinkKind::Bulk, node, links, io))

@@ -102,8 +102,10 @@ impl Supply {
 
     /// The port, if it has failed and is due another try.
     pub(super) fn poll_trial(&mut self, now: Time) -> Option<u16> {
-        matches!(self.tcp, Tcp::Failed(at) if at <= now)
-            .then(|| self.tcp = Tcp::Failed(now + RETRY))?;
+        if !matches!(self.tcp, Tcp::Failed(at) if at <= now) {
+            return None;
+        }
+        self.tcp = Tcp::Failed(now + RETRY);
         self.tcp_port
     }
 

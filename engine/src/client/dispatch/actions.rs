@@ -205,13 +205,13 @@ impl Dispatcher {
             cx.pools.wake_waiters(&mut cx.io);
         }
         let has_room = self.lease_for_splice(cx).is_some();
-        if !has_room {
-            cx.pools.wake_at_next_change(client);
-        }
         if has_room {
             self.binding.end_wait();
-        } else if self.binding.timeouts().is_overdue(cx) {
-            connection.close_with_error(TIMED_OUT, &mut cx.io);
+        } else {
+            cx.pools.wake_at_next_change(client);
+            if self.binding.timeouts().is_overdue(cx) {
+                connection.close_with_error(TIMED_OUT, &mut cx.io);
+            }
         }
         has_room
     }

@@ -362,11 +362,13 @@ impl Dispatcher {
             // The rest of a large request cannot be skipped.
             _ if matches!(input, Input::Large(_)) => false,
             // A transaction that lacks one of its commands must not commit.
-            _ if self.binding.session().is_in_multi() => self
-                .router
-                .as_mut()
-                .map(|it| it.mark_transaction_dirty())
-                .is_some(),
+            _ if self.binding.session().is_in_multi() => match &mut self.router {
+                Some(router) => {
+                    router.mark_transaction_dirty();
+                    true
+                }
+                None => false,
+            },
             // The server has refused it, as it would have directly.
             (Refusal::Server(_), Some(Change::Select(_) | Change::Hello { .. })) => true,
             (Refusal::Unsupported(_), None | Some(Change::Mode | Change::Subscription(_))) => true,
