@@ -17,11 +17,12 @@
 
 use std::time::Duration;
 
+use rdmux_protocol::command::Behaviour;
+
 use crate::binding::Binding;
 use crate::context::Context;
 use crate::order::{BarrierStep, Note};
 use crate::outcome::{Refusal, Stop, Wait};
-use crate::plan::Cover;
 use crate::resp::{OK, command, error_text, hello_field};
 use crate::slots::slot_of;
 use crate::{LinkId, NodeId, SLOTS, Time, Topology};
@@ -34,6 +35,25 @@ const NO_FUNCTIONS: &[u8] = b"\x0a\x00\x5d\x9b\x5c\x40\x0f\x7f\xa2\xda";
 
 /// A barrier that has had no reply for this long is taken to be paused.
 const PAUSED_AFTER: Duration = Duration::from_millis(20);
+
+/// Which commands on a link speak for all of a client's writes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Cover {
+    Neither,
+    Wait,
+    WaitAndWaitAof,
+}
+
+impl Cover {
+    /// What a command needs.
+    pub(crate) fn needed_by(behaviour: Behaviour) -> Self {
+        match behaviour {
+            Behaviour::Wait => Self::Wait,
+            Behaviour::WaitAof => Self::WaitAndWaitAof,
+            _ => Self::Neither,
+        }
+    }
+}
 
 #[derive(Debug, Default)]
 pub(crate) struct Barrier {

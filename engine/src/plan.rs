@@ -110,25 +110,6 @@ pub(crate) enum Placement<'a> {
     OneNode,
 }
 
-/// Which commands on a link speak for all of a client's writes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Cover {
-    Neither,
-    Wait,
-    WaitAndWaitAof,
-}
-
-impl Cover {
-    /// What a command needs.
-    pub(crate) fn needed_by(behaviour: Behaviour) -> Self {
-        match behaviour {
-            Behaviour::Wait => Self::Wait,
-            Behaviour::WaitAof => Self::WaitAndWaitAof,
-            _ => Self::Neither,
-        }
-    }
-}
-
 /// `behaviour` is the command's, as the operator and the server have amended it.
 #[inline]
 pub(crate) fn plan<'a>(

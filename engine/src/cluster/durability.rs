@@ -9,13 +9,12 @@ use std::time::Duration;
 use rdmux_protocol::command::Behaviour;
 use rdmux_protocol::resp::{Arguments, Elements, encode_header, parse_integer};
 
-use crate::barrier::Barrier;
+use crate::barrier::{Barrier, Cover};
 use crate::binding::Binding;
 use crate::context::Context;
 use crate::link::Links;
 use crate::order::Note;
 use crate::outcome::{Outcome, Step, Wait};
-use crate::plan::Cover;
 use crate::resp::{command, error_line, number};
 use crate::{Health, LinkId, NodeId, Time};
 

@@ -12,8 +12,8 @@ use rdmux_protocol::resp::{Request, RequestScanner, encode_inline};
 
 use super::meter::unlimited;
 use crate::aliases::Translation;
+use crate::barrier::Cover;
 use crate::context::Context;
-use crate::plan::Cover;
 use crate::resp::command;
 use crate::{ClientId, LinkId};
 

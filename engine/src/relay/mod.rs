@@ -15,10 +15,10 @@ use meter::Meter;
 pub(crate) use opening::Opening;
 use stats::{Metrics, Stats};
 
+use crate::barrier::Cover;
 use crate::connection::{Connection, Life, is_reset};
 use crate::context::Context;
 use crate::outcome::TIMED_OUT;
-use crate::plan::Cover;
 use crate::splice::Splicer;
 use crate::{ClientId, ClientState, Event, LinkId, PinReason, Spliced, Stream, Time};
 

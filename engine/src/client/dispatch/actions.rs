@@ -7,6 +7,7 @@ use rdmux_protocol::resp::{Arguments, parse_integer};
 use rdmux_protocol::session::{Change, Identity};
 
 use super::{Dispatcher, Head, Progress};
+use crate::barrier::Cover;
 use crate::binding::Traffic;
 use crate::client::lookahead::{self, Lookahead};
 use crate::client::naming;
@@ -16,7 +17,7 @@ use crate::context::Context;
 use crate::facade::{self, Facade};
 use crate::order::Note;
 use crate::outcome::{Outcome, Refusal, Step, Stop, TIMED_OUT, Wait, unsupported};
-use crate::plan::{Action, Cover, NEEDS_PIN};
+use crate::plan::{Action, NEEDS_PIN};
 use crate::resp::{OK, command, printable_name};
 use crate::{LinkId, LinkKind, ReadFrom, replicas};
 

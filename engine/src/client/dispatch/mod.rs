@@ -8,7 +8,7 @@ use rdmux_protocol::command::{Behaviour, Routing};
 use rdmux_protocol::session::{Change, Session};
 
 use super::login::Login;
-use crate::barrier::Barrier;
+use crate::barrier::{Barrier, Cover};
 use crate::binding::Binding;
 use crate::cluster::Router;
 use crate::connection::Connection;
@@ -16,7 +16,7 @@ use crate::context::Context;
 use crate::feeds::Subscriber;
 use crate::link::Taker;
 use crate::outcome::{Outcome, Refusal, Step, Stop, Wait};
-use crate::plan::{Action, Cover, Situation, plan, stands_alone};
+use crate::plan::{Action, Situation, plan, stands_alone};
 use crate::{Admission, ClientId, LinkId, ReadFrom, Stream, Time, replicas};
 
 /// A pause opens no side links beyond this many, since every client may want one at once.
