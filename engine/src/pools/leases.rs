@@ -161,14 +161,14 @@ impl Pools {
                 io,
             )?;
         }
-        let shard = self.pools[pool].shard_mut(node, io);
-        let failure = shard
+        let lanes = self.pools[pool].lanes.get_or_insert(node, io);
+        let failure = lanes
             .side_failure
             .as_ref()
             .filter(|it| it.is_after(*ticket));
         if let Some(refusal) = failure
-            .map(|it| it.refusal.clone())
-            .or(shard.slot(main).outage(io))
+            .map(|it| it.refusal().clone())
+            .or(lanes.state(main).outage(io))
         {
             return Err(refusal.into());
         }

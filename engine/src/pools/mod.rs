@@ -3,9 +3,10 @@
 //! A *pool* serves the clients that have one login, protocol and database. [`Pools::acquire`] is the
 //! only way in which a client gets a link, with one server or with a cluster.
 
+mod failures;
+mod lanes;
 mod leases;
 mod reclaim;
-mod slot;
 mod supply;
 
 use std::collections::HashMap;
@@ -14,9 +15,10 @@ use std::time::Duration;
 
 use rdmux_protocol::session::{Identity, Login};
 
+use failures::Failures;
+pub(crate) use failures::Ticket;
+use lanes::{LaneTable, NodeLanes};
 use leases::LargeQueue;
-pub(crate) use slot::Ticket;
-use slot::{Failure, Shard, Slot};
 use supply::Supply;
 
 use crate::ids::{Arena, PoolId, WorkList};
@@ -39,8 +41,7 @@ pub(crate) struct Pools {
     by_identity: HashMap<Identity, PoolId>,
     /// The clients that wait for a link to open or to have room.
     waiters: WorkList<ClientId>,
-    /// Counts the failures to open a link, for [`Ticket`]s.
-    failures: u64,
+    failures: Failures,
     supply: Supply,
     large: LargeQueue,
 }
@@ -53,8 +54,7 @@ struct Pool {
     lessees: usize,
     /// Its user may not run `INFO`, so a restart cannot be told from the loss of a link.
     is_info_denied: bool,
-    /// By the index of each node that it has used.
-    shards: Vec<Option<Shard>>,
+    lanes: LaneTable,
     /// Links whose leases have ended, the latest last.
     spares: Vec<LinkId>,
     may_multi_until: Time,
@@ -97,7 +97,7 @@ impl Pools {
                 members: 0,
                 lessees: 0,
                 is_info_denied: false,
-                shards: Vec::new(),
+                lanes: LaneTable::default(),
                 spares: Vec::new(),
                 may_multi_until: Time::default(),
                 no_runs_until: Time::default(),
@@ -167,8 +167,9 @@ impl Pools {
     /// Whether a lane that was in use has ended, and has yet to be replaced.
     pub(crate) fn is_lost(&self, pool: PoolId, node: NodeId, lane: Lane) -> bool {
         self.pools[pool]
-            .shard(node)
-            .is_some_and(|shard| shard.slot(lane).is_lost)
+            .lanes
+            .get(node)
+            .is_some_and(|lanes| lanes.state(lane).is_lost)
     }
 
     /// Gets a link, and opens one if need be. A lane is returned only when it takes requests. A lease
@@ -217,7 +218,7 @@ impl Pools {
 
     /// Has the failures from now on count for a wait, unless it has begun already.
     pub(crate) fn begin_wait(&self, ticket: &mut Ticket) {
-        ticket.0.get_or_insert(self.failures);
+        self.failures.begin_wait(ticket);
     }
 
     /// Returns the link if it takes requests, and otherwise has the client woken when that may change.
@@ -245,13 +246,16 @@ impl Pools {
         links: &mut Links,
         io: &mut Io,
     ) -> Stop {
-        let slot = self.pools[pool].shard_mut(node, io).slot_mut(lane);
-        if let Some(failure) = slot.failure.as_ref().filter(|it| it.is_after(ticket)) {
-            return failure.refusal.clone().into();
+        let state = self.pools[pool]
+            .lanes
+            .get_or_insert(node, io)
+            .state_mut(lane);
+        if let Some(failure) = state.failure.as_ref().filter(|it| it.is_after(ticket)) {
+            return failure.refusal().clone().into();
         }
-        let outage = slot.outage(io);
-        match slot.backoff.pending(io.now) {
-            _ if slot.link.is_some() || self.supply.awaits_port(node, links, io) => {}
+        let outage = state.outage(io);
+        match state.backoff.pending(io.now) {
+            _ if state.link.is_some() || self.supply.awaits_port(node, links, io) => {}
             Some(at) => io.timers.set(Timer::Retry, at),
             None => {
                 if let Err(refusal) = self.open_lane(pool, node, lane, links, io) {
@@ -280,10 +284,16 @@ impl Pools {
                 && !links[spare].is_stale(io)
         };
         let place = pool.spares.iter().position(is_fit);
-        let place = place.filter(|_| pool.shard_mut(demand.node, io).slot(lane).link.is_none());
+        let place = place.filter(|_| {
+            pool.lanes
+                .get_or_insert(demand.node, io)
+                .state(lane)
+                .link
+                .is_none()
+        });
         let id = pool.spares.remove(place.ok_or(Refusal::Revoked)?);
-        let slot = pool.shard_mut(demand.node, io).slot_mut(lane);
-        (slot.link, slot.failure, slot.is_lost) = (Some(id), None, false);
+        let state = pool.lanes.get_or_insert(demand.node, io).state_mut(lane);
+        (state.link, state.failure, state.is_lost) = (Some(id), None, false);
         links.set_role(id, Role::Lane(demand.pool, lane));
         self.when_ready(demand.client, &links[id], io)
     }
@@ -316,7 +326,11 @@ impl Pools {
             refusal
         })?;
         links[link].relabel(Label::Name, io.settings.name.clone().as_bytes(), io);
-        self.pools[id].shard_mut(node, io).slot_mut(lane).link = Some(link);
+        self.pools[id]
+            .lanes
+            .get_or_insert(node, io)
+            .state_mut(lane)
+            .link = Some(link);
         Ok(())
     }
 
@@ -385,13 +399,13 @@ impl Pools {
     /// The link of a lane, if it has one.
     #[inline]
     pub(crate) fn lane(&self, pool: PoolId, node: NodeId, lane: Lane) -> Option<LinkId> {
-        self.pools[pool].shard(node)?.slot(lane).link
+        self.pools[pool].lanes.get(node)?.state(lane).link
     }
 
     /// Whether a lane has failed so lately that it is not to be tried yet.
     pub(crate) fn is_backing_off(&self, pool: PoolId, node: NodeId, lane: Lane, now: Time) -> bool {
-        let shard = self.pools[pool].shard(node);
-        shard.is_some_and(|shard| shard.slot(lane).backoff.pending(now).is_some())
+        let lanes = self.pools[pool].lanes.get(node);
+        lanes.is_some_and(|lanes| lanes.state(lane).backoff.pending(now).is_some())
     }
 
     /// When and why the link that was last in this lane's place ended.
@@ -399,19 +413,27 @@ impl Pools {
         let Role::Lane(pool, lane) = link.role() else {
             return None;
         };
-        (self.pools[pool].shard(link.node())?.slot(lane).last_error).clone()
+        (self.pools[pool]
+            .lanes
+            .get(link.node())?
+            .state(lane)
+            .last_error)
+            .clone()
     }
 
     pub(crate) fn handle_ready(&mut self, link: &Link, io: &mut Io) {
         match link.role() {
             Role::Lane(pool, lane) => {
-                let slot = self.pools[pool].shard_mut(link.node(), io).slot_mut(lane);
-                (slot.backoff, slot.failure) = Default::default();
-                io.counters.reconnects += u64::from(std::mem::take(&mut slot.is_lost));
+                let state = self.pools[pool]
+                    .lanes
+                    .get_or_insert(link.node(), io)
+                    .state_mut(lane);
+                (state.backoff, state.failure) = Default::default();
+                io.counters.reconnects += u64::from(std::mem::take(&mut state.is_lost));
             }
             Role::Lease { pool, .. } | Role::Feed(pool, _) => {
-                if let Some(shard) = self.shard_of(pool, link) {
-                    shard.side_failure = None;
+                if let Some(lanes) = self.lanes_beside(pool, link) {
+                    lanes.side_failure = None;
                 }
             }
             _ => {}
@@ -423,10 +445,12 @@ impl Pools {
     /// That shows its idle clients whether the server is still there.
     pub(crate) fn check_on_server(&mut self, id: PoolId, io: &mut Io) {
         let (home, main) = (io.topology.home(), Lane::Main(0));
-        let shard = self.pools[id].shard_mut(home, io);
+        let lanes = self.pools[id].lanes.get_or_insert(home, io);
         let is_main = |(lane, _): &(Lane, _)| matches!(lane, Lane::Main(_));
-        if (shard.slots().filter(is_main)).all(|(_, slot)| slot.link.is_none() && !slot.is_lost) {
-            shard.slot_mut(main).is_lost = true;
+        if (lanes.states_mut().filter(is_main))
+            .all(|(_, state)| state.link.is_none() && !state.is_lost)
+        {
+            lanes.state_mut(main).is_lost = true;
             self.fail_lane(id, home, main, None, io);
         }
     }
@@ -434,11 +458,11 @@ impl Pools {
     /// Notes why a lane is about to be lost.
     pub(crate) fn note_error(&mut self, link: &Link, message: &str, now: Time) {
         if let Role::Lane(pool, lane) = link.role()
-            && let Some(shard) = self.shard_of(pool, link)
+            && let Some(lanes) = self.lanes_beside(pool, link)
         {
-            let slot = shard.slot_mut(lane);
-            slot.last_error = Some((now, message.into()));
-            slot.is_lost |= link.is_set_up();
+            let state = lanes.state_mut(lane);
+            state.last_error = Some((now, message.into()));
+            state.is_lost |= link.is_set_up();
         }
     }
 
@@ -453,9 +477,9 @@ impl Pools {
                 self.large.note_failure(io.now)
             }
             (Role::Lease { pool, .. } | Role::Feed(pool, _), Some(refusal)) => {
-                let failure = self.number(refusal);
-                if let Some(shard) = self.shard_of(pool, link) {
-                    shard.side_failure = Some(failure);
+                let failure = self.failures.record(refusal);
+                if let Some(lanes) = self.lanes_beside(pool, link) {
+                    lanes.side_failure = Some(failure);
                 }
             }
             _ => {}
@@ -471,25 +495,17 @@ impl Pools {
         refusal: Option<Refusal>,
         io: &mut Io,
     ) {
-        let failure = refusal.map(|refusal| self.number(refusal));
-        let shard = self.pools[pool].shards.get_mut(node.index());
-        if let Some(shard) = shard.and_then(Option::as_mut).filter(|it| it.node == node) {
-            let slot = shard.slot_mut(lane);
-            (slot.link, slot.failure) = (None, failure.or(slot.failure.take()));
-            (io.timers).set(Timer::Retry, slot.backoff.fail(io.now, &mut io.rng));
+        let failure = refusal.map(|refusal| self.failures.record(refusal));
+        if let Some(lanes) = self.pools[pool].lanes.get_mut(node) {
+            let state = lanes.state_mut(lane);
+            (state.link, state.failure) = (None, failure.or(state.failure.take()));
+            (io.timers).set(Timer::Retry, state.backoff.fail(io.now, &mut io.rng));
         }
     }
 
-    fn number(&mut self, refusal: Refusal) -> Failure {
-        self.failures += 1;
-        let number = self.failures;
-        Failure { number, refusal }
-    }
-
-    fn shard_of(&mut self, pool: PoolId, link: &Link) -> Option<&mut Shard> {
-        let shards = &mut self.pools.get_mut(pool)?.shards;
-        let shard = shards.get_mut(link.node().index())?.as_mut()?;
-        (shard.node == link.node()).then_some(shard)
+    /// A pool's lanes to a link's node, unless the pool has been removed or has not used that node.
+    fn lanes_beside(&mut self, pool: PoolId, link: &Link) -> Option<&mut NodeLanes> {
+        self.pools.get_mut(pool)?.lanes.get_mut(link.node())
     }
 
     /// Takes a lane or a spare out of its place, so that it gets no more requests.
@@ -498,18 +514,22 @@ impl Pools {
             self.pools[pool].spares.retain(|&spare| spare != id);
         }
         if let Role::Lane(pool, lane) = links[id].role()
-            && let Some(shard) = self.shard_of(pool, &links[id])
+            && let Some(lanes) = self.lanes_beside(pool, &links[id])
         {
-            shard.slot_mut(lane).link = None;
+            lanes.state_mut(lane).link = None;
         }
         links.set_role(id, Role::Retired);
     }
 
     /// Forgets a node's failures, which say nothing of it now that it has recovered or changed role.
     pub(crate) fn reset_backoff(&mut self, node: NodeId) {
-        let shards = self.pools.values_mut().flat_map(|it| &mut it.shards);
-        for shard in shards.flatten().filter(|shard| shard.node == node) {
-            (shard.slots()).for_each(|(_, slot)| (slot.backoff, slot.failure) = Default::default());
+        for lanes in self
+            .pools
+            .values_mut()
+            .filter_map(|it| it.lanes.get_mut(node))
+        {
+            (lanes.states_mut())
+                .for_each(|(_, state)| (state.backoff, state.failure) = Default::default());
         }
     }
 
@@ -545,33 +565,6 @@ impl Pools {
         if let Some(pool) = link.role().pool() {
             self.pools[pool].no_runs_until = now + RUN_BAN;
         }
-    }
-}
-
-impl Pool {
-    #[inline]
-    fn shard(&self, node: NodeId) -> Option<&Shard> {
-        let shard = self.shards.get(node.index())?.as_ref()?;
-        (shard.node == node).then_some(shard)
-    }
-
-    /// A node that has taken over an index starts afresh. Its predecessor's lanes have been retired.
-    fn shard_mut(&mut self, node: NodeId, io: &Io) -> &mut Shard {
-        if self.shards.len() <= node.index() {
-            self.shards.resize_with(node.index() + 1, || None);
-        }
-        let place = &mut self.shards[node.index()];
-        place.take_if(|shard| shard.node != node);
-        place.get_or_insert_with(|| Shard::new(node, io.settings.main_lanes))
-    }
-}
-
-impl Slot {
-    /// In a cluster, a node that could not be reached is refused at once until an attempt succeeds.
-    /// A client's requests for other nodes would otherwise wait behind each attempt.
-    fn outage(&self, io: &Io) -> Option<Refusal> {
-        let refusal = &self.failure.as_ref()?.refusal;
-        (io.topology.is_cluster() && refusal.is_link_failure()).then(|| refusal.clone())
     }
 }
 

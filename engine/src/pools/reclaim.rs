@@ -22,19 +22,14 @@ impl Pools {
         let mut due = Vec::new();
         for id in self.pools.ids() {
             let pool = &mut self.pools[id];
-            for shard in pool
-                .shards
-                .iter_mut()
-                .flatten()
-                .filter(|_| pool.members > 0)
-            {
-                let node = shard.node;
-                for (lane, slot) in shard.slots() {
-                    let refusal = slot.failure.as_ref().map(|failure| &failure.refusal);
+            for lanes in pool.lanes.iter_mut().filter(|_| pool.members > 0) {
+                let node = lanes.node();
+                for (lane, state) in lanes.states_mut() {
+                    let refusal = state.failure.as_ref().map(|failure| failure.refusal());
                     let is_hopeless =
                         matches!(refusal, Some(Refusal::Revoked | Refusal::Server(_)));
-                    let is_lost = slot.link.is_none() && slot.backoff.has_failed();
-                    match slot.backoff.pending(io.now) {
+                    let is_lost = state.link.is_none() && state.backoff.has_failed();
+                    match state.backoff.pending(io.now) {
                         _ if !is_lost || is_hopeless || !is_kept_open(node, lane, io) => {}
                         Some(at) => io.timers.set(Timer::Retry, at),
                         None => due.push((id, node, lane)),
@@ -154,17 +149,18 @@ impl Pools {
             let expendable = pool.spares.len().saturating_sub(reserved);
             unneeded.extend(pool.spares.extract_if(..expendable, is_idle));
             let mut is_in_use = pool.members > 0 || !pool.spares.is_empty();
-            for shard in pool.shards.iter_mut().flatten() {
-                let node = shard.node;
-                for (lane, slot) in shard.slots() {
+            for lanes in pool.lanes.iter_mut() {
+                let node = lanes.node();
+                for (lane, state) in lanes.states_mut() {
                     if pool.members == 0 || !is_kept_open(node, lane, io) {
-                        unneeded.extend(slot.link.take_if(is_idle));
+                        unneeded.extend(state.link.take_if(is_idle));
                         // Nothing tries it again unasked, so in a cluster its failure would stand.
-                        let has_passed = slot.backoff.pending(io.now).is_none();
-                        slot.failure
+                        let has_passed = state.backoff.pending(io.now).is_none();
+                        state
+                            .failure
                             .take_if(|_| has_passed && io.topology.is_cluster());
                     }
-                    is_in_use |= slot.link.is_some();
+                    is_in_use |= state.link.is_some();
                 }
             }
             if !is_in_use && let Some(pool) = self.pools.remove(id) {
