@@ -91,8 +91,12 @@ pub(super) fn waiting(
     });
     // A pinned client's keys are watched on the link of its other requests, where any EXEC would unwatch them.
     let is_watching = binding.is_pinned() && binding.session().is_in_transaction();
-    let may_run =
-        behind.is_none() && !is_watching && cx.pools.may_send_runs(binding.pool(), cx.io.now);
+    let may_run = behind.is_none()
+        && !is_watching
+        && cx
+            .pools
+            .permissions(binding.pool())
+            .may_send_runs(cx.io.now);
     let run = may_run.then(|| find_run(task.target, jobs, &cx.io.settings));
     let (count, traffic) = run.flatten().unwrap_or((1, traffic_of(job)));
     // A redirect leads to a primary.

@@ -122,7 +122,7 @@ impl Transaction {
                 _ => reply("ERR WATCH inside MULTI is not allowed"),
             },
             _ if is_in_multi => self.queue(placement, behaviour, request, cx),
-            (Multi, _) if cx.pools.may_multi(binding.pool(), cx.io.now) => {
+            (Multi, _) if cx.pools.permissions(binding.pool()).may_multi(cx.io.now) => {
                 binding.apply(&Change::Multi, OK, cx);
                 Ok(Next::Reply(OK.into()))
             }
@@ -295,7 +295,9 @@ impl Transaction {
         match (task.kind, preamble_error) {
             (Kind::MultiCheck, Some(preamble_error)) => Some(preamble_error.into()),
             (Kind::MultiCheck, None) => {
-                cx.pools.allow_multi(binding.pool(), cx.io.now);
+                if let Some(permissions) = cx.pools.permissions_mut(binding.pool()) {
+                    permissions.allow_multi(cx.io.now);
+                }
                 binding.apply(&Change::Multi, OK, cx);
                 Some(OK.into())
             }

@@ -32,7 +32,12 @@ fn report(what: &str, cx: &mut Context) {
 pub(super) fn handle_info(id: LinkId, info: &[u8], clients: &mut Clients, cx: &mut Context) {
     match cx.server.identify(info) {
         Identification::Same => cx.links[id].note_identified(),
-        Identification::Forbidden => cx.pools.note_info_denied(&cx.links[id]),
+        Identification::Forbidden => {
+            let pool = cx.links[id].role().pool();
+            if let Some(permissions) = pool.and_then(|it| cx.pools.permissions_mut(it)) {
+                permissions.note_info_denied();
+            }
+        }
         Identification::Other => {
             // If every link to the old server has ended, a user who cannot ask has been closed with its
             // link, and any that it has now lead to the new one.

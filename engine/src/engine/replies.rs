@@ -157,8 +157,13 @@ fn take_framing(
     cx: &mut Context,
 ) -> Result<(), End> {
     let link = &mut cx.links[id];
-    if link.handle_framing(count, piece).map_err(End::Failed)? {
-        cx.pools.forbid_runs(link, cx.io.now);
+    if link.handle_framing(count, piece).map_err(End::Failed)?
+        && let Some(permissions) = link
+            .role()
+            .pool()
+            .and_then(|it| cx.pools.permissions_mut(it))
+    {
+        permissions.forbid_runs(cx.io.now);
     }
     while let Some(taker) = cx.links[id].pop_refused() {
         match taker {

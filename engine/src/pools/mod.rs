@@ -6,12 +6,12 @@
 mod failures;
 mod lanes;
 mod leases;
+mod permissions;
 mod reclaim;
 mod supply;
 
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::time::Duration;
 
 use rdmux_protocol::session::{Identity, Login};
 
@@ -19,6 +19,7 @@ use failures::Failures;
 pub(crate) use failures::Ticket;
 use lanes::{LaneTable, NodeLanes};
 use leases::LargeQueue;
+use permissions::Permissions;
 use supply::Supply;
 
 use crate::ids::{Arena, PoolId, WorkList};
@@ -28,12 +29,6 @@ use crate::link::{Lane, Link, Links, Role};
 use crate::outcome::{Refusal, Stop, Wait};
 use crate::timers::Timer;
 use crate::{ClientId, LinkId, LinkKind, NodeId, Time};
-
-/// How long a user is taken to be allowed `MULTI`, once a cluster has said so.
-const MULTI_TRUST: Duration = Duration::from_secs(1);
-
-/// How long a user is taken not to be allowed `MULTI`, once a node has refused it for a run.
-const RUN_BAN: Duration = Duration::from_secs(60);
 
 #[derive(Debug, Default)]
 pub(crate) struct Pools {
@@ -46,19 +41,17 @@ pub(crate) struct Pools {
     large: LargeQueue,
 }
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 struct Pool {
     identity: Identity,
     members: usize,
     /// How many of the members have had a lease.
     lessees: usize,
-    /// Its user may not run `INFO`, so a restart cannot be told from the loss of a link.
-    is_info_denied: bool,
+
     lanes: LaneTable,
     /// Links whose leases have ended, the latest last.
     spares: Vec<LinkId>,
-    may_multi_until: Time,
-    no_runs_until: Time,
+    permissions: Permissions,
 }
 
 /// A client's request for a link.
@@ -94,13 +87,7 @@ impl Pools {
         let id = *entry.or_insert_with_key(|identity| {
             self.pools.insert_with(|_| Pool {
                 identity: identity.clone(),
-                members: 0,
-                lessees: 0,
-                is_info_denied: false,
-                lanes: LaneTable::default(),
-                spares: Vec::new(),
-                may_multi_until: Time::default(),
-                no_runs_until: Time::default(),
+                ..Pool::default()
             })
         });
         self.pools[id].members += 1;
@@ -122,20 +109,24 @@ impl Pools {
         *lessees = if is_new { *lessees + 1 } else { *lessees - 1 };
     }
 
-    pub(crate) fn note_info_denied(&mut self, link: &Link) {
-        if let Some(pool) = link.role().pool().and_then(|it| self.pools.get_mut(it)) {
-            pool.is_info_denied = true;
-        }
+    pub(crate) fn permissions(&self, pool: PoolId) -> &Permissions {
+        &self.pools[pool].permissions
     }
 
+    /// Returns `None` if the pool has been removed.
+    pub(crate) fn permissions_mut(&mut self, pool: PoolId) -> Option<&mut Permissions> {
+        Some(&mut self.pools.get_mut(pool)?.permissions)
+    }
+
+    /// [`Permissions::is_info_denied`], for a pool that may have been removed.
     pub(crate) fn is_info_denied(&self, pool: PoolId) -> bool {
-        self.pools.get(pool).is_some_and(|pool| pool.is_info_denied)
+        (self.pools.get(pool)).is_some_and(|pool| pool.permissions.is_info_denied())
     }
 
     /// Finds out where the server's address now leads, by opening a spare. A pool that cannot ask the
     /// server which it is gets new lanes instead.
     pub(crate) fn recheck_server(&mut self, id: PoolId, links: &mut Links, io: &mut Io) {
-        if self.pools[id].is_info_denied {
+        if self.pools[id].permissions.is_info_denied() {
             let lanes = links
                 .iter()
                 .filter(|it| matches!(it.role(), Role::Lane(pool, _) if pool == id));
@@ -354,7 +345,10 @@ impl Pools {
         {
             self.free_rdma_link(role, node, links, io);
         }
-        let (is_info_denied, overflows) = (self.pools[id].is_info_denied, is_full(self, links, io));
+        let (is_info_denied, overflows) = (
+            self.pools[id].permissions.is_info_denied(),
+            is_full(self, links, io),
+        );
         let link = match supply::find_parked(kind, node, links) {
             Some(link) => links.reuse(link, role, kind, io),
             None if !overflows => links.open(role, kind, node, None, io),
@@ -545,26 +539,6 @@ impl Pools {
 
     pub(crate) fn will_wake(&self, client: ClientId) -> bool {
         self.waiters.contains(client)
-    }
-
-    /// Whether a cluster has lately let this pool's user run a transaction.
-    pub(crate) fn may_multi(&self, pool: PoolId, now: Time) -> bool {
-        now < self.pools[pool].may_multi_until
-    }
-
-    pub(crate) fn allow_multi(&mut self, pool: PoolId, now: Time) {
-        self.pools[pool].may_multi_until = now + MULTI_TRUST;
-    }
-
-    pub(crate) fn may_send_runs(&self, pool: PoolId, now: Time) -> bool {
-        now >= self.pools[pool].no_runs_until
-    }
-
-    /// Notes that the user of a link may not run `MULTI`.
-    pub(crate) fn forbid_runs(&mut self, link: &Link, now: Time) {
-        if let Some(pool) = link.role().pool() {
-            self.pools[pool].no_runs_until = now + RUN_BAN;
-        }
     }
 }
 

@@ -1,0 +1,49 @@
+//! What the server's replies have shown that a pool's ACL user may run.
+
+use std::time::Duration;
+
+use crate::Time;
+
+/// How long a user is assumed to be allowed `MULTI`, once a node has accepted it.
+const MULTI_ALLOWED_FOR: Duration = Duration::from_secs(1);
+
+/// How long a user's commands are not sent as runs, once a node has refused the `MULTI` of one.
+const RUNS_FORBIDDEN_FOR: Duration = Duration::from_secs(60);
+
+#[derive(Debug, Default)]
+pub(crate) struct Permissions {
+    is_info_denied: bool,
+    may_multi_until: Time,
+    no_runs_until: Time,
+}
+
+impl Permissions {
+    /// Whether the user may not run `INFO`. Its links then cannot tell which server they reach, so a
+    /// restart cannot be told from the loss of a link.
+    pub(crate) fn is_info_denied(&self) -> bool {
+        self.is_info_denied
+    }
+
+    pub(crate) fn note_info_denied(&mut self) {
+        self.is_info_denied = true;
+    }
+
+    /// Whether a cluster has lately let the user run a transaction, so that the proxy can answer
+    /// `MULTI` without asking a node.
+    pub(crate) fn may_multi(&self, now: Time) -> bool {
+        now < self.may_multi_until
+    }
+
+    pub(crate) fn allow_multi(&mut self, now: Time) {
+        self.may_multi_until = now + MULTI_ALLOWED_FOR;
+    }
+
+    /// Whether the proxy may wrap several of the user's commands in a transaction, as a *run*.
+    pub(crate) fn may_send_runs(&self, now: Time) -> bool {
+        now >= self.no_runs_until
+    }
+
+    pub(crate) fn forbid_runs(&mut self, now: Time) {
+        self.no_runs_until = now + RUNS_FORBIDDEN_FOR;
+    }
+}
