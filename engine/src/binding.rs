@@ -13,7 +13,7 @@ use crate::labels::{Label, Labels};
 use crate::link::{Lane, Piece, Purpose, Role, Taker};
 use crate::order::{Fifo, Note};
 use crate::outcome::{Refusal, Stop, Wait};
-use crate::pools::{Demand, Need, Ticket, main_lane};
+use crate::pools::{Demand, Membership, Need, Ticket, main_lane};
 use crate::tally::{Stamp, Tally};
 use crate::timeouts::Timeouts;
 use crate::window::Window;
@@ -24,10 +24,7 @@ pub(crate) struct Binding {
     client: ClientId,
     session: Session,
     labels: Labels,
-    /// The pool of the session's identity.
-    pool: PoolId,
-    /// A pool that the next request is moving the client to, or borrows a link from.
-    visited: Option<PoolId>,
+    membership: Membership,
     lease: Option<LinkId>,
     /// It has sent a request since it took its lease.
     has_used_lease: bool,
@@ -35,8 +32,7 @@ pub(crate) struct Binding {
     fifo: Fifo,
     window: Window,
     contact: Contact,
-    /// It has had a lease from its pool.
-    is_lessee: bool,
+
     ticket: Ticket,
     timeouts: Timeouts,
     /// That of the request that is being dispatched.
@@ -66,15 +62,14 @@ impl Binding {
             client,
             session: Session::default(),
             labels: Labels::default(),
-            pool: cx.pools.join(Identity::default(), &mut cx.io),
-            visited: None,
+            membership: Membership::new(&mut cx.pools, &mut cx.io),
             lease: None,
             has_used_lease: false,
             feeds: OwnFeeds::default(),
             fifo: Fifo::default(),
             window: Window::default(),
             contact: Contact::Nowhere,
-            is_lessee: false,
+
             timeouts: Timeouts::new(client),
             ticket: Ticket::default(),
             stamp: None,
@@ -91,8 +86,9 @@ impl Binding {
         &self.session
     }
 
+    #[inline]
     pub(crate) fn pool(&self) -> PoolId {
-        self.pool
+        self.membership.own()
     }
 
     #[inline]
@@ -134,36 +130,24 @@ impl Binding {
         let before = self.session.identity().clone();
         self.session.handle_reply(change, reply);
         if *self.session.identity() != before {
-            let pool = cx.pools.join(self.session.identity().clone(), &mut cx.io);
-            self.leave_own_pool(cx);
-            self.pool = pool;
+            let identity = self.session.identity().clone();
+            self.membership.switch(identity, &mut cx.pools, &mut cx.io);
             self.feeds.switch(&before, self.session.identity(), cx);
         }
     }
 
-    fn leave_own_pool(&mut self, cx: &mut Context) {
-        if std::mem::take(&mut self.is_lessee) {
-            cx.pools.count_lessee(self.pool, false);
-        }
-        cx.pools.leave(self.pool);
-    }
-
     /// Has main lanes and leases come from another identity's pool, until [`end_visit`](Self::end_visit).
     pub(crate) fn visit(&mut self, identity: Identity, cx: &mut Context) {
-        let pool = cx.pools.join(identity, &mut cx.io);
-        self.end_visit(cx);
-        self.visited = Some(pool);
+        self.membership.visit(identity, &mut cx.pools, &mut cx.io);
     }
 
     pub(crate) fn is_visiting(&self) -> bool {
-        self.visited.is_some()
+        self.membership.visited().is_some()
     }
 
     #[inline]
     pub(crate) fn end_visit(&mut self, cx: &mut Context) {
-        if let Some(pool) = self.visited.take() {
-            cx.pools.leave(pool);
-        }
+        self.membership.end_visit(&mut cx.pools);
     }
 
     /// Has the next wait for a link begin afresh.
@@ -207,7 +191,7 @@ impl Binding {
         self.timeouts.await_late_replies(node, cx)?;
         self.window
             .note_size(traffic.size, &cx.io.settings.thresholds);
-        let (pool, main, now) = (self.pool, main_lane(self.client, &cx.io), cx.io.now);
+        let (pool, main, now) = (self.pool(), main_lane(self.client, &cx.io), cx.io.now);
         let is_stalled =
             |lane| (cx.pools.lane(pool, node, lane)).is_some_and(|it| cx.links[it].is_stalled(now));
         let extra = match traffic.has_script {
@@ -235,10 +219,7 @@ impl Binding {
 
     /// The main lane to the home node. The client must await no replies.
     pub(crate) fn main_lane(&mut self, cx: &mut Context) -> Result<LinkId, Stop> {
-        let (pool, lane) = (
-            self.visited.unwrap_or(self.pool),
-            main_lane(self.client, &cx.io),
-        );
+        let (pool, lane) = (self.membership.current(), main_lane(self.client, &cx.io));
         self.acquire(pool, cx.io.topology.home(), Need::Lane(lane), cx)
     }
 
@@ -317,11 +298,9 @@ impl Binding {
         } else {
             node
         };
-        let id = self.acquire(self.visited.unwrap_or(self.pool), node, need, cx)?;
+        let id = self.acquire(self.membership.current(), node, need, cx)?;
         (self.lease, self.has_used_lease) = (Some(id), false);
-        if self.visited.is_none() && !std::mem::replace(&mut self.is_lessee, true) {
-            cx.pools.count_lessee(self.pool, true);
-        }
+        self.membership.note_lease(&mut cx.pools);
         self.give_labels(id, cx);
         cx.pools.when_ready(self.client, &cx.links[id], &cx.io)
     }
@@ -331,7 +310,7 @@ impl Binding {
     pub(crate) fn exchange_lease(&mut self, link: LinkId, cx: &mut Context) -> bool {
         let is_had = !self.session.is_in_transaction()
             && !self.is_pinned()
-            && (cx.pools).lease_idle_link(link, self.client, self.pool, &mut cx.links, &cx.io);
+            && (cx.pools).lease_idle_link(link, self.client, self.pool(), &mut cx.links, &cx.io);
         if is_had {
             self.close_lease(cx);
             (self.lease, self.fifo) = (Some(link), Fifo::default());
@@ -364,9 +343,9 @@ impl Binding {
         }
         // A lease that is kept for its name would be a second connection for the subscriber.
         self.end_lease(cx);
-        let (pool, open) = match self.visited.filter(|_| is_shared) {
+        let (pool, open) = match self.membership.visited().filter(|_| is_shared) {
             Some(pool) => (pool, cx.feeds.shared(pool, node)),
-            None => (self.pool, self.feeds.to(node, &cx.links)),
+            None => (self.pool(), self.feeds.to(node, &cx.links)),
         };
         if let Some(id) = open {
             // If it fails to open, that is the client's answer.
@@ -406,7 +385,7 @@ impl Binding {
     /// The feed that takes a pinned client's requests for a node, in place of lanes and leases.
     #[inline]
     fn pin_to(&self, node: NodeId, cx: &Context) -> Option<LinkId> {
-        let is_pinned = self.is_pinned() && self.visited.is_none();
+        let is_pinned = self.is_pinned() && !self.is_visiting();
         is_pinned.then(|| self.feeds.to(node, &cx.links))?
     }
 
@@ -458,9 +437,7 @@ impl Binding {
 
     fn give_labels(&self, link: LinkId, cx: &mut Context) {
         // If the client is pinned to it, its alias will stand for the link's id.
-        if cx.aliases.has_alias(self.client)
-            && self.visited.is_none()
-            && !cx.io.topology.is_cluster()
+        if cx.aliases.has_alias(self.client) && !self.is_visiting() && !cx.io.topology.is_cluster()
         {
             cx.links[link].learn_server_id(self.session.identity(), &mut cx.io);
         }
@@ -595,8 +572,7 @@ impl Binding {
 
     /// Leaves its pools, and returns the session as it will be if the requests in flight succeed.
     pub(crate) fn into_session(mut self, cx: &mut Context) -> Session {
-        self.end_visit(cx);
-        self.leave_own_pool(cx);
+        self.membership.leave(&mut cx.pools);
         (self.fifo.changes()).for_each(|change| self.session.assume_success(change));
         self.session
     }

@@ -6,6 +6,7 @@
 mod failures;
 mod lanes;
 mod leases;
+mod membership;
 mod permissions;
 mod reclaim;
 mod supply;
@@ -19,6 +20,7 @@ use failures::Failures;
 pub(crate) use failures::Ticket;
 use lanes::{LaneTable, NodeLanes};
 use leases::LargeQueue;
+pub(crate) use membership::Membership;
 use permissions::Permissions;
 use supply::Supply;
 
@@ -101,12 +103,6 @@ impl Pools {
 
     pub(crate) fn leave(&mut self, pool: PoolId) {
         self.pools[pool].members -= 1;
-    }
-
-    /// Counts a member that has taken its first lease, or with `false` one such that is leaving.
-    pub(crate) fn count_lessee(&mut self, pool: PoolId, is_new: bool) {
-        let lessees = &mut self.pools[pool].lessees;
-        *lessees = if is_new { *lessees + 1 } else { *lessees - 1 };
     }
 
     pub(crate) fn permissions(&self, pool: PoolId) -> &Permissions {
