@@ -1,6 +1,7 @@
 //! A link: one connection to a server, with its output and the replies that it owes.
 
 mod incoming;
+mod output;
 mod owed;
 mod role;
 mod run;
@@ -16,20 +17,20 @@ use rdmux_protocol::resp::parse_integer;
 use rdmux_protocol::session::Identity;
 
 pub(crate) use incoming::{Incoming, Piece};
+use output::Output;
 use owed::{Owed, Reply};
 pub(crate) use owed::{Purpose, Taker};
 pub(crate) use role::{Lane, Role};
 pub(crate) use setup::Setup;
 pub(crate) use table::Links;
 
-use crate::budget::Queue;
 use crate::io::Io;
 use crate::labels::{Label, Labels};
 use crate::outcome::Refusal;
 use crate::resp::{EXEC, MULTI, command, error_text, hello_field};
 use crate::scripts::Loaded;
 use crate::tally::Stamp;
-use crate::{ClientId, LinkId, LinkKind, NodeId, Stream, Time};
+use crate::{ClientId, LinkId, LinkKind, NodeId, Time};
 
 /// After this long without a reply, a lane is taken to be stuck behind one command, such as a write
 /// during `CLIENT PAUSE`. The server would still answer another connection.
@@ -60,13 +61,7 @@ pub(crate) struct Link {
     server_id: Option<i64>,
     labels: Labels,
     scripts: Loaded,
-    output: Queue,
-    /// What is to be written once a `RESET` has been answered.
-    deferred: Option<Vec<u8>>,
-    /// Its last flush left part of the output.
-    is_blocked: bool,
-    /// How many requests of clients it has been given since its last flush.
-    batch: u64,
+    output: Output,
     owed: Owed,
     incoming: Incoming,
     /// When it last had a reply, or began to wait for one.
@@ -107,10 +102,7 @@ impl Link {
             server_id: None,
             labels: Labels::default(),
             scripts: Loaded::default(),
-            output: Queue::default(),
-            deferred: None,
-            is_blocked: false,
-            batch: 0,
+            output: Output::new(id),
             owed: Owed::default(),
             incoming: Incoming::new(io.settings.max_nesting),
             active_at: io.now,
@@ -142,7 +134,8 @@ impl Link {
         self.set_up(&command(&[b"RESET"]), Setup::Reset, io);
         self.labels.set(Label::Name, b"");
         (self.scripts, self.is_read_only) = (Loaded::default(), false);
-        (self.is_identified, self.deferred) = (false, Some(Vec::new()));
+        self.is_identified = false;
+        self.output.defer();
     }
 
     pub(crate) fn id(&self) -> LinkId {
@@ -175,12 +168,7 @@ impl Link {
 
     #[inline]
     pub(crate) fn takes_requests(&self, io: &Io) -> bool {
-        self.phase == Phase::Ready && !self.is_full(io)
-    }
-
-    #[inline]
-    fn is_full(&self, io: &Io) -> bool {
-        self.output.len() >= io.settings.thresholds.full_link
+        self.phase == Phase::Ready && !self.output.is_full(io)
     }
 
     /// Whether it must not be lent again: its route has been left, our half of it has ended, or it has been
@@ -287,7 +275,7 @@ impl Link {
 
     /// How many bytes wait to be written.
     pub(crate) fn backlog(&self) -> usize {
-        self.output.len()
+        self.output.backlog()
     }
 
     pub(crate) fn handle_connected(&mut self) {
@@ -353,7 +341,7 @@ impl Link {
         step.check(reply)?;
         match step {
             Setup::Reset => {
-                let deferred = self.deferred.take().unwrap_or_default();
+                let deferred = self.output.take_deferred();
                 self.write(&deferred, io);
             }
             Setup::State => {
@@ -392,7 +380,9 @@ impl Link {
         if self.owed.is_empty() {
             self.active_at = now;
         }
-        self.batch += u64::from(matches!(taker, Taker::Client(..)));
+        if let Taker::Client(..) = taker {
+            self.output.count_request();
+        }
         self.owed.push(Reply {
             taker,
             stamp,
@@ -467,50 +457,28 @@ impl Link {
     /// Adds to its output, which is flushed before the turn ends.
     #[inline]
     pub(crate) fn write(&mut self, bytes: &[u8], io: &mut Io) {
-        let limits = &io.settings.thresholds;
-        let is_batch_whole = self.batch >= limits.batch as u64;
-        if let Some(deferred) = &mut self.deferred {
-            deferred.extend_from_slice(bytes);
-        } else if bytes.len() < limits.write_through && !is_batch_whole {
-            self.output.push(bytes, &mut io.budget);
-        } else {
-            self.write_batch(bytes, io);
-        }
-        io.unflushed.push(self.id);
-    }
-
-    /// Writes the requests that have gathered, which end with `bytes`.
-    fn write_batch(&mut self, bytes: &[u8], io: &mut Io) {
-        if let (batch @ 1.., Role::Lane(..)) = (std::mem::take(&mut self.batch), self.role) {
-            io.counters.batches.record(batch);
-        }
-        if self.write_now(bytes, io).is_err() {
-            io.streams.requeue(Stream::Link(self.id));
-        }
+        self.output.write(bytes, self.role, io);
     }
 
     /// Writes its output and then `bytes`, and keeps what the stream does not take. A link that
     /// cannot be written to is about to end, which its next read reports.
     pub(crate) fn write_now(&mut self, bytes: &[u8], io: &mut Io) -> io::Result<()> {
-        let result = io.write_through(&mut self.output, Stream::Link(self.id), bytes);
-        result.inspect_err(|_| self.output.discard(&mut io.budget))
+        self.output.write_now(bytes, io)
     }
 
-    /// Returns whether those who wait for it may now go on: it was full and now has room, or it had
-    /// a backlog that kept it from being shut down.
+    /// Returns whether the clients that wait for it may now go on: it was full and now has room, or it
+    /// had a backlog that kept it from being shut down.
     pub(crate) fn flush(&mut self, io: &mut Io) -> bool {
-        let (was_full, was_blocked) = (self.is_full(io), self.is_blocked);
-        self.write_batch(&[], io);
+        let has_made_room = self.output.flush(self.role, io);
         self.release_answered(io);
-        self.is_blocked = !self.output.is_empty();
-        was_full && !self.is_full(io) || was_blocked && !self.is_blocked
+        has_made_room
     }
 
     /// Ends our half of it, once its output has gone. Returns whether it has been ended.
     pub(crate) fn shut_down(&mut self, io: &mut Io) -> bool {
         if !self.is_shut_down() {
             self.flush(io);
-            if self.output.is_empty() {
+            if self.backlog() == 0 {
                 self.phase = Phase::HalfClosed;
                 io.streams.shutdown(self.id);
             }

@@ -1,0 +1,129 @@
+//! The requests that wait to be written to a link.
+//!
+//! Small requests gather into a *batch*, which is written when the turn ends, so that the server reads
+//! many at once. A large request, or a full batch, is written without waiting.
+
+use std::io;
+use std::ops::Range;
+
+use super::Role;
+use crate::budget::{Budget, Queue};
+use crate::io::Io;
+use crate::{LinkId, Stream};
+
+/// It must be [`clear`](Self::clear)ed before it is dropped, to keep the budget's count right.
+#[derive(Debug)]
+pub(super) struct Output {
+    link: LinkId,
+    queue: Queue,
+    /// What has been held back since [`defer`](Self::defer).
+    deferred: Option<Vec<u8>>,
+    /// The last flush left part of the queue unwritten.
+    is_blocked: bool,
+    /// How many requests of clients are in the current batch.
+    batch: u64,
+}
+
+impl Output {
+    pub(super) fn new(link: LinkId) -> Self {
+        Self {
+            link,
+            queue: Queue::default(),
+            deferred: None,
+            is_blocked: false,
+            batch: 0,
+        }
+    }
+
+    /// How many bytes wait to be written.
+    #[inline]
+    pub(super) fn backlog(&self) -> usize {
+        self.queue.len()
+    }
+
+    #[inline]
+    pub(super) fn is_full(&self, io: &Io) -> bool {
+        self.backlog() >= io.settings.thresholds.full_link
+    }
+
+    /// Counts a client's request towards the batch.
+    #[inline]
+    pub(super) fn count_request(&mut self) {
+        self.batch += 1;
+    }
+
+    /// Holds back what [`write`](Self::write) is given from now on.
+    pub(super) fn defer(&mut self) {
+        self.deferred = Some(Vec::new());
+    }
+
+    /// Stops holding back, and returns the bytes for the caller to write.
+    pub(super) fn take_deferred(&mut self) -> Vec<u8> {
+        self.deferred.take().unwrap_or_default()
+    }
+
+    /// Adds bytes, which are flushed before the turn ends. Only a lane's batches go into the metrics,
+    /// which is what `role` is for.
+    #[inline]
+    pub(super) fn write(&mut self, bytes: &[u8], role: Role, io: &mut Io) {
+        let limits = &io.settings.thresholds;
+        let is_batch_full = self.batch >= limits.batch as u64;
+        if let Some(deferred) = &mut self.deferred {
+            deferred.extend_from_slice(bytes);
+        } else if bytes.len() < limits.write_through && !is_batch_full {
+            self.queue.push(bytes, &mut io.budget);
+        } else {
+            self.write_batch(bytes, role, io);
+        }
+        io.unflushed.push(self.link);
+    }
+
+    /// Returns whether it was full and now has room, or was blocked and is now empty.
+    pub(super) fn flush(&mut self, role: Role, io: &mut Io) -> bool {
+        let (was_full, was_blocked) = (self.is_full(io), self.is_blocked);
+        self.write_batch(&[], role, io);
+        self.is_blocked = !self.queue.is_empty();
+        was_full && !self.is_full(io) || was_blocked && !self.is_blocked
+    }
+
+    /// Writes the batch, which ends with `bytes`.
+    fn write_batch(&mut self, bytes: &[u8], role: Role, io: &mut Io) {
+        if let (batch @ 1.., Role::Lane(..)) = (std::mem::take(&mut self.batch), role) {
+            io.counters.batches.record(batch);
+        }
+        if self.write_now(bytes, io).is_err() {
+            io.streams.requeue(Stream::Link(self.link));
+        }
+    }
+
+    /// Writes the queue and then `bytes`, and queues what the stream does not take.
+    pub(super) fn write_now(&mut self, bytes: &[u8], io: &mut Io) -> io::Result<()> {
+        let result = io.write_through(&mut self.queue, Stream::Link(self.link), bytes);
+        result.inspect_err(|_| self.queue.discard(&mut io.budget))
+    }
+
+    /// The [position](Queue) that the next byte will have.
+    #[inline]
+    pub(super) fn end(&self) -> u64 {
+        self.queue.end()
+    }
+
+    /// From now on, keeps bytes that have been written until they are [`release`](Self::release)d.
+    #[inline]
+    pub(super) fn keep(&mut self) {
+        self.queue.keep();
+    }
+
+    pub(super) fn copy(&self, span: Range<u64>) -> Vec<u8> {
+        self.queue.copy(span)
+    }
+
+    #[inline]
+    pub(super) fn release(&mut self, position: u64, budget: &mut Budget) {
+        self.queue.release(position, budget);
+    }
+
+    pub(super) fn clear(&mut self, budget: &mut Budget) {
+        self.queue.clear(budget);
+    }
+}
