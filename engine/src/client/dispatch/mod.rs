@@ -1,11 +1,14 @@
 //! Deciding when each of a client's requests goes, waits or is refused.
 
 mod actions;
+mod backpressure;
 mod pushes;
 mod replies;
 
 use rdmux_protocol::command::{Behaviour, Routing};
 use rdmux_protocol::session::{Change, Session};
+
+use backpressure::{PausedLinks, backlog_limit};
 
 use super::login::Login;
 use crate::barrier::{Barrier, Cover};
@@ -14,10 +17,9 @@ use crate::cluster::Router;
 use crate::connection::Connection;
 use crate::context::Context;
 use crate::feeds::Subscriber;
-use crate::link::Taker;
 use crate::outcome::{Outcome, Refusal, Step, Stop, Wait};
 use crate::plan::{Action, Situation, plan, stands_alone};
-use crate::{Admission, ClientId, LinkId, ReadFrom, Stream, Time, replicas};
+use crate::{Admission, ClientId, LinkId, ReadFrom, Time, replicas};
 
 /// A pause opens no side links beyond this many, since every client may want one at once.
 const PAUSED_LEASES: usize = 16;
@@ -35,8 +37,7 @@ pub(crate) struct Dispatcher {
     subscriber: Option<Box<Subscriber>>,
     head: Head,
     wait: Wait,
-    /// The links that are not being read until the client has had more of its replies.
-    paused_links: Vec<LinkId>,
+    paused_links: PausedLinks,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -92,7 +93,7 @@ impl Dispatcher {
             subscriber: None,
             head: Head::New,
             wait: Wait::LoginCheck,
-            paused_links: Vec::new(),
+            paused_links: PausedLinks::default(),
         }
     }
 
@@ -395,12 +396,7 @@ impl Dispatcher {
     /// Carries on with the client's jobs or its barrier, when it has been woken.
     #[inline]
     pub(super) fn resume(&mut self, connection: &mut Connection, cx: &mut Context) {
-        if !self.paused_links.is_empty() {
-            let mut paused = std::mem::take(&mut self.paused_links);
-            let drained = paused.extract_if(.., |&mut it| !self.is_flooded(it, connection, cx));
-            resume_links(drained.collect(), cx);
-            self.paused_links = paused;
-        }
+        (self.paused_links).resume_drained(connection, self.router.as_deref(), cx);
         if self.wait == Wait::Answer
             && let Some(barrier) = barrier_at_work(&mut self.barrier, &mut self.router)
             && barrier.take_over(&mut self.binding, cx)
@@ -412,39 +408,17 @@ impl Dispatcher {
         }
     }
 
-    /// Whether a link that owes replies to this client alone should be left unread, so that the server holds
-    /// them as it would for a direct connection. That is for a client whose window has misjudged them.
+    /// Returns whether a link whose next reply is for this client should be left unread for now.
     pub(super) fn pause_link(
         &mut self,
         link: LinkId,
         connection: &mut Connection,
         cx: &mut Context,
     ) -> bool {
-        let owed = self.in_flight();
-        let is_alone = || {
-            cx.links[link].takers().all(|taker| match taker {
-                Taker::Client(to, _) => to == connection.id(),
-                taker => matches!(taker, Taker::Run(_) | Taker::Script | Taker::Nobody),
-            })
-        };
-        let must_pause = self.binding.window().overshoot(owed) >= backlog_limit(cx)
-            && self.is_flooded(link, connection, cx)
-            && is_alone();
-        self.paused_links.retain(|&it| it != link);
-        if must_pause {
-            self.paused_links.push(link);
-            // It may read nothing until it has written the rest of its pipeline.
-            connection.unthrottle(&mut cx.io);
-        }
-        must_pause
-    }
-
-    /// Whether a link's replies would only add to a backlog: of unread replies, or in a cluster of replies that
-    /// wait for an earlier one from another link.
-    fn is_flooded(&self, link: LinkId, connection: &Connection, cx: &Context) -> bool {
-        let limit = backlog_limit(cx);
-        let is_outrun = |router: &Router| router.held() >= limit && router.can_do_without(link);
-        connection.unread() >= limit || self.router().is_some_and(is_outrun)
+        let in_flight = self.in_flight();
+        let overshoot = self.binding.window().overshoot(in_flight);
+        let router = self.router.as_deref();
+        (self.paused_links).pause_if_flooding(link, overshoot, connection, router, cx)
     }
 
     /// Lets go of what the client no longer needs, when dispatching has stopped.
@@ -486,7 +460,7 @@ impl Dispatcher {
 
     /// Gives up the client's links and jobs, once nothing more of its is to run.
     pub(super) fn abandon(&mut self, cx: &mut Context) {
-        resume_links(std::mem::take(&mut self.paused_links), cx);
+        self.paused_links.resume_all(cx);
         // A client that is closing has stopped following its replies, which may have left state.
         if self.in_flight() > 0 || !self.binding.end_lease(cx) {
             self.binding.close_lease(cx);
@@ -521,22 +495,6 @@ fn barrier_at_work<'a>(
         Some(router) => router.durability().barrier(),
         None => Some(own),
     }
-}
-
-fn resume_links(links: Vec<LinkId>, cx: &mut Context) {
-    for id in links {
-        if let Some(link) = cx.links.get_mut(id) {
-            link.restart_timeouts(cx.io.now);
-            cx.io.streams.requeue(Stream::Link(id));
-        }
-    }
-}
-
-/// How much of a client's replies may be unread before the proxy holds the rest back.
-#[inline]
-fn backlog_limit(cx: &Context) -> usize {
-    let limits = &cx.io.settings.thresholds;
-    limits.unread.min(cx.io.budget.allowance(limits))
 }
 
 #[derive(Debug)]

@@ -186,7 +186,7 @@ impl Dispatcher {
         connection: &mut Connection,
         cx: &mut Context,
     ) -> bool {
-        if self.may_be_blocked() || self.is_streaming() || self.paused_links.contains(&link) {
+        if self.may_be_blocked() || self.is_streaming() || self.paused_links.contains(link) {
             return false;
         }
         let error = error_line(TIMED_OUT);
