@@ -85,10 +85,9 @@ impl Jobs {
     /// Notes that the requests which arrived together, a *pipeline*, end with the last job.
     #[inline]
     pub(crate) fn end_pipeline(&mut self) {
-        self.queue
-            .back_mut()
-            .into_iter()
-            .for_each(Job::end_pipeline);
+        if let Some(job) = self.queue.back_mut() {
+            job.end_pipeline();
+        }
     }
 
     /// Whether all the replies since the last call are to a pipeline whose other replies should soon come.
