@@ -26,7 +26,7 @@ pub(crate) struct Binding {
     labels: Labels,
     membership: Membership,
     lease: Option<LinkId>,
-    /// It has sent a request since it took its lease.
+    /// The client has sent a request since it took its lease.
     has_used_lease: bool,
     feeds: OwnFeeds,
     fifo: Fifo,
@@ -35,17 +35,19 @@ pub(crate) struct Binding {
 
     ticket: Ticket,
     timeouts: Timeouts,
-    /// That of the request that is being dispatched.
+    /// What the request that is being dispatched is counted as in the metrics.
     stamp: Option<Stamp>,
 }
 
-/// Where a client's requests have gone. It may have state there, such as a cached script.
+/// Which server a client's requests have reached. The client may have state there, such as a cached
+/// script, so it must be closed if that server is replaced.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Contact {
     Nowhere,
-    /// Only to links whose user may not ask which server they reach.
+    /// Only links whose user may not run `INFO`, and which therefore cannot tell what server they
+    /// reach.
     UnknownServer,
-    /// To the server whose `run_id` the engine holds.
+    /// The server whose `run_id` the engine holds.
     KnownServer,
 }
 
@@ -125,7 +127,8 @@ impl Binding {
         }
     }
 
-    /// Gives the session a reply, and moves to the pool of the identity that results.
+    /// Updates the session from the server's reply to a change. If that gives the client a new
+    /// identity, the client moves to that identity's pool.
     pub(crate) fn apply(&mut self, change: &Change, reply: &[u8], cx: &mut Context) {
         let before = self.session.identity().clone();
         self.session.handle_reply(change, reply);
@@ -136,7 +139,8 @@ impl Binding {
         }
     }
 
-    /// Has main lanes and leases come from another identity's pool, until [`end_visit`](Self::end_visit).
+    /// Takes main lanes and leases from another identity's pool, until
+    /// [`end_visit`](Self::end_visit).
     pub(crate) fn visit(&mut self, identity: Identity, cx: &mut Context) {
         self.membership.visit(identity, &mut cx.pools, &mut cx.io);
     }
@@ -150,7 +154,8 @@ impl Binding {
         self.membership.end_visit(&mut cx.pools);
     }
 
-    /// Has the next wait for a link begin afresh.
+    /// Ends the wait for a link. The next wait gets the whole of `--request-timeout`, and is not
+    /// refused for failures that came before it.
     #[inline]
     pub(crate) fn end_wait(&mut self) {
         self.ticket = Ticket::default();
@@ -199,7 +204,8 @@ impl Binding {
             false if self.window.is_bulk() => Some(Lane::Bulk),
             false => Some(Lane::Script).filter(|_| behind.is_none() && is_stalled(main)),
         };
-        // The extra lanes are a courtesy. If one cannot be had, the main lane serves.
+        // The script and bulk lanes are optional. If one has lately failed to open, the main lane
+        // serves.
         let extra = extra.filter(|&lane| !cx.pools.is_backing_off(pool, node, lane, now));
         if let Some(link) = behind {
             let link = &cx.links[link];
@@ -233,7 +239,8 @@ impl Binding {
     pub(crate) fn lease_for_large(&mut self, cx: &mut Context) -> Result<LinkId, Stop> {
         let home = cx.io.topology.home();
         let has_rings = cx.io.topology.node(home).is_some_and(|it| it.has_rings);
-        // It goes to the back of the queue with each request.
+        // The client gives its lease back after each request and queues again, so that others get a
+        // turn on the few links with large rings.
         if has_rings && self.lease.is_some() && self.has_used_lease && self.end_lease(cx) {
             cx.io.woken.push(self.client);
             return Err(Wait::Turn.into());
@@ -253,7 +260,8 @@ impl Binding {
         }
     }
 
-    /// The client must not be in a transaction.
+    /// Ends the lease, or says what must be waited for first. The client must not be in a
+    /// transaction.
     fn await_end_of_lease(&mut self, cx: &mut Context) -> Result<(), Stop> {
         if self.lease.is_some_and(|id| cx.links[id].owes_clients()) {
             return Err(Wait::Replies.into());
@@ -270,7 +278,7 @@ impl Binding {
         if let Some(id) = self.lease {
             let link = &cx.links[id];
             let is_needed = self.session.is_in_transaction();
-            // Its reads may have gone to a replica meanwhile.
+            // The client may have requests in flight on another link, such as reads on a replica.
             if self.fifo.link().is_some_and(|it| it != id) {
                 return Err(Wait::Replies.into());
             } else if [node, asked].contains(&link.node()) && !link.is_stale(&cx.io) {
@@ -305,8 +313,9 @@ impl Binding {
         cx.pools.when_ready(self.client, &cx.links[id], &cx.io)
     }
 
-    /// Closes the lease, with the proxy's own requests that are held up on it, and takes one of the pool's
-    /// idle links instead. Returns false if that link is not to be had, or the lease has state.
+    /// Closes the lease, on which the proxy's own requests are stuck, and leases `link` instead.
+    /// Returns false, and does nothing, if the client has state on its lease or `link` is not an
+    /// idle link of its pool.
     pub(crate) fn exchange_lease(&mut self, link: LinkId, cx: &mut Context) -> bool {
         let is_had = !self.session.is_in_transaction()
             && !self.is_pinned()
@@ -348,14 +357,16 @@ impl Binding {
             None => (self.pool(), self.feeds.to(node, &cx.links)),
         };
         if let Some(id) = open {
-            // If it fails to open, that is the client's answer.
+            // The feed may still be opening. If that fails, the client is refused like the one that
+            // opened it.
             cx.pools.begin_wait(&mut self.ticket);
             return cx.pools.when_ready(self.client, &cx.links[id], &cx.io);
         }
         let id = self.acquire(pool, node, Need::Feed { is_shared }, cx)?;
         feeds::adopt(id, cx);
         if !is_shared {
-            // `CLIENT LIST` must show its name once.
+            // Only the first feed gets the labels, so that `CLIENT LIST` shows the client's name
+            // once.
             if self.feeds.links().is_empty() {
                 self.give_labels(id, cx);
             }
@@ -376,7 +387,7 @@ impl Binding {
         &mut self.feeds
     }
 
-    /// Whether it is pinned to a cluster.
+    /// Whether the client is pinned to a cluster, which means that it has a feed to every primary.
     #[inline]
     pub(crate) fn is_pinned(&self) -> bool {
         self.feeds.id().is_some()
@@ -436,7 +447,8 @@ impl Binding {
     }
 
     fn give_labels(&self, link: LinkId, cx: &mut Context) {
-        // If the client is pinned to it, its alias will stand for the link's id.
+        // Should the client be pinned to this link, its alias will have to be translated to the
+        // server's id for the link.
         if cx.aliases.has_alias(self.client) && !self.is_visiting() && !cx.io.topology.is_cluster()
         {
             cx.links[link].learn_server_id(self.session.identity(), &mut cx.io);
@@ -446,7 +458,8 @@ impl Binding {
         }
     }
 
-    /// Has the lease outlast its use, if `--named-links` allows one more such.
+    /// Keeps the lease after its use has ended, so that `CLIENT LIST` goes on showing the client's
+    /// name. It does so only if `--named-links` allows one more kept lease.
     pub(crate) fn keep_lease(&mut self, cx: &mut Context) {
         if let Some(id) = self.lease
             && cx.links.kept() < cx.io.settings.named_links
@@ -498,6 +511,8 @@ impl Binding {
         self.lease.take()
     }
 
+    /// Writes a request to a link, and counts the reply that is now owed. `note` says what to do
+    /// with that reply, if it is not simply forwarded.
     #[inline]
     pub(crate) fn send(
         &mut self,
@@ -517,7 +532,8 @@ impl Binding {
         cx.links[link].write(request, &mut cx.io);
     }
 
-    /// Has what is sent from now on counted as this request, unless it has a stamp already.
+    /// Counts what is sent from now on under this command in the metrics. A request that is
+    /// dispatched again keeps its first stamp.
     #[inline]
     pub(crate) fn begin_request(
         &mut self,
@@ -545,7 +561,8 @@ impl Binding {
         self.fifo.mark_blocking();
     }
 
-    /// Counts a piece of a reply. Returns the request's note at the last piece of one in the FIFO.
+    /// Counts a piece of a reply. At the last piece, returns the note that was sent with the
+    /// request, if any.
     #[inline]
     pub(crate) fn note_piece(
         &mut self,

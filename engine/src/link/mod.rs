@@ -53,11 +53,11 @@ pub(crate) struct Link {
     phase: Phase,
     /// It has been shown to reach the server that the other links do.
     is_identified: bool,
-    /// It must be closed after its present use.
+    /// It must be closed after its present use, and not lent again.
     is_reuse_forbidden: bool,
     /// It has said `READONLY`, so that a replica of a cluster serves its reads.
     is_read_only: bool,
-    /// What the server calls it, if it has said `HELLO`.
+    /// The server's client id for it, if it has said `HELLO`.
     server_id: Option<i64>,
     labels: Labels,
     scripts: Loaded,
@@ -129,7 +129,8 @@ impl Link {
         self.has_large_rings
     }
 
-    /// Starts to make a parked link new. The login that follows must be alone in the server's input.
+    /// Sends `RESET`, to make a parked link as good as new. What is written next is held back until
+    /// the reply, since the login that follows must be alone in the server's input.
     fn reset(&mut self, io: &mut Io) {
         self.set_up(&command(&[b"RESET"]), Setup::Reset, io);
         self.labels.set(Label::Name, b"");
@@ -171,8 +172,8 @@ impl Link {
         self.phase == Phase::Ready && !self.output.is_full(io)
     }
 
-    /// Whether it must not be lent again: its route has been left, our half of it has ended, or it has been
-    /// condemned.
+    /// Whether it must not be lent again: its node has left the topology, our half of it has ended,
+    /// or [`forbid_reuse`](Self::forbid_reuse) has been called.
     pub(crate) fn is_stale(&self, io: &Io) -> bool {
         self.phase == Phase::HalfClosed
             || self.is_reuse_forbidden
@@ -211,7 +212,8 @@ impl Link {
         self.is_identified = true;
     }
 
-    /// The first reply from the place `start` on, if it is overdue. One that is arriving is not.
+    /// The place and the taker of the owed reply at place `start`, if that is overdue. A reply that
+    /// is still arriving is not overdue, and is skipped.
     pub(crate) fn overdue(
         &self,
         start: usize,
@@ -234,13 +236,13 @@ impl Link {
         self.timed_from = now;
     }
 
-    /// The client whose reply has begun to arrive.
+    /// Whether a reply for this client has begun to arrive.
     pub(crate) fn is_answering(&self, client: ClientId) -> bool {
         self.incoming.is_under_way()
             && matches!(self.takers().next(), Some(Taker::Client(to, _)) if to == client)
     }
 
-    /// Has the reply at this place go to nobody.
+    /// Has the reply at this place dropped when it comes, since its client no longer waits for it.
     pub(crate) fn disown(&mut self, place: usize, io: &mut Io) {
         self.owed.disown(place, io);
     }
@@ -303,7 +305,8 @@ impl Link {
         self.server_id
     }
 
-    /// Asks for its [`server_id`](Self::server_id), if its identity has not made it say `HELLO`.
+    /// Sends `HELLO` to learn its [`server_id`](Self::server_id), unless that is known. A RESP3
+    /// link learns it from the `HELLO` of its setup.
     pub(crate) fn learn_server_id(&mut self, identity: &Identity, io: &mut Io) {
         if self.server_id.is_none() && !identity.is_resp3 {
             self.set_up(&command(&[b"HELLO", b"2"]), Setup::State, io);
@@ -428,12 +431,14 @@ impl Link {
         self.write(EXEC, io);
     }
 
-    /// The taker of the next command of a run that the node has refused, which will get no reply.
+    /// If a node has refused a whole run, its commands get no replies. Returns the taker of the
+    /// next such command.
     pub(crate) fn pop_refused(&mut self) -> Option<Taker> {
         self.owed.pop_refused()
     }
 
-    /// Writes a request whose replies it expects, and keeps it until they have been taken. Returns its position.
+    /// Writes a request whose replies are already [expected](Self::expect), and keeps its bytes
+    /// until those have been taken, in case it is redirected. Returns its position in the output.
     #[inline]
     pub(crate) fn write_and_keep(&mut self, request: &[u8], io: &mut Io) -> u64 {
         let position = self.output.end();
@@ -490,7 +495,8 @@ impl Link {
         self.phase == Phase::HalfClosed
     }
 
-    /// Notes that it has said something, or has changed hands. Returns whether it had stalled.
+    /// Notes that it has had a reply, or has changed hands. Returns whether it had been silent for
+    /// long enough to count as stalled.
     #[inline]
     pub(crate) fn note_activity(&mut self, now: Time) -> bool {
         now > std::mem::replace(&mut self.active_at, now) + STALL
@@ -511,7 +517,8 @@ impl Link {
         }
     }
 
-    /// Cuts the next piece of a reply off `bytes`, and says who takes it. A feed's taker is `None`.
+    /// Cuts the next piece of a reply off `bytes`, and says who takes it. The taker is `None` for a
+    /// frame that is for a feed, such as a message.
     #[inline]
     pub(crate) fn take_piece<'a>(
         &mut self,
@@ -546,14 +553,15 @@ impl Link {
         Ok((piece, Some(taker)))
     }
 
-    /// Takes a piece whose taker is a run of `count` commands. Returns whether `MULTI` was refused.
+    /// Takes a piece of a reply to the [framing](run) of a run of `count` commands. Returns whether
+    /// `MULTI` was refused.
     pub(crate) fn handle_framing(&mut self, count: u32, piece: Piece<'_>) -> Result<bool, String> {
         let reply = self.incoming.gather(piece, MAX_FRAMING);
         reply.map_or(Ok(false), |it| self.owed.handle_framing(count, &it))
     }
 
-    /// For a link whose replies are no longer matched to requests. Returns how many it still owed
-    /// to its client.
+    /// Stops matching replies to requests, as a relay takes the link over. Returns how many replies
+    /// were still owed to its client.
     pub(crate) fn forget_replies(&mut self) -> usize {
         debug_assert!(self.takers().all(|it| matches!(it, Taker::Client(..))));
         std::mem::take(&mut self.owed).takers().count()

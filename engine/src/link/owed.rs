@@ -109,10 +109,11 @@ impl Owed {
         Some(taker)
     }
 
-    /// Has the reply at this place go to nobody, since its request has timed out.
+    /// Has the reply at this place dropped when it comes, since its client no longer waits for it.
     pub(super) fn disown(&mut self, place: usize, io: &mut Io) {
         let reply = &mut self.replies[place];
-        // A job's error is counted when it is delivered, and any other closes its client.
+        // Only a forwarded request's timeout is counted here. A job's error is counted when it is
+        // delivered, and any other timeout closes its client.
         if let Taker::Client(_, Purpose::Forward) = reply.taker {
             io.tally.count_if_error(reply.stamp, &error_line(TIMED_OUT));
         }

@@ -8,7 +8,8 @@ use crate::ids::PoolId;
 pub(crate) enum Role {
     /// The clients of a pool share it.
     Lane(PoolId, Lane),
-    /// It was a lane on a route that has been left. It takes no more requests.
+    /// It was a lane or a spare, and has been taken out of its pool, as when its route is left. It
+    /// takes no more requests.
     Retired,
     /// One client has it for now. A *kept* lease outlasts its use, so that the server lists the
     /// client under its name.
@@ -49,8 +50,8 @@ impl Role {
 /// One of a pool's shared links to one node.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Lane {
-    /// For scripts, so that a runaway one is not on a main lane. It also takes clients past a main
-    /// lane that has stalled all the same.
+    /// For scripts, so that a runaway one does not hold up a main lane. It also takes ordinary
+    /// requests while a main lane has stalled.
     Script,
     /// For clients that move large values.
     Bulk,

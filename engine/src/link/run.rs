@@ -1,8 +1,9 @@
 //! The replies to a *run*: several commands that the proxy sends as one transaction, so that a node runs them
 //! all or turns them all away.
 //!
-//! The replies to `MULTI` and to the queueing of each command, and the first line of the reply to `EXEC`, go to
-//! nobody. What is left is one reply for each command, as if there had been no transaction.
+//! The run's *framing* is the replies to `MULTI` and to the queueing of each command, and the first
+//! line of the reply to `EXEC`. No client gets those. What is left is one reply for each command,
+//! as if there had been no transaction.
 
 use crate::resp::error_text;
 
@@ -23,9 +24,10 @@ pub(super) enum Run {
 pub(super) enum Framing {
     /// More framing comes first.
     Continues,
-    /// They are next, unless the run has been [refused](Run::Refused).
+    /// The commands' replies are next, unless the run has been [refused](Run::Refused).
     Ends,
-    /// `MULTI` was refused. They are next, and an error for `EXEC` follows them.
+    /// `MULTI` was refused, so the commands have run one by one. Their replies are next, and an
+    /// error for `EXEC` follows them.
     Fails,
 }
 

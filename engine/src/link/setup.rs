@@ -9,16 +9,16 @@ use crate::resp::{PING, command};
 /// A step in making a link ready.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Setup {
-    /// It makes a parked link as good as new.
+    /// `RESET`, which makes a parked link as good as new.
     Reset,
     Login,
-    /// It shows that no login is needed.
+    /// `PING`, which shows that no login is needed.
     Ping,
     /// `INFO server`, which shows whether the server is the one that the other links reach.
     Identify,
     /// `HELLO`, `SELECT` or `UNWATCH`.
     State,
-    /// An error does not matter.
+    /// `CLIENT SETNAME`, or any other request whose failure does not matter.
     Label,
 }
 

@@ -45,7 +45,8 @@ impl Links {
         id
     }
 
-    /// Parks a link whose identity the server has refused. Returns a stand-in for it, as if it had been closed.
+    /// Parks a link whose login or database the server has refused. Returns a stand-in with the
+    /// link's former role, so that its users can be told as if it had been closed.
     pub(crate) fn park_refused(&mut self, id: LinkId, io: &Io) -> Link {
         let link = &mut self.table[id];
         let stand_in = Link::new(id, link.role, link.kind, link.node, io);

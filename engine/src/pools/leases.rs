@@ -14,8 +14,8 @@ use crate::{ClientId, LinkId, LinkKind, Time};
 /// on its way.
 const LARGE_LINKS: usize = 2;
 
-/// Clients stop queueing for those when their holders have sent less than this many bytes in this long, and
-/// take ordinary leases.
+/// If the holders of the large links send less than this many bytes in this long, the queue is
+/// taken to be stuck, and the clients in it take ordinary leases.
 const LARGE_PROGRESS: (usize, Duration) = (256 << 10, Duration::from_secs(1));
 
 /// How the queue for the large links is moving.
@@ -24,7 +24,7 @@ pub(crate) struct LargeQueue {
     /// When it last moved, and how many bytes have been sent since.
     moved_at: Time,
     sent: usize,
-    /// One failed to open, so none is tried before this time.
+    /// A large link has failed to open, so none is tried before this time.
     closed_until: Time,
 }
 
@@ -51,7 +51,8 @@ fn lease(pool: PoolId, client: ClientId) -> Role {
 }
 
 impl Pools {
-    /// Returns `None` if the client should take an ordinary lease.
+    /// Leases a link with large rings, or queues the client for one. Returns `None` if the client
+    /// should take an ordinary lease instead.
     pub(super) fn take_large_link(
         &mut self,
         demand: Demand,
@@ -72,7 +73,8 @@ impl Pools {
         if leased < LARGE_LINKS {
             let spare = self.take_spare(demand, LinkKind::Bulk, links, io);
             if spare.is_none() {
-                // Another login's is of more use here. One that is still being relabelled could only be closed.
+                // A large spare of another pool is given up to make room. It must have finished its
+                // setup, or it could only be closed and not parked.
                 let other = links
                     .iter()
                     .filter(is_large)
@@ -88,7 +90,8 @@ impl Pools {
                 return Ok(Some(id));
             }
         }
-        // Waiting for the server is not the holder's doing.
+        // A holder that is waiting for the server is not stalling the queue, so that counts as
+        // progress.
         let awaits_server = |link: &Link| !link.is_set_up() || link.backlog() > 0;
         if links
             .iter()
@@ -116,7 +119,8 @@ impl Pools {
         links: &mut Links,
         io: &Io,
     ) -> Option<LinkId> {
-        // A lease may end with a close, which a former lane is too scarce for.
+        // A lease may end with its link being closed. So while links are scarce, a spare that was
+        // opened as a lane is not lent.
         let takes_lanes = kind == LinkKind::Side && !self.supply.is_scarce();
         let spares = &mut self.pools[demand.pool].spares;
         let is_fit = |link: &Link| {
@@ -218,7 +222,8 @@ impl Pools {
         };
         links.set_role(id, Role::Spare(pool));
         links[id].note_activity(io.now);
-        // Job queues count their workers by the names in CLIENT LIST.
+        // The spare must lose its client's name, since job-queue libraries count their workers by
+        // the names in `CLIENT LIST`.
         links[id].relabel(Label::Name, b"", io);
         self.pools[pool].spares.push(id);
     }

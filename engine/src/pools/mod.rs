@@ -1,7 +1,8 @@
 //! The lanes and spare links of each identity, with their limits and back-off.
 //!
-//! A *pool* serves the clients that have one login, protocol and database. [`Pools::acquire`] is the
-//! only way in which a client gets a link, with one server or with a cluster.
+//! A *pool* serves the clients that have one login, protocol and database. Its *members* are those
+//! clients and its feeds. [`Pools::acquire`] is the only way in which a client gets a link, with
+//! one server or with a cluster.
 
 mod failures;
 mod lanes;
@@ -47,7 +48,8 @@ pub(crate) struct Pools {
 struct Pool {
     identity: Identity,
     members: usize,
-    /// How many of the members have had a lease.
+    /// How many of the members have had a lease. If the pool has a login, it keeps that many
+    /// spares.
     lessees: usize,
 
     lanes: LaneTable,
@@ -119,8 +121,9 @@ impl Pools {
         (self.pools.get(pool)).is_some_and(|pool| pool.permissions.is_info_denied())
     }
 
-    /// Finds out where the server's address now leads, by opening a spare. A pool that cannot ask the
-    /// server which it is gets new lanes instead.
+    /// Finds out where the server's address now leads, by opening a spare that asks `INFO server`.
+    /// If the pool's user may not run `INFO`, its lanes and spares are replaced instead, so that it
+    /// follows the address either way.
     pub(crate) fn recheck_server(&mut self, id: PoolId, links: &mut Links, io: &mut Io) {
         if self.pools[id].permissions.is_info_denied() {
             let lanes = links
@@ -142,7 +145,8 @@ impl Pools {
                 io,
             );
             links[spare].send_identity(&self.pools[id].identity, true, io);
-            // Only a new link can look, so parked ones would pile up.
+            // Only a new link shows where the address leads, so each check opens one. They would
+            // pile up if they were parked.
             if self.supply.is_scarce() {
                 links[spare].forbid_reuse();
             }
@@ -203,7 +207,7 @@ impl Pools {
         }
     }
 
-    /// Has the failures from now on count for a wait, unless it has begun already.
+    /// Begins a wait for a link, unless it has begun already. Only later failures can refuse it.
     pub(crate) fn begin_wait(&self, ticket: &mut Ticket) {
         self.failures.begin_wait(ticket);
     }
@@ -223,6 +227,8 @@ impl Pools {
         Err(Wait::Link.into())
     }
 
+    /// Opens a lane that is not ready, unless it is opening or backing off. Returns what the client
+    /// must wait for, or why it is refused.
     fn await_lane(
         &mut self,
         Demand {
@@ -256,7 +262,8 @@ impl Pools {
         })
     }
 
-    /// Makes a main lane of a spare, for a login that can open no more links.
+    /// Turns a spare into a main lane. It is for a login that the server no longer accepts, whose
+    /// open links still work.
     fn promote_spare(
         &mut self,
         demand: Demand,
@@ -398,7 +405,7 @@ impl Pools {
         lanes.is_some_and(|lanes| lanes.state(lane).backoff.pending(now).is_some())
     }
 
-    /// When and why the link that was last in this lane's place ended.
+    /// For a lane, when and why the link that last served as that lane ended.
     pub(crate) fn last_error(&self, link: &Link) -> Option<(Time, Arc<str>)> {
         let Role::Lane(pool, lane) = link.role() else {
             return None;
@@ -431,8 +438,9 @@ impl Pools {
         self.wake_waiters(io);
     }
 
-    /// Has a main lane opened for a pool that has none, when the server has ended another of its links.
-    /// That shows its idle clients whether the server is still there.
+    /// Schedules a main lane for a pool that has none, when the server has ended another of the
+    /// pool's links. Whether it opens shows if the server is still there, and so if the pool's idle
+    /// clients must be closed.
     pub(crate) fn check_on_server(&mut self, id: PoolId, io: &mut Io) {
         let (home, main) = (io.topology.home(), Lane::Main(0));
         let lanes = self.pools[id].lanes.get_or_insert(home, io);
@@ -456,7 +464,8 @@ impl Pools {
         }
     }
 
-    /// Deals with a link that has been closed. `refusal` is why it never became ready, unless it did.
+    /// Deals with a link that has been closed. `refusal` is why it never became ready, and is
+    /// `None` if it did.
     pub(crate) fn handle_loss(&mut self, link: &Link, refusal: Option<Refusal>, io: &mut Io) {
         match (link.role(), refusal) {
             (Role::Lane(pool, lane), refusal) => {
@@ -498,7 +507,7 @@ impl Pools {
         self.pools.get_mut(pool)?.lanes.get_mut(link.node())
     }
 
-    /// Takes a lane or a spare out of its place, so that it gets no more requests.
+    /// Takes a lane or a spare out of its pool, so that it gets no more requests.
     pub(crate) fn retire(&mut self, id: LinkId, links: &mut Links) {
         if let Role::Spare(pool) = links[id].role() {
             self.pools[pool].spares.retain(|&spare| spare != id);

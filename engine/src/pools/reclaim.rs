@@ -1,4 +1,4 @@
-//! What pools do unasked: reopening lanes, and letting go of links that are not needed.
+//! What pools do without a request: reopening lanes, and letting go of links that are not needed.
 
 use std::time::Duration;
 
@@ -71,8 +71,9 @@ impl Pools {
         supply::park_or_close(id, links, io);
     }
 
-    /// Parks the idle RDMA link that is least needed, for a link of this role. An extra lane takes only that of
-    /// a pool with no clients, or two would take one link from each other in turn.
+    /// Parks the idle RDMA link that is least needed, so that it can be reused for `role`. A script
+    /// or bulk lane may take only a link of a pool with no members. Otherwise two such lanes would
+    /// keep taking one link from each other.
     pub(super) fn free_rdma_link(
         &mut self,
         role: Role,
@@ -107,7 +108,8 @@ impl Pools {
     /// Closes idle links, when a new one has failed, perhaps for want of the room that they take in the
     /// server or in this process. Returns whether there were any.
     ///
-    /// Half go each time, so that there are several tries while the server notices the closes.
+    /// Only half are closed each time, so that the new link gets several tries while the server
+    /// notices the closes.
     pub(crate) fn make_room(&mut self, links: &mut Links, io: &mut Io) -> bool {
         let count = self.expendable_lanes(links).count().div_ceil(2);
         let mut has_closed = self.evict_idle_lanes(count, links, io);
@@ -140,7 +142,8 @@ impl Pools {
         let mut unneeded: Vec<_> = spent.map(|link| link.id()).collect();
         for id in self.pools.ids() {
             let pool = &mut self.pools[id];
-            // If the password is withdrawn, these are the only leases that its clients can have.
+            // One spare is kept for each client that has had a lease. If the password is withdrawn,
+            // no new link can log in, and these are the only leases left.
             let reserved = if pool.identity.login.is_some() {
                 pool.lessees
             } else {
@@ -154,7 +157,9 @@ impl Pools {
                 for (lane, state) in lanes.states_mut() {
                     if pool.members == 0 || !is_kept_open(node, lane, io) {
                         unneeded.extend(state.link.take_if(is_idle));
-                        // Nothing tries it again unasked, so in a cluster its failure would stand.
+                        // Nothing reopens this lane in the background. In a cluster its last
+                        // failure would therefore go on refusing requests, so it is forgotten once
+                        // the back-off ends.
                         let has_passed = state.backoff.pending(io.now).is_none();
                         state
                             .failure

@@ -28,14 +28,16 @@ pub(crate) struct Supply {
 enum Tcp {
     #[default]
     Untried,
-    /// It has reached the same server.
+    /// A link to the TCP port has reached the same server as the RDMA links.
     Verified,
-    /// It has not. From this time a link that no client waits for may try again.
+    /// A link to the TCP port has failed, or reached another server. From this time on, a trial
+    /// link that no client waits for may try again.
     Failed(Time),
 }
 
 impl Supply {
-    /// Takes a reply on a link that is being set up, or on the checker.
+    /// Learns whether links are scarce from a link that has just had a reply: one that is being set
+    /// up, or the checker.
     pub(crate) fn observe(&mut self, link: &Link, io: &Io) {
         if link.node() == io.topology.home() && !link.is_overflow() && !io.topology.is_cluster() {
             self.is_scarce = io.streams.must_drain(link.id());
@@ -94,7 +96,8 @@ impl Supply {
         self.applies(node, io) && io.settings.may_overflow && !self.is_tcp_verified()
     }
 
-    /// The port for a link that overflows. A user who may not run `INFO` cannot be the first to use it.
+    /// The port for a link that overflows. A user who may not run `INFO` cannot verify that the
+    /// port leads to the same server, so it gets the port only after another link has.
     pub(super) fn overflow_port(&self, node: NodeId, is_info_denied: bool, io: &Io) -> Option<u16> {
         (self.tcp_port)
             .filter(|_| self.may_overflow(node, io) && (self.is_tcp_verified() || !is_info_denied))
