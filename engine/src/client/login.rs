@@ -1,7 +1,10 @@
 //! The commands that change a client's identity: `AUTH`, `HELLO`, `SELECT` and `RESET`.
 //!
 //! The server judges each, and the identity changes only when it has said yes. Logins go to the
-//! checker. `HELLO` and `SELECT` go to a lane of the pool that they lead to, where they change nothing.
+//! checker. `HELLO` and `SELECT` go to a lane of the pool that they lead to, where they change
+//! nothing.
+//!
+//! A *probe* asks the server, on the checker, whether a new connection needs a password.
 
 use std::fmt;
 use std::sync::Arc;
@@ -39,12 +42,14 @@ enum Stage {
     Admitting(Admission),
     /// The probe for a `RESET`.
     Resetting,
-    /// The probe for a request from a client without rights. If a password is still needed, the
-    /// server is asked this, or else the client gets the probe's own reply.
+    /// The probe for a request from a client that is not authenticated. If a password is still
+    /// needed, this request is then put to the server for its error. With no request, the client
+    /// gets the probe's own reply.
     Retrying(Option<Arc<[u8]>>),
-    /// That request, whose reply is for the client.
+    /// The request of a client that is not authenticated has been put to the server, and the client
+    /// gets the reply.
     Asking,
-    /// The request's login.
+    /// The `AUTH` in the client's request is being checked.
     Checking,
     Accepted,
 }
@@ -104,8 +109,8 @@ impl Login {
         self.stage = Stage::Idle;
     }
 
-    /// Takes one of the four commands, or any request of a client that has no rights. The client
-    /// awaits no replies.
+    /// Takes `AUTH`, `HELLO`, `SELECT` or `RESET`, or any request of a client that is not
+    /// authenticated. The client must await no replies.
     pub(super) fn dispatch(
         &mut self,
         behaviour: Behaviour,
@@ -135,7 +140,7 @@ impl Login {
                 let change = Change::of(&command(&[b"HELLO", version]));
                 change.map_or(Ok(Step::Pin), |it| switch(it, request, None, binding, cx))
             }
-            // Every server refuses it.
+            // The request is malformed, and every server refuses it, so it cannot change the lane.
             (None, Behaviour::Select | Behaviour::Reset) => share(request, binding, cx),
             _ => Ok(Step::Pin),
         }
@@ -146,7 +151,8 @@ impl Login {
         Hello::parse(request).is_some() && (self.is_authenticated || has_login)
     }
 
-    /// Such a client never reaches a lane, where one long request would get the link closed.
+    /// Answers a client that is not authenticated, by way of the checker. Such a client must never
+    /// reach a lane, where one long request would get the link closed.
     fn ask_unauthenticated(
         &mut self,
         behaviour: Behaviour,
@@ -155,7 +161,8 @@ impl Login {
         cx: &mut Context,
     ) -> Outcome {
         use Behaviour::*;
-        // Were the password lifted at this very moment, these could hold the checker up.
+        // If the password were removed at this very moment, these commands would run, and could
+        // hold the checker up.
         let is_harmless = !matches!(
             behaviour,
             Block | Apart | Pause | Unpause | Urgent | Wait | WaitAof | Pin
@@ -270,7 +277,7 @@ impl Login {
                 return Verdict::Reply(b"+RESET\r\n"[..].into());
             }
             Stage::Checking if *reply == *OK => self.stage = Stage::Accepted,
-            // The password has just been lifted, and the command has run on the wrong link.
+            // The password has just been removed, so the command has run on the checker.
             Stage::Asking if !reply.starts_with(b"-") => return Verdict::Close(None),
             Stage::Checking | Stage::Asking => return Verdict::Reply(reply),
             Stage::Idle | Stage::Accepted => {}
@@ -350,7 +357,7 @@ impl<'a> Hello<'a> {
     }
 }
 
-/// A request may hold a password.
+/// Written by hand, since a stage may hold a request with a password in it.
 impl fmt::Debug for Stage {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("Stage")

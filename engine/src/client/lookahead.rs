@@ -8,12 +8,13 @@ use crate::context::Context;
 /// What follows a `MULTI` in a client's input.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Lookahead {
-    /// The rest of the transaction: its length, and the behaviour of the most
-    /// demanding. Even if the server refuses `MULTI`, none of them harms a lane.
+    /// The whole of the rest of the transaction: its length, and the most demanding behaviour among
+    /// its commands. None of them would harm a lane, even if the server refused `MULTI`.
     Whole(usize, Behaviour),
-    /// Such commands, and then part of another.
+    /// Only commands that a lane can take, and then part of another command.
     Arriving,
-    /// Such commands, and nothing more. The client may be waiting for their replies.
+    /// Only commands that a lane can take, and no `EXEC`. The client may be waiting for their
+    /// replies.
     Unfinished,
     /// A command that needs a link of the client's own.
     Unshareable,

@@ -143,7 +143,8 @@ impl Client {
     fn finish_closing(&mut self, scratch: &mut [u8], cx: &mut Context) -> bool {
         self.detach(cx);
         self.connection.flush(&mut cx.io);
-        // It may not read its replies until it has finished writing.
+        // The client may not read its replies until it has finished writing, so its input is read
+        // and dropped.
         if self.connection.unread() > 0
             && let Ok(count @ 1..) = cx.io.streams.read(Stream::Client(self.id()), scratch)
         {
@@ -189,7 +190,8 @@ impl Client {
             "closing a client that has {requests} bytes of requests and {replies} of replies \
              waiting, which passes {flag}"
         );
-        // Anywhere else, an error would land among the replies that are being dropped.
+        // The client is told why only if it has no replies pending. Otherwise the error would land
+        // among the replies that are being dropped.
         if let Mode::Shared(shared) = &self.mode
             && replies == 0
             && shared.dispatcher().in_flight() == 0
@@ -210,8 +212,9 @@ impl Client {
         }
     }
 
-    /// Closes it as its own connection to the server would have been, if it has used the server. With a
-    /// pool, it is closed only if it is in that pool and has no link to tell it. Returns whether it is.
+    /// Closes the client if it has used the server, as a direct connection would have been closed.
+    /// With a pool, it does so only if the client is in that pool and is using no link whose end
+    /// would close it. Returns whether it has closed the client.
     pub(crate) fn disconnect(&mut self, pool: Option<PoolId>, cx: &mut Context) -> bool {
         let Some((dispatcher, connection)) = self.parts() else {
             return false;
@@ -230,7 +233,8 @@ impl Client {
         is_affected
     }
 
-    /// Whether its user may not ask which server a link reaches, and it has used no link that has said.
+    /// Whether the client's user may not run `INFO`, and the client has used no link that is known
+    /// to reach the current server.
     pub(crate) fn cannot_identify_server(&self, cx: &Context) -> bool {
         let Mode::Shared(shared) = &self.mode else {
             return false;
@@ -281,7 +285,8 @@ impl Client {
             && (self.parts()).is_some_and(|(it, connection)| it.pause_link(link, connection, cx))
     }
 
-    /// Its connection, if the arriving reply for this purpose goes to that as it is.
+    /// The client's connection, if the arriving reply for this purpose is passed to it unchanged,
+    /// and so can be spliced.
     pub(crate) fn destination(&mut self, purpose: Purpose) -> Option<&mut Connection> {
         let (dispatcher, connection) = self.parts()?;
         let is_passed_on = match purpose {
@@ -291,7 +296,8 @@ impl Client {
         is_passed_on.then_some(connection)
     }
 
-    /// Its dispatcher and its connection, unless it has stopped following its replies.
+    /// The client's dispatcher and its connection, unless it is relayed, has yet to get a link of
+    /// its own, or is closing.
     #[inline]
     pub(crate) fn parts(&mut self) -> Option<(&mut Dispatcher, &mut Connection)> {
         match &mut self.mode {

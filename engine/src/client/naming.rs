@@ -32,14 +32,15 @@ pub(super) fn dispatch(
                 _ => return Ok(Step::Pin),
             }
         }
-        // Every server refuses it.
+        // The request is malformed, and every server refuses it, so it changes no label.
         _ => None,
     };
     let name = match &note {
         Some(Note::Label(Label::Name, name)) => Some(name),
         _ => None,
     };
-    // A link of its own is a courtesy. If none can be had, the name is only held here.
+    // A named client gets a lease if one can be had, so that `CLIENT LIST` shows its name.
+    // Otherwise only the proxy knows the name.
     if name.is_some_and(|name| !name.is_empty())
         && binding.own_feeds().links().is_empty()
         && cx.links.kept() < cx.io.settings.named_links

@@ -110,7 +110,8 @@ impl Shared {
         // Many libraries write a whole pipeline before they read. Such a client's replies back up,
         // and it would wait for ever if its input were held back too.
         let wait = self.dispatcher.wait();
-        // What is read ahead of a large request's link has to be copied.
+        // A large request is not read ahead while it waits for its link, since those bytes could
+        // not be spliced and would have to be copied.
         let has_room = self.input.len() < limits.read_ahead && !self.dispatcher.is_streaming()
             || wait == Wait::Request;
         self.dispatcher.awaits_reader()
@@ -182,7 +183,8 @@ impl Shared {
         }
     }
 
-    /// Acts on the client's life, when dispatching has stopped.
+    /// Once dispatching has stopped, releases what the client no longer needs, and closes it if it
+    /// has finished or timed out.
     #[inline]
     fn after_dispatch(
         &mut self,
@@ -279,7 +281,8 @@ impl Shared {
                 self.dispatch_inline(&bytes[..length], connection, cx),
             ),
             Ok(Some(Request::Empty(length))) => (length, Progress::Done(0)),
-            // It is known to be large from its value's header, but takes no lease until it has made a start.
+            // The request is incomplete. Even if its value's header shows it to be large, it takes
+            // no lease until a fair part of it has come.
             Ok(None)
                 if bytes.len() < cx.io.settings.thresholds.bulk.min(largest)
                     || bytes.len().saturating_add(self.scanner.rest_of_value()) <= largest

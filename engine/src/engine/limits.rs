@@ -8,8 +8,8 @@ use crate::context::Context;
 use crate::link::{Link, Taker};
 use crate::timers::Timer;
 
-/// Applies the second half of the [`Budget`](crate::budget::Budget)'s rule: wakes those that it has
-/// slowed, or closes the client that holds the most by its own doing. Returns whether it has closed one.
+/// Applies rules 2 and 3 of the [budget](crate::budget): wakes the clients that it has slowed, or
+/// closes the client that holds the most by its own doing. Returns whether it has closed one.
 #[inline]
 pub(super) fn balance(clients: &mut Clients, cx: &mut Context) -> bool {
     if cx.io.budget.is_calm() {
@@ -18,7 +18,8 @@ pub(super) fn balance(clients: &mut Clients, cx: &mut Context) -> bool {
     let limits = cx.io.settings.thresholds;
     let has_done = |client: &mut Client| match client.buffered(cx) {
         bytes if bytes <= cx.io.budget.allowance(&limits) => true,
-        // Such a client is never closed, so it must not keep the others waiting.
+        // A client this small is never closed, so if it has stopped sending, it must give up the
+        // overdraft or the others would wait for ever.
         bytes => bytes <= limits.min_evictable && client.connection().is_drained(),
     };
     if (cx.io.budget.overdraft_holder()).is_some_and(|id| clients.get_mut(id).is_none_or(has_done))
@@ -40,7 +41,7 @@ pub(super) fn balance(clients: &mut Clients, cx: &mut Context) -> bool {
         .is_some()
 }
 
-/// Has the requests in flight looked at in due course, if they can time out.
+/// Schedules the next search for requests that have passed `--request-timeout`, if that is set.
 pub(super) fn schedule_timeouts(cx: &mut Context) {
     if let Some(timeout) = cx.io.settings.request_timeout {
         let interval = (timeout / 8).max(Duration::from_millis(1));

@@ -15,8 +15,8 @@ use crate::outcome::Refusal;
 use crate::timers::Timer;
 use crate::{Event, Health, LinkId, LinkKind, Node, OpenFailure, Succession, Topology};
 
-/// A server that has left us unanswered this long is in doubt. If its cluster doubts it too, it is taken
-/// to be down.
+/// A server that has owed a reply for this long is suspected of being down. If its cluster suspects
+/// it too, it is taken to be down.
 pub(super) const SILENCE: Duration = Duration::from_secs(1);
 
 pub(super) fn handle_open_failure(
@@ -68,7 +68,8 @@ pub(super) fn handle_end(id: LinkId, end: End, clients: &mut Clients, cx: &mut C
             .events
             .push_back(Event::Trouble(link.node(), message.clone()));
     } else if has_failed && (link.role() == Role::Checker || !link.is_set_up()) {
-        // No lane may get far enough to say it, as when the server refuses rdmux's certificate.
+        // A lane might never get far enough to report this, as when the server refuses rdmux's
+        // certificate.
         tracing::warn!("{message}");
         cx.io
             .events
@@ -143,16 +144,17 @@ pub(super) fn leave_silent_replicas(clients: &mut Clients, cx: &mut Context) {
 }
 
 fn tell_users(link: &Link, mut refusal: Option<Refusal>, clients: &mut Clients, cx: &mut Context) {
-    // Those who wait for it get an RDMA link instead. Once the port has been shown to be the server's, a
-    // refusal of a login, or at `maxclients`, says nothing against it.
+    // When a link to the TCP port fails, the clients that wait for it are not refused, and get an
+    // RDMA link instead. But once the port is known to be the server's, a refusal of a login, or at
+    // `maxclients`, is not the port's fault and stands.
     let supply = cx.pools.supply();
     let blames_port =
         |it: &mut Refusal| !supply.is_tcp_verified() || matches!(it, Refusal::Unreachable(_));
     if link.is_overflow() && refusal.take_if(blames_port).is_some() {
         supply.note_tcp_failure(link, cx.io.now);
     }
-    // Idle links give way to one that is needed, which is then tried again. In a cluster, the failure
-    // is more likely that of a node that is down.
+    // The link may have failed for want of room, so idle links are closed and it is tried again. In
+    // a cluster, an unreachable node is more likely to be down.
     let is_replica = cx.io.topology.is_replica(link.node());
     let may_lack_room = match &refusal {
         Some(Refusal::Unreachable(_)) => !cx.io.topology.is_cluster() && !is_replica,
@@ -161,7 +163,8 @@ fn tell_users(link: &Link, mut refusal: Option<Refusal>, clients: &mut Clients, 
     if may_lack_room && cx.pools.make_room(&mut cx.links, &mut cx.io) {
         refusal = None;
     }
-    // An extra lane may have failed for want of memory that the main lane has.
+    // A script or bulk lane may have failed for want of memory while the main lane works, so its
+    // failure says nothing of the node.
     let is_extra = matches!(link.kind(), LinkKind::ExtraLane | LinkKind::Bulk);
     let has_failed = match &refusal {
         Some(refusal) => refusal.is_link_failure() && !is_extra,
@@ -211,8 +214,8 @@ fn tell_users(link: &Link, mut refusal: Option<Refusal>, clients: &mut Clients, 
     }
 }
 
-/// Whether the end of a link means that the connections of its pool's clients would have ended too, had
-/// they been direct, and if so why.
+/// If the end of a link means that direct connections of its pool's clients would have ended too,
+/// returns that pool and the reason for the log.
 fn pool_to_disconnect(
     link: &Link,
     refusal: Option<&Refusal>,
@@ -243,8 +246,8 @@ fn pool_to_disconnect(
     Some((pool, why))
 }
 
-/// Closes the clients that have used the server, and returns how many they are. With a pool, it closes
-/// only that pool's, and of those only the ones with no link of their own to tell them.
+/// Closes the clients that have used the server, and returns how many they are. With a pool, it
+/// closes only that pool's idle clients. The others are using a link, and learn from its end.
 fn close_clients(pool: Option<PoolId>, clients: &mut Clients, cx: &mut Context) -> usize {
     let closed = clients
         .values_mut()
@@ -331,7 +334,8 @@ fn follow_cluster(old: &Topology, clients: &mut Clients, cx: &mut Context) {
 fn leave_route(id: LinkId, succession: Succession, clients: &mut Clients, cx: &mut Context) {
     let link = &cx.links[id];
     match link.role() {
-        // What a link that is being set up says of its server would be taken for the chosen one's.
+        // A link that is still being set up is dropped when the operator chooses another server.
+        // Its reply to `INFO` would otherwise be taken for the chosen server's.
         _ if succession == Succession::Failover
             || !link.is_connected()
             || succession == Succession::Chosen && !link.is_set_up() =>
@@ -360,7 +364,8 @@ fn leave_route(id: LinkId, succession: Succession, clients: &mut Clients, cx: &m
     }
 }
 
-/// A node that hangs closes no connection, so the cluster's word is needed to give up on it.
+/// Why a link to a node of a cluster must be given up, if it must. A node that hangs closes no
+/// connection, so only the cluster's verdict can show that it is down.
 fn reason_to_abandon(link: &Link, old: &Topology, cx: &Context) -> Option<&'static str> {
     let Some(node) = cx.io.topology.node(link.node()) else {
         return Some("it has left the cluster");
@@ -368,14 +373,15 @@ fn reason_to_abandon(link: &Link, old: &Topology, cx: &Context) -> Option<&'stat
     let has_just_failed = node.health == Health::Failed
         && (old.node(node.id)).is_some_and(|was| was.health != Health::Failed);
     let is_dead = match link.role() {
-        // These may be silent for as long as they like.
+        // A blocked command or a subscription may be silent for any time, so silence is no evidence
+        // here.
         Role::Lease { .. } | Role::Feed(..) | Role::Spare(_) if link.is_set_up() => has_just_failed,
         _ => node.health != Health::Well && link.has_been_silent(SILENCE, cx.io.now),
     };
     is_dead.then_some("the cluster finds that it has failed")
 }
 
-/// Has the cluster asked about a node that has gone quiet.
+/// Asks the driver to refresh the topology if a node has stopped answering.
 pub(super) fn look_for_silent_nodes(cx: &mut Context) {
     let is_silent = |link: &Link| {
         !matches!(link.role(), Role::Lease { .. } | Role::Feed(..))

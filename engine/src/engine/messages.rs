@@ -6,7 +6,8 @@ use crate::context::Context;
 use crate::feeds::{Message, News};
 use crate::link::{Piece, Role};
 
-/// After an error the feed must be closed.
+/// Takes a piece of a frame on a feed, and delivers the frame once it is whole. After an error the
+/// feed must be closed.
 pub(super) fn take_piece(
     id: LinkId,
     piece: Piece<'_>,

@@ -26,7 +26,8 @@ use crate::{
 /// How often a stopping engine looks for clients that have become old enough to close.
 const DRAIN_TICK: Duration = Duration::from_millis(10);
 
-/// Buffers that hold this much together are a burst. It is over when they have not for `CALM`.
+/// A *burst* is when the buffers hold this much together. Their memory goes back to the system once
+/// they have held less for `CALM`.
 const BURST: usize = 1 << 20;
 const CALM: Duration = Duration::from_millis(400);
 
@@ -314,7 +315,8 @@ fn serve(clients: &mut Clients, scratch: &mut [u8], cx: &mut Context) {
                 client.handle_answer(answer, cx);
             }
         }
-        // Waiting until now lets a burst of clients share one question.
+        // The checker is asked only now, so that all the clients that arrived in this turn share
+        // one question.
         cx.auth.run(&mut cx.links, &mut cx.io);
         if cx.io.woken.is_empty() && cx.io.unflushed.is_empty() {
             return;
@@ -344,7 +346,8 @@ fn serve(clients: &mut Clients, scratch: &mut [u8], cx: &mut Context) {
 fn watch_for_burst(io: &mut Io) {
     if io.budget.take_peak() >= BURST {
         io.timers.stop(Timer::Shrink);
-        // While a client stalls with its buffer full, nothing needs a timer.
+        // The timer starts only once the buffers have emptied, so that a client that stalls with a
+        // full buffer does not keep waking the worker.
         if io.budget.used() < BURST {
             io.timers.set(Timer::Shrink, io.now + CALM);
         }

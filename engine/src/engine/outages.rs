@@ -16,7 +16,8 @@ use crate::resp::{PING, info_field};
 use crate::server::Identification;
 use crate::{Event, LinkId};
 
-/// When a new checker is answered, a link that has been silent for this long leads nowhere.
+/// Once a new checker has been answered, a link that has been silent for this long is taken to be
+/// dead.
 const DEAD_SILENCE: Duration = Duration::from_millis(500);
 
 /// Logs something about the server, and has `rdmux status` show it.
@@ -39,8 +40,9 @@ pub(super) fn handle_info(id: LinkId, info: &[u8], clients: &mut Clients, cx: &m
             }
         }
         Identification::Other => {
-            // If every link to the old server has ended, a user who cannot ask has been closed with its
-            // link, and any that it has now lead to the new one.
+            // The clients and links of a user who may not run `INFO` are left alone if no link to
+            // the old server remains. Those that used the old server were closed when their links
+            // ended, so any that are left lead to the new one.
             let has_old = cx.links.iter().any(Link::is_identified);
             let is_old = |pool: Option<PoolId>, cx: &Context| {
                 has_old || !pool.is_some_and(|it| cx.pools.is_info_denied(it))
@@ -77,7 +79,8 @@ pub(super) fn handle_info(id: LinkId, info: &[u8], clients: &mut Clients, cx: &m
     }
 }
 
-/// The same for a link to the server's TCP port. It fails unless that is the server that the others reach.
+/// Takes the reply to `INFO server` on a link to the server's TCP port. It fails unless that is the
+/// server that the other links reach.
 pub(super) fn handle_overflow_info(
     id: LinkId,
     info: &[u8],
@@ -119,7 +122,8 @@ pub(super) fn handle_read_only(id: LinkId, cx: &mut Context) {
     cx.pools.recheck_server(pool, &mut cx.links, &mut cx.io);
 }
 
-/// A lane that has gone silent may lead to a server that a load balancer has given up on.
+/// If a lane has gone silent, opens a new link to see where the address leads. A load balancer may
+/// have given up on the server that the lane reaches.
 pub(super) fn watch_lanes(clients: &mut Clients, cx: &mut Context) {
     let now = cx.io.now;
     let is_silent = |link: &&Link| link.has_been_silent(SILENCE, now);
@@ -139,7 +143,7 @@ pub(super) fn watch_lanes(clients: &mut Clients, cx: &mut Context) {
     else {
         return;
     };
-    // An earlier look may have reached the server that is silent.
+    // The spare from an earlier check may have reached the silent server too, and is closed.
     let looks = cx
         .links
         .iter()
@@ -150,18 +154,20 @@ pub(super) fn watch_lanes(clients: &mut Clients, cx: &mut Context) {
     cx.pools.recheck_server(pool, &mut cx.links, &mut cx.io);
 }
 
-/// A new client must not wait behind a silent checker if a new connection would be served, as it may
-/// be behind a load balancer.
+/// Acts on a silent checker. New clients must not wait behind it if a new connection would be
+/// served, as one may be when the server is behind a load balancer.
 pub(super) fn watch_checker(clients: &mut Clients, cx: &mut Context) {
     match cx.auth.handle_deadline(&mut cx.links, &mut cx.io) {
         Some(Silence::Suspected) => {
-            // By the time that a new checker is answered, these show which other links are alive.
+            // Idle links are pinged. By the time that a new checker is answered, the replies show
+            // which of them are alive.
             for id in cx.links.ids() {
                 let link = &mut cx.links[id];
                 match link.role() {
                     _ if !link.is_idle() => {}
                     Role::Lane(..) => link.send(PING, Taker::Nobody, &mut cx.io),
-                    // Whoever leases it must not be pinned to it with this reply still to come.
+                    // A spare's ping counts as setup, or a client could lease it and be pinned to
+                    // it with the reply still to come.
                     Role::Spare(_) => link.set_up(PING, Setup::Label, &mut cx.io),
                     _ => {}
                 }

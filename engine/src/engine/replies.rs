@@ -21,7 +21,8 @@ pub(super) enum End {
     Failed(String),
 }
 
-/// A link that owes replies to several clients is always drained: each has a buffer, and a limit.
+/// Reads a link, and hands out its replies. A link that owes replies to several clients is never
+/// left unread for the sake of a slow one: each client has its own buffer, and its own limit.
 pub(super) fn handle_ready(
     id: LinkId,
     scratch: &mut [u8],
@@ -41,7 +42,8 @@ pub(super) fn handle_ready(
         let taker = cx.links[id]
             .answers()
             .and_then(|(client, purpose)| Some((clients.get_mut(client)?, purpose)));
-        // A main lane may be the only link that its login can still have.
+        // A paused lane is retired. That is never done to a main lane, which may be the only link
+        // that its login can still have.
         let is_main = matches!(cx.links[id].role(), Role::Lane(_, Lane::Main(_)));
         if !is_main
             && !cx.io.streams.must_drain(id)
@@ -97,7 +99,8 @@ fn take_replies(
     cx: &mut Context,
 ) -> Result<(), End> {
     if cx.links[id].note_activity(cx.io.now) {
-        // Some may be waiting for a lane that leads past this one, and no longer need it.
+        // The link had stalled. Clients may be waiting for another lane to open in its stead, and
+        // no longer need to.
         cx.pools.wake_waiters(&mut cx.io);
     }
     // Whoever takes a reply may close the link.

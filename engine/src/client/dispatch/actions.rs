@@ -309,6 +309,8 @@ impl Dispatcher {
         Ok(Step::DoneWith(length))
     }
 
+    /// Sends a command that must get through while a script is running. It goes on a lease in
+    /// database 0, since a busy server refuses `SELECT`.
     fn send_urgent(&mut self, request: &[u8], cx: &mut Context) -> Outcome {
         if !self.binding.is_visiting() && !self.binding.release_lease(cx) {
             return self.send_on_lease(Behaviour::Urgent, request, cx);
@@ -374,8 +376,9 @@ impl Dispatcher {
         Ok(Step::Pin)
     }
 
-    /// Works towards a pin that another client's request waits for. With `None`, the client's own requests
-    /// must go on first.
+    /// Works towards pinning the client, because another client's request names its
+    /// [alias](crate::aliases). Returns `None` if the client's own requests must go on first, or it
+    /// cannot be pinned.
     pub(in crate::client) fn pin_for_caller(&mut self, cx: &mut Context) -> Option<Progress> {
         if self.may_be_blocked() && !self.is_subscribed() {
             return Some(Progress::Pin);

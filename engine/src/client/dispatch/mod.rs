@@ -21,7 +21,8 @@ use crate::outcome::{Outcome, Refusal, Step, Stop, Wait};
 use crate::plan::{Action, Situation, plan, stands_alone};
 use crate::{Admission, ClientId, LinkId, ReadFrom, Time, replicas};
 
-/// A pause opens no side links beyond this many, since every client may want one at once.
+/// During `CLIENT PAUSE`, writes wait on leases. They take none once there are this many side
+/// links, since every client may want one at once.
 const PAUSED_LEASES: usize = 16;
 
 /// The *head* request is the one at the front of the client's input. It stays
@@ -43,10 +44,12 @@ pub(crate) struct Dispatcher {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Head {
     New,
-    /// The server has been asked about its command, which does this if it is still unknown.
+    /// The server has been sent `COMMAND INFO` about its command. If the command is still unknown,
+    /// it is taken to have this behaviour.
     Described(Behaviour),
-    /// It is large, or would be paused, or starts a transaction, but the login can open no lease for it. So it
-    /// goes on a lane. The time is when that was found, or when part of the transaction last came.
+    /// It needs a lease, being large, a paused write or the start of a transaction. But the server
+    /// no longer accepts the client's login, so no lease can be opened, and it goes on a lane. The
+    /// time is when that was found, or when part of the transaction last came.
     Unleased(Time),
     /// Only a link of the client's own can hold the state that it leads to.
     Pinning,
@@ -218,7 +221,7 @@ impl Dispatcher {
                         _ => continue,
                     }
                 }
-                // Its error must not overtake their replies.
+                // The error must not overtake the replies to earlier requests.
                 Err(Stop::Refused(_)) if self.in_flight() > 0 => return self.hold(Wait::Replies),
                 Err(Stop::Refused(refusal)) => {
                     self.refuse(&refusal, behaviour, input, connection, cx);
@@ -448,8 +451,8 @@ impl Dispatcher {
         self.wait == Wait::LoginCheck && self.binding.timeouts().is_overdue(cx)
     }
 
-    /// Tells the server that a blocked client has left, since only the server knows whether to answer
-    /// it or to unblock it. Returns whether the client must be pinned for that.
+    /// Tells the server that a blocked client has ended its input, since only the server knows
+    /// whether to answer it or to unblock it. Returns whether the client must be pinned for that.
     pub(super) fn pass_on_half_close(&mut self, cx: &mut Context) -> bool {
         match &self.router {
             Some(router) => router.pass_on_half_close(&self.binding, cx),
@@ -458,7 +461,7 @@ impl Dispatcher {
         false
     }
 
-    /// Gives up the client's links and jobs, once nothing more of its is to run.
+    /// Gives up the client's links and jobs, once none of its remaining requests is to run.
     pub(super) fn abandon(&mut self, cx: &mut Context) {
         self.paused_links.resume_all(cx);
         // A client that is closing has stopped following its replies, which may have left state.

@@ -14,9 +14,9 @@ use crate::outcome::{Refusal, TIMED_OUT, Wait};
 use crate::resp::{error_line, is_error};
 use crate::tally::Stamp;
 
-/// How much of a forwarded reply is enough to tell how it went, and how much is read of a reply
-/// that is for the proxy itself.
+/// How much of a forwarded reply is enough to tell whether its request succeeded.
 const TRACKED_PREFIX: usize = 16;
+/// How much is read of a reply that is for the proxy itself.
 const MAX_PRIVATE_REPLY: usize = 1 << 20;
 
 impl Dispatcher {
@@ -60,7 +60,8 @@ impl Dispatcher {
         self.check_stream(piece, connection, cx);
     }
 
-    /// A reply to half a request is the server's refusal of it. The rest must reach no link.
+    /// If a large request is answered before all of it has been sent, the server has refused it.
+    /// The rest of it would be read as commands, so it must reach no link.
     #[inline]
     fn check_stream(&mut self, piece: Piece<'_>, connection: &mut Connection, cx: &mut Context) {
         if piece.is_last && self.is_streaming() {
@@ -69,7 +70,7 @@ impl Dispatcher {
         }
     }
 
-    /// `reply` is only a glimpse if it has been forwarded.
+    /// Does what a request's note says. If the reply has been forwarded, `reply` is only its start.
     fn handle_note(
         &mut self,
         note: Note,
@@ -228,8 +229,9 @@ impl Dispatcher {
             }
             (role, router) => {
                 self.binding.take_lease();
-                // In a cluster, a watch that was on it is found to be lost at EXEC, and the end of one node
-                // must not close a client merely for having a name.
+                // In a cluster this is never fatal. A watch that was on the lease is found to be
+                // lost at `EXEC`, and the end of one node must not close a client merely for having
+                // a name.
                 router.is_none()
                     && (matches!(role, Role::Lease { is_kept: true, .. })
                         || self.binding.session().is_in_transaction())
@@ -243,9 +245,9 @@ impl Dispatcher {
 
     /// Deals with a reply that will never come.
     ///
-    /// The command may have run, so it is neither sent again nor reported to have failed. The client
-    /// is closed, as a direct connection would have been. In a cluster that would take its other
-    /// slots down too, so there it is told just that.
+    /// The command may have run, so it is neither sent again nor reported to have failed. The
+    /// client is closed, as a direct connection would have been. In a cluster that would take its
+    /// other slots down too, so there it gets an error that says that the command may have run.
     pub(in crate::client) fn handle_reply_lost(
         &mut self,
         link: &Link,
