@@ -16,8 +16,9 @@ use crate::resp::{OK, PING, command};
 use crate::timers::{Backoff, Timer};
 use crate::{ClientId, LinkId, LinkKind, Time};
 
-/// How long the checker may be silent before the other links are tried too, and before it is replaced.
+/// How long the checker may be silent before the other links are pinged too.
 const SUSPECT_AFTER: Duration = Duration::from_millis(250);
+/// How long the checker may be silent before it is replaced.
 const REPLACE_AFTER: Duration = Duration::from_secs(1);
 
 /// How long [`Silence::Ending`] lasts.
@@ -175,7 +176,8 @@ impl Auth {
             .checker
             .filter(|_| !matches!(self.stage, Stage::Idle))?;
         io.timers.set(Timer::Checker, io.now + SUSPECT_AFTER);
-        // A client's own request cannot be asked again, so it is given up only for others' sake.
+        // A client's own request must not be sent twice, so a checker that holds one is replaced
+        // only if other questions are waiting.
         let is_needed = !matches!(self.stage, Stage::Asked(Question::Anonymous(..), _))
             || !self.queue.is_empty();
         let silence = match io.now.since(self.asked_at) {
@@ -184,7 +186,8 @@ impl Auth {
             waited if waited < REPLACE_AFTER || !is_needed || self.silence.is_none() => {
                 Silence::Suspected
             }
-            // No balancer stands before Valkey's RDMA port, and each close would cost it.
+            // A checker on Valkey's RDMA port is kept. No load balancer stands in front of that
+            // port, so a new link would fare no better, and each close costs the server.
             _ if io.streams.must_drain(checker) => Silence::Confirmed,
             _ => {
                 self.move_checker(links, io);
@@ -204,7 +207,8 @@ impl Auth {
             }
             silence => silence.filter(|it| matches!(it, Silence::Ending(_))),
         };
-        // It is no verdict on a login, and the link is about to close.
+        // Such an error says nothing about the login. The server has turned the link away, and is
+        // about to close it.
         if TURNED_AWAY.iter().any(|start| reply.starts_with(start)) {
             self.close_checker(links, io);
             return self.handle_loss(Some(Refusal::turned_away(reply)), io);
@@ -227,7 +231,8 @@ impl Auth {
             }
             (Stage::Asked(question, mut askers), _) => {
                 (self.backoff, self.is_retrying) = (Backoff::default(), false);
-                // Each failed login goes to the server, which counts and logs them.
+                // A failure is not shared: each client that gave the wrong login is checked in
+                // turn, so that the server counts and logs every attempt.
                 if matches!(question, Question::Login(_)) && reply != OK {
                     let first = askers.pop_front().into_iter().collect();
                     self.enqueue(question, mem::replace(&mut askers, first));
@@ -325,7 +330,7 @@ impl Question {
     }
 }
 
-/// The requests may hold passwords.
+/// Written by hand, since the requests may hold passwords.
 impl fmt::Debug for Question {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("Question")

@@ -1,4 +1,4 @@
-//! Making `WAIT` and `WAITAOF` speak for writes that went on other links.
+//! Making `WAIT` and `WAITAOF` take account of writes that went on other links.
 //!
 //! They wait for the replication offset of the connection that they come on, which on a fresh one
 //! would report durability at once. So the client's lease must first *cover* its writes: get an offset
@@ -36,7 +36,7 @@ const NO_FUNCTIONS: &[u8] = b"\x0a\x00\x5d\x9b\x5c\x40\x0f\x7f\xa2\xda";
 /// A barrier that has had no reply for this long is taken to be paused.
 const PAUSED_AFTER: Duration = Duration::from_millis(20);
 
-/// Which commands on a link speak for all of a client's writes.
+/// Which of `WAIT` and `WAITAOF`, if sent on a link, would wait for all of a client's writes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Cover {
     Neither,

@@ -46,7 +46,7 @@ pub(crate) enum Life {
     Draining,
     /// It has ended its input. What it has sent still runs, and is answered.
     InputEnded,
-    /// Nothing more of its runs. It is closed as soon as its output has gone.
+    /// None of its remaining requests will run. It is closed as soon as its output has gone.
     Closing,
 }
 
@@ -103,12 +103,13 @@ impl Connection {
         io.woken.push(self.id);
     }
 
-    /// Has it closed once it has had the replies that have come.
+    /// Has the client closed once the replies that have already come are written to it.
     pub(crate) fn close_after_flush(&mut self, io: &mut Io) {
         self.advance(Life::Closing, io);
     }
 
-    /// Dismisses a client that awaits no reply, with a reason.
+    /// Like [`close_after_flush`](Self::close_after_flush), with an error as the last reply. The
+    /// client must await no other reply.
     pub(crate) fn close_with_error(&mut self, error: &str, io: &mut Io) {
         self.answer(Stamp::default(), &error_line(error), io);
         self.close_after_flush(io);
@@ -193,7 +194,8 @@ impl Connection {
         io.woken.push(self.id);
     }
 
-    /// Adds a whole reply that no link has counted.
+    /// Adds a whole reply, and counts it in the metrics if it is an error. It is for replies that
+    /// no link has counted.
     #[inline]
     pub(crate) fn answer(&mut self, stamp: Stamp, reply: &[u8], io: &mut Io) {
         io.tally.count_if_error(stamp, reply);
@@ -233,7 +235,8 @@ impl Connection {
         io.woken.push(self.id);
     }
 
-    /// How many bytes of replies and messages it has yet to be written, or to be given.
+    /// How many bytes wait for the client: its output, and the messages that are held until a reply
+    /// ends.
     pub(crate) fn backlog(&self) -> usize {
         self.unread() + self.interrupted.as_ref().map_or(0, Vec::len)
     }

@@ -1,7 +1,8 @@
 //! The ids by which clients know the connections of a cluster.
 //!
-//! Each node numbers its connections for itself. A *cluster-wide id* is a node's id with that node's index
-//! folded in. A client that is pinned to the cluster has a link to each primary, and goes by the id of its first.
+//! Each node numbers its connections for itself. A *cluster-wide id* is such a number with that
+//! node's index folded in. A client that is pinned to the cluster has a link to each primary, and
+//! goes by the id of its first.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};

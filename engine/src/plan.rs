@@ -58,7 +58,7 @@ pub(crate) enum Action<'a> {
     Describe,
     /// It reads or sets one of the client's labels.
     Label,
-    /// It changes the client's identity, or the client has no rights.
+    /// It changes the client's identity, or the client is not authenticated.
     LogIn,
     /// It is `WAIT` or `WAITAOF`, and needs a barrier.
     Wait,
@@ -290,8 +290,9 @@ fn place_by_keys<'a>(command: &Command, request: &'a [u8]) -> Placement<'a> {
     }
     let arguments = Arguments::new(request).remaining() - 1;
     match command.routing() {
-        // A channel is never turned away while its slot is moving, so it must not pass for the key
-        // of the same name. With the command's name in front, it is like no key.
+        // A channel is never turned away while its slot is moving, so it must not be pipelined with
+        // the key of the same name. The request's bytes up to the end of the channel stand in for
+        // the key, since they include the command's name and so match no real key.
         _ if count == 1 && command.has_channels() => {
             let end = first.as_ptr_range().end.addr() - request.as_ptr().addr();
             Placement::Slot(slot, Some(&request[..end]))

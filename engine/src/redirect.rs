@@ -7,7 +7,8 @@ use crate::resp::{error_line, error_text};
 use crate::topology::is_unnamed;
 use crate::{NodeId, SLOTS, Time};
 
-/// Nodes disagree for a moment when a slot changes hands. With the pauses, this takes about a second.
+/// How many redirects in a row a request follows. Nodes disagree for a moment when a slot changes
+/// hands, and with the pauses this many take about a second.
 const MAX_HOPS: u8 = 16;
 
 /// How long a slot may take to move, while a command's keys are on both sides.
@@ -19,7 +20,7 @@ const LONGEST_PAUSE: Duration = Duration::from_millis(128);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Redirect<'a> {
-    /// `MOVED`, or for this once `ASK`.
+    /// `MOVED`, which is lasting, or `ASK`, which holds for this request only.
     To {
         slot: u16,
         host: &'a str,

@@ -143,8 +143,9 @@ impl Loaded {
         }
     }
 
-    /// Takes the node's reply to a load. A node that is busy or starting may take the next. A login that may not
-    /// load scripts would be refused every time.
+    /// Takes the node's reply to `SCRIPT LOAD`. After most errors the scripts are loaded again,
+    /// since a node that is busy or starting may accept them later. After `NOPERM` they are not,
+    /// since that would be refused every time.
     pub(crate) fn handle_load_reply(&mut self, reply: &[u8]) {
         if reply.starts_with(b"-") && !reply.starts_with(b"-NOPERM") {
             self.digests.clear();

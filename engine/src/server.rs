@@ -11,7 +11,7 @@ const LAST_RECHECK: Duration = Duration::from_secs(4);
 
 #[derive(Debug, Default)]
 pub(crate) struct Server {
-    /// It differs for each start of each server.
+    /// The `run_id` in its `INFO`, which differs for each start of each server.
     run_id: Option<Vec<u8>>,
     paused_until: Time,
     /// When it was last checked, and how long to wait before the next check.
@@ -27,7 +27,7 @@ pub(crate) enum Identification {
     Same,
     /// It is another process: the server has restarted, or its address leads elsewhere.
     Other,
-    /// The link's user may not ask.
+    /// The link's user may not run `INFO`.
     Forbidden,
 }
 
@@ -51,10 +51,11 @@ impl Server {
         }
     }
 
-    /// Takes a sign that the server may have been replaced. If it is time to check where its address
-    /// leads, returns whether this is the first check in a while.
+    /// Takes a sign that the server may have been replaced. Returns `None` if it is too soon to
+    /// check again where its address leads, and otherwise whether this is the first check in a
+    /// while.
     pub(crate) fn poll_recheck(&mut self, is_scarce: bool, now: Time) -> Option<bool> {
-        // Each check costs a connection.
+        // Each check opens a connection, so they are rarer when connections are scarce.
         let longest = if is_scarce {
             15 * LAST_RECHECK
         } else {

@@ -66,7 +66,7 @@ pub struct Settings {
     pub spare_timeout: Duration,
     /// `--stall-timeout`
     pub stall_timeout: Duration,
-    /// The sizes at which the engine changes its ways.
+    /// Limits that no flag sets.
     pub thresholds: Thresholds,
 }
 
@@ -88,10 +88,11 @@ pub struct Thresholds {
     /// A client with this much of its replies unread has no more requests sent. It is what Redis
     /// lets a subscriber fall behind by.
     pub unread: usize,
-    /// Bytes this many are offered to their stream at once, which saves copying them.
+    /// A write of at least this many bytes is offered to its stream at once, which saves copying
+    /// it.
     pub write_through: usize,
-    /// Requests this many are written without waiting for the turn to end, so that the server works
-    /// on them while the proxy reads the next.
+    /// Once a link has gathered this many requests, they are written without waiting for the turn
+    /// to end, so that the server works on them while the proxy reads the next.
     pub batch: usize,
     /// With less than this of a value to come, copying costs less than the system calls of a splice.
     pub splice: usize,
@@ -105,7 +106,8 @@ pub struct Thresholds {
     pub bulk_window: usize,
     /// The most bytes that it may be expected to have in flight.
     pub bulk_window_bytes: usize,
-    /// The most commands in one run. A node serves nobody else while it runs them.
+    /// The most commands that the proxy wraps in one transaction for a node of a cluster. The node
+    /// serves nobody else while it runs them.
     pub run: usize,
 }
 

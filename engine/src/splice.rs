@@ -9,7 +9,7 @@ use crate::{Spliced, Stream};
 /// rest can be spliced too.
 const PEEK: usize = 1 << 10;
 
-/// One direction's memory of whether it has just spliced.
+/// Reads one stream, and remembers whether it has just spliced, so as to keep the next read short.
 #[derive(Debug, Default)]
 pub(crate) struct Splicer {
     was_spliced: bool,

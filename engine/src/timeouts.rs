@@ -61,7 +61,8 @@ impl Timeouts {
         }
     }
 
-    /// A request that has timed out may yet run, and no later one may run before it.
+    /// Makes the client wait while one of its requests that timed out is unanswered. That request
+    /// may yet run, and no later one may run before it.
     #[inline]
     pub(crate) fn await_late_replies(
         &mut self,

@@ -50,11 +50,11 @@ pub(crate) enum Timer {
     FailedRoute,
     /// Requests may have passed `--request-timeout`.
     Timeouts,
-    /// A period of grace of the budget's ends.
+    /// The budget is due for review: the overdraft may pass on, or a client may have to be closed.
     Budget,
     /// The process is stopping, and more clients may be old enough to close.
     Drain,
-    /// Replies have waited long enough for others.
+    /// Replies have waited long enough for the rest of their pipeline, and are written.
     Gather,
 }
 

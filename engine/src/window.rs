@@ -4,8 +4,8 @@
 //! take in. So the window counts bytes as well as requests. A reply's size is not known until it
 //! comes, so the window starts small, and later replies are taken to be as large as recent ones.
 //!
-//! A main lane's window is small. A client that fills it, or that moves a large value, goes to the bulk
-//! lane, where only its like wait behind it.
+//! A main lane's window is small. A client that fills it, or that moves a large value, goes to the
+//! bulk lane, where only other such clients wait behind it.
 
 use crate::Thresholds;
 

@@ -27,7 +27,8 @@ const CHUNK: usize = 4096;
 /// How long the limit may be passed, and how long a client keeps the overdraft while others want it.
 const GRACE: Duration = Duration::from_secs(1);
 
-/// How many clients make a crowd.
+/// How many small clients it takes, each too small to be closed, before [`Budget::least_evictable`]
+/// is lowered.
 const CROWD: usize = 512;
 
 /// How many free buffers of each kind are kept, and the largest that are.
@@ -124,6 +125,8 @@ impl Budget {
         }
     }
 
+    /// Whether a client may come to hold `bytes`. Beyond the allowance it takes the overdraft if
+    /// that is free, and otherwise joins the queue for it.
     #[inline]
     pub(crate) fn permits(
         &mut self,
@@ -155,8 +158,8 @@ impl Budget {
         self.slowed.contains(client)
     }
 
-    /// Whether `input` bytes of a client's requests are the budget's doing and not its own: it has been
-    /// kept from finishing them, or has only just been allowed to.
+    /// Whether a client is not to blame for holding `input` bytes of requests: the budget has kept
+    /// it from finishing them, or has only just let it go on.
     pub(crate) fn excuses(&self, client: ClientId, input: usize, now: Time) -> bool {
         let is_recent = |(holder, since)| holder == client && now < since + GRACE;
         self.slowed.contains(client) || self.overdraft.is_some_and(is_recent) && input <= self.limit

@@ -44,7 +44,8 @@ struct Shard {
     acknowledged: [Counts; 2],
 }
 
-/// How many have some writes. Only `WAITAOF` counts the primary.
+/// How many servers have acknowledged the writes: the primary's append-only file, which only
+/// `WAITAOF` counts, and the replicas.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 struct Counts {
     local: u32,
@@ -57,7 +58,7 @@ struct Round {
     /// `None` if the request is one that a node will refuse.
     asked: Option<(Counts, Duration)>,
     start: Time,
-    /// The last is being asked.
+    /// The nodes that have yet to answer. The last of them is being asked.
     pending: Vec<NodeId>,
     lowest: Option<Counts>,
     error: Option<Vec<u8>>,
@@ -270,7 +271,7 @@ impl Round {
     }
 }
 
-/// How many a request asks for, and its timeout.
+/// The counts that a request asks for, and its timeout. Returns `None` if it is malformed.
 fn parse(request: &[u8], is_aof: bool) -> Option<(Counts, Duration)> {
     let numbers = Arguments::new(request).skip(1).map(parse_integer);
     let (local, replicas, timeout) = match (is_aof, &numbers.collect::<Option<Vec<_>>>()?[..]) {

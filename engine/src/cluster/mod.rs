@@ -1,8 +1,9 @@
 //! One client's requests on links to the nodes of a cluster.
 //!
-//! Each request becomes one or more jobs in the client's [`Jobs`]. What concerns the connection alone,
-//! such as `AUTH` and `HELLO`, waits for an empty queue and then goes to the home node as it would to
-//! one server. A raw link reaches one node only, so a client that needs a pin gets a feed to each primary instead.
+//! Each request becomes one or more jobs in the client's [`Jobs`]. What concerns the connection
+//! alone, such as `AUTH` and `HELLO`, waits for an empty queue and then goes to the home node as it
+//! would to one server. A relay's link would reach one node only, so a client that needs a pin gets
+//! a feed to each primary instead.
 
 mod clients;
 mod durability;
@@ -62,10 +63,12 @@ impl Router {
         self.jobs.is_amid_pipeline()
     }
 
+    /// Whether the reply to the job of this number is going straight to the client.
     pub(crate) fn streams(&self, number: u32) -> bool {
         self.jobs.streams(number)
     }
 
+    /// Whether the first reply that the client awaits can come without this link being read.
     pub(crate) fn can_do_without(&self, link: LinkId) -> bool {
         self.jobs.can_do_without(link)
     }
@@ -118,7 +121,8 @@ impl Router {
         if behaviour == Behaviour::Script {
             cx.io.learn_script(request);
         }
-        // These share a pinned client's links with its earlier jobs, which a redirect could send behind them.
+        // A pinned client's blocking command or `WATCH` goes on the same links as its earlier jobs.
+        // It waits for those, since a redirect could otherwise put one of them behind it.
         if matches!(behaviour, Behaviour::Block | Behaviour::Watch)
             && binding.is_pinned()
             && self.jobs() > 0
@@ -191,7 +195,7 @@ impl Router {
         Ok(reply.map_or(Step::Done, |reply| Step::Reply(reply.into())))
     }
 
-    /// Returns the reply to a request that needs no job.
+    /// Queues the jobs for a request. If it needs none, returns the reply instead.
     fn make_jobs(
         &mut self,
         placement: Placement<'_>,
@@ -384,7 +388,8 @@ impl Router {
             cx.io.request_topology_refresh();
         }
         cx.io.counters.unserved_requests += u64::from(error.starts_with(b"-CLUSTERDOWN"));
-        // The replica is passed over from now on, so this ends. A script could give that error anywhere.
+        // The replica is passed over from now on, so the job cannot be retried for ever. Only a
+        // replica's error is believed, since a script could return the same one from any node.
         if self.jobs[index].task().may_use_replica
             && cx.io.topology.is_replica(from)
             && replicas::is_unfit(&error)
@@ -392,7 +397,8 @@ impl Router {
             cx.io.note_failure(from);
             return Ok(true);
         }
-        // A script that has run can return any error.
+        // A script that has run can return any error, even one that looks like a redirect, and must
+        // not then be run again.
         let is_credible = |redirect: &Redirect<'_>| match (redirect, target) {
             (_, Target::Node(_)) => false,
             _ if kind != Kind::Script => true,
@@ -406,7 +412,8 @@ impl Router {
         let next = redirect.learn(from, &mut cx.io);
         self.transaction.handle_redirect(kind, binding)?;
         let redirects = self.jobs[index].redirects_mut();
-        // It found its node and blocked there, so this is a new move.
+        // A blocking command that was accepted and waited is now being redirected by a new move of
+        // its slot, so its count of redirects starts again.
         redirects.take_if(|it| kind == Kind::Blocking && it.has_settled(now));
         let redirects = redirects.get_or_insert_with(|| Redirects::new(now));
         match redirects.follow(redirect, next, now) {
@@ -426,7 +433,8 @@ impl Router {
         cx: &mut Context,
     ) {
         let job = &self.jobs[index];
-        // What follows a MULTI that no node has judged would run outside its transaction.
+        // If no node has answered the check of `MULTI`, the client is closed. Its next commands
+        // would otherwise run outside their transaction.
         let may_go_on = job.task().kind != Kind::MultiCheck || own.is_none();
         let (reply, preamble_error) = match &own {
             Some(own) => (&own[..], None),
@@ -473,7 +481,8 @@ impl Router {
             }
             Some((index, Loss::Unanswered)) => {
                 cx.io.woken.push(binding.client());
-                // It may yet leave keys watched on its lease.
+                // The job may yet run and leave keys watched on the lease, which therefore must not
+                // be lent again.
                 if let (Kind::Watch | Kind::Exec { .. }, Some(lease)) =
                     (self.jobs[index].task().kind, binding.current_lease())
                     && !is_link_lost
@@ -499,7 +508,7 @@ impl Router {
         }
     }
 
-    /// Takes the news that dispatching has stopped.
+    /// Notes that the requests which arrived together have all been dispatched.
     #[inline]
     pub(crate) fn end_pipeline(&mut self) {
         self.jobs.end_pipeline();

@@ -158,7 +158,8 @@ pub(super) fn waiting(
     }
     jobs.send(index, false, client, link, io);
     if task.kind == Kind::Caching {
-        // It must not apply to whatever this node is sent next.
+        // `CLIENT CACHING` applies to the next command on the link. The `PING` uses it up, since
+        // the real command may go to another node.
         link.send(PING, Taker::Nobody, io);
     }
     Attempt::Sent
@@ -201,8 +202,8 @@ fn traffic_of(job: &Job) -> Traffic {
     }
 }
 
-/// How many of a chain's waiting jobs should go as a run, and what they are like together. Jobs that all have
-/// one and the same key need none.
+/// How many of a chain's waiting jobs should go as a run, and their traffic together. Jobs that all
+/// have the same key need no run, since a node turns them all away or none.
 fn find_run(chain: Target, jobs: &Jobs, settings: &Settings) -> Option<(u32, Traffic)> {
     let mut waiting = jobs.waiting(chain).map(|index| &jobs[index]).peekable();
     let (first, limits) = (*waiting.peek()?.task(), &settings.thresholds);

@@ -39,7 +39,7 @@ pub(super) fn over_nodes(
     topology: &Topology,
 ) -> (Vec<(Target, Vec<u8>)>, Merger) {
     let merger = Merger::of(merge, request, topology);
-    // A replica that has failed is always left out. It cannot be helped, and would fail the rest.
+    // A replica that has failed is always left out, since its error would fail the whole request.
     let is_asked = |node: &&Node| match node.is_primary {
         true => {
             topology.primaries().contains(&node.id)

@@ -281,7 +281,7 @@ impl Transaction {
         self.watched_at(kind, binding).map(drop)
     }
 
-    /// Acts on the last word on a job, which came from `hop` if a node gave it. Returns the reply that
+    /// Acts on a job's final reply, which came from `hop` if a node gave it. Returns the reply that
     /// the client is to get instead, if any.
     pub(super) fn handle_job_end(
         &mut self,
@@ -301,7 +301,8 @@ impl Transaction {
                 binding.apply(&Change::Multi, OK, cx);
                 Some(OK.into())
             }
-            // The user may not watch, and would go without directly too.
+            // The user may not run `WATCH`. On a direct connection its transaction would go on
+            // unwatched, so it does here too.
             (Kind::Watch, _) if reply.starts_with(b"-NOPERM") => None,
             (Kind::Watch, _) => {
                 match (task.target, binding.current_lease().zip(hop)) {
@@ -356,7 +357,8 @@ impl Transaction {
     }
 }
 
-/// A refusal inside `MULTI` dooms the transaction.
+/// Refuses a command inside `MULTI`. The dispatcher then marks the transaction dirty, so that
+/// `EXEC` runs none of it.
 fn refuse(error: &str) -> Result<Next, Stop> {
     Err(Refusal::Unsupported(error.into()).into())
 }

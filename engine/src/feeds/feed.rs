@@ -12,7 +12,8 @@ use crate::slots::slot_of;
 
 #[derive(Debug, Default)]
 pub(crate) struct Feed {
-    /// For each [`Kind`], the audience of each topic. None is empty.
+    /// For each [`Kind`], the *audience* of each topic: the clients that are subscribed to it, or
+    /// are joining or leaving. No audience is empty.
     audiences: [BTreeMap<Arc<[u8]>, Audience>; 3],
     /// In the order in which the server will answer them.
     questions: VecDeque<Question>,
@@ -246,8 +247,11 @@ impl Feed {
         News::Ended(Topic::new(verb.kind, name), ended)
     }
 
-    /// When a slot moves, its node unsubscribes us unasked. That passes for the confirmation of an
-    /// `SUNSUBSCRIBE` that is on its way, whose real reply is then a redirect that answers no question.
+    /// Takes a frame that is neither a message nor a confirmation.
+    ///
+    /// When a slot moves, its node ends our shard subscriptions by itself. That notice is mistaken
+    /// for the confirmation of any `SUNSUBSCRIBE` that is on its way. The real reply is then a
+    /// redirect that answers no open question, and is dropped here.
     fn handle_reply(&mut self, reply: &[u8]) -> News<'static> {
         let is_for = |question: &Question| match Redirect::parse(reply) {
             Some(Redirect::To { slot, .. }) => (question.topics.front())

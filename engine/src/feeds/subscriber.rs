@@ -124,8 +124,9 @@ impl Subscriber {
         binding: &mut Binding,
         cx: &mut Context,
     ) -> Result<Request, Stop> {
-        // A server closes the connection of a request that passes its limits, and redirects invalidations to
-        // a connection, whichever clients share it.
+        // Two kinds of subscription need a feed of the client's own. A server may close the
+        // connection that a large request comes on. And it sends invalidations to a connection, so
+        // all who shared it would get them.
         let may_share = !is_large && !topics.iter().any(|it| *it.name == *INVALIDATIONS);
         let (nodes, filters): (Vec<_>, Vec<_>) = self
             .choose_nodes(verb.kind, &topics, cx)
@@ -208,8 +209,9 @@ impl Subscriber {
         }
     }
 
-    /// Takes a feed's answer. Once the head request has been answered, or is to be dispatched again,
-    /// returns whether it has been answered.
+    /// Takes a feed's answer. Returns `Some(true)` once the head request has been answered,
+    /// `Some(false)` if it must be dispatched again to follow a redirect, and `None` while more
+    /// answers are due.
     pub(crate) fn handle_answer(
         &mut self,
         from: LinkId,
@@ -235,7 +237,8 @@ impl Subscriber {
                 request.awaited -= 1;
             }
         }
-        // The last feed is counted from the start.
+        // `awaited` counts the last feed even before it is asked, so the others have all answered
+        // when it is 1.
         let has_round_ended = request.awaited == usize::from(!is_from_last);
         if joining.is_some() && has_round_ended && !request.is_withdrawn {
             match request.reply {

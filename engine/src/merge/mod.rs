@@ -20,7 +20,8 @@ use crate::{NodeId, Topology};
 const UNEXPECTED: &[u8] =
     b"-ERR rdmux cannot merge the nodes' replies, which are not of the usual form\r\n";
 
-/// If it [needs every shard](Self::needs_every_shard), the first error stands for all the replies.
+/// How to make one reply out of the replies to the parts of a request. If the merger [needs every
+/// shard](Self::needs_every_shard), the first error stands for all the replies.
 #[derive(Debug)]
 pub(crate) enum Merger {
     /// The list says, for [`Merge::Values`], which part each key of the request is in.
@@ -50,7 +51,8 @@ impl Merger {
         }
     }
 
-    /// Many clients send `INFO` when they connect, so it has to outlast a shard.
+    /// Whether the request fails if one shard does. `INFO` must not, since many clients send it
+    /// when they connect.
     pub(crate) fn needs_every_shard(&self) -> bool {
         !matches!(self, Self::By(Merge::AnySuccess, _) | Self::Info(_))
     }

@@ -55,7 +55,7 @@ impl Chains {
         self.by_target.is_empty()
     }
 
-    /// Whether a chain could go on, but for a link or a pause.
+    /// Whether a chain's turn has come, so that only a link or a pause can be holding it up.
     #[inline]
     pub(super) fn has_ready(&self) -> bool {
         !self.ready.is_empty()

@@ -36,11 +36,13 @@ enum State {
     Done,
 }
 
-/// What an ordinary job does without.
+/// The state that few jobs need, boxed so that the rest stay small.
 #[derive(Debug, Default)]
 struct Extras {
-    /// How many replies are still to come before the one that counts, and the first error among them.
+    /// How many replies of the *preamble* are still to come. Those are a transaction's replies to
+    /// `MULTI` and to the queueing of each command, which come before the reply that counts.
     preamble: u32,
+    /// The first error among those.
     preamble_error: Option<Box<[u8]>>,
     /// It has come back from a node without having run.
     has_returned: bool,
@@ -137,7 +139,7 @@ impl Job {
         &self.reply
     }
 
-    /// The first error among the replies before the last.
+    /// For a transaction, the first error among the replies that came before that to `EXEC`.
     pub(crate) fn preamble_error(&self) -> Option<&[u8]> {
         self.extras.as_ref()?.preamble_error.as_deref()
     }

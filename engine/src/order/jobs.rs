@@ -30,7 +30,8 @@ pub(crate) struct Jobs {
     /// How many jobs at the back are in no chain yet. A command with no slot, such as `PUBLISH` or `FLUSHALL`,
     /// keeps its place among all others. So the chains are either all for slots, or all for one such request.
     unchained: usize,
-    /// Which of those they are: the target of the job that was last put in one.
+    /// The target of the job that was last put in a chain, which shows whether the chains are for
+    /// slots.
     latest: Target,
     /// The bytes that the jobs take.
     held: usize,
@@ -189,7 +190,7 @@ impl Jobs {
         self.chains.pop_ready()
     }
 
-    /// Has a chain tried again when the client is next woken.
+    /// Keeps a chain ready, so that it is tried again when the client is next woken.
     pub(crate) fn hold_up(&mut self, chain: Target) {
         self.chains.make_ready(chain);
     }

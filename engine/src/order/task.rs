@@ -15,9 +15,10 @@ pub(crate) struct Task {
     pub(crate) sole_key: Option<KeyHash>,
     /// It would hold up or endanger a lane.
     pub(crate) needs_lease: bool,
-    /// It could run away, so it keeps off the main lanes, by which it would be killed.
+    /// It has a script, which could run away. It keeps off the main lanes, so that they stay free
+    /// to carry the command that kills it.
     pub(crate) has_script: bool,
-    /// A later `WAIT` must speak for it.
+    /// It may write, so a later `WAIT` must cover it.
     pub(crate) may_write: bool,
     /// `--read-from` lets a replica serve it.
     pub(crate) may_use_replica: bool,
@@ -83,7 +84,8 @@ impl Task {
             || matches!(self.target, Target::Unknown | Target::Node(_))
     }
 
-    /// Jobs with the same answer here can be in flight together, since a node turns them all away or none.
+    /// Jobs with the same pipeline key can be in flight together, since a node turns them all away
+    /// or none.
     #[inline]
     pub(super) fn pipeline_key(&self) -> Option<KeyHash> {
         match self.target {

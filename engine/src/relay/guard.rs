@@ -58,7 +58,8 @@ impl Guard {
         self.held.len()
     }
 
-    /// If so, [`filter`](Self::filter) must be called again when the client is woken.
+    /// Whether a request waits for another client to be pinned. If so, [`filter`](Self::filter)
+    /// must be called again when this client is woken.
     pub(super) fn is_waiting(&self) -> bool {
         self.state == State::Waiting
     }

@@ -22,7 +22,8 @@ pub(super) struct Meter {
     requests: RequestScanner,
     /// The end of the last input, which the scanner has yet to see again.
     held: Vec<u8>,
-    /// Whether the current request gets one reply, once its start has been let go.
+    /// Whether the current request gets exactly one reply. It is set once the start of an
+    /// incomplete request has been seen and dropped.
     is_answered: Option<bool>,
     replies: ReplyScanner,
     /// The first bytes of the reply that is arriving, if it began in an earlier read.
@@ -31,11 +32,12 @@ pub(super) struct Meter {
     stats: Stats,
     /// `MONITOR` output looks like replies that nobody asked for, so this must not go below zero.
     owed: usize,
-    /// How many of those come up to and include the last that may take as long as it likes.
+    /// How many of the owed replies come up to and include that of the last request that may block.
     blocked: usize,
     /// The client may have turned its replies off, so those that are owed may never come.
     is_uncounted: bool,
-    /// One direction is not RESP, as with a replica's.
+    /// The bytes in one direction are not RESP, as on a replica's connection, so counting has
+    /// stopped.
     is_lost: bool,
 }
 
@@ -212,7 +214,7 @@ impl Meter {
         }
     }
 
-    /// Takes bytes of those values that have gone unseen.
+    /// Accounts for bytes of a request or a reply that were spliced, and so never scanned.
     pub(super) fn skip(&mut self, of_request: usize, of_reply: usize) {
         self.requests.skip(of_request);
         self.replies.skip(of_reply as u64);

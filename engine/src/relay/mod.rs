@@ -99,7 +99,8 @@ impl Relay {
         self.pin_reason
     }
 
-    /// Says what it has seen the client ask to be.
+    /// Fills in the client's name, user and database, assuming that the server accepted each
+    /// request for them.
     pub(crate) fn describe(&self, state: &mut ClientState) {
         state.describe(self.meter.session(), self.meter.name(), true);
     }
@@ -114,7 +115,7 @@ impl Relay {
         backlog + self.guard.as_ref().map_or(0, |guard| guard.held())
     }
 
-    /// Moves what can be moved, and dismisses the client when there is no more to do.
+    /// Moves what can be moved, and has the client closed when there is no more to do.
     pub(crate) fn run(
         &mut self,
         connection: &mut Connection,

@@ -22,7 +22,7 @@ pub(super) struct Stats {
     name: Vec<u8>,
 }
 
-/// Requests that were sent together, and are counted alike.
+/// Consecutive requests that are counted under one command and one time of sending.
 #[derive(Debug)]
 struct Group {
     stamp: Stamp,

@@ -43,7 +43,7 @@ pub const ERROR_KINDS: [&str; 26] = [
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Stamp {
     command: u16,
-    /// Where the sampler has noted the request, or 0.
+    /// The number of the sampler's record of the request, or 0.
     record: u16,
 }
 
