@@ -134,6 +134,7 @@ impl Pools {
             }
             (self.pools[id].spares.drain(..)).for_each(|spare| drop(links.close(spare, io)));
         } else {
+            // If no spare can be closed, this one passes the limit, so that an outage is still noticed.
             if links.side() >= io.settings.max_side_links {
                 self.remove_spares(links, io);
             }

@@ -221,6 +221,11 @@ impl Meter {
         self.reply_length += of_reply;
     }
 
+    /// Whether the client's next byte starts a request.
+    pub(super) fn is_between_requests(&self) -> bool {
+        self.is_answered.is_none() && self.held.is_empty() && !self.is_lost
+    }
+
     pub(super) fn owed(&self) -> usize {
         self.owed
     }

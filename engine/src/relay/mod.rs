@@ -29,6 +29,7 @@ const READS_PER_TURN: usize = 4;
 /// one read in each direction. The exception is a server that spins while it waits to send.
 #[derive(Debug)]
 pub(crate) struct Relay {
+    client: ClientId,
     link: LinkId,
     pin_reason: Option<PinReason>,
     meter: Meter,
@@ -52,6 +53,7 @@ enum Halt {
 impl Relay {
     pub(crate) fn dedicated(client: ClientId, link: LinkId) -> Self {
         Self {
+            client,
             link,
             pin_reason: None,
             meter: Meter::new(Stats::new(client, Vec::new(), 0, Time::default())),
@@ -85,8 +87,7 @@ impl Relay {
                 owed,
                 Stats::new(client, name, owed, cx.io.now),
             ),
-            guard: (cover < Cover::WaitAndWaitAof || !cx.aliases.is_empty())
-                .then(|| Box::new(Guard::new(client, cover))),
+            guard: (cover < Cover::WaitAndWaitAof).then(|| Box::new(Guard::new(client, cover))),
             ..Self::dedicated(client, link)
         }
     }
@@ -209,6 +210,11 @@ impl Relay {
 
     /// Sends bytes of the client's.
     pub(crate) fn forward(&mut self, bytes: &[u8], cx: &mut Context) {
+        // A request can name an alias only once one has been given out. Until then, a client whose
+        // writes are covered needs no guard, and its large values can be spliced.
+        if self.guard.is_none() && !cx.aliases.is_empty() && self.meter.is_between_requests() {
+            self.guard = Some(Box::new(Guard::new(self.client, Cover::WaitAndWaitAof)));
+        }
         let (link, io) = (&mut cx.links[self.link], &mut cx.io);
         io.counters.requests += self.meter.handle_requests(bytes, &mut Metrics::of(io));
         let Some(guard) = &mut self.guard else {

@@ -1,13 +1,14 @@
 //! The id in the reply to `HELLO` names that client, and no other.
 
-use rdmux_testkit::{Client, eventually};
+use rdmux_testkit::{Client, encode, eventually};
 
 use super::{Route, over_both};
 use crate::rig::*;
 
 over_both!(
     invalidations_are_redirected_to_it,
-    it_is_unblocked_and_killed_alone
+    it_is_unblocked_and_killed_alone,
+    a_client_that_was_pinned_earlier_can_name_it
 );
 
 fn hello(route: &Route<'_>, commands: &str) -> (Client, String) {
@@ -42,6 +43,24 @@ fn invalidations_are_redirected_to_it(route: &Route<'_>) {
             assert!(listener.text().contains("invalidate"), "{greeting}");
         }
         assert!(other.call("PING").to_uppercase().contains("PONG"));
+    }
+}
+
+fn a_client_that_was_pinned_earlier_can_name_it(route: &Route<'_>) {
+    let (mut reader, mut writer, mut direct) = (route.client(), route.client(), route.direct());
+    for client in [&mut reader, &mut writer] {
+        assert!(client.call("CLIENT ID").starts_with(':'));
+    }
+    let request = encode(&["SET", "k", &"v".repeat(1000)]);
+    writer.write(&request[..500]);
+    let (mut listener, id) = hello(route, "HELLO 3");
+    writer.write(&request[500..]);
+    assert_eq!(writer.text(), OK);
+    for client in [&mut reader, &mut writer] {
+        let replies = client.call(&format!("CLIENT TRACKING ON REDIRECT {id}; EXISTS k"));
+        assert_eq!(replies, "+OK\r\n:1\r\n");
+        direct.call("SET k new");
+        assert!(listener.text().contains("invalidate"));
     }
 }
 
