@@ -47,9 +47,9 @@ impl Reactor {
     pub fn accept(&mut self, incoming: Incoming, options: &Options, tag: u64) -> StreamId {
         let id = match incoming.request {
             Request::Socket(fd) => {
-                let id = self.insert(tag, State::Open);
+                let id = self.slots.insert(tag, State::Open);
                 match self.adopt_socket(id, fd) {
-                    Ok(io) => self.slots[id.index()].io = io,
+                    Ok(io) => self.slots[id].io = io,
                     Err(error) => self.fail_to_open(id, error),
                 }
                 id
@@ -60,13 +60,13 @@ impl Reactor {
                     .fabrics
                     .accept(id, request, options, self.waiter.registry())
                 {
-                    Ok(kind) => self.slots[id.index()].io = Io::Handshake(kind),
+                    Ok(kind) => self.slots[id].io = Io::Handshake(kind),
                     Err(error) => self.fail_to_open(id, error),
                 }
                 id
             }
         };
-        if incoming.is_encrypted && !matches!(self.slots[id.index()].state, State::Failed(_)) {
+        if incoming.is_encrypted && !matches!(self.slots[id].state, State::Failed(_)) {
             self.encrypt(id, None, options);
         }
         id
@@ -81,7 +81,7 @@ impl Reactor {
             deadline,
             candidates: VecDeque::new(),
         };
-        let id = self.insert(tag, State::Connecting(Box::new(dial)));
+        let id = self.slots.insert(tag, State::Connecting(Box::new(dial)));
         self.set_timer(id, Some(deadline));
         id
     }
@@ -101,7 +101,7 @@ impl Reactor {
 
     /// Tries the path, or the next of the host's addresses.
     fn attempt(&mut self, id: StreamId) {
-        let State::Connecting(dial) = &mut self.slots[id.index()].state else {
+        let State::Connecting(dial) = &mut self.slots[id].state else {
             return;
         };
         // Each address gets its share of the time, in case one swallows packets.
@@ -122,7 +122,7 @@ impl Reactor {
         };
         match result {
             Ok(io) => {
-                self.slots[id.index()].io = io;
+                self.slots[id].io = io;
                 self.set_timer(id, Some(give_up));
             }
             Err(error) if error.code() == Some(libc::EAGAIN) => {
@@ -138,7 +138,7 @@ impl Reactor {
 
     pub(super) fn handle_dial_timeout(&mut self, id: StreamId) {
         let now = self.now;
-        let is_between_attempts = matches!(self.slots[id.index()].io, Io::None);
+        let is_between_attempts = matches!(self.slots[id].io, Io::None);
         let Some(dial) = self.dial(id) else {
             return;
         };
@@ -167,7 +167,7 @@ impl Reactor {
     pub(super) fn fail_to_open(&mut self, id: StreamId, error: Error) {
         self.drop_layer(id);
         self.drop_io(id);
-        self.slots[id.index()].state = State::Failed(Box::new(error));
+        self.slots[id].state = State::Failed(Box::new(error));
         self.set_timer(id, None);
         self.requeue(id);
     }
@@ -176,13 +176,13 @@ impl Reactor {
         let is_tcp = self
             .dial(id)
             .is_some_and(|dial| matches!(dial.address, Some(Address::Tcp(_))));
-        self.slots[id.index()].state = State::Open;
+        self.slots[id].state = State::Open;
         self.set_timer(id, is_tcp.then(|| self.now + TCP_CHECK));
         self.requeue(id);
     }
 
     fn dial(&mut self, id: StreamId) -> Option<&mut Dial> {
-        match &mut self.slot(id)?.state {
+        match &mut self.slots.get_mut(id)?.state {
             State::Connecting(dial) => Some(dial),
             _ => None,
         }

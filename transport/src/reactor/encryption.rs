@@ -117,7 +117,7 @@ impl Reactor {
             }
         };
         let timeout = options.patience();
-        self.slots[id.index()].tls = Some(Box::new(Layer {
+        self.slots[id].tls = Some(Box::new(Layer {
             session,
             phase: Phase::Handshake {
                 timeout,
@@ -153,7 +153,7 @@ impl Reactor {
 
     /// Returns the owner's event, if it is to have one.
     fn handle_carrier_event(&mut self, stream: StreamId) -> Option<Event> {
-        let slot = self.slot(stream)?;
+        let slot = self.slots.get_mut(stream)?;
         let tag = slot.tag;
         if let Phase::Handshake { is_queued, .. } = &mut slot.tls.as_mut()?.phase {
             if !mem::replace(is_queued, true) {
@@ -188,7 +188,7 @@ impl Reactor {
 
     /// Returns the owner's event once the handshake has an outcome.
     fn continue_handshake(&mut self, stream: StreamId) -> Option<Event> {
-        let slot = self.slot(stream)?;
+        let slot = self.slots.get_mut(stream)?;
         let (tag, layer) = (slot.tag, slot.tls.as_mut()?);
         let Phase::Handshake { is_queued, .. } = &mut layer.phase else {
             return None;
@@ -212,7 +212,7 @@ impl Reactor {
             && at <= self.now
         {
             self.set_layer_deadline(id, None);
-            let slot = &mut self.slots[id.index()];
+            let slot = &mut self.slots[id];
             let (State::Open, Some(layer)) = (&slot.state, &mut slot.tls) else {
                 // The carrier's own deadline is as early.
                 self.set_layer_deadline(id, Some(self.now + BUSY));
@@ -237,7 +237,7 @@ impl Reactor {
 
     /// Ends an encrypted stream behind its last records. Returns false if the caller is to end the carrier.
     pub(super) fn end_encrypted(&mut self, id: StreamId, end: End) -> bool {
-        let Some(layer) = self.slot(id).and_then(|slot| slot.tls.as_mut()) else {
+        let Some(layer) = self.slots.get_mut(id).and_then(|slot| slot.tls.as_mut()) else {
             return false;
         };
         match (&layer.phase, end) {
@@ -255,7 +255,7 @@ impl Reactor {
     }
 
     fn send_records(&mut self, id: StreamId) {
-        let slot = &mut self.slots[id.index()];
+        let slot = &mut self.slots[id];
         let Some(layer) = &mut slot.tls else {
             return;
         };
@@ -285,11 +285,11 @@ impl Reactor {
 
     pub(super) fn drop_layer(&mut self, id: StreamId) {
         self.set_layer_deadline(id, None);
-        self.slots[id.index()].tls = None;
+        self.slots[id].tls = None;
     }
 
     fn set_layer_deadline(&mut self, id: StreamId, deadline: Option<Instant>) {
-        if let Some(layer) = &mut self.slots[id.index()].tls {
+        if let Some(layer) = &mut self.slots[id].tls {
             if let Some(old) = mem::replace(&mut layer.deadline, deadline) {
                 self.encryption.deadlines.remove(&(old, id));
             }

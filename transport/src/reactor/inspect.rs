@@ -41,7 +41,7 @@ impl Reactor {
 
     /// Where a stream's ring stands. A socket has none, nor has a link that is still being set up.
     pub fn inspect(&mut self, id: StreamId) -> Option<LinkState> {
-        let slot = self.slots.get(id.index()).filter(|slot| slot.id == id)?;
+        let slot = self.slots.get(id)?;
         let Io::Link(kind, link) = &slot.io else {
             return None;
         };
@@ -55,7 +55,7 @@ impl Reactor {
 
     /// Whether the peer has ended its half of a stream, even if bytes are still unread.
     pub fn peer_has_ended(&self, id: StreamId) -> bool {
-        match self.get(id).map(|slot| &slot.io) {
+        match self.slots.get(id).map(|slot| &slot.io) {
             Some(Io::Link(_, link)) => link.ring.peer_has_ended() || link.end.is_some(),
             io => io.and_then(Io::socket).is_some_and(|it| it.has_hung_up()),
         }
@@ -64,12 +64,12 @@ impl Reactor {
     /// When the certificate of an encrypted stream's peer expires. It is for rdmux's own use.
     #[doc(hidden)]
     pub fn peer_expires_at(&self, id: StreamId) -> Option<SystemTime> {
-        self.get(id)?.tls.as_ref()?.peer_expires_at()
+        self.slots.get(id)?.tls.as_ref()?.peer_expires_at()
     }
 
     /// The address that a TCP stream has at this end.
     pub fn local_address(&self, id: StreamId) -> Option<SocketAddr> {
-        self.get(id)?.io.socket()?.local_address()
+        self.slots.get(id)?.io.socket()?.local_address()
     }
 
     /// Whether every stream is closed and its peer has all its bytes, so that exiting loses nothing.
@@ -81,6 +81,6 @@ impl Reactor {
             _ => false,
         };
         self.fabrics.are_settled()
-            && (self.slots.iter()).all(|(_, slot)| is_delivered(&slot.state, &slot.io))
+            && (self.slots.iter()).all(|slot| is_delivered(&slot.state, &slot.io))
     }
 }

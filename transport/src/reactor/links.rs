@@ -32,7 +32,7 @@ impl Reactor {
     }
 
     fn flush_link(&mut self, id: StreamId) {
-        let Some(slot) = self.slots.get_mut(id.index()).filter(|slot| slot.id == id) else {
+        let Some(slot) = self.slots.get_mut(id) else {
             return;
         };
         slot.is_dirty = false;
@@ -89,7 +89,7 @@ impl Reactor {
 
     fn handle_fabric_event(&mut self, id: StreamId, event: Event) -> Result<(), Violation> {
         let now = self.now;
-        let Some(slot) = self.slot(id) else {
+        let Some(slot) = self.slots.get_mut(id) else {
             return Ok(());
         };
         let is_news = match (&mut slot.io, event) {
@@ -131,7 +131,7 @@ impl Reactor {
 
     /// Frees the connection beneath a link. Its owner can still read what had arrived.
     fn end_link(&mut self, id: StreamId, outcome: Result<(), Error>) {
-        let slot = &mut self.slots[id.index()];
+        let slot = &mut self.slots[id];
         match (&slot.state, &mut slot.io) {
             (State::Connecting(_), _) => {
                 self.fail_attempt(id, outcome.err().unwrap_or(Error::Refused))

@@ -5,6 +5,7 @@ mod encryption;
 mod inspect;
 mod links;
 mod resolver;
+mod slots;
 mod spin;
 mod stream;
 mod upgrades;
@@ -16,7 +17,6 @@ use std::{fmt, io};
 
 use mio::Token;
 use rdmux_protocol::ring::Work;
-use slab::Slab;
 
 use crate::Error;
 use crate::fabric::{self, Fabrics};
@@ -28,6 +28,7 @@ use dial::Dial;
 pub(crate) use encryption::{Carrier, Session};
 pub use inspect::{LinkState, Statistics};
 use resolver::Resolver;
+use slots::{Slot, Slots};
 pub use spin::Polling;
 pub use stream::Stream;
 pub use wait::Waker;
@@ -46,10 +47,7 @@ const LINK_LINGER: Duration = Duration::from_secs(60);
 /// go on. Every stream must be [`close`](Self::close)d, even one that has failed.
 #[derive(Debug)]
 pub struct Reactor {
-    slots: Slab<Slot>,
-    generation: u32,
-    /// Streams to name in the next poll.
-    ready: Vec<StreamId>,
+    slots: Slots,
     /// Links that may have work to post.
     dirty: Vec<StreamId>,
     timers: BTreeSet<(Instant, StreamId)>,
@@ -98,19 +96,6 @@ pub enum Status<'a> {
 }
 
 #[derive(Debug)]
-struct Slot {
-    id: StreamId,
-    tag: u64,
-    io: Io,
-    state: State,
-    /// TLS, above the stream that `io` and `state` describe.
-    tls: Option<Box<encryption::Layer>>,
-    timer: Option<Instant>,
-    is_ready: bool,
-    is_dirty: bool,
-}
-
-#[derive(Debug)]
 enum Io {
     None,
     Socket(Socket),
@@ -146,9 +131,7 @@ impl Reactor {
     pub fn new() -> io::Result<Self> {
         let waiter = wait::Waiter::new()?;
         Ok(Self {
-            slots: Slab::new(),
-            generation: 0,
-            ready: Vec::new(),
+            slots: Slots::default(),
             dirty: Vec::new(),
             timers: BTreeSet::new(),
             now: Instant::now(),
@@ -171,7 +154,7 @@ impl Reactor {
 
     /// How a stream's opening has gone.
     pub fn status(&self, id: StreamId) -> Status<'_> {
-        match self.get(id).map(|slot| (&slot.state, &slot.tls)) {
+        match self.slots.get(id).map(|slot| (&slot.state, &slot.tls)) {
             Some((State::Connecting(_), _)) => Status::Connecting,
             Some((State::Open, None)) => Status::Open,
             Some((State::Open, Some(layer))) => layer.status(),
@@ -182,7 +165,7 @@ impl Reactor {
 
     /// Changes the number that a stream's events carry.
     pub fn set_tag(&mut self, id: StreamId, tag: u64) {
-        if let Some(slot) = self.slot(id) {
+        if let Some(slot) = self.slots.get_mut(id) {
             slot.tag = tag;
         }
     }
@@ -190,17 +173,13 @@ impl Reactor {
     /// Names a stream in the next poll, which then does not wait. It is for an owner that stops
     /// before `WouldBlock`, to give other streams their turn.
     pub fn requeue(&mut self, id: StreamId) {
-        if let Some(slot) = self.slot(id)
-            && !std::mem::replace(&mut slot.is_ready, true)
-        {
-            self.ready.push(id);
-        }
+        self.slots.mark_ready(id);
     }
 
     /// Whether the peer is a server that spins while it has output and no window, as Valkey does.
     /// Such a stream should be read promptly, whether or not its bytes can be passed on.
     pub fn must_drain(&self, id: StreamId) -> bool {
-        matches!(self.get(id), Some(Slot { io: Io::Link(_, link), .. }) if link.must_drain())
+        matches!(self.slots.get(id), Some(Slot { io: Io::Link(_, link), .. }) if link.must_drain())
     }
 
     /// Ends our half of an open stream, after what has been written.
@@ -214,7 +193,7 @@ impl Reactor {
     }
 
     fn shutdown_carrier(&mut self, id: StreamId) {
-        match self.slot(id).map(|slot| &mut slot.io) {
+        match self.slots.get_mut(id).map(|slot| &mut slot.io) {
             Some(Io::Socket(socket)) => socket.shutdown(),
             Some(Io::Upgraded(_)) => self.shut_upgraded(id),
             Some(Io::Link(_, link)) => {
@@ -235,7 +214,7 @@ impl Reactor {
     fn close_carrier(&mut self, id: StreamId) {
         let now = Instant::now();
         self.end_upgrade(id);
-        let Some(slot) = self.slot(id) else {
+        let Some(slot) = self.slots.get_mut(id) else {
             return;
         };
         let linger = match (&slot.state, &mut slot.io) {
@@ -260,11 +239,11 @@ impl Reactor {
 
     /// Frees a stream at once. What was written to it may be lost.
     pub fn abort(&mut self, id: StreamId) {
-        if self.get(id).is_some() {
+        if self.slots.get(id).is_some() {
             self.set_timer(id, None);
             self.drop_layer(id);
             self.drop_io(id);
-            self.slots.remove(id.index());
+            self.slots.remove(id);
         }
     }
 
@@ -278,35 +257,8 @@ impl Reactor {
         self.now
     }
 
-    fn insert(&mut self, tag: u64, state: State) -> StreamId {
-        self.generation = self.generation.wrapping_add(1);
-        let id = StreamId {
-            index: self.slots.vacant_key() as u32,
-            generation: self.generation,
-        };
-        self.slots.insert(Slot {
-            id,
-            tag,
-            io: Io::None,
-            state,
-            tls: None,
-            timer: None,
-            is_ready: false,
-            is_dirty: false,
-        });
-        id
-    }
-
-    fn get(&self, id: StreamId) -> Option<&Slot> {
-        self.slots.get(id.index()).filter(|slot| slot.id == id)
-    }
-
-    fn slot(&mut self, id: StreamId) -> Option<&mut Slot> {
-        self.slots.get_mut(id.index()).filter(|slot| slot.id == id)
-    }
-
     fn drop_io(&mut self, id: StreamId) {
-        let io = std::mem::replace(&mut self.slots[id.index()].io, Io::None);
+        let io = std::mem::replace(&mut self.slots[id].io, Io::None);
         if let Io::Handshake(kind) | Io::Link(kind, _) = io {
             self.fabrics.get(kind).remove(id);
             // A new attempt keeps the stream's id, and must not inherit this one's news.
@@ -315,13 +267,13 @@ impl Reactor {
     }
 
     fn mark_dirty(&mut self, id: StreamId) {
-        if !std::mem::replace(&mut self.slots[id.index()].is_dirty, true) {
+        if !std::mem::replace(&mut self.slots[id].is_dirty, true) {
             self.dirty.push(id);
         }
     }
 
     fn set_timer(&mut self, id: StreamId, deadline: Option<Instant>) {
-        let old = std::mem::replace(&mut self.slots[id.index()].timer, deadline);
+        let old = std::mem::replace(&mut self.slots[id].timer, deadline);
         if old != deadline {
             if let Some(old) = old {
                 self.timers.remove(&(old, id));
@@ -335,7 +287,7 @@ impl Reactor {
 impl Reactor {
     /// Posts behind the ring's back, as a faulty peer would.
     pub(crate) fn post_raw(&mut self, id: StreamId, operation: rdmux_protocol::ring::Operation) {
-        let Io::Link(kind, _) = self.slots[id.index()].io else {
+        let Io::Link(kind, _) = self.slots[id].io else {
             panic!("not a link");
         };
         let work = Work {
@@ -353,7 +305,7 @@ impl Reactor {
     }
 
     pub(crate) fn ring(&self, id: StreamId) -> &rdmux_protocol::ring::Ring {
-        match &self.slots[id.index()].io {
+        match &self.slots[id].io {
             Io::Link(_, link) => &link.ring,
             _ => panic!("not a link"),
         }

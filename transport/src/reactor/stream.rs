@@ -56,11 +56,10 @@ impl<'a> Stream<'a> {
     /// Returns `None`, and has taken nothing, if only a read can tell what comes next.
     fn pass(&mut self, sink: StreamId, buffer: &mut [u8]) -> io::Result<Option<Passed>> {
         let (Reactor { slots, pipe, .. }, limit) = (&mut *self.reactor, buffer.len());
-        let Ok([from, to]) = slots.get_disjoint_mut([self.id.index(), sink.index()]) else {
+        let Some([from, to]) = slots.get_pair_mut([self.id, sink]) else {
             return Ok(None);
         };
-        if (from.id, to.id) != (self.id, sink)
-            || from.tls.is_some()
+        if from.tls.is_some()
             || to.tls.is_some()
             || !matches!((&from.state, &to.state), (State::Open, State::Open))
         {
@@ -103,7 +102,11 @@ impl<'a> Stream<'a> {
     /// The open stream that carries the bytes, and the TLS above it.
     #[inline]
     fn io(&mut self) -> io::Result<(&mut Io, Option<&mut Layer>)> {
-        let slot = self.reactor.slot(self.id).ok_or(ErrorKind::NotConnected)?;
+        let slot = self
+            .reactor
+            .slots
+            .get_mut(self.id)
+            .ok_or(ErrorKind::NotConnected)?;
         match (&slot.state, &mut slot.io) {
             (State::Failed(error), _) => Err((**error).clone().into()),
             (State::Open, Io::Lost(error)) => Err((**error).clone().into()),
@@ -137,7 +140,7 @@ impl Io {
 impl Reactor {
     /// Whether a write might find no room. A sleeping client's ring counts as full, until a write has woken it.
     fn is_full(&self, id: StreamId) -> bool {
-        match self.get(id).map(|slot| &slot.io) {
+        match self.slots.get(id).map(|slot| &slot.io) {
             Some(Io::Socket(socket)) => !socket.is_writable(),
             Some(Io::Link(_, link)) => link.room().is_empty(),
             Some(Io::Upgraded(listed)) => listed.stream.is_waited_for(),
@@ -148,7 +151,7 @@ impl Reactor {
     /// Follows a read, which may have freed a window, or a write.
     #[inline]
     pub(super) fn note_use(&mut self, id: StreamId) {
-        match &self.slots[id.index()].io {
+        match &self.slots[id].io {
             Io::Link(..) => self.mark_dirty(id),
             Io::Upgraded(_) => self.note_upgraded_use(id),
             _ => {}

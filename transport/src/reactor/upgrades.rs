@@ -51,7 +51,7 @@ impl Reactor {
         let found = self
             .slots
             .iter_mut()
-            .find_map(|(_, slot)| match (&slot.state, &slot.io) {
+            .find_map(|slot| match (&slot.state, &slot.io) {
                 (State::Open, Io::Socket(socket))
                     if socket.inode() == Some(offer.inode()) && slot.tls.is_none() =>
                 {
@@ -75,12 +75,12 @@ impl Reactor {
     /// Whether a stream's peer is a program under `rdmux run` that uses shared memory. It is for rdmux's own use.
     #[doc(hidden)]
     pub fn is_upgraded(&self, id: StreamId) -> bool {
-        matches!(self.get(id).map(|slot| &slot.io), Some(Io::Upgraded(it)) if !it.stream.is_ended())
+        matches!(self.slots.get(id).map(|slot| &slot.io), Some(Io::Upgraded(it)) if !it.stream.is_ended())
     }
 
     /// Follows a read or a write. More is likely to come soon.
     pub(super) fn note_upgraded_use(&mut self, id: StreamId) {
-        let Io::Upgraded(listed) = &mut self.slots[id.index()].io else {
+        let Io::Upgraded(listed) = &mut self.slots[id].io else {
             return;
         };
         if listed.idle_polls.replace(0).is_none() {
@@ -167,7 +167,7 @@ impl Reactor {
 
     /// Takes an event of an upgraded stream's socket.
     pub(super) fn flush_upgraded(&mut self, id: StreamId) {
-        let is_closing = matches!(self.slots[id.index()].state, State::Closing(_));
+        let is_closing = matches!(self.slots[id].state, State::Closing(_));
         let Some(listed) = self.listed(id) else {
             return;
         };
@@ -184,14 +184,14 @@ impl Reactor {
     }
 
     fn downgrade(&mut self, id: StreamId) {
-        let io = &mut self.slots[id.index()].io;
+        let io = &mut self.slots[id].io;
         if let Io::Upgraded(listed) = mem::replace(io, Io::None) {
             *io = Io::Socket(listed.stream.socket);
         }
     }
 
     fn listed(&mut self, id: StreamId) -> Option<&mut Listed> {
-        match &mut self.slot(id)?.io {
+        match &mut self.slots.get_mut(id)?.io {
             Io::Upgraded(listed) => Some(listed),
             _ => None,
         }

@@ -164,14 +164,14 @@ impl Reactor {
 
     /// Arms the fabrics, and says whether nothing at all is left to do.
     fn prepare_to_sleep(&mut self) -> bool {
-        if !self.ready.is_empty() || !self.fabric_events.is_empty() {
+        if self.slots.has_ready() || !self.fabric_events.is_empty() {
             return false;
         }
         for &kind in Kind::ALL {
             self.fabrics.get(kind).arm(&mut self.fabric_events);
         }
         self.poll_upgrades(self.fabric_events.is_empty());
-        self.fabric_events.is_empty() && self.ready.is_empty()
+        self.fabric_events.is_empty() && !self.slots.has_ready()
     }
 
     fn next_timer(&self) -> Option<Instant> {
@@ -208,7 +208,7 @@ impl Reactor {
     }
 
     fn handle_socket_event(&mut self, event: &mio::event::Event) {
-        let Some(slot) = self.slots.get_mut(fabric::key(event.token())) else {
+        let Some(slot) = self.slots.at_index(fabric::key(event.token())) else {
             return;
         };
         let id = slot.id;
@@ -219,7 +219,7 @@ impl Reactor {
         }
         self.waiter.has_sockets = true;
         self.flush_upgraded(id);
-        let slot = &mut self.slots[id.index()];
+        let slot = &mut self.slots[id];
         let Io::Socket(socket) = &mut slot.io else {
             return self.requeue(id);
         };
@@ -244,7 +244,7 @@ impl Reactor {
     }
 
     fn handle_timeout(&mut self, id: StreamId) {
-        let slot = &mut self.slots[id.index()];
+        let slot = &mut self.slots[id];
         match (&slot.state, &slot.io) {
             (State::Connecting(_), _) => self.handle_dial_timeout(id),
             (State::Closing(deadline), _) if *deadline <= self.now => self.abort(id),
@@ -259,20 +259,13 @@ impl Reactor {
     }
 
     fn collect_ready(&mut self, events: &mut Vec<Event>) {
-        for stream in self.ready.drain(..) {
-            if let Some(slot) = self
-                .slots
-                .get_mut(stream.index())
-                .filter(|slot| slot.id == stream)
-            {
-                slot.is_ready = false;
-                if slot.tls.is_some() && matches!(slot.state, State::Open) {
-                    self.encryption.note_ready(stream);
-                } else if !matches!(slot.state, State::Closing(_)) {
-                    let tag = slot.tag;
-                    events.push(Event { stream, tag });
-                }
+        self.slots.drain_ready(|slot| {
+            let (stream, tag) = (slot.id, slot.tag);
+            if slot.tls.is_some() && matches!(slot.state, State::Open) {
+                self.encryption.note_ready(stream);
+            } else if !matches!(slot.state, State::Closing(_)) {
+                events.push(Event { stream, tag });
             }
-        }
+        });
     }
 }
