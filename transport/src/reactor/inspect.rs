@@ -61,6 +61,13 @@ impl Reactor {
         }
     }
 
+    /// Whether a stream's peer is a program under `rdmux run` that uses shared memory. It is for rdmux's own use.
+    #[doc(hidden)]
+    pub fn is_upgraded(&self, id: StreamId) -> bool {
+        let io = self.slots.get(id).map(|slot| &slot.io);
+        matches!(io, Some(Io::Upgraded(it)) if !it.stream.is_ended())
+    }
+
     /// When the certificate of an encrypted stream's peer expires. It is for rdmux's own use.
     #[doc(hidden)]
     pub fn peer_expires_at(&self, id: StreamId) -> Option<SystemTime> {

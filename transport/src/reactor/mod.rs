@@ -16,6 +16,7 @@ use std::time::{Duration, Instant};
 use std::{fmt, io};
 
 use mio::Token;
+use rdmux_channel::Offer;
 use rdmux_protocol::ring::Work;
 
 use crate::Error;
@@ -182,6 +183,12 @@ impl Reactor {
         matches!(self.slots.get(id), Some(Slot { io: Io::Link(_, link), .. }) if link.must_drain())
     }
 
+    /// Upgrades the accepted socket that an offer is for, if it is one of this reactor's. It is for rdmux's own use.
+    #[doc(hidden)]
+    pub fn take_offer(&mut self, offer: &Offer) {
+        upgrades::take_offer(&mut self.slots, offer);
+    }
+
     /// Ends our half of an open stream, after what has been written.
     ///
     /// Valkey's protocol has no half-close. Such a peer is given time to read and reply, and then
@@ -195,7 +202,7 @@ impl Reactor {
     fn shutdown_carrier(&mut self, id: StreamId) {
         match self.slots.get_mut(id).map(|slot| &mut slot.io) {
             Some(Io::Socket(socket)) => socket.shutdown(),
-            Some(Io::Upgraded(_)) => self.shut_upgraded(id),
+            Some(Io::Upgraded(_)) => upgrades::shutdown(&mut self.slots[id]),
             Some(Io::Link(_, link)) => {
                 link.ring.shutdown();
                 self.mark_dirty(id);
@@ -213,10 +220,10 @@ impl Reactor {
 
     fn close_carrier(&mut self, id: StreamId) {
         let now = Instant::now();
-        self.end_upgrade(id);
         let Some(slot) = self.slots.get_mut(id) else {
             return;
         };
+        upgrades::end(slot);
         let linger = match (&slot.state, &mut slot.io) {
             (State::Closing(_), _) => return,
             (State::Open, Io::Socket(socket)) => (!socket.discard_input()).then_some(SOCKET_LINGER),

@@ -151,9 +151,9 @@ impl Reactor {
     /// Follows a read, which may have freed a window, or a write.
     #[inline]
     pub(super) fn note_use(&mut self, id: StreamId) {
-        match &self.slots[id].io {
+        match &mut self.slots[id].io {
             Io::Link(..) => self.mark_dirty(id),
-            Io::Upgraded(_) => self.note_upgraded_use(id),
+            Io::Upgraded(listed) => self.upgrades.note_use(id, listed, self.now),
             _ => {}
         }
     }

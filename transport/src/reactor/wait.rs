@@ -10,7 +10,7 @@ use mio::{Registry, Token};
 
 use super::dial::TCP_CHECK;
 use super::spin::{Polling, Spinner};
-use super::{Event, Io, Reactor, State, StreamId};
+use super::{Event, Io, Reactor, State, StreamId, upgrades};
 use crate::Error;
 use crate::fabric::{self, Kind};
 
@@ -89,7 +89,7 @@ impl Reactor {
         self.waiter.spinner.begin(self.now);
         loop {
             self.flush_links();
-            self.poll_upgrades(false);
+            self.upgrades.poll(&mut self.slots, false);
             let is_spinning = self.waiter.spinner.is_spinning(self.now);
             let has_time = deadline.is_none_or(|deadline| self.now < deadline);
             let has_emptied = had_streams && self.is_empty();
@@ -104,7 +104,7 @@ impl Reactor {
             } else {
                 self.now = Instant::now();
             }
-            self.resume_upgrades();
+            self.upgrades.resume(&mut self.slots);
             for &kind in Kind::ALL {
                 self.fabrics.get(kind).poll(&mut self.fabric_events);
             }
@@ -113,7 +113,7 @@ impl Reactor {
                 self.flush_links();
             }
             self.handle_timers();
-            self.sweep_upgrades();
+            self.upgrades.sweep(&mut self.slots, self.now);
 
             let is_woken = self.waiter.waker.take();
             while is_woken && let Some((ids, found)) = self.resolver.poll() {
@@ -170,16 +170,21 @@ impl Reactor {
         for &kind in Kind::ALL {
             self.fabrics.get(kind).arm(&mut self.fabric_events);
         }
-        self.poll_upgrades(self.fabric_events.is_empty());
+        self.upgrades
+            .poll(&mut self.slots, self.fabric_events.is_empty());
         self.fabric_events.is_empty() && !self.slots.has_ready()
     }
 
     fn next_timer(&self) -> Option<Instant> {
         let timer = self.timers.first().map(|&(at, _)| at);
-        [timer, self.upgrades.sweep_at, self.encryption.next_timer()]
-            .into_iter()
-            .flatten()
-            .min()
+        [
+            timer,
+            self.upgrades.next_timer(),
+            self.encryption.next_timer(),
+        ]
+        .into_iter()
+        .flatten()
+        .min()
     }
 
     fn sleep_limit(&self, deadline: Option<Instant>) -> Option<Duration> {
@@ -218,8 +223,7 @@ impl Reactor {
             _ => return,
         }
         self.waiter.has_sockets = true;
-        self.flush_upgraded(id);
-        let slot = &mut self.slots[id];
+        upgrades::flush(slot);
         let Io::Socket(socket) = &mut slot.io else {
             return self.requeue(id);
         };
