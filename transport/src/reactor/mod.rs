@@ -273,6 +273,17 @@ impl Reactor {
         }
     }
 
+    /// Call after a read or a write. A link may then have a grant or data to post, and an upgraded
+    /// stream is worth polling.
+    #[inline]
+    fn note_use(&mut self, id: StreamId) {
+        match &mut self.slots[id].io {
+            Io::Link(..) => self.mark_dirty(id),
+            Io::Upgraded(listed) => self.upgrades.note_use(id, listed, self.now),
+            _ => {}
+        }
+    }
+
     fn mark_dirty(&mut self, id: StreamId) {
         if !std::mem::replace(&mut self.slots[id].is_dirty, true) {
             self.dirty.push(id);

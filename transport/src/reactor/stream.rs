@@ -42,7 +42,8 @@ impl<'a> Stream<'a> {
             Some(passed) => Ok(passed),
             // A sink that is full makes its owner wait, and then the rest need not be copied either.
             None => {
-                let size = if self.reactor.is_full(sink) {
+                let sink = self.reactor.slots.get(sink);
+                let size = if sink.is_some_and(|slot| slot.io.is_full()) {
                     buffer.len().min(FALLBACK)
                 } else {
                     buffer.len()
@@ -99,6 +100,21 @@ impl<'a> Stream<'a> {
         sent.map(|sent| (sent > 0).then_some(Passed { sent, kept: 0 }))
     }
 
+    #[inline]
+    fn transfer(
+        &mut self,
+        job: impl FnOnce(&mut Io, Option<&mut Layer>) -> io::Result<usize>,
+    ) -> io::Result<usize> {
+        let (io, layer) = self.io()?;
+        let is_encrypted = layer.is_some();
+        let result = job(io, layer);
+        // A link that has moved nothing has nothing new to post. TLS may have moved part of a record.
+        if result.is_ok() || is_encrypted || matches!(io, Io::Upgraded(_)) {
+            self.reactor.note_use(self.id);
+        }
+        result
+    }
+
     /// The open stream that carries the bytes, and the TLS above it.
     #[inline]
     fn io(&mut self) -> io::Result<(&mut Io, Option<&mut Layer>)> {
@@ -118,6 +134,16 @@ impl<'a> Stream<'a> {
 }
 
 impl Io {
+    /// Whether a write might find no room. A sleeping client's ring counts as full, until a write has woken it.
+    fn is_full(&self) -> bool {
+        match self {
+            Self::Socket(socket) => !socket.is_writable(),
+            Self::Link(_, link) => link.room().is_empty(),
+            Self::Upgraded(listed) => listed.stream.is_waited_for(),
+            _ => false,
+        }
+    }
+
     pub(super) fn read(&mut self, target: Target<'_>) -> io::Result<usize> {
         match self {
             Self::Socket(socket) => socket.read(target),
@@ -134,45 +160,6 @@ impl Io {
             Self::Link(_, link) => link.write(sources),
             _ => Err(ErrorKind::NotConnected.into()),
         }
-    }
-}
-
-impl Reactor {
-    /// Whether a write might find no room. A sleeping client's ring counts as full, until a write has woken it.
-    fn is_full(&self, id: StreamId) -> bool {
-        match self.slots.get(id).map(|slot| &slot.io) {
-            Some(Io::Socket(socket)) => !socket.is_writable(),
-            Some(Io::Link(_, link)) => link.room().is_empty(),
-            Some(Io::Upgraded(listed)) => listed.stream.is_waited_for(),
-            _ => false,
-        }
-    }
-
-    /// Follows a read, which may have freed a window, or a write.
-    #[inline]
-    pub(super) fn note_use(&mut self, id: StreamId) {
-        match &mut self.slots[id].io {
-            Io::Link(..) => self.mark_dirty(id),
-            Io::Upgraded(listed) => self.upgrades.note_use(id, listed, self.now),
-            _ => {}
-        }
-    }
-}
-
-impl Stream<'_> {
-    #[inline]
-    fn transfer(
-        &mut self,
-        job: impl FnOnce(&mut Io, Option<&mut Layer>) -> io::Result<usize>,
-    ) -> io::Result<usize> {
-        let (io, layer) = self.io()?;
-        let is_encrypted = layer.is_some();
-        let result = job(io, layer);
-        // A link that has moved nothing has nothing new to post. TLS may have moved part of a record.
-        if result.is_ok() || is_encrypted || matches!(io, Io::Upgraded(_)) {
-            self.reactor.note_use(self.id);
-        }
-        result
     }
 }
 
