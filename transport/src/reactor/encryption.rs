@@ -3,7 +3,7 @@
 //! The rest of the reactor knows only carriers. An encrypted stream's events come here first: they drive its
 //! handshake, or send the records that the carrier had no room for, and only then reach its owner.
 
-use std::collections::{BTreeSet, VecDeque};
+use std::collections::VecDeque;
 use std::io::{self, ErrorKind, IoSlice, Read, Write};
 use std::panic::{RefUnwindSafe, UnwindSafe};
 use std::time::{Duration, Instant, SystemTime};
@@ -11,7 +11,7 @@ use std::{fmt, mem};
 
 use rdmux_channel::span;
 
-use super::{Event, Io, LINK_LINGER, Reactor, State, Status, StreamId};
+use super::{Deadlines, Event, Io, LINK_LINGER, Reactor, State, Status, StreamId};
 use crate::{Address, Error, Options};
 
 /// How long handshakes may run before other streams are looked at. One signature can take longer.
@@ -85,7 +85,7 @@ pub(super) struct Schedule {
     resume_at: Option<Instant>,
     /// When an open stream last had an event.
     served_at: Option<Instant>,
-    deadlines: BTreeSet<(Instant, StreamId)>,
+    deadlines: Deadlines,
 }
 
 impl Schedule {
@@ -95,7 +95,7 @@ impl Schedule {
 
     pub(super) fn next_timer(&self) -> Option<Instant> {
         let resume_at = self.resume_at.filter(|_| !self.handshakes.is_empty());
-        let deadline = self.deadlines.first().map(|&(at, _)| at);
+        let deadline = self.deadlines.earliest();
         resume_at.into_iter().chain(deadline).min()
     }
 }
@@ -208,9 +208,7 @@ impl Reactor {
     }
 
     fn handle_layer_deadlines(&mut self) {
-        while let Some(&(at, id)) = self.encryption.deadlines.first()
-            && at <= self.now
-        {
+        while let Some(id) = self.encryption.deadlines.first_due(self.now) {
             self.set_layer_deadline(id, None);
             let slot = &mut self.slots[id];
             let (State::Open, Some(layer)) = (&slot.state, &mut slot.tls) else {
@@ -290,12 +288,7 @@ impl Reactor {
 
     fn set_layer_deadline(&mut self, id: StreamId, deadline: Option<Instant>) {
         if let Some(layer) = &mut self.slots[id].tls {
-            if let Some(old) = mem::replace(&mut layer.deadline, deadline) {
-                self.encryption.deadlines.remove(&(old, id));
-            }
-            self.encryption
-                .deadlines
-                .extend(deadline.map(|at| (at, id)));
+            (self.encryption.deadlines).set(id, &mut layer.deadline, deadline);
         }
     }
 }

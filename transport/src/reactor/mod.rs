@@ -1,5 +1,6 @@
 //! One thread's streams.
 
+mod deadlines;
 mod dial;
 mod encryption;
 mod inspect;
@@ -11,7 +12,6 @@ mod stream;
 mod upgrades;
 mod wait;
 
-use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 use std::{fmt, io};
 
@@ -24,6 +24,7 @@ use crate::fabric::{self, Fabrics};
 use crate::link::Link;
 use crate::socket::Socket;
 use crate::splice::Pipe;
+use deadlines::Deadlines;
 use dial::Dial;
 #[cfg(feature = "tls")]
 pub(crate) use encryption::{Carrier, Session};
@@ -51,7 +52,7 @@ pub struct Reactor {
     slots: Slots,
     /// Links that may have work to post.
     dirty: Vec<StreamId>,
-    timers: BTreeSet<(Instant, StreamId)>,
+    timers: Deadlines,
     now: Instant,
     fabrics: Fabrics,
     fabric_events: fabric::Events,
@@ -134,7 +135,7 @@ impl Reactor {
         Ok(Self {
             slots: Slots::default(),
             dirty: Vec::new(),
-            timers: BTreeSet::new(),
+            timers: Deadlines::default(),
             now: Instant::now(),
             fabrics: Fabrics::default(),
             fabric_events: Vec::new(),
@@ -291,13 +292,7 @@ impl Reactor {
     }
 
     fn set_timer(&mut self, id: StreamId, deadline: Option<Instant>) {
-        let old = std::mem::replace(&mut self.slots[id].timer, deadline);
-        if old != deadline {
-            if let Some(old) = old {
-                self.timers.remove(&(old, id));
-            }
-            self.timers.extend(deadline.map(|deadline| (deadline, id)));
-        }
+        self.timers.set(id, &mut self.slots[id].timer, deadline);
     }
 }
 

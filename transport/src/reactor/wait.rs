@@ -176,7 +176,7 @@ impl Reactor {
     }
 
     fn next_timer(&self) -> Option<Instant> {
-        let timer = self.timers.first().map(|&(at, _)| at);
+        let timer = self.timers.earliest();
         [
             timer,
             self.upgrades.next_timer(),
@@ -239,9 +239,7 @@ impl Reactor {
     }
 
     fn handle_timers(&mut self) {
-        while let Some(&(at, id)) = self.timers.first()
-            && at <= self.now
-        {
+        while let Some(id) = self.timers.first_due(self.now) {
             self.set_timer(id, None);
             self.handle_timeout(id);
         }
