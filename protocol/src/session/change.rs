@@ -118,16 +118,16 @@ impl fmt::Debug for Login {
     }
 }
 
-/// A request to subscribe or to unsubscribe.
+/// A request to subscribe or to unsubscribe, as a [`Session`](super::Session) needs it to match the
+/// confirmations.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct Subscription {
     /// What it subscribes to.
-    pub kind: SubscriptionKind,
+    pub(super) kind: SubscriptionKind,
     /// False if it unsubscribes.
-    pub is_joining: bool,
+    pub(super) is_joining: bool,
     /// How many channels or patterns it names.
-    pub names: usize,
+    pub(super) names: usize,
 }
 
 /// What can be subscribed to.
