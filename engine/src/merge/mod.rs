@@ -99,7 +99,7 @@ impl Merger {
                     .iter()
                     .for_each(|element| output.extend_from_slice(element));
             }
-            Self::By(Merge::Tallies, _) => {
+            Self::By(Merge::SumByName, _) => {
                 let mut arrays = arrays()?;
                 let count = arrays.first()?.remaining();
                 encode_header(b'*', count, output);
@@ -116,7 +116,7 @@ impl Merger {
                     );
                 }
             }
-            Self::By(Merge::Least, _) => {
+            Self::By(Merge::Min, _) => {
                 let mut arrays = arrays()?;
                 let count = arrays.first()?.remaining();
                 encode_header(b'*', count, output);
@@ -178,7 +178,7 @@ mod tests {
             ),
             (Merge::Sum, [":1|", "-OOM|"], "-OOM|"),
             (Merge::Sum, [":1|", "+OK|"], "-ERR rdmux cannot merge"),
-            (Merge::Least, ["*2|:1|:1|", "*2|:0|:1|"], "*2|:0|:1|"),
+            (Merge::Min, ["*2|:1|:1|", "*2|:0|:1|"], "*2|:0|:1|"),
             (Merge::AnySuccess, ["-NOTBUSY|", "+OK|"], "+OK|"),
             (Merge::AnyValue, ["$-1|", "$1|k|"], "$1|k|"),
         ] {

@@ -124,9 +124,9 @@ const COMMANDS: &[(Command, &str)] = &[
         "bgrewriteaof bgsave commandlog|reset save slowlog|reset"),
     (QUERY.routed(Primaries(Merge::Report)), "commandlog|get info slowlog|get"),
     (QUERY.routed(Primaries(Merge::Sum)), "commandlog|len pubsub|numpat slowlog|len"),
-    (QUERY.routed(Primaries(Merge::Tallies)), "pubsub|numsub pubsub|shardnumsub"),
+    (QUERY.routed(Primaries(Merge::SumByName)), "pubsub|numsub pubsub|shardnumsub"),
     (QUERY.routed(Primaries(Merge::Union)), "pubsub|channels pubsub|shardchannels"),
-    (QUERY.routed(Primaries(Merge::Least)), "script|exists"),
+    (QUERY.routed(Primaries(Merge::Min)), "script|exists"),
     (QUERY.routed(AllNodes(Merge::Same)),
         "acl|deluser acl|load acl|save acl|setuser config|resetstat config|rewrite config|set \
          script|flush"),

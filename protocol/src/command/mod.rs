@@ -66,9 +66,9 @@ pub enum Merge {
     /// Take the elements of the arrays, each once.
     Union,
     /// Each array has the same names, with a number after each. Add the numbers.
-    Tallies,
+    SumByName,
     /// Take the least number at each place of the arrays.
-    Least,
+    Min,
     /// Take any reply that is not a nil.
     AnyValue,
     /// Take any reply that is not an error.
