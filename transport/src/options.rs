@@ -46,7 +46,7 @@ pub struct Options {
 
 impl Options {
     /// The connect timeout. One that is too long to add to a time is as good as none.
-    pub(crate) fn patience(&self) -> Duration {
+    pub(crate) fn bounded_connect_timeout(&self) -> Duration {
         self.connect_timeout
             .min(Duration::from_secs(u32::MAX.into()))
     }

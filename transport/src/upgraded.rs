@@ -22,11 +22,11 @@ pub(crate) struct Upgraded {
     pub(crate) socket: Socket,
     segment: Segment,
     /// Bytes from the socket that belong behind those in the ring.
-    early: Vec<u8>,
+    held_back: Vec<u8>,
     /// How many bytes of requests were in the ring at the last poll, and are still.
-    known: usize,
+    polled_length: usize,
     /// Replies that have been accepted, and wait for room in the socket.
-    owed: Vec<u8>,
+    unsent: Vec<u8>,
     is_full: bool,
     /// Where the unread replies began at the last sweep.
     swept: Option<(usize, usize)>,
@@ -43,9 +43,9 @@ impl Upgraded {
             uses_nagle: segment.uses_nagle(),
             socket,
             segment,
-            early: Vec::new(),
-            known: 0,
-            owed: Vec::new(),
+            held_back: Vec::new(),
+            polled_length: 0,
+            unsent: Vec::new(),
             is_full: false,
             swept: None,
             is_ack_due: false,
@@ -58,7 +58,7 @@ impl Upgraded {
     }
 
     /// Whether the socket alone would now do.
-    pub(crate) fn is_spent(&self) -> bool {
+    pub(crate) fn can_downgrade(&self) -> bool {
         let (requests, replies) = (
             self.segment.requests().state(),
             self.segment.replies().state(),
@@ -66,8 +66,8 @@ impl Upgraded {
         requests.is_ended
             && requests.is_empty()
             && replies.is_empty()
-            && self.early.is_empty()
-            && self.owed.is_empty()
+            && self.held_back.is_empty()
+            && self.unsent.is_empty()
     }
 
     pub(crate) fn read(&mut self, target: Target<'_>) -> io::Result<usize> {
@@ -89,7 +89,7 @@ impl Upgraded {
 
     /// How many of the socket's bytes have been passed on.
     fn delivered(&self) -> u64 {
-        self.socket.received() - self.early.len() as u64
+        self.socket.received() - self.held_back.len() as u64
     }
 
     fn read_ring(&mut self, state: State, target: Target<'_>) -> io::Result<usize> {
@@ -99,7 +99,7 @@ impl Upgraded {
             let cause = "a client under `rdmux run` has damaged its shared memory";
             return Err(io::Error::new(ErrorKind::InvalidData, cause));
         }
-        self.known = self.known.saturating_sub(count);
+        self.polled_length = self.polled_length.saturating_sub(count);
         Ok(count)
     }
 
@@ -112,18 +112,21 @@ impl Upgraded {
         }
         let behind = self.delivered().saturating_sub(ring.socket_before());
         let ahead = (count as u64).saturating_sub(behind) as usize;
-        let later = std::mem::take(&mut self.early);
-        target.take(count).skip(ahead).append_to(&mut self.early);
-        self.early.extend(later);
+        let later = std::mem::take(&mut self.held_back);
+        target
+            .take(count)
+            .skip(ahead)
+            .append_to(&mut self.held_back);
+        self.held_back.extend(later);
         Ok((ahead > 0).then_some(ahead))
     }
 
     fn read_socket(&mut self, target: Target<'_>) -> io::Result<usize> {
-        if self.early.is_empty() {
+        if self.held_back.is_empty() {
             return self.receive(target);
         }
-        let count = target.copy_from(self.early[..].into());
-        self.early = self.early.split_off(count);
+        let count = target.copy_from(self.held_back[..].into());
+        self.held_back = self.held_back.split_off(count);
         Ok(count)
     }
 
@@ -161,7 +164,7 @@ impl Upgraded {
                     .iter()
                     .filter(|it| !it.is_empty())
                     .take(first)
-                    .for_each(|it| it.take(1).append_to(&mut self.owed));
+                    .for_each(|it| it.take(1).append_to(&mut self.unsent));
                 // The next write meets any error.
                 let _ = self.flush();
                 return Ok(first + count);
@@ -187,7 +190,7 @@ impl Upgraded {
         if state.reader != Reader::Polling
             || state.is_ended
             || room.is_empty()
-            || !self.owed.is_empty()
+            || !self.unsent.is_empty()
         {
             return None;
         }
@@ -196,14 +199,14 @@ impl Upgraded {
                 self.reclaim(false);
                 self.segment.replies().room(state)[0]
                     .take(count)
-                    .append_to(&mut self.owed);
+                    .append_to(&mut self.unsent);
                 let _ = self.flush();
             }
         }))
     }
 
     /// Whether [`fill`](Self::fill) will work again once the client has woken or has read.
-    pub(crate) fn is_waited_for(&self) -> bool {
+    pub(crate) fn will_have_room(&self) -> bool {
         let state = self.segment.replies().state();
         !state.is_ended && (state.reader == Reader::Asleep || state.len() == Ring::SIZE)
     }
@@ -222,12 +225,12 @@ impl Upgraded {
 
     /// Writes the replies that are owed to the socket. It succeeds only if all have gone.
     pub(crate) fn flush(&mut self) -> io::Result<()> {
-        while !self.owed.is_empty() {
-            match self.socket.write(&[self.owed[..].into()]) {
-                Ok(count) => self.owed = self.owed.split_off(count),
+        while !self.unsent.is_empty() {
+            match self.socket.write(&[self.unsent[..].into()]) {
+                Ok(count) => self.unsent = self.unsent.split_off(count),
                 Err(error) => {
                     if error.kind() != ErrorKind::WouldBlock {
-                        self.owed = Vec::new();
+                        self.unsent = Vec::new();
                         self.segment.end();
                     }
                     return Err(error);
@@ -244,11 +247,11 @@ impl Upgraded {
             .segment
             .replies()
             .reclaim(is_away)
-            .filter(|_| self.owed.len() <= 1)
+            .filter(|_| self.unsent.len() <= 1)
         {
             unread
                 .into_iter()
-                .for_each(|it| it.append_to(&mut self.owed));
+                .for_each(|it| it.append_to(&mut self.unsent));
         }
         let _ = self.flush();
         self.segment.replies().end_move();
@@ -258,7 +261,7 @@ impl Upgraded {
     pub(crate) fn end(&mut self) -> bool {
         self.segment.end();
         self.reclaim(true);
-        self.owed.is_empty()
+        self.unsent.is_empty()
     }
 
     /// Promises to look at the ring of requests unasked.
@@ -271,7 +274,7 @@ impl Upgraded {
         let length = self.segment.requests().state().len();
         let has_room = self.is_full && self.segment.replies().state().len() <= Ring::SIZE - ROOM;
         self.is_full &= !has_room;
-        (std::mem::replace(&mut self.known, length) < length) | has_room
+        (std::mem::replace(&mut self.polled_length, length) < length) | has_room
     }
 
     /// Has the client wake the socket from now on, and returns whether the stream is worth trying again first.
@@ -295,11 +298,11 @@ impl Upgraded {
     /// library does not see. Returns whether any are still in the ring.
     pub(crate) fn sweep(&mut self) -> bool {
         let state = self.segment.replies().state();
-        let is_neglected = self.swept.replace(state.head()) == Some(state.head()) || state.is_ended;
-        if is_neglected && !state.is_empty() {
+        let is_stale = self.swept.replace(state.head()) == Some(state.head()) || state.is_ended;
+        if is_stale && !state.is_empty() {
             self.reclaim(true);
         }
-        let has_unread = !is_neglected && !state.is_empty();
+        let has_unread = !is_stale && !state.is_empty();
         self.swept.take_if(|_| !has_unread);
         has_unread
     }

@@ -263,7 +263,7 @@ impl Ring {
         let (operation, must_signal) = match self.poll_routine() {
             Some(operation) => (operation, false),
             None => (
-                self.poll_farewell(now)
+                self.poll_close(now)
                     .or_else(|| self.poll_keepalive(now))?
                     .into(),
                 true,
@@ -300,7 +300,7 @@ impl Ring {
         self.credit.as_ref().is_some_and(Credit::awaits_answer)
     }
 
-    fn poll_farewell(&mut self, now: Instant) -> Option<Message> {
+    fn poll_close(&mut self, now: Instant) -> Option<Message> {
         if self.tx.posted < self.tx.offset
             || !self.negotiation.is_settled()
             || self.awaits_confirmation()

@@ -62,7 +62,7 @@ impl BlockingPool {
         self.0.1.notify_all();
     }
 
-    pub(super) fn is_swamped(&self) -> bool {
+    pub(super) fn is_overloaded(&self) -> bool {
         self.queue().waiting.len() >= MAX_BACKLOG
     }
 

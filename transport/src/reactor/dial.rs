@@ -74,7 +74,7 @@ impl Reactor {
 
     fn start_dial(&mut self, address: Option<Address>, options: &Options, tag: u64) -> StreamId {
         self.now = Instant::now();
-        let deadline = self.now + options.patience();
+        let deadline = self.now + options.bounded_connect_timeout();
         let dial = Dial {
             address,
             options: options.clone(),

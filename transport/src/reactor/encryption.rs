@@ -116,7 +116,7 @@ impl Reactor {
                 return false;
             }
         };
-        let timeout = options.patience();
+        let timeout = options.bounded_connect_timeout();
         self.slots[id].tls = Some(Box::new(Layer {
             session,
             phase: Phase::Handshake {

@@ -7,15 +7,15 @@ use std::time::{Duration, Instant};
 const SPIN: Duration = Duration::from_micros(50);
 
 /// After a wait this long, the next is not expected to be short enough to spin through.
-const LULL: Duration = Duration::from_micros(250);
+const LONG_WAIT: Duration = Duration::from_micros(250);
 
 /// With this few processors, a spinning thread crowds the client and the server onto the others.
-const SCARCE: usize = 4;
+const FEW_PROCESSORS: usize = 4;
 
 /// A poll that finds this many streams ready shares the cost of its wake-up among them. Where
 /// processors are scarce, that puts a stop to spinning for a while.
-const CROWD: usize = 6;
-const CROWDED_FOR: Duration = Duration::from_millis(20);
+const LARGE_BATCH: usize = 6;
+const SPIN_COOLDOWN: Duration = Duration::from_millis(20);
 
 /// How a [`Reactor`](super::Reactor) waits.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -35,7 +35,7 @@ pub(super) struct Spinner {
     polling: Polling,
     began_at: Instant,
     is_worthwhile: bool,
-    crowded_until: Option<Instant>,
+    cooldown_until: Option<Instant>,
 }
 
 impl Spinner {
@@ -48,7 +48,7 @@ impl Spinner {
             },
             began_at: Instant::now(),
             is_worthwhile: false,
-            crowded_until: None,
+            cooldown_until: None,
         }
     }
 
@@ -73,11 +73,11 @@ impl Spinner {
 
     /// Takes how many streams the poll found ready. With links, a spin saves the peer a wake-up too.
     pub(super) fn end(&mut self, ready: usize, has_links: bool, now: Instant) {
-        if ready >= CROWD && !has_links && processors() <= SCARCE {
-            self.crowded_until = Some(now + CROWDED_FOR);
+        if ready >= LARGE_BATCH && !has_links && processors() <= FEW_PROCESSORS {
+            self.cooldown_until = Some(now + SPIN_COOLDOWN);
         }
-        let is_crowded = self.crowded_until.is_some_and(|until| now < until);
-        self.is_worthwhile = ready > 0 && now < self.began_at + LULL && !is_crowded;
+        let is_cooling_down = self.cooldown_until.is_some_and(|until| now < until);
+        self.is_worthwhile = ready > 0 && now < self.began_at + LONG_WAIT && !is_cooling_down;
     }
 }
 
@@ -100,7 +100,7 @@ mod tests {
     fn it_spins_briefly_and_only_after_prompt_traffic() {
         let (mut spinner, start) = (Spinner::new(Polling::Event), Instant::now());
         spinner.polling = Polling::Adaptive;
-        for (ready, waited, spins) in [(1, SPIN, true), (0, SPIN, false), (1, LULL, false)] {
+        for (ready, waited, spins) in [(1, SPIN, true), (0, SPIN, false), (1, LONG_WAIT, false)] {
             spinner.begin(start);
             spinner.end(ready, false, start + waited);
             assert_eq!(spinner.is_spinning(start), spins);

@@ -139,7 +139,7 @@ impl Io {
         match self {
             Self::Socket(socket) => !socket.is_writable(),
             Self::Link(_, link) => link.room().is_empty(),
-            Self::Upgraded(listed) => listed.stream.is_waited_for(),
+            Self::Upgraded(listed) => listed.stream.will_have_room(),
             _ => false,
         }
     }

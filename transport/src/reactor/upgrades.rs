@@ -84,7 +84,7 @@ impl Upgrades {
             if has_news {
                 listed.stream.start_polling();
                 slots.mark_ready(id);
-            } else if is_idle && listed.stream.is_spent() {
+            } else if is_idle && listed.stream.can_downgrade() {
                 downgrade(&mut slots[id].io);
             }
             has_news || !is_idle

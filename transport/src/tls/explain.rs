@@ -45,7 +45,7 @@ impl Peer {
         }
     }
 
-    pub(super) fn is_silent(self, timeout: Duration) -> Error {
+    pub(super) fn timed_out(self, timeout: Duration) -> Error {
         let (peer, cure) = (
             self.name(),
             match self {

@@ -33,7 +33,7 @@ pub(super) struct Rustls {
     peer: Peer,
     /// Records that were read and that the reader had no room for, from `start` on. At most [`READ_SIZE`].
     unread: (Vec<u8>, usize),
-    has_heard: bool,
+    has_received: bool,
     /// How the input ended. The reader learns of it after the bytes that came before.
     end: Option<Result<(), Failure>>,
 }
@@ -53,7 +53,7 @@ impl Rustls {
             },
             connection: AssertUnwindSafe(connection),
             unread: Default::default(),
-            has_heard: false,
+            has_received: false,
             end: None,
         }
     }
@@ -76,7 +76,7 @@ impl Rustls {
                 // Most Redis clients close without ending the session. RESP shows for itself if it was cut short.
                 Ok(0) => self.end = Some(Ok(())),
                 Ok(_)
-                    if !std::mem::replace(&mut self.has_heard, true)
+                    if !std::mem::replace(&mut self.has_received, true)
                         && !OPENING_RECORDS.contains(&scratch[0]) =>
                 {
                     if self.peer == Peer::Client {
@@ -140,7 +140,7 @@ impl Session for Rustls {
     }
 
     fn timeout_error(&self, timeout: Duration) -> Error {
-        self.peer.is_silent(timeout)
+        self.peer.timed_out(timeout)
     }
 
     fn read(&mut self, carrier: &mut Carrier<'_>, buffer: &mut [u8]) -> io::Result<usize> {

@@ -87,25 +87,25 @@ impl Shm {
         Ok(())
     }
 
-    /// Polls each awake link, and lets those sleep that have been idle for `patience` polls.
-    fn poll_awake(&mut self, patience: u32, events: &mut Events) {
+    /// Polls each awake link, and lets those sleep that have been idle for `max_idle_polls` polls.
+    fn poll_awake(&mut self, max_idle_polls: u32, events: &mut Events) {
         self.awake.retain(|&id| {
             let endpoint = self.endpoints.get(id.index());
             let Some(endpoint) = endpoint.filter(|endpoint| endpoint.id == id) else {
                 return false;
             };
             let idle_polls = endpoint.idle_polls.unwrap_or(0);
-            let is_sleepy = idle_polls >= patience;
-            if is_sleepy && let State::Open(channel) = &endpoint.state {
+            let will_sleep = idle_polls >= max_idle_polls;
+            if will_sleep && let State::Open(channel) = &endpoint.state {
                 channel.sleep();
             }
             if endpoint.poll(events) {
                 endpoint.idle_polls = Some(0);
-                if is_sleepy && let State::Open(channel) = &endpoint.state {
+                if will_sleep && let State::Open(channel) = &endpoint.state {
                     channel.wake();
                 }
             } else {
-                endpoint.idle_polls = (!is_sleepy).then_some(idle_polls + 1);
+                endpoint.idle_polls = (!will_sleep).then_some(idle_polls + 1);
             }
             endpoint.idle_polls.is_some()
         });
@@ -120,9 +120,9 @@ impl Fabric for Shm {
         // An answer is likely, and will need no wake-up if it comes soon.
         endpoint.wake(&mut self.awake);
         if let State::Open(channel) = &mut endpoint.state {
-            let must_ring = channel.post(work);
+            let must_wake_peer = channel.post(work);
             channel.report_completions(id, events);
-            endpoint.conclude(must_ring, events);
+            endpoint.wake_peer_or_end(must_wake_peer, events);
         }
     }
 
@@ -204,13 +204,13 @@ impl Endpoint {
         };
         let before = events.len();
         channel.report_completions(self.id, events);
-        let must_ring = channel.report_arrivals(self.id, events);
-        self.conclude(must_ring, events);
+        let must_wake_peer = channel.report_arrivals(self.id, events);
+        self.wake_peer_or_end(must_wake_peer, events);
         events.len() > before
     }
 
-    fn conclude(&mut self, must_ring: Result<bool, Error>, events: &mut Events) {
-        match must_ring {
+    fn wake_peer_or_end(&mut self, must_wake_peer: Result<bool, Error>, events: &mut Events) {
+        match must_wake_peer {
             // A full socket already holds a wake-up, and a closed one has its own event.
             Ok(true) => drop(net::send(&self.socket, &[0], handshake::FLAGS)),
             Ok(false) => {}

@@ -12,7 +12,7 @@ use crate::Error;
 use crate::fabric::shape::Limits;
 
 /// What the guide promises of any reliable connection, for a device that does not say.
-const LEAST: Limits = Limits {
+const GUARANTEED: Limits = Limits {
     queue_depth: 128,
     completions: 512,
     message_size: 64 << 10,
@@ -103,11 +103,11 @@ pub(super) struct Context {
 
 /// An asynchronous event, already acknowledged.
 #[derive(Debug)]
-pub(super) enum Trouble {
+pub(super) enum AsyncEvent {
     /// This Jetty, JFR or JFC has failed.
-    Object(Handle),
+    ObjectFailed(Handle),
     /// Nothing on the device can be relied on any more.
-    Device,
+    Fatal,
     PortDown,
     Other,
 }
@@ -163,14 +163,14 @@ impl Context {
             limits: Limits {
                 queue_depth: least(
                     &[found.max_jfs_depth.into(), found.max_jfr_depth.into()],
-                    LEAST.queue_depth,
+                    GUARANTEED.queue_depth,
                 ),
                 // The device adds records of its own when a Jetty stops.
-                completions: least(&[found.max_jfc_depth.into()], LEAST.completions)
+                completions: least(&[found.max_jfc_depth.into()], GUARANTEED.completions)
                     .saturating_sub(2),
                 message_size: least(
                     &[found.max_message_size, found.max_write_size.into()],
-                    LEAST.message_size,
+                    GUARANTEED.message_size,
                 ),
             },
             priority: priority.unwrap_or(MAX_PRIORITY),
@@ -182,7 +182,7 @@ impl Context {
         unsafe { BorrowedFd::borrow_raw((*self.handle.raw.cast::<ContextHead>()).async_fd) }
     }
 
-    pub(super) fn next_trouble(&self) -> Option<Trouble> {
+    pub(super) fn next_async_event(&self) -> Option<AsyncEvent> {
         // The call would wait for one.
         let fd = self.async_fd();
         poll(
@@ -191,20 +191,22 @@ impl Context {
         )
         .ok()
         .filter(|&ready| ready > 0)?;
-        let mut event = AsyncEvent::default();
+        let mut event = super::abi::AsyncEvent::default();
         // SAFETY: The context is open, and the event is acknowledged once.
         unsafe {
             // The library takes the news of a reset for itself, and then reports a failure.
             if (self.api.get_async_event)(self.handle.raw, &mut event) != 0 {
-                return Some(Trouble::Device);
+                return Some(AsyncEvent::Fatal);
             }
             (self.api.ack_async_event)(&mut event);
         }
         Some(match event.kind {
-            EVENT_JFC_ERROR | EVENT_JFR_ERROR | EVENT_JETTY_ERROR => Trouble::Object(event.element),
-            EVENT_DEVICE_FATAL | EVENT_EID_CHANGE => Trouble::Device,
-            EVENT_PORT_DOWN => Trouble::PortDown,
-            _ => Trouble::Other,
+            EVENT_JFC_ERROR | EVENT_JFR_ERROR | EVENT_JETTY_ERROR => {
+                AsyncEvent::ObjectFailed(event.element)
+            }
+            EVENT_DEVICE_FATAL | EVENT_EID_CHANGE => AsyncEvent::Fatal,
+            EVENT_PORT_DOWN => AsyncEvent::PortDown,
+            _ => AsyncEvent::Other,
         })
     }
 }

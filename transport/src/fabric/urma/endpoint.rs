@@ -11,7 +11,7 @@ use rustix::io::Errno;
 use rustix::net::{self, RecvFlags, SendFlags};
 
 use super::Source;
-use super::context::{Context, Trouble};
+use super::context::{AsyncEvent, Context};
 use super::greeting::{Greeting, NOT_RESP, READY};
 use super::jetty::Jetty;
 use crate::fabric::blocking_pool::BlockingPool;
@@ -151,11 +151,11 @@ impl Endpoint {
 
     fn handle_greeting(&mut self, registry: &Registry) -> Result<(), Error> {
         let peer = Greeting::decode(&std::mem::take(&mut self.received.0))?;
-        let bell = eventfd(0, EventfdFlags::CLOEXEC).map_err(Error::at("bind a Jetty"))?;
-        let bell = Arc::new(bell);
+        let waker = eventfd(0, EventfdFlags::CLOEXEC).map_err(Error::at("bind a Jetty"))?;
+        let waker = Arc::new(waker);
         socket::watch(
             registry,
-            bell.as_fd(),
+            waker.as_fd(),
             Source::Socket(self.id.index()).token(),
             Interest::READABLE,
         )?;
@@ -164,10 +164,10 @@ impl Endpoint {
             None => self.make_jetty(peer.ring_size.min(self.options.ring_size), registry)?,
         };
         let (sender, receiver) = mpsc::channel();
-        (self.state, self.binding) = (State::Binding, Some((receiver, Arc::clone(&bell))));
+        (self.state, self.binding) = (State::Binding, Some((receiver, Arc::clone(&waker))));
         self.blocking_pool.add(move || {
             let _ = sender.send(jetty.bind(&peer).map(|()| jetty));
-            let _ = rustix::io::write(&bell, &1_u64.to_ne_bytes());
+            let _ = rustix::io::write(&waker, &1_u64.to_ne_bytes());
         });
         Ok(())
     }
@@ -256,17 +256,17 @@ impl Endpoint {
             })
     }
 
-    pub(super) fn handle_trouble(
+    pub(super) fn handle_async_event(
         &mut self,
         context: &Arc<Context>,
-        trouble: &Trouble,
+        async_event: &AsyncEvent,
         events: &mut Events,
     ) {
-        let reason = match trouble {
-            Trouble::Device if Arc::ptr_eq(context, &self.context) => {
+        let reason = match async_event {
+            AsyncEvent::Fatal if Arc::ptr_eq(context, &self.context) => {
                 "the device failed, was reset, or lost its entity id"
             }
-            Trouble::Object(object)
+            AsyncEvent::ObjectFailed(object)
                 if self.jetty.as_ref().is_some_and(|jetty| jetty.owns(*object)) =>
             {
                 "the device failed its Jetty"

@@ -30,7 +30,7 @@ const SEND_FLAGS: u32 = STRONG_ORDER | COMPLETE_IN_ORDER | FENCE | SIGNALLED;
 const IS_AWAITED: u64 = 1 << 16;
 
 /// How long a device has to confirm that a Jetty has stopped.
-const FLUSH_PATIENCE: Duration = Duration::from_secs(10);
+const FLUSH_TIMEOUT: Duration = Duration::from_secs(10);
 const FLUSH_PAUSE: Duration = Duration::from_micros(200);
 
 /// Its fields are dropped in order, which is the reverse of how they were made.
@@ -387,7 +387,7 @@ impl Drop for Jetty {
         let is_stopping =
             unsafe { (self.context.api.modify_jetty)(self.jetty.raw, &mut attributes) } == 0;
         let (deadline, mut records) = (
-            Instant::now() + FLUSH_PATIENCE,
+            Instant::now() + FLUSH_TIMEOUT,
             [Record::default(); MAX_POLL],
         );
         let is_unfinished =

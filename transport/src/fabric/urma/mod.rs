@@ -19,7 +19,7 @@ use rdmux_protocol::ring::{Role, Work};
 use super::blocking_pool::BlockingPool;
 use super::{Events, Fabric, IDLE_POLLS, Kind, Ready, Table, key};
 use crate::{Error, Options, StreamId, socket};
-use context::{Context, Trouble};
+use context::{AsyncEvent, Context};
 use endpoint::Endpoint;
 pub use library::{UrmaDevice, urma_devices};
 
@@ -51,7 +51,7 @@ impl Urma {
         options: &Options,
         registry: &Registry,
     ) -> Result<(), Error> {
-        if self.blocking_pool.is_swamped() {
+        if self.blocking_pool.is_overloaded() {
             return Err(Error::NoUrma(
                 "thousands of links are waiting for the device. See the kernel's log".into(),
             ));
@@ -95,38 +95,39 @@ impl Urma {
         Ok(context)
     }
 
-    fn handle_troubles(&mut self, events: &mut Events) {
+    fn handle_async_events(&mut self, events: &mut Events) {
         self.contexts.retain(|context| {
             let (Some(context), mut is_sound) = (context.upgrade(), true) else {
                 return false;
             };
-            while is_sound && let Some(trouble) = context.next_trouble() {
-                match trouble {
+            while is_sound && let Some(async_event) = context.next_async_event() {
+                match async_event {
                     // A link outlives a brief flap, so its retries decide.
-                    Trouble::PortDown => tracing::warn!("a URMA port is down"),
-                    Trouble::Device => is_sound = false,
-                    Trouble::Object(_) | Trouble::Other => {}
+                    AsyncEvent::PortDown => tracing::warn!("a URMA port is down"),
+                    AsyncEvent::Fatal => is_sound = false,
+                    AsyncEvent::ObjectFailed(_) | AsyncEvent::Other => {}
                 }
                 for endpoint in self.endpoints.iter_mut() {
-                    endpoint.handle_trouble(&context, &trouble, events);
+                    endpoint.handle_async_event(&context, &async_event, events);
                 }
             }
             is_sound
         });
     }
 
-    /// Polls each awake link, and arms those that have been idle for `patience` polls.
-    fn poll_awake(&mut self, patience: u32, events: &mut Events) {
+    /// Polls each awake link, and arms those that have been idle for `max_idle_polls` polls.
+    fn poll_awake(&mut self, max_idle_polls: u32, events: &mut Events) {
         self.awake.retain(|&id| {
             let endpoint = self.endpoints.get(id.index());
             let Some(endpoint) = endpoint.filter(|endpoint| endpoint.id == id) else {
                 return false;
             };
             let idle_polls = endpoint.idle_polls.unwrap_or(0);
-            let is_sleepy = idle_polls >= patience;
-            let was_busy = endpoint.poll(is_sleepy, events);
-            endpoint.idle_polls = (!is_sleepy).then_some(if was_busy { 0 } else { idle_polls + 1 });
-            !is_sleepy
+            let will_sleep = idle_polls >= max_idle_polls;
+            let was_busy = endpoint.poll(will_sleep, events);
+            endpoint.idle_polls =
+                (!will_sleep).then_some(if was_busy { 0 } else { idle_polls + 1 });
+            !will_sleep
         });
     }
 
@@ -149,7 +150,7 @@ impl Fabric for Urma {
 
     fn handle_ready(&mut self, ready: &Ready, registry: &Registry, events: &mut Events) {
         let (source, index) = match Source::of(ready.token()) {
-            Source::Devices => return self.handle_troubles(events),
+            Source::Devices => return self.handle_async_events(events),
             source @ (Source::Socket(index) | Source::Completions(index)) => (source, index),
         };
         match (self.endpoints.get(index), source) {

@@ -28,7 +28,7 @@ pub(super) struct Builder {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Pause {
     /// Its device, or a completion queue.
-    Provision,
+    Resources,
     /// The locked memory of links that are being destroyed.
     Memory,
 }
@@ -132,7 +132,7 @@ impl Builder {
                 .iter_mut()
                 .for_each(|(_, device)| device.release(it))
         };
-        let (link, provision) = match done {
+        let (link, resources) = match done {
             Done::Opened(link, context) => (
                 link,
                 context.and_then(|it| add_device(it, devices, registry)),
@@ -164,7 +164,7 @@ impl Builder {
             }
         };
         self.pause = None;
-        provision.err().map(|error| (link, Step::Failed(error)))
+        resources.err().map(|error| (link, Step::Failed(error)))
     }
 
     fn advance(&mut self, endpoints: &mut Table<Endpoint>, devices: &mut Slab<Device>) {
@@ -175,7 +175,7 @@ impl Builder {
                 .filter(|it| it.state == State::Connecting);
             match endpoint.is_none_or(|it| self.start(it, devices)) {
                 true => drop(self.waiting.pop_front()),
-                false => self.pause = Some(Pause::Provision),
+                false => self.pause = Some(Pause::Resources),
             }
         }
     }
@@ -192,7 +192,7 @@ impl Builder {
                 .run(move || Done::Opened(link, Context::open(&cm)));
             return false;
         };
-        let shape = Shape::new(options.ring_size, device.context.traits().limits);
+        let shape = Shape::new(options.ring_size, device.context.capabilities().limits);
         let entries = shape.completions();
         let Some(queue) = device.reserve(entries) else {
             let (context, capacity) = (Arc::clone(&device.context), device.next_capacity(entries));

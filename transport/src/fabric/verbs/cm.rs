@@ -99,7 +99,7 @@ impl EventChannel {
         });
         if event.event == rdma_cm_event_type::RDMA_CM_EVENT_DEVICE_REMOVAL {
             // SAFETY: An identifier with an unacknowledged event is alive, and keeps its context.
-            unsafe { (*event.id).verbs.as_ref() }.inspect(|context| let_go_of(context));
+            unsafe { (*event.id).verbs.as_ref() }.inspect(|context| close_library_handles(context));
         }
         let event = CmEvent {
             key: event.id.addr(),
@@ -118,7 +118,7 @@ impl EventChannel {
 /// The library keeps them until it sees a list of devices without that one, and it ignores an empty
 /// list. Soft-RoCE's removal waits for every handle, so a host's only device could never be deleted
 /// and added again. We use nothing of that context but its device's address.
-fn let_go_of(context: &ibv_context) {
+fn close_library_handles(context: &ibv_context) {
     let Ok(null) = File::options().read(true).write(true).open("/dev/null") else {
         return;
     };

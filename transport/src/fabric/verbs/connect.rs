@@ -143,7 +143,7 @@ impl Verbs {
 
     pub(super) fn handle_cm_events(&mut self, events: &mut Events) {
         while let Some(Ok(Some(event))) = self.channel.as_ref().map(EventChannel::next_event) {
-            self.parting.remove(&event.key);
+            self.disconnecting.remove(&event.key);
             self.unanswered.remove(&event.key);
             if let Some(&index) = self.by_cm.get(&event.key)
                 && let Err(cause) = self.handle_cm_event(index, &event, events)

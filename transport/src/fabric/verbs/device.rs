@@ -44,7 +44,7 @@ impl Device {
         let so_far: u32 = self.queues.iter().map(|shared| shared.capacity).sum();
         (2 * so_far.max(entries))
             .min(MAX_CAPACITY)
-            .min(self.context.traits().limits.completions)
+            .min(self.context.capabilities().limits.completions)
             .max(entries)
     }
 

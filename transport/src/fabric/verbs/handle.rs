@@ -10,7 +10,7 @@ use rdma_sys::ibv_qp_state::*;
 
 use super::cm::{CmId, RETRIES, RNR_RETRIES};
 use super::library::*;
-use super::objects::{CompletionQueue, ProtectionDomain, Traits};
+use super::objects::{Capabilities, CompletionQueue, ProtectionDomain};
 use super::{WorkId, check, created};
 use crate::fabric::shape::Shape;
 use crate::{Error, Options};
@@ -59,7 +59,7 @@ impl Handle {
         // Broadcom's provider corrupts inline data in rdma-core 47 to 56.0, and no call gives the version.
         let may_inline = options
             .inline_sends
-            .unwrap_or(!completions.context().traits().is_broadcom);
+            .unwrap_or(!completions.context().capabilities().is_broadcom);
         let mut result = Err(io::ErrorKind::Unsupported.into());
         for inline_size in INLINE_SIZES {
             result = result.or_else(|_| create(link, &domain, &completions, shape, inline_size));
@@ -96,8 +96,8 @@ impl Handle {
         &self.completions
     }
 
-    pub(super) fn traits(&self) -> Traits {
-        self.completions.context().traits()
+    pub(super) fn capabilities(&self) -> Capabilities {
+        self.completions.context().capabilities()
     }
 
     /// Has the handshake carry the card's *enhanced connection establishment* options, such as selective
@@ -130,7 +130,7 @@ impl Handle {
     /// Makes it ready to receive and to send, once the peer's parameters are known. On iWARP the
     /// handshake does that.
     pub(super) fn activate(&self, cm: &CmId) -> Result<(), Error> {
-        if self.traits().is_iwarp {
+        if self.capabilities().is_iwarp {
             return Ok(());
         }
         // The client alone chooses the path's MTU, and nothing else checks it.
@@ -154,7 +154,7 @@ impl Handle {
     }
 
     fn enter(&self, cm: &CmId, state: ibv_qp_state::Type) -> io::Result<()> {
-        let (usual_timeout, retries) = match self.traits().is_soft_roce {
+        let (usual_timeout, retries) = match self.capabilities().is_soft_roce {
             true => (SOFT_ROCE_ACK_TIMEOUT, RETRIES),
             false => (ACK_TIMEOUT, CARD_RETRIES),
         };

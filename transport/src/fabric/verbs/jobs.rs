@@ -44,7 +44,7 @@ pub(super) struct Jobs {
     openers: BlockingPool,
     closers: BlockingPool,
     results: (Sender<Done>, Receiver<Done>),
-    bell: Arc<OwnedFd>,
+    waker: Arc<OwnedFd>,
     /// How many results have yet to be taken, and how many of those are of closes.
     pending: usize,
     closing: usize,
@@ -52,10 +52,10 @@ pub(super) struct Jobs {
 
 impl Jobs {
     pub(super) fn new(registry: &Registry) -> Result<Self, Error> {
-        let bell = eventfd(0, EventfdFlags::CLOEXEC).map_err(Error::at("create an eventfd"))?;
+        let waker = eventfd(0, EventfdFlags::CLOEXEC).map_err(Error::at("create an eventfd"))?;
         socket::watch(
             registry,
-            bell.as_fd(),
+            waker.as_fd(),
             Source::Jobs.token(),
             Interest::READABLE,
         )?;
@@ -63,7 +63,7 @@ impl Jobs {
             openers: BlockingPool::new("rdma-open", AT_ONCE),
             closers: BlockingPool::new("rdma-close", AT_ONCE),
             results: mpsc::channel(),
-            bell: Arc::new(bell),
+            waker: Arc::new(waker),
             pending: 0,
             closing: 0,
         })
@@ -89,11 +89,11 @@ impl Jobs {
 
     fn reported<J: FnOnce() -> Done + Send>(&mut self, job: J) -> impl FnOnce() + Send + use<J> {
         self.pending += 1;
-        let (results, bell) = (self.results.0.clone(), Arc::clone(&self.bell));
+        let (results, waker) = (self.results.0.clone(), Arc::clone(&self.waker));
         move || {
             // The receiver waits for every job before it goes, and no count of jobs fills an eventfd.
             let _ = results.send(job());
-            let _ = rustix::io::write(&bell, &1u64.to_ne_bytes());
+            let _ = rustix::io::write(&waker, &1u64.to_ne_bytes());
         }
     }
 

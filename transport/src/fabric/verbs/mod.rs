@@ -50,7 +50,7 @@ pub(crate) struct Verbs {
     /// Endpoints whose end has yet to be reported.
     ending: Vec<StreamId>,
     /// Identifiers that have sent a disconnect. The kernel resends it only while they live.
-    parting: HashMap<usize, Arc<CmId>>,
+    disconnecting: HashMap<usize, Arc<CmId>>,
     /// Requests that we gave up on and the server has not answered, with where they went. Valkey
     /// crashes if one is withdrawn before it has accepted it, so they wait for their answers.
     unanswered: HashMap<usize, (Arc<CmId>, SocketAddr)>,
@@ -138,7 +138,7 @@ impl Fabric for Verbs {
         let has_asked = endpoint.queue_pair.is_some();
         if endpoint.state != State::Connecting {
             if endpoint.cm.disconnect().is_ok() && endpoint.state == State::Open {
-                self.parting.insert(key, endpoint.cm);
+                self.disconnecting.insert(key, endpoint.cm);
             }
         } else if let (true, Some(target)) = (has_asked, endpoint.target) {
             self.unanswered.insert(key, (endpoint.cm, target));

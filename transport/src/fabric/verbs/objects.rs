@@ -22,12 +22,12 @@ use crate::memory::Region;
 pub(super) struct Context {
     raw: NonNull<ibv_context>,
     channel: *mut ibv_comp_channel,
-    traits: Traits,
+    capabilities: Capabilities,
 }
 
 /// What a device, and the port that it was opened for, allow and get wrong.
 #[derive(Clone, Copy, Debug, Default)]
-pub(super) struct Traits {
+pub(super) struct Capabilities {
     pub(super) limits: Limits,
     pub(super) is_iwarp: bool,
     pub(super) is_soft_roce: bool,
@@ -65,9 +65,9 @@ impl Context {
         let mut context = Self {
             raw,
             channel: ptr::null_mut(),
-            traits: Traits::default(),
+            capabilities: Capabilities::default(),
         };
-        context.traits = context.query(id)?;
+        context.capabilities = context.query(id)?;
         // SAFETY: The context is open.
         context.channel = created(unsafe { ibv_create_comp_channel(raw.as_ptr()) })
             .map_err(Error::at("create a completion channel"))?
@@ -90,11 +90,11 @@ impl Context {
         name.to_string_lossy().into_owned()
     }
 
-    pub(super) fn traits(&self) -> Traits {
-        self.traits
+    pub(super) fn capabilities(&self) -> Capabilities {
+        self.capabilities
     }
 
-    fn query(&self, id: &CmId) -> Result<Traits, Error> {
+    fn query(&self, id: &CmId) -> Result<Capabilities, Error> {
         let ((raw, _), port) = (id.device().ok_or_else(no_device)?, self.port(id)?);
         // SAFETY: The structure is all integers, and is a place for the result.
         let device = unsafe {
@@ -103,7 +103,7 @@ impl Context {
                 .map_err(Error::at("query the RDMA device"))?;
             device
         };
-        Ok(Traits {
+        Ok(Capabilities {
             limits: Limits {
                 queue_depth: device.max_qp_wr.max(1) as u32,
                 completions: device.max_cqe.max(1) as u32,

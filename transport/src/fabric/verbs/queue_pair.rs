@@ -114,7 +114,7 @@ impl QueuePair {
             // SAFETY: The chain is in `slots`, which the device reads only during the call. The
             // bytes that it names stay registered until the queue pair is destroyed.
             check(unsafe { ibv_post_send(self.handle.as_ptr(), next, &mut ptr::null_mut()) })
-                .map_err(|error| match self.handle.traits().is_iwarp {
+                .map_err(|error| match self.handle.capabilities().is_iwarp {
                     true => Error::Unsupported(NO_IMMEDIATE),
                     false => Error::at("post a work request")(error),
                 })?;
