@@ -53,7 +53,7 @@ pub(crate) fn start() {
                 .for_each(|it| {
                     it.connection
                         .value
-                        .forgo("the program forked before the first reply")
+                        .skip_upgrade("the program forked before the first reply")
                 });
         });
     }
@@ -83,7 +83,7 @@ fn is_vfork_child() -> bool {
 #[inline]
 pub(crate) fn last_connection(fd: c_int) -> Option<Arc<Connection>> {
     CONNECTIONS.with(fd, |followed| {
-        let live = followed.connection.get().filter(|it| !it.is_spent());
+        let live = followed.connection.get().filter(|it| !it.is_finished());
         if live.is_none() {
             keeping_errno(|| {
                 let connection = &followed.connection.value;
@@ -156,7 +156,7 @@ pub(crate) fn claim(connection: &Connection, epoll: &Arc<Epoll>) -> bool {
 
 /// Stops interfering with a descriptor that is about to be used in a way that the library cannot follow.
 #[inline]
-pub(crate) fn let_go(fd: c_int, reason: &str) {
+pub(crate) fn fall_back(fd: c_int, reason: &str) {
     if is_followed(fd) {
         keeping_errno(|| {
             if let Some(connection) = connection(fd) {

@@ -8,7 +8,7 @@ use libc::{POLLIN, POLLRDNORM, fd_set, pollfd, sigset_t};
 use rustix::io::Result;
 
 use crate::connection::Connection;
-use crate::wait::{Outlook, Stance, Wait, with_timespec};
+use crate::wait::{Phase, Readiness, Wait, with_timespec};
 use crate::{descriptors, real};
 
 /// The upgraded connections that a wait would read, each with its place in the program's list.
@@ -29,13 +29,13 @@ impl Rings {
         Some(Self(upgraded.collect())).filter(|it| !it.0.is_empty())
     }
 
-    fn look(&self, stance: Stance) -> Outlook {
-        let mut outlook = Outlook::default();
+    fn look(&self, phase: Phase) -> Readiness {
+        let mut readiness = Readiness::default();
         for (_, connection) in &self.0 {
-            outlook.is_polling |= connection.take_stance(stance);
-            outlook.is_ready |= connection.readable().is_some();
+            readiness.is_polling |= connection.enter_phase(phase);
+            readiness.is_ready |= connection.readable().is_some();
         }
-        outlook
+        readiness
     }
 
     /// The places of those that have replies. One that was closed unseen is dropped.
@@ -83,8 +83,8 @@ impl<'a> Poll<'a> {
 }
 
 impl Wait for Poll<'_> {
-    fn look(&mut self, stance: Stance) -> Outlook {
-        self.rings.look(stance)
+    fn look(&mut self, phase: Phase) -> Readiness {
+        self.rings.look(phase)
     }
 
     fn call(&mut self, timeout: Option<Duration>) -> Result<usize> {
@@ -157,8 +157,8 @@ impl Select {
 }
 
 impl Wait for Select {
-    fn look(&mut self, stance: Stance) -> Outlook {
-        self.rings.look(stance)
+    fn look(&mut self, phase: Phase) -> Readiness {
+        self.rings.look(phase)
     }
 
     fn call(&mut self, timeout: Option<Duration>) -> Result<usize> {

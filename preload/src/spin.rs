@@ -9,10 +9,10 @@ use std::time::{Duration, Instant};
 const SPIN: Duration = Duration::from_micros(50);
 
 /// After a wait this long, the next is not expected to be short enough to spin through.
-const LULL: Duration = Duration::from_micros(250);
+const LONG_WAIT: Duration = Duration::from_micros(250);
 
 /// How long another thread, or rdmux, is given to finish a step. rdmux moves unread replies within half of this.
-const PATIENCE: Duration = Duration::from_millis(20);
+const RETRY_TIMEOUT: Duration = Duration::from_millis(20);
 
 static HAS_PROCESSORS: AtomicBool = AtomicBool::new(false);
 
@@ -31,10 +31,11 @@ pub(crate) fn count_processors() {
 
 /// Tries until `attempt` succeeds, unless whoever it waits for seems to be stuck.
 #[inline]
-pub(crate) fn briefly<T>(mut attempt: impl FnMut() -> Option<T>) -> Option<T> {
+pub(crate) fn retry_briefly<T>(mut attempt: impl FnMut() -> Option<T>) -> Option<T> {
     attempt().or_else(|| {
         let start = Instant::now();
-        let pauses = std::iter::from_fn(|| (start.elapsed() < PATIENCE).then(thread::yield_now));
+        let pauses =
+            std::iter::from_fn(|| (start.elapsed() < RETRY_TIMEOUT).then(thread::yield_now));
         { pauses }.find_map(|()| attempt())
     })
 }
@@ -80,6 +81,6 @@ impl Spin {
     }
 
     pub(crate) fn end(self, has_found: bool) {
-        WAS_BRIEF.set(has_found && self.elapsed() < LULL);
+        WAS_BRIEF.set(has_found && self.elapsed() < LONG_WAIT);
     }
 }

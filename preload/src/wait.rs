@@ -8,9 +8,9 @@ use crate::spin::Spin;
 
 /// What a wait is about to do.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Stance {
+pub(crate) enum Phase {
     /// Return at once. That promises nothing, since the program may really wait elsewhere.
-    Glance,
+    Check,
     /// Start to poll the rings.
     Start,
     Spin,
@@ -20,14 +20,14 @@ pub(crate) enum Stance {
 
 /// How the rings stand.
 #[derive(Clone, Copy, Default)]
-pub(crate) struct Outlook {
+pub(crate) struct Readiness {
     pub(crate) is_ready: bool,
     /// A reply may come by a ring, with no wake-up.
     pub(crate) is_polling: bool,
 }
 
 pub(crate) trait Wait {
-    fn look(&mut self, stance: Stance) -> Outlook;
+    fn look(&mut self, phase: Phase) -> Readiness;
 
     /// Makes the real call, and adds what the rings have. Returns how many descriptors are ready.
     fn call(&mut self, timeout: Option<Duration>) -> Result<usize>;
@@ -36,7 +36,7 @@ pub(crate) trait Wait {
 /// Even a ring that is ready has the real call made, so other descriptors, errors and signals are never passed over.
 pub(crate) fn run(wait: &mut impl Wait, timeout: Option<Duration>) -> Result<usize> {
     if timeout == Some(Duration::ZERO) {
-        let was_ready = wait.look(Stance::Glance).is_ready;
+        let was_ready = wait.look(Phase::Check).is_ready;
         return match wait.call(timeout)? {
             // The ring's bytes have just moved to the socket.
             0 if was_ready => wait.call(timeout),
@@ -44,23 +44,23 @@ pub(crate) fn run(wait: &mut impl Wait, timeout: Option<Duration>) -> Result<usi
         };
     }
     let spin = Spin::new();
-    let mut outlook = wait.look(Stance::Start);
+    let mut readiness = wait.look(Phase::Start);
     loop {
-        let is_brief = outlook.is_ready
-            || outlook.is_polling && spin.is_on()
-            || wait.look(Stance::Sleep).is_ready;
+        let is_brief = readiness.is_ready
+            || readiness.is_polling && spin.is_on()
+            || wait.look(Phase::Sleep).is_ready;
         let left = timeout.map(|it| it.saturating_sub(spin.elapsed()));
         let count = wait.call(if is_brief { Some(Duration::ZERO) } else { left })?;
         if count > 0 || timeout.is_some_and(|it| spin.elapsed() >= it) {
             // One connection's wake-up serves for all that have lately been busy.
             if !is_brief && count > 0 {
-                wait.look(Stance::Start);
+                wait.look(Phase::Start);
             }
             spin.end(count > 0);
             return Ok(count);
         }
         spin.again();
-        outlook = wait.look(Stance::Spin);
+        readiness = wait.look(Phase::Spin);
     }
 }
 

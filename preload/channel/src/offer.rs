@@ -86,9 +86,9 @@ impl Recipient {
     }
 
     /// Waits for the answer. An error says why the offer was not taken.
-    pub fn await_answer(self, patience: Duration) -> io::Result<()> {
+    pub fn await_answer(self, timeout: Duration) -> io::Result<()> {
         rustix::io::ioctl_fionbio(&self.control, false)?;
-        sockopt::set_socket_timeout(&self.control, Timeout::Recv, Some(patience))?;
+        sockopt::set_socket_timeout(&self.control, Timeout::Recv, Some(timeout))?;
         let mut answer = [0; 256];
         let reason = match net::recv(&self.control, &mut answer, RecvFlags::empty()) {
             Ok((length @ 1.., _)) => String::from_utf8_lossy(&answer[..length]),

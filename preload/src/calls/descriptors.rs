@@ -7,9 +7,9 @@ use libc::{FILE, mmsghdr, off_t, off64_t, sockaddr, socklen_t, timespec};
 use rustix::io::Errno;
 
 use crate::connection::socket;
-use crate::descriptors::{self, forget, let_go};
+use crate::descriptors::{self, fall_back, forget};
 use crate::real::{self, keeping_errno};
-use crate::spin::briefly;
+use crate::spin::retry_briefly;
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn connect(fd: c_int, address: *const sockaddr, length: socklen_t) -> c_int {
@@ -58,7 +58,7 @@ unsafe extern "C" fn closefrom(first: c_int) {
 fn copy(fd: c_int, call: impl FnOnce() -> c_int) -> c_int {
     let epoll = descriptors::epoll(fd);
     if epoll.is_none() {
-        let_go(fd, "the program has copied the descriptor");
+        fall_back(fd, "the program has copied the descriptor");
     }
     let new = call();
     if new >= 0 && new != fd {
@@ -101,7 +101,7 @@ fn control(fd: c_int, command: c_int, call: impl FnOnce() -> c_int) -> c_int {
     match command {
         libc::F_DUPFD | libc::F_DUPFD_CLOEXEC => copy(fd, call),
         socket::F_GETSIG | socket::F_SETSIG => {
-            let_go(fd, "the program uses F_SETSIG or F_GETSIG");
+            fall_back(fd, "the program uses F_SETSIG or F_GETSIG");
             call()
         }
         _ => call(),
@@ -171,7 +171,7 @@ unsafe extern "C" fn setsockopt(
 unsafe extern "C" fn shutdown(fd: c_int, how: c_int) -> c_int {
     // A socket that is shut for reading keeps the replies that it has, and refuses those that rdmux moves there.
     let leave = if how == libc::SHUT_WR {
-        let_go
+        fall_back
     } else {
         leave_rings
     };
@@ -180,10 +180,10 @@ unsafe extern "C" fn shutdown(fd: c_int, how: c_int) -> c_int {
     unsafe { real::shutdown(fd, how) }
 }
 
-/// As `let_go`, and waits for rdmux to move any unread replies to the socket.
+/// As `fall_back`, and waits for rdmux to move any unread replies to the socket.
 fn leave_rings(fd: c_int, reason: &str) {
-    let_go(fd, reason);
-    keeping_errno(|| briefly(|| descriptors::last_connection(fd).is_none().then_some(())));
+    fall_back(fd, reason);
+    keeping_errno(|| retry_briefly(|| descriptors::last_connection(fd).is_none().then_some(())));
 }
 
 /// Defines calls that send their descriptors' connections back to the socket first.
@@ -191,7 +191,7 @@ macro_rules! by_socket {
     ($(fn $name:ident($($argument:ident: $type:ty),*) -> $result:ty, for $($fd:ident),*;)*) => {$(
         #[unsafe(no_mangle)]
         unsafe extern "C" fn $name($($argument: $type),*) -> $result {
-            $(let_go($fd, concat!("the program has called ", stringify!($name)));)*
+            $(fall_back($fd, concat!("the program has called ", stringify!($name)));)*
             // SAFETY: The program's own call.
             unsafe { real::$name($($argument),*) }
         }

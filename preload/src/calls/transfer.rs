@@ -43,7 +43,7 @@ unsafe fn receive(
         return (original(), false);
     };
     if flags & !Receiver::FLAGS != 0 {
-        descriptors::let_go(fd, "the program has read it with unusual flags");
+        descriptors::fall_back(fd, "the program has read it with unusual flags");
         return (original(), false);
     }
     let (vectors, count) = vectors();
@@ -205,7 +205,7 @@ unsafe fn transmit(
         return original();
     };
     if flags & !Sender::FLAGS != 0 {
-        descriptors::let_go(fd, "the program has written to it with unusual flags");
+        descriptors::fall_back(fd, "the program has written to it with unusual flags");
         return original();
     }
     let (vectors, count) = vectors();
@@ -287,7 +287,7 @@ unsafe extern "C" fn sendmsg(fd: c_int, message: *const msghdr, flags: c_int) ->
         };
         let result = transmit(fd, vectors, flags, || real::sendmsg(fd, message, flags));
         if result >= 0 {
-            let_go_of_passed(message);
+            fall_back_for_passed(message);
         }
         result
     }
@@ -300,19 +300,19 @@ unsafe extern "C" fn sendmmsg(
     count: c_uint,
     flags: c_int,
 ) -> c_int {
-    descriptors::let_go(fd, "the program has called sendmmsg");
+    descriptors::fall_back(fd, "the program has called sendmmsg");
     // SAFETY: The program's own call. The kernel has taken the first `sent` of the messages.
     unsafe {
         let sent = real::sendmmsg(fd, messages, count, flags);
         for at in 0..sent {
-            let_go_of_passed(&raw const (*messages.add(at as usize)).msg_hdr);
+            fall_back_for_passed(&raw const (*messages.add(at as usize)).msg_hdr);
         }
         sent
     }
 }
 
 /// The kernel has taken the message, so its control data is well formed.
-unsafe fn let_go_of_passed(message: *const msghdr) {
+unsafe fn fall_back_for_passed(message: *const msghdr) {
     // SAFETY: As above. These are the macros of cmsg(3).
     unsafe {
         let mut next = libc::CMSG_FIRSTHDR(message);
@@ -324,7 +324,7 @@ unsafe fn let_go_of_passed(message: *const msghdr) {
                         .cast::<c_int>()
                         .add(at)
                         .read_unaligned();
-                    descriptors::let_go(fd, "the program has passed the descriptor on");
+                    descriptors::fall_back(fd, "the program has passed the descriptor on");
                 }
             }
             next = libc::CMSG_NXTHDR(message, header);

@@ -17,11 +17,11 @@ use rustix::net::{SocketType, sockopt};
 pub(crate) use receive::Receiver;
 pub(crate) use send::Sender;
 
-use crate::wait::Stance;
+use crate::wait::Phase;
 use crate::{spin, verbose};
 
 /// How long a verbose library waits to hear whether its offer was taken.
-const PATIENCE: Duration = Duration::from_secs(1);
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(1);
 
 pub(crate) struct Connection {
     fd: c_int,
@@ -92,12 +92,12 @@ impl Connection {
     }
 
     /// Tells rdmux how a wait will learn of replies. Returns whether that is by polling the ring.
-    pub(crate) fn take_stance(&self, stance: Stance) -> bool {
+    pub(crate) fn enter_phase(&self, phase: Phase) -> bool {
         self.upgraded().is_some_and(|upgraded| {
-            match stance {
-                Stance::Start => drop(self.receiver.start_polling(upgraded)),
-                Stance::Sleep => drop(self.receiver.stop_polling(upgraded)),
-                Stance::Glance | Stance::Spin => {}
+            match phase {
+                Phase::Start => drop(self.receiver.start_polling(upgraded)),
+                Phase::Sleep => drop(self.receiver.stop_polling(upgraded)),
+                Phase::Check | Phase::Spin => {}
             }
             upgraded.segment.replies().state().reader == Reader::Polling
         })
@@ -131,14 +131,14 @@ impl Connection {
         self.is_marked
             .store(socket::mark(self.fd), Ordering::Relaxed);
         if verbose::is_on() {
-            recipient.await_answer(PATIENCE)
+            recipient.await_answer(ANSWER_TIMEOUT)
         } else {
             Ok(())
         }
     }
 
     /// Keeps a connection on its socket, if it has yet to be upgraded.
-    pub(crate) fn forgo(&self, reason: &str) {
+    pub(crate) fn skip_upgrade(&self, reason: &str) {
         if !self.is_decided.swap(true, Ordering::SeqCst) {
             verbose::say(self.fd, format_args!("not upgraded: {reason}"));
         }
@@ -146,8 +146,8 @@ impl Connection {
 
     /// Sends it back to its socket, since the program is about to use that in a way that the library cannot follow.
     pub(crate) fn end(&self, reason: &str) {
-        self.sender.disown();
-        self.forgo(reason);
+        self.sender.forbid_ring();
+        self.skip_upgrade(reason);
         self.unmark();
         if let Some(segment) = self
             .segment
@@ -167,7 +167,7 @@ impl Connection {
     }
 
     /// Whether the library has nothing more to do for it.
-    pub(crate) fn is_spent(&self) -> bool {
+    pub(crate) fn is_finished(&self) -> bool {
         match self.segment.get().map(|it| it.replies().state()) {
             Some(replies) => replies.is_ended && replies.is_empty() && !replies.is_moving,
             None => self.is_decided.load(Ordering::SeqCst),

@@ -16,14 +16,14 @@ use rustix::net::sockopt::{self, Timeout};
 
 use super::{Upgraded, borrow};
 use crate::real;
-use crate::spin::{Spin, briefly};
+use crate::spin::{Spin, retry_briefly};
 use crate::wait::with_timespec;
 
 /// The most waits that pass without a promise to poll, after one has been broken.
 const MAX_PENALTY: u32 = 4096;
 
 /// After this many promises in a row have been kept, the broken ones are forgotten.
-const REDEMPTION: u32 = 64;
+const PENALTY_RESET: u32 = 64;
 
 #[derive(Default)]
 pub(crate) struct Receiver {
@@ -34,7 +34,7 @@ pub(crate) struct Receiver {
     /// reply by up to 10 ms, so each time more waits pass before the next promise. These are how many did last time,
     /// how many have yet to, and how many promises have been kept since.
     penalty: AtomicU32,
-    abstentions: AtomicU32,
+    waits_to_skip: AtomicU32,
     kept: AtomicU32,
     /// The program also waits for it in such a way all the time.
     never_promises: AtomicBool,
@@ -59,7 +59,7 @@ impl Receiver {
         let is_next =
             |_: &State| self.received.load(Acquire) + peeked as u64 == ring.socket_before();
         // The program may have been told of bytes that are on their way to the socket.
-        let settled = briefly(|| Some(ring.state()).filter(|state| !state.is_moving));
+        let settled = retry_briefly(|| Some(ring.state()).filter(|state| !state.is_moving));
         if settled.is_none() {
             ring.end_move();
         }
@@ -84,20 +84,20 @@ impl Receiver {
     pub(crate) fn start_polling(&self, upgraded: Upgraded<'_>) -> bool {
         let ring = upgraded.segment.replies();
         if ring.state().reader == Reader::Away && self.has_promised.swap(false, Relaxed) {
-            let earlier = if self.kept.swap(0, Relaxed) < REDEMPTION {
+            let earlier = if self.kept.swap(0, Relaxed) < PENALTY_RESET {
                 self.penalty.load(Relaxed)
             } else {
                 0
             };
             self.penalty
                 .store((4 * earlier + 1).min(MAX_PENALTY), Relaxed);
-            self.abstentions.store(earlier, Relaxed);
+            self.waits_to_skip.store(earlier, Relaxed);
         }
-        let abstains = self
-            .abstentions
+        let is_skipped = self
+            .waits_to_skip
             .fetch_update(Relaxed, Relaxed, |it| it.checked_sub(1))
             .is_ok();
-        if abstains || self.never_promises.load(Relaxed) || !upgraded.is_live() {
+        if is_skipped || self.never_promises.load(Relaxed) || !upgraded.is_live() {
             return false;
         }
         self.has_promised.store(true, Relaxed);
@@ -124,7 +124,7 @@ impl Receiver {
     /// For a call that only the kernel can answer. It gives rdmux time to move any unread replies to the socket.
     pub(crate) fn leave_to_kernel(&self, upgraded: Upgraded<'_>) {
         let has_moved = || !upgraded.segment.replies().state().is_moving;
-        briefly(|| (self.step_away(upgraded) && has_moved()).then_some(()));
+        retry_briefly(|| (self.step_away(upgraded) && has_moved()).then_some(()));
     }
 
     /// For a wait that cannot look at the ring.

@@ -10,21 +10,21 @@ use rdmux_channel::{Reader, Ring, Segment, WORTH_SPLITTING};
 use rustix::io::Result;
 
 use super::{Connection, Upgraded, socket};
-use crate::spin::{Spin, briefly};
+use crate::spin::{Spin, retry_briefly};
 use crate::{descriptors, real};
 
 /// When requests have been unread for this long, later ones go on the socket. If rdmux has been killed, that is how a
 /// program that only writes finds out.
-const NEGLECT: Duration = Duration::from_millis(2);
+const MAX_UNREAD_TIME: Duration = Duration::from_millis(2);
 
 #[derive(Default)]
 pub(crate) struct Sender {
     /// It is held during a send. It guards when the ring last stopped being empty.
-    turn: Mutex<Option<Instant>>,
+    lock: Mutex<Option<Instant>>,
     /// How many bytes the library has seen go on the socket.
     sent: AtomicU64,
     /// Something else may write to the socket at any time, so the ring must not be used.
-    is_disowned: AtomicBool,
+    is_ring_forbidden: AtomicBool,
 }
 
 impl Sender {
@@ -33,13 +33,13 @@ impl Sender {
         libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL | libc::MSG_MORE | libc::MSG_EOR;
 
     pub(super) fn adopt(&self, segment: &Segment) {
-        if self.is_disowned.load(Ordering::SeqCst) {
+        if self.is_ring_forbidden.load(Ordering::SeqCst) {
             segment.end();
         }
     }
 
-    pub(super) fn disown(&self) {
-        self.is_disowned.store(true, Ordering::SeqCst);
+    pub(super) fn forbid_ring(&self) {
+        self.is_ring_forbidden.store(true, Ordering::SeqCst);
     }
 
     fn sent(&self) -> u64 {
@@ -60,8 +60,8 @@ impl Sender {
         flags: c_int,
         original: impl FnOnce() -> isize,
     ) -> Result<usize> {
-        let Some(mut filled_at) = self.take_turn() else {
-            descriptors::let_go(connection.fd(), "two threads wrote to it at once");
+        let Some(mut filled_at) = self.try_lock() else {
+            descriptors::fall_back(connection.fd(), "two threads wrote to it at once");
             return real::check(original());
         };
         let (sources, upgraded) = (sources.unwrap_or_default(), connection.upgraded());
@@ -77,8 +77,8 @@ impl Sender {
     }
 
     /// The holder may be blocked in the kernel, or be the thread that a signal handler has interrupted.
-    fn take_turn(&self) -> Option<MutexGuard<'_, Option<Instant>>> {
-        briefly(|| self.turn.try_lock().ok())
+    fn try_lock(&self) -> Option<MutexGuard<'_, Option<Instant>>> {
+        retry_briefly(|| self.lock.try_lock().ok())
     }
 
     /// The ring's bytes can be put in order only if the library knows of every byte on the socket. The kernel is asked,
@@ -106,7 +106,7 @@ impl Sender {
         };
         let is_known = written == Some(self.sent());
         if !is_known {
-            descriptors::let_go(
+            descriptors::fall_back(
                 upgraded.fd,
                 "the program has written to it by a call that the library does not see",
             );
@@ -159,10 +159,10 @@ impl Sender {
             if state.is_empty() || done > 0 {
                 *filled_at = Some(spin.began_at());
             }
-            let is_neglected = filled_at.is_some_and(|at| spin.began_at() > at + NEGLECT);
+            let is_stale = filled_at.is_some_and(|at| spin.began_at() > at + MAX_UNREAD_TIME);
             let limit = match state.reader {
                 // The socket has bytes that follow the ring's.
-                _ if ring.socket_before() != self.sent() || is_neglected => break,
+                _ if ring.socket_before() != self.sent() || is_stale => break,
                 Reader::Polling => rest,
                 // The last byte wakes it.
                 Reader::Asleep if rest >= WORTH_SPLITTING => rest - 1,

@@ -14,7 +14,7 @@ use rustix::io::Result;
 
 use crate::connection::Connection;
 use crate::real;
-use crate::wait::{Outlook, Stance, Wait};
+use crate::wait::{Phase, Readiness, Wait};
 use watch::Watch;
 
 /// After this many waits with nothing in its ring, or eight sleeps, a connection goes back to being woken through its socket, so that
@@ -41,7 +41,7 @@ struct State {
     /// Counts the real calls.
     round: u64,
     /// The kernel's events filled the program's list last time, so the rings' go first next time.
-    is_crowded: bool,
+    was_list_full: bool,
 }
 
 #[derive(Default)]
@@ -167,9 +167,9 @@ impl State {
         }
     }
 
-    fn look(&mut self, stance: Stance) -> Outlook {
-        let (mut outlook, Some(epoll)) = (Outlook::default(), self.fd) else {
-            return Outlook::default();
+    fn look(&mut self, phase: Phase) -> Readiness {
+        let (mut readiness, Some(epoll)) = (Readiness::default(), self.fd) else {
+            return Readiness::default();
         };
         self.awake.retain(|fd| {
             let Some(Entry {
@@ -180,21 +180,21 @@ impl State {
             };
             watch.cover(epoll);
             let idle = idle_waits.unwrap_or(0)
-                + match stance {
-                    Stance::Glance | Stance::Start => 1,
-                    Stance::Spin => 0,
-                    Stance::Sleep => IDLE_WAITS / 8,
+                + match phase {
+                    Phase::Check | Phase::Start => 1,
+                    Phase::Spin => 0,
+                    Phase::Sleep => IDLE_WAITS / 8,
                 };
-            outlook.is_polling |= watch.take_stance(if idle > IDLE_WAITS {
-                Stance::Sleep
+            readiness.is_polling |= watch.enter_phase(if idle > IDLE_WAITS {
+                Phase::Sleep
             } else {
-                stance
+                phase
             });
             let is_ready = watch.pending() != 0;
             if !is_ready {
                 watch.cover_all(epoll);
             }
-            outlook.is_ready |= is_ready;
+            readiness.is_ready |= is_ready;
             *idle_waits = if is_ready {
                 Some(0)
             } else {
@@ -202,7 +202,7 @@ impl State {
             };
             idle_waits.is_some()
         });
-        outlook
+        readiness
     }
 
     /// Turns the kernel's `count` events into the program's, and adds the rings'. Returns how many there are then.
@@ -223,7 +223,7 @@ impl State {
             };
             event.inspect(|&event| (events[kept], kept) = (event, kept + 1));
         }
-        self.is_crowded = kept == events.len();
+        self.was_list_full = kept == events.len();
         for _ in 0..self.awake.len() {
             let Some(fd) = self.awake.front().filter(|_| kept < events.len()) else {
                 break;
@@ -265,20 +265,20 @@ impl<'a, C> EpollWait<'a, C> {
 }
 
 impl<C: Fn(*mut epoll_event, Option<Duration>) -> c_int> Wait for EpollWait<'_, C> {
-    fn look(&mut self, stance: Stance) -> Outlook {
-        let outlook = self.epoll.with(|state| {
+    fn look(&mut self, phase: Phase) -> Readiness {
+        let readiness = self.epoll.with(|state| {
             // A program that only glances may really wait on the epoll elsewhere, so its events stay the kernel's while they can.
-            let is_needed = stance == Stance::Start || state.fd.is_none() && state.has_replies();
+            let is_needed = phase == Phase::Start || state.fd.is_none() && state.has_replies();
             if is_needed && !self.epoll.is_exposed.load(Ordering::Relaxed) {
                 state.fd = Some(self.fd);
             }
-            let outlook = state.look(stance);
-            self.skips_kernel = outlook.is_ready && state.is_crowded;
-            self.is_asleep = stance == Stance::Sleep && !outlook.is_ready;
+            let readiness = state.look(phase);
+            self.skips_kernel = readiness.is_ready && state.was_list_full;
+            self.is_asleep = phase == Phase::Sleep && !readiness.is_ready;
             state.sleepers += usize::from(self.is_asleep);
-            outlook
+            readiness
         });
-        outlook.unwrap_or_default()
+        readiness.unwrap_or_default()
     }
 
     fn call(&mut self, timeout: Option<Duration>) -> Result<usize> {

@@ -7,7 +7,7 @@ use libc::{EPOLL_CTL_DEL, EPOLL_CTL_MOD, epoll_event};
 
 use crate::connection::Connection;
 use crate::real;
-use crate::wait::Stance;
+use crate::wait::Phase;
 
 const READ: u32 = (libc::EPOLLIN | libc::EPOLLRDNORM) as u32;
 const WRITE: u32 = (libc::EPOLLOUT | libc::EPOLLWRNORM) as u32;
@@ -72,10 +72,10 @@ impl Watch {
     }
 
     /// Returns whether a reply may come by the ring.
-    pub(super) fn take_stance(&self, stance: Stance) -> bool {
+    pub(super) fn enter_phase(&self, phase: Phase) -> bool {
         self.tagged.is_some()
             && self.events() & READ != 0
-            && self.connection().is_some_and(|it| it.take_stance(stance))
+            && self.connection().is_some_and(|it| it.enter_phase(phase))
     }
 
     /// Takes a valid change of a level-triggered registration, with no system call where the kernel's already covers it.
