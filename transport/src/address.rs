@@ -161,8 +161,12 @@ fn parse_host_port(text: &str) -> Result<HostPort, AddressError> {
 }
 
 fn is_ipv6(host: &str) -> bool {
-    let without_zone = host.split_once('%').map_or(host, |(address, _)| address);
-    without_zone.parse::<Ipv6Addr>().is_ok()
+    without_zone(host).parse::<Ipv6Addr>().is_ok()
+}
+
+/// Drops the `%eth0` that may follow an IPv6 address.
+pub(crate) fn without_zone(host: &str) -> &str {
+    host.split_once('%').map_or(host, |(address, _)| address)
 }
 
 fn parse_path(scheme: &str, path: &str) -> Result<PathBuf, AddressError> {

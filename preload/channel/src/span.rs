@@ -134,12 +134,8 @@ pub fn send(socket: BorrowedFd<'_>, sources: &[Source<'_>]) -> Result<usize> {
 }
 
 fn counted(result: isize) -> Result<usize> {
-    let errno = || {
-        std::io::Error::last_os_error()
-            .raw_os_error()
-            .unwrap_or(libc::EIO)
-    };
-    usize::try_from(result).map_err(|_| Errno::from_raw_os_error(errno()))
+    usize::try_from(result)
+        .map_err(|_| Errno::from_io_error(&std::io::Error::last_os_error()).unwrap_or(Errno::IO))
 }
 
 /// How many bytes they have together.

@@ -68,10 +68,6 @@ impl Connection {
         self.fd
     }
 
-    fn is_tcp(&self) -> bool {
-        self.is_tcp
-    }
-
     /// Whether its descriptor is still that socket. Some programs, such as Node, close by a raw system call, and
     /// the number may since have gone to a file whose bytes must not reach a ring.
     pub(crate) fn is_open(&self) -> bool {

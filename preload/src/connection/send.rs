@@ -94,7 +94,7 @@ impl Sender {
         if !is_wanted || state.is_ended {
             return false;
         }
-        let written = match connection.is_tcp() {
+        let written = match connection.is_tcp {
             // A new socket with this number would have no bytes yet, so this also shows that it is the same one.
             true => socket::tcp_bytes_written(upgraded.fd).filter(|&it| it > 0),
             // A Unix socket counts only its unread bytes, so those must be none, and then rdmux's count is asked.

@@ -16,6 +16,9 @@ use crate::fabric::{self, Kind};
 
 const WAKER: Token = Token(usize::MAX << fabric::TOKEN_BITS);
 
+/// How many events one call to epoll may return.
+const MAX_EVENTS: usize = 1024;
+
 /// While there is no socket to watch, a spin looks at descriptors only this often.
 const DESCRIPTOR_INTERVAL: Duration = Duration::from_micros(500);
 
@@ -58,7 +61,7 @@ impl Waiter {
         let waker = mio::Waker::new(poll.registry(), WAKER)?;
         Ok(Self {
             poll,
-            events: Some(mio::Events::with_capacity(1024)),
+            events: Some(mio::Events::with_capacity(MAX_EVENTS)),
             waker: Waker(Arc::new((waker, AtomicBool::new(false)))),
             spinner: Spinner::new(Polling::default()),
             polled_at: Instant::now(),
@@ -194,7 +197,7 @@ impl Reactor {
 
     fn poll_descriptors(&mut self, wait: Option<Duration>) -> io::Result<()> {
         let mut events =
-            (self.waiter.events.take()).unwrap_or_else(|| mio::Events::with_capacity(1024));
+            (self.waiter.events.take()).unwrap_or_else(|| mio::Events::with_capacity(MAX_EVENTS));
         match self.waiter.poll.poll(&mut events, wait) {
             Err(error) if error.kind() != io::ErrorKind::Interrupted => return Err(error),
             _ => self.now = Instant::now(),

@@ -17,6 +17,7 @@ use rustls::server::{NoServerSessionStorage, WebPkiClientVerifier};
 use rustls::sign::SingleCertAndKey;
 use rustls::{ClientConfig, ClientConnection, ServerConfig, ServerConnection};
 
+use crate::address::without_zone;
 use crate::reactor::Session;
 use crate::{Address, Error, Options};
 pub use files::TlsFiles;
@@ -161,8 +162,7 @@ pub(crate) fn open_session(
 }
 
 fn server_name(host: &str) -> Result<ServerName<'static>, Error> {
-    let without_zone = host.split_once('%').map_or(host, |(address, _)| address);
-    ServerName::try_from(without_zone.trim().to_owned()).map_err(|_| {
+    ServerName::try_from(without_zone(host).trim().to_owned()).map_err(|_| {
         let host = host.escape_debug();
         Error::Tls(format!(
             "no certificate can be for \"{host}\". Give a host name or an IP address, with no port"
