@@ -221,7 +221,10 @@ impl State {
                 }
                 None => Some(events[at]),
             };
-            event.inspect(|&event| (events[kept], kept) = (event, kept + 1));
+            if let Some(event) = event {
+                events[kept] = event;
+                kept += 1;
+            }
         }
         self.was_list_full = kept == events.len();
         for _ in 0..self.awake.len() {
@@ -232,9 +235,10 @@ impl State {
                 .entries
                 .get_mut(*fd)
                 .filter(|it| it.round != self.round);
-            entry
-                .and_then(|it| it.watch.event(epoll, 0))
-                .inspect(|&event| (events[kept], kept) = (event, kept + 1));
+            if let Some(event) = entry.and_then(|it| it.watch.event(epoll, 0)) {
+                events[kept] = event;
+                kept += 1;
+            }
             self.awake.rotate_left(1);
         }
         kept

@@ -146,7 +146,9 @@ impl<'a> Description<'a> {
             (NO_MULTI, has_word(self.flags, "no_multi")),
             (CONTAINER, elements(self.subcommands).next().is_some()),
         ] {
-            command.flags |= if is_set { flag } else { 0 };
+            if is_set {
+                command.flags |= flag;
+            }
         }
         let mut tips = elements(self.tips).filter_map(text);
         // The search module finds a cursor itself, from the node that made it. That is where any command
@@ -199,11 +201,9 @@ impl<'a> Description<'a> {
                 None => command.flagged(HIDDEN_KEYS),
             };
             let flags = field(entry, "flags").unwrap_or_default();
-            command.flags |= if has_word(flags, "not_key") {
-                CHANNELS
-            } else {
-                0
-            };
+            if has_word(flags, "not_key") {
+                command.flags |= CHANNELS;
+            }
         }
         if elements(self.key_specs).next().is_none() {
             if let Some(spec) = self.parse_key_range() {

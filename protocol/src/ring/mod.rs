@@ -191,7 +191,9 @@ impl Ring {
     pub fn handle_control(&mut self, bytes: &[u8], now: Instant) -> Result<(), Violation> {
         match Message::decode(bytes)? {
             Message::GetServerFeature(_) if self.awaits_confirmation() => {
-                self.credit.iter_mut().for_each(Credit::handle_answer);
+                if let Some(credit) = &mut self.credit {
+                    credit.handle_answer();
+                }
             }
             Message::GetServerFeature(_) if self.close.awaits_answer() => {
                 self.close.handle_answer(&self.tx, &self.rx, now);
@@ -269,7 +271,9 @@ impl Ring {
                 true,
             ),
         };
-        self.credit.iter_mut().for_each(Credit::note_post);
+        if let Some(credit) = &mut self.credit {
+            credit.note_post();
+        }
         Some(self.queue.push(operation, self.tx.posted, must_signal))
     }
 

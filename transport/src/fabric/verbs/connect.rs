@@ -175,7 +175,9 @@ impl Verbs {
                 self.build(link);
             }
             RDMA_CM_EVENT_CONNECT_RESPONSE => {
-                self.builder.iter_mut().for_each(|it| it.activate(endpoint))
+                if let Some(builder) = &mut self.builder {
+                    builder.activate(endpoint);
+                }
             }
             RDMA_CM_EVENT_REJECTED
                 if event.status == STALE_CONNECTION && endpoint.rejected.len() < MAX_STALE =>
