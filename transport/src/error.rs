@@ -65,7 +65,7 @@ pub enum Error {
     )]
     TimedOut(Duration),
 
-    /// The server turned the connection away without a word.
+    /// The server closed the connection as it opened, and gave no reason.
     #[error(
         "the server closed the connection as it opened. It may be at its client limit \
          (maxclients), in protected mode or out of locked memory (`ulimit -l`), or be a gateway whose \
@@ -136,8 +136,8 @@ impl Error {
         }
     }
 
-    /// For a failure to set a link up. The kernel's only word for a passed limit is ENOMEM, or EPERM when
-    /// the limit is zero.
+    /// Turns a failure to set a link up into [`Self::LockedMemory`], if that limit is the likely
+    /// cause. The kernel reports a passed limit only as ENOMEM, or as EPERM when the limit is zero.
     pub(crate) fn or_locked_memory(self, ring_size: RingSize) -> Self {
         match (self.code(), getrlimit(Resource::Memlock).current) {
             (Some(libc::ENOMEM), Some(limit)) | (Some(libc::EPERM), Some(limit @ 0)) => {

@@ -20,7 +20,7 @@ pub(crate) struct Link {
     pub(crate) end: Option<Result<(), Error>>,
     /// Whether a writer is waiting for room, or for a window to flush into.
     pub(crate) is_full: bool,
-    /// When it was last seen to have bytes to send and no window.
+    /// When the link was last seen to have bytes to send and no window.
     starved_at: Option<Instant>,
 }
 
@@ -47,7 +47,8 @@ impl Link {
         self.role == Role::Client && self.end.is_none() && !self.ring.peer_is_extended()
     }
 
-    /// Call after each flush. Returns how long it has waited for a grant since the last.
+    /// Call after each flush. Returns how long the link has waited for a grant since the previous
+    /// call.
     pub(crate) fn time_without_window(&mut self, now: Instant) -> Duration {
         let counters = self.ring.counters();
         let is_starved = (self.is_full || counters.tx_posted < counters.tx_offset)

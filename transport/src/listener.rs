@@ -12,8 +12,9 @@ use rustix::net::{self, AddressFamily, sockopt};
 use crate::fabric;
 use crate::{Address, Error, socket};
 
-/// Twice Redis's. What clients write while they wait here runs when they are accepted, however long
-/// ago they gave up, so it must not be much larger.
+/// The listen backlog, which is twice Redis's. Commands that a client writes while it waits in the
+/// backlog run when it is accepted, however long ago it gave up. So the backlog must not be much
+/// larger.
 const BACKLOG: i32 = 1024;
 
 /// A bound address. Its descriptor becomes readable when [`accept`](Self::accept) has work.
@@ -151,7 +152,8 @@ impl Listener {
         }
     }
 
-    /// Stops listening, and leaves the socket file to the process that has inherited it.
+    /// Stops listening without unlinking the socket file, which is left to the process that has
+    /// inherited the socket.
     pub fn bequeath(mut self) {
         if let Kind::Path { file, .. } = &mut self.kind {
             file.identity = None;

@@ -70,7 +70,8 @@ impl Region {
         let start = start.map_err(Error::at("map a ring"))?;
         let start = NonNull::new(start.cast()).expect("mmap never chooses address zero");
         let mapping = Arc::new(Mapping { start, length });
-        // After a fork, copy-on-write would part the parent from the pages that its device uses.
+        // After a fork, copy-on-write would give the parent new pages while its device still used
+        // the old.
         // SAFETY: The range is the mapping just made, and the advice changes none of its bytes.
         unsafe { mm::madvise(start.as_ptr().cast(), length, Advice::LinuxDontFork) }
             .map_err(Error::at("hide a ring from child processes"))?;

@@ -45,7 +45,7 @@ pub struct Options {
 }
 
 impl Options {
-    /// The connect timeout. One that is too long to add to a time is as good as none.
+    /// The connect timeout, cut to 136 years so that adding it to an `Instant` cannot overflow.
     pub(crate) fn bounded_connect_timeout(&self) -> Duration {
         self.connect_timeout
             .min(Duration::from_secs(u32::MAX.into()))

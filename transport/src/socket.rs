@@ -31,14 +31,16 @@ const NOT_LISTENING: &str = "Start the server, or correct the address";
 #[derive(Debug)]
 pub(crate) struct Socket {
     fd: OwnedFd,
-    /// Readiness is edge-triggered. These save the system calls that would only say "not yet".
+    /// Readiness is edge-triggered. These two flags save the system calls that would only return
+    /// `EAGAIN`.
     readable: bool,
     writable: bool,
     /// The end of the stream is queued, so a short read is not the last.
     hung_up: bool,
     /// Nothing more can be read.
     ended: bool,
-    /// How many bytes have passed, and for one that was accepted its inode. An upgrade needs them.
+    /// How many bytes have been read and written, and the inode if the socket was accepted. An
+    /// [upgrade](crate::upgraded) needs them.
     received: u64,
     sent: u64,
     inode: Option<u64>,
@@ -121,7 +123,7 @@ impl Socket {
         self.writable
     }
 
-    /// Takes the error that ended its input.
+    /// Records that an error has ended the input, and returns that error.
     pub(crate) fn fail(&mut self, error: Errno) -> io::Error {
         self.ended = true;
         error.into()
@@ -142,8 +144,8 @@ impl Socket {
         let _ = net::shutdown(&self.fd, net::Shutdown::Write);
     }
 
-    /// Throws away some input, and says whether it has all come. Closing a socket that has unread
-    /// input resets it, which can destroy what we last wrote.
+    /// Throws away some input, and returns whether the input has ended. Closing a socket that has
+    /// unread input resets it, which can destroy what we last wrote.
     pub(crate) fn discard_input(&mut self) -> bool {
         let mut buffer = [0; 16 << 10];
         for _ in 0..256 {
@@ -252,8 +254,8 @@ pub(crate) fn family(address: SocketAddr) -> AddressFamily {
     }
 }
 
-/// Confirms an event's word that the peer has closed. The event may be for an earlier descriptor
-/// with the same token, which a forked child was still holding.
+/// Whether the peer has really closed, when an event says so. The event may be for an earlier
+/// descriptor with the same token, which a forked child was still holding.
 pub(crate) fn has_hung_up(fd: BorrowedFd<'_>) -> bool {
     let mut fds = [PollFd::new(&fd, PollFlags::RDHUP)];
     rustix::event::poll(&mut fds, Some(&Default::default())) != Ok(0)

@@ -37,8 +37,9 @@ impl Pipe {
         Some(Self { reader, writer })
     }
 
-    /// Takes up to `buffer`'s length from `source`. Returns `None`, and has taken nothing, if only a
-    /// read can tell what comes next.
+    /// Splices up to `buffer`'s length from `source` to `sink`, and puts what the sink does not
+    /// take in `buffer`. Returns `None`, and has taken nothing, if the caller must do an ordinary
+    /// read to learn whether the source is empty, has ended, or cannot be spliced.
     pub(crate) fn pass(
         &self,
         source: &mut Socket,
@@ -46,7 +47,8 @@ impl Pipe {
         buffer: &mut [u8],
     ) -> io::Result<Option<Passed>> {
         let (flags, limit) = (SpliceFlags::NONBLOCK, buffer.len());
-        // A short count says nothing of the socket, since the pipe may have run out of slots.
+        // A short count does not show that the socket is empty, since the pipe may have run out of
+        // slots.
         let count = match pipe::splice(source.as_fd(), None, &self.writer, None, limit, flags) {
             // The last three are how a sandbox refuses the call.
             Ok(0) | Err(Errno::AGAIN | Errno::INVAL | Errno::NOSYS | Errno::PERM) => {
@@ -55,7 +57,7 @@ impl Pipe {
             Ok(count) => count,
             Err(error) => return Err(source.fail(error)),
         };
-        // Why the sink took nothing is for its next write to find.
+        // The sink's error is ignored here, since its owner's next write will meet it.
         let flags = flags | SpliceFlags::MORE;
         let sent = pipe::splice(&self.reader, None, &*sink, None, count, flags).unwrap_or(0);
         let kept = count - sent;

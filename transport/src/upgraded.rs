@@ -14,23 +14,26 @@ use rdmux_channel::{Reader, Ring, Segment, State, WORTH_SPLITTING};
 
 use crate::socket::Socket;
 
-/// A writer that has filled the ring is told to go on when this much is free.
+/// Once the ring of replies has filled, the stream is reported as writable again when this much is
+/// free.
 const ROOM: usize = Ring::SIZE / 8;
 
 #[derive(Debug)]
 pub(crate) struct Upgraded {
     pub(crate) socket: Socket,
     segment: Segment,
-    /// Bytes from the socket that belong behind those in the ring.
+    /// Bytes that have been read from the socket, and must be delivered after those in the ring.
     held_back: Vec<u8>,
-    /// How many bytes of requests were in the ring at the last poll, and are still.
+    /// How many bytes of requests were in the ring at the last poll, less those read since.
     polled_length: usize,
     /// Replies that have been accepted, and wait for room in the socket.
     unsent: Vec<u8>,
     is_full: bool,
     /// Where the unread replies began at the last sweep.
     swept: Option<(usize, usize)>,
-    /// The client's kernel holds a small write back until the one before has been acknowledged.
+    /// A request has come on the socket, and no reply has gone there to carry its acknowledgement.
+    /// Under Nagle's algorithm, the client's kernel holds its next small write back until that
+    /// comes.
     is_ack_due: bool,
     uses_nagle: bool,
 }
@@ -57,7 +60,8 @@ impl Upgraded {
         self.segment.requests().state().is_ended
     }
 
-    /// Whether the socket alone would now do.
+    /// Whether the upgrade has ended and no bytes are left in the rings or the buffers, so that the
+    /// socket alone will do.
     pub(crate) fn can_downgrade(&self) -> bool {
         let (requests, replies) = (
             self.segment.requests().state(),
@@ -103,7 +107,9 @@ impl Upgraded {
         Ok(count)
     }
 
-    /// Reads the socket of a ring that was empty, and keeps back what turns out to be behind the ring's new bytes.
+    /// Reads the socket, when the ring has been seen to be empty. If the ring has gained bytes
+    /// meanwhile, those of the socket's that follow them are held back. Returns `None` if nothing
+    /// is left to deliver.
     fn read_socket_in_order(&mut self, target: Target<'_>) -> io::Result<Option<usize>> {
         let result = self.read_socket(target);
         let (count, ring) = (*result.as_ref().unwrap_or(&0), self.segment.requests());
@@ -165,7 +171,7 @@ impl Upgraded {
                     .filter(|it| !it.is_empty())
                     .take(first)
                     .for_each(|it| it.take(1).append_to(&mut self.unsent));
-                // The next write meets any error.
+                // An error is ignored here, since the next write will meet it.
                 let _ = self.flush();
                 return Ok(first + count);
             }
@@ -223,7 +229,7 @@ impl Upgraded {
         ring.commit(seen, count, |state| state.reader = Reader::Polling)
     }
 
-    /// Writes the replies that are owed to the socket. It succeeds only if all have gone.
+    /// Writes the unsent replies to the socket. It succeeds only if all have gone.
     pub(crate) fn flush(&mut self) -> io::Result<()> {
         while !self.unsent.is_empty() {
             match self.socket.write(&[self.unsent[..].into()]) {
@@ -242,7 +248,9 @@ impl Upgraded {
 
     /// Moves the unread replies to the socket. `is_away` has later ones go there too, until the client polls again.
     fn reclaim(&mut self, is_away: bool) {
-        // No more than one ring's worth is ever owed, whatever the client writes to the ring's state.
+        // With an honest client, `unsent` holds at most the wake-up byte while the ring has
+        // replies. The check keeps it to one ring's worth, whatever the client writes to the ring's
+        // state.
         if let Some(unread) = self
             .segment
             .replies()
@@ -264,7 +272,8 @@ impl Upgraded {
         self.unsent.is_empty()
     }
 
-    /// Promises to look at the ring of requests unasked.
+    /// Tells the client that the ring of requests is polled, so that it need not wake us through
+    /// the socket.
     pub(crate) fn start_polling(&self) {
         self.segment.requests().promise(Reader::Polling);
     }
@@ -277,9 +286,11 @@ impl Upgraded {
         (std::mem::replace(&mut self.polled_length, length) < length) | has_room
     }
 
-    /// Has the client wake the socket from now on, and returns whether the stream is worth trying again first.
+    /// Tells the client to wake us through the socket from now on. Returns whether the stream is
+    /// worth trying again first.
     ///
-    /// Requests that its owner has yet to read need no wake-up. A client cannot signal room, so a full ring is emptied.
+    /// Requests that the stream's owner has been told of need no wake-up. A client cannot signal
+    /// that it has made room, so a full ring of replies is moved to the socket.
     pub(crate) fn stop_polling(&mut self) -> bool {
         self.segment.requests().promise(Reader::Asleep);
         let has_news = self.poll();

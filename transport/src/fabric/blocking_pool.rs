@@ -9,7 +9,8 @@ const NICENESS: i32 = 10;
 /// Each job holds a link's memory. With this many waiting, no new link is started.
 const MAX_BACKLOG: usize = 4096;
 
-/// A thread is started when there is work, and ends when there is none.
+/// Runs jobs on up to `max_threads` threads. A thread is started when there is work, and ends when
+/// there is none.
 #[derive(Clone)]
 pub(super) struct BlockingPool(Arc<(Mutex<Queue>, Condvar)>);
 

@@ -53,7 +53,8 @@ pub(crate) trait Fabric {
         None
     }
 
-    /// Whether it has no unfinished business with the peers of connections that were removed.
+    /// Whether the fabric has finished with every connection that was removed, so that it can be
+    /// dropped.
     fn is_settled(&self) -> bool {
         true
     }
@@ -61,7 +62,8 @@ pub(crate) trait Fabric {
 
 pub(crate) type Events = Vec<(StreamId, Event)>;
 
-/// News of one connection. `Established` comes before any completion, and `Ended` after the last.
+/// An event of one connection. `Established` comes before any completion, and `Ended` after the
+/// last.
 #[derive(Debug)]
 pub(crate) enum Event {
     Established(Box<Memory>),
@@ -159,7 +161,8 @@ impl Fabrics {
             #[cfg(not(feature = "verbs"))]
             (Address::Rdma(_), _) => Err(NO_VERBS),
             (Address::Urma(_), Some(target)) => {
-                // What the host lacks is more use to know than whether the server is there.
+                // A missing library or device is reported first, since that is more use to know
+                // than whether the server is there.
                 urma::urma_devices()?;
                 (self.urma.start(
                     id,

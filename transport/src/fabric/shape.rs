@@ -82,7 +82,8 @@ impl Shape {
         config.max_write = self.message_size;
         config.keepalive = Some(KEEPALIVE);
         config.counts_receives = true;
-        // Valkey holds one grant at a time, and spins until the next. With two, one is read as the other fills.
+        // Valkey holds one grant at a time, and spins until the next. With two windows, we read one
+        // while Valkey fills the other.
         if role == Role::Client {
             config.windows = 2;
         }

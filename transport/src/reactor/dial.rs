@@ -104,7 +104,8 @@ impl Reactor {
         let State::Connecting(dial) = &mut self.slots[id].state else {
             return;
         };
-        // Each address gets its share of the time, in case one swallows packets.
+        // Each address gets an equal share of the time left, in case packets to one are silently
+        // dropped.
         let shares = dial.candidates.len().max(1) as u32;
         let give_up = self.now + dial.deadline.saturating_duration_since(self.now) / shares;
         let registry = self.waiter.registry();

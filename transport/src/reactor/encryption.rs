@@ -17,7 +17,8 @@ use crate::{Address, Error, Options};
 /// How long handshakes may run before other streams are looked at. One signature can take longer.
 const HANDSHAKE_SLICE: Duration = Duration::from_micros(200);
 
-/// Open streams count as busy for this long after an event. Handshakes then get half of the time at most.
+/// The reactor counts as busy for this long after an open stream's event. While it is busy,
+/// handshakes get at most half of its time.
 const BUSY: Duration = Duration::from_millis(10);
 
 /// One end of a TLS connection. No method blocks.
@@ -77,9 +78,9 @@ pub(super) enum End {
 /// What a reactor's encrypted streams are waiting for.
 #[derive(Debug, Default)]
 pub(super) struct Schedule {
-    /// Those whose carriers have had an event in this poll.
+    /// The streams whose carriers have had an event in this poll.
     ready: Vec<StreamId>,
-    /// Those whose handshakes can go on, in turn.
+    /// The streams whose handshakes can go on, in the order in which they will.
     handshakes: VecDeque<StreamId>,
     /// When handshakes may run again.
     resume_at: Option<Instant>,
@@ -141,7 +142,8 @@ impl Reactor {
             );
             self.encryption.ready = ready;
         }
-        // Every handshake has a deadline, and one that has been closed may still be in the queue.
+        // Every handshake has a deadline, so an empty set means that none is under way. But a
+        // stream that has been closed may still be in the queue.
         if !self.encryption.deadlines.is_empty() || !self.encryption.handshakes.is_empty() {
             if !events.is_empty() {
                 self.encryption.served_at = Some(self.now);
@@ -151,7 +153,8 @@ impl Reactor {
         }
     }
 
-    /// Returns the owner's event, if it is to have one.
+    /// Handles an event of an encrypted stream's carrier. Returns the event to give the owner, if
+    /// any.
     fn handle_carrier_event(&mut self, stream: StreamId) -> Option<Event> {
         let slot = self.slots.get_mut(stream)?;
         let tag = slot.tag;
@@ -212,12 +215,14 @@ impl Reactor {
             self.set_layer_deadline(id, None);
             let slot = &mut self.slots[id];
             let (State::Open, Some(layer)) = (&slot.state, &mut slot.tls) else {
-                // The carrier's own deadline is as early.
+                // The carrier is still connecting. Its own deadline is no later than this one, and
+                // will fail the stream.
                 self.set_layer_deadline(id, Some(self.now + BUSY));
                 continue;
             };
             match layer.phase {
-                // The peer has answered, and it is this end that is behind.
+                // The peer has answered, and the handshake is only waiting for its turn here. So it
+                // gets more time.
                 Phase::Handshake {
                     timeout,
                     is_queued: true,
@@ -257,7 +262,7 @@ impl Reactor {
         let Some(layer) = &mut slot.tls else {
             return;
         };
-        // Any other failure is for the owner's next write to find.
+        // Any error but `WouldBlock` is ignored here, since the owner's next write will meet it.
         let sent = layer.session.send(&mut Carrier(&mut slot.io));
         let is_blocked = sent.is_err_and(|error| error.kind() == ErrorKind::WouldBlock);
         match (&layer.phase, is_blocked) {
@@ -270,7 +275,7 @@ impl Reactor {
                 return self.close_carrier(id);
             }
             (Phase::Ending(End::Whole), true) => {
-                // A peer that waits to write would never read.
+                // A peer that is blocked in a write would never read our last records.
                 slot.io.discard_input();
                 if layer.deadline.is_none() {
                     self.set_layer_deadline(id, Some(self.now + LINK_LINGER));

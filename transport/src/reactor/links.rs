@@ -1,4 +1,5 @@
-//! Driving rings: a fabric's news goes in, and work requests come out.
+//! Driving links: a fabric's events go into each ring, and the ring's work requests go to the
+//! fabric.
 
 use std::mem;
 use std::time::Instant;
@@ -72,7 +73,7 @@ impl Reactor {
         }
     }
 
-    /// Returns whether there was any news.
+    /// Returns whether there were any events.
     pub(super) fn handle_fabric_events(&mut self) -> bool {
         let mut events = mem::take(&mut self.fabric_events);
         let has_news = !events.is_empty();

@@ -1,4 +1,11 @@
 //! One thread's streams.
+//!
+//! A *link* is a stream that a ring carries over a fabric, and not a socket. A stream's *owner* is
+//! the code that opened or accepted it.
+//!
+//! `slots`, `deadlines`, `upgrades`, `resolver` and `spin` each keep some of the reactor's state.
+//! `dial`, `links`, `encryption` and `wait` move streams from one state to the next, which involves
+//! most of that state, so they add methods to [`Reactor`].
 
 mod deadlines;
 mod dial;
@@ -35,8 +42,8 @@ pub use spin::Polling;
 pub use stream::Stream;
 pub use wait::Waker;
 
-/// How long a closed socket waits for the peer's close, so that ours does not become a reset.
-/// A link waits as long for its first window.
+/// How long a closed socket waits for the peer's close, so that ours does not become a reset. A
+/// closed link whose peer has never granted a window waits as long for one.
 const SOCKET_LINGER: Duration = Duration::from_secs(5);
 
 /// How long a closed link waits for a peer that takes none of its last bytes.
@@ -105,7 +112,7 @@ enum Io {
     /// A fabric is setting the connection up.
     Handshake(fabric::Kind),
     Link(fabric::Kind, Box<Link>),
-    /// An open socket was given up on.
+    /// The socket was open, and was dropped because the peer's host stopped answering.
     Lost(Box<Error>),
 }
 
@@ -172,7 +179,7 @@ impl Reactor {
         }
     }
 
-    /// Names a stream in the next poll, which then does not wait. It is for an owner that stops
+    /// Reports a stream in the next poll, which then does not wait. It is for an owner that stops
     /// before `WouldBlock`, to give other streams their turn.
     pub fn requeue(&mut self, id: StreamId) {
         self.slots.mark_ready(id);
@@ -212,7 +219,7 @@ impl Reactor {
         }
     }
 
-    /// Gives a stream up. Later polls deliver what was written to it, and discard what arrives.
+    /// Closes a stream. Later polls deliver what was written to it, and discard what arrives.
     pub fn close(&mut self, id: StreamId) {
         if !self.end_encrypted(id, encryption::End::Whole) {
             self.close_carrier(id);
@@ -269,7 +276,7 @@ impl Reactor {
         let io = std::mem::replace(&mut self.slots[id].io, Io::None);
         if let Io::Handshake(kind) | Io::Link(kind, _) = io {
             self.fabrics.get(kind).remove(id);
-            // A new attempt keeps the stream's id, and must not inherit this one's news.
+            // A new attempt keeps the stream's id, and must not receive this attempt's events.
             self.fabric_events.retain(|(owner, _)| *owner != id);
         }
     }
@@ -298,7 +305,7 @@ impl Reactor {
 
 #[cfg(test)]
 impl Reactor {
-    /// Posts behind the ring's back, as a faulty peer would.
+    /// Posts a work request that the ring knows nothing of, as a faulty peer would.
     pub(crate) fn post_raw(&mut self, id: StreamId, operation: rdmux_protocol::ring::Operation) {
         let Io::Link(kind, _) = self.slots[id].io else {
             panic!("not a link");

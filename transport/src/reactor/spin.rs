@@ -12,8 +12,8 @@ const LONG_WAIT: Duration = Duration::from_micros(250);
 /// With this few processors, a spinning thread crowds the client and the server onto the others.
 const FEW_PROCESSORS: usize = 4;
 
-/// A poll that finds this many streams ready shares the cost of its wake-up among them. Where
-/// processors are scarce, that puts a stop to spinning for a while.
+/// A poll that finds this many streams ready shares the cost of its wake-up among them, so spinning
+/// saves little. With few processors, such a poll stops the spinning for [`SPIN_COOLDOWN`].
 const LARGE_BATCH: usize = 6;
 const SPIN_COOLDOWN: Duration = Duration::from_millis(20);
 
@@ -42,7 +42,7 @@ impl Spinner {
     pub(super) fn new(polling: Polling) -> Self {
         Self {
             polling: match polling {
-                // What it would wait for cannot run meanwhile.
+                // With one processor, the peer cannot run while this thread spins.
                 Polling::Adaptive if processors() == 1 => Polling::Event,
                 polling => polling,
             },
@@ -71,7 +71,8 @@ impl Spinner {
         }
     }
 
-    /// Takes how many streams the poll found ready. With links, a spin saves the peer a wake-up too.
+    /// Decides whether the next poll will spin, given how many streams this one found ready. A
+    /// reactor with links ignores [`LARGE_BATCH`], since its spinning saves the peer a wake-up too.
     pub(super) fn end(&mut self, ready: usize, has_links: bool, now: Instant) {
         if ready >= LARGE_BATCH && !has_links && processors() <= FEW_PROCESSORS {
             self.cooldown_until = Some(now + SPIN_COOLDOWN);
@@ -81,8 +82,8 @@ impl Spinner {
     }
 }
 
-/// It allows for the affinity mask, and for a container's quota. No lock guards the answer, since a
-/// forked child could inherit that held.
+/// How many processors the process may use, allowing for its affinity mask and a container's quota.
+/// No lock guards the cached count, since a forked child could inherit the lock while it was held.
 fn processors() -> usize {
     static COUNT: AtomicUsize = AtomicUsize::new(0);
     if COUNT.load(Ordering::Relaxed) == 0 {

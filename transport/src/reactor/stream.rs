@@ -8,7 +8,7 @@ use super::encryption::Layer;
 use super::{Io, Reactor, State, StreamId};
 use crate::splice::{Passed, Pipe};
 
-/// How much is read for a sink that takes nothing.
+/// How much [`Stream::pass_to`] reads into its buffer while the sink is full.
 const FALLBACK: usize = 16 << 10;
 
 /// A non-blocking byte stream, borrowed from its [`Reactor`].
@@ -40,7 +40,8 @@ impl<'a> Stream<'a> {
         let limit = limit.min(buffer.len());
         match self.pass(sink, &mut buffer[..limit])? {
             Some(passed) => Ok(passed),
-            // A sink that is full makes its owner wait, and then the rest need not be copied either.
+            // Little is read for a full sink. Its owner will now wait for room, and the rest can
+            // then be passed without a copy.
             None => {
                 let sink = self.reactor.slots.get(sink);
                 let size = if sink.is_some_and(|slot| slot.io.is_full()) {
@@ -54,7 +55,8 @@ impl<'a> Stream<'a> {
         }
     }
 
-    /// Returns `None`, and has taken nothing, if only a read can tell what comes next.
+    /// Moves bytes straight to `sink`. Returns `None`, and has taken nothing, if the caller must do
+    /// an ordinary read instead.
     fn pass(&mut self, sink: StreamId, buffer: &mut [u8]) -> io::Result<Option<Passed>> {
         let (Reactor { slots, pipe, .. }, limit) = (&mut *self.reactor, buffer.len());
         let Some([from, to]) = slots.get_pair_mut([self.id, sink]) else {
@@ -75,12 +77,13 @@ impl<'a> Stream<'a> {
                 else {
                     return Ok(None);
                 };
-                // After an error it may hold bytes, which must never reach the next sink.
+                // After an error the pipe is dropped, since it may hold bytes, which must never
+                // reach the next sink.
                 let passed = taken.pass(source, socket, buffer)?;
                 *pipe = Some(taken);
                 return Ok(passed);
             }
-            // Why the sink took nothing is for its next write to find.
+            // The sink's error is ignored here, since its owner's next write will meet it.
             (Io::Link(_, link), to) if !link.unread().is_empty() => {
                 let sent = to.write(&[link.unread().take(limit)]).unwrap_or(0);
                 link.ring.consume(sent);

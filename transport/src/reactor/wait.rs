@@ -28,8 +28,9 @@ pub(super) struct Waiter {
     events: Option<mio::Events>,
     pub(super) waker: Waker,
     spinner: Spinner,
-    /// When descriptors were last looked at, and whether any has ever been a socket.
+    /// When epoll was last called.
     polled_at: Instant,
+    /// Whether any socket has ever had an event.
     has_sockets: bool,
     /// Whether the fabrics are armed, and nothing has been done since.
     pub(super) is_parked: bool,

@@ -34,7 +34,8 @@ impl Peer {
         }.into())
     }
 
-    /// The peer left during the handshake. A client that does so is only a port check.
+    /// The peer left during the handshake. A client that does so is taken for a check that the port
+    /// is open, and not for a failure of TLS.
     pub(super) fn hung_up(self) -> Error {
         match self {
             Self::Server => Error::Tls(

@@ -68,7 +68,8 @@ impl TlsClient {
             Some(it) => builder.with_client_cert_resolver(Arc::new(SingleCertAndKey::from(it))),
             None => builder.with_no_client_auth(),
         };
-        // Tickets are kept by name, and the nodes of a cluster may all have one name.
+        // rustls keeps session tickets by server name. The nodes of a cluster may all have one
+        // name, so one node's ticket would be offered to another.
         config.resumption = Resumption::disabled();
         Ok(Self {
             config: Shared(Arc::new(config)),

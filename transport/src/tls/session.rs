@@ -28,7 +28,8 @@ thread_local! {
 
 #[derive(Debug)]
 pub(super) struct Rustls {
-    /// No code of its owner's runs inside it, so their panics cannot leave it half changed.
+    /// No code of the stream's owner runs inside rustls, so the owner's panics cannot leave the
+    /// connection half changed.
     connection: AssertUnwindSafe<Connection>,
     peer: Peer,
     /// Records that were read and that the reader had no room for, from `start` on. At most [`READ_SIZE`].
@@ -98,7 +99,8 @@ impl Rustls {
         })
     }
 
-    /// Takes `records` until they or the room in `buffer` run out. The handshake's need no room.
+    /// Decrypts `records` until they or the room in `buffer` run out. A handshake's records need no
+    /// room.
     fn decrypt(&mut self, records: &mut &[u8], buffer: &mut [u8]) -> usize {
         let mut count = 0;
         while !records.is_empty()
@@ -151,7 +153,8 @@ impl Session for Rustls {
         {
             count += more;
         }
-        // What was read may call for an answer, such as an alert. A failure is for the next write to find.
+        // What was read may call for an answer, such as an alert. An error is ignored here, since
+        // the next write will meet it.
         let _ = self.send(carrier);
         match &self.end {
             _ if count > 0 || buffer.is_empty() => Ok(count),

@@ -23,7 +23,7 @@ pub(super) const HEADER_SIZE: usize = 4096;
 const TAIL: usize = 0;
 /// How many entries the owner has taken.
 const HEAD: usize = 128;
-/// What the owner wants to be woken for. The peer clears it as it rings.
+/// What the owner wants to be woken for. The peer clears it when it sends the wake-up.
 const SLEEP: usize = 256;
 const ENTRIES: usize = 512;
 

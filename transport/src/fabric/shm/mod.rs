@@ -22,7 +22,7 @@ use channel::Channel;
 #[derive(Debug, Default)]
 pub(crate) struct Shm {
     endpoints: Table<Endpoint>,
-    /// The links that are polled, and whose peers therefore make no system call.
+    /// The links that are polled, whose peers therefore need no system call to wake us.
     awake: Vec<StreamId>,
 }
 
@@ -189,7 +189,8 @@ impl Endpoint {
     }
 
     fn handle_doorbell(&mut self, may_be_closed: bool, events: &mut Events) {
-        // The peer rings once for each sleep, so one read takes all that it has reason to send.
+        // The peer sends one wake-up byte each time that we sleep, so one read takes all that an
+        // honest peer sends.
         let _ = net::recv(&self.socket, &mut [0; 64], RecvFlags::DONTWAIT);
         if may_be_closed && socket::has_hung_up(self.socket.as_fd()) {
             self.poll(events);

@@ -39,7 +39,7 @@ impl Owned {
         make: impl FnOnce() -> Handle,
         free: unsafe extern "C" fn(Handle) -> Status,
     ) -> Result<Self, Error> {
-        // Some failures leave it as it was.
+        // Some failures leave `errno` as it was, so it is cleared first.
         // SAFETY: It is this thread's own.
         unsafe { *libc::__errno_location() = 0 };
         let raw = make();
@@ -97,7 +97,7 @@ pub(super) struct Context {
     /// The name that it was asked for by.
     pub(super) wanted: Option<String>,
     pub(super) limits: Limits,
-    /// The highest that allows the reliable transport protocol.
+    /// The highest priority that allows the reliable transport protocol.
     pub(super) priority: u8,
 }
 
@@ -183,7 +183,7 @@ impl Context {
     }
 
     pub(super) fn next_async_event(&self) -> Option<AsyncEvent> {
-        // The call would wait for one.
+        // `get_async_event` would block if there were no event.
         let fd = self.async_fd();
         poll(
             &mut [PollFd::new(&fd, PollFlags::IN)],

@@ -52,7 +52,7 @@ enum State {
     Ended,
 }
 
-/// Bytes with tokens among them.
+/// Bytes of a greeting, which holds the tokens that give access to a ring.
 #[derive(Default)]
 struct Secret(Vec<u8>);
 

@@ -24,7 +24,8 @@ pub(super) const READY: u8 = b'R';
 pub(super) const NOT_RESP: &[u8] =
     b"-ERR this port is for urma:// version 1; connect through rdmux proxy\r\n";
 
-/// It has no `Debug`, since the tokens open a ring.
+/// One end's description of its Jetty and its ring. It has no `Debug`, since the tokens give access
+/// to the ring.
 pub(super) struct Greeting {
     pub(super) ring_size: RingSize,
     pub(super) jetty_token: u32,

@@ -363,7 +363,8 @@ impl Jetty {
         })
     }
 
-    /// Deleting the JFC would wait for any that has not been acknowledged.
+    /// Takes and acknowledges wake-ups. Deleting the JFC would wait for any that has not been
+    /// acknowledged.
     pub(super) fn take_wake_ups(&self) {
         let (api, mut jfc) = (self.context.api, ptr::null_mut());
         // SAFETY: There is room for the one that is asked for, and it does not wait.

@@ -1,4 +1,5 @@
-//! Giving each link its queue pair, in turn, and taking it back.
+//! Creating and destroying links' queue pairs. Links wait in a queue, and a few are built at a
+//! time, as [`Jobs`] on other threads.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -24,10 +25,10 @@ pub(super) struct Builder {
     pause: Option<Pause>,
 }
 
-/// What the first link that waits is waiting for.
+/// What the link at the head of the queue is waiting for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Pause {
-    /// Its device, or a completion queue.
+    /// Its device to be opened, or a completion queue to be made.
     Resources,
     /// The locked memory of links that are being destroyed.
     Memory,
@@ -56,7 +57,8 @@ impl Builder {
         self.jobs.is_idle() && self.waiting.is_empty()
     }
 
-    /// Whether devices and queues that are unused may be about to be used.
+    /// Whether any link is waiting to be built. If so, unused devices and completion queues may be
+    /// about to be used.
     pub(super) fn has_waiting(&self) -> bool {
         !self.waiting.is_empty()
     }
@@ -180,7 +182,8 @@ impl Builder {
         }
     }
 
-    /// Starts to build a link's queue pair, or returns false and starts on what that needs first.
+    /// Starts to build a link's queue pair. If its device or a completion queue is missing, starts
+    /// a job for that instead, and returns false.
     fn start(&mut self, endpoint: &Endpoint, devices: &mut Slab<Device>) -> bool {
         let (link, cm, options) = (
             endpoint.work,
@@ -248,7 +251,7 @@ fn add_device(
     Ok(())
 }
 
-/// Its device may have failed meanwhile.
+/// Drops the queue if its device has failed while the queue was being made.
 fn add_queue(queue: Arc<CompletionQueue>, capacity: u32, devices: &mut Slab<Device>) {
     if let Some((_, device)) = devices
         .iter_mut()

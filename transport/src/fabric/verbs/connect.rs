@@ -23,7 +23,8 @@ use crate::{Error, Options, RingSize, StreamId, socket};
 /// How many queue-pair numbers are tried, if the server rejects them as stale.
 const MAX_STALE: usize = 64;
 
-/// How many requests may wait at a stalled server. It pins memory for each when it wakes.
+/// How many connection requests may wait at a stalled server, which locks memory for each when it
+/// wakes.
 const MAX_UNANSWERED: usize = 4;
 
 impl Verbs {
@@ -123,7 +124,7 @@ impl Verbs {
                         None => cm.accept(number).map_err(Error::at("accept a connection")),
                     }
                 }
-                // It fails if the server has hung up already.
+                // `establish` fails if the server has hung up already.
                 Step::Activated if is_connecting => {
                     let established = cm.establish().map_err(|_| Error::Refused);
                     established.map(|()| endpoint.establish(events))
@@ -220,7 +221,7 @@ fn resolve(
     if let Some(source) = options.source {
         cm.bind(SocketAddr::new(source, 0))?;
     }
-    // The kernel would tie it to whichever device comes first.
+    // The kernel would tie a loopback address to whichever device comes first.
     if target.ip().is_loopback() || cm.resolve_address(target, millis(options)).is_err() {
         return Err(Error::NoRdmaRoute(target.ip()));
     }

@@ -14,7 +14,8 @@ pub(super) struct Device {
     pub(super) queues: Vec<SharedQueue>,
 }
 
-/// One overrun ruins a queue for all its links, so each link reserves all that it could ever add.
+/// A completion queue that links share. One overrun ruins it for all of them, so each link reserves
+/// room for every completion that it could have waiting.
 #[derive(Debug)]
 pub(super) struct SharedQueue {
     pub(super) queue: Arc<CompletionQueue>,

@@ -42,7 +42,8 @@ pub(super) struct Endpoint {
     pub(super) packets: PacketSizes,
 }
 
-/// What tells a path that drops large packets from one that has been cut.
+/// The sizes of the writes that have been posted and completed. When a link times out, they tell a
+/// path that drops large packets from one that has been cut.
 #[derive(Debug, Default)]
 pub(super) struct PacketSizes {
     /// The largest write that is known to have arrived.
@@ -52,7 +53,7 @@ pub(super) struct PacketSizes {
 }
 
 impl PacketSizes {
-    /// No packet is larger, and every path carries the smallest.
+    /// The RDMA MTUs: no packet is larger than the greatest, and every path carries the least.
     const RANGE: RangeInclusive<u32> = 256..=4096;
 
     #[inline]
@@ -157,7 +158,8 @@ impl Endpoint {
         Ok(())
     }
 
-    /// Starts to end it. Returns whether that is news. The first real cause is kept.
+    /// Starts to end the connection. Returns false if it was ending already. The first cause other
+    /// than a flush is kept.
     pub(super) fn stop(&mut self, cause: Cause) -> bool {
         let is_news = matches!(self.state, State::Connecting | State::Open);
         if is_news || self.state == State::Ending(Cause::Flushed) {

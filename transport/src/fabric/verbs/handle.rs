@@ -112,7 +112,7 @@ impl Handle {
         }
     }
 
-    /// Takes those of the peer's options that the card has, if both are of one make.
+    /// Adopts the peer's options that this card supports, if both cards have the same vendor.
     fn accept_options(&self, cm: &CmId) {
         // SAFETY: As above. A card that refuses them goes on without.
         unsafe {

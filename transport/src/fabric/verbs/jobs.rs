@@ -40,7 +40,7 @@ pub(super) struct Reservation {
 
 #[derive(Debug)]
 pub(super) struct Jobs {
-    /// Apart, so that a wave of closes does not delay an open.
+    /// There are two pools, so that a wave of closes does not delay an open.
     openers: BlockingPool,
     closers: BlockingPool,
     results: (Sender<Done>, Receiver<Done>),

@@ -9,7 +9,7 @@ pub(super) use rdma_sys::*;
 
 use crate::Error;
 
-/// It brings libibverbs with it.
+/// Loading librdmacm loads libibverbs too.
 const NAME: &str = "librdmacm.so.1";
 
 static FUNCTIONS: OnceLock<Functions> = OnceLock::new();

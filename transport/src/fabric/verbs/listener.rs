@@ -23,7 +23,7 @@ pub(crate) struct Listener {
     channel: Arc<EventChannel>,
 }
 
-/// A connection request, which costs no queue pair or pinned memory yet.
+/// A connection request, which costs no queue pair or locked memory yet.
 #[derive(Debug)]
 pub(crate) struct Request {
     pub(super) cm: CmId,

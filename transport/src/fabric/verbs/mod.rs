@@ -45,7 +45,7 @@ const BUDGET: u32 = 1024;
 #[derive(Debug, Default)]
 pub(crate) struct Verbs {
     endpoints: Table<Endpoint>,
-    /// The index of each endpoint, by the key of its identifier.
+    /// The index of each endpoint, by the key of its rdma_cm identifier.
     by_cm: HashMap<usize, usize>,
     /// Endpoints whose end has yet to be reported.
     ending: Vec<StreamId>,
@@ -56,7 +56,7 @@ pub(crate) struct Verbs {
     unanswered: HashMap<usize, (Arc<CmId>, SocketAddr)>,
     devices: Slab<Device>,
     channel: Option<Arc<EventChannel>>,
-    /// It comes with the channel.
+    /// The builder is made together with the channel.
     builder: Option<Builder>,
     generation: u32,
     space: CompletionSpace,
@@ -93,7 +93,7 @@ impl Fabric for Verbs {
         self.poll_queues(BUDGET, events);
         while !self.ending.is_empty() {
             let ending = mem::take(&mut self.ending);
-            // The device's own word gives a better cause than a flush does.
+            // An asynchronous event gives a better cause than a flushed work request does.
             for key in 0..self.devices.capacity() {
                 self.handle_async_events(key, events);
             }

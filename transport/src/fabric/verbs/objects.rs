@@ -25,7 +25,8 @@ pub(super) struct Context {
     capabilities: Capabilities,
 }
 
-/// What a device, and the port that it was opened for, allow and get wrong.
+/// The limits of a device and of the port that it was opened for, and which kind of device it is,
+/// where that kind needs a workaround.
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Capabilities {
     pub(super) limits: Limits,
@@ -34,7 +35,7 @@ pub(super) struct Capabilities {
     pub(super) is_broadcom: bool,
 }
 
-/// Makers, as devices give them.
+/// Vendor ids, as devices report them.
 const SOFT_ROCE: u32 = 0xff_ffff;
 const BROADCOM: u32 = 0x14e4;
 
@@ -299,7 +300,7 @@ impl Drop for ProtectionDomain {
     }
 }
 
-/// Pinned memory.
+/// Memory that is registered with a device, and so is locked.
 #[derive(Debug)]
 pub(super) struct MemoryRegion {
     raw: NonNull<ibv_mr>,

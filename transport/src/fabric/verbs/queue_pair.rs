@@ -25,7 +25,8 @@ const CHAIN: usize = 16;
 
 #[derive(Debug)]
 pub(super) struct QueuePair {
-    /// It goes before the memory, unless a job still holds it. Then the memory's keys are withdrawn first.
+    /// The queue pair is destroyed before the memory below is deregistered, unless a job still
+    /// holds it. In that case the memory's keys are withdrawn first.
     handle: Arc<Handle>,
     link: WorkId,
     shape: Shape,
