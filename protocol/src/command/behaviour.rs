@@ -14,7 +14,8 @@ pub enum Behaviour {
     Script,
     /// May wait for as long as it likes, and may change data.
     Block,
-    /// Changes no data, but looks at, holds up or spares the connection that it comes on.
+    /// Changes no data, but should not share a connection: it reports on the connection that it
+    /// comes on, delays it, or exempts it from its own effect.
     Apart,
     /// Must get through while a script is running. It has no use for a database.
     Urgent,
@@ -32,7 +33,7 @@ pub enum Behaviour {
     Watch,
     /// `UNWATCH`
     Unwatch,
-    /// `WAIT`, which speaks for the writes of the connection that it comes on.
+    /// `WAIT`, which waits only for the writes that were made on its own connection.
     Wait,
     /// `WAITAOF`, likewise.
     WaitAof,

@@ -49,9 +49,10 @@ pub enum Routing {
     AllNodes(Merge),
     /// Each primary in turn, by a cursor.
     Scan,
-    /// None: it tells a cluster-aware client of the nodes, or sets how that client is redirected.
+    /// No node. The command tells a cluster-aware client of the nodes, or sets how that client is
+    /// redirected.
     ClusterView,
-    /// It is about the node that it is sent to, so no choice is right.
+    /// The command is about the node that it is sent to, so a proxy cannot choose a node for it.
     OneNode,
 }
 
@@ -59,13 +60,13 @@ pub enum Routing {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Merge {
-    /// They all say the same, such as `OK`.
+    /// The replies are all the same, such as `OK`.
     Same,
     /// Add the numbers.
     Sum,
     /// Take the elements of the arrays, each once.
     Union,
-    /// Each array has the same names, with a number after each. Add the numbers.
+    /// Each array has the same names, with a number after each. Add the numbers of each name.
     SumByName,
     /// Take the least number at each place of the arrays.
     Min,

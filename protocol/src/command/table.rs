@@ -151,8 +151,8 @@ impl<'a> Description<'a> {
             }
         }
         let mut tips = elements(self.tips).filter_map(text);
-        // The search module finds a cursor itself, from the node that made it. That is where any command
-        // with no key goes.
+        // `FT.CURSOR` must go to the node that made the cursor. That is the node that gets every
+        // command with no key, so it needs no routing of its own.
         let is_cursor = split_name(self.name).0.eq_ignore_ascii_case(b"ft.cursor");
         if !has_keys && !is_cursor && tips.any(|tip| tip.starts_with(b"request_policy:")) {
             command.routing = Routing::OneNode;
@@ -166,7 +166,8 @@ impl<'a> Description<'a> {
         let shared = if self.is_read_only() { Read } else { Write };
         let (name, _) = split_name(self.name);
         if let Some(original) = builtin::lookup(name, b"") {
-            // It has been renamed, so only what needs no look at the request carries over.
+            // The server has renamed a built-in command. Only a behaviour that does not depend on
+            // the arguments carries over to the new name.
             return match original.behaviour {
                 _ if original.has(CONTAINER) => Pin,
                 _ if has_flag("blocking") || original.has(super::STREAM_READ) => Block,
@@ -178,7 +179,8 @@ impl<'a> Description<'a> {
             || has_flag("no_auth")
             || (["@connection", "@transaction", "@pubsub"].iter())
                 .any(|category| has_word(self.categories, category));
-        // Redis 6 flags no module's commands as such, but all of its own are built in.
+        // Redis 6 has no `module` flag, and sends no key specifications. All its own commands are
+        // built in here, so any other is a module's.
         let is_modules = has_flag("module") || self.key_specs.is_empty();
         match () {
             _ if is_about_connection => Pin,
@@ -263,7 +265,7 @@ fn is_shareable(name: &[u8]) -> bool {
     })
 }
 
-/// Parts `client|list` into its command and its subcommand.
+/// Splits `client|list` into its command and its subcommand.
 fn split_name(name: &[u8]) -> (&[u8], &[u8]) {
     let mut parts = name.splitn(2, |&byte| byte == b'|');
     [(); 2].map(|()| parts.next().unwrap_or_default()).into()

@@ -140,7 +140,8 @@ impl Close {
         let State::Fencing(fencing) = &mut self.state else {
             return;
         };
-        // A server with no window is not silent by choice.
+        // A server that has no window may have replies that it cannot send, so its silence proves
+        // nothing.
         let is_silent = fencing.silence == Some(self.progress) && !rx.is_exhausted();
         if is_silent || now >= *fencing.first_answered_at.get_or_insert(now) + FENCING_LIMIT {
             self.state = State::Closed;

@@ -1,8 +1,10 @@
 //! Never using up the server's posted receives.
 //!
-//! Each request of ours takes one. If none is left, a device waits as long as the server's RNR timer says,
-//! which in Valkey is 655 ms, and a device with no RNR retry ends the link. A server reposts its receives in
-//! order, so its answer to `GetServerFeature` *confirms* that all before the question are back.
+//! Each work request that we post takes one. If none is left, a device waits as long as the
+//! server's RNR (receiver not ready) timer says, which in Valkey is 655 ms, and a device with no
+//! RNR retry ends the link. So the client sends a *question*, which is a `GetServerFeature`. A
+//! server reposts its receives in order, so its answer *confirms* that every receive used before
+//! the question has been reposted.
 
 /// How many requests may be unconfirmed when data is posted. Valkey has 1,024 receives, and the rest are for
 /// the keepalives of a long stall.
@@ -28,7 +30,8 @@ impl Credit {
         self.posted - self.confirmed < limit(is_valkey)
     }
 
-    /// Returns whether to post the question now. It goes halfway, so that its answer is back in time.
+    /// Returns whether to post the question now. It is posted when half of the limit is used, so
+    /// that its answer is back before the rest is.
     pub(super) fn poll_question(&mut self, is_valkey: bool) -> bool {
         let is_due =
             self.asked_at.is_none() && self.posted - self.confirmed >= limit(is_valkey) / 2;

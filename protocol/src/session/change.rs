@@ -34,7 +34,7 @@ pub enum Change {
     },
     /// `SELECT`
     Select(u32),
-    /// `SUBSCRIBE` or one of its kin.
+    /// `SUBSCRIBE`, `UNSUBSCRIBE`, or their forms for patterns and shard channels.
     Subscription(Subscription),
     /// Any other command that may leave lasting state, such as `CLIENT TRACKING`.
     Mode,
@@ -92,7 +92,7 @@ pub struct Login {
 }
 
 impl Login {
-    /// With no user, it is the default user's.
+    /// Makes a login. With no `user`, it is for the default user.
     pub fn new(user: Option<&[u8]>, password: &[u8]) -> Self {
         Self {
             user: user.map(Into::into),

@@ -6,7 +6,7 @@ pub use change::{Change, Login, Subscription, SubscriptionKind};
 
 use crate::resp::{Arguments, parse_integer};
 
-/// What a new connection must be given to stand in for an old one.
+/// The login, protocol and database that a new connection must be given to stand in for an old one.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub struct Identity {
@@ -19,7 +19,7 @@ pub struct Identity {
 }
 
 impl Identity {
-    /// What it becomes if the server accepts a request.
+    /// The identity that results if the server accepts a request for `change`.
     pub fn after(&self, change: &Change) -> Self {
         let mut identity = self.clone();
         match change {
@@ -54,7 +54,7 @@ pub struct Session {
     confirmations_due: usize,
 }
 
-/// What a frame from the server is to the request that awaits its reply.
+/// How a frame from the server relates to the oldest unanswered request.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Arrival {
@@ -158,7 +158,7 @@ impl Session {
                 self.end_transaction();
             }
             (_, [b'-' | b'!', ..]) => {}
-            // It only asked something, as `CLIENT ID` does.
+            // The command only asked something, as `CLIENT ID` does, and set no mode.
             (Change::Mode, [b':' | b'$' | b'=', ..]) => {}
             _ => self.assume_success(change),
         }
@@ -192,7 +192,8 @@ impl Session {
         self.is_push_among(start, false)
     }
 
-    /// RESP2 has no push type. There, a subscriber can get no other array that starts in this way.
+    /// RESP2 has no push type, so there a push is known by its first word. A subscriber can get no
+    /// other array that starts with one of these words.
     #[inline]
     fn is_push_among(&self, frame: &[u8], is_subscribing: bool) -> bool {
         match frame.first() {
