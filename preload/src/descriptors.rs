@@ -16,7 +16,8 @@ static EPOLLS: Table<Owned<Epoll>> = Table::new();
 /// The process that this memory belongs to. A child of `vfork` shares the memory, and has descriptors of its own.
 static PROCESS: AtomicU32 = AtomicU32::new(0);
 
-/// Something, and the process that made it. A forked child leaves its parent's alone, whose locks may be held.
+/// A value, and the process that made it. A forked child leaves its parent's values alone, since
+/// their locks may have been held at the fork.
 struct Owned<T> {
     process: u32,
     value: Arc<T>,
@@ -154,7 +155,8 @@ pub(crate) fn claim(connection: &Connection, epoll: &Arc<Epoll>) -> bool {
     CONNECTIONS.with(connection.fd(), is_first).is_some()
 }
 
-/// Stops interfering with a descriptor that is about to be used in a way that the library cannot follow.
+/// Leaves a descriptor to the kernel, because it is about to be used in a way that the library
+/// cannot follow. A connection goes back to its socket.
 #[inline]
 pub(crate) fn fall_back(fd: c_int, reason: &str) {
     if is_followed(fd) {
@@ -169,7 +171,8 @@ pub(crate) fn fall_back(fd: c_int, reason: &str) {
     }
 }
 
-/// Takes a descriptor that a call will close if it succeeds.
+/// Call before a call that will close `fd` if it succeeds. Registrations in an epoll can be
+/// restored only while the descriptor is open.
 pub(crate) fn prepare_to_close(fd: c_int) {
     if !is_vfork_child() {
         epoll(fd).inspect(|it| it.handle_close(fd));

@@ -4,8 +4,13 @@
 //! so blocking, timeouts, signals, back-pressure and errors are the kernel's own. A call that the library does not
 //! see still works: rdmux moves a reply that stays unread to the socket. docs/run.md has the rules.
 //!
-//! It is a guest. It starts no thread, handles no signal, keeps no descriptor open, and leaves `errno` as the real call
-//! would. A call on any other descriptor costs one look-up in a table.
+//! It disturbs the program as little as it can. It starts no thread, handles no signal, keeps no
+//! descriptor open, and leaves `errno` as the real call would. A call on any other descriptor costs
+//! one look-up in a table.
+//!
+//! The *real* call is the C library's function of the same name. A descriptor is *followed* while
+//! the library has an entry for it. A *promise* is what a ring's reader has told its writer
+//! ([`rdmux_channel::Reader`]).
 //!
 //! | Module | Job |
 //! |---|---|

@@ -122,7 +122,7 @@ fn set_errno(value: c_int) {
     unsafe { *libc::__errno_location() = value };
 }
 
-/// Does something of the library's own.
+/// Runs the library's own work, and then restores `errno` for the program.
 pub(crate) fn keeping_errno<T>(job: impl FnOnce() -> T) -> T {
     let before = errno();
     let result = job();

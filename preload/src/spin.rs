@@ -20,7 +20,8 @@ thread_local! {
     static WAS_BRIEF: Cell<bool> = const { Cell::new(false) };
 }
 
-/// With one processor, rdmux cannot run while the program spins.
+/// Finds out, once, whether spinning can help. With one processor, rdmux cannot run while the
+/// program spins.
 pub(crate) fn count_processors() {
     static IS_COUNTED: AtomicBool = AtomicBool::new(false);
     if !IS_COUNTED.swap(true, Ordering::Relaxed) {
@@ -29,7 +30,7 @@ pub(crate) fn count_processors() {
     }
 }
 
-/// Tries until `attempt` succeeds, unless whoever it waits for seems to be stuck.
+/// Tries until `attempt` succeeds, or gives up after [`RETRY_TIMEOUT`].
 #[inline]
 pub(crate) fn retry_briefly<T>(mut attempt: impl FnMut() -> Option<T>) -> Option<T> {
     attempt().or_else(|| {
@@ -40,7 +41,7 @@ pub(crate) fn retry_briefly<T>(mut attempt: impl FnMut() -> Option<T>) -> Option
     })
 }
 
-/// One wait.
+/// The spinning that one wait may do.
 pub(crate) struct Spin {
     began_at: Instant,
     is_worthwhile: bool,

@@ -9,16 +9,18 @@ use crate::spin::Spin;
 /// What a wait is about to do.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Phase {
-    /// Return at once. That promises nothing, since the program may really wait elsewhere.
+    /// Return at once. The library does not promise to poll, since the program may really wait
+    /// elsewhere.
     Check,
     /// Start to poll the rings.
     Start,
+    /// Go on polling them.
     Spin,
     /// Sleep in the kernel, unless a ring has something.
     Sleep,
 }
 
-/// How the rings stand.
+/// What a look at the rings has found.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Readiness {
     pub(crate) is_ready: bool,
@@ -33,7 +35,8 @@ pub(crate) trait Wait {
     fn call(&mut self, timeout: Option<Duration>) -> Result<usize>;
 }
 
-/// Even a ring that is ready has the real call made, so other descriptors, errors and signals are never passed over.
+/// Waits until a ring or a descriptor is ready. The real call is made even if a ring is ready, so
+/// that other descriptors, errors and signals are never passed over.
 pub(crate) fn run(wait: &mut impl Wait, timeout: Option<Duration>) -> Result<usize> {
     if timeout == Some(Duration::ZERO) {
         let was_ready = wait.look(Phase::Check).is_ready;
@@ -52,7 +55,8 @@ pub(crate) fn run(wait: &mut impl Wait, timeout: Option<Duration>) -> Result<usi
         let left = timeout.map(|it| it.saturating_sub(spin.elapsed()));
         let count = wait.call(if is_brief { Some(Duration::ZERO) } else { left })?;
         if count > 0 || timeout.is_some_and(|it| spin.elapsed() >= it) {
-            // One connection's wake-up serves for all that have lately been busy.
+            // After a sleep, every ring that has lately been busy is polled again, so that one
+            // connection's wake-up serves for all.
             if !is_brief && count > 0 {
                 wait.look(Phase::Start);
             }

@@ -44,7 +44,8 @@ pub struct Recipient {
 }
 
 impl Recipient {
-    /// Finds it, with no waiting. An error says why the connection is to be left alone.
+    /// Finds the rdmux at the other end of `socket`, with no waiting. An error says why the
+    /// connection is not to be upgraded.
     pub fn find(socket: BorrowedFd<'_>) -> io::Result<Self> {
         let mut calls = listeners(socket)?.into_iter().map(|url| call(&url));
         let control = calls.find(|it| !matches!(it, Err(Errno::CONNREFUSED)));
@@ -140,7 +141,8 @@ pub struct Offer {
 }
 
 impl Offer {
-    /// Reads one from a caller of the control socket. It is refused if the process has `limit` segments already.
+    /// Reads an offer from a caller of the control socket. The offer is refused if the process has
+    /// `limit` segments already.
     pub fn receive(caller: OwnedFd, limit: usize) -> Option<Self> {
         let (mut message, mut space) = (
             [0; 10],
@@ -189,7 +191,8 @@ impl Offer {
         self.inode
     }
 
-    /// Takes it for that socket.
+    /// Accepts the offer for `socket`, unless the caller is not the user at that socket's other
+    /// end.
     pub fn accept(&self, socket: BorrowedFd<'_>) -> Option<Segment> {
         let is_owner = |user| Peer::of(socket).is_ok_and(|peer| peer.belongs_to(user));
         if !user_of(self.caller.as_fd()).is_ok_and(is_owner) {
@@ -214,7 +217,7 @@ impl Drop for Offer {
     }
 }
 
-/// Only a verbose library waits for it.
+/// Sends the answer to an offer. Only a verbose library waits for it, so a failure is ignored.
 fn answer(caller: &OwnedFd, text: &str) {
     let _ = net::send(caller, text.as_bytes(), FLAGS);
 }

@@ -35,7 +35,7 @@ pub enum Reader {
     Away = 0,
     /// It will look at the ring once the socket has woken it.
     Asleep = 1,
-    /// It will look at the ring unasked.
+    /// It is polling the ring, and needs no wake-up.
     Polling = 2,
 }
 
@@ -44,7 +44,8 @@ pub enum Reader {
 pub struct State {
     start: usize,
     length: usize,
-    /// It changes whenever `start` does other than by reading, so that a slow reader's copy is not taken for new.
+    /// A count of the times that `start` has jumped, or has gone a whole lap. By it a slow reader
+    /// learns that the bytes which it copied are no longer the next.
     epoch: usize,
     /// What the reader has promised.
     pub reader: Reader,
@@ -106,7 +107,7 @@ impl<'a> Ring<'a> {
     /// How many bytes it holds.
     pub const SIZE: usize = 512 << 10;
 
-    /// How it stands.
+    /// The ring's state now.
     pub fn state(self) -> State {
         State::unpack(self.header.state.load(Acquire))
     }
@@ -127,7 +128,8 @@ impl<'a> Ring<'a> {
         self.header.socket_before.load(Acquire)
     }
 
-    /// For the writer, and only while the ring is empty.
+    /// Sets [`socket_before`](Self::socket_before). Only the writer may, and only while the ring is
+    /// empty.
     pub fn set_socket_before(self, count: u64) {
         self.header.socket_before.store(count, Release);
     }
@@ -137,7 +139,7 @@ impl<'a> Ring<'a> {
         self.header.socket_taken.load(Acquire)
     }
 
-    /// For the reader.
+    /// Sets [`socket_taken`](Self::socket_taken). Only the reader may.
     pub fn set_socket_taken(self, count: u64) {
         self.header.socket_taken.store(count, Release);
     }

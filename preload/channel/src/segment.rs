@@ -30,9 +30,9 @@ impl Segment {
     /// Its size in bytes. Only the pages that have been used take memory.
     pub const SIZE: usize = HEADERS + 2 * Ring::SIZE;
 
-    /// Makes one, whose readers are both away.
+    /// Makes a segment, in which both rings' readers are away.
     pub fn create() -> io::Result<(Self, OwnedFd)> {
-        // Passing that limit would kill the program, by SIGXFSZ.
+        // Growing the file past `ulimit -f` would kill the program, by SIGXFSZ.
         if getrlimit(Resource::Fsize)
             .current
             .is_some_and(|it| it < Self::SIZE as u64)
@@ -92,7 +92,8 @@ impl Segment {
         self.requests().header.uses_nagle.load(Ordering::Relaxed) != 0
     }
 
-    /// For the program's library.
+    /// Sets [`uses_nagle`](Self::uses_nagle). The program's library calls this before it makes the
+    /// offer.
     pub fn set_uses_nagle(&self, uses_nagle: bool) {
         self.requests()
             .header

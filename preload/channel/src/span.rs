@@ -48,7 +48,7 @@ impl<'a, const IS_WRITABLE: bool> Span<'a, IS_WRITABLE> {
         self
     }
 
-    /// What follows those.
+    /// What follows its first `count` bytes.
     pub fn skip(mut self, count: usize) -> Self {
         let count = self.len().min(count);
         self.0.iov_base = self.0.iov_base.wrapping_byte_add(count);

@@ -30,7 +30,8 @@ pub(crate) struct Connection {
     is_marked: AtomicBool,
     is_tcp: bool,
     segment: OnceLock<Segment>,
-    /// No offer is to be made, since one has been or the library may have missed some bytes.
+    /// No offer is to be made, either because one has been, or because the library may have missed
+    /// some bytes.
     is_decided: AtomicBool,
     pub(crate) receiver: Receiver,
     pub(crate) sender: Sender,
@@ -155,7 +156,8 @@ impl Connection {
         }
     }
 
-    /// Call it only while the connection is open.
+    /// Removes the socket's [mark](socket::mark). Call this only while the connection is open,
+    /// since the descriptor may otherwise be another file's.
     fn unmark(&self) {
         if self.is_marked.swap(false, Ordering::Relaxed) {
             socket::unmark(self.fd);

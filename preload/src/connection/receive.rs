@@ -19,7 +19,7 @@ use crate::real;
 use crate::spin::{Spin, retry_briefly};
 use crate::wait::with_timespec;
 
-/// The most waits that pass without a promise to poll, after one has been broken.
+/// The most waits that are skipped after a broken promise. A skipped wait makes no promise to poll.
 const MAX_PENALTY: u32 = 4096;
 
 /// After this many promises in a row have been kept, the broken ones are forgotten.
@@ -30,13 +30,15 @@ pub(crate) struct Receiver {
     /// How many bytes have been taken from the socket.
     received: AtomicU64,
     has_promised: AtomicBool,
-    /// A promise is broken when the program goes on to wait in a way that the library does not see. That delays a
-    /// reply by up to 10 ms, so each time more waits pass before the next promise. These are how many did last time,
-    /// how many have yet to, and how many promises have been kept since.
+    /// How many waits to skip after the next broken promise. A promise to poll is broken when the
+    /// program goes on to wait in a way that the library does not see. That delays a reply by up to
+    /// 10 ms, so the penalty grows each time.
     penalty: AtomicU32,
     waits_to_skip: AtomicU32,
+    /// How many promises have been kept since the last broken one.
     kept: AtomicU32,
-    /// The program also waits for it in such a way all the time.
+    /// The program also waits for this connection in a way that cannot look at the ring, so every
+    /// promise would be broken.
     never_promises: AtomicBool,
 }
 
@@ -45,7 +47,7 @@ impl Receiver {
     pub(crate) const FLAGS: c_int =
         MSG_DONTWAIT | MSG_PEEK | MSG_WAITALL | libc::MSG_NOSIGNAL | libc::MSG_CMSG_CLOEXEC;
 
-    /// Takes the result of a read of the socket.
+    /// Counts the bytes that a read has taken from the socket, and passes its result on.
     pub(crate) fn count(&self, result: Result<usize>, flags: c_int) -> Result<usize> {
         if flags & MSG_PEEK == 0 {
             self.received.fetch_add(result.unwrap_or(0) as u64, AcqRel);
@@ -80,7 +82,8 @@ impl Receiver {
         }
     }
 
-    /// Promises to look at the ring unasked, and returns whether it has.
+    /// Promises to poll the ring, so that rdmux need not wake us through the socket. Returns
+    /// whether the promise was made.
     pub(crate) fn start_polling(&self, upgraded: Upgraded<'_>) -> bool {
         let ring = upgraded.segment.replies();
         if ring.state().reader == Reader::Away && self.has_promised.swap(false, Relaxed) {
@@ -104,7 +107,8 @@ impl Receiver {
         ring.promise(Reader::Polling)
     }
 
-    /// Has rdmux wake the socket from now on. It fails if the ring has bytes.
+    /// Tells rdmux to wake us through the socket from now on. Returns false, and changes nothing,
+    /// if the ring has bytes.
     pub(crate) fn stop_polling(&self, upgraded: Upgraded<'_>) -> bool {
         let ring = upgraded.segment.replies();
         let mut is_empty = true;
@@ -127,7 +131,8 @@ impl Receiver {
         retry_briefly(|| (self.step_away(upgraded) && has_moved()).then_some(()));
     }
 
-    /// For a wait that cannot look at the ring.
+    /// Has replies go on the socket for good, since the program waits in a way that cannot look at
+    /// the ring.
     pub(crate) fn never_promise(&self, upgraded: Option<Upgraded<'_>>) {
         self.never_promises.store(true, Relaxed);
         if let Some(upgraded) = upgraded {
@@ -181,7 +186,8 @@ impl Receiver {
         }
     }
 
-    /// A short read tells many programs that nothing more has come, so the ring's bytes go with the socket's.
+    /// Reads the socket and then the ring. Many programs take a short read to mean that nothing
+    /// more has come, so the ring's bytes must be returned by the same call.
     fn take_from_both(
         &self,
         upgraded: Upgraded<'_>,

@@ -19,7 +19,7 @@ const MAX_UNREAD_TIME: Duration = Duration::from_millis(2);
 
 #[derive(Default)]
 pub(crate) struct Sender {
-    /// It is held during a send. It guards when the ring last stopped being empty.
+    /// The lock is held during a send. Its value is when the ring last stopped being empty.
     lock: Mutex<Option<Instant>>,
     /// How many bytes the library has seen go on the socket.
     sent: AtomicU64,
@@ -76,7 +76,8 @@ impl Sender {
         }
     }
 
-    /// The holder may be blocked in the kernel, or be the thread that a signal handler has interrupted.
+    /// Gives up after a short while, since the lock's holder may be blocked in the kernel, or be
+    /// the thread that a signal handler has interrupted.
     fn try_lock(&self) -> Option<MutexGuard<'_, Option<Instant>>> {
         retry_briefly(|| self.lock.try_lock().ok())
     }
@@ -164,7 +165,7 @@ impl Sender {
                 // The socket has bytes that follow the ring's.
                 _ if ring.socket_before() != self.sent() || is_stale => break,
                 Reader::Polling => rest,
-                // The last byte wakes it.
+                // The last byte goes on the socket, to wake rdmux.
                 Reader::Asleep if rest >= WORTH_SPLITTING => rest - 1,
                 Reader::Asleep | Reader::Away => break,
             };

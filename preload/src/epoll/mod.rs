@@ -54,7 +54,8 @@ struct Entry {
 }
 
 impl Epoll {
-    /// Does nothing in a signal handler that has interrupted another such job.
+    /// Runs `job` with the state locked. Returns `None` in a signal handler that has interrupted
+    /// another such job, where locking would deadlock.
     fn with<T>(&self, job: impl FnOnce(&mut State) -> T) -> Option<T> {
         thread_local! {
             static IS_INSIDE: Cell<bool> = const { Cell::new(false) };
@@ -135,7 +136,8 @@ impl Epoll {
         }
     }
 
-    /// Takes a descriptor of the epoll's that is about to be closed. It may have others.
+    /// Call before one of the epoll's own descriptors is closed. The epoll may live on under
+    /// another.
     pub(crate) fn handle_close(&self, fd: c_int) {
         self.with(|state| (state.fd == Some(fd)).then(|| state.restore_all()));
     }
@@ -271,7 +273,8 @@ impl<'a, C> EpollWait<'a, C> {
 impl<C: Fn(*mut epoll_event, Option<Duration>) -> c_int> Wait for EpollWait<'_, C> {
     fn look(&mut self, phase: Phase) -> Readiness {
         let readiness = self.epoll.with(|state| {
-            // A program that only glances may really wait on the epoll elsewhere, so its events stay the kernel's while they can.
+            // A program that only checks, with a zero timeout, may really wait on the epoll
+            // elsewhere. So its registrations are not tagged until a ring has replies.
             let is_needed = phase == Phase::Start || state.fd.is_none() && state.has_replies();
             if is_needed && !self.epoll.is_exposed.load(Ordering::Relaxed) {
                 state.fd = Some(self.fd);

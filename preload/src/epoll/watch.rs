@@ -35,7 +35,8 @@ pub(super) fn is_supported(event: &epoll_event) -> bool {
 /// lazily, since some programs change theirs four times for each request.
 #[derive(Default)]
 pub(super) struct Watch {
-    /// `None` once the registration has been left to the kernel. A thread that is in there may yet come back with the tag.
+    /// `None` once the registration has been left to the kernel. A thread that is already in
+    /// `epoll_wait` may still return with a tagged event.
     connection: Option<Arc<Connection>>,
     /// The program's registration.
     wanted: Option<epoll_event>,
@@ -101,12 +102,14 @@ impl Watch {
         may_defer
     }
 
-    /// Has the kernel's registration tagged, and report at least what the library cannot.
+    /// Tags the kernel's registration, and has it cover at least the events that the library cannot
+    /// report itself.
     pub(super) fn cover(&mut self, epoll: c_int) {
         self.cover_only(epoll, self.events() & !self.writable());
     }
 
-    /// For a wait that may sleep, however the socket's room changes meanwhile.
+    /// As `cover`, but for every event that the program wants. A wait that may sleep needs that,
+    /// since the socket's room can change meanwhile.
     pub(super) fn cover_all(&mut self, epoll: c_int) {
         self.cover_only(epoll, self.events());
     }
