@@ -94,12 +94,12 @@ pub enum Error {
     #[error("the peer broke the protocol: {0}")]
     Violation(#[from] Violation),
 
-    /// The peer's side of a shared-memory link is unsound.
-    #[error("the peer is not a sound shm:// endpoint: {0}")]
+    /// The peer's side of a shared-memory link is not valid.
+    #[error("the peer is not a valid shm:// endpoint: {0}")]
     BadSharedMemory(&'static str),
 
-    /// The peer's side of a URMA link is unsound.
-    #[error("the peer is not a sound urma:// endpoint: {0}")]
+    /// The peer's side of a URMA link is not valid.
+    #[error("the peer is not a valid urma:// endpoint: {0}")]
     BadUrmaPeer(&'static str),
 
     /// A TLS handshake failed, the peer ended the session, or a certificate's file cannot be used.

@@ -166,7 +166,7 @@ fn server_name(host: &str) -> Result<ServerName<'static>, Error> {
     ServerName::try_from(without_zone(host).trim().to_owned()).map_err(|_| {
         let host = host.escape_debug();
         Error::Tls(format!(
-            "no certificate can be for \"{host}\". Give a host name or an IP address, with no port"
+            "\"{host}\" cannot be the name in a certificate. Give a host name or an IP address, with no port"
         ))
     })
 }

@@ -197,7 +197,7 @@ impl Endpoint {
             ),
             (RDMA_CM_EVENT_REJECTED, Some(_)) => Error::Refused,
             (RDMA_CM_EVENT_UNREACHABLE, Some(_)) => Error::NothingListening(NOT_LISTENING),
-            (RDMA_CM_EVENT_DEVICE_REMOVAL, _) => Error::LinkLost("its device was removed".into()),
+            (RDMA_CM_EVENT_DEVICE_REMOVAL, _) => Error::LinkLost("the link's RDMA device was removed".into()),
             _ => Error::LinkLost(event.describe()),
         })
     }
