@@ -28,7 +28,7 @@ unsafe impl Sync for Segment {}
 
 impl Segment {
     /// Its size in bytes. Only the pages that have been used take memory.
-    pub const SIZE: usize = HEADERS + 2 * Ring::SIZE;
+    const SIZE: usize = HEADERS + 2 * Ring::SIZE;
 
     /// Makes a segment, in which both rings' readers are away.
     pub fn create() -> io::Result<(Self, OwnedFd)> {
