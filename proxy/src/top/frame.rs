@@ -84,9 +84,14 @@ impl Frame {
             });
         [
             format!(
-                "{}: {} clients, {} buffered",
+                "{}: {} {}, {} buffered",
                 now.name,
                 now.clients,
+                if now.clients == 1 {
+                    "client"
+                } else {
+                    "clients"
+                },
                 show_size(now.buffered_bytes as f64)
             ),
             format!(
