@@ -253,11 +253,11 @@ impl Settings {
         let listeners: Vec<_> = self.listen.iter().map(ToString::to_string).collect();
         let mode = format!("{:?}", self.mode).to_lowercase();
         format!(
-            "from {} to {}, with mode={mode} threads={} ring-size={} max-total-buffer={}",
+            "from {} to {}, with mode={mode} threads={} ring-size={}KiB max-total-buffer={}",
             listeners.join(" and "),
             self.destination(),
             self.threads,
-            show_exact_size(self.link.ring_size.bytes() as usize),
+            self.link.ring_size.bytes() >> 10,
             show_exact_size(self.max_total_buffer)
         )
     }

@@ -67,7 +67,7 @@ fn a_file_means_the_same_however_it_was_saved_or_spelled() {
         for bytes in [text.as_bytes(), &wide] {
             let (is_ok, output) = check(bytes, &[], &[]);
             assert!(
-                is_ok && output.contains("ring-size=1MiB"),
+                is_ok && output.contains("ring-size=1024KiB"),
                 "{line}: {output}"
             );
         }
@@ -75,7 +75,7 @@ fn a_file_means_the_same_however_it_was_saved_or_spelled() {
 }
 
 #[test]
-fn sizes_are_shown_in_the_largest_exact_unit_and_read_back() {
+fn the_buffer_limit_is_shown_in_its_largest_exact_unit_and_reads_back() {
     for (given, shown) in [
         ("2097152kb", "2GiB"),
         ("1536mb", "1536MiB"),
