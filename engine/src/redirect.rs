@@ -32,6 +32,9 @@ pub(crate) enum Redirect<'a> {
         /// The words are ones that a server is known to use. A script that has run can return any error.
         is_familiar: bool,
     },
+    /// It was blocked on a primary that has become a replica. The node is closing the link, and would
+    /// say `MOVED` on another.
+    Demoted,
 }
 
 impl<'a> Redirect<'a> {
@@ -44,6 +47,8 @@ impl<'a> Redirect<'a> {
                 "Multiple keys request during rehashing of slot" | "Slot is being trimmed"
             );
             return Some(Self::TryAgain { is_familiar });
+        } else if kind == "UNBLOCKED" && rest.contains("instance state changed") {
+            return Some(Self::Demoted);
         }
         let (slot, place) = rest
             .split_once(' ')

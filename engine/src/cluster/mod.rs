@@ -330,7 +330,15 @@ impl Router {
         }
         let node = cx.links[link].node();
         let reply = match self.follow_redirect(index, node, binding, cx) {
-            Ok(true) => return self.jobs.retry(index, &cx.links[link], &mut cx.io.budget),
+            Ok(true) => {
+                let reply = self.jobs[index].reply();
+                let is_link_closing = Redirect::parse(reply) == Some(Redirect::Demoted);
+                self.jobs.retry(index, &cx.links[link], &mut cx.io.budget);
+                if is_link_closing {
+                    binding.close_lease(cx);
+                }
+                return;
+            }
             Ok(false) => {
                 // A script may have written before it failed.
                 let job = &self.jobs[index];
@@ -401,6 +409,8 @@ impl Router {
         // not then be run again.
         let is_credible = |redirect: &Redirect<'_>| match (redirect, target) {
             (_, Target::Node(_)) => false,
+            // A pinned client is closed with its link.
+            (Redirect::Demoted, _) => kind == Kind::Blocking && !binding.is_pinned(),
             _ if kind != Kind::Script => true,
             (Redirect::TryAgain { is_familiar: false }, _) => false,
             (Redirect::To { slot, .. }, Target::Slot(ours)) => *slot == ours,

@@ -1,4 +1,4 @@
-//! Nodes that die or hang.
+//! Nodes that die, hang or are demoted.
 
 use std::time::{Duration, Instant};
 
@@ -81,4 +81,34 @@ fn a_dead_or_hung_primary_fails_its_own_slots_until_it_is_replaced() {
     assert!(client.text().contains("may or may not have run"));
     assert_eq!(client.text(), ":1\r\n");
     assert_eq!(client.call("GET {c}n"), "$1\r\n0\r\n");
+}
+
+#[test]
+fn blocked_commands_follow_a_primary_that_is_demoted() {
+    let cluster = Cluster::redis(3, &[]);
+    let proxy = cluster_proxy(&cluster, &[]);
+    let mut writer = served(&proxy);
+    assert_eq!(writer.call("XGROUP CREATE {c}log g $ MKSTREAM"), OK);
+    let mut named = served(&proxy);
+    assert_eq!(named.call("CLIENT SETNAME worker"), OK);
+    let mut blocked = [served(&proxy), named, served(&proxy)];
+    blocked[0].send("BRPOP {c}list 0; PING");
+    blocked[1].send("BZPOPMIN {c}set 0; PING");
+    blocked[2].send("XREADGROUP GROUP g me BLOCK 0 STREAMS {c}log >; PING");
+    let all_block_on = |node: usize| cluster.nodes[node].client().info("blocked_clients") == 3;
+    eventually("they block", || all_block_on(1));
+    cluster.promote(4);
+    eventually("they block on the new primary", || all_block_on(4));
+    writer.call("LPUSH {c}list job; ZADD {c}set 1 job; XADD {c}log * name job");
+    for client in &mut blocked {
+        assert!(client.text().contains("\r\njob\r\n"));
+        assert_eq!(client.text(), "+PONG\r\n");
+    }
+
+    // A script that has run may give the same error, and must not run again.
+    let error = "UNBLOCKED instance state changed";
+    let script = format!("redis.call('INCR', KEYS[1]) return redis.error_reply('{error}')");
+    let reply = writer.call_with(&[b"EVAL", script.as_bytes(), b"1", b"{c}runs"]);
+    assert_eq!(reply, format!("-{error}\r\n").as_bytes());
+    assert_eq!(writer.call("GET {c}runs"), "$1\r\n1\r\n");
 }
