@@ -43,8 +43,8 @@ pub(crate) enum Wait {
     Answer,
     /// The check of its login. [`Auth`](crate::auth::Auth) gives the answer.
     LoginCheck,
-    /// The answer to a request that it has sent on a feed, such as a subscription. The feed brings
-    /// that.
+    /// The answer to a request that it has sent alone on its feeds, such as `SSUBSCRIBE`. A feed
+    /// brings that.
     Confirmation,
     /// A link that is open and has room. [`Pools`](crate::pools::Pools) wakes all such clients at
     /// any change.

@@ -21,7 +21,8 @@ pub(crate) struct Situation<'a> {
     /// The client has logged in, or needs no login.
     pub(crate) is_authenticated: bool,
     pub(crate) has_lease: bool,
-    /// Earlier requests have yet to be answered, so the session may be about to change.
+    /// Earlier requests, other than subscriptions, have yet to be answered, so the session may be
+    /// about to change.
     pub(crate) awaits_replies: bool,
     /// It has a subscription on a feed.
     pub(crate) is_subscribed: bool,

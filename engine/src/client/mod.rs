@@ -400,7 +400,7 @@ impl Client {
             link.takers()
                 .any(|it| matches!(it, Taker::Client(to, _) if to == id))
         };
-        let has_reply_coming = cx.links.iter().any(is_owed);
+        let has_reply_coming = cx.links.iter().any(is_owed) || cx.feeds.will_answer(id);
         let has_waker = cx.pools.will_wake(id) || cx.io.timers.will_wake(id);
         let will_wake = match dispatcher.wait() {
             _ if cx.io.woken.contains(id) => true,

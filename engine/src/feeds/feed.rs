@@ -17,19 +17,21 @@ pub(crate) struct Feed {
     audiences: [BTreeMap<Arc<[u8]>, Audience>; 3],
     /// In the order in which the server will answer them.
     questions: VecDeque<Question>,
+    /// It has been asked about a shard channel, so a [stray redirect](Self::handle_reply) may yet come.
+    has_had_shard_channels: bool,
 }
 
 type Audience = BTreeMap<ClientId, Member>;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Member {
-    /// It has yet to have its confirmation, and so gets no message.
-    Joining,
-    Listening(Filter),
-    /// It still gets the messages that were published before it asked to leave.
-    Leaving(Filter),
-    /// It is leaving without having been confirmed.
-    Withdrawing,
+#[derive(Debug, Default)]
+struct Member {
+    /// Which messages it gets. It gets none before its subscription is confirmed, or after its
+    /// unsubscription is.
+    filter: Option<Filter>,
+    /// Whether its latest request for the topic was to subscribe.
+    is_staying: bool,
+    /// How many of its requests to subscribe have yet to end.
+    joins: usize,
 }
 
 /// Which of a topic's messages a client takes from one feed, so that it gets each once from a cluster.
@@ -91,6 +93,11 @@ impl Feed {
             || self.audiences.iter().any(|it| !it.is_empty())
     }
 
+    /// Whether the server will say nothing more on it, provided that it is not in use.
+    pub(super) fn is_silent(&self) -> bool {
+        self.questions.is_empty() && !self.has_had_shard_channels
+    }
+
     pub(super) fn will_answer(&self, client: ClientId) -> bool {
         self.questions.iter().any(|it| it.asker == Some(client))
     }
@@ -103,29 +110,45 @@ impl Feed {
     }
 
     /// Notes that a client is about to subscribe, so that the feed stays open and the topic subscribed to.
-    pub(super) fn enlist(&mut self, client: ClientId, topic: &Topic) {
+    /// [`end_join`](Self::end_join) must follow.
+    pub(super) fn begin_join(&mut self, client: ClientId, topic: &Topic) {
         let audience = self.audiences[topic.kind as usize].entry(topic.name.clone());
-        let member = audience.or_default().entry(client);
-        member.or_insert(Member::Joining);
+        let member = audience.or_default().entry(client).or_default();
+        member.is_staying = true;
+        member.joins += 1;
     }
 
     /// Starts to give a client that has joined the topic's messages.
     pub(super) fn admit(&mut self, client: ClientId, topic: &Topic, filter: Filter) {
         if let Some(member) = self.member(client, topic) {
-            *member = Member::Listening(filter);
+            member.filter = Some(filter);
+        }
+    }
+
+    /// Ends a request to subscribe, whether or not the client has been admitted.
+    pub(super) fn end_join(
+        &mut self,
+        client: ClientId,
+        topic: &Topic,
+        link: &mut Link,
+        io: &mut Io,
+    ) {
+        if let Some(member) = self.member(client, topic) {
+            member.joins -= 1;
+            if member.filter.is_none() {
+                self.remove(client, topic, link, io);
+            }
         }
     }
 
     /// Starts to unsubscribe a client. Its messages end where a later [`ping`](Self::ping) is answered.
     pub(super) fn leave(&mut self, client: ClientId, topic: &Topic, link: &mut Link, io: &mut Io) {
         match self.member(client, topic) {
-            Some(member @ Member::Joining) => *member = Member::Withdrawing,
-            Some(member @ &mut Member::Listening(filter)) => *member = Member::Leaving(filter),
+            Some(member) if member.is_staying => member.is_staying = false,
             _ => return,
         }
         let audience = &self.audiences[topic.kind as usize][&topic.name];
-        let is_staying = |it: &Member| matches!(it, Member::Joining | Member::Listening(_));
-        if !audience.values().any(is_staying) {
+        if !audience.values().any(|it| it.is_staying) {
             let (kind, is_joining) = (topic.kind, false);
             self.ask(
                 None,
@@ -138,14 +161,16 @@ impl Feed {
     }
 
     pub(super) fn is_unconfirmed(&mut self, client: ClientId, topic: &Topic) -> bool {
-        matches!(
-            self.member(client, topic),
-            Some(Member::Joining | Member::Withdrawing)
-        )
+        (self.member(client, topic)).is_some_and(|it| it.filter.is_none())
     }
 
-    /// Takes a client out of a topic's audience at once.
+    /// Ends a client's messages of a topic at once. The client leaves the audience too, unless it has
+    /// asked to subscribe again.
     pub(super) fn remove(&mut self, client: ClientId, topic: &Topic, link: &mut Link, io: &mut Io) {
+        if let Some(member) = self.member(client, topic).filter(|it| it.joins > 0) {
+            member.filter = None;
+            return;
+        }
         self.leave(client, topic, link, io);
         let audiences = &mut self.audiences[topic.kind as usize];
         if let Some(audience) = audiences.get_mut(&topic.name) {
@@ -174,6 +199,7 @@ impl Feed {
         link: &mut Link,
         io: &mut Io,
     ) {
+        self.has_had_shard_channels |= verb.kind == Kind::Shard;
         link.write(&verb.request(topics), io);
         self.questions.push_back(Question {
             asker,
@@ -193,12 +219,9 @@ impl Feed {
             true => Filter::NoEvents,
             false => Filter::Events,
         };
-        (audience.into_iter().flatten()).filter_map(move |(&client, &member)| match member {
-            Member::Listening(filter) | Member::Leaving(filter) if filter != unwanted => {
-                Some(client)
-            }
-            _ => None,
-        })
+        (audience.into_iter().flatten())
+            .filter(move |(_, member)| member.filter.is_some_and(|it| it != unwanted))
+            .map(|(&client, _)| client)
     }
 
     pub(crate) fn handle_frame<'a>(&mut self, frame: &'a [u8]) -> News<'a> {
@@ -237,9 +260,9 @@ impl Feed {
         };
         let mut ended = Vec::new();
         audience.retain(|&client, member| {
-            let has_ended = matches!(member, Member::Listening(_) | Member::Leaving(_));
+            let has_ended = member.filter.take().is_some();
             ended.extend(has_ended.then_some(client));
-            !has_ended
+            member.joins > 0
         });
         if audience.is_empty() {
             audiences.remove(name);

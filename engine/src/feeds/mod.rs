@@ -7,6 +7,7 @@
 mod feed;
 mod message;
 mod own;
+mod request;
 mod subscriber;
 mod topic;
 
@@ -17,7 +18,7 @@ use feed::Feed;
 pub(crate) use feed::{Answer, News};
 pub(crate) use message::Message;
 pub(crate) use own::OwnFeeds;
-pub(crate) use subscriber::Subscriber;
+pub(crate) use subscriber::{Ending, Subscriber};
 pub(crate) use topic::{INVALIDATIONS, Topic};
 
 use crate::context::Context;
@@ -78,7 +79,7 @@ impl Feeds {
     }
 }
 
-/// Makes a feed of a link that has just been opened with that role.
+/// Makes a feed of a link that has just been given that role.
 pub(crate) fn adopt(id: LinkId, cx: &mut Context) {
     let link = &cx.links[id];
     if let Role::Feed(pool, owner) = link.role() {
@@ -108,6 +109,21 @@ fn close(id: LinkId, cx: &mut Context) {
     if let Some(link) = cx.links.close(id, &mut cx.io) {
         forget(&link, cx);
         cx.pools.wake_waiters(&mut cx.io);
+    }
+}
+
+/// Makes a spare of a client's own feed that is not in use, so that its next subscription need not wait
+/// for a link to open.
+fn release(id: LinkId, cx: &mut Context) {
+    let is_clean = |it: &Entry| it.feed.is_silent() && it.frame.is_empty();
+    match cx.links.get(id).map(Link::role) {
+        Some(Role::Feed(pool, _)) if cx.feeds.open.get(&id).is_some_and(is_clean) => {
+            cx.feeds.open.remove(&id);
+            cx.pools.release(id, &mut cx.links, &mut cx.io);
+            cx.pools.leave(pool);
+            cx.pools.wake_waiters(&mut cx.io);
+        }
+        _ => close(id, cx),
     }
 }
 

@@ -72,12 +72,12 @@ impl OwnFeeds {
     }
 
     #[inline]
-    pub(crate) fn close_unused(&mut self, cx: &mut Context) {
+    pub(crate) fn release_unused(&mut self, cx: &mut Context) {
         self.links.retain(|&id| {
             let is_in_use =
                 self.id.is_some() || cx.feeds.get_mut(id).is_some_and(|it| it.is_in_use());
             if !is_in_use {
-                super::close(id, cx);
+                super::release(id, cx);
             }
             is_in_use
         });

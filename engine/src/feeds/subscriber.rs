@@ -1,16 +1,22 @@
-//! One client's subscriptions, and its request to change them.
+//! One client's subscriptions, and its requests to change them.
 //!
 //! The client stays unpinned, so it can run other commands under RESP3, or after it has unsubscribed.
+//!
+//! A program may subscribe and then, without awaiting the confirmation, cause a message by another
+//! connection. Celery does so for every task. A request must therefore not wait in the proxy for the answer
+//! to the one before it. So a request that needs one feed and cannot be redirected is *pipelined*: it is
+//! sent behind the client's others on that feed. Any other request is sent alone, and stays the client's
+//! head request until it is answered.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
-use super::feed::{Answer, Feed, Filter};
+use super::feed::{Answer, Filter};
+use super::request::Request;
 use super::topic::{INVALIDATIONS, Kind, Topic, Verb};
 use super::with_feed;
 use crate::binding::Binding;
 use crate::connection::Connection;
 use crate::context::Context;
-use crate::io::Io;
 use crate::link::Link;
 use crate::outcome::{Outcome, Refusal, Step, Stop, Wait, unsupported};
 use crate::redirect::{Redirect, Redirects, endless_redirects};
@@ -29,26 +35,23 @@ pub(crate) struct Subscriber {
     shard_channels: usize,
     /// The node of its channels and patterns. Their messages keep their order by coming from one node.
     node: Option<NodeId>,
-    /// The head request, from when a feed is asked until the client has been answered.
-    request: Option<Request>,
+    /// The requests that feeds have been asked and have yet to answer, oldest first.
+    requests: VecDeque<Request>,
+    /// The feed that those are pipelined on, or `None` for a request that was sent alone.
+    pipeline: Option<LinkId>,
     /// How the head request has been turned away.
     redirects: Option<Redirects>,
 }
 
-#[derive(Debug)]
-struct Request {
-    /// `None` for `PING`.
-    verb: Option<Verb>,
-    topics: Vec<Topic>,
-    /// The feeds that it joins. The last is asked for all the topics, once the others have been
-    /// subscribed to those that have events.
-    feeds: Vec<(LinkId, Filter)>,
-    /// How many questions have yet to be answered.
-    awaited: usize,
-    /// The first answer that was no confirmation.
-    reply: Option<Vec<u8>>,
-    /// A node has refused it, and what the others have subscribed to is being given up.
-    is_withdrawn: bool,
+/// A request, and the feeds that it has been sent on.
+type Sent = (Request, Vec<LinkId>);
+
+/// What has become of a request that was sent alone.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Ending {
+    Answered,
+    /// It must be dispatched again.
+    Redirected,
 }
 
 impl Subscriber {
@@ -57,9 +60,15 @@ impl Subscriber {
         !self.topics.is_empty()
     }
 
+    /// How many pipelined requests await their answers.
+    #[inline]
+    pub(crate) fn in_flight(&self) -> usize {
+        self.pipeline.map_or(0, |_| self.requests.len())
+    }
+
     /// Whether it would miss events from a node that has become a primary.
     pub(crate) fn follows_events(&self) -> bool {
-        let asked = self.request.iter().flat_map(|it| &it.topics);
+        let asked = self.requests.iter().flat_map(Request::topics);
         self.topics.keys().chain(asked).any(Topic::has_events)
     }
 
@@ -75,13 +84,23 @@ impl Subscriber {
             return Err(Wait::Pause.into());
         }
         let is_large = request.len() > cx.io.settings.thresholds.shared_request;
-        let asked = match Verb::of(request) {
+        let parsed = Verb::of(request).map(|(verb, topics)| (verb, topics.collect::<Vec<_>>()));
+        // A pinned client's other commands go on its feeds too, and cannot go while those have questions.
+        let may_pipeline = parsed.as_ref().is_some_and(|(verb, topics)| {
+            verb.kind != Kind::Shard && !topics.is_empty() && !topics.iter().any(Topic::has_events)
+        }) && !is_large
+            && !binding.is_pinned();
+        if !may_pipeline && self.in_flight() > 0 {
+            return Err(Wait::Replies.into());
+        }
+        let (asked, feeds) = match parsed {
             Some((verb, topics)) if verb.is_joining => {
-                match self.join(verb, topics.collect(), is_large, binding, cx) {
+                match self.join(verb, topics, is_large, binding, cx) {
                     // With one server out of reach, the client is closed as for any other request.
                     Err(Stop::Refused(refusal))
-                        if cx.io.topology.is_cluster()
-                            || !matches!(refusal, Refusal::Unreachable(_)) =>
+                        if self.in_flight() == 0
+                            && (cx.io.topology.is_cluster()
+                                || !matches!(refusal, Refusal::Unreachable(_))) =>
                     {
                         self.redirects = None;
                         return Ok(Step::Reply(refusal.to_reply().into()));
@@ -89,7 +108,7 @@ impl Subscriber {
                     result => result?,
                 }
             }
-            Some((verb, topics)) => self.leave(verb, topics.collect(), binding.client(), cx),
+            Some((verb, topics)) => self.leave(verb, topics, binding.client(), cx)?,
             None => match printable_name(request) {
                 name if name != "ping" => {
                     let error = format!("ERR Can't execute '{name}': {ALLOWED}");
@@ -100,20 +119,33 @@ impl Subscriber {
             },
         };
         binding.end_wait();
-        if asked.awaited == 0 {
+        if feeds.is_empty() {
             return Ok(Step::Reply(self.finish_leaving(asked, binding, cx).into()));
         }
-        self.request = Some(asked);
-        Err(Wait::Confirmation.into())
+        self.requests.push_back(asked);
+        self.pipeline = (may_pipeline && feeds.len() == 1).then(|| feeds[0]);
+        match self.pipeline {
+            Some(_) => Ok(Step::Done),
+            None => Err(Wait::Confirmation.into()),
+        }
     }
 
-    fn ping(&self, request: &[u8], client: ClientId, cx: &mut Context) -> Request {
-        if let Some(&id) = self.topics.values().flatten().next() {
+    /// Makes a request that needs these feeds wait, unless it would go behind all that are in flight.
+    fn keep_order(&self, feeds: &[LinkId]) -> Result<(), Stop> {
+        match self.pipeline {
+            Some(id) if feeds != [id] => Err(Wait::Replies.into()),
+            _ => Ok(()),
+        }
+    }
+
+    fn ping(&self, request: &[u8], client: ClientId, cx: &mut Context) -> Sent {
+        let feeds: Vec<_> = self.topics.values().flatten().take(1).copied().collect();
+        for &id in &feeds {
             with_feed(id, cx, |feed, link, io| {
                 feed.ping(client, request, link, io)
             });
         }
-        Request::new(None, Vec::new(), 1)
+        (Request::pinged(None, Vec::new(), feeds.len()), feeds)
     }
 
     fn join(
@@ -123,7 +155,7 @@ impl Subscriber {
         is_large: bool,
         binding: &mut Binding,
         cx: &mut Context,
-    ) -> Result<Request, Stop> {
+    ) -> Result<Sent, Stop> {
         // Two kinds of subscription need a feed of the client's own. A server may close the
         // connection that a large request comes on. And it sends invalidations to a connection, so
         // all who shared it would get them.
@@ -133,18 +165,13 @@ impl Subscriber {
             .into_iter()
             .unzip();
         let feeds = binding.feeds(nodes, may_share, cx)?;
-        let mut request = Request::new(Some(verb), topics, feeds.len());
-        request.feeds = feeds.into_iter().zip(filters).collect();
-        for &(id, filter) in &request.feeds {
-            for topic in request.topics.iter().filter(|it| filter.suits(it)) {
-                with_feed(id, cx, |feed, _, _| feed.enlist(binding.client(), topic));
-            }
-        }
-        request.ask_to_join(binding.client(), cx);
-        Ok(request)
+        self.keep_order(&feeds)?;
+        let filtered = feeds.iter().copied().zip(filters).collect();
+        let request = Request::join(verb, topics, filtered, binding.client(), cx);
+        Ok((request, feeds))
     }
 
-    /// The nodes that a subscription goes to, in the order of [`Request::feeds`].
+    /// The nodes that a subscription goes to, in the order that [`Request::join`] needs.
     fn choose_nodes(
         &mut self,
         kind: Kind,
@@ -159,7 +186,7 @@ impl Subscriber {
         }
         let in_use = self
             .node
-            .filter(|_| self.topics.len() > self.shard_channels);
+            .filter(|_| self.topics.len() > self.shard_channels || self.pipeline.is_some());
         let main = *self.node.insert(in_use.unwrap_or(topology.home()));
         let has_events = topics.iter().any(Topic::has_events);
         let others = topology
@@ -175,31 +202,40 @@ impl Subscriber {
             .collect()
     }
 
-    fn leave(&self, verb: Verb, named: Vec<Topic>, client: ClientId, cx: &mut Context) -> Request {
+    fn leave(
+        &self,
+        verb: Verb,
+        named: Vec<Topic>,
+        client: ClientId,
+        cx: &mut Context,
+    ) -> Result<Sent, Stop> {
         let all = self.topics.keys().filter(|topic| topic.kind == verb.kind);
         let topics = match named.is_empty() {
             true => all.cloned().collect(),
             false => named,
         };
-        let mut feeds = BTreeSet::new();
+        // A request that is in flight may be about to subscribe to any of the topics.
+        let feeds_of = |topic| (self.topics.get(topic).into_iter().flatten()).chain(&self.pipeline);
+        let feeds: BTreeSet<_> = topics.iter().flat_map(feeds_of).copied().collect();
+        let feeds = Vec::from_iter(feeds);
+        self.keep_order(&feeds)?;
         for topic in &topics {
-            for &id in self.topics.get(topic).into_iter().flatten() {
+            for &id in feeds_of(topic) {
                 with_feed(id, cx, |feed, link, io| feed.leave(client, topic, link, io));
-                feeds.insert(id);
             }
         }
         for &id in &feeds {
             with_feed(id, cx, |feed, link, io| feed.ping(client, PING, link, io));
         }
-        Request::new(Some(verb), topics, feeds.len())
+        Ok((Request::pinged(Some(verb), topics, feeds.len()), feeds))
     }
 
-    /// Returns the confirmations.
+    /// Returns the confirmations, or the reply to `PING`.
     fn finish_leaving(&mut self, request: Request, binding: &Binding, cx: &mut Context) -> Vec<u8> {
-        let (Some(verb), mut frames) = (request.verb, Vec::new()) else {
-            return request.reply.unwrap_or_default();
+        let (Some(verb), mut frames) = (request.verb(), Vec::new()) else {
+            return request.finish(binding.client(), cx);
         };
-        for topic in &request.topics {
+        for topic in request.topics() {
             self.set_feeds(topic, Vec::new(), binding.client(), cx);
             frames.extend(self.confirmation(verb, Some(topic), binding));
         }
@@ -209,9 +245,8 @@ impl Subscriber {
         }
     }
 
-    /// Takes a feed's answer. Returns `Some(true)` once the head request has been answered,
-    /// `Some(false)` if it must be dispatched again to follow a redirect, and `None` while more
-    /// answers are due.
+    /// Takes a feed's answer to the oldest request. Returns something if that ends a request that was
+    /// sent alone.
     pub(crate) fn handle_answer(
         &mut self,
         from: LinkId,
@@ -220,44 +255,42 @@ impl Subscriber {
         binding: &Binding,
         connection: &mut Connection,
         cx: &mut Context,
-    ) -> Option<bool> {
-        let (mut request, client) = (self.request.take()?, binding.client());
-        let joining = request.verb.filter(|verb| verb.is_joining);
-        let is_from_last = request.feeds.last().is_some_and(|&(last, _)| last == from);
-        match answer {
-            Answer::Confirmed { topic, is_last } => {
-                if let Some(verb) = joining.filter(|_| is_from_last) {
-                    self.admit(&topic, &request.feeds, client, cx);
-                    connection.reply(&self.confirmation(verb, Some(&topic), binding), &mut cx.io);
-                }
-                request.awaited -= usize::from(is_last);
-            }
-            Answer::Reply => {
-                request.reply.get_or_insert_with(|| frame.into());
-                request.awaited -= 1;
-            }
+    ) -> Option<Ending> {
+        let (mut request, client) = (self.requests.pop_front()?, binding.client());
+        let joining = request.verb().filter(|verb| verb.is_joining);
+        if let (Answer::Confirmed { topic, .. }, Some(verb)) = (&answer, joining)
+            && request.is_last_feed(from)
+        {
+            self.admit(topic, request.feeds(), client, cx);
+            connection.reply(&self.confirmation(verb, Some(topic), binding), &mut cx.io);
         }
-        // `awaited` counts the last feed even before it is asked, so the others have all answered
-        // when it is 1.
-        let has_round_ended = request.awaited == usize::from(!is_from_last);
-        if joining.is_some() && has_round_ended && !request.is_withdrawn {
-            match request.reply {
-                Some(_) => request.withdraw(client, cx),
-                None if is_from_last => {}
-                None => request.ask_to_join(client, cx),
-            }
+        let is_alone = self.pipeline.is_none();
+        request.count(&answer, frame);
+        if joining.is_some() && is_alone {
+            request.take_next_step(from, client, cx);
         }
-        if request.awaited > 0 {
-            self.request = Some(request);
+        if !request.is_answered() {
+            self.requests.push_front(request);
             return None;
         }
         let reply = match joining {
-            Some(_) => self.finish_joining(request, cx.links[from].node(), client, cx),
-            None => Some(self.finish_leaving(request, binding, cx)),
+            Some(_) => request.finish(client, cx),
+            None => self.finish_leaving(request, binding, cx),
         };
-        let reply = reply.inspect(|reply| connection.reply(reply, &mut cx.io));
-        self.redirects.take_if(|_| reply.is_some());
-        Some(reply.is_some())
+        if joining.is_some() && !is_alone && !reply.is_empty() {
+            self.requests.push_back(Request::fence(from, client, cx));
+        }
+        self.pipeline.take_if(|_| self.requests.is_empty());
+        let reply = match joining.is_some() && is_alone {
+            true => self.follow_redirect(reply, cx.links[from].node(), cx),
+            false => Some(reply),
+        };
+        let Some(reply) = reply else {
+            return Some(Ending::Redirected);
+        };
+        connection.reply(&reply, &mut cx.io);
+        self.redirects = None;
+        is_alone.then_some(Ending::Answered)
     }
 
     fn admit(
@@ -287,15 +320,12 @@ impl Subscriber {
     }
 
     /// Returns what is left to tell the client, or `None` if the request is to follow a redirect.
-    fn finish_joining(
+    fn follow_redirect(
         &mut self,
-        request: Request,
+        reply: Vec<u8>,
         from: NodeId,
-        client: ClientId,
         cx: &mut Context,
     ) -> Option<Vec<u8>> {
-        request.cancel(client, cx);
-        let reply = request.reply.unwrap_or_default();
         let Some(redirect) = Redirect::parse(&reply).filter(|_| cx.io.topology.is_cluster()) else {
             return Some(reply);
         };
@@ -343,8 +373,8 @@ impl Subscriber {
 
     /// Takes the client out of every audience.
     pub(crate) fn unsubscribe_all(self, client: ClientId, cx: &mut Context) {
-        if let Some(request) = &self.request {
-            request.cancel(client, cx);
+        for request in self.requests {
+            request.finish(client, cx);
         }
         for (topic, feeds) in self.topics {
             for id in feeds {
@@ -352,71 +382,6 @@ impl Subscriber {
                     feed.remove(client, &topic, link, io)
                 });
             }
-        }
-    }
-}
-
-impl Request {
-    fn new(verb: Option<Verb>, topics: Vec<Topic>, awaited: usize) -> Self {
-        Self {
-            verb,
-            topics,
-            feeds: Vec::new(),
-            awaited,
-            reply: None,
-            is_withdrawn: false,
-        }
-    }
-
-    /// Asks the last feed if only that is awaited, and otherwise the others.
-    ///
-    /// A feed is asked even for topics that it has, so that the server judges each client's request, and so
-    /// that its confirmation marks where the client's messages begin.
-    fn ask_to_join(&self, client: ClientId, cx: &mut Context) {
-        let (Some(verb), Some((last, others))) = (self.verb, self.feeds.split_last()) else {
-            return;
-        };
-        let feeds = match self.awaited {
-            1 => std::slice::from_ref(last),
-            _ => others,
-        };
-        for &(id, filter) in feeds {
-            let topics = self.topics.iter().filter(|it| filter.suits(it));
-            let topics: Vec<_> = topics.cloned().collect();
-            with_feed(id, cx, |it, link, io| {
-                it.ask(Some(client), verb, &topics, link, io)
-            });
-        }
-    }
-
-    /// Starts to leave the topics that have not been confirmed. The client waits for that, since its next
-    /// request may go on one of the feeds.
-    fn withdraw(&mut self, client: ClientId, cx: &mut Context) {
-        self.each_unconfirmed(client, cx, Feed::leave);
-        for &(id, _) in &self.feeds {
-            with_feed(id, cx, |feed, link, io| feed.ping(client, PING, link, io));
-        }
-        (self.is_withdrawn, self.awaited) = (true, self.feeds.len());
-    }
-
-    fn cancel(&self, client: ClientId, cx: &mut Context) {
-        self.each_unconfirmed(client, cx, Feed::remove);
-    }
-
-    fn each_unconfirmed(
-        &self,
-        client: ClientId,
-        cx: &mut Context,
-        action: fn(&mut Feed, ClientId, &Topic, &mut Link, &mut Io),
-    ) {
-        for &(id, _) in &self.feeds {
-            with_feed(id, cx, |feed, link, io| {
-                for topic in &self.topics {
-                    if feed.is_unconfirmed(client, topic) {
-                        action(feed, client, topic, link, io);
-                    }
-                }
-            });
         }
     }
 }

@@ -148,11 +148,14 @@ impl Pools {
         } = demand;
         let role = match need {
             Need::Feed { is_shared } => Role::Feed(pool, (!is_shared).then_some(client)),
-            _ => match self.take_spare(demand, LinkKind::Side, links, io) {
-                Some(spare) => return Ok(spare),
-                None => lease(pool, client),
-            },
+            _ => lease(pool, client),
         };
+        if role != Role::Feed(pool, None)
+            && let Some(spare) = self.take_spare(demand, LinkKind::Side, links, io)
+        {
+            links.set_role(spare, role);
+            return Ok(spare);
+        }
         let main = main_lane(client, io);
         if self.supply.needs_lane_first(node, io) {
             self.acquire(
@@ -211,12 +214,14 @@ impl Pools {
         true
     }
 
-    /// Makes a spare of a lease, which must have no state and owe its client nothing.
+    /// Makes a spare of a lease or a feed, which must have no state and owe its client nothing.
     pub(crate) fn release(&mut self, id: LinkId, links: &mut Links, io: &mut Io) {
         if links[id].kind() == LinkKind::Bulk {
             self.wake_waiters(io);
         }
-        let (Role::Lease { pool, .. }, false) = (links[id].role(), links[id].is_stale(io)) else {
+        let (Role::Lease { pool, .. } | Role::Feed(pool, _), false) =
+            (links[id].role(), links[id].is_stale(io))
+        else {
             links.close(id, io);
             return;
         };

@@ -4,6 +4,7 @@ The arguments are the proxy's port and the framework. It says "working" after ea
 more round when it reads a line.
 """
 
+import contextlib
 import itertools
 import select
 import sys
@@ -12,6 +13,7 @@ import time
 import redis
 from celery import Celery
 from celery.contrib.testing.worker import start_worker
+from celery.exceptions import TimeoutError as CeleryTimeoutError
 from redis.backoff import ConstantBackoff
 from redis.cache import CacheConfig
 from redis.connection import CacheProxyConnection
@@ -39,12 +41,16 @@ def celery():
     def double(number):
         return 2 * number
 
+    def outcome(result):
+        # As docs/cluster.md advises. The result must have been stored, even if the news of it was missed.
+        with contextlib.suppress(CeleryTimeoutError):
+            return result.get(timeout=10)
+        return result.get(timeout=50)
+
     with start_worker(app, perform_ping_check=False, shutdown_timeout=60):
         for number in rounds():
             results = [double.delay(number + n) for n in range(5)]
-            assert [it.get(timeout=60) for it in results] == [
-                2 * (number + n) for n in range(5)
-            ]
+            assert list(map(outcome, results)) == [2 * (number + n) for n in range(5)]
 
 
 def caching():

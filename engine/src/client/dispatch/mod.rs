@@ -147,7 +147,8 @@ impl Dispatcher {
     /// How many of the client's requests, or jobs, await their replies.
     #[inline]
     pub(super) fn in_flight(&self) -> usize {
-        self.binding.fifo().len() + self.router.as_ref().map_or(0, |router| router.jobs())
+        let jobs = self.router.as_ref().map_or(0, |router| router.jobs());
+        self.binding.fifo().len() + jobs + self.in_flight_on_feed()
     }
 
     /// Whether one of them may wait in the server for as long as it likes.
@@ -302,11 +303,12 @@ impl Dispatcher {
         }
         let has_lease = self.binding.current_lease().is_some();
         let may_lease = !matches!(self.head, Head::Unleased(_));
+        let on_feed = self.in_flight_on_feed();
         let situation = Situation {
             session: self.binding.session(),
             is_authenticated: self.is_authenticated(),
             has_lease,
-            awaits_replies: in_flight > 0,
+            awaits_replies: in_flight > on_feed,
             is_subscribed: self.is_subscribed(),
             shares_subscriptions: cx.io.settings.share_subscriptions,
             may_use_replica: cx.io.settings.read_from != ReadFrom::Primary
@@ -331,6 +333,8 @@ impl Dispatcher {
             _ => plan(situation, command, behaviour, request, &cx.io.topology),
         };
         let outcome = match action {
+            // Nothing else may overtake the answers that a feed owes.
+            _ if on_feed > 0 && action != Action::Feed => Err(Wait::Replies.into()),
             Action::Share => self.share(behaviour, request, cx),
             action => self.carry_out(action, behaviour, request, following, connection, cx),
         };
@@ -435,7 +439,7 @@ impl Dispatcher {
             self.wait,
             Wait::Link | Wait::Memory | Wait::Reader | Wait::Turn
         ) {
-            self.binding.own_feeds_mut().close_unused(cx);
+            self.binding.own_feeds_mut().release_unused(cx);
         }
         if self.wait == Wait::Request && !self.router().is_some_and(Router::is_held_up) {
             self.binding.end_wait();

@@ -3,7 +3,7 @@
 use super::{Dispatcher, Head};
 use crate::connection::Connection;
 use crate::context::Context;
-use crate::feeds::{Answer, Message, Topic};
+use crate::feeds::{Answer, Ending, Message, Topic};
 use crate::io::Io;
 use crate::outcome::Wait;
 use crate::{LinkId, Topology};
@@ -16,6 +16,12 @@ impl Dispatcher {
     #[inline]
     pub(in crate::client) fn is_subscribed(&self) -> bool {
         (self.subscriber.as_ref()).is_some_and(|it| it.is_subscribed())
+    }
+
+    /// How many of the client's requests in flight subscribe or unsubscribe.
+    #[inline]
+    pub(super) fn in_flight_on_feed(&self) -> usize {
+        self.subscriber.as_ref().map_or(0, |it| it.in_flight())
     }
 
     /// Takes the news of a cluster's new layout. Returns whether the client has been closed for it.
@@ -80,10 +86,14 @@ impl Dispatcher {
         cx: &mut Context,
     ) {
         let (subscriber, binding) = (self.subscriber.get_or_insert_default(), &self.binding);
-        let outcome = subscriber.handle_answer(link, answer, frame, binding, connection, cx);
-        if let Some(is_answered) = outcome {
+        let before = subscriber.in_flight();
+        let ending = subscriber.handle_answer(link, answer, frame, binding, connection, cx);
+        if subscriber.in_flight() < before {
+            self.binding.window().note_reply();
+        }
+        if let Some(ending) = ending {
             self.wait = Wait::Turn;
-            if is_answered {
+            if ending == Ending::Answered {
                 self.head = Head::Answered;
             }
             cx.io.woken.push(connection.id());

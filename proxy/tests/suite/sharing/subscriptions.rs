@@ -1,11 +1,11 @@
-//! `--share-subscriptions`
+//! Subscribers that are not pinned: with `--share-subscriptions`, and in a cluster.
 
 use rdmux_testkit::{
     Client, Cluster, Rdmux, Server, bulk, eventually, noise, raise_descriptor_limit,
 };
 
-use crate::rig::{Chain, OK, proxy};
-use crate::routing::cluster_proxy;
+use crate::rig::{Chain, OK, proxy, served};
+use crate::routing::{TAGS, cluster_proxy};
 
 const SHARE: &[&str] = &["--share-subscriptions"];
 
@@ -95,6 +95,101 @@ fn random_subscriptions_in_a_cluster_get_a_direct_connections_frames() {
     let cluster = Cluster::redis(0, &[]);
     check_random_commands(&cluster_proxy(&cluster, SHARE), 1500);
     check_random_commands(&cluster_proxy(&cluster, &[]), 1500);
+}
+
+/// Each round's requests are in flight together, and some are refused.
+#[test]
+fn pipelines_of_subscriptions_get_a_direct_connections_frames() {
+    let (cluster, mut rng) = (Cluster::redis(0, &[]), fastrand::Rng::with_seed(5));
+    let user = "ACL SETUSER app on >pw +@all ~* &a &b";
+    assert!(cluster.nodes.iter().all(|it| it.client().call(user) == OK));
+    let (home, verbs) = (&cluster.nodes[0], ["", "UN", "P", "PUN"]);
+    for flags in [&[], SHARE] {
+        let (proxy, mut publisher) = (cluster_proxy(&cluster, flags), home.client());
+        let mut pairs = [2, 2, 3].map(|protocol| {
+            [proxy.client(), home.client()].map(|mut client| {
+                client.call(&format!("HELLO {protocol} AUTH app pw"));
+                client
+            })
+        });
+        for round in 0..300 {
+            let commands = (0..rng.usize(1..30)).map(|_| {
+                let [a, b] = [(); 2].map(|()| ["a", "b", "a", "b", "denied"][rng.usize(..5)]);
+                format!("{}SUBSCRIBE {a} {b}", verbs[rng.usize(..4)])
+            });
+            let commands = commands.collect::<Vec<_>>().join("; ");
+            let pair = &mut pairs[rng.usize(..3)];
+            let [ours, theirs] = pair.each_mut().map(|it| exchange(it, &commands));
+            assert_eq!(ours, theirs, "round {round}: {commands}");
+
+            publisher.call(&format!("PUBLISH a {round}; PUBLISH b {round}"));
+            for pair in &mut pairs {
+                // The refusal comes from the feed, behind the messages.
+                let [ours, theirs] = pair.each_mut().map(|it| exchange(it, "SUBSCRIBE denied"));
+                assert_eq!(ours, theirs, "round {round}: after {commands}");
+            }
+        }
+    }
+}
+
+/// Celery subscribes to a task's result and then starts the task, with no wait for the confirmation.
+#[test]
+fn a_subscription_reaches_a_stalled_node_before_a_later_publication() {
+    let cluster = Cluster::redis(0, &[]);
+    let home = &cluster.nodes[0];
+    for flags in [&[], SHARE] {
+        let (proxy, mut publisher) = (cluster_proxy(&cluster, flags), home.client());
+        let mut other = served(&proxy);
+        assert_eq!(publisher.call("PING"), "+PONG\r\n");
+        assert_eq!(other.call("SET {c} 1"), OK);
+        let mut waiter = subscriber(&proxy, "SUBSCRIBE first; UNSUBSCRIBE first");
+
+        home.process.pause();
+        waiter.send("SUBSCRIBE second; UNSUBSCRIBE second; SUBSCRIBE third");
+        assert_eq!(other.call("SET {c} 2"), OK);
+        publisher.send("PUBLISH third done");
+        home.process.resume();
+        assert_eq!(publisher.text(), ":1\r\n");
+        let frames = [(); 4].map(|()| waiter.reply());
+        assert_eq!(frames[3], message('*', "third", b"done"));
+        drop(waiter);
+        eventually("it has left", || {
+            publisher.call("PUBSUB CHANNELS") == "*0\r\n"
+        });
+    }
+}
+
+#[test]
+fn a_client_that_has_unsubscribed_holds_no_link() {
+    let cluster = Cluster::redis(0, &[]);
+    let proxy = cluster_proxy(&cluster, &["--max-side-links", "1"]);
+    let mut former = subscriber(&proxy, "CLIENT SETNAME former; SUBSCRIBE a; UNSUBSCRIBE a");
+    let mut worker = served(&proxy);
+    for tag in TAGS {
+        assert_eq!(worker.call(&format!("BLPOP {tag} 0.01")), "*-1\r\n");
+    }
+    assert!(former.call("SUBSCRIBE b").ends_with("b\r\n:1\r\n"));
+    let listed = cluster.nodes[0].client().call("CLIENT LIST");
+    assert_eq!(listed.matches("name=former").count(), 1, "{listed}");
+}
+
+/// `CLIENT ID` pins the client to the feed on which the refused topic is being left.
+#[test]
+fn a_refused_subscription_shifts_no_later_reply() {
+    let cluster = Cluster::redis(0, &[]);
+    let proxy = cluster_proxy(&cluster, &[]);
+    let user = "ACL SETUSER app on >pw +@all ~* resetchannels";
+    assert_eq!(served(&proxy).call(user), OK);
+    for _ in 0..20 {
+        let mut client = subscriber(&proxy, "AUTH app pw");
+        // The spares that this leaves let the pin go ahead at once.
+        client.call("BLPOP {a} 0.001; BLPOP {c} 0.001");
+        client.send("SUBSCRIBE x; CLIENT ID; ECHO end");
+        let [refusal, id, end] = [(); 3].map(|()| client.text());
+        assert!(refusal.starts_with("-NOPERM"), "{refusal}");
+        assert!(id.starts_with(':'), "{id}");
+        assert_eq!(end.as_bytes(), bulk("end"));
+    }
 }
 
 #[test]
