@@ -102,8 +102,14 @@ fn a_request_needs_a_local_key_that_covers_it() {
         let (near, far) = pair(PLAN);
         ok(far.receive(0, far.memory.at(0, 8)));
         ok(near.post(1, element(&near, &far), None, 0));
-        // Soft-RoCE may report the request as flushed.
-        assert!([IBV_WC_LOC_PROT_ERR, IBV_WC_WR_FLUSH_ERR].contains(&near.completion().status));
+        // Soft-RoCE calls another domain's key an operation error, and usually flushes the request first.
+        let status = near.completion().status;
+        let failures = [
+            IBV_WC_LOC_PROT_ERR,
+            IBV_WC_LOC_QP_OP_ERR,
+            IBV_WC_WR_FLUSH_ERR,
+        ];
+        assert!(failures.contains(&status), "{status}");
         assert!(far.poll().unwrap().is_none());
     }
 }
