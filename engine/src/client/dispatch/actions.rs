@@ -77,6 +77,9 @@ impl Dispatcher {
                 Ok(Step::Done)
             }
             Action::Feed => {
+                // A request's topics are held until it is answered, so the window must count its bytes.
+                let limits = &cx.io.settings.thresholds;
+                binding.window().note_size(request.len(), limits);
                 (self.subscriber.get_or_insert_default()).dispatch(request, binding, cx)
             }
             Action::Cluster(action) => {

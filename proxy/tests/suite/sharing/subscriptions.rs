@@ -1,9 +1,12 @@
 //! Subscribers that are not pinned: with `--share-subscriptions`, and in a cluster.
 
+use std::io::Write;
+
 use rdmux_testkit::{
-    Client, Cluster, Rdmux, Server, bulk, eventually, noise, raise_descriptor_limit,
+    Client, Cluster, Rdmux, Server, bulk, encode, eventually, noise, raise_descriptor_limit,
 };
 
+use crate::operations::status;
 use crate::rig::{Chain, OK, proxy, served};
 use crate::routing::{TAGS, cluster_proxy};
 
@@ -157,6 +160,29 @@ fn a_subscription_reaches_a_stalled_node_before_a_later_publication() {
             publisher.call("PUBSUB CHANNELS") == "*0\r\n"
         });
     }
+}
+
+#[test]
+fn large_requests_to_a_stalled_feed_are_held_back() {
+    let cluster = Cluster::redis(0, &[]);
+    let (home, proxy) = (&cluster.nodes[0], cluster_proxy(&cluster, &[]));
+    let mut client = subscriber(&proxy, "SUBSCRIBE a");
+    let in_flight = || {
+        let status = status(&proxy);
+        let clients = status["clients"].as_array().unwrap().iter();
+        clients.filter_map(|it| it["in_flight"].as_u64()).max()
+    };
+    home.process.pause();
+    client.send("UNSUBSCRIBE a");
+    let large = encode(&["UNSUBSCRIBE", &"x".repeat(400_000)]);
+    let mut socket = client.socket().try_clone().unwrap();
+    let writer = std::thread::spawn(move || socket.write_all(&large.repeat(12)));
+    // Six of that size pass the window's 2 MiB.
+    eventually("the window is full", || in_flight() >= Some(6));
+    assert_eq!(in_flight(), Some(6));
+    home.process.resume();
+    assert!((0..13).all(|_| client.text().ends_with(":0\r\n")));
+    writer.join().unwrap().unwrap();
 }
 
 #[test]
