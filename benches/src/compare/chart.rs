@@ -2,10 +2,11 @@
 
 use std::fmt::{self, Write};
 
+use super::arm::Arm;
 use super::report::Report;
 
 const LABELS: f64 = 230.0;
-const BARS: f64 = 440.0;
+const BARS: f64 = 370.0;
 const LINE: usize = 20;
 
 pub(super) fn draw(report: &Report) -> Result<String, fmt::Error> {
@@ -27,6 +28,7 @@ pub(super) fn draw(report: &Report) -> Result<String, fmt::Error> {
             .iter()
             .map(|row| row.requests_per_second.most)
             .fold(1.0, f64::max);
+        let direct = section.rate_of(Arm::Direct);
         for row in &section.routes {
             y += LINE;
             let rate = row.requests_per_second;
@@ -50,9 +52,12 @@ pub(super) fn draw(report: &Report) -> Result<String, fmt::Error> {
                 body,
                 r#"<path d="M{least:.1} -4.5H{most:.1}" stroke="black"/>"#
             )?;
+            let ratio = direct.map_or_else(String::new, |direct| {
+                format!(" ({:.2}× direct)", rate.median / direct)
+            });
             writeln!(
                 body,
-                r#"<text x="{:.1}">{:.0}</text></g>"#,
+                r#"<text x="{:.1}">{:.0}{ratio}</text></g>"#,
                 most + 6.0,
                 rate.median
             )?;

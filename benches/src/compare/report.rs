@@ -155,6 +155,12 @@ impl Section {
         Self { load, routes }
     }
 
+    /// The median rate of `arm`, if it was measured.
+    pub(super) fn rate_of(&self, arm: Arm) -> Option<f64> {
+        let row = self.routes.iter().find(|row| row.arm == arm)?;
+        Some(row.requests_per_second.median)
+    }
+
     fn table(&self, text: &mut String) -> fmt::Result {
         const HEADINGS: &str = "Route|Requests/s (range)|Ratio|p50 µs|p99 µs|Server µs|Proxy µs|Gateway µs|Client µs|\
                                 Work requests|Completions|Server reads|System calls|Locked KiB";
@@ -247,5 +253,17 @@ mod tests {
             section.routes[3].cells()[1..3],
             ["60 (1–70)", "1.50× twemproxy"]
         );
+    }
+
+    #[test]
+    fn the_chart_gives_each_rate_as_a_multiple_of_the_direct_one() {
+        let rows = vec![
+            row(Arm::Direct, &[200.0]),
+            row(Arm::Haproxy, &[100.0]),
+            row(Arm::ProxyTcp, &[300.0]),
+        ];
+        let section = Section::new("get:64:50:1".parse().unwrap(), rows);
+        let chart = super::super::chart::draw(&Report::new("host", "TCP", vec![section]));
+        assert!(chart.unwrap().contains(">300 (1.50× direct)<"));
     }
 }
