@@ -119,6 +119,11 @@ fn query(
     let expects_sentinel = matches!(settings.discovery, Some(Discovery::Sentinel(_)))
         && (settings.upstreams.iter()).any(|it| it.address == config.address);
     if has_rings(&config.address) {
+        // The loss of a large request points to the path only if a small one is answered.
+        match connection.call(["PING"]) {
+            Ok(_) | Err(Error::Server(_)) => {}
+            Err(error) => return Err(error),
+        }
         match transfer::check(&mut connection) {
             Ok(finding) => findings.push(finding),
             Err(finding) => {
@@ -237,8 +242,10 @@ fn explain_refusal(config: &Config, error: &Error) -> Finding {
                 Address::Tls(Box::new(config.address.clone()))
             ))
         }
-        _ => Finding::ok("server", text)
-            .fail("Check that this is a Redis or Valkey port, and see the server's log. If it is an rdmux, `rdmux status` says why it closes clients"),
+        _ => Finding::ok("server", text).fail(
+            "Check that this is a Redis or Valkey port, and see the server's log. A proxy or gateway closes \
+             clients while its own server is down, and `rdmux status` on its host says why",
+        ),
     }
 }
 

@@ -60,6 +60,14 @@ fn it_tells_of_the_route_the_login_and_the_server() {
 }
 
 #[test]
+fn a_gateway_whose_server_is_down_is_not_taken_for_a_path_that_drops_large_packets() {
+    let chain = Chain::new(&[]);
+    drop(chain.server);
+    let words = "its own server is down";
+    expect(&mut doctor(&chain.gateway.url), "server", "failure", words);
+}
+
+#[test]
 fn it_warns_of_an_output_limit_that_shared_links_would_pass() {
     let server = Server::redis(&[]);
     let url = server.url();
