@@ -81,8 +81,12 @@ impl Cluster {
         for (at, node) in cluster.nodes.iter().enumerate() {
             let mut client = node.client();
             eventually("the cluster has formed", || {
+                // A node may hear of a replica before it learns whose it is, and shows `-` for the primary
+                // meanwhile. It would give that replica no vote, and a proxy would send it no reads.
+                let nodes = client.call("CLUSTER NODES");
                 client.call("CLUSTER INFO").contains("cluster_state:ok")
-                    && client.call("CLUSTER NODES").matches("slave").count() == replicas
+                    && nodes.matches("slave").count() == replicas
+                    && !nodes.contains("slave -")
                     && (at < 3 || client.call("ROLE").contains("\nconnected"))
             });
         }
@@ -91,14 +95,7 @@ impl Cluster {
 
     /// Has a replica take its primary's place, as `CLUSTER FAILOVER` does.
     pub fn promote(&self, replica: usize) {
-        let (mut primary, id) = (self.nodes[replica % 3].client(), self.id(replica % 3));
-        // A primary votes only for a replica whose primary it knows.
-        for mut voter in self.nodes.iter().map(Server::client) {
-            let question = format!("CLUSTER REPLICAS {id}");
-            eventually("every node knows it", || {
-                voter.call(&question).starts_with("*1\r\n")
-            });
-        }
+        let mut primary = self.nodes[replica % 3].client();
         let mut client = self.nodes[replica].client();
         // The others refuse their votes to a replica that has missed a change of its primary's slots.
         let epoch = |client: &mut Client| {
