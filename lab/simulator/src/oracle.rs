@@ -43,6 +43,8 @@ pub(crate) struct Oracle {
     /// A request that may change the connection has timed out or been refused, so later replies cannot be
     /// judged.
     is_lost: bool,
+    /// The server has told it that its user may not run `MULTI`.
+    is_multi_denied: bool,
     /// The id in its last reply to `HELLO`, until that is taken.
     id: Option<usize>,
     heard: Sequences,
@@ -82,6 +84,7 @@ impl Oracle {
             must_close: false,
             may_close: false,
             is_lost: false,
+            is_multi_denied: false,
             id: None,
             heard: Sequences::default(),
             messages: 0,
@@ -127,8 +130,9 @@ impl Oracle {
         self.may_close
     }
 
+    /// A watch does not count if the user may not run `MULTI`. It then guards no write, and outlasts the client's `EXEC`.
     pub(crate) fn is_in_transaction(&self) -> bool {
-        self.direct.is_in_multi() || self.direct.is_watching()
+        self.direct.is_in_multi() || self.direct.is_watching() && !self.is_multi_denied
     }
 
     /// Whether the next request may wait for ever directly too.
@@ -249,6 +253,9 @@ impl Oracle {
             &script[self.next - 1],
             self.due.pop_front().unwrap_or_default(),
         );
+        if request.name() == "MULTI" {
+            self.is_multi_denied = due.starts_with(b"-NOPERM");
+        }
         match (request.name(), frame, &due[..]) {
             ("WAIT", b":1\r\n", [b':', ..]) if self.unreplicated > now.replicated => Err(format!(
                 "{} vouched for a write that the replica lacks",

@@ -42,6 +42,7 @@ fn the_invariants_hold_in_rare_cases() {
         ),
         (55_396, "a pin behind a large request"),
         (76_016, "a swap after a login as a user without INFO"),
+        (210_809, "a shutdown after WATCH by a user without MULTI"),
         (303_314, "a slow reader between two waits for a link"),
         (595_620, "a large link that changes hands as it is renamed"),
         (699_762, "two logins that are a timeout apart"),
