@@ -174,7 +174,10 @@ fn tell_users(link: &Link, mut refusal: Option<Refusal>, clients: &mut Clients, 
         cx.io.note_failure(link.node());
     }
     if cx.io.topology.is_cluster() && !link.is_shut_down() {
-        cx.links.note_loss(link.node());
+        // A node that refuses a login or a database has ended no link, so that is no sign of a restart.
+        if refusal.as_ref().is_none_or(Refusal::is_link_failure) {
+            cx.links.note_loss(link.node());
+        }
         cx.io.request_topology_refresh();
     }
     let home = cx.io.topology.home();

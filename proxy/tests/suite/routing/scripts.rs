@@ -114,6 +114,23 @@ fn wait_gives_the_lowest_count_among_the_shards_that_were_written_to() {
 }
 
 #[test]
+fn wait_takes_no_refusal_of_another_client_for_a_restart() {
+    let cluster = Cluster::redis(0, &[]);
+    let proxy = cluster_proxy(&cluster, &["--spare-timeout", "1s"]);
+    let mut writer = proxy.client();
+    for tag in ["{a}", "{b}", "{c}"] {
+        let script = format!("EVAL return(redis.call('incr',KEYS[1])) 1 {tag}");
+        assert_eq!(writer.call(&script), ":1\r\n");
+    }
+    assert!(proxy.client().call("SELECT 1").starts_with("-ERR"));
+    eventually("the links of the scripts are closed as idle", || {
+        let has_link = |node: &Server| node.client().call("CLIENT LIST").contains("cmd=eval");
+        !cluster.nodes.iter().any(has_link)
+    });
+    assert_eq!(writer.call("WAIT 0 0"), ":0\r\n");
+}
+
+#[test]
 #[ignore = "needs Valkey"]
 fn wait_covers_a_write_on_a_shared_link_on_valkey() {
     let cluster = Cluster::with_replicas(valkey, 3);
