@@ -55,6 +55,8 @@ pub(crate) struct Link {
     is_identified: bool,
     /// It must be closed after its present use, and not lent again.
     is_reuse_forbidden: bool,
+    /// It is on its way from one identity to another, and still has its client's subscriptions.
+    is_switching: bool,
     /// It has said `READONLY`, so that a replica of a cluster serves its reads.
     is_read_only: bool,
     /// The server's client id for it, if it has said `HELLO`.
@@ -98,6 +100,7 @@ impl Link {
             phase: Phase::Connecting,
             is_identified: false,
             is_reuse_forbidden: false,
+            is_switching: false,
             is_read_only: false,
             server_id: None,
             labels: Labels::default(),
@@ -123,6 +126,7 @@ impl Link {
             && io.streams.must_drain(self.id)
             && !self.is_stale(io)
             && !self.owes_clients()
+            && !self.is_switching
     }
 
     pub(crate) fn has_large_rings(&self) -> bool {
@@ -297,6 +301,7 @@ impl Link {
     /// Sends the commands that take it from one identity to another.
     pub(crate) fn switch(&mut self, from: &Identity, to: &Identity, io: &mut Io) {
         for (request, step) in setup::changes(from, to) {
+            self.is_switching = true;
             self.set_up(&request, step, io);
         }
     }
@@ -366,7 +371,7 @@ impl Link {
         let is_done = self.phase == Phase::SettingUp
             && !self.takers().any(|taker| matches!(taker, Taker::Setup(_)));
         if is_done {
-            self.phase = Phase::Ready;
+            (self.phase, self.is_switching) = (Phase::Ready, false);
         }
         is_done
     }
