@@ -270,6 +270,13 @@ impl Subscriber {
             request.take_next_step(from, client, cx);
         }
         if !request.is_answered() {
+            // A client that is leaving gets no more from a feed that has answered. Another client may have that feed
+            // subscribe again, and the messages would then resume after a gap.
+            for topic in request.topics().iter().filter(|_| joining.is_none()) {
+                with_feed(from, cx, |feed, link, io| {
+                    feed.remove(client, topic, link, io)
+                });
+            }
             self.requests.push_front(request);
             return None;
         }
