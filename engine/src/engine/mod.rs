@@ -298,8 +298,10 @@ fn expire_timers(clients: &mut Clients, cx: &mut Context) {
                 cx.io.timers.set(Timer::Drain, cx.io.now + DRAIN_TICK);
                 clients.values_mut().for_each(|client| client.drain(cx));
                 if clients.is_empty() {
-                    for link in cx.links.ids() {
-                        cx.links.close(link, &mut cx.io);
+                    for id in cx.links.ids() {
+                        if let Some(link) = cx.links.close(id, &mut cx.io) {
+                            feeds::forget(&link, cx);
+                        }
                     }
                     (cx.pools, cx.feeds, cx.auth) = Default::default();
                 }
