@@ -32,7 +32,6 @@ pub(crate) struct Binding {
     fifo: Fifo,
     window: Window,
     contact: Contact,
-
     ticket: Ticket,
     timeouts: Timeouts,
     /// What the request that is being dispatched is counted as in the metrics.
@@ -71,7 +70,6 @@ impl Binding {
             fifo: Fifo::default(),
             window: Window::default(),
             contact: Contact::Nowhere,
-
             timeouts: Timeouts::new(client),
             ticket: Ticket::default(),
             stamp: None,

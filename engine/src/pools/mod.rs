@@ -51,7 +51,6 @@ struct Pool {
     /// How many of the members have had a lease. If the pool has a login, it keeps that many
     /// spares.
     lessees: usize,
-
     lanes: LaneTable,
     /// Links whose leases have ended, the latest last.
     spares: Vec<LinkId>,
