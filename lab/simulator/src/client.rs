@@ -222,9 +222,11 @@ impl Client {
         let Circumstances {
             is_troubled,
             is_short_of_memory,
+            is_rotated,
             ..
         } = surroundings.circumstances;
         if is_troubled
+            || is_rotated && surroundings.is_cluster && self.may_have_switched_feeds()
             || is_short_of_memory && self.may_hoard()
             || surroundings.is_backlog_short && self.has_subscribed()
             || self.oracle.is_closed()
@@ -258,6 +260,15 @@ impl Client {
                 .any(|it| it.name() == "MULTI")
             || waiting.iter().any(has_much_coming)
             || waiting.iter().map(|it| it.bytes.len()).sum::<usize>() > MIN_EVICTABLE / 2
+    }
+
+    /// Whether it has logged in after it may have got feeds of its own in a cluster. The feeds log in after the password has been
+    /// checked. If it is withdrawn in between, they are left with the old user, and the client must be closed.
+    fn may_have_switched_feeds(&self) -> bool {
+        let has_feeds = |it: &Request| it.text == "CLIENT ID" || it.text.contains("SUBSCRIBE");
+        (self.script[..self.sent].iter())
+            .skip_while(|it| !has_feeds(it))
+            .any(|it| it.text.contains("AUTH"))
     }
 
     fn has_subscribed(&self) -> bool {
@@ -307,6 +318,7 @@ impl Client {
 pub(crate) struct Surroundings {
     pub(crate) now: Time,
     pub(crate) capacity: usize,
+    pub(crate) is_cluster: bool,
     pub(crate) is_stopping: bool,
     /// A subscriber is closed for a backlog that a few replies can make.
     pub(crate) is_backlog_short: bool,

@@ -203,6 +203,8 @@ impl Oracle {
         } else if has("cannot buffer")
             || has("unbalanced quotes") && now.is_rotated
             || is_proxys && self.due.is_empty() && self.next >= script.len()
+            // A request with several confirmations can time out between two of them.
+            || has("--request-timeout") && !self.due.is_empty()
         {
             // It is the last word, whatever was asked.
             self.must_close = true;

@@ -195,6 +195,7 @@ impl World {
         let surroundings = Surroundings {
             now: self.now,
             capacity: self.scenario.capacity,
+            is_cluster: self.scenario.is_cluster,
             is_stopping: self.is_stopping,
             is_backlog_short: self.scenario.is_backlog_short(),
             latest_id: self.latest_id,

@@ -139,8 +139,7 @@ impl Model {
                 transaction: session.transaction.clone(),
             },
             offset: self.offset,
-            run_id: (session.user.filter(|&user| USERS[user].1 != "info"))
-                .map(|_| connection.run_id),
+            run_id: (!session.has_lacked_info).then_some(connection.run_id),
             is_misplaced: connection.run_id == u32::MAX
                 || node == REPLICA && self.slots.is_none()
                 || !is_imported
@@ -267,7 +266,9 @@ impl Model {
             .iter()
             .position(|(name, _)| name.as_bytes() == user)
             .filter(is_right);
-        session.user = Some(user.ok_or_else(|| line("-WRONGPASS invalid username-password pair"))?);
+        let user = user.ok_or_else(|| line("-WRONGPASS invalid username-password pair"))?;
+        session.user = Some(user);
+        session.has_lacked_info |= USERS[user].1 == "info";
         Ok(())
     }
 

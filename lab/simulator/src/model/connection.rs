@@ -25,6 +25,8 @@ pub struct Connection {
 pub(super) struct Session {
     /// An index of [`USERS`], if it has rights.
     pub(super) user: Option<usize>,
+    /// It has been logged in as a user who may not run `INFO`.
+    pub(super) has_lacked_info: bool,
     pub(super) database: usize,
     pub(super) is_resp3: bool,
     pub(super) name: Vec<u8>,

@@ -83,7 +83,7 @@ pub(crate) struct Write {
     pub(crate) offset: u64,
     /// It ran on a node that lacks its slot, or on a stranger.
     pub(crate) is_misplaced: bool,
-    /// Which start of the one server it ran on, unless its user may not ask that.
+    /// Which start of the one server it ran on, unless its connection has had a user who may not ask that.
     pub(crate) run_id: Option<u32>,
 }
 
