@@ -40,7 +40,6 @@ deb: build
 	deploy/deb $(BUILT)
 
 test: lint
-	@lab/packages demo guest
 	lab/portability
 	lab/test
 
@@ -48,7 +47,6 @@ simulate:
 	cargo run --locked --profile lab -p rdmux-simulator -- $(ARGS)
 
 soak:
-	@lab/packages demo verbs
 	lab/test soak
 
 outages:
@@ -60,11 +58,9 @@ image:
 	lab/image
 
 bench:
-	@lab/packages demo verbs
 	lab/bench host $(ARGS)
 
 bench-rdma:
-	@lab/packages demo verbs
 	lab/bench verbs $(if $(SERVER),--server $(SERVER)) $(ARGS)
 
 packaging:
