@@ -44,6 +44,7 @@ test: lint
 	lab/test
 
 simulate:
+	@lab/packages build
 	cargo run --locked --profile lab -p rdmux-simulator -- $(ARGS)
 
 soak:
