@@ -16,7 +16,7 @@ help:
 	@echo 'make image      the container image, built with no registry and run in the guest'
 	@echo 'make packaging  the committed tree, installed as a user would: from a git URL, and as a package in a bare root'
 	@echo 'make bench      rdmux beside a direct connection, HAProxy and twemproxy; ARGS=--quick takes two minutes'
-	@echo 'make bench-rdma TCP beside RDMA: on the software card, or to SERVER=HOST:PORT'
+	@echo 'make bench-rdma TCP beside RDMA: on the software card, or to SERVER=HOST:PORT MEMLOCK=unlimited'
 
 demo:
 	@lab/packages demo
@@ -62,7 +62,7 @@ bench:
 	lab/bench host $(ARGS)
 
 bench-rdma:
-	lab/bench verbs $(if $(SERVER),--server $(SERVER)) $(ARGS)
+	lab/bench verbs $(if $(SERVER),--server $(SERVER)) $(if $(MEMLOCK),--valkey-memlock $(MEMLOCK)) $(ARGS)
 
 packaging:
 	@lab/packages demo verbs guest image libclangs

@@ -12,6 +12,7 @@ mod ring;
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser};
+use rdmux_transport::Memlock;
 
 /// Measures rdmux beside its peers, and drives load from many hosts at once.
 #[derive(Debug, Parser)]
@@ -27,8 +28,12 @@ enum Cli {
     Verbs {
         /// Another host's Valkey, as HOST:PORT. It must listen there by both TCP and RDMA, with no
         /// password. Its key `key:__rand_int__` is overwritten
-        #[arg(long)]
+        #[arg(long, requires = "valkey_memlock")]
         server: Option<String>,
+        /// That Valkey's limit on locked memory, or `unlimited`. valkey-benchmark locks over 3 MiB there for
+        /// each client, and crashes a Valkey that cannot hold them
+        #[arg(long, value_name = "SIZE", requires = "server")]
+        valkey_memlock: Option<Memlock>,
         #[command(flatten)]
         plan: compare::Plan,
     },
@@ -59,7 +64,11 @@ fn main() -> ExitCode {
     rdmux_testkit::raise_descriptor_limit();
     let outcome = match Cli::parse() {
         Cli::Host(plan) => compare::on_host(&plan),
-        Cli::Verbs { server, plan } => compare::on_verbs(server, &plan),
+        Cli::Verbs {
+            server,
+            valkey_memlock,
+            plan,
+        } => compare::on_verbs(server.zip(valkey_memlock), &plan),
         Cli::Cpu(builds) => builds.run(),
         Cli::Cluster(costs) => costs.run(),
         Cli::Subscribers(subscribers) => subscribers.run(),

@@ -1,83 +1,108 @@
 //! One thread for the links that nobody else is polling.
 //!
-//! It finishes the closes of dropped connections. It also polls idle RDMA links, whose receives
-//! Valkey's keepalives would use up within the hour; Valkey aborts once its own queue is full too.
+//! It finishes the closes of dropped connections, and keeps Valkey's RDMA links for the next. It also
+//! polls idle RDMA links, whose receives Valkey's keepalives would use up within the hour; Valkey aborts
+//! once its own queue is full too.
 
-use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::sync::{Arc, Mutex, Weak};
-use std::thread;
+use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
-use rdmux_transport::{Address, Owner, Reactor};
+use rdmux_transport::{Address, PerProcess, Reactor};
 
 use crate::wire::Wire;
 
 const CLOSING_INTERVAL: Duration = Duration::from_millis(5);
 const IDLE_INTERVAL: Duration = Duration::from_secs(2);
 
-enum Job {
-    Finish(Box<Reactor>),
-    KeepAlive(Weak<Mutex<Wire>>),
+/// How long a parked link is kept. Closing it leaks in Valkey, and keeping it denies its room to others.
+const PARKED_LIFE: Duration = Duration::from_secs(300);
+
+static WORK: PerProcess<Work> = PerProcess::new();
+
+#[derive(Default)]
+struct Work {
+    thread: Option<Thread>,
+    /// The reactors of dropped connections, and since when they have been here.
+    orphans: Vec<(Reactor, Instant)>,
+    watched: Vec<Weak<Mutex<dyn AsMut<Wire> + Send>>>,
 }
 
 pub(crate) fn finish(reactor: Reactor) {
-    send(Job::Finish(Box::new(reactor)));
+    add(|work| work.orphans.push((reactor, Instant::now())));
 }
 
-/// Has a link to `address` polled while it is idle, if it needs that.
-pub fn keep_alive(wire: &Arc<Mutex<Wire>>, address: &Address) {
+/// Takes back a reactor that has a parked link to this address.
+pub(crate) fn take_parked(address: &Address) -> Option<Reactor> {
+    WORK.with(|work| {
+        let has_link = |(reactor, _): &(Reactor, _)| reactor.parked().any(|it| it.1 == address);
+        Some(
+            work.orphans
+                .remove(work.orphans.iter().position(has_link)?)
+                .0,
+        )
+    })
+}
+
+/// Has a link to `address` polled while its owner does not, if it needs that.
+pub fn keep_alive(owner: &Arc<Mutex<impl AsMut<Wire> + Send + 'static>>, address: &Address) {
     if let Address::Rdma(_) | Address::Urma(_) = address.carrier() {
-        send(Job::KeepAlive(Arc::downgrade(wire)));
+        add(|work| work.watched.push(Arc::downgrade(owner) as _));
     }
 }
 
-fn send(job: Job) {
-    static JOBS: Mutex<Option<(Owner, Sender<Job>)>> = Mutex::new(None);
-    // A forked child may have inherited the lock held. The job then gets a thread of its own.
-    let (mut shared, mut own) = (JOBS.try_lock(), None);
-    let jobs = shared.as_deref_mut().unwrap_or(&mut own);
-    // A fork copies no thread but the caller's.
-    std::mem::forget(jobs.take_if(|(owner, _)| !owner.is_current()));
-    if jobs.is_none() {
-        let (sender, receiver) = mpsc::channel();
-        let thread = thread::Builder::new().name("rdmux-background".into());
-        *jobs = (thread.spawn(|| run(receiver)).ok()).map(|_| (Owner::current(), sender));
-    }
-    // If no thread can be started, the link is dropped without waiting for its close to be delivered.
-    if let Some((_, sender)) = &*jobs {
-        let _ = sender.send(job);
-    }
+fn add(change: impl FnOnce(&mut Work)) {
+    WORK.with(|work| {
+        change(work);
+        match &work.thread {
+            Some(thread) => thread.unpark(),
+            // If no thread can be started, the work waits for the next attempt.
+            None => {
+                let thread = thread::Builder::new()
+                    .name("rdmux-background".into())
+                    .spawn(run);
+                work.thread = thread.ok().map(|it| it.thread().clone());
+            }
+        }
+    });
 }
 
-fn run(jobs: Receiver<Job>) {
-    let (mut closing, mut watched) = (Vec::new(), Vec::new());
+fn run() {
     let mut next_round = Instant::now();
     loop {
-        let timeout = match (closing.is_empty(), watched.is_empty()) {
-            (false, _) => CLOSING_INTERVAL,
-            (true, false) => IDLE_INTERVAL,
-            (true, true) => Duration::MAX,
-        };
-        match jobs.recv_timeout(timeout) {
-            Ok(Job::Finish(reactor)) => closing.push(reactor),
-            Ok(Job::KeepAlive(wire)) => watched.push(wire),
-            Err(RecvTimeoutError::Timeout) => {}
-            Err(RecvTimeoutError::Disconnected) if timeout == Duration::MAX => return,
-            Err(RecvTimeoutError::Disconnected) => thread::sleep(timeout),
-        }
-        closing.retain_mut(|reactor| {
-            reactor.poll(&mut Vec::new(), Some(Duration::ZERO)).is_ok() && !reactor.is_empty()
-        });
         if Instant::now() >= next_round {
             next_round = Instant::now() + IDLE_INTERVAL;
-            watched.retain(|wire| wire.upgrade().inspect(|wire| poll_if_idle(wire)).is_some());
+            // An owner that is dropped here must be able to take the lock.
+            let owners: Vec<_> = WORK.with(|work| {
+                work.watched.retain(|it| it.strong_count() > 0);
+                work.watched.iter().filter_map(Weak::upgrade).collect()
+            });
+            // One that is locked is being polled by its owner.
+            for mut owner in owners.iter().filter_map(|it| it.try_lock().ok()) {
+                owner.as_mut().poll_if_neglected(IDLE_INTERVAL);
+            }
+        }
+        match WORK.with(Work::poll_orphans) {
+            Some(timeout) => thread::park_timeout(timeout),
+            None => thread::park(),
         }
     }
 }
 
-fn poll_if_idle(wire: &Mutex<Wire>) {
-    // One that is locked is being polled by its owner, who also meets any error.
-    if let Ok(mut wire) = wire.try_lock() {
-        let _ = wire.poll(Some(Duration::ZERO));
+impl Work {
+    /// Returns how soon there is more to do.
+    fn poll_orphans(&mut self) -> Option<Duration> {
+        self.orphans.retain_mut(|(reactor, since)| {
+            reactor.close_parked(|_| since.elapsed() < PARKED_LIFE);
+            reactor.poll(&mut Vec::new(), Some(Duration::ZERO)).is_ok() && !reactor.is_empty()
+        });
+        let is_closing =
+            |(it, _): &(Reactor, _)| it.parked().next().is_none() || !it.has_delivered();
+        match self.orphans.iter().any(is_closing) {
+            true => Some(CLOSING_INTERVAL),
+            false => {
+                (!self.orphans.is_empty() || !self.watched.is_empty()).then_some(IDLE_INTERVAL)
+            }
+        }
     }
 }

@@ -63,7 +63,10 @@ fn config<D: Dial>(info: &ConnectionInfo) -> RedisResult<Config> {
         )
         .into());
     };
-    Ok(D::config(HostPort { host, port }))
+    let (mut config, settings) = (D::config(HostPort { host, port }), info.redis_settings());
+    [config.user, config.password] =
+        [settings.username(), settings.password()].map(|it| it.map(Into::into));
+    Ok(config)
 }
 
 /// The blocking cluster client's connection to one node.
@@ -88,8 +91,6 @@ impl<D: Dial> redis::cluster::Connect for Node<D> {
         let info = info.into_connection_info()?;
         let (mut config, settings) = (config::<D>(&info)?, info.redis_settings());
         config.link.connect_timeout = timeout.unwrap_or(config.link.connect_timeout);
-        [config.user, config.password] =
-            [settings.username(), settings.password()].map(|it| it.map(Into::into));
         config.database = settings
             .db()
             .try_into()

@@ -5,6 +5,7 @@ use std::str::FromStr;
 use std::time::Duration;
 
 use percent_encoding::percent_decode_str;
+use rdmux_protocol::session::Login;
 
 use crate::wire::Interrupt;
 use crate::{Address, Error, Options, Result};
@@ -19,8 +20,9 @@ use crate::{Address, Error, Options, Result};
 /// ```
 ///
 /// The URL is `SCHEME://[[USER]:PASSWORD@]HOST[:PORT][/DATABASE][?OPTIONS]`, or for `shm` and `unix`,
-/// `SCHEME://[[USER]:PASSWORD@]/PATH[?OPTIONS]`. The options are `db`, `protocol` (2 or 3), `user`
-/// and `password`. Percent-encode a `?` or a `%` in a password.
+/// `SCHEME://[[USER]:PASSWORD@]/PATH[?OPTIONS]`. The options are `db`, `protocol` (2 or 3), `user`,
+/// `password`, `valkey_memlock` and `side_address`. The last two set those fields of [`link`](Self::link).
+/// Percent-encode a `?` or a `%` in a password.
 #[derive(Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Config {
@@ -34,7 +36,8 @@ pub struct Config {
     pub database: u32,
     /// The protocol to ask for.
     pub protocol: Protocol,
-    /// The connect timeout (3 s), the size of the rings (1 MiB), the card and traffic class, and TLS.
+    /// The connect timeout (3 s), the size of the rings (1 MiB), the card and traffic class, Valkey's limit on locked
+    /// memory, and TLS.
     pub link: Options,
     /// How long a call may take. It does not apply to blocking commands, which have timeouts of
     /// their own. With none, a dead link is still noticed, and a busy server is waited for.
@@ -157,6 +160,17 @@ impl Config {
         self.interrupt = Interrupt(Some(is_raised));
     }
 
+    /// The link's settings, with the login that it will use. It is for rdmux's own use.
+    #[doc(hidden)]
+    pub fn link_options(&self) -> Options {
+        let (mut options, user) = (self.link.clone(), self.user.as_ref().map(String::as_bytes));
+        if user.is_some() || self.password.is_some() {
+            let password = self.password.as_deref().unwrap_or_default();
+            options.claimant.login = Some(Login::new(user, password.as_bytes()));
+        }
+        options
+    }
+
     fn set(&mut self, name: &str, value: String) -> Result<()> {
         let invalid = |reason: &str| Error::Url(reason.into());
         match (name, value.to_ascii_lowercase().as_str()) {
@@ -171,9 +185,19 @@ impl Config {
             ("protocol", "2" | "resp2") => self.protocol = Protocol::Resp2,
             ("protocol", "3" | "resp3") => self.protocol = Protocol::Resp3,
             ("protocol", _) => return Err(invalid("the protocol must be 2 or 3")),
+            ("valkey_memlock", _) => {
+                self.link.valkey_memlock = (value.parse())
+                    .map_err(|error| invalid(&format!("valkey_memlock: {error}")))?;
+            }
+            ("side_address", _) => {
+                let address = value
+                    .parse()
+                    .map_err(|error| invalid(&format!("side_address: {error}")))?;
+                self.link.side_address = Some(address);
+            }
             _ => {
                 return Err(invalid(
-                    "the only options are db, protocol, user and password",
+                    "the only options are db, protocol, user, password, valkey_memlock and side_address",
                 ));
             }
         }

@@ -118,6 +118,11 @@ impl Connection {
         &self.session.config
     }
 
+    /// The address that its present link goes to in place of Valkey's RDMA port, if that had no room for it.
+    pub fn overflow_address(&self) -> Option<crate::Address> {
+        self.link.as_ref()?.stream.overflow_address()
+    }
+
     /// Changes how long a call may take.
     pub fn set_reply_timeout(&mut self, timeout: Option<Duration>) {
         self.session.config.reply_timeout = timeout;

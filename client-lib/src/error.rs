@@ -104,7 +104,11 @@ impl Error {
     pub(crate) fn is_shortage(&self) -> bool {
         matches!(
             self,
-            Self::Connect(TransportError::LockedMemory { .. } | TransportError::Refused)
+            Self::Connect(
+                TransportError::LockedMemory { .. }
+                    | TransportError::NoRoom(_)
+                    | TransportError::Refused
+            )
         )
     }
 

@@ -7,10 +7,10 @@ use std::time::{Duration, Instant};
 use rdmux_transport::Owner;
 
 use crate::wire::{Wire, refuse_if_forked};
-use crate::{Error, IntoConfig, Result, background};
+use crate::{Address, Error, IntoConfig, Result, background};
 
-/// A link as a plain stream of bytes, for other clients to build on. It sends nothing of its own, so
-/// it ignores the login, database and protocol in its URL.
+/// A link as a plain stream of bytes, for other clients to build on. It starts with no login, and
+/// ignores the database and protocol in its URL. A login there serves only to count Valkey's RDMA links.
 ///
 /// ```no_run
 /// use std::io::{Read, Write};
@@ -52,6 +52,11 @@ impl Stream {
     /// Sets how long a read, a write or a flush may wait before it fails with `TimedOut`.
     pub fn set_timeout(&mut self, timeout: Option<Duration>) {
         self.timeout = timeout;
+    }
+
+    /// The address that it goes to in place of Valkey's RDMA port, if that had no room for it.
+    pub fn overflow_address(&self) -> Option<Address> {
+        self.lock().ok()?.overflow_address()
     }
 
     /// Ends our half of the stream. Replies to what was written can still be read.

@@ -3,9 +3,12 @@
 use std::io::{self, Read, Write};
 use std::time::{Duration, Instant};
 
+use rdmux_protocol::command::Behaviour;
+use rdmux_protocol::resp::{Boundary, RequestStream};
+use rdmux_protocol::session::Change;
 use rdmux_transport::{Event, Owner, Reactor, Status, StreamId};
 
-use crate::{Config, Error, Result, TransportError, background};
+use crate::{Address, Config, Error, Result, TransportError, background};
 
 /// How often a call that waits asks its [`Interrupt`].
 pub(crate) const INTERRUPT_CHECK: Duration = Duration::from_millis(50);
@@ -38,18 +41,26 @@ pub struct Wire {
     events: Vec<Event>,
     interrupt: Interrupt,
     checked_at: Instant,
+    /// What has been written, while the link could be recycled.
+    requests: Option<RequestStream>,
+    has_login: bool,
     pub(crate) owner: Owner,
 }
 
 impl Wire {
     /// Starts to connect.
     pub fn new(config: &Config) -> Result<Self> {
-        let mut reactor =
-            Reactor::new().map_err(|error| os_error("create an event loop", &error))?;
+        let parked = (!config.link.claimant.usage.is_brief())
+            .then(|| background::take_parked(&config.address));
+        let reactor = parked.flatten().map_or_else(Reactor::new, Ok);
+        let mut reactor = reactor.map_err(|error| os_error("create an event loop", &error))?;
+        let options = config.link_options();
         Ok(Self {
             interrupt: config.interrupt,
-            checked_at: reactor.now(),
-            id: reactor.connect(&config.address, &config.link, 0),
+            checked_at: Instant::now(),
+            id: reactor.connect(&config.address, &options, 0),
+            requests: matches!(config.address, Address::Rdma(_)).then(RequestStream::default),
+            has_login: options.claimant.login.is_some(),
             reactor: Some(reactor),
             events: Vec::new(),
             owner: Owner::current(),
@@ -63,11 +74,29 @@ impl Wire {
 
     /// Whether it has finished opening.
     pub fn is_open(&mut self) -> Result<bool> {
-        let id = self.id;
+        let (id, has_login) = (self.id, self.has_login);
         match self.reactor().status(id) {
             Status::Connecting => Ok(false),
+            Status::Failed(TransportError::Login(refusal)) if has_login => {
+                Err(Error::Setup(refusal.clone()))
+            }
             Status::Failed(error) => Err(Error::Connect(error.clone())),
-            _ => Ok(true),
+            _ => {
+                if !self.reactor().must_drain(id) {
+                    self.requests = None;
+                }
+                Ok(true)
+            }
+        }
+    }
+
+    /// Polls it if its owner has not for this long. The owner's next poll gets the news, and any error.
+    pub(crate) fn poll_if_neglected(&mut self, duration: Duration) {
+        let id = self.id;
+        if self.reactor().now().elapsed() >= duration && self.poll(Some(Duration::ZERO)).is_ok() {
+            self.reactor().requeue(id);
+            // An event loop may be watching the descriptor.
+            self.reactor().waker().wake();
         }
     }
 
@@ -100,16 +129,28 @@ impl Wire {
         Ok(timeout != Some(Duration::ZERO))
     }
 
+    pub(crate) fn overflow_address(&mut self) -> Option<Address> {
+        let id = self.id;
+        self.reactor().overflow_address(id).cloned()
+    }
+
     pub(crate) fn shutdown(&mut self) {
         let id = self.id;
         self.reactor().shutdown(id);
         self.reactor().flush();
     }
 
-    /// Starts to close it. Later polls finish that.
+    /// Starts to close it, or to recycle it. Later polls finish that.
     pub fn close(&mut self) {
         let id = self.id;
-        self.reactor().close(id);
+        match self
+            .requests
+            .take()
+            .is_some_and(|it| it.is_between_requests())
+        {
+            true => self.reactor().recycle(id),
+            false => self.reactor().close(id),
+        }
         self.reactor().flush();
     }
 
@@ -125,9 +166,25 @@ pub(crate) fn refuse_if_forked(owner: Owner) -> Result<()> {
     owner.is_current().then_some(()).ok_or(Error::Forked)
 }
 
+/// Whether a link that has carried this request must be closed after use. Replies are not followed here, so a
+/// request that may block is taken to be blocking still.
+fn spoils_link(request: &[u8]) -> bool {
+    let behaviour = Behaviour::of(request);
+    matches!(
+        behaviour,
+        Behaviour::Block | Behaviour::Wait | Behaviour::WaitAof
+    ) || Change::may_outlast_reset(behaviour, request)
+}
+
 pub(crate) fn os_error(step: &'static str, error: &io::Error) -> Error {
     let code = error.raw_os_error().unwrap_or(0);
     Error::Connect(TransportError::Os { step, code })
+}
+
+impl AsMut<Self> for Wire {
+    fn as_mut(&mut self) -> &mut Self {
+        self
+    }
 }
 
 impl Read for Wire {
@@ -138,7 +195,15 @@ impl Read for Wire {
 
 impl Write for Wire {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.stream()?.write(bytes)
+        let count = self.stream()?.write(bytes)?;
+        self.requests.take_if(|requests| {
+            let mut is_spoiled = false;
+            requests.scan(&bytes[..count], |it| {
+                is_spoiled |= matches!(it, Boundary::Start(it) if spoils_link(it))
+            });
+            is_spoiled
+        });
+        Ok(count)
     }
 
     fn flush(&mut self) -> io::Result<()> {

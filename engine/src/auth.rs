@@ -9,6 +9,8 @@ use std::sync::Arc;
 use std::time::Duration;
 use std::{fmt, mem};
 
+use rdmux_protocol::session::{Change, Identity, Login};
+
 use crate::io::Io;
 use crate::link::{Links, Role, Taker};
 use crate::outcome::Refusal;
@@ -139,14 +141,22 @@ impl Auth {
         io: &mut Io,
     ) {
         let needs_no_login = !matches!(question, Question::Login(_));
-        let node = io.topology.side_route(io.topology.home());
+        let node = io.topology.home();
         let is_unfit =
             |&mut id: &mut LinkId| links[id].node() != node || needs_no_login && self.lacks_reset;
         if let Some(old) = self.checker.take_if(is_unfit) {
             links.close(old, io);
         }
-        let id = *(self.checker)
-            .get_or_insert_with(|| links.open(Role::Checker, LinkKind::Side, node, None, io));
+        let open = || {
+            links.open(
+                Role::Checker,
+                LinkKind::Checker,
+                node,
+                question.login().as_ref(),
+                io,
+            )
+        };
+        let id = *self.checker.get_or_insert_with(open);
         self.asked_at = io.now;
         io.timers.set(Timer::Checker, io.now + SUSPECT_AFTER);
         if needs_no_login && !self.lacks_reset {
@@ -238,6 +248,10 @@ impl Auth {
                     self.enqueue(question, mem::replace(&mut askers, first));
                 }
                 self.answer(askers, &Ok(reply.into()));
+                // The checker is often the first to bring a password, and so gets the link that a lane needs.
+                if self.checker.is_some_and(|id| io.streams.is_misplaced(id)) {
+                    self.recycle_checker(links, io);
+                }
             }
             (Stage::Idle, _) => {}
         }
@@ -257,6 +271,25 @@ impl Auth {
             let has_retried = mem::replace(&mut self.is_retrying, true);
             self.withdraw(has_retried.then(lost));
             self.is_retrying = !has_retried;
+        }
+    }
+
+    /// Takes the news that the checker has not opened, since the server has refused the question's login or demands
+    /// one. That is the answer.
+    pub(crate) fn handle_login_refused(&mut self, reply: &[u8], links: &mut Links, io: &mut Io) {
+        self.close_checker(links, io);
+        if let Stage::Resetting(question, askers) | Stage::Asked(question, askers) =
+            mem::take(&mut self.stage)
+        {
+            self.stage = Stage::Asked(question, askers);
+        }
+        self.handle_reply(reply, links, io);
+    }
+
+    /// Gives up the checker, which must be idle, so that its link can be put to another use.
+    pub(crate) fn recycle_checker(&mut self, links: &mut Links, io: &mut Io) {
+        if let Some(id) = self.checker.take() {
+            links.recycle(id, io);
         }
     }
 
@@ -322,6 +355,13 @@ fn lost() -> Refusal {
 }
 
 impl Question {
+    fn login(&self) -> Option<Login> {
+        match self {
+            Self::Login(request) => Identity::default().after(&Change::of(request)?).login,
+            Self::Probe | Self::Anonymous(..) => None,
+        }
+    }
+
     fn to_request(&self) -> Vec<u8> {
         match self {
             Self::Probe => PING.into(),

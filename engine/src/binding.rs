@@ -229,8 +229,8 @@ impl Binding {
 
     /// The client's lease to a node, once it is ready. A client has one lease, which it gives up to
     /// get one to another node, or by another route.
-    pub(crate) fn lease(&mut self, asked: NodeId, cx: &mut Context) -> Result<LinkId, Stop> {
-        self.lease_for(Need::Lease, asked, cx)
+    pub(crate) fn lease(&mut self, node: NodeId, cx: &mut Context) -> Result<LinkId, Stop> {
+        self.lease_for(Need::Lease, node, cx)
     }
 
     /// Takes a lease for a large request, unless the client needs the one that it has.
@@ -270,16 +270,15 @@ impl Binding {
         Ok(())
     }
 
-    fn lease_for(&mut self, need: Need, asked: NodeId, cx: &mut Context) -> Result<LinkId, Stop> {
-        self.timeouts.await_late_replies(asked, cx)?;
-        let node = cx.io.topology.side_route(asked);
+    fn lease_for(&mut self, need: Need, node: NodeId, cx: &mut Context) -> Result<LinkId, Stop> {
+        self.timeouts.await_late_replies(node, cx)?;
         if let Some(id) = self.lease {
             let link = &cx.links[id];
             let is_needed = self.session.is_in_transaction();
             // The client may have requests in flight on another link, such as reads on a replica.
             if self.fifo.link().is_some_and(|it| it != id) {
                 return Err(Wait::Replies.into());
-            } else if [node, asked].contains(&link.node()) && !link.is_stale(&cx.io) {
+            } else if link.node() == node && !link.is_stale(&cx.io) {
                 return cx.pools.when_ready(self.client, link, &cx.io);
             } else if link.owes_clients() {
                 return Err(Wait::Replies.into());
@@ -295,15 +294,10 @@ impl Binding {
         if !self.fifo.is_empty() {
             return Err(Wait::Replies.into());
         }
-        if let Some(own) = self.pin_to(asked, cx) {
+        if let Some(own) = self.pin_to(node, cx) {
             self.lease = Some(own);
             return cx.pools.when_ready(self.client, &cx.links[own], &cx.io);
         }
-        let node = if matches!(need, Need::Large) {
-            asked
-        } else {
-            node
-        };
         let id = self.acquire(self.membership.current(), node, need, cx)?;
         (self.lease, self.has_used_lease) = (Some(id), false);
         self.membership.note_lease(&mut cx.pools);
@@ -462,7 +456,7 @@ impl Binding {
         if let Some(id) = self.lease
             && cx.links.kept() < cx.io.settings.named_links
             // A kept lease takes all of its client's traffic, which must not leave RDMA for the sake of a name.
-            && !cx.links[id].is_overflow()
+            && !cx.server.has_scarce_links()
             && cx.links[id].kind() != LinkKind::Bulk
         {
             cx.links.set_kept(id, true);
@@ -499,7 +493,7 @@ impl Binding {
         if let Some(id) = self.lease.take()
             && !self.feeds.links().contains(&id)
         {
-            cx.links.close(id, &mut cx.io);
+            cx.links.recycle(id, &mut cx.io);
             cx.pools.wake_waiters(&mut cx.io);
         }
     }

@@ -78,7 +78,7 @@ pub enum LinkUse {
     Shared,
     /// A lease, or one client's feed.
     Leased,
-    /// A link whose lease has ended, or that is parked.
+    /// A link whose lease has ended.
     Spare,
     /// A pinned client's own.
     Pinned,

@@ -72,6 +72,8 @@ pub(crate) enum Refusal {
     Server(Arc<[u8]>),
     /// No link could be had. The text is the error for the client.
     NoLink(Arc<str>),
+    /// Valkey has no room for another RDMA link, which says nothing of its health. The text is the error for the client.
+    NoRoom(Arc<str>),
     /// The server could not be reached, for the reason in the text. A library must see that as a
     /// failure of its connection and not of a command, so the client is closed without a reply. In a
     /// cluster that would take its other slots down too, so there a job gets the text as its error.
@@ -94,7 +96,7 @@ impl Refusal {
         }
     }
 
-    /// Whether the link failed for a cause that has nothing to do with its identity.
+    /// Whether the link failed for a cause that has nothing to do with its identity, or with Valkey's budget.
     pub(crate) fn is_link_failure(&self) -> bool {
         matches!(self, Self::NoLink(_) | Self::Unreachable(_))
     }
@@ -102,9 +104,10 @@ impl Refusal {
     pub(crate) fn to_reply(&self) -> Vec<u8> {
         match self {
             Self::Server(reply) => reply.to_vec(),
-            Self::NoLink(error) | Self::Unreachable(error) | Self::Unsupported(error) => {
-                error_line(error)
-            }
+            Self::NoLink(error)
+            | Self::NoRoom(error)
+            | Self::Unreachable(error)
+            | Self::Unsupported(error) => error_line(error),
             Self::Revoked => error_line(
                 "NOAUTH rdmux needs another link for this command, and the server refuses this \
                  client's login. Log in again. In a cluster, give every node the same users",

@@ -4,6 +4,7 @@ use rdmux_protocol::resp::{Arguments, Elements, encode_command, parse_integer};
 
 pub(crate) const OK: &[u8] = b"+OK\r\n";
 pub(crate) const MULTI: &[u8] = b"*1\r\n$5\r\nMULTI\r\n";
+pub(crate) const NOAUTH: &[u8] = b"-NOAUTH Authentication required.\r\n";
 pub(crate) const PING: &[u8] = b"*1\r\n$4\r\nPING\r\n";
 pub(crate) const EXEC: &[u8] = b"*1\r\n$4\r\nEXEC\r\n";
 

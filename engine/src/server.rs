@@ -1,4 +1,4 @@
-//! What the engine has observed of the one server. In a cluster, none of it is used.
+//! What the engine has observed of the one server. In a cluster, little of it is used.
 
 use std::time::Duration;
 
@@ -18,6 +18,7 @@ pub(crate) struct Server {
     recheck: Option<(Time, Duration)>,
     /// A route that was left because it failed.
     failed_route: Option<NodeId>,
+    has_scarce_links: bool,
 }
 
 /// What a link's reply to `INFO server` shows.
@@ -32,11 +33,6 @@ pub(crate) enum Identification {
 }
 
 impl Server {
-    /// Whether `info` is from this server. It is `None` if `info` does not say.
-    pub(crate) fn recognises(&self, info: &[u8]) -> Option<bool> {
-        info_field(info, "run_id").map(|id| self.run_id.as_deref() == Some(id))
-    }
-
     pub(crate) fn identify(&mut self, info: &[u8]) -> Identification {
         match info_field(info, "run_id") {
             Some(id) if self.run_id.get_or_insert_with(|| id.into()) == id => Identification::Same,
@@ -54,20 +50,25 @@ impl Server {
     /// Takes a sign that the server may have been replaced. Returns `None` if it is too soon to
     /// check again where its address leads, and otherwise whether this is the first check in a
     /// while.
-    pub(crate) fn poll_recheck(&mut self, is_scarce: bool, now: Time) -> Option<bool> {
-        // Each check opens a connection, so they are rarer when connections are scarce.
-        let longest = if is_scarce {
-            15 * LAST_RECHECK
-        } else {
-            LAST_RECHECK
-        };
+    pub(crate) fn poll_recheck(&mut self, now: Time) -> Option<bool> {
         let (pause, is_first) = match self.recheck {
             Some((at, pause)) if now < at + pause => return None,
-            Some((at, pause)) if now < at + 15 * longest => (longest.min(2 * pause), false),
+            Some((at, pause)) if now < at + 15 * LAST_RECHECK => {
+                (LAST_RECHECK.min(2 * pause), false)
+            }
             _ => (FIRST_RECHECK, true),
         };
         self.recheck = Some((now, pause));
         Some(is_first)
+    }
+
+    /// Whether the link that opened last was for Valkey's RDMA port.
+    pub(crate) fn has_scarce_links(&self) -> bool {
+        self.has_scarce_links
+    }
+
+    pub(crate) fn set_scarce_links(&mut self, are_scarce: bool) {
+        self.has_scarce_links = are_scarce;
     }
 
     pub(crate) fn note_failed_route(&mut self, route: NodeId) {

@@ -54,10 +54,6 @@ pub struct Settings {
     pub max_shared_links: usize,
     /// `--max-side-links`
     pub max_side_links: usize,
-    /// `--max-rdma-links`
-    pub max_rdma_links: usize,
-    /// `--rdma-overflow tcp`
-    pub may_overflow: bool,
     /// `--connect-timeout`
     pub connect_timeout: Duration,
     /// `--request-timeout`

@@ -2,6 +2,8 @@
 
 use std::io::{self, IoSlice};
 
+use rdmux_protocol::session::Login;
+
 use crate::{ClientId, LinkId, NodeId};
 
 /// One of the engine's byte streams.
@@ -13,7 +15,7 @@ pub enum Stream {
     Link(LinkId),
 }
 
-/// What a link is opened for, from which the driver chooses the size of its rings.
+/// What a link is opened for, from which the driver chooses its route and the size of its rings.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum LinkKind {
     /// It carries many clients' ordinary requests.
@@ -22,20 +24,26 @@ pub enum LinkKind {
     ExtraLane,
     /// It carries large values or deep pipelines. Another kind serves if this one fails to open.
     Bulk,
-    /// It is for one client at a time, or for checking logins.
+    /// It is for one client at a time.
     Side,
+    /// Logins are checked on it.
+    Checker,
     /// It is a client's own in [`Mode::Dedicated`](crate::Mode::Dedicated).
     Dedicated,
 }
 
-/// Why a link did not open.
+/// Why a link did not open. A text is the cause and the cure, such as `cannot connect to ADDRESS: …`.
 #[derive(Clone, Debug)]
-pub struct OpenFailure {
-    /// The cause and the cure, such as `cannot connect to ADDRESS: …`.
-    pub reason: String,
-    /// This process ran short of descriptors or of locked memory. Otherwise the server could not be
-    /// reached.
-    pub is_shortage: bool,
+pub enum OpenFailure {
+    /// The server could not be reached.
+    Unreachable(String),
+    /// This process ran short of descriptors or of locked memory.
+    Shortage(String),
+    /// Valkey has no room for another RDMA link, and no TCP port can stand in.
+    NoRoom(String),
+    /// Valkey's RDMA links cannot be counted, since it has given this error to the link's login, or
+    /// for want of one.
+    Login(String),
 }
 
 /// Where the bytes of a [`Streams::splice`] went.
@@ -55,13 +63,13 @@ pub trait Streams {
     /// Starts to open a link. The driver reports the outcome to
     /// [`Engine::handle_open`](crate::Engine::handle_open). Until then, reads and writes would block.
     ///
-    /// With a `tcp_port`, it goes by TCP to that port of the node's host.
-    fn connect(&mut self, link: LinkId, node: NodeId, kind: LinkKind, tcp_port: Option<u16>);
+    /// `login` is the one that will be sent on it, if that is known.
+    fn connect(&mut self, link: LinkId, node: NodeId, kind: LinkKind, login: Option<&Login>);
 
     /// As [`io::Read::read`].
     fn read(&mut self, stream: Stream, buffer: &mut [u8]) -> io::Result<usize>;
 
-    /// As [`io::Write::write_vectored`].
+    /// As [`io::Write::write_vectored`]. A link that has not been reported open would block, even if it has failed.
     fn write(&mut self, stream: Stream, slices: &[IoSlice<'_>]) -> io::Result<usize>;
 
     /// Reads a stream, but first offers another up to `limit` of the bytes, without copying them. That one may
@@ -86,9 +94,22 @@ pub trait Streams {
     /// Gives a stream up. What has been written to it is still delivered.
     fn close(&mut self, stream: Stream);
 
+    /// Gives a link up that `RESET` would make as good as new, so that the driver may keep it for a later
+    /// [`connect`](Self::connect). It has been given only whole requests, and none of them is blocking.
+    fn recycle(&mut self, link: LinkId);
+
     /// Whether a link goes to Valkey's RDMA port. Valkey uses a whole core while it waits to send there, and
     /// such connections are scarce.
     fn must_drain(&self, link: LinkId) -> bool;
+
+    /// Whether an open link goes by TCP, in place of Valkey's RDMA port.
+    fn is_overflow(&self, link: LinkId) -> bool;
+
+    /// Whether a new link like this one, which has overflowed, would now go by RDMA.
+    fn has_rdma_room(&self, link: LinkId) -> bool;
+
+    /// Whether a link goes by RDMA, and Valkey's budget would be better served if it were recycled and went by TCP.
+    fn is_misplaced(&self, link: LinkId) -> bool;
 
     /// The host and port at which a cluster-aware client is told that the proxy is.
     fn announced_address(&self, client: ClientId) -> Option<(String, u16)>;

@@ -38,6 +38,8 @@ impl Add<Duration> for Time {
 /// The deadlines that belong to no client.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Timer {
+    /// Look for room for the links that wait for some.
+    Room,
     /// A back-off ends, so a link may be opened again.
     Retry,
     /// Idle links and old answers are let go.
@@ -59,7 +61,8 @@ pub(crate) enum Timer {
 }
 
 impl Timer {
-    const ALL: [Self; 9] = [
+    const ALL: [Self; 10] = [
+        Self::Room,
         Self::Retry,
         Self::Sweep,
         Self::Shrink,

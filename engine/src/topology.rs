@@ -19,8 +19,6 @@ pub struct Topology {
     nodes: Vec<Option<Node>>,
     /// The node that takes logins, pub/sub, and commands with no key.
     home: NodeId,
-    /// Another route to the one server, for links that are not lanes.
-    side: Option<NodeId>,
     /// `None` if there is one server, which never redirects.
     shards: Option<Shards>,
     /// By the index of a primary, its replicas that are fit to read from.
@@ -107,12 +105,10 @@ impl Node {
 }
 
 impl Topology {
-    /// One server, and perhaps a second route to it for the links that are not lanes.
-    pub fn single(server: Node, side: Option<Node>, replicas: Vec<Node>) -> Self {
-        let (home, side_id) = (server.id, side.as_ref().map(|side| side.id));
-        let mut topology = Self::new([server].into_iter().chain(side).chain(replicas), home, None);
-        topology.side = side_id;
-        topology
+    /// One server, and the replicas that may serve its reads.
+    pub fn single(server: Node, replicas: Vec<Node>) -> Self {
+        let home = server.id;
+        Self::new([server].into_iter().chain(replicas), home, None)
     }
 
     /// A Redis Cluster.
@@ -133,7 +129,6 @@ impl Topology {
             nodes: by_index,
             readers: Vec::new(),
             home,
-            side: None,
             shards,
             guess: 0,
         };
@@ -171,11 +166,6 @@ impl Topology {
     #[inline]
     pub(crate) fn home(&self) -> NodeId {
         self.home
-    }
-
-    /// Where a lease, a pin or the checker goes in order to reach `node`.
-    pub(crate) fn side_route(&self, node: NodeId) -> NodeId {
-        self.side.unwrap_or(node)
     }
 
     /// Returns `None` for a node that has left, or a route that has been left.

@@ -5,11 +5,13 @@
 
 #![forbid(unsafe_code)]
 
+pub mod capacity;
 pub mod command;
 pub mod control;
 pub mod resp;
 pub mod ring;
 pub mod session;
+pub mod size;
 mod violation;
 
 pub use violation::Violation;

@@ -10,6 +10,7 @@ mod doctor;
 mod logging;
 mod login;
 mod mapping;
+mod memlock;
 mod observe;
 mod permit;
 mod report;

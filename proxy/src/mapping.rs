@@ -55,6 +55,15 @@ impl Mapping {
         })
     }
 
+    /// Whether any node may be reached by RDMA.
+    pub(crate) fn may_use_rdma(&self) -> bool {
+        let schemes = self.rules.iter().filter_map(|rule| match rule.to {
+            Replacement::Path(_) => None,
+            Replacement::Parts { scheme, .. } => scheme,
+        });
+        schemes.chain([self.scheme]).any(|it| it == "rdma")
+    }
+
     /// `names` are all that the node is known by, and the first is the one to use. The most specific
     /// rule that fits any of them applies.
     pub(crate) fn apply(&self, names: &[&str], port: u16) -> Result<Address, String> {

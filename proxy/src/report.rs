@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use rdmux_engine::{CommandTotals, Counters, ERROR_KINDS, LinkUse, Samples};
-use rdmux_transport::{LinkState, Statistics};
+use rdmux_transport::{LinkState, Statistics, ValkeyBudget};
 use serde::{Deserialize, Serialize};
 
 /// How much a worker is to tell.
@@ -45,6 +45,7 @@ pub(crate) struct Status {
     pub(crate) name: String,
     pub(crate) upstreams: Vec<UpstreamView>,
     pub(crate) sentinels: Vec<SentinelView>,
+    pub(crate) valkey_budgets: Vec<BudgetView>,
     /// The first and last slot of each range that a cluster is not serving.
     pub(crate) unserved_slots: Vec<(u16, u16)>,
     pub(crate) links: Vec<LinkView>,
@@ -61,6 +62,20 @@ pub(crate) struct UpstreamView {
     pub(crate) up: Option<bool>,
     pub(crate) same_server: Option<bool>,
     pub(crate) last_error: Option<Arc<str>>,
+}
+
+/// The fields of [`ValkeyBudget`].
+#[derive(Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub(crate) struct BudgetView {
+    pub(crate) address: String,
+    pub(crate) memlock: String,
+    pub(crate) budget: Option<usize>,
+    pub(crate) links: usize,
+    pub(crate) other_links: Option<usize>,
+    pub(crate) links_past_budget: usize,
+    pub(crate) tcp: Option<String>,
+    pub(crate) shortage: Option<String>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -140,6 +155,21 @@ impl From<LinkState> for RingView {
             tx_posted: state.counters.tx_posted,
             rx_offset: state.counters.rx_offset,
             rx_pos: state.counters.rx_pos,
+        }
+    }
+}
+
+impl From<ValkeyBudget> for BudgetView {
+    fn from(budget: ValkeyBudget) -> Self {
+        Self {
+            address: format!("rdma://{}", budget.address),
+            memlock: budget.memlock.to_string(),
+            budget: budget.budget,
+            links: budget.links,
+            other_links: budget.other_links,
+            links_past_budget: budget.links_past_budget,
+            tcp: budget.tcp.map(|it| it.to_string()),
+            shortage: budget.shortage.map(|it| it.to_string()),
         }
     }
 }

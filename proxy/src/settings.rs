@@ -10,7 +10,7 @@ use rdmux_engine::{self as engine, Thresholds};
 use rdmux_protocol::command::Behaviour;
 use rdmux_protocol::resp::Limits;
 use rdmux_protocol::session::Login;
-use rdmux_transport::{Address, HostPort, Options, Polling, RingSize, TlsClient, TlsServer};
+use rdmux_transport::{Address, HostPort, Options, Polling, RingSize, TlsClient, TlsServer, Usage};
 
 use crate::logging::Verbosity;
 use crate::login::LoginFile;
@@ -63,6 +63,7 @@ pub(crate) struct Settings {
     pub(crate) shutdown_delay: Duration,
     pub(crate) shutdown_timeout: Duration,
     pub(crate) sharing: SharingSettings,
+    pub(crate) valkey: ValkeySettings,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
@@ -91,8 +92,6 @@ pub(crate) struct Service {
 #[derive(Debug)]
 pub(crate) struct SharingSettings {
     pub(crate) name: String,
-    /// Where leases, pins and the checker go, if not to the upstream in use.
-    pub(crate) side: Option<Arc<Upstream>>,
     pub(crate) side_ring_size: RingSize,
     /// The main lanes of each pool.
     pub(crate) links: usize,
@@ -109,9 +108,16 @@ pub(crate) struct SharingSettings {
     pub(crate) max_client_buffer: usize,
     pub(crate) max_shared_links: usize,
     pub(crate) max_side_links: usize,
-    /// For each worker.
-    pub(crate) max_rdma_links: usize,
+}
+
+/// How Valkey's RDMA port is spared. Its limit on locked memory is among the transport's options.
+#[derive(Debug)]
+pub(crate) struct ValkeySettings {
+    /// Where leases, pins and the checker go, if not to the upstream in use, and the links that overflow.
+    pub(crate) side: Option<Arc<Upstream>>,
     pub(crate) may_overflow: bool,
+    /// For each worker.
+    pub(crate) max_rdma_links: Option<usize>,
 }
 
 impl Settings {
@@ -139,14 +145,24 @@ impl Settings {
             max_total_buffer: part(self.max_total_buffer),
             max_shared_links: part(sharing.max_shared_links),
             max_side_links: part(sharing.max_side_links),
-            max_rdma_links: sharing.max_rdma_links,
-            may_overflow: sharing.may_overflow,
             connect_timeout: self.link.connect_timeout,
             request_timeout: self.request_timeout,
             spare_timeout: sharing.spare_timeout,
             stall_timeout: self.stall_timeout,
             thresholds: Thresholds::default(),
         }
+    }
+
+    /// The transport's options for a link to a server. The control login is as it was last read.
+    pub(crate) fn link_options(&self, usage: Usage) -> Options {
+        let (mut options, valkey) = (self.link.clone(), &self.valkey);
+        options.side_address = valkey.side.as_ref().map(|it| it.address.clone());
+        let claimant = &mut options.claimant;
+        (claimant.usage, claimant.control_login) = (usage, self.last_control_login());
+        (claimant.can_find_login, claimant.refuses_tcp) = (true, !valkey.may_overflow);
+        let most = valkey.max_rdma_links.filter(|_| usage == Usage::Shared);
+        claimant.max_links = most.map(|it| it.saturating_mul(self.threads));
+        options
     }
 
     /// The size of the rings of the links for large values.
@@ -194,7 +210,9 @@ impl Settings {
         let login = login.as_ref();
         let text = |bytes| String::from_utf8_lossy(bytes).into_owned();
         let mut config = Config::new(address.clone());
-        config.link = self.link.clone();
+        config.link = self.link_options(Usage::Control);
+        // This address may be a sentinel's, which must not get the server's login.
+        config.link.claimant.control_login = None;
         config.user = login
             .and_then(Login::user)
             .map(text)

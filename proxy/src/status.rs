@@ -45,7 +45,23 @@ fn print(status: &Status, output: &mut impl Write) -> io::Result<()> {
             ranges.join(", ")
         )?;
     }
-    let tables = [upstreams(status)].into_iter().chain(sentinels(status));
+    for budget in &status.valkey_budgets {
+        let outcome = match &budget.tcp {
+            Some(tcp) => format!("go by {tcp}"),
+            None => "wait or fail".into(),
+        };
+        if let Some(shortage) = &budget.shortage {
+            let notice = format!(
+                "Some links to {} {outcome}, since {shortage}",
+                budget.address
+            );
+            writeln!(output, "{}\n", printable(&notice))?;
+        }
+    }
+    let tables = [upstreams(status)]
+        .into_iter()
+        .chain(budgets(status))
+        .chain(sentinels(status));
     for table in tables.chain([links(status), clients(status)]) {
         table.write(output)?;
         writeln!(output)?;
@@ -71,6 +87,23 @@ fn upstreams(status: &Status) -> Table {
         ]);
     }
     table
+}
+
+fn budgets(status: &Status) -> Option<Table> {
+    let mut table =
+        Table::new("Valkey|Memlock|RDMA links allowed|Ours|Others'|Past the budget|TCP address");
+    for budget in &status.valkey_budgets {
+        table.push(vec![
+            budget.address.clone(),
+            budget.memlock.clone(),
+            cell(budget.budget),
+            budget.links.to_string(),
+            cell(budget.other_links),
+            budget.links_past_budget.to_string(),
+            cell(budget.tcp.as_ref()),
+        ]);
+    }
+    (!status.valkey_budgets.is_empty()).then_some(table)
 }
 
 fn sentinels(status: &Status) -> Option<Table> {

@@ -68,9 +68,10 @@ impl Upstream {
         NodeId::new(index, self.serial)
     }
 
-    pub(crate) fn report_success(&self) {
+    /// `overflow` is where the link has gone instead, if it has.
+    pub(crate) fn report_success(&self, overflow: Option<&Address>) {
         if self.record_attempt(Ok(())) {
-            let transport = self.address.transport();
+            let transport = overflow.unwrap_or(&self.address).transport();
             tracing::info!("connected to {} over {transport}", self.address);
         }
     }
@@ -131,20 +132,15 @@ pub(crate) fn timestamped(time: SystemTime, message: &str) -> Arc<str> {
     format!("{} {message}", humantime::format_rfc3339_seconds(time)).into()
 }
 
-/// Whether the address is `rdma://`, with or without TLS.
-pub(crate) fn is_rdma(address: &Address) -> bool {
-    matches!(address.carrier(), Address::Rdma(_))
-}
-
 /// Whether a link to the address has rings, as on every transport but a socket.
 pub(crate) fn has_rings(address: &Address) -> bool {
     !matches!(address.carrier(), Address::Tcp(_) | Address::Unix(_))
 }
 
-/// Whether this process ran short of something, which says nothing of the server.
+/// Whether a link could not be had for a cause that does not show the server to be down.
 pub(crate) fn is_shortage(error: &Error) -> bool {
     match *error {
-        Error::LockedMemory { .. } => true,
+        Error::LockedMemory { .. } | Error::NoRoom(_) | Error::Login(_) => true,
         Error::Os { code, .. } => {
             [Errno::MFILE, Errno::NFILE].contains(&Errno::from_raw_os_error(code))
         }

@@ -79,6 +79,11 @@ impl Address {
         matches!(self, Self::Tls(_))
     }
 
+    /// Whether it is `rdma://`, with or without TLS.
+    pub fn is_rdma(&self) -> bool {
+        matches!(self.carrier(), Self::Rdma(_))
+    }
+
     /// The host and port, unless the address is a path.
     pub fn host_port(&self) -> Option<&HostPort> {
         match self {

@@ -5,7 +5,7 @@ use std::time::Duration;
 use rdmux_protocol::Violation;
 use rustix::process::{Resource, getrlimit};
 
-use crate::RingSize;
+use crate::{RingSize, Shortage};
 
 /// Why a stream or a listener failed. Each message is one line, with the cause and then the cure.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -86,6 +86,23 @@ pub enum Error {
         limit: u64,
     },
 
+    /// Valkey has no room for another RDMA link, and no TCP address is known to be the same server's.
+    #[error(
+        "{0}. Or let links go by TCP: have Valkey listen on TCP at the same address, with a login that \
+         may run CLIENT LIST, or name its TCP address with --side-upstream"
+    )]
+    NoRoom(Shortage),
+
+    /// Valkey has refused the login that its RDMA links are counted with, or demands one. The text is its own.
+    #[error("{0}")]
+    Login(String),
+
+    /// A stream that had overflowed to this address was given a login, before a scout had shown the address to be Valkey's.
+    #[error(
+        "a login was not sent to {0}, which is not yet shown to be Valkey's TCP port. Connect again"
+    )]
+    Unproven(String),
+
     /// Something else listens at the address.
     #[error("the address is in use. Stop what holds it, or choose another")]
     AddressInUse,
@@ -134,6 +151,12 @@ impl Error {
                 code: code.unwrap_or(libc::EINVAL),
             },
         }
+    }
+
+    /// From an error reply.
+    pub(crate) fn login(reply: &[u8]) -> Self {
+        let text = String::from_utf8_lossy(reply);
+        Self::Login(text.trim_start_matches('-').trim_end().into())
     }
 
     /// Turns a failure to set a link up into [`Self::LockedMemory`], if that limit is the likely

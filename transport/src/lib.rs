@@ -29,6 +29,7 @@ compile_error!("rdmux runs on Linux only");
 
 mod address;
 mod error;
+mod exchange;
 mod fabric;
 mod heap;
 mod link;
@@ -44,6 +45,7 @@ mod tests;
 #[cfg(feature = "tls")]
 mod tls;
 mod upgraded;
+mod valkey;
 
 pub use address::{Address, AddressError, HostPort};
 pub use error::Error;
@@ -51,10 +53,12 @@ pub use fabric::urma::{UrmaDevice, urma_devices};
 pub use heap::trim_heap;
 pub use listener::{Incoming, Listener, Peer};
 pub use options::{Options, RingSize};
-pub use owner::Owner;
+pub use owner::{Owner, PerProcess};
+pub use rdmux_protocol::capacity::{Memlock, Usage};
 pub use reactor::{
     Event, LinkState, Polling, Reactor, Statistics, Status, Stream, StreamId, Waker,
 };
 pub use splice::Passed;
 #[cfg(feature = "tls")]
 pub use tls::{TlsClient, TlsFiles, TlsServer};
+pub use valkey::{Claimant, Shortage, ValkeyBudget, valkey_budgets};

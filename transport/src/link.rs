@@ -4,9 +4,11 @@ use std::io;
 use std::time::{Duration, Instant};
 
 use rdmux_channel::span::{Source, Target};
+use rdmux_protocol::Violation;
 use rdmux_protocol::ring::{Phase, Ring, Role};
 
 use crate::Error;
+use crate::exchange::Exchange;
 use crate::fabric::Memory;
 use crate::memory::Region;
 
@@ -22,6 +24,10 @@ pub(crate) struct Link {
     pub(crate) is_full: bool,
     /// When the link was last seen to have bytes to send and no window.
     starved_at: Option<Instant>,
+    /// The transport's own requests, while no owner has the link.
+    exchange: Option<Box<Exchange>>,
+    /// A write of just a line ending has come since the exchange began.
+    has_split_write: bool,
 }
 
 impl Link {
@@ -34,6 +40,8 @@ impl Link {
             end: None,
             is_full: false,
             starved_at: None,
+            exchange: None,
+            has_split_write: false,
         }
     }
 
@@ -109,6 +117,52 @@ impl Link {
             }
         }
         Ok(done)
+    }
+
+    #[inline]
+    pub(crate) fn handle_immediate(&mut self, length: u32) -> Result<(), Violation> {
+        self.has_split_write |= length == 2;
+        self.ring.handle_immediate(length)
+    }
+
+    /// Starts an [`Exchange`], which [`advance_exchange`](Self::advance_exchange) carries out.
+    pub(crate) fn start_exchange(
+        &mut self,
+        requests: &[u8],
+        keeps_replies: bool,
+    ) -> Result<(), Error> {
+        self.has_split_write = false;
+        self.exchange
+            .get_or_insert_default()
+            .start(requests, keeps_replies)
+    }
+
+    #[inline]
+    pub(crate) fn advance_exchange(&mut self) {
+        let Some(mut exchange) = self.exchange.take() else {
+            return;
+        };
+        // A link that has ended is dealt with by whoever notes that.
+        exchange.note_sent(self.write(&[exchange.unsent().into()]).unwrap_or(0));
+        let mut buffer = [0; 4096];
+        while let Ok(count @ 1..) = self.read((&mut buffer[..]).into()) {
+            exchange.handle_bytes(&buffer[..count]);
+        }
+        self.exchange = Some(exchange);
+    }
+
+    pub(crate) fn is_exchanging(&self) -> bool {
+        self.exchange.is_some()
+    }
+
+    pub(crate) fn exchange_outcome(&self) -> Option<Result<&[u8], Error>> {
+        self.exchange.as_ref()?.outcome()
+    }
+
+    /// Returns whether a string's line ending came in a write of its own.
+    pub(crate) fn end_exchange(&mut self) -> bool {
+        self.exchange = None;
+        self.has_split_write
     }
 
     /// Throws away what has arrived, so that the peer never waits for a window.

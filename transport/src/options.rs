@@ -1,7 +1,11 @@
 use std::net::IpAddr;
 use std::time::Duration;
 
+use rdmux_protocol::capacity::Memlock;
 use rdmux_protocol::control::MESSAGE_SIZE;
+use rdmux_protocol::ring::MAX_GRANTS;
+
+use crate::{Address, Claimant};
 
 /// The deepest send queue that a link asks for.
 pub(crate) const MAX_SENDS: u32 = 128;
@@ -32,6 +36,15 @@ pub struct Options {
     /// Whether small RDMA writes are copied into the send queue, which saves the card a read of memory. `None`
     /// does so except on Broadcom's cards, where some versions of rdma-core corrupt them.
     pub inline_sends: Option<bool>,
+    /// Valkey's limit on locked memory, which decides how many RDMA links it gets from all hosts together, and
+    /// how large their windows are. Valkey crashes if this is more than it really has.
+    pub valkey_memlock: Memlock,
+    /// Another address of the same server, usually TCP, for the links that its RDMA port has no room for. Without
+    /// it, the TCP port at the same IP address serves, once it has been shown to be the same server's.
+    pub side_address: Option<Address>,
+    #[doc(hidden)]
+    pub claimant: Claimant,
+    pub(crate) grants: Grants,
     /// The name of the URMA device to use, if not the first.
     pub urma_device: Option<String>,
     /// The priority of URMA traffic, from 0 to 15, if not the highest that allows reliable connections.
@@ -62,12 +75,61 @@ impl Default for Options {
             completion_vector: 0,
             ack_timeout: None,
             inline_sends: None,
+            valkey_memlock: Memlock::default(),
+            side_address: None,
+            claimant: Claimant::default(),
+            grants: Grants::ANY,
             urma_device: None,
             urma_priority: None,
             #[cfg(feature = "tls")]
             tls_client: None,
             #[cfg(feature = "tls")]
             tls_server: None,
+        }
+    }
+}
+
+/// A limit on the windows that a connecting end grants.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Grants {
+    AtMost(u32),
+    /// For a Valkey that sends each string in three writes, as it does from seven I/O threads on.
+    ///
+    /// Valkey has no flow control but the window, and drops a link when 1,024 of its writes are outstanding.
+    /// Such a link has a receive for every write that a window can hold, so that none waits for us. With strings
+    /// of 100 bytes or more, a window's writes also fit in Valkey's queue, however slow the network is.
+    Small,
+}
+
+impl Grants {
+    pub(crate) const ANY: Self = Self::AtMost(u32::MAX);
+
+    const SMALL_WINDOW: u32 = 16 << 10;
+
+    /// The size of the rings of a link that has asked for `ring`.
+    pub(crate) fn ring(self, ring: RingSize) -> RingSize {
+        let window = match self {
+            Self::AtMost(window) => window,
+            Self::Small => Self::SMALL_WINDOW,
+        };
+        RingSize(ring.0.min(window.saturating_mul(MAX_GRANTS)))
+    }
+
+    /// How many windows such a ring has. Valkey holds one grant at a time, and spins until the next. With
+    /// two or more, we read one while it fills another.
+    pub(crate) fn windows(self, ring: RingSize) -> u32 {
+        match self {
+            Self::AtMost(window) => ring.0.div_ceil(window).next_power_of_two().max(2),
+            Self::Small => MAX_GRANTS,
+        }
+    }
+
+    pub(crate) fn receives(self, ring: RingSize) -> u32 {
+        match self {
+            Self::AtMost(_) => ring.receives(),
+            // The shortest such reply, `$1\r\nx\r\n`, is three writes of seven bytes in all. The rest are for
+            // control messages, and for receives that wait to be reposted.
+            Self::Small => ring.0 / MAX_GRANTS * 3 / 7 + 128,
         }
     }
 }

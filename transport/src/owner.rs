@@ -1,4 +1,7 @@
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
+use std::sync::{Arc, Mutex, PoisonError};
+
+use arc_swap::ArcSwapOption;
 
 /// How many forks lie between the first process and this one.
 static GENERATION: AtomicU32 = AtomicU32::new(0);
@@ -29,5 +32,34 @@ impl Owner {
     /// Whether this is still that process.
     pub fn is_current(self) -> bool {
         self.0 == GENERATION.load(Ordering::Relaxed)
+    }
+}
+
+/// A value that each process has for itself. A forked child starts with a new one, since another thread
+/// may have been changing its parent's.
+#[derive(Debug)]
+pub struct PerProcess<T>(ArcSwapOption<(Owner, Mutex<T>)>);
+
+impl<T: Default> PerProcess<T> {
+    /// The value is made when it is first used.
+    #[expect(clippy::new_without_default, reason = "it is for statics")]
+    pub const fn new() -> Self {
+        Self(ArcSwapOption::const_empty())
+    }
+
+    /// Runs `job` under the value's lock.
+    pub fn with<R>(&self, job: impl FnOnce(&mut T) -> R) -> R {
+        loop {
+            let current = self.0.load_full();
+            if let Some((_, value)) = current.as_deref().filter(|it| it.0.is_current()) {
+                return job(&mut value.lock().unwrap_or_else(PoisonError::into_inner));
+            }
+            self.0.compare_and_swap(
+                &current,
+                Some(Arc::new((Owner::current(), Mutex::default()))),
+            );
+            // What the parent's value holds is the parent's to free.
+            std::mem::forget(current);
+        }
     }
 }

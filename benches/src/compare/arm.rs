@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result};
+use rdmux_protocol::capacity::Memlock;
 use rdmux_testkit::{
     Cluster, Process, Rdmux, Server, eventually, free_port, redis_program, valkey_program,
 };
@@ -16,6 +17,8 @@ use crate::load::Load;
 pub(super) struct Target {
     /// Its `host:port`, for TCP and for RDMA.
     pub(super) place: String,
+    /// Its limit on locked memory, which is declared to each route that uses RDMA.
+    pub(super) memlock: Memlock,
     /// Its Unix socket, which it has only in the comparison on one host.
     pub(super) socket: Option<PathBuf>,
     /// If it is a node of a cluster, the places of the others.
@@ -26,6 +29,7 @@ impl Target {
     pub(super) fn of_server(server: &Server) -> Self {
         Self {
             place: format!("127.0.0.1:{}", server.port),
+            memlock: Memlock::default(),
             socket: None,
             other_nodes: Vec::new(),
         }
@@ -193,7 +197,10 @@ impl Arm {
         };
         let upstream = match self {
             Self::RunUnix => unix()?,
-            Self::ProxyRdma | Self::RunRdma | Self::ValkeyRdma | Self::ClientRdma => {
+            Self::ClientRdma => {
+                format!("rdma://{}?valkey_memlock={}", target.place, target.memlock)
+            }
+            Self::ProxyRdma | Self::RunRdma | Self::ValkeyRdma => {
                 format!("rdma://{}", target.place)
             }
             Self::ProxyShm | Self::RunShm | Self::ClientShm => {
@@ -213,12 +220,14 @@ impl Arm {
                     &format!("unix://{folder}/{number}"),
                     &upstream,
                 )?),
-                Self::ProxyTcp
-                | Self::ProxyShm
-                | Self::ProxyRdma
-                | Self::RunUnix
-                | Self::RunShm
-                | Self::RunRdma => Some(rdmux("proxy", ":0", &upstream)?),
+                Self::ProxyRdma | Self::RunRdma => Some(rdmux(
+                    &format!("proxy --valkey-memlock {}", target.memlock),
+                    ":0",
+                    &upstream,
+                )?),
+                Self::ProxyTcp | Self::ProxyShm | Self::RunUnix | Self::RunShm => {
+                    Some(rdmux("proxy", ":0", &upstream)?)
+                }
                 Self::ProxyCluster | Self::RunCluster => {
                     Some(rdmux("proxy --cluster", ":0", &upstream)?)
                 }

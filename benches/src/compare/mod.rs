@@ -11,8 +11,9 @@ mod tls;
 
 use std::path::PathBuf;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use indicatif::{ProgressBar, ProgressStyle};
+use rdmux_protocol::capacity::{Memlock, USUAL_GRANT};
 use rdmux_testkit::{Cluster, Server, rdma_host};
 
 use crate::load::Load;
@@ -86,19 +87,34 @@ pub(crate) fn on_host(plan: &Plan) -> Result<()> {
     .write(&plan.out)
 }
 
-pub(crate) fn on_verbs(place: Option<String>, plan: &Plan) -> Result<()> {
+/// `remote` is the place of another host's Valkey, and its limit on locked memory.
+pub(crate) fn on_verbs(remote: Option<(String, Memlock)>, plan: &Plan) -> Result<()> {
     let (plan, mut server) = (&plan.or_quick(&["direct", "RDMA"])?, None);
-    let place = place.unwrap_or_else(|| {
-        let host = rdma_host();
-        let valkey = server.insert(Server::valkey(&["--bind", &host, "--protected-mode", "no"]));
-        format!("{host}:{}", valkey.port)
+    let (place, memlock) = remote.unwrap_or_else(|| {
+        let valkey = server.insert(Server::valkey_unlimited(&[]));
+        (
+            format!("{}:{}", rdma_host(), valkey.port),
+            Memlock::Unlimited,
+        )
     });
+    let loads = plan.loads(VERBS_LOADS)?;
+    // Each route that uses RDMA has a few links beside valkey-benchmark's, and none may overflow to TCP.
+    let links = loads
+        .iter()
+        .map(|it| it.clients.min(1000) + 16 * it.proxies)
+        .max()
+        .unwrap_or(0);
+    ensure!(
+        links <= memlock.capacity(USUAL_GRANT).budget(),
+        "these loads need {links} RDMA links, which {memlock} of locked memory cannot hold. Raise Valkey's limit"
+    );
     let transport = describe_devices()?;
     let sections = plan.run(
-        plan.loads(VERBS_LOADS)?,
+        loads,
         Arm::ON_VERBS,
         &Target {
             place,
+            memlock,
             socket: None,
             other_nodes: Vec::new(),
         },

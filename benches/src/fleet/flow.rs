@@ -50,7 +50,7 @@ impl<'a> Runner<'a> {
     /// Connects, logs in, and stores the value. Its two keys expire soon after the flow ends.
     pub(super) fn prepare(flow: &'a Flow) -> Result<Self> {
         let (config, mut reactor) = (flow.config()?, Reactor::new()?);
-        let stream = reactor.connect(&config.address, &config.link, 0);
+        let stream = reactor.connect(&config.address, &config.link_options(), 0);
         let key = format!("rdmux-bench:{}", flow.name);
         let (counter, life) = (
             format!("{key}:count"),
@@ -239,6 +239,12 @@ impl<'a> Runner<'a> {
             .first_error
             .take()
             .map(|error| format!("the server said: {error}")));
+        if let Some(tcp) = self.reactor.overflow_address(self.stream) {
+            summary.failure.get_or_insert(format!(
+                "it went by {tcp}, since Valkey has no room for its RDMA link. Raise Valkey's limit on locked \
+                 memory, and declare that by ending the target with ?valkey_memlock=unlimited"
+            ));
+        }
         if summary.unanswered > 0 {
             let unanswered = summary.unanswered;
             let message = || format!("{unanswered} requests had no reply {GRACE:?} after its end");

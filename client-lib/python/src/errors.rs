@@ -41,6 +41,8 @@ pub(crate) fn of(py: Python<'_>, address: &Address, error: Error) -> PyErr {
 /// The transport's messages name the command's flags.
 pub(crate) fn with_our_options(error: &impl ToString) -> String {
     let names = [
+        ("--valkey-memlock", "valkey_memlock"),
+        ("--side-upstream", "side_address"),
         ("--upstream-ca", "ssl_ca_certs"),
         ("--upstream-cert", "ssl_certfile"),
         ("--upstream-key", "ssl_keyfile"),

@@ -17,11 +17,14 @@ pub(crate) struct Settings(Options);
 #[pymethods]
 impl Settings {
     #[new]
-    #[pyo3(signature = (*, ring_size=None, source=None, tos=None, ssl_ca_certs=None, ssl_certfile=None, ssl_keyfile=None, ssl_server_name=None))]
+    #[expect(clippy::too_many_arguments, reason = "they are Python's keywords")]
+    #[pyo3(signature = (*, ring_size=None, source=None, tos=None, valkey_memlock=None, side_address=None, ssl_ca_certs=None, ssl_certfile=None, ssl_keyfile=None, ssl_server_name=None))]
     fn new(
         ring_size: Option<u64>,
         source: Option<&str>,
         tos: Option<u8>,
+        valkey_memlock: Option<Bound<'_, PyAny>>,
+        side_address: Option<&str>,
         ssl_ca_certs: Option<PathBuf>,
         ssl_certfile: Option<PathBuf>,
         ssl_keyfile: Option<PathBuf>,
@@ -37,6 +40,12 @@ impl Settings {
             .transpose()
             .map_err(|_| invalid("source must be an IP address"))?;
         options.tos = tos;
+        if let Some(limit) = valkey_memlock {
+            options.valkey_memlock = (limit.to_string().parse())
+                .map_err(|error| invalid(format!("valkey_memlock: {error}")))?;
+        }
+        options.side_address = (side_address.map(str::parse).transpose())
+            .map_err(|error| invalid(format!("side_address: {error}")))?;
         (files.ca, files.certificate, files.key) = (ssl_ca_certs, ssl_certfile, ssl_keyfile);
         if files != TlsFiles::default() || ssl_server_name.is_some() {
             let client = TlsClient::load(&files).and_then(|client| match ssl_server_name {
@@ -57,7 +66,12 @@ impl Settings {
                 "the ssl_ options need an encrypted URL, such as rediss:// or rdma+tls://",
             ));
         }
-        config.link = self.0.clone();
+        // As in redis-py, the URL's options override the others.
+        let from_url = std::mem::replace(&mut config.link, self.0.clone());
+        if url.contains("valkey_memlock=") {
+            config.link.valkey_memlock = from_url.valkey_memlock;
+        }
+        config.link.side_address = from_url.side_address.or(config.link.side_address);
         config.link.connect_timeout = duration(connect_timeout)?.unwrap_or(Duration::MAX);
         config.set_interrupt(errors::is_interrupted);
         Ok(config)

@@ -9,10 +9,12 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError, TryLockError};
 use std::time::{Duration, Instant};
 
-use pyo3::exceptions::{PyBlockingIOError, PyConnectionError, PyTimeoutError};
+use pyo3::exceptions::{PyBlockingIOError, PyConnectionError, PyPermissionError, PyTimeoutError};
 use pyo3::prelude::*;
+use pyo3::pybacked::PyBackedBytes;
 use rdmux_client::internal::{Wire, keep_alive};
-use rdmux_client::{Address, Error, TransportError};
+use rdmux_client::{Error, TransportError};
+use rdmux_protocol::session::Login;
 use rdmux_transport::{Owner, Waker};
 
 use crate::buffer::Buffer;
@@ -33,7 +35,6 @@ const ECONNREFUSED: i32 = 111;
 #[derive(Debug)]
 pub(crate) struct Stream {
     wire: Arc<Mutex<Wire>>,
-    address: Address,
     waker: Waker,
     /// How many threads are waiting for the lock, and how many for `news`.
     arrivals: AtomicUsize,
@@ -45,22 +46,27 @@ pub(crate) struct Stream {
 
 #[pymethods]
 impl Stream {
-    /// Starts to connect.
+    /// Starts to connect. The login is only for counting Valkey's RDMA links, and the server's refusal of it
+    /// is a `PermissionError`.
     #[new]
     fn new(
         py: Python<'_>,
         url: &str,
         settings: &Settings,
         connect_timeout: Option<f64>,
+        user: Option<PyBackedBytes>,
+        password: Option<PyBackedBytes>,
     ) -> PyResult<Self> {
-        let config = settings.config(url, connect_timeout)?;
+        let mut config = settings.config(url, connect_timeout)?;
+        config.link.claimant.login = password.map(|it| Login::new(user.as_deref(), &it));
         let mut wire = py
             .detach(|| Wire::new(&config))
             .map_err(|it| os_error(it.into()))?;
+        let (waker, wire) = (wire.reactor().waker(), Arc::new(Mutex::new(wire)));
+        keep_alive(&wire, &config.address);
         Ok(Self {
-            waker: wire.reactor().waker(),
-            wire: Arc::new(Mutex::new(wire)),
-            address: config.address,
+            waker,
+            wire,
             arrivals: 0.into(),
             sleepers: 0.into(),
             news: Condvar::new(),
@@ -74,11 +80,6 @@ impl Stream {
             true => Ok(()),
             false => Err(ErrorKind::WouldBlock.into()),
         })
-    }
-
-    /// Has a background thread poll the link while it is idle, for an owner that has no event loop.
-    fn keep_alive(&self) {
-        keep_alive(&self.wire, &self.address);
     }
 
     fn read_into(
@@ -263,6 +264,7 @@ fn os_error(error: io::Error) -> PyErr {
         Ok(Error::Connect(cause)) => {
             PyConnectionError::new_err((ECONNREFUSED, with_our_options(&cause)))
         }
+        Ok(Error::Setup(reply)) => PyPermissionError::new_err(reply),
         _ => PyConnectionError::new_err(text),
     }
 }

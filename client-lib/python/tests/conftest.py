@@ -1,7 +1,6 @@
 """Real servers, by each transport. `lab/test python` sets RDMUX, VALKEY_DIR and, for verbs, RDMA_ADDR."""
 
 import os
-import signal
 import socket
 import subprocess
 import time
@@ -12,6 +11,11 @@ import redis
 
 RDMA_ADDR = os.environ.get("RDMA_ADDR")
 PATIENCE = 120
+
+# Runs Valkey as users have it: with 8 MiB to lock, and on a card whose queues count towards that.
+USUAL_LIMIT = ["env", "CARD_LOCKS_QUEUES=1", "prlimit", f"--memlock={8 << 20}"]
+if os.geteuid() == 0:
+    USUAL_LIMIT += ["setpriv", "--bounding-set=-all", "--inh-caps=-all"]
 
 
 def eventually(condition):
@@ -79,6 +83,7 @@ class Lab:
                 "no",
             ]
             url = f"rdma://{RDMA_ADDR}:{port}"
+            command = [*USUAL_LIMIT, *command]
         server = self.start([*command, *flags], "Ready to accept connections")
         if transport == "shm":
             url = self.gateway(f"shm://{self.folder}/{port}", port)
@@ -122,14 +127,9 @@ def transport(request):
     return request.param
 
 
-@pytest.fixture(scope="session")
-def shared_route(lab, transport):
-    return lab.route(transport)
-
-
 @pytest.fixture
-def route(shared_route):
-    yield shared_route
-    shared_route.server.send_signal(signal.SIGCONT)
-    shared_route.direct.client_kill_filter(skipme=True)
-    shared_route.direct.flushall()
+def route(lab, transport):
+    """Each test has a server of its own, since the links that others have closed would use up its memory."""
+    route = lab.route(transport)
+    yield route
+    route.server.kill()

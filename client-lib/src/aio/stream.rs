@@ -18,10 +18,10 @@ use tokio::time::{Instant, sleep};
 
 use super::spin::Spinner;
 use crate::wire::{Wire, os_error, refuse_if_forked};
-use crate::{Error, IntoConfig, Result};
+use crate::{Error, IntoConfig, Result, background};
 
-/// A link as a plain stream of bytes, for other clients to build on. It sends nothing of its own, so
-/// it ignores the login, database and protocol in its URL.
+/// A link as a plain stream of bytes, for other clients to build on. It starts with no login, and
+/// ignores the database and protocol in its URL. A login there serves only to count Valkey's RDMA links.
 ///
 /// What is written before the writing task next yields leaves as one work request. Dropping the
 /// stream closes it in the background.
@@ -41,10 +41,17 @@ struct Shared {
     is_over: bool,
 }
 
+impl AsMut<Wire> for Shared {
+    fn as_mut(&mut self) -> &mut Wire {
+        &mut self.wire
+    }
+}
+
 impl Stream {
     /// Opens a link.
     pub async fn connect(config: impl IntoConfig) -> Result<Self> {
-        let mut wire = Wire::new(&config.into_config()?)?;
+        let config = config.into_config()?;
+        let mut wire = Wire::new(&config)?;
         #[allow(
             deprecated,
             reason = "it is sound for an OwnedFd, and its successor is unsafe"
@@ -60,6 +67,8 @@ impl Stream {
             driver: None,
             is_over: false,
         }));
+        // The runtime may stop running for a long time.
+        background::keep_alive(&shared, &config.address);
         let stream = Self { shared, owner };
         tokio::spawn(drive(stream.twin(), readiness));
         poll_fn(|context| {

@@ -9,3 +9,4 @@ mod streams;
 mod tasks;
 mod tls;
 mod transfers;
+mod valkey;

@@ -199,7 +199,7 @@ impl Login {
         match can_share(identity, binding, cx) {
             Ok(true) => {}
             Ok(false) => return Ok(Step::Pin),
-            Err(Stop::Refused(Refusal::NoLink(_))) if !needs_lane => {}
+            Err(Stop::Refused(Refusal::NoLink(_) | Refusal::NoRoom(_))) if !needs_lane => {}
             Err(stop) => return Err(stop),
         }
         binding.apply(change, OK, cx);

@@ -118,8 +118,10 @@ impl Client {
                 }
             }
             Mode::Opening(opening) => {
-                if let Some(link) = opening.run(connection, scratch, cx) {
-                    self.mode = Mode::Relayed(Box::new(Relay::dedicated(self.id(), link)));
+                if let Some((link, input)) = opening.run(connection, scratch, cx) {
+                    let mut relay = Relay::dedicated(self.id(), link);
+                    relay.forward(&input, cx);
+                    self.mode = Mode::Relayed(Box::new(relay));
                     cx.io.woken.push(self.id());
                 }
             }
@@ -165,7 +167,7 @@ impl Client {
                 shared.abandon(cx);
                 shared.into_relay(self.id(), cx);
             }
-            Mode::Opening(opening) => drop(cx.links.close(opening.link(), &mut cx.io)),
+            Mode::Opening(opening) => opening.close(cx),
             Mode::Relayed(relay) => relay.close(cx),
             Mode::Detached => {}
         }
@@ -247,7 +249,7 @@ impl Client {
     pub(crate) fn is_admitting(&self) -> bool {
         match &self.mode {
             Mode::Shared(shared) => shared.dispatcher().is_admitting(),
-            mode => matches!(mode, Mode::Opening(_)),
+            mode => matches!(mode, Mode::Opening(it) if it.has_link()),
         }
     }
 
@@ -348,6 +350,12 @@ impl Client {
                 .handle_own_link_lost(link, connection, cx),
             Mode::Opening(opening) => opening.handle_loss(refusal, connection, cx),
             Mode::Relayed(_) | Mode::Detached => connection.close_after_flush(&mut cx.io),
+        }
+    }
+
+    pub(crate) fn handle_login_refused(&mut self, reply: &[u8], cx: &mut Context) {
+        if let Mode::Opening(opening) = &mut self.mode {
+            opening.handle_login_refused(reply, &mut self.connection, cx);
         }
     }
 

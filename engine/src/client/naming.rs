@@ -44,10 +44,7 @@ pub(super) fn dispatch(
     if name.is_some_and(|name| !name.is_empty())
         && binding.own_feeds().links().is_empty()
         && cx.links.kept() < cx.io.settings.named_links
-        && !cx
-            .pools
-            .supply()
-            .may_overflow(cx.io.topology.home(), &cx.io)
+        && !cx.server.has_scarce_links()
     {
         match binding.lease(cx.io.topology.home(), cx) {
             Ok(_) => binding.keep_lease(cx),

@@ -12,6 +12,8 @@ use crate::feeds;
 use crate::ids::PoolId;
 use crate::link::{Lane, Link, Purpose, Role, Taker};
 use crate::outcome::Refusal;
+use crate::pools::Relief;
+use crate::resp::error_line;
 use crate::timers::Timer;
 use crate::{Event, Health, LinkId, LinkKind, Node, OpenFailure, Succession, Topology};
 
@@ -21,19 +23,50 @@ pub(super) const SILENCE: Duration = Duration::from_secs(1);
 
 pub(super) fn handle_open_failure(
     id: LinkId,
-    failure: &OpenFailure,
+    failure: OpenFailure,
     clients: &mut Clients,
     cx: &mut Context,
 ) {
-    let error = format!("ERR rdmux {}", failure.reason).into();
-    let refusal = match failure.is_shortage {
-        true => Refusal::NoLink(error),
-        false => Refusal::Unreachable(error),
+    let (link, error) = (&cx.links[id], |reason| format!("ERR rdmux {reason}").into());
+    let has_substitute = matches!(link.kind(), LinkKind::ExtraLane | LinkKind::Bulk)
+        || matches!(link.role(), Role::Spare(_));
+    let refusal = match (failure, link.role()) {
+        (OpenFailure::Unreachable(reason), _) => Refusal::Unreachable(error(reason)),
+        (OpenFailure::Shortage(reason), _) => Refusal::NoLink(error(reason)),
+        (OpenFailure::NoRoom(reason), _) if has_substitute => Refusal::NoRoom(error(reason)),
+        (OpenFailure::NoRoom(reason), _) => return cx.pools.await_room(id, reason, &mut cx.io),
+        (OpenFailure::Login(reply), Role::Checker) => {
+            return (cx.auth).handle_login_refused(&error_line(&reply), &mut cx.links, &mut cx.io);
+        }
+        (OpenFailure::Login(reply), Role::Dedicated(client)) => {
+            cx.links.close(id, &mut cx.io);
+            if let Some(client) = clients.get_mut(client) {
+                client.handle_login_refused(&error_line(&reply), cx);
+            }
+            return;
+        }
+        (OpenFailure::Login(_), _) => Refusal::Revoked,
     };
     lose_link(id, Some(refusal), clients, cx);
 }
 
-/// Takes the server's refusal to set a link up. If it is only the identity that is refused, a scarce link
+/// Finds room for the links that wait for some, or gives them up.
+pub(super) fn relieve_starved(clients: &mut Clients, cx: &mut Context) {
+    while let Some(relief) = cx.pools.poll_relief(&mut cx.links, &mut cx.io) {
+        match relief {
+            Relief::TakeChecker(id) => {
+                cx.auth.recycle_checker(&mut cx.links, &mut cx.io);
+                cx.links.redial(id, &mut cx.io);
+            }
+            Relief::Fail(id, reason) => {
+                let refusal = Refusal::NoRoom(format!("ERR rdmux {reason}").into());
+                lose_link(id, Some(refusal), clients, cx);
+            }
+        }
+    }
+}
+
+/// Takes the server's refusal to set a link up. If it is only the identity that is refused, the link
 /// can be used for another.
 pub(super) fn handle_refusal(
     id: LinkId,
@@ -41,11 +74,10 @@ pub(super) fn handle_refusal(
     clients: &mut Clients,
     cx: &mut Context,
 ) {
-    if !refusal.is_link_failure() && cx.links[id].is_worth_parking(&cx.io) {
-        let link = cx.links.park_refused(id, &cx.io);
-        tell_users(&link, Some(refusal), clients, cx);
-    } else {
+    if refusal.is_link_failure() {
         lose_link(id, Some(refusal), clients, cx);
+    } else if let Some(link) = cx.links.recycle(id, &mut cx.io) {
+        tell_users(&link, Some(refusal), clients, cx);
     }
 }
 
@@ -144,15 +176,6 @@ pub(super) fn leave_silent_replicas(clients: &mut Clients, cx: &mut Context) {
 }
 
 fn tell_users(link: &Link, mut refusal: Option<Refusal>, clients: &mut Clients, cx: &mut Context) {
-    // When a link to the TCP port fails, the clients that wait for it are not refused, and get an
-    // RDMA link instead. But once the port is known to be the server's, a refusal of a login, or at
-    // `maxclients`, is not the port's fault and stands.
-    let supply = cx.pools.supply();
-    let blames_port =
-        |it: &mut Refusal| !supply.is_tcp_verified() || matches!(it, Refusal::Unreachable(_));
-    if link.is_overflow() && refusal.take_if(blames_port).is_some() {
-        supply.note_tcp_failure(link, cx.io.now);
-    }
     // The link may have failed for want of room, so idle links are closed and it is tried again. In
     // a cluster, an unreachable node is more likely to be down.
     let is_replica = cx.io.topology.is_replica(link.node());
@@ -194,7 +217,7 @@ fn tell_users(link: &Link, mut refusal: Option<Refusal>, clients: &mut Clients, 
         }
     }
     match link.role() {
-        Role::Lane(..) | Role::Retired | Role::Spare(_) | Role::Parked | Role::Feed(_, None) => {}
+        Role::Lane(..) | Role::Retired | Role::Spare(_) | Role::Feed(_, None) => {}
         Role::Lease { client, .. }
         | Role::Feed(_, Some(client))
         | Role::Pinned(client)
@@ -203,7 +226,7 @@ fn tell_users(link: &Link, mut refusal: Option<Refusal>, clients: &mut Clients, 
                 client.handle_own_link_lost(link, refusal.as_ref(), cx);
             }
         }
-        Role::Checker if link.node() != cx.io.topology.side_route(home) => {
+        Role::Checker if link.node() != home => {
             cx.auth.move_checker(&mut cx.links, &mut cx.io);
         }
         Role::Checker => cx.auth.handle_loss(refusal, &mut cx.io),
@@ -265,10 +288,7 @@ pub(super) fn follow_topology(
     cx: &mut Context,
 ) {
     let old = std::mem::replace(&mut cx.io.topology, new);
-    let checker_node = cx.io.topology.side_route(cx.io.topology.home());
-    if cx.io.topology.home() != old.home() {
-        *cx.pools.supply() = Default::default();
-    }
+    let home = cx.io.topology.home();
     match succession {
         _ if cx.io.topology.is_cluster() => follow_cluster(&old, clients, cx),
         Succession::Seamless => {}
@@ -288,7 +308,7 @@ pub(super) fn follow_topology(
     for id in cx.links.ids() {
         match cx.links.get(id) {
             None => {}
-            Some(link) if link.role() == Role::Checker && link.node() == checker_node => {}
+            Some(link) if link.role() == Role::Checker && link.node() == home => {}
             Some(link) if link.role() == Role::Checker => {
                 cx.auth.move_checker(&mut cx.links, &mut cx.io)
             }
@@ -316,7 +336,7 @@ pub(super) fn follow_topology(
             cx.pools.reset_backoff(node.id);
         }
     }
-    if old.side_route(old.home()) != checker_node {
+    if old.home() != home {
         cx.auth.reset_backoff();
     }
     cx.pools.wake_waiters(&mut cx.io);
@@ -347,7 +367,7 @@ fn leave_route(id: LinkId, succession: Succession, clients: &mut Clients, cx: &m
             lose_link(id, None, clients, cx);
         }
         Role::Spare(_) if succession == Succession::Rerouted => lose_link(id, None, clients, cx),
-        Role::Spare(_) | Role::Parked => {
+        Role::Spare(_) => {
             if let Some(spare) = cx.links.close(id, &mut cx.io) {
                 cx.pools.handle_loss(&spare, None, &mut cx.io);
             }

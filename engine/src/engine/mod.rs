@@ -137,11 +137,15 @@ impl<S: Streams + 'static> Engine<S> {
         match (cx.links.get_mut(link), outcome) {
             (None, _) => {}
             (Some(opened), Ok(())) => {
-                opened.handle_connected();
+                opened.handle_connected(&mut cx.io);
+                if opened.node() == cx.io.topology.home() {
+                    (cx.server)
+                        .set_scarce_links(opened.is_overflow() || cx.io.streams.must_drain(link));
+                }
                 self.handle_ready(Stream::Link(link));
             }
             (Some(_), Err(failure)) => {
-                losses::handle_open_failure(link, &failure, &mut self.clients, cx)
+                losses::handle_open_failure(link, failure, &mut self.clients, cx)
             }
         }
     }
@@ -238,7 +242,7 @@ impl<S: Streams + 'static> Engine<S> {
             usage: match link.role() {
                 Role::Lane(..) | Role::Retired | Role::Feed(_, None) => LinkUse::Shared,
                 Role::Lease { .. } | Role::Feed(..) => LinkUse::Leased,
-                Role::Spare(_) | Role::Parked => LinkUse::Spare,
+                Role::Spare(_) => LinkUse::Spare,
                 Role::Pinned(_) => LinkUse::Pinned,
                 Role::Dedicated(_) => LinkUse::Dedicated,
                 Role::Checker => LinkUse::Checker,
@@ -266,6 +270,7 @@ fn expire_timers(clients: &mut Clients, cx: &mut Context) {
     while let Some(timer) = cx.io.timers.poll_timer(cx.io.now) {
         match timer {
             Timer::Retry => cx.pools.reconnect(&mut cx.links, &mut cx.io),
+            Timer::Room => losses::relieve_starved(clients, cx),
             Timer::Sweep => {
                 feeds::sweep(cx);
                 cx.pools.sweep(&mut cx.links, &mut cx.io);

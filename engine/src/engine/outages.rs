@@ -3,16 +3,13 @@
 
 use std::time::Duration;
 
-use rdmux_protocol::resp::parse_integer;
-
 use super::Clients;
 use super::losses::{SILENCE, lose_link, unkeep_lease};
 use crate::auth::Silence;
 use crate::context::Context;
 use crate::ids::PoolId;
 use crate::link::{Lane, Link, Role, Setup, Taker};
-use crate::outcome::Refusal;
-use crate::resp::{PING, info_field};
+use crate::resp::PING;
 use crate::server::Identification;
 use crate::{Event, LinkId};
 
@@ -48,7 +45,6 @@ pub(super) fn handle_info(id: LinkId, info: &[u8], clients: &mut Clients, cx: &m
                 has_old || !pool.is_some_and(|it| cx.pools.is_info_denied(it))
             };
             let mut count = 0;
-            *cx.pools.supply() = Default::default();
             for client in clients.values_mut() {
                 count += usize::from(
                     (has_old || !client.cannot_identify_server(cx)) && client.disconnect(None, cx),
@@ -74,31 +70,6 @@ pub(super) fn handle_info(id: LinkId, info: &[u8], clients: &mut Clients, cx: &m
             cx.auth.move_checker(&mut cx.links, &mut cx.io);
         }
     }
-    if let Some(port) = info_field(info, "tcp_port").and_then(parse_integer) {
-        cx.pools.supply().set_tcp_port(port.try_into().ok());
-    }
-}
-
-/// Takes the reply to `INFO server` on a link to the server's TCP port. It fails unless that is the
-/// server that the other links reach.
-pub(super) fn handle_overflow_info(
-    id: LinkId,
-    info: &[u8],
-    cx: &mut Context,
-) -> Result<(), Refusal> {
-    match cx.server.recognises(info) {
-        Some(true) => {
-            cx.links[id].note_identified();
-            cx.pools.supply().note_tcp_verified(&cx.links[id]);
-        }
-        None if cx.pools.supply().is_tcp_verified() => {}
-        _ => {
-            return Err(Refusal::Unreachable(
-                "ERR rdmux found another server at the TCP port".into(),
-            ));
-        }
-    }
-    Ok(())
 }
 
 /// A server that says `READONLY` may have been demoted, and its address may now lead to the new
@@ -107,10 +78,7 @@ pub(super) fn handle_read_only(id: LinkId, cx: &mut Context) {
     let (Role::Lane(pool, _) | Role::Lease { pool, .. }) = cx.links[id].role() else {
         return;
     };
-    let Some(is_first) = cx
-        .server
-        .poll_recheck(cx.pools.supply().is_scarce(), cx.io.now)
-    else {
+    let Some(is_first) = cx.server.poll_recheck(cx.io.now) else {
         return;
     };
     if is_first {
@@ -138,8 +106,9 @@ pub(super) fn watch_lanes(clients: &mut Clients, cx: &mut Context) {
             }
             _ => None,
         });
-    let Some(pool) = silent
-        .filter(|_| !cx.pools.supply().is_scarce() && cx.server.poll_recheck(false, now).is_some())
+    // No load balancer stands in front of Valkey's RDMA port.
+    let Some(pool) =
+        silent.filter(|_| !cx.server.has_scarce_links() && cx.server.poll_recheck(now).is_some())
     else {
         return;
     };
@@ -185,7 +154,7 @@ pub(super) fn watch_checker(clients: &mut Clients, cx: &mut Context) {
 /// Takes the links that are still silent out of use, when a new checker has been answered.
 fn handle_checker_recovered(clients: &mut Clients, cx: &mut Context) {
     tracing::info!("the server answers again");
-    if cx.pools.supply().is_scarce() {
+    if cx.server.has_scarce_links() {
         return;
     }
     for id in cx.links.ids() {

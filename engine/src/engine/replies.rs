@@ -194,25 +194,15 @@ fn take_own_piece(
     }
     match (taker, link.incoming().gather(piece, MAX_OWN_REPLY)) {
         (Taker::Setup(step), Some(reply)) => {
-            match (step, link.is_overflow()) {
-                (Setup::Identify, false) => outages::handle_info(id, &reply, clients, cx),
-                (Setup::Identify, true) => outages::handle_overflow_info(id, &reply, cx)?,
-                _ => {}
+            if step == Setup::Identify {
+                outages::handle_info(id, &reply, clients, cx);
             }
-            let link = &mut cx.links[id];
-            cx.pools.supply().observe(link, &cx.io);
-            match link.handle_setup_reply(step, &reply, &mut cx.io)? {
-                false => {}
-                // It was only a trial of the TCP port.
-                true if link.role() == Role::Parked => drop(cx.links.close(id, &mut cx.io)),
-                true => cx.pools.handle_ready(link, &mut cx.io),
+            if cx.links[id].handle_setup_reply(step, &reply)? {
+                cx.pools.handle_ready(&cx.links[id], &mut cx.io);
             }
         }
         (Taker::Script, Some(reply)) => link.scripts().handle_load_reply(&reply),
-        (_, Some(reply)) => {
-            cx.pools.supply().observe(link, &cx.io);
-            cx.auth.handle_reply(&reply, &mut cx.links, &mut cx.io);
-        }
+        (_, Some(reply)) => cx.auth.handle_reply(&reply, &mut cx.links, &mut cx.io),
         (_, None) => {}
     }
     Ok(())

@@ -106,7 +106,7 @@ pub(crate) fn forget(link: &Link, cx: &mut Context) -> BTreeSet<ClientId> {
 }
 
 fn close(id: LinkId, cx: &mut Context) {
-    if let Some(link) = cx.links.close(id, &mut cx.io) {
+    if let Some(link) = cx.links.recycle(id, &mut cx.io) {
         forget(&link, cx);
         cx.pools.wake_waiters(&mut cx.io);
     }

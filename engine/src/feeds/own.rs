@@ -87,6 +87,10 @@ impl OwnFeeds {
         if let Some(id) = self.id.take() {
             self.track(None, &cx.io);
             cx.io.settings.directory.remove(id);
+            // Others may know the client's id, and must not reach the links' next users by it.
+            self.links
+                .iter()
+                .for_each(|&link| cx.links[link].forbid_reuse());
         }
         self.links.drain(..).for_each(|id| super::close(id, cx));
     }

@@ -14,7 +14,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use rdmux_protocol::resp::parse_integer;
-use rdmux_protocol::session::Identity;
+use rdmux_protocol::session::{Identity, Login};
 
 pub(crate) use incoming::{Incoming, Piece};
 use output::Output;
@@ -46,17 +46,16 @@ pub(crate) struct Link {
     address: Arc<str>,
     role: Role,
     kind: LinkKind,
-    /// It was opened as [`LinkKind::Bulk`], whatever it has been reused as.
-    has_large_rings: bool,
-    /// It goes to the TCP port of a node whose RDMA connections are scarce.
+    /// What the driver was told that it will log in with.
+    login: Option<Login>,
+    opened_at: Time,
+    /// It goes by TCP, in place of Valkey's RDMA port.
     is_overflow: bool,
     phase: Phase,
     /// It has been shown to reach the server that the other links do.
     is_identified: bool,
     /// It must be closed after its present use, and not lent again.
     is_reuse_forbidden: bool,
-    /// It is on its way from one identity to another, and still has its client's subscriptions.
-    is_switching: bool,
     /// It has said `READONLY`, so that a replica of a cluster serves its reads.
     is_read_only: bool,
     /// The server's client id for it, if it has said `HELLO`.
@@ -84,7 +83,14 @@ enum Phase {
 }
 
 impl Link {
-    fn new(id: LinkId, role: Role, kind: LinkKind, node: NodeId, io: &Io) -> Self {
+    fn new(
+        id: LinkId,
+        role: Role,
+        kind: LinkKind,
+        node: NodeId,
+        login: Option<&Login>,
+        io: &Io,
+    ) -> Self {
         Self {
             id,
             node,
@@ -95,12 +101,12 @@ impl Link {
                 .unwrap_or_default(),
             role,
             kind,
-            has_large_rings: kind == LinkKind::Bulk,
+            login: login.cloned(),
+            opened_at: io.now,
             is_overflow: false,
             phase: Phase::Connecting,
             is_identified: false,
             is_reuse_forbidden: false,
-            is_switching: false,
             is_read_only: false,
             server_id: None,
             labels: Labels::default(),
@@ -121,26 +127,16 @@ impl Link {
         self.is_overflow
     }
 
-    pub(crate) fn is_worth_parking(&self, io: &Io) -> bool {
-        self.is_connected()
-            && io.streams.must_drain(self.id)
-            && !self.is_stale(io)
-            && !self.owes_clients()
-            && !self.is_switching
+    pub(crate) fn opened_at(&self) -> Time {
+        self.opened_at
     }
 
-    pub(crate) fn has_large_rings(&self) -> bool {
-        self.has_large_rings
-    }
-
-    /// Sends `RESET`, to make a parked link as good as new. What is written next is held back until
-    /// the reply, since the login that follows must be alone in the server's input.
-    fn reset(&mut self, io: &mut Io) {
-        self.set_up(&command(&[b"RESET"]), Setup::Reset, io);
-        self.labels.set(Label::Name, b"");
-        (self.scripts, self.is_read_only) = (Loaded::default(), false);
-        self.is_identified = false;
-        self.output.defer();
+    /// Whether `RESET` would make it as good as new, as far as the link itself can tell. Only a relay knows
+    /// what it has passed on.
+    fn is_recyclable(&self, io: &Io) -> bool {
+        !self.is_stale(io)
+            && !self.has_requests_in_flight()
+            && (self.backlog() == 0 || !self.is_connected())
     }
 
     pub(crate) fn id(&self) -> LinkId {
@@ -284,8 +280,10 @@ impl Link {
         self.output.backlog()
     }
 
-    pub(crate) fn handle_connected(&mut self) {
+    pub(crate) fn handle_connected(&mut self, io: &mut Io) {
         if self.phase == Phase::Connecting {
+            self.is_overflow = io.streams.is_overflow(self.id);
+            io.counters.overflow_links += u64::from(self.is_overflow);
             self.phase = Phase::SettingUp;
             self.finish_setup();
         }
@@ -301,7 +299,6 @@ impl Link {
     /// Sends the commands that take it from one identity to another.
     pub(crate) fn switch(&mut self, from: &Identity, to: &Identity, io: &mut Io) {
         for (request, step) in setup::changes(from, to) {
-            self.is_switching = true;
             self.set_up(&request, step, io);
         }
     }
@@ -344,26 +341,12 @@ impl Link {
         &mut self,
         step: Setup,
         reply: &[u8],
-        io: &mut Io,
     ) -> Result<bool, Refusal> {
         step.check(reply)?;
-        match step {
-            Setup::Reset => {
-                let deferred = self.output.take_deferred();
-                self.write(&deferred, io);
-            }
-            Setup::State => {
-                self.server_id = hello_field(reply, b"id")
-                    .and_then(parse_integer)
-                    .or(self.server_id);
-            }
-            Setup::Login | Setup::Ping | Setup::Identify | Setup::Label => {}
+        if step == Setup::State {
+            let id = hello_field(reply, b"id").and_then(parse_integer);
+            self.server_id = id.or(self.server_id);
         }
-        io.counters.overflow_links += u64::from(
-            self.is_overflow
-                && matches!(step, Setup::Login | Setup::Ping)
-                && self.role != Role::Parked,
-        );
         Ok(self.finish_setup())
     }
 
@@ -371,7 +354,7 @@ impl Link {
         let is_done = self.phase == Phase::SettingUp
             && !self.takers().any(|taker| matches!(taker, Taker::Setup(_)));
         if is_done {
-            (self.phase, self.is_switching) = (Phase::Ready, false);
+            self.phase = Phase::Ready;
         }
         is_done
     }

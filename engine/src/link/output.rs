@@ -16,8 +16,6 @@ use crate::{LinkId, Stream};
 pub(super) struct Output {
     link: LinkId,
     queue: Queue,
-    /// What has been held back since [`defer`](Self::defer).
-    deferred: Option<Vec<u8>>,
     /// The last flush left part of the queue unwritten.
     is_blocked: bool,
     /// How many requests of clients are in the current batch.
@@ -29,7 +27,6 @@ impl Output {
         Self {
             link,
             queue: Queue::default(),
-            deferred: None,
             is_blocked: false,
             batch: 0,
         }
@@ -52,25 +49,13 @@ impl Output {
         self.batch += 1;
     }
 
-    /// Holds back what [`write`](Self::write) is given from now on.
-    pub(super) fn defer(&mut self) {
-        self.deferred = Some(Vec::new());
-    }
-
-    /// Stops holding back, and returns the bytes for the caller to write.
-    pub(super) fn take_deferred(&mut self) -> Vec<u8> {
-        self.deferred.take().unwrap_or_default()
-    }
-
     /// Adds bytes, which are flushed before the turn ends. Only a lane's batches go into the metrics,
     /// which is what `role` is for.
     #[inline]
     pub(super) fn write(&mut self, bytes: &[u8], role: Role, io: &mut Io) {
         let limits = &io.settings.thresholds;
         let is_batch_full = self.batch >= limits.batch as u64;
-        if let Some(deferred) = &mut self.deferred {
-            deferred.extend_from_slice(bytes);
-        } else if bytes.len() < limits.write_through && !is_batch_full {
+        if bytes.len() < limits.write_through && !is_batch_full {
             self.queue.push(bytes, &mut io.budget);
         } else {
             self.write_batch(bytes, role, io);

@@ -121,11 +121,6 @@ impl Owed {
         self.late += 1;
     }
 
-    /// Has all the replies go to nobody.
-    pub(super) fn ignore_all(&mut self) {
-        (self.replies.iter_mut()).for_each(|reply| reply.taker = Taker::Nobody);
-    }
-
     /// Whether the next reply is to the `EXEC` of a run.
     #[inline]
     pub(super) fn awaits_exec(&self) -> bool {

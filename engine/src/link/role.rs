@@ -20,8 +20,6 @@ pub(crate) enum Role {
     },
     /// Its lease has ended, and it waits for the next.
     Spare(PoolId),
-    /// It belongs to no pool, and is kept because closing it would cost the server.
-    Parked,
     /// It carries subscriptions: those of the client that owns it, or with no owner those of any client of its
     /// login. Its pushes are read, and so is what it says when it owes no reply.
     Feed(PoolId, Option<ClientId>),
@@ -40,9 +38,7 @@ impl Role {
             | Self::Lease { pool, .. }
             | Self::Spare(pool)
             | Self::Feed(pool, _) => Some(pool),
-            Self::Retired | Self::Parked | Self::Pinned(_) | Self::Dedicated(_) | Self::Checker => {
-                None
-            }
+            Self::Retired | Self::Pinned(_) | Self::Dedicated(_) | Self::Checker => None,
         }
     }
 }

@@ -1,6 +1,6 @@
 //! The requests that make a link ready for clients, and the replies that make it unusable.
 
-use rdmux_protocol::session::Identity;
+use rdmux_protocol::session::{Identity, Login};
 
 use crate::admission::PasswordCheck;
 use crate::outcome::Refusal;
@@ -9,8 +9,6 @@ use crate::resp::{PING, command};
 /// A step in making a link ready.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Setup {
-    /// `RESET`, which makes a parked link as good as new.
-    Reset,
     Login,
     /// `PING`, which shows that no login is needed.
     Ping,
@@ -26,8 +24,6 @@ impl Setup {
     /// Fails if this reply to the step means that the link must be closed.
     pub(super) fn check(self, reply: &[u8]) -> Result<(), Refusal> {
         match self {
-            Self::Reset if reply == b"+RESET\r\n" => Ok(()),
-            Self::Reset => Err(Refusal::turned_away(reply)),
             Self::Ping => match PasswordCheck::of(reply) {
                 PasswordCheck::NotDemanded => Ok(()),
                 PasswordCheck::Demanded => Err(Refusal::Revoked),
@@ -59,7 +55,7 @@ pub(super) fn requests(identity: &Identity, may_identify: bool) -> Vec<(Vec<u8>,
 /// The requests that take a link from one identity to another, which has a login if the first has.
 pub(super) fn changes(from: &Identity, to: &Identity) -> Vec<(Vec<u8>, Setup)> {
     let login = to.login.as_ref().filter(|_| to.login != from.login);
-    let login = login.map(|it| command(&[b"AUTH", it.user().unwrap_or(b"default"), it.password()]));
+    let login = login.map(Login::to_request);
     let version: &[u8] = if to.is_resp3 { b"3" } else { b"2" };
     let hello = (to.is_resp3 != from.is_resp3).then(|| command(&[b"HELLO", version]));
     let select = (to.database != from.database)

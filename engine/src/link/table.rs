@@ -2,10 +2,11 @@
 
 use std::ops::{Index, IndexMut};
 
-use super::{Link, Phase, Role};
+use rdmux_protocol::session::Login;
+
+use super::{Link, Role};
 use crate::ids::Arena;
 use crate::io::Io;
-use crate::labels::Labels;
 use crate::{LinkId, LinkKind, NodeId, Stream};
 
 #[derive(Debug, Default)]
@@ -19,49 +20,50 @@ pub(crate) struct Links {
 }
 
 impl Links {
-    /// Starts to open a link to a node of the topology, or to a TCP port of its host.
+    /// Starts to open a link to a node of the topology. `login` is the one that will be sent on it, if that is known.
     pub(crate) fn open(
         &mut self,
         role: Role,
         kind: LinkKind,
         node: NodeId,
-        tcp_port: Option<u16>,
+        login: Option<&Login>,
         io: &mut Io,
     ) -> LinkId {
-        let id = self
-            .table
-            .insert_with(|id| Link::new(id, role, kind, node, io));
-        self.table[id].is_overflow = tcp_port.is_some();
+        let id = (self.table).insert_with(|id| Link::new(id, role, kind, node, login, io));
         self.count(role, 1);
-        io.streams.connect(id, node, kind, tcp_port);
+        io.streams.connect(id, node, kind, login);
         id
     }
 
-    /// Gives a parked link a role. It must then be given an identity.
-    pub(crate) fn reuse(&mut self, id: LinkId, role: Role, kind: LinkKind, io: &mut Io) -> LinkId {
-        self.set_role(id, role);
-        self.table[id].kind = kind;
-        self.table[id].reset(io);
-        id
-    }
-
-    /// Parks a link whose login or database the server has refused. Returns a stand-in with the
-    /// link's former role, so that its users can be told as if it had been closed.
-    pub(crate) fn park_refused(&mut self, id: LinkId, io: &Io) -> Link {
-        let link = &mut self.table[id];
-        let stand_in = Link::new(id, link.role, link.kind, link.node, io);
-        link.owed.ignore_all();
-        (link.phase, link.labels) = (Phase::Ready, Labels::default());
-        self.set_role(id, Role::Parked);
-        stand_in
+    /// Tries again to open a link that has failed to. Nothing has been sent on it.
+    pub(crate) fn redial(&mut self, id: LinkId, io: &mut Io) {
+        let link = &self.table[id];
+        io.streams.close(Stream::Link(id));
+        io.streams
+            .connect(id, link.node, link.kind, link.login.as_ref());
     }
 
     /// Closes a link, and returns what it was. The caller deals with those who were using it.
     pub(crate) fn close(&mut self, id: LinkId, io: &mut Io) -> Option<Link> {
+        let link = self.remove(id, io)?;
+        io.streams.close(Stream::Link(id));
+        Some(link)
+    }
+
+    /// Like [`close`](Self::close), for a link that is well and merely not needed. The driver may keep it, unless
+    /// it is stale, or a request may be blocking or half written on it.
+    pub(crate) fn recycle(&mut self, id: LinkId, io: &mut Io) -> Option<Link> {
+        if !self.table.get(id)?.is_recyclable(io) {
+            return self.close(id, io);
+        }
+        io.streams.recycle(id);
+        self.remove(id, io)
+    }
+
+    fn remove(&mut self, id: LinkId, io: &mut Io) -> Option<Link> {
         let mut link = self.table.remove(id)?;
         self.count(link.role, -1);
         link.output.clear(&mut io.budget);
-        io.streams.close(Stream::Link(id));
         Some(link)
     }
 
@@ -103,7 +105,7 @@ impl Links {
             Role::Lease { .. } | Role::Spare(_) | Role::Feed(..) | Role::Pinned(_) => {
                 add(&mut self.side);
             }
-            Role::Parked | Role::Dedicated(_) | Role::Checker => {}
+            Role::Dedicated(_) | Role::Checker => {}
         }
     }
 

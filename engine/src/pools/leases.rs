@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{Demand, Need, Pools, Ticket, main_lane, supply};
+use super::{Demand, Need, Pools, Ticket, main_lane};
 use crate::ids::PoolId;
 use crate::io::Io;
 use crate::labels::Label;
@@ -73,22 +73,18 @@ impl Pools {
         if leased < LARGE_LINKS {
             let spare = self.take_spare(demand, LinkKind::Bulk, links, io);
             if spare.is_none() {
-                // A large spare of another pool is given up to make room. It must have finished its
-                // setup, or it could only be closed and not parked.
+                // A large spare of another pool is given up to make room.
                 let other = links
                     .iter()
                     .filter(is_large)
-                    .find(|it| matches!(it.role(), Role::Spare(_)) && it.is_set_up());
+                    .find(|it| matches!(it.role(), Role::Spare(_)));
                 if let Some(id) = other.map(Link::id) {
                     self.remove_idle(id, links, io);
                 }
             }
-            if let Some(id) = spare
-                .or_else(|| self.open(pool, lease(pool, client), LinkKind::Bulk, node, links, io))
-            {
-                self.large.moved_at = io.now;
-                return Ok(Some(id));
-            }
+            self.large.moved_at = io.now;
+            let open = || self.open(pool, lease(pool, client), LinkKind::Bulk, node, links, io);
+            return Ok(Some(spare.unwrap_or_else(open)));
         }
         // A holder that is waiting for the server is not stalling the queue, so that counts as
         // progress.
@@ -119,13 +115,18 @@ impl Pools {
         links: &mut Links,
         io: &Io,
     ) -> Option<LinkId> {
-        // A lease may end with its link being closed. So while links are scarce, a spare that was
-        // opened as a lane is not lent.
-        let takes_lanes = kind == LinkKind::Side && !self.supply.is_scarce();
+        // A lease may end with its link being closed, which leaks in Valkey. So its RDMA links are lent only
+        // if they were opened for that.
+        let is_lent = |link: &Link| {
+            kind == LinkKind::Side
+                && link.kind() != LinkKind::Bulk
+                && link.is_set_up()
+                && !io.streams.must_drain(link.id())
+        };
         let spares = &mut self.pools[demand.pool].spares;
         let is_fit = |link: &Link| {
             link.node() == demand.node
-                && (link.kind() == kind || takes_lanes && link.kind() != LinkKind::Bulk)
+                && (link.kind() == kind || is_lent(link))
                 && !link.is_stale(io)
         };
         let id = spares.remove(spares.iter().rposition(|&spare| is_fit(&links[spare]))?);
@@ -157,17 +158,6 @@ impl Pools {
             return Ok(spare);
         }
         let main = main_lane(client, io);
-        if self.supply.needs_lane_first(node, io) {
-            self.acquire(
-                Demand {
-                    need: Need::Lane(main),
-                    ..demand
-                },
-                ticket,
-                links,
-                io,
-            )?;
-        }
         let lanes = self.pools[pool].lanes.get_or_insert(node, io);
         let failure = lanes
             .side_failure
@@ -182,11 +172,11 @@ impl Pools {
         if links.side() >= io.settings.max_side_links {
             self.remove_spares(links, io);
         }
-        let has_room = links.side() < io.settings.max_side_links;
-        let error = "ERR rdmux has as many leased and pinned links as --max-side-links allows";
-        let link = has_room.then(|| self.open(pool, role, LinkKind::Side, node, links, io));
-        link.flatten()
-            .ok_or_else(|| Refusal::NoLink(error.into()).into())
+        if links.side() >= io.settings.max_side_links {
+            let error = "ERR rdmux has as many leased and pinned links as --max-side-links allows";
+            return Err(Refusal::NoLink(error.into()).into());
+        }
+        Ok(self.open(pool, role, LinkKind::Side, node, links, io))
     }
 
     /// Makes a lease of one of a pool's lanes or spares, if that is idle. Returns whether it has.
@@ -235,7 +225,7 @@ impl Pools {
 
     pub(super) fn remove_spares(&mut self, links: &mut Links, io: &mut Io) {
         for spare in self.pools.values_mut().flat_map(|it| it.spares.drain(..)) {
-            supply::park_or_close(spare, links, io);
+            links.recycle(spare, io);
         }
     }
 }

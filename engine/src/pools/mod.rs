@@ -10,7 +10,7 @@ mod leases;
 mod membership;
 mod permissions;
 mod reclaim;
-mod supply;
+mod scarcity;
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -23,7 +23,8 @@ use lanes::{LaneTable, NodeLanes};
 use leases::LargeQueue;
 pub(crate) use membership::Membership;
 use permissions::Permissions;
-use supply::Supply;
+pub(crate) use scarcity::Relief;
+use scarcity::Starved;
 
 use crate::ids::{Arena, PoolId, WorkList};
 use crate::io::Io;
@@ -40,7 +41,7 @@ pub(crate) struct Pools {
     /// The clients that wait for a link to open or to have room.
     waiters: WorkList<ClientId>,
     failures: Failures,
-    supply: Supply,
+    starved: Vec<Starved>,
     large: LargeQueue,
 }
 
@@ -137,19 +138,14 @@ impl Pools {
             if links.side() >= io.settings.max_side_links {
                 self.remove_spares(links, io);
             }
-            let spare = links.open(
+            let spare = self.open(
+                id,
                 Role::Spare(id),
                 LinkKind::Side,
                 io.topology.home(),
-                None,
+                links,
                 io,
             );
-            links[spare].send_identity(&self.pools[id].identity, true, io);
-            // Only a new link shows where the address leads, so each check opens one. They would
-            // pile up if they were parked.
-            if self.supply.is_scarce() {
-                links[spare].forbid_reuse();
-            }
             self.pools[id].spares.insert(0, spare);
         }
         self.wake_waiters(io);
@@ -193,15 +189,7 @@ impl Pools {
             },
             Need::Large => match self.take_large_link(demand, links, io)? {
                 Some(link) => Ok(link),
-                None => self.take_side_link(
-                    Demand {
-                        node: io.topology.side_route(demand.node),
-                        ..demand
-                    },
-                    ticket,
-                    links,
-                    io,
-                ),
+                None => self.take_side_link(demand, ticket, links, io),
             },
             Need::Lease | Need::Feed { .. } => self.take_side_link(demand, ticket, links, io),
         }
@@ -248,7 +236,7 @@ impl Pools {
         }
         let outage = state.outage(io);
         match state.backoff.pending(io.now) {
-            _ if state.link.is_some() || self.supply.awaits_port(node, links, io) => {}
+            _ if state.link.is_some() => {}
             Some(at) => io.timers.set(Timer::Retry, at),
             None => {
                 if let Err(refusal) = self.open_lane(pool, node, lane, links, io) {
@@ -286,9 +274,7 @@ impl Pools {
                 .is_none()
         });
         let id = pool.spares.remove(place.ok_or(Refusal::Revoked)?);
-        let state = pool.lanes.get_or_insert(demand.node, io).state_mut(lane);
-        (state.link, state.failure, state.is_lost) = (Some(id), None, false);
-        links.set_role(id, Role::Lane(demand.pool, lane));
+        self.appoint(id, demand.pool, lane, links, io);
         self.when_ready(demand.client, &links[id], io)
     }
 
@@ -307,18 +293,13 @@ impl Pools {
         };
         let has_room =
             links.shared() < io.settings.max_shared_links || self.evict_idle_lanes(1, links, io);
-        let link = match has_room {
-            true => self
-                .open(id, Role::Lane(id, lane), kind, node, links, io)
-                .ok_or("ERR rdmux has as many RDMA links as --max-rdma-links allows"),
-            false => Err("ERR rdmux has as many shared links as --max-shared-links allows"),
-        };
-        let link = link.map_err(|error| {
-            let refusal = Refusal::NoLink(error.into());
+        if !has_room {
+            let error = "ERR rdmux has as many shared links as --max-shared-links allows";
             // Clients that wait out the back-off must learn that this attempt has failed too.
-            self.fail_lane(id, node, lane, Some(refusal.clone()), io);
-            refusal
-        })?;
+            self.fail_lane(id, node, lane, Some(Refusal::NoLink(error.into())), io);
+            return Err(Refusal::NoLink(error.into()));
+        }
+        let link = self.open(id, Role::Lane(id, lane), kind, node, links, io);
         links[link].relabel(Label::Name, io.settings.name.clone().as_bytes(), io);
         self.pools[id]
             .lanes
@@ -328,8 +309,18 @@ impl Pools {
         Ok(())
     }
 
-    /// Gets a link with a pool's identity: a parked one, a new one, or one by TCP. Returns `None` for an extra
-    /// lane or a large link that `--max-rdma-links` leaves no room for.
+    /// Makes a lane of a link that has been a spare of its pool.
+    fn appoint(&mut self, id: LinkId, pool: PoolId, lane: Lane, links: &mut Links, io: &mut Io) {
+        let state = self.pools[pool]
+            .lanes
+            .get_or_insert(links[id].node(), io)
+            .state_mut(lane);
+        (state.link, state.failure, state.is_lost) = (Some(id), None, false);
+        links.set_role(id, Role::Lane(pool, lane));
+        links[id].relabel(Label::Name, io.settings.name.clone().as_bytes(), io);
+    }
+
+    /// Opens a link with a pool's identity.
     fn open(
         &mut self,
         id: PoolId,
@@ -338,54 +329,18 @@ impl Pools {
         node: NodeId,
         links: &mut Links,
         io: &mut Io,
-    ) -> Option<LinkId> {
-        let is_full = |this: &Self, links: &Links, io: &Io| {
-            kind == LinkKind::Side || this.supply.is_full(node, links, io)
-        };
-        if kind != LinkKind::Side
-            && is_full(self, links, io)
-            && supply::find_parked(kind, node, links).is_none()
-        {
-            self.free_rdma_link(role, node, links, io);
-        }
-        let (is_info_denied, overflows) = (
-            self.pools[id].permissions.is_info_denied(),
-            is_full(self, links, io),
-        );
-        let link = match supply::find_parked(kind, node, links) {
-            Some(link) => links.reuse(link, role, kind, io),
-            None if !overflows => links.open(role, kind, node, None, io),
-            None if matches!(kind, LinkKind::ExtraLane | LinkKind::Bulk) => return None,
-            None => {
-                if !is_info_denied && let Some(port) = self.supply.poll_trial(io.now) {
-                    let trial = links.open(
-                        Role::Parked,
-                        LinkKind::Side,
-                        io.topology.home(),
-                        Some(port),
-                        io,
-                    );
-                    links[trial].send_identity(&self.pools[id].identity, true, io);
-                }
-                links.open(
-                    role,
-                    kind,
-                    node,
-                    self.supply.overflow_port(node, is_info_denied, io),
-                    io,
-                )
-            }
-        };
-        links[link].send_identity(
-            &self.pools[id].identity,
-            !is_info_denied && !io.topology.is_cluster() && !io.topology.is_replica(node),
-            io,
-        );
-        Some(link)
-    }
-
-    pub(crate) fn supply(&mut self) -> &mut Supply {
-        &mut self.supply
+    ) -> LinkId {
+        let Pool {
+            identity,
+            permissions,
+            ..
+        } = &self.pools[id];
+        let link = links.open(role, kind, node, identity.login.as_ref(), io);
+        let may_identify = !permissions.is_info_denied()
+            && !io.topology.is_cluster()
+            && !io.topology.is_replica(node);
+        links[link].send_identity(identity, may_identify, io);
+        link
     }
 
     #[inline]

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{Pools, supply};
+use super::Pools;
 use crate::io::Io;
 use crate::link::{Lane, Link, Links, Role};
 use crate::outcome::Refusal;
@@ -38,10 +38,6 @@ impl Pools {
             }
         }
         for (pool, node, lane) in due {
-            if self.supply.awaits_port(node, links, io) {
-                io.timers.set(Timer::Retry, io.now + INTERVAL / 10);
-                continue;
-            }
             // At the limit on links, the failure is kept for the next request.
             let _ = self.open_lane(pool, node, lane, links, io);
         }
@@ -68,31 +64,7 @@ impl Pools {
     /// Lets go of an idle lane or spare.
     pub(super) fn remove_idle(&mut self, id: LinkId, links: &mut Links, io: &mut Io) {
         self.retire(id, links);
-        supply::park_or_close(id, links, io);
-    }
-
-    /// Parks the idle RDMA link that is least needed, so that it can be reused for `role`. A script
-    /// or bulk lane may take only a link of a pool with no members. Otherwise two such lanes would
-    /// keep taking one link from each other.
-    pub(super) fn free_rdma_link(
-        &mut self,
-        role: Role,
-        node: NodeId,
-        links: &mut Links,
-        io: &mut Io,
-    ) {
-        let is_needed = matches!(role, Role::Lane(_, Lane::Main(_)) | Role::Lease { .. });
-        let rank = |link: &Link| match link.role() {
-            _ if !link.is_idle() => None,
-            Role::Lane(pool, _) | Role::Spare(pool) if self.pools[pool].members == 0 => Some(0),
-            Role::Lane(_, Lane::Script | Lane::Bulk) | Role::Spare(_) if is_needed => Some(1),
-            _ => None,
-        };
-        let ranked = supply::counted(node, links)
-            .filter_map(|it| Some((rank(it)?, it.active_at(), it.id())));
-        if let Some((.., id)) = ranked.min() {
-            self.remove_idle(id, links, io);
-        }
+        links.recycle(id, io);
     }
 
     fn expendable_lanes(&self, links: &Links) -> impl Iterator<Item = (Time, LinkId)> {
@@ -113,13 +85,6 @@ impl Pools {
     pub(crate) fn make_room(&mut self, links: &mut Links, io: &mut Io) -> bool {
         let count = self.expendable_lanes(links).count().div_ceil(2);
         let mut has_closed = self.evict_idle_lanes(count, links, io);
-        let parked = links
-            .iter()
-            .filter(|it| it.role() == Role::Parked && !it.is_overflow());
-        let parked: Vec<_> = parked.map(Link::id).collect();
-        for &id in &parked[..parked.len().div_ceil(2)] {
-            has_closed |= links.close(id, io).is_some();
-        }
         for pool in self
             .pools
             .values_mut()
@@ -127,7 +92,7 @@ impl Pools {
         {
             let half = pool.spares.len().div_ceil(2);
             has_closed |= half > 0;
-            (pool.spares.drain(..half)).for_each(|spare| drop(links.close(spare, io)));
+            (pool.spares.drain(..half)).for_each(|spare| drop(links.recycle(spare, io)));
         }
         has_closed
     }
@@ -173,8 +138,9 @@ impl Pools {
             }
         }
         for link in unneeded {
-            supply::park_or_close(link, links, io);
+            links.recycle(link, io);
         }
+        self.move_lane(links, io);
         if !self.pools.is_empty() || links.shared() > 0 {
             schedule_sweep(io);
         }

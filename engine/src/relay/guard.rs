@@ -8,9 +8,8 @@
 use std::mem;
 
 use rdmux_protocol::command::Behaviour;
-use rdmux_protocol::resp::{Request, RequestScanner, encode_inline};
+use rdmux_protocol::resp::{Limits, Request, RequestScanner, encode_inline};
 
-use super::meter::unlimited;
 use crate::aliases::Translation;
 use crate::barrier::Cover;
 use crate::context::Context;
@@ -86,7 +85,7 @@ impl Guard {
         let (mut written, mut used) = (0, 0);
         while self.state != State::Lost {
             let rest = &bytes[used..];
-            let request = match self.scanner.scan(rest, &unlimited()) {
+            let request = match self.scanner.scan(rest, &Limits::NONE) {
                 Ok(Some(request)) => request,
                 Ok(None) if self.state == State::Streaming || rest.len() > MAX_HELD => {
                     (self.state, used) = (State::Streaming, used + self.scanner.release());

@@ -4,12 +4,12 @@
 //! transaction short.
 
 use rdmux_protocol::command::{Behaviour, Command, Table};
-use rdmux_protocol::resp::{Limits, ReplyScanner, Request, RequestScanner, encode_inline};
+use rdmux_protocol::resp::{Boundary, ReplyScanner, RequestStream};
 use rdmux_protocol::session::{Change, Session};
 
 use super::stats::{Metrics, Stats};
 
-/// This much of an array shows what it is, and is kept until the rest of it has come.
+/// This much of a reply shows what it is, and is kept until the rest of it has come.
 const START: usize = 64;
 
 #[derive(Debug)]
@@ -19,12 +19,13 @@ pub(super) struct Meter {
     /// A subscriber's session before a `RESET` that has yet to be answered, and how many replies are owed up to
     /// and including that one's. Until then it says which frames are pushes.
     before_reset: Option<Box<(Session, usize)>>,
-    requests: RequestScanner,
-    /// The end of the last input, which the scanner has yet to see again.
-    held: Vec<u8>,
-    /// Whether the current request gets exactly one reply. It is set once the start of an
-    /// incomplete request has been seen and dropped.
-    is_answered: Option<bool>,
+    requests: RequestStream,
+    /// Whether the current request gets exactly one reply.
+    has_one_reply: bool,
+    /// It has asked to subscribe or unsubscribe, and no push has come since.
+    awaits_confirmation: bool,
+    /// A request may have left state that `RESET` does not clear.
+    has_lasting_state: bool,
     replies: ReplyScanner,
     /// The first bytes of the reply that is arriving, if it began in an earlier read.
     reply_start: Vec<u8>,
@@ -56,9 +57,10 @@ impl Meter {
         Self {
             session,
             before_reset: None,
-            requests: RequestScanner::default(),
-            held: Vec::new(),
-            is_answered: None,
+            requests: RequestStream::default(),
+            has_one_reply: false,
+            awaits_confirmation: false,
+            has_lasting_state: false,
             replies,
             reply_start: Vec::new(),
             reply_length: 0,
@@ -73,57 +75,21 @@ impl Meter {
 
     /// Returns how many requests end among the bytes.
     pub(super) fn handle_requests(&mut self, fresh: &[u8], metrics: &mut Metrics<'_>) -> u64 {
-        let mut joined = std::mem::take(&mut self.held);
-        let mut rest = fresh;
-        if !joined.is_empty() {
-            joined.extend_from_slice(fresh);
-            rest = &joined;
+        let (mut requests, mut count) = (std::mem::take(&mut self.requests), 0);
+        if !self.is_lost {
+            requests.scan(fresh, |boundary| match boundary {
+                Boundary::Start(request) => {
+                    self.has_one_reply = self.handle_start(request, metrics)
+                }
+                Boundary::End => {
+                    count += 1;
+                    self.owed += usize::from(self.has_one_reply);
+                }
+            });
         }
-        let mut count = 0;
-        while !rest.is_empty() && !self.is_lost {
-            let (length, is_answered) = match self.requests.scan(rest, &unlimited()) {
-                Ok(Some(Request::Array(length))) => {
-                    let known = self.is_answered.take();
-                    (
-                        length,
-                        known.or_else(|| Some(self.handle_start(&rest[..length], metrics))),
-                    )
-                }
-                Ok(Some(Request::Inline(length))) => {
-                    (length, self.handle_inline(&rest[..length], metrics))
-                }
-                Ok(Some(Request::Empty(length))) => (length, None),
-                Ok(None) => {
-                    if self.is_answered.is_some() || rest.len() >= START && rest[0] == b'*' {
-                        self.is_answered = self
-                            .is_answered
-                            .or_else(|| Some(self.handle_start(rest, metrics)));
-                        rest = &rest[self.requests.release()..];
-                    }
-                    self.held.extend_from_slice(rest);
-                    break;
-                }
-                Err(_) => {
-                    self.is_lost = true;
-                    break;
-                }
-            };
-            count += u64::from(is_answered.is_some());
-            self.owed += usize::from(is_answered == Some(true));
-            self.requests.reset();
-            rest = &rest[length..];
-        }
+        self.is_lost |= requests.is_lost();
+        self.requests = requests;
         count
-    }
-
-    /// Returns `None` for a blank line, and otherwise whether the command gets exactly one reply.
-    fn handle_inline(&mut self, line: &[u8], metrics: &mut Metrics<'_>) -> Option<bool> {
-        let mut request = Vec::new();
-        match encode_inline(line, &mut request) {
-            Ok(()) if request.is_empty() => None,
-            Ok(()) => Some(self.handle_start(&request, metrics)),
-            Err(_) => Some(self.handle_start(b"*0\r\n", metrics)),
-        }
     }
 
     /// Takes the start of an array, and says whether it gets exactly one reply.
@@ -149,6 +115,7 @@ impl Meter {
                     || request.contains(&0) && command.behaviour() == Pin
             }
         }
+        self.has_lasting_state |= Change::may_outlast_reset(command.behaviour(), request);
         let Some(change) = Change::of(request) else {
             return true;
         };
@@ -156,7 +123,8 @@ impl Meter {
             self.before_reset = Some(Box::new((self.session.clone(), self.owed + 1)));
         }
         self.session.assume_success(&change);
-        !matches!(change, Change::Subscription(_))
+        self.awaits_confirmation = matches!(change, Change::Subscription(_));
+        !self.awaits_confirmation
     }
 
     pub(super) fn handle_replies(&mut self, mut bytes: &[u8], metrics: &mut Metrics<'_>) {
@@ -184,6 +152,7 @@ impl Meter {
                     it.1 -= answers;
                     it.1 == 0
                 });
+                self.awaits_confirmation &= answers > 0;
                 self.owed = self.owed.saturating_sub(answers);
                 self.blocked = self.blocked.saturating_sub(answers);
                 self.reply_start.clear();
@@ -193,11 +162,10 @@ impl Meter {
 
     /// How many bytes of the current request's value need not be seen.
     pub(super) fn rest_of_request(&self) -> usize {
-        let is_known = self.is_answered.is_some() && self.held.is_empty() && !self.is_lost;
-        if is_known {
-            self.requests.rest_of_value()
-        } else {
+        if self.is_lost {
             0
+        } else {
+            self.requests.rest_of_value()
         }
     }
 
@@ -223,7 +191,7 @@ impl Meter {
 
     /// Whether the client's next byte starts a request.
     pub(super) fn is_between_requests(&self) -> bool {
-        self.is_answered.is_none() && self.held.is_empty() && !self.is_lost
+        self.requests.is_between_requests() && !self.is_lost
     }
 
     pub(super) fn owed(&self) -> usize {
@@ -254,13 +222,16 @@ impl Meter {
             && !self.is_lost
             && !self.session.is_in_transaction()
     }
-}
 
-/// The server is the judge of a relayed request's size.
-pub(super) fn unlimited() -> Limits {
-    let mut limits = Limits::default();
-    limits.value_size = isize::MAX as usize;
-    limits
+    /// Whether nothing more is on its way in answer to a whole request.
+    pub(super) fn is_answered(&self) -> bool {
+        self.owed == 0 && !self.awaits_confirmation && self.replies.is_between_replies()
+    }
+
+    /// Whether a `RESET` that was sent now would run promptly, and make the link as good as new.
+    pub(super) fn is_recyclable(&self) -> bool {
+        self.is_between_requests() && self.blocked == 0 && !self.has_lasting_state
+    }
 }
 
 #[cfg(test)]

@@ -133,12 +133,18 @@ impl Relay {
         let halt = self.pump_replies(connection, scratch, cx);
         let has_moved = progress(cx, connection, self.link) != before;
 
+        // Valkey's RDMA link cannot be used again once our half has ended. So if nothing can hold the last replies
+        // up, they are simply waited for.
+        let is_kept = cx.io.streams.must_drain(self.link) && self.is_recyclable();
         let link = &mut cx.links[self.link];
-        let has_ended = connection.life() == Life::InputEnded
-            && !self.is_held_up()
-            && link.shut_down(&mut cx.io);
-        let is_drained =
-            connection.life() == Life::Draining && self.meter.is_settled() && link.backlog() == 0;
+        let is_input_over = connection.life() == Life::InputEnded && !self.is_held_up();
+        let has_ended = is_input_over && (is_kept || link.shut_down(&mut cx.io));
+        let is_drained = link.backlog() == 0
+            && (connection.life() == Life::Draining && self.meter.is_settled()
+                || is_input_over && is_kept && self.meter.is_answered());
+        if let Halt::Ended(_) = halt {
+            link.forbid_reuse();
+        }
         match halt {
             Halt::Ended(Err(error)) if !is_reset(&error) => {
                 self.report_loss(&error, connection, cx)
@@ -299,7 +305,15 @@ impl Relay {
     }
 
     pub(crate) fn close(self, cx: &mut Context) {
-        (cx.io.budget).charge(self.guard.map_or(0, |guard| guard.held()), 0);
-        cx.links.close(self.link, &mut cx.io);
+        (cx.io.budget).charge(self.guard.as_ref().map_or(0, |guard| guard.held()), 0);
+        match self.is_recyclable() {
+            true => cx.links.recycle(self.link, &mut cx.io),
+            false => cx.links.close(self.link, &mut cx.io),
+        };
+    }
+
+    /// Whether `RESET` would make the link as good as new. Others may know the id of one that was pinned for that.
+    fn is_recyclable(&self) -> bool {
+        self.meter.is_recyclable() && self.pin_reason != Some(PinReason::ClientId)
     }
 }

@@ -2,57 +2,69 @@
 
 use std::io::ErrorKind;
 
+use rdmux_protocol::command::Behaviour;
+use rdmux_protocol::resp::{Limits, Request, RequestScanner, encode_inline};
+use rdmux_protocol::session::{Change, Login};
+
 use crate::admission::{PasswordCheck, refuse_remote_client};
-use crate::connection::Connection;
+use crate::connection::{Connection, Life};
 use crate::context::Context;
 use crate::link::Role;
 use crate::outcome::Refusal;
-use crate::resp::{PING, error_text};
+use crate::resp::{NOAUTH, OK, PING, error_text};
 use crate::{Admission, ClientId, LinkId, LinkKind, Stream, Time};
 
 /// The longest answer to the probe that is read.
 const MAX_ANSWER: usize = 1024;
 
+/// How much of a client's input is read at a time while its login is awaited.
+const READ_SIZE: usize = 4096;
+
 #[derive(Debug)]
 pub(crate) struct Opening {
-    link: LinkId,
+    /// `None` while the client's login is awaited. Valkey's RDMA links cannot be counted without one, so
+    /// until it comes, the client gets the answers that the server gives before a login.
+    link: Option<LinkId>,
     admission: Admission,
     /// The probe's answer so far, and when to stop waiting for the rest.
     probe: Option<(Vec<u8>, Time)>,
+    /// What has been read from the client and not answered. Once the link is being opened, it starts with the login.
+    input: Vec<u8>,
+    scanner: RequestScanner,
 }
 
 impl Opening {
     pub(crate) fn new(client: ClientId, admission: Admission, cx: &mut Context) -> Self {
-        let link = (cx.links).open(
-            Role::Dedicated(client),
-            LinkKind::Dedicated,
-            cx.io.topology.home(),
-            None,
-            &mut cx.io,
-        );
         Self {
-            link,
+            link: Some(open(client, None, cx)),
             admission,
             probe: None,
+            input: Vec::new(),
+            scanner: RequestScanner::default(),
         }
     }
 
-    pub(crate) fn link(&self) -> LinkId {
-        self.link
+    pub(crate) fn has_link(&self) -> bool {
+        self.link.is_some()
     }
 
-    /// Returns the link once the client may use it.
+    /// Returns the link once the client may use it, with what the client has sent so far.
     pub(crate) fn run(
         &mut self,
         connection: &mut Connection,
         scratch: &mut [u8],
         cx: &mut Context,
-    ) -> Option<LinkId> {
-        if !cx.links[self.link].is_connected() {
+    ) -> Option<(LinkId, Vec<u8>)> {
+        let Some(link) = self.link else {
+            let login = self.await_login(connection, scratch, cx)?;
+            self.link = Some(open(connection.id(), Some(&login), cx));
+            return None;
+        };
+        if !cx.links[link].is_connected() {
             return None;
         }
         if self.admission != Admission::Granted
-            && let Err(error) = self.probe(connection.id(), scratch, cx)?
+            && let Err(error) = self.probe(link, connection.id(), scratch, cx)?
         {
             match error {
                 Some(error) => connection.close_with_error(&error, &mut cx.io),
@@ -60,7 +72,76 @@ impl Opening {
             }
             return None;
         }
-        Some(self.link)
+        cx.io.budget.charge(self.input.len(), 0);
+        Some((link, std::mem::take(&mut self.input)))
+    }
+
+    /// Answers the client's requests until one of them is a login.
+    fn await_login(
+        &mut self,
+        connection: &mut Connection,
+        scratch: &mut [u8],
+        cx: &mut Context,
+    ) -> Option<Login> {
+        while connection.unread() < READ_SIZE && !connection.is_closing() {
+            let mut request = Vec::new();
+            let scanned = self.scanner.scan(&self.input, &Limits::UNAUTHENTICATED);
+            match scanned {
+                Ok(Some(Request::Array(length))) => request.extend(&self.input[..length]),
+                Ok(Some(Request::Inline(length))) => {
+                    if let Err(error) = encode_inline(&self.input[..length], &mut request) {
+                        connection
+                            .close_with_error(&format!("ERR Protocol error: {error}"), &mut cx.io);
+                        return None;
+                    }
+                }
+                Ok(Some(Request::Empty(_))) => {}
+                Ok(None) if connection.life() > Life::Open => {
+                    connection.close_after_flush(&mut cx.io)
+                }
+                Ok(None) => {
+                    let room = scratch.len().min(READ_SIZE);
+                    let count = connection
+                        .read(None, &mut scratch[..room], &mut cx.io)?
+                        .kept;
+                    self.input.extend(&scratch[..count]);
+                    cx.io.budget.charge(0, count);
+                    continue;
+                }
+                Err(error) => {
+                    connection.close_with_error(&format!("ERR Protocol error: {error}"), &mut cx.io)
+                }
+            }
+            match Change::of(&request) {
+                Some(
+                    Change::Auth(login)
+                    | Change::Hello {
+                        login: Some(login), ..
+                    },
+                ) => return Some(login),
+                _ if request.is_empty() => self.answer(b"", connection, cx),
+                Some(Change::Reset) => self.answer(b"+RESET\r\n", connection, cx),
+                _ if Behaviour::of(&request) == Behaviour::Quit => {
+                    self.answer(OK, connection, cx);
+                    connection.close_after_flush(&mut cx.io);
+                }
+                _ => self.answer(NOAUTH, connection, cx),
+            }
+        }
+        None
+    }
+
+    /// Answers the first request of the input, if that is whole.
+    fn answer(&mut self, reply: &[u8], connection: &mut Connection, cx: &mut Context) {
+        if let Ok(Some(Request::Array(length) | Request::Inline(length) | Request::Empty(length))) =
+            self.scanner.scan(&self.input, &Limits::UNAUTHENTICATED)
+        {
+            self.input.drain(..length);
+            self.scanner.reset();
+            cx.io.budget.charge(length, 0);
+            connection.answer(Default::default(), reply, &mut cx.io);
+        }
+        cx.io.woken.push(connection.id());
     }
 
     /// Succeeds if the server demands a password, and returns `None` until that is known. The probe
@@ -68,11 +149,12 @@ impl Opening {
     /// that does not answer is one that cannot be reached, so there is then no error for the client.
     fn probe(
         &mut self,
+        id: LinkId,
         client: ClientId,
         scratch: &mut [u8],
         cx: &mut Context,
     ) -> Option<Result<(), Option<String>>> {
-        let (link, io) = (&mut cx.links[self.link], &mut cx.io);
+        let (link, io) = (&mut cx.links[id], &mut cx.io);
         let (answer, deadline) = self.probe.get_or_insert_with(|| {
             link.write(PING, io);
             (Vec::new(), io.now + io.settings.connect_timeout)
@@ -80,10 +162,7 @@ impl Opening {
         link.flush(io);
         while !answer.ends_with(b"\r\n") {
             let room = scratch.len().min(MAX_ANSWER - answer.len());
-            match io
-                .streams
-                .read(Stream::Link(self.link), &mut scratch[..room])
-            {
+            match io.streams.read(Stream::Link(id), &mut scratch[..room]) {
                 Ok(count @ 1..) => answer.extend_from_slice(&scratch[..count]),
                 Err(error) if error.kind() == ErrorKind::WouldBlock && io.now < *deadline => {
                     io.timers.wake_at(client, *deadline);
@@ -99,6 +178,17 @@ impl Opening {
         })
     }
 
+    /// Takes the news that the link has not opened, since the server has refused its login or demands one.
+    pub(crate) fn handle_login_refused(
+        &mut self,
+        reply: &[u8],
+        connection: &mut Connection,
+        cx: &mut Context,
+    ) {
+        self.link = None;
+        self.answer(reply, connection, cx);
+    }
+
     /// With no `refusal`, the route has changed, and the client gets a link on the new one.
     pub(crate) fn handle_loss(
         &mut self,
@@ -112,7 +202,28 @@ impl Opening {
                 connection.answer(Default::default(), &refusal.to_reply(), &mut cx.io);
                 connection.close_after_flush(&mut cx.io);
             }
-            None => *self = Self::new(connection.id(), self.admission, cx),
+            None => {
+                self.link = self
+                    .input
+                    .is_empty()
+                    .then(|| open(connection.id(), None, cx));
+                self.probe = None;
+                cx.io.woken.push(connection.id());
+            }
         }
     }
+
+    pub(crate) fn close(self, cx: &mut Context) {
+        cx.io.budget.charge(self.input.len(), 0);
+        // The link has carried a probe at most.
+        if let Some(link) = self.link {
+            cx.links.recycle(link, &mut cx.io);
+        }
+    }
+}
+
+fn open(client: ClientId, login: Option<&Login>, cx: &mut Context) -> LinkId {
+    let (role, home) = (Role::Dedicated(client), cx.io.topology.home());
+    cx.links
+        .open(role, LinkKind::Dedicated, home, login, &mut cx.io)
 }

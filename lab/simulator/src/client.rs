@@ -95,7 +95,11 @@ impl Client {
     /// False if its user may not run `INFO`, it may leave in the middle of a large request, or it makes the server
     /// close a link.
     pub(crate) fn spares_rdma_links(&self) -> bool {
-        let is_costly = |it: &Request| it.text.contains("lost") || it.text == "*x";
+        let is_costly = |it: &Request| {
+            ["lost", "*x", "QUIT", "M.IMPORT"]
+                .iter()
+                .any(|word| it.text.contains(word))
+        };
         self.ending == Ending::Tidy && !self.script.iter().any(is_costly)
     }
 

@@ -18,8 +18,8 @@
 //!   on two starts of it.
 //! - No new client waits while a new connection would be served, and no request on a lane outlives
 //!   `--request-timeout`.
-//! - Valkey's RDMA port gets only a few links while its TCP port leads to it. No write runs at a TCP port that
-//!   leads elsewhere.
+//! - Valkey's RDMA links fit in its locked memory. A link is recycled only if `RESET` would make it as good as new, and
+//!   with no fault, only a client that leaves something unfinished costs Valkey a link.
 //! - After a password has been withdrawn, ordinary commands go on, and any other is served or is told to
 //!   log in again.
 
@@ -35,6 +35,7 @@ pub mod script;
 mod servers;
 mod tally;
 mod trace;
+mod valkey;
 mod world;
 
 use std::fmt;

@@ -5,8 +5,10 @@ use std::io::{self, ErrorKind, IoSlice};
 
 use fastrand::Rng;
 use rdmux_engine::{ClientId, LinkId, LinkKind, NodeId, Spliced, Stream, Streams};
+use rdmux_protocol::session::Login;
 
 use crate::trace::{event, show};
+use crate::valkey::{Ports, Route};
 
 /// No turn flushes this often unless it is going round in circles.
 const MAX_FLUSHES: usize = 10_000;
@@ -15,22 +17,29 @@ const MAX_FLUSHES: usize = 10_000;
 pub(crate) struct Network {
     rng: Rng,
     capacity: usize,
-    must_drain: bool,
+    ports: Option<Ports>,
     /// A stream stays here until both of its ends have done with it.
     wires: BTreeMap<Stream, Wire>,
     /// The links that the engine has asked for, and that have yet to open or fail.
-    dialled: Vec<(LinkId, NodeId)>,
-    /// How many links to Valkey's RDMA port it has ever asked for.
-    rdma_links: usize,
+    dialled: Vec<Dial>,
     flushes: usize,
+}
+
+/// A link that the engine has asked for.
+#[derive(Debug)]
+pub(crate) struct Dial {
+    pub(crate) link: LinkId,
+    pub(crate) node: usize,
+    pub(crate) route: Route,
+    pub(crate) login: Option<Login>,
 }
 
 /// One connection. The far end is a client or a server.
 #[derive(Debug, Default)]
 pub(crate) struct Wire {
     is_connecting: bool,
-    /// It goes to the TCP port of a server whose other links are RDMA.
-    is_overflow: bool,
+    /// The engine has closed it as one that `RESET` would make as good as new.
+    is_recycled: bool,
     inbound: VecDeque<u8>,
     outbound: VecDeque<u8>,
     /// The far end has ended its half. The engine sees that after the last of `inbound`.
@@ -49,14 +58,13 @@ pub(crate) struct Wire {
 }
 
 impl Network {
-    pub(crate) fn new(rng: Rng, capacity: usize, must_drain: bool) -> Self {
+    pub(crate) fn new(rng: Rng, capacity: usize, ports: Option<Ports>) -> Self {
         Self {
             rng,
             capacity,
-            must_drain,
+            ports,
             wires: BTreeMap::new(),
             dialled: Vec::new(),
-            rdma_links: 0,
             flushes: 0,
         }
     }
@@ -83,15 +91,15 @@ impl Network {
         self.capacity
     }
 
-    pub(crate) fn rdma_links(&self) -> usize {
-        self.rdma_links
+    pub(crate) fn ports(&mut self) -> Option<&mut Ports> {
+        self.ports.as_mut()
     }
 
     pub(crate) fn has_dialled(&self) -> bool {
         !self.dialled.is_empty()
     }
 
-    pub(crate) fn take_dialled(&mut self) -> Vec<(LinkId, NodeId)> {
+    pub(crate) fn take_dialled(&mut self) -> Vec<Dial> {
         std::mem::take(&mut self.dialled)
     }
 
@@ -159,8 +167,8 @@ impl Wire {
         (self.is_shut || self.is_closed) && self.outbound.is_empty()
     }
 
-    pub(crate) fn is_overflow(&self) -> bool {
-        self.is_overflow
+    pub(crate) fn is_recycled(&self) -> bool {
+        self.is_recycled
     }
 
     pub(crate) fn is_closed(&self) -> bool {
@@ -192,22 +200,24 @@ impl Wire {
 }
 
 impl Streams for Network {
-    fn connect(&mut self, link: LinkId, node: NodeId, kind: LinkKind, tcp_port: Option<u16>) {
-        self.rdma_links += usize::from(self.must_drain && tcp_port.is_none());
+    fn connect(&mut self, link: LinkId, node: NodeId, kind: LinkKind, login: Option<&Login>) {
+        let (node, login) = (node.index(), login.cloned());
+        let route = (self.ports.as_mut()).map_or(Route::Socket, |it| it.connect(link, node, kind));
         event!(
-            "engine dials link {} to node {} as {kind:?}, by TCP port {tcp_port:?}",
-            link.index(),
-            node.index()
+            "engine dials link {} to node {node} as {kind:?}: {route:?}",
+            link.index()
         );
-        self.wires.insert(
-            Stream::Link(link),
-            Wire {
-                is_connecting: true,
-                is_overflow: tcp_port.is_some(),
-                ..Wire::default()
-            },
-        );
-        self.dialled.push((link, node));
+        let wire = Wire {
+            is_connecting: true,
+            ..Wire::default()
+        };
+        self.wires.insert(Stream::Link(link), wire);
+        self.dialled.push(Dial {
+            link,
+            node,
+            route,
+            login,
+        });
     }
 
     fn read(&mut self, stream: Stream, buffer: &mut [u8]) -> io::Result<usize> {
@@ -305,10 +315,37 @@ impl Streams for Network {
         let wire = self.own(stream);
         wire.outbound.extend(wire.corked.drain(..));
         wire.is_closed = true;
+        let (has_opened, is_parked) = (!wire.is_connecting, wire.is_recycled && !wire.is_far_gone);
+        if let (Stream::Link(link), Some(ports)) = (stream, &mut self.ports) {
+            ports.close(link, has_opened, is_parked);
+        }
+    }
+
+    fn recycle(&mut self, link: LinkId) {
+        event!("engine recycles link {}", link.index());
+        let wire = self.own(Stream::Link(link));
+        assert!(
+            !wire.is_shut,
+            "the engine recycled a link that it had shut down"
+        );
+        wire.is_recycled = true;
+        self.close(Stream::Link(link));
     }
 
     fn must_drain(&self, link: LinkId) -> bool {
-        self.must_drain && !self.wires[&Stream::Link(link)].is_overflow
+        (self.ports.as_ref()).is_some_and(|it| it.route(link) == Route::Rdma)
+    }
+
+    fn is_overflow(&self, link: LinkId) -> bool {
+        (self.ports.as_ref()).is_some_and(|it| it.route(link) == Route::Overflow)
+    }
+
+    fn is_misplaced(&self, link: LinkId) -> bool {
+        self.ports.as_ref().is_some_and(|it| it.is_misplaced(link))
+    }
+
+    fn has_rdma_room(&self, link: LinkId) -> bool {
+        self.ports.as_ref().is_some_and(|it| it.has_room(link))
     }
 
     fn announced_address(&self, _: ClientId) -> Option<(String, u16)> {

@@ -4,18 +4,19 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use rdmux_engine::{Mode, ReadFrom, Settings, Thresholds};
+use rdmux_protocol::capacity::Memlock;
 use rdmux_protocol::session::Login;
 
 use crate::model::{Flavour, Model, PASSWORD};
 use crate::script::{self, Setting};
 use crate::servers::Fault;
+use crate::valkey;
 
 #[derive(Clone, Debug)]
 pub(crate) struct Scenario {
     pub(crate) settings: Settings,
     pub(crate) script: Setting,
     pub(crate) is_cluster: bool,
-    pub(crate) has_side_route: bool,
     pub(crate) clients: usize,
     /// The kinds of fault that may strike, and how many times in all.
     pub(crate) faults: Vec<Fault>,
@@ -24,17 +25,8 @@ pub(crate) struct Scenario {
     pub(crate) stops: bool,
     /// How many bytes a stream holds in each direction.
     pub(crate) capacity: usize,
-    /// Whether links go to Valkey's RDMA port.
-    pub(crate) must_drain: bool,
-    pub(crate) tcp_port: TcpPort,
-}
-
-/// What is at the TCP port that the server names.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum TcpPort {
-    SameServer,
-    OtherServer,
-    Nothing,
+    /// Valkey's RDMA ports, if links go to those.
+    pub(crate) rdma: Option<valkey::Setting>,
 }
 
 const PADDING: usize = 1500;
@@ -78,8 +70,6 @@ impl Scenario {
             max_total_buffer,
             max_shared_links,
             max_side_links,
-            max_rdma_links: [1, 2, 4][rng.usize(..3)],
-            may_overflow: rng.u8(..4) > 0,
             connect_timeout: Duration::from_secs(3),
             request_timeout: (!stops && rng.u8(..5) == 0)
                 .then(|| Duration::from_millis(100 << rng.u8(..4))),
@@ -108,7 +98,6 @@ impl Scenario {
                 has_extra_habits: false,
             },
             is_cluster,
-            has_side_route: !is_cluster && !is_dedicated && rng.u8(..5) == 0,
             clients: rng.usize(1..=5),
             strikes: if faults.is_empty() || rng.u8(..4) == 0 {
                 0
@@ -118,11 +107,17 @@ impl Scenario {
             faults,
             stops,
             capacity: [48, 400, 1 << 16][rng.usize(..3)],
-            must_drain,
-            tcp_port: [TcpPort::OtherServer, TcpPort::Nothing]
-                .get(rng.usize(..6))
-                .copied()
-                .unwrap_or(TcpPort::SameServer),
+            rdma: must_drain.then(|| {
+                let has_side_upstream = !is_cluster && rng.u8(..5) == 0;
+                valkey::Setting {
+                    memlock: [Memlock::Bytes(24 << 20), Memlock::Unlimited]
+                        .get(rng.usize(..5))
+                        .copied()
+                        .unwrap_or_default(),
+                    has_tcp: has_side_upstream || rng.u8(..3) > 0,
+                    has_side_upstream,
+                }
+            }),
         }
     }
 
@@ -134,7 +129,7 @@ impl Scenario {
         }
         self.settings.share_subscriptions = rng.bool();
         self.settings.named_links = rng.usize(..3);
-        if !self.has_side_route && rng.bool() {
+        if self.rdma.is_none_or(|it| !it.has_side_upstream) && rng.bool() {
             self.settings.read_from = [ReadFrom::PreferReplica, ReadFrom::Replica][rng.usize(..2)];
             self.faults.extend(rng.bool().then_some(Fault::Load));
         }
@@ -150,6 +145,7 @@ impl Scenario {
             .max_shared_links
             .min(self.settings.max_side_links)
             < 1000
+            || self.rdma.is_some_and(valkey::Setting::is_short)
     }
 
     /// Whether a limit on buffers is.

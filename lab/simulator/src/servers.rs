@@ -15,9 +15,10 @@ use crate::messages::{EVENTS, Sequences};
 use crate::model::{
     COMMON_USERS, Connection, FIRST_PORT, Flavour, Model, REPLICA, TAGS, describe_all,
 };
-use crate::network::Network;
-use crate::scenario::{Scenario, TcpPort};
+use crate::network::{Dial, Network};
+use crate::scenario::Scenario;
 use crate::trace::event;
+use crate::valkey::Route;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Fault {
@@ -88,17 +89,17 @@ const NODES: usize = 4;
 pub(crate) struct Servers {
     model: Model,
     flavour: Flavour,
-    has_side_route: bool,
+    /// The driver cannot count RDMA links until it has had a login that works.
+    needs_login: bool,
     has_rings: bool,
     has_replica: bool,
     has_events: bool,
     published: Sequences,
-    tcp_port: TcpPort,
     nodes: [Condition; NODES],
     /// The number of the route to the one server.
     route: u32,
     /// The links that are opening, and when each does or fails.
-    opening: Vec<(LinkId, usize, Time)>,
+    opening: Vec<(Dial, Time)>,
     links: BTreeMap<LinkId, Connection>,
     /// The links to a server that hangs for good, and when each breaks.
     hung: Vec<(LinkId, Time)>,
@@ -123,12 +124,11 @@ impl Servers {
                 false => scenario.server(),
             },
             flavour: scenario.script.flavour,
-            has_side_route: scenario.has_side_route,
-            has_rings: scenario.must_drain,
+            needs_login: scenario.settings.control_login.is_none(),
+            has_rings: scenario.rdma.is_some(),
             has_replica: scenario.has_replica(),
             has_events: scenario.script.has_extra_habits,
             published: Sequences::default(),
-            tcp_port: scenario.tcp_port,
             nodes: Default::default(),
             route: 0,
             opening: Vec::new(),
@@ -198,9 +198,6 @@ impl Servers {
         } = self.nodes[REPLICA];
         let is_replica_fit = self.has_replica && stalled.max(down).max(loading) <= now;
         let Some(slots) = self.model.slots().map(|slots| slots.owners()) else {
-            let side = self
-                .has_side_route
-                .then(|| Node::standalone(NodeId::new(1, 0), "side"));
             let server = Node {
                 has_rings: self.has_rings,
                 ..Node::standalone(NodeId::new(0, self.route), "server")
@@ -210,7 +207,7 @@ impl Servers {
                 reads_for: is_replica_fit.then_some(server.id),
                 ..Node::standalone(NodeId::new(REPLICA, 0), "replica")
             });
-            return Topology::single(server, side, replica.into_iter().collect());
+            return Topology::single(server, replica.into_iter().collect());
         };
         let (mut owners, mut primaries) = (vec![None; SLOTS], Vec::new());
         for (slot, node) in slots {
@@ -294,7 +291,7 @@ impl Servers {
             Fault::Reroute | Fault::Failover => {
                 self.route += 1;
                 return Some(match fault {
-                    Fault::Failover if !self.has_side_route => {
+                    Fault::Failover => {
                         self.model.replace();
                         Succession::Failover
                     }
@@ -318,6 +315,9 @@ impl Servers {
 
     fn crash(&mut self, node: usize, until: Time, network: &mut Network, rng: &mut Rng) {
         self.nodes[node].down = until;
+        if let Some(ports) = network.ports() {
+            ports.restart(node);
+        }
         if node == 0 {
             self.model.replace();
         }
@@ -348,39 +348,49 @@ impl Servers {
         now: Time,
         rng: &mut Rng,
     ) -> Vec<(LinkId, Result<(), OpenFailure>)> {
-        for (link, node) in network.take_dialled() {
-            let node = if self.model.slots().is_some() || node.index() == REPLICA {
-                node.index()
-            } else {
-                0
-            };
+        for mut dial in network.take_dialled() {
+            if self.model.slots().is_none() && dial.node != REPLICA {
+                dial.node = 0;
+            }
             self.opening
-                .push((link, node, now + Duration::from_micros(rng.u64(..300))));
+                .push((dial, now + Duration::from_micros(rng.u64(..300))));
         }
         let mut outcomes = Vec::new();
-        for (link, node, _) in self.opening.extract_if(.., |&mut (.., at)| at <= now) {
+        for (
+            Dial {
+                link,
+                node,
+                route,
+                login,
+            },
+            _,
+        ) in self.opening.extract_if(.., |(_, at)| *at <= now)
+        {
             let (condition, wire) = (self.nodes[node], network.wire(Stream::Link(link)));
-            if wire.is_closed() {
-                continue;
-            } else if now < condition.down.max(condition.refusing)
-                || wire.is_overflow() && self.tcp_port == TcpPort::Nothing
-            {
-                let is_shortage = now >= condition.down && rng.bool();
-                let reason = if is_shortage {
-                    "has no descriptors"
-                } else {
-                    UNREACHABLE
+            let refusal = self
+                .model
+                .login_refusal(login.as_ref())
+                .filter(|_| self.needs_login && route == Route::Rdma);
+            let failure = match refusal {
+                _ if wire.is_closed() => continue,
+                _ if now < condition.down => Some(OpenFailure::Unreachable(UNREACHABLE.into())),
+                _ if route == Route::NoRoom => {
+                    Some(OpenFailure::NoRoom("has no room at Valkey".into()))
                 }
-                .into();
-                outcomes.push((
-                    link,
-                    Err(OpenFailure {
-                        reason,
-                        is_shortage,
-                    }),
-                ));
+                _ if now < condition.refusing => Some(match rng.bool() {
+                    true => OpenFailure::Shortage("has no descriptors".into()),
+                    false => OpenFailure::Unreachable(UNREACHABLE.into()),
+                }),
+                Some(reply) => Some(OpenFailure::Login(
+                    String::from_utf8_lossy(&reply[1..]).trim_end().into(),
+                )),
+                None => None,
+            };
+            if let Some(failure) = failure {
+                outcomes.push((link, Err(failure)));
                 continue;
             }
+            self.needs_login &= route != Route::Rdma;
             wire.open();
             outcomes.push((link, Ok(())));
             if now < condition.full {
@@ -388,11 +398,7 @@ impl Servers {
                 wire.stop_reading();
                 wire.end();
             } else {
-                let mut connection = self.model.connect(node);
-                if wire.is_overflow() && self.tcp_port == TcpPort::OtherServer {
-                    connection.estrange();
-                }
-                self.links.insert(link, connection);
+                self.links.insert(link, self.model.connect(node));
             }
         }
         outcomes
@@ -403,7 +409,12 @@ impl Servers {
     }
 
     /// Lets each link's server do some of what it can. Returns whether there was anything to do.
-    pub(crate) fn step(&mut self, network: &mut Network, now: Time, rng: &mut Rng) -> bool {
+    pub(crate) fn step(
+        &mut self,
+        network: &mut Network,
+        now: Time,
+        rng: &mut Rng,
+    ) -> Result<bool, String> {
         let (capacity, mut has_acted, mut finished) = (network.capacity(), false, Vec::new());
         for (&id, connection) in &mut self.links {
             let wire = network.wire(Stream::Link(id));
@@ -420,6 +431,16 @@ impl Servers {
             let (limit, mut steps) = (rng.usize(1..20), 0);
             while steps < limit && self.model.step(connection) {
                 steps += 1;
+            }
+            if wire.is_recycled()
+                && wire.is_at_end()
+                && steps < limit
+                && connection.outlasts_reset()
+            {
+                return Err(format!(
+                    "link {} was recycled, and RESET would not make it as good as new",
+                    id.index()
+                ));
             }
             let has_timed_out = steps < limit && connection.time_out();
             let sent = wire.send(connection.output(), capacity);
@@ -439,7 +460,7 @@ impl Servers {
         for &link in &finished {
             self.close(link, false, network);
         }
-        has_acted || !finished.is_empty()
+        Ok(has_acted || !finished.is_empty())
     }
 
     /// Does what clients that do not go through the proxy do, and what the replica does.

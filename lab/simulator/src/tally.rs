@@ -21,6 +21,8 @@ pub struct Tally {
     pub messages: u64,
     /// Keys that were read from a replica.
     pub replica_reads: u64,
+    /// RDMA links that were parked and used again.
+    pub reuses: u64,
 }
 
 impl Tally {
@@ -34,6 +36,7 @@ impl Tally {
         self.pins += other.pins;
         self.messages += other.messages;
         self.replica_reads += other.replica_reads;
+        self.reuses += other.reuses;
     }
 }
 
@@ -48,11 +51,12 @@ impl fmt::Display for Tally {
             pins,
             messages,
             replica_reads,
+            reuses,
         } = self;
         write!(
             f,
             "{seeds} seeds passed: {turns} turns, {requests} requests, {writes} writes, {faults} faults, \
-             {pins} pins, {messages} messages, {replica_reads} reads from replicas"
+             {pins} pins, {messages} messages, {replica_reads} reads from replicas, {reuses} RDMA links reused"
         )
     }
 }

@@ -3,16 +3,17 @@
 use std::time::Duration;
 
 use fastrand::Rng;
-use rdmux_engine::{Admission, ClientId, Engine, Event, LinkUse, Mode, Stream, Succession, Time};
+use rdmux_engine::{Admission, ClientId, Engine, Event, LinkUse, Stream, Succession, Time};
 
 use crate::client::{Client, Surroundings};
 use crate::model::number;
 use crate::network::Network;
 use crate::oracle::Circumstances;
-use crate::scenario::{Scenario, TcpPort};
+use crate::scenario::Scenario;
 use crate::servers::{Fault, Servers};
 use crate::tally::Tally;
 use crate::trace::event;
+use crate::valkey::Ports;
 
 /// A run hangs if its clients and servers have had nothing to do for this long. It is longer than
 /// any fault lasts, and than any of the engine's own waits.
@@ -62,7 +63,7 @@ impl World {
         }
         event!("{scenario:?}");
         let mut servers = Servers::new(&scenario);
-        let network = Network::new(rng.fork(), scenario.capacity, scenario.must_drain);
+        let network = Network::new(rng.fork(), scenario.capacity, scenario.rdma.map(Ports::new));
         let (now, settings) = (Time::default(), scenario.settings.clone());
         Self {
             engine: Engine::new(settings, servers.topology(now), network, seed / 2),
@@ -98,13 +99,8 @@ impl World {
             .into_iter()
             .for_each(|it| it.finish_moves());
         self.run_until(|world| world.engine.clients().next().is_none())?;
-        self.run_until(|world| {
-            world.engine.links().all(|link| {
-                link.usage == LinkUse::Checker
-                    || link.usage == LinkUse::Spare && world.scenario.must_drain
-            })
-        })?;
-        self.check_rdma_links()?;
+        self.run_until(|world| world.engine.links().all(|it| it.usage == LinkUse::Checker))?;
+        self.check_leaks()?;
         self.stop();
         self.run_until(|world| world.servers.is_empty() && world.engine.links().next().is_none())?;
         let (open, buffered) = (self.engine.streams().open_streams(), self.engine.buffered());
@@ -235,7 +231,7 @@ impl World {
     fn step_servers(&mut self) -> Result<bool, String> {
         let has_acted = self
             .servers
-            .step(self.engine.streams_mut(), self.now, &mut self.rng);
+            .step(self.engine.streams_mut(), self.now, &mut self.rng)?;
         for write in self.servers.model().take_writes() {
             event!("server runs {}", write.tag);
             // The proxy's own barrier has no tag.
@@ -254,6 +250,9 @@ impl World {
     fn disturb(&mut self) {
         if self.has_live_clients() && self.rng.u8(..8) == 0 {
             self.servers.bustle(&mut self.rng);
+            if let Some(ports) = self.engine.streams_mut().ports() {
+                ports.bustle(self.rng.usize(..2), self.rng.bool());
+            }
         }
         if self.scenario.stops && !self.is_stopping && self.rng.u8(..40) == 0 {
             self.stop();
@@ -341,6 +340,9 @@ impl World {
             }
         }
         self.engine.audit()?;
+        if let Some(ports) = self.engine.streams_mut().ports() {
+            ports.check_memory()?;
+        }
         self.check_links()?;
         self.check_waits()?;
         self.check_buffers()
@@ -378,24 +380,20 @@ impl World {
         Ok(())
     }
 
-    /// With a TCP port to overflow to and no trouble, the whole run takes only the stated few RDMA links.
-    fn check_rdma_links(&self) -> Result<(), String> {
-        let (scenario, settings) = (&self.scenario, &self.scenario.settings);
-        let overflows = settings.may_overflow
-            && scenario.tcp_port == TcpPort::SameServer
-            && settings.mode == Mode::Shared
-            && !scenario.is_cluster
-            && !scenario.has_side_route
-            && !scenario.has_replica();
+    /// With no trouble, and clients that leave nothing unfinished, every RDMA link is kept.
+    fn check_leaks(&mut self) -> Result<(), String> {
         let is_calm = self.tally.faults == 0
             && !self.is_troubled
             && !self.is_stopping
+            && !self.scenario.is_short_of_memory()
+            && self.scenario.settings.request_timeout.is_none()
             && self.clients.iter().all(|(it, _)| it.spares_rdma_links());
-        match self.engine.streams().rdma_links() {
-            // The checker is one more.
-            count if overflows && is_calm && count > settings.max_rdma_links + 1 => {
-                Err(format!("it opened {count} RDMA links"))
-            }
+        let Some(ports) = self.engine.streams_mut().ports() else {
+            return Ok(());
+        };
+        self.tally.reuses = ports.reuses();
+        match ports.leaks() {
+            count @ 1.. if is_calm => Err(format!("it closed {count} RDMA links")),
             _ => Ok(()),
         }
     }

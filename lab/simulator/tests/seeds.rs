@@ -14,6 +14,7 @@ fn the_invariants_hold() {
             && total.faults > total.seeds
             && total.pins > total.seeds / 10
             && total.messages > total.seeds / 20
+            && total.reuses > total.seeds / 20
             && total.replica_reads > total.seeds / 20,
         "{total}"
     );

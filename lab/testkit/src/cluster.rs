@@ -28,16 +28,7 @@ impl Cluster {
     /// Starts one of Valkey, whose nodes announce the address that their RDMA ports are on.
     pub fn valkey() -> Self {
         let host = rdma_host();
-        let arguments = [
-            "--bind",
-            "127.0.0.1",
-            &host,
-            "--protected-mode",
-            "no",
-            "--cluster-announce-ip",
-            &host,
-        ];
-        Self::start(Server::valkey, &host, 0, &arguments)
+        Self::start(Server::valkey, &host, 0, &["--cluster-announce-ip", &host])
     }
 
     fn start(

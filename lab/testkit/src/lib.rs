@@ -18,7 +18,7 @@ pub use cluster::Cluster;
 pub use module::Module;
 pub use process::{Process, run};
 pub use rdmux::{Rdmux, built};
-pub use server::{Server, redis_program, valkey_program};
+pub use server::{Server, redis_program, valkey_program, with_locked_memory};
 
 /// How long anything may take before a test fails. The emulated guest is slow.
 pub const PATIENCE: Duration = Duration::from_secs(90);

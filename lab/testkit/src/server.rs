@@ -21,16 +21,27 @@ impl Server {
         Self::start(redis_program("server"), arguments)
     }
 
-    /// Starts Valkey with an RDMA port.
+    /// Starts Valkey with an RDMA port, and TCP at the same address and on loopback. It has the usual 8 MiB of
+    /// lockable memory, and on the software card its queues count against that.
     pub fn valkey(arguments: &[&str]) -> Self {
-        let (mut command, port) = (valkey_program("server"), free_port());
-        command.args([
-            "--rdma-bind",
-            &rdma_host(),
-            "--rdma-port",
-            &port.to_string(),
-        ]);
-        Self::start_on(command, port, arguments)
+        let mut command = with_locked_memory(8192, &valkey_program("server"));
+        command.env("CARD_LOCKS_QUEUES", "1");
+        Self::with_rdma(command, arguments)
+    }
+
+    /// The same with this process's own limit, which must be ample.
+    pub fn valkey_unlimited(arguments: &[&str]) -> Self {
+        Self::with_rdma(valkey_program("server"), arguments)
+    }
+
+    /// The same for any command that runs Valkey.
+    pub fn with_rdma(command: Command, arguments: &[&str]) -> Self {
+        let (host, port) = (rdma_host(), free_port());
+        let own = format!(
+            "--rdma-bind {host} --rdma-port {port} --bind 127.0.0.1 {host} --protected-mode no"
+        );
+        let own: Vec<_> = own.split(' ').collect();
+        Self::start_on(command, port, &[&own, arguments].concat())
     }
 
     /// Starts any server program.
@@ -83,6 +94,19 @@ impl Server {
     pub fn client(&self) -> Client {
         Client::connect(&self.url())
     }
+}
+
+/// `command`, with a locked-memory limit of `kib` that it cannot ignore even as root.
+pub fn with_locked_memory(kib: u32, command: &Command) -> Command {
+    let drop_root = "$( ((EUID)) || echo setpriv --bounding-set=-all --inh-caps=-all)";
+    let mut shell = Command::new("bash");
+    shell.args([
+        "-c",
+        &format!("ulimit -l {kib} && exec {drop_root} \"$@\""),
+        "-",
+    ]);
+    shell.arg(command.get_program()).args(command.get_args());
+    shell
 }
 
 /// One of the system's `redis-*` programs.

@@ -7,11 +7,13 @@ mod elements;
 mod inline;
 mod reply;
 mod request;
+mod stream;
 
 pub use elements::Elements;
 pub use inline::{InlineError, encode_inline};
 pub use reply::{ReplyError, ReplyScanner};
 pub use request::{Arguments, Limits, Request, RequestError, RequestScanner};
+pub use stream::{Boundary, RequestStream};
 
 /// Appends a command, as an array of bulk strings.
 pub fn encode_command(arguments: &[&[u8]], output: &mut Vec<u8>) {

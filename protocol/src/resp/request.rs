@@ -26,6 +26,12 @@ impl Limits {
         arguments: 10,
         value_size: 16 << 10,
     };
+
+    /// For requests whose size is for the server to judge.
+    pub const NONE: Self = Self {
+        arguments: i32::MAX as u32,
+        value_size: isize::MAX as usize,
+    };
 }
 
 impl Default for Limits {

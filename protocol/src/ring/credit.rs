@@ -19,6 +19,8 @@ pub(super) struct Credit {
     confirmed: u64,
     /// `posted` as it stood before the question that has yet to be answered.
     asked_at: Option<u64>,
+    /// The driver wants an answer, however few receives have been used.
+    is_answer_wanted: bool,
 }
 
 impl Credit {
@@ -33,8 +35,8 @@ impl Credit {
     /// Returns whether to post the question now. It is posted when half of the limit is used, so
     /// that its answer is back before the rest is.
     pub(super) fn poll_question(&mut self, is_valkey: bool) -> bool {
-        let is_due =
-            self.asked_at.is_none() && self.posted - self.confirmed >= limit(is_valkey) / 2;
+        let is_due = self.asked_at.is_none()
+            && (self.is_answer_wanted || self.posted - self.confirmed >= limit(is_valkey) / 2);
         if is_due {
             self.asked_at = Some(self.posted);
         }
@@ -45,7 +47,16 @@ impl Credit {
         self.asked_at.is_some()
     }
 
+    pub(super) fn want_answer(&mut self) {
+        self.is_answer_wanted = true;
+    }
+
+    pub(super) fn is_answer_wanted(&self) -> bool {
+        self.is_answer_wanted
+    }
+
     pub(super) fn handle_answer(&mut self) {
+        self.is_answer_wanted = false;
         self.confirmed = self.asked_at.take().unwrap_or(self.confirmed);
     }
 }

@@ -256,6 +256,19 @@ impl Ring {
         self.close.start();
     }
 
+    /// Asks the server for a sign of life, which it gives only while its event loop runs. It does
+    /// nothing on a ring that does not count receives.
+    pub fn ping(&mut self) {
+        if let Some(credit) = &mut self.credit {
+            credit.want_answer();
+        }
+    }
+
+    /// Whether the last [`ping`](Self::ping) has yet to be answered.
+    pub fn awaits_pong(&self) -> bool {
+        self.credit.as_ref().is_some_and(Credit::is_answer_wanted)
+    }
+
     /// The next work request to post.
     pub fn poll_work(&mut self, now: Instant) -> Option<Work> {
         self.close.observe(&self.tx, &self.rx, &self.queue, now);
@@ -359,6 +372,11 @@ impl Ring {
     /// Whether the peer has granted a window yet. A server that refuses a client never does.
     pub fn peer_has_granted(&self) -> bool {
         self.tx.was_granted()
+    }
+
+    /// Whether the negotiation has ended, so that [`peer_is_extended`](Self::peer_is_extended) is final.
+    pub fn has_negotiated(&self) -> bool {
+        self.negotiation.is_settled()
     }
 
     /// Whether the peer has agreed to any extension, which marks it as another rdmux.

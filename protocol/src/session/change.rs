@@ -3,8 +3,8 @@
 use std::fmt;
 use std::sync::Arc;
 
-use crate::command::Behaviour;
-use crate::resp::{Arguments, parse_integer};
+use crate::command::{Behaviour, Table};
+use crate::resp::{Arguments, encode_command, parse_integer};
 
 /// The change that a request makes to its connection, if the server accepts it.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -48,6 +48,18 @@ impl Change {
         match Behaviour::of(request) {
             Behaviour::Read | Behaviour::Write => None,
             behaviour => Self::parse(behaviour, request),
+        }
+    }
+
+    /// Whether `RESET` may fail to make a connection as good as new after this request, or its start.
+    /// Some modes outlast it, and others have told the client an id by which the connection can be named.
+    #[inline]
+    pub fn may_outlast_reset(behaviour: Behaviour, request: &[u8]) -> bool {
+        match behaviour {
+            Behaviour::Pin => Subscription::of(request).is_none(),
+            Behaviour::Unknown => !Table::is_shareable_module_command(request),
+            Behaviour::UnknownClient | Behaviour::Quit | Behaviour::Http => true,
+            _ => false,
         }
     }
 
@@ -103,6 +115,14 @@ impl Login {
     /// The user, if one was named.
     pub fn user(&self) -> Option<&[u8]> {
         self.user.as_deref()
+    }
+
+    /// The `AUTH` request that logs in with it.
+    pub fn to_request(&self) -> Vec<u8> {
+        let mut request = Vec::new();
+        let user = self.user().unwrap_or(b"default");
+        encode_command(&[b"AUTH", user, self.password()], &mut request);
+        request
     }
 
     /// The password.

@@ -1,8 +1,10 @@
-//! The default of `--max-total-buffer`.
+//! The defaults of `--max-total-buffer` and `--ring-size`, which depend on how much memory there is.
 
 use std::path::Path;
 
-use crate::cgroup;
+use rdmux_transport::{Memlock, RingSize};
+
+use crate::{cgroup, memlock};
 
 const MOST: u64 = 2 << 30;
 
@@ -14,6 +16,12 @@ const OVERHEAD: u64 = 200 << 20;
 
 pub(super) fn default_total_buffer() -> usize {
     fit(cgroup::memory_limit(Path::new("/"))) as usize
+}
+
+/// The rings of shared links grow with what Valkey is declared to have, if this process may lock as much.
+pub(super) fn default_ring_size(valkey: Memlock) -> Option<RingSize> {
+    let window = valkey.min(memlock::own()).max_window().min(1 << 20);
+    RingSize::new(2 * u64::from(window))
 }
 
 fn fit(memory_limit: Option<u64>) -> u64 {

@@ -10,6 +10,7 @@ mod share;
 mod sources;
 mod tls;
 mod urls;
+mod valkey;
 mod values;
 mod watch;
 

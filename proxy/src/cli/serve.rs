@@ -13,14 +13,15 @@ use rdmux_transport::{Address, Options, Polling, RingSize};
 use rustix::thread::{CpuSet, sched_getaffinity};
 
 use super::discover::Discover;
-use super::memory::default_total_buffer;
+use super::memory::{default_ring_size, default_total_buffer};
 use super::share::Share;
 use super::tls::Tls;
+use super::valkey::Valkey;
 use super::{urls, values};
 use crate::logging::{Format, Verbosity};
 use crate::login::LoginFile;
 use crate::settings::{Discovery, Mode, Settings, Upstreams};
-use crate::upstream::{Upstream, is_rdma};
+use crate::upstream::Upstream;
 
 /// The two commands are one engine with different defaults.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -168,8 +169,8 @@ pub(super) struct Serve {
     #[arg(long, value_name = "0-15", value_parser = clap::value_parser!(u8).range(..=15), help_heading = "Links")]
     urma_priority: Option<u8>,
 
-    /// The size of each of a link's two rings [default: 512KiB if shared, 256KiB if dedicated;
-    /// for the gateway, what its client asks for, up to 1MiB]
+    /// The size of each of a link's two rings [default: 512KiB if shared, or up to 2MiB with --valkey-memlock;
+    /// 256KiB if dedicated; for the gateway, what its client asks for, up to 1MiB]
     #[arg(long, value_name = "SIZE", value_parser = values::ring_size, help_heading = "Links")]
     ring_size: Option<RingSize>,
 
@@ -200,6 +201,9 @@ pub(super) struct Serve {
     /// command may still run. 0s waits for ever
     #[arg(long, value_name = "TIME", default_value = "0s", value_parser = values::delay, help_heading = "Limits")]
     request_timeout: Duration,
+
+    #[command(flatten)]
+    valkey: Valkey,
 
     #[command(flatten)]
     sharing: Share,
@@ -235,14 +239,14 @@ impl Serve {
                 address,
                 login: None,
             }]];
-            self.sharing.side_upstream = None;
+            self.valkey.side_upstream = None;
         }
-        let is_gateway = self.listen.iter().flatten().any(is_rdma)
+        let is_gateway = self.listen.iter().flatten().any(Address::is_rdma)
             && !self
                 .upstream
                 .iter()
                 .flatten()
-                .any(|it| is_rdma(&it.address));
+                .any(|it| it.address.is_rdma());
         self.build(
             if is_gateway {
                 Role::Gateway
@@ -277,7 +281,7 @@ impl Serve {
             self.discover
                 .into_settings(upstream.first(), &mut url_login, earlier)?;
         let may_use_rdma =
-            upstream.is_empty() || discovery.is_some() || upstream.iter().any(is_rdma);
+            upstream.is_empty() || discovery.is_some() || upstream.iter().any(Address::is_rdma);
         if self.source.is_some() && !may_use_rdma {
             bail!("--source chooses the card for an rdma:// upstream, and there is none");
         }
@@ -294,20 +298,17 @@ impl Serve {
                 "--upstream {address} is given twice"
             );
         }
-        if self.tos.is_some() && !may_use_rdma && !listen.iter().any(is_rdma) {
+        if self.tos.is_some() && !may_use_rdma && !listen.iter().any(Address::is_rdma) {
             bail!("--tos applies to RDMA, and no address here starts with rdma://");
         }
         let (mode, ring_size) = match (role, self.mode) {
-            (Role::Proxy, None | Some(Mode::Shared)) => (Mode::Shared, RingSize::new(512 << 10)),
+            (Role::Proxy, None | Some(Mode::Shared)) => {
+                (Mode::Shared, default_ring_size(self.valkey.valkey_memlock))
+            }
             (Role::Proxy, Some(mode)) => (mode, RingSize::new(256 << 10)),
             (Role::Gateway, mode) => (mode.unwrap_or(Mode::Dedicated), None),
         };
-        if mode == Mode::Dedicated && self.sharing.side_upstream.is_some() {
-            bail!(
-                "--side-upstream is for --mode shared; in dedicated mode every link is a client's own"
-            );
-        }
-        if discovery.is_some() && self.sharing.side_upstream.is_some() {
+        if discovery.is_some() && self.valkey.side_upstream.is_some() {
             bail!("--side-upstream names one server, so it cannot go with --cluster or --sentinel");
         }
         if mode == Mode::Dedicated && read_from != ReadFrom::Primary {
@@ -351,6 +352,7 @@ impl Serve {
         options.ring_size = self.ring_size.or(ring_size).unwrap_or(options.ring_size);
         options.connect_timeout = self.connect_timeout;
         options.source = self.source;
+        options.valkey_memlock = self.valkey.valkey_memlock;
         options.tos = self.tos;
         (options.ack_timeout, options.inline_sends) = (self.ack_timeout, self.inline_sends);
         (options.urma_device, options.urma_priority) = (self.urma_device, self.urma_priority);
@@ -358,7 +360,7 @@ impl Serve {
         let dials_tls = mapping.may_encrypt()
             || upstream
                 .iter()
-                .chain(&self.sharing.side_upstream)
+                .chain(&self.valkey.side_upstream)
                 .any(Address::is_encrypted);
         if will_serve {
             self.tls.check_use(accepts_tls, dials_tls)?;
@@ -384,7 +386,8 @@ impl Serve {
             link: options,
             shutdown_delay: self.shutdown_delay,
             shutdown_timeout: self.shutdown_timeout,
-            sharing: self.sharing.into_settings(earlier),
+            sharing: (self.sharing).into_settings(self.valkey.side_upstream.is_some(), earlier),
+            valkey: self.valkey.into_settings(earlier),
             discovery,
             mapping,
             announce,

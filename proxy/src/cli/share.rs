@@ -5,27 +5,14 @@ use std::time::Duration;
 use clap::Args;
 use rdmux_protocol::command::Behaviour;
 use rdmux_protocol::resp::Limits;
-use rdmux_transport::{Address, RingSize};
+use rdmux_transport::RingSize;
 
-use super::{urls, values};
+use super::values;
 use crate::settings::{Settings, SharingSettings};
-use crate::upstream::Upstream;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
-enum Overflow {
-    /// To the same server's TCP port, if it has one at that address
-    Tcp,
-    /// To its RDMA port, where each link locks over 1 MiB in Valkey
-    Rdma,
-}
 
 #[derive(Debug, Args)]
 #[command(next_help_heading = "Sharing")]
 pub(super) struct Share {
-    /// Another address of the same server, usually TCP, for the side links and for checking logins
-    #[arg(long, value_name = "URL", value_parser = urls::ADDRESS)]
-    pub(super) side_upstream: Option<Address>,
-
     /// The size of the rings of side links
     #[arg(long, value_name = "SIZE", default_value = "32KiB", value_parser = values::ring_size)]
     side_ring_size: RingSize,
@@ -74,19 +61,6 @@ pub(super) struct Share {
     #[arg(long, value_name = "N", default_value = "10000", value_parser = values::count)]
     max_side_links: usize,
 
-    /// How many links each thread opens to Valkey's RDMA port for shared traffic and large values
-    #[arg(long, value_name = "N", default_value = "4", value_parser = values::count)]
-    max_rdma_links: usize,
-
-    /// Where side links go if the upstream is Valkey's RDMA port, and shared links beyond --max-rdma-links
-    #[arg(
-        long,
-        value_name = "TRANSPORT",
-        default_value = "tcp",
-        ignore_case = true
-    )]
-    rdma_overflow: Overflow,
-
     /// The largest argument of a request
     #[arg(long, value_name = "SIZE", default_value = "512MiB", value_parser = values::size)]
     max_value_size: usize,
@@ -105,12 +79,16 @@ pub(super) struct Share {
 }
 
 impl Share {
-    pub(super) fn into_settings(self, earlier: Option<&Settings>) -> SharingSettings {
+    pub(super) fn into_settings(
+        self,
+        has_side_upstream: bool,
+        earlier: Option<&Settings>,
+    ) -> SharingSettings {
         // A named client sends everything over its own link. With --side-upstream that link is usually TCP, and traffic
         // must not leave RDMA unless the operator asks for that.
-        let named_links =
-            self.named_links
-                .unwrap_or(if self.side_upstream.is_some() { 0 } else { 4 });
+        let named_links = self
+            .named_links
+            .unwrap_or(if has_side_upstream { 0 } else { 4 });
         let mut limits = Limits::default();
         (limits.arguments, limits.value_size) = (self.max_arguments, self.max_value_size);
         let pins = self
@@ -128,9 +106,6 @@ impl Share {
         SharingSettings {
             name: (earlier.map(|it| it.sharing.name.clone()).or(self.name))
                 .unwrap_or_else(default_name),
-            side: self
-                .side_upstream
-                .map(|it| Upstream::reuse(it, earlier.and_then(|it| it.sharing.side.as_ref()))),
             side_ring_size: self.side_ring_size,
             links: self.links.into(),
             named_links,
@@ -144,8 +119,6 @@ impl Share {
             max_client_buffer: self.max_client_buffer,
             max_shared_links: self.max_shared_links,
             max_side_links: self.max_side_links,
-            max_rdma_links: self.max_rdma_links,
-            may_overflow: self.rdma_overflow == Overflow::Tcp,
         }
     }
 }

@@ -138,7 +138,7 @@ impl Source {
         config.link.ring_size = RingSize::new(64 << 10).unwrap_or(RingSize::MIN);
         config.reply_timeout = Some(REPLY_TIMEOUT);
         let mut connection = Connection::open(config)?;
-        upstream.report_success();
+        upstream.report_success(connection.overflow_address().as_ref());
         // Only this shows which of a node's names the cluster would have clients use.
         let slots = connection.call(["CLUSTER", "SLOTS"])?;
         let endpoint = items(items(items(Some(&slots)).first()).get(2)).first();

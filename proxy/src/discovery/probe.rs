@@ -9,11 +9,12 @@ use std::time::Duration;
 
 use rdmux_client::{Connection, Error, Resp3Frame, RingSize, TransportError};
 use rdmux_engine::PasswordCheck;
+use rdmux_transport::Usage;
 
 use super::dedup::ErrorDedup;
 use crate::routes::{Answer, Routes};
 use crate::settings::{PROBE_INTERVAL, Settings, Upstreams};
-use crate::upstream::{Upstream, is_rdma};
+use crate::upstream::Upstream;
 
 /// A stalled Valkey keeps each request to connect, and locks memory for them all when it wakes. So the pause after a
 /// timeout doubles, up to this.
@@ -67,6 +68,10 @@ impl Probe {
     ) -> Result<Answer, Error> {
         self.connection
             .take_if(|open| open.config().address != upstream.address);
+        let mut answer = Answer {
+            run_id: None,
+            is_serving: true,
+        };
         let connection = match &mut self.connection {
             Some(connection) => connection,
             empty => {
@@ -76,23 +81,37 @@ impl Probe {
                 if !is_first {
                     config.link.ring_size = RingSize::MIN;
                 }
+                // Only a link by RDMA shows whether to fall back from it. For the metrics, any route will do.
+                config.link.claimant.usage = match (is_first, settings.has_fallback()) {
+                    (true, _) => Usage::Trial,
+                    (false, true) => Usage::Dedicated,
+                    (false, false) => Usage::Optional,
+                };
                 // A primary that hangs is replaced, and the probe must then move on.
                 config.reply_timeout = settings
                     .discovery
                     .as_ref()
                     .map(|_| config.link.connect_timeout);
-                let mut connection = Connection::open(config)?;
-                if is_rdma(&upstream.address) {
+                let mut connection = match Connection::open(config) {
+                    // A server is there, and a link could not be spared to look closer.
+                    Err(Error::Connect(TransportError::NoRoom(_) | TransportError::Login(_))) => {
+                        if is_first {
+                            tracing::info!(
+                                "{} will be connected to when a client needs it",
+                                upstream.address
+                            );
+                        }
+                        return Ok(answer);
+                    }
+                    connection => connection?,
+                };
+                if upstream.address.is_rdma() {
                     try_full_packets(&mut connection)?;
                 }
                 let connection = empty.insert(connection);
-                upstream.report_success();
+                upstream.report_success(connection.overflow_address().as_ref());
                 connection
             }
-        };
-        let mut answer = Answer {
-            run_id: None,
-            is_serving: true,
         };
         // In TLS 1.3 a server refuses a client's certificate after the handshake, so only a request shows that.
         if !settings.has_probes() && !settings.take_over && !upstream.address.is_encrypted() {

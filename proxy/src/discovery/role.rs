@@ -21,6 +21,10 @@ impl RoleCheck {
         }
     }
 
+    pub(crate) fn overflow_address(&self) -> Option<rdmux_transport::Address> {
+        self.connection.overflow_address()
+    }
+
     /// `ROLE` is among the `@dangerous` commands, and may have been renamed. `HELLO` says the same,
     /// and no ACL can deny it.
     pub(crate) fn is_primary(&mut self) -> Result<bool, Error> {

@@ -89,7 +89,7 @@ impl Watch {
             });
             match &answer {
                 Ok(_) => {
-                    sentinel.report_success();
+                    sentinel.report_success(None);
                     errors.clear(sentinel);
                 }
                 Err(error) => {
@@ -193,7 +193,12 @@ impl Watch {
             was_replica = is_replica;
             match &answer {
                 Ok(_) => {
-                    server.report_success();
+                    server.report_success(
+                        check
+                            .as_ref()
+                            .and_then(RoleCheck::overflow_address)
+                            .as_ref(),
+                    );
                     errors.clear(server);
                 }
                 Err(error) => errors.report(server, "cannot check the role of", error),

@@ -1,11 +1,13 @@
 //! `rdmux doctor`: whether this host, and a server, are fit for the settings.
 
 mod certificates;
+mod cluster;
 mod fitness;
 mod memory;
 mod sentinel;
 mod server;
 mod transfer;
+mod valkey;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
@@ -14,24 +16,30 @@ use anyhow::Result;
 use rdmux_client::Config;
 use rdmux_diagnose::units::printable;
 use rdmux_diagnose::{Finding, Host, Level, check_devices};
-use rdmux_transport::{Address, UrmaDevice, urma_devices};
+use rdmux_transport::{Address, UrmaDevice, Usage, urma_devices};
 use rustix::process::Resource;
 
 use crate::settings::{Discovery, Service, Settings};
-use crate::upstream::is_rdma;
 
 /// `given` is the URL on the command line, which may hold a login.
 pub(crate) fn run(settings: &Settings, given: Option<&Config>, as_json: bool) -> Result<ExitCode> {
     crate::server::raise_limit(Resource::Memlock);
-    let routes = settings.upstreams.iter().chain(&settings.sharing.side);
+    let routes = settings.upstreams.iter().chain(&settings.valkey.side);
     let servers: Vec<&Address> = routes.map(|route| &route.address).collect();
 
     let mut findings = Vec::new();
-    if servers.is_empty() || servers.iter().copied().chain(&settings.listen).any(is_rdma) {
+    if servers.is_empty()
+        || servers
+            .iter()
+            .copied()
+            .chain(&settings.listen)
+            .any(Address::is_rdma)
+    {
         let host = Host::local();
         findings = check_devices(&host);
         findings.extend(check_own_addresses(&host, settings));
         findings.push(memory::check_own(settings));
+        findings.extend(valkey::list_local().filter(|_| servers.is_empty()));
     } else {
         findings.push(Finding::skipped(
             "device",
@@ -107,6 +115,10 @@ fn check_servers(
         let config = complete(settings.control_config(address), given);
         run_ids.extend(server::check(config, settings, findings));
     }
+    if let (Some(Discovery::Cluster), Some(seed)) = (&settings.discovery, servers.first()) {
+        let config = |address: &Address| complete(settings.control_config(address), given);
+        findings.extend(cluster::check_nodes(seed, servers, settings, config));
+    }
     if settings.discovery.is_none() && run_ids.iter().any(|id| *id != run_ids[0]) {
         let finding = Finding::ok("same-server", "the upstreams reach different servers");
         findings.push(finding.fail("Give routes to one server only"));
@@ -141,6 +153,7 @@ fn complete(mut config: Config, given: Option<&Config>) -> Config {
     }
     config.password = config.password.or(std::env::var("REDISCLI_AUTH").ok());
     config.reply_timeout = Some(config.link.connect_timeout);
+    config.link.claimant.usage = Usage::Diagnosis;
     config
 }
 

@@ -1,15 +1,15 @@
 //! Trying a server.
 
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Instant, SystemTime};
 
 use rdmux_client::{Config, Connection, Error, Resp3Frame, TransportError};
 use rdmux_diagnose::Finding;
-use rdmux_transport::{Address, LinkState, Reactor, Status};
+use rdmux_transport::{Address, Reactor, Status};
 
-use super::{certificates, fitness, memory, transfer};
+use super::{certificates, fitness, memory, transfer, valkey};
 use crate::discovery::{self, info_field};
 use crate::settings::{Discovery, Settings};
-use crate::upstream::{has_rings, is_rdma};
+use crate::upstream::has_rings;
 
 pub(super) const NO_PASSWORD: &str = "the server demands no password";
 
@@ -25,64 +25,74 @@ pub(super) fn check(
     findings: &mut Vec<Finding>,
 ) -> Option<String> {
     let address = config.address.clone();
-    let (ring, expires_at) = match open(&config) {
+    // Each link that ends leaks in Valkey, so that gets only the one that is queried.
+    let early = matches!(address, Address::Rdma(_)).then(|| Connection::open(&config));
+    let budget = valkey::budget(&address);
+    let opened = match (&early, &budget) {
+        (Some(Err(Error::Connect(error))), _) => Err(error.clone().into()),
+        (Some(_), Some(budget)) => Ok((Some(budget.grant), None)),
+        _ => open(&config),
+    };
+    let (window, expires_at) = match opened {
         Ok(found) => found,
         Err(error) => {
             findings.push(explain_failure(&config, &error));
             return None;
         }
     };
-    let connected = format!("reached {address} over {}", address.transport());
-    findings.push(Finding::ok("connect", connected));
+    let overflow = early
+        .iter()
+        .flatten()
+        .find_map(Connection::overflow_address);
+    findings.push(match &overflow {
+        None => Finding::ok(
+            "connect",
+            format!("reached {address} over {}", address.transport()),
+        ),
+        Some(tcp) => valkey::explain_overflow(&address, tcp),
+    });
     findings.extend(expires_at.map(|time| certificates::judge("the server's certificate", time)));
-    if let Some(ring) = ring {
-        let peer = if ring.is_extended {
-            "an rdmux gateway"
-        } else {
+    if let Some(window) = window.filter(|_| overflow.is_none()) {
+        let peer = if budget.is_some() {
             "Valkey"
+        } else {
+            "an rdmux gateway"
         };
-        let message = format!("{peer} grants {} KiB at a time", ring.window >> 10);
-        findings.push(Finding::ok("window", message));
-        if is_rdma(&address) {
-            findings.push(match ring.is_extended {
-                true => memory::for_gateway(settings),
-                false => memory::for_valkey(settings, ring.window),
-            });
-        }
+        findings.push(Finding::ok(
+            "window",
+            format!("{peer} grants {} KiB at a time", window >> 10),
+        ));
+        findings
+            .extend((address.is_rdma() && budget.is_none()).then(|| memory::for_gateway(settings)));
     }
-    let is_valkey_rdma = ring.is_some_and(|ring| !ring.is_extended);
-    let asked = query(&config, settings, is_valkey_rdma, findings);
-    asked.unwrap_or_else(|error| {
-        findings.push(explain_refusal(&config, &error));
-        None
-    })
+    let connection = early.unwrap_or_else(|| Connection::open(&config));
+    let info = (connection.and_then(|it| query(it, settings, budget.is_some(), findings)))
+        .unwrap_or_else(|error| {
+            findings.push(explain_refusal(&config, &error));
+            None
+        });
+    findings.extend(
+        budget
+            .iter()
+            .flat_map(|it| valkey::check(it, info.as_deref())),
+    );
+    info_field(info.as_deref(), "run_id").map(Into::into)
 }
 
-/// Opens a stream and closes it. Returns how its ring stood, and when the server's certificate expires.
-fn open(config: &Config) -> anyhow::Result<(Option<LinkState>, Option<SystemTime>)> {
+/// Opens a stream and closes it. Returns its ring's window, and when the server's certificate expires.
+fn open(config: &Config) -> anyhow::Result<(Option<u32>, Option<SystemTime>)> {
     let (mut reactor, mut events) = (Reactor::new()?, Vec::new());
-    let stream = reactor.connect(&config.address, &config.link, 0);
+    let stream = reactor.connect(&config.address, &config.link_options(), 0);
     while reactor.status(stream) == Status::Connecting {
         reactor.poll(&mut events, None)?;
     }
     if let Status::Failed(error) = reactor.status(stream) {
         return Err(error.clone().into());
     }
-    let expires_at = reactor.peer_expires_at(stream);
-    // A close waits for the negotiation, which is what tells a gateway from Valkey.
-    reactor.shutdown(stream);
-    let mut ring = reactor.inspect(stream);
-    let deadline = Instant::now() + config.link.connect_timeout;
-    while ring.is_some() && Instant::now() < deadline && !has_ended(&mut reactor, stream) {
-        reactor.poll(&mut events, Some(Duration::from_millis(10)))?;
-        ring = reactor.inspect(stream);
-    }
-    Ok((ring, expires_at))
-}
-
-fn has_ended(reactor: &mut Reactor, stream: rdmux_transport::StreamId) -> bool {
-    let read = std::io::Read::read(&mut reactor.stream(stream), &mut [0; 1024]);
-    !read.is_err_and(|error| error.kind() == std::io::ErrorKind::WouldBlock)
+    Ok((
+        reactor.inspect(stream).map(|it| it.window),
+        reactor.peer_expires_at(stream),
+    ))
 }
 
 fn explain_failure(config: &Config, error: &anyhow::Error) -> Finding {
@@ -93,8 +103,12 @@ fn explain_failure(config: &Config, error: &anyhow::Error) -> Finding {
         .split_once(". ")
         .unwrap_or((&text, "Check the address and the server"));
     let message = format!("cannot connect to {}: {cause}", config.address);
-    if let (Address::Rdma(place), Some(error @ (NothingListening(_) | TimedOut(_) | Refused))) =
-        (&config.address, error.downcast_ref())
+    if cause.contains("first large packet") {
+        return transfer::explain_loss(error);
+    } else if let (
+        Address::Rdma(place),
+        Some(error @ (NothingListening(_) | TimedOut(_) | Refused)),
+    ) = (&config.address, error.downcast_ref())
     {
         let mut by_tcp = config.clone();
         by_tcp.address = Address::Tcp(place.clone());
@@ -109,16 +123,20 @@ fn explain_failure(config: &Config, error: &anyhow::Error) -> Finding {
     Finding::ok("connect", message).fail(cure)
 }
 
+/// Returns the server's reply to `INFO server`, if it got that far.
 fn query(
-    config: &Config,
+    mut connection: Connection,
     settings: &Settings,
     is_valkey_rdma: bool,
     findings: &mut Vec<Finding>,
 ) -> Result<Option<String>, Error> {
-    let mut connection = Connection::open(config)?;
+    let config = &connection.config().clone();
+    let route = connection
+        .overflow_address()
+        .unwrap_or(config.address.clone());
     let expects_sentinel = matches!(settings.discovery, Some(Discovery::Sentinel(_)))
         && (settings.upstreams.iter()).any(|it| it.address == config.address);
-    if has_rings(&config.address) {
+    if has_rings(&route) {
         // The loss of a large request points to the path only if a small one is answered.
         match connection.call(["PING"]) {
             Ok(_) | Err(Error::Server(_)) => {}
@@ -146,7 +164,7 @@ fn query(
             (user, _) => format!("accepted as {}", user.as_deref().unwrap_or("default")),
         },
     ));
-    let (median, transport) = (times[PINGS / 2].as_micros(), config.address.transport());
+    let (median, transport) = (times[PINGS / 2].as_micros(), route.transport());
     let message = format!("{median} µs over {transport}, the median of {PINGS} PINGs");
     findings.push(Finding::ok("round-trip", message));
 
@@ -188,7 +206,7 @@ fn query(
         }
         _ => findings.extend(fitness::check(connection, settings)),
     }
-    Ok(field("run_id").map(Into::into))
+    Ok(info.as_str().map(Into::into))
 }
 
 fn explain_no_info(refusal: &str) -> Finding {

@@ -1,5 +1,6 @@
 //! Proving a path with large values. Small requests pass on one that drops large packets.
 
+use std::fmt::Display;
 use std::time::Instant;
 
 use rdmux_client::{Connection, Error, Resp3Frame};
@@ -15,12 +16,7 @@ const ROUNDS: usize = 4;
 
 /// Sends large values with `ECHO`, which changes no data. After an `Err`, the link is of no further use.
 pub(super) fn check(connection: &mut Connection) -> Result<Finding, Finding> {
-    let lost = |error: Error| {
-        let message = format!("a large request was lost: {error}");
-        Finding::ok(CHECK, message)
-            .fail("Compare the MTU of both hosts' interfaces, and of the switches between: ip link")
-    };
-    try_full_packets(connection).map_err(lost)?;
+    try_full_packets(connection).map_err(explain_loss)?;
     // Without a login, the server would close the link at a larger request.
     if let Err(Error::Server(refusal)) = connection.call(["ECHO", ""]) {
         let message = format!("8 KiB reached the server, which will not echo: {refusal}");
@@ -29,7 +25,9 @@ pub(super) fn check(connection: &mut Connection) -> Result<Finding, Finding> {
     let (start, mut value) = (Instant::now(), vec![0; SIZE]);
     for _ in 0..ROUNDS {
         fastrand::fill(&mut value);
-        let echo = connection.call([&b"ECHO"[..], &value]).map_err(lost)?;
+        let echo = connection
+            .call([&b"ECHO"[..], &value])
+            .map_err(explain_loss)?;
         if echo.as_bytes() != Some(&value) {
             let finding = Finding::ok(CHECK, "the server echoed other bytes than it was sent");
             return Err(
@@ -46,4 +44,9 @@ pub(super) fn check(connection: &mut Connection) -> Result<Finding, Finding> {
         start.elapsed().as_millis()
     );
     Ok(Finding::ok(CHECK, message))
+}
+
+pub(super) fn explain_loss(error: impl Display) -> Finding {
+    Finding::ok(CHECK, format!("a large request was lost: {error}"))
+        .fail("Compare the MTU of both hosts' interfaces, and of the switches between: ip link")
 }

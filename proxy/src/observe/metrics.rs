@@ -7,6 +7,7 @@ use std::time::SystemTime;
 use rdmux_diagnose::Host;
 use rdmux_diagnose::counters::COUNTERS;
 use rdmux_engine::{Counters, ERROR_KINDS, Histogram, LinkUse, PinReason};
+use rdmux_transport::{ValkeyBudget, valkey_budgets};
 use rustix::process::{Resource, getrlimit};
 
 use super::Observer;
@@ -21,6 +22,7 @@ pub(super) fn render(observer: &Observer, reports: &[Report]) -> String {
     traffic(&mut page, reports);
     commands(&mut page, reports);
     upstreams(&mut page, observer);
+    valkey(&mut page);
     settings(&mut page, observer);
     memory(&mut page, reports);
     devices(&mut page);
@@ -47,7 +49,7 @@ fn clients_and_links(page: &mut Page, observer: &Observer, reports: &[Report]) {
     let mut transports: BTreeSet<_> = views.iter().map(|view| view.transport.as_str()).collect();
     transports.extend(
         settings
-            .sharing
+            .valkey
             .side
             .iter()
             .map(|side| side.address.transport()),
@@ -200,6 +202,35 @@ fn upstreams(page: &mut Page, observer: &Observer) {
     .add(&[], is_fallback.into());
     (page.counter("upstream_switches_total", "Changes of the upstream in use."))
         .add(&[], switches as f64);
+}
+
+fn valkey(page: &mut Page) {
+    type Figure = fn(&ValkeyBudget) -> Option<usize>;
+    let budgets: Vec<_> = (valkey_budgets().into_iter())
+        .map(|it| (format!("rdma://{}", it.address), it))
+        .collect();
+    #[rustfmt::skip]
+    let gauges: [(_, _, Figure); 3] = [
+        ("valkey_link_budget", "RDMA links that a Valkey may have from all hosts, unless it has no limit.", |it| it.budget),
+        ("valkey_links", "This process's RDMA links to a Valkey.", |it| Some(it.links)),
+        ("valkey_links_past_budget", "Links that go by TCP, since a Valkey's RDMA port cannot take them.", |it| Some(it.links_past_budget)),
+    ];
+    for (name, help, figure) in gauges {
+        page.gauge(name, help);
+        for (address, value) in budgets
+            .iter()
+            .filter_map(|(address, it)| Some((address, figure(it)?)))
+        {
+            page.add(&[("upstream", address)], value as f64);
+        }
+    }
+    page.counter(
+        "valkey_refusals_total",
+        "Attempts at a link that could go neither to a Valkey's RDMA port nor by TCP.",
+    );
+    for (address, budget) in &budgets {
+        page.add(&[("upstream", address)], budget.refusals as f64);
+    }
 }
 
 fn settings(page: &mut Page, observer: &Observer) {

@@ -11,6 +11,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
+use rdmux_transport::valkey_budgets;
+
 use crate::report::{Detail, Report, Status};
 use crate::routes::Routes;
 use crate::worker::Handle;
@@ -66,6 +68,7 @@ impl Observer {
             name: self.routes.settings().sharing.name.clone(),
             upstreams: self.routes.describe(),
             sentinels: self.routes.describe_sentinels(),
+            valkey_budgets: valkey_budgets().into_iter().map(Into::into).collect(),
             unserved_slots: (self.routes.unserved_slots().into_iter().flatten())
                 .map(|it| it.into_inner())
                 .collect(),

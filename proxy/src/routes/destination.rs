@@ -9,11 +9,9 @@ use super::layout::Layout;
 use crate::settings::Settings;
 use crate::upstream::{Upstream, has_rings};
 
-/// The indexes of one server's two routes in a topology.
+/// The index of the one server in a topology. Its replicas come after it.
 const MAIN: usize = 0;
-const SIDE: usize = 1;
-/// Its replicas come after them.
-const FIRST_REPLICA: usize = 2;
+const FIRST_REPLICA: usize = 1;
 
 #[derive(Clone, Debug)]
 pub(crate) struct Destination {
@@ -23,8 +21,6 @@ pub(crate) struct Destination {
     pub(super) lossy_switches: u64,
     /// Counts the changes of `main` that a reload has made.
     pub(super) reload_switches: u64,
-    /// `--side-upstream`
-    pub(super) side: Option<Arc<Upstream>>,
     pub(super) cluster: Option<Arc<Layout>>,
     /// The replicas that the sentinels know. Each keeps its place for as long as it is known.
     pub(super) replicas: Vec<Option<Arc<Upstream>>>,
@@ -47,7 +43,6 @@ impl Destination {
         match &self.cluster {
             Some(layout) => layout.to_topology(),
             None => {
-                let side = self.side.as_ref().map(|side| node(side, SIDE));
                 let primary = node(&self.main, MAIN);
                 let replicas = (FIRST_REPLICA..).zip(&self.replicas);
                 let replicas = replicas.filter_map(|(index, replica)| {
@@ -61,7 +56,7 @@ impl Destination {
                     })
                 });
                 let replicas = replicas.collect();
-                Topology::single(primary, side, replicas)
+                Topology::single(primary, replicas)
             }
         }
     }
@@ -71,10 +66,21 @@ impl Destination {
         let upstream = match (&self.cluster, node.index()) {
             (Some(layout), index) => &layout.node(index)?.upstream,
             (None, MAIN) => &self.main,
-            (None, SIDE) => self.side.as_ref()?,
             (None, index) => self.replicas.get(index - FIRST_REPLICA)?.as_ref()?,
         };
         (upstream.node_id(node.index()) == node).then_some(upstream)
+    }
+
+    /// Whether links may go to this address.
+    pub(crate) fn has(&self, address: &Address) -> bool {
+        let nodes = self
+            .cluster
+            .iter()
+            .flat_map(|it| it.nodes().map(|(_, node)| &node.upstream));
+        let mut upstreams = nodes
+            .chain([&self.main])
+            .chain(self.replicas.iter().flatten());
+        upstreams.any(|it| it.address == *address)
     }
 
     /// Returns whether that is a change.

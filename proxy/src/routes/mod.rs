@@ -54,7 +54,6 @@ impl Routes {
                 main: Arc::clone(&settings.upstreams[0]),
                 lossy_switches: 0,
                 reload_switches: 0,
-                side: settings.sharing.side.clone(),
                 cluster: None,
                 replicas: Vec::new(),
             },
@@ -93,7 +92,6 @@ impl Routes {
         state
             .fallback
             .set_times(settings.return_after, settings.max_probe_silence());
-        state.destination.side = settings.sharing.side.clone();
         let first = first.filter(|_| settings.discovery.is_none());
         let route = first.map(|index| {
             (state.fallback).replace_routes(settings.upstreams.len(), index, Instant::now());

@@ -31,13 +31,13 @@ pub(super) fn run(new: &Settings, old: &Settings, in_use: &Destination) -> Resul
         );
     }
     let is_known = |side| {
-        old.sharing
+        old.valkey
             .side
             .as_ref()
             .is_some_and(|it| Arc::ptr_eq(it, side))
     };
     if let Some(side) = new
-        .sharing
+        .valkey
         .side
         .as_ref()
         .filter(|it| is_moved || !is_known(it))

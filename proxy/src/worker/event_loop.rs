@@ -167,7 +167,7 @@ impl Worker {
                         self.handle_open_failure(id, has_substitute, &upstream, &error);
                     }
                     _ => {
-                        upstream.report_success();
+                        upstream.report_success(self.reactor().overflow_address(event.stream));
                         if let Some(Owner::Link(link)) = self.engine.streams_mut().owner(event) {
                             link.is_open = true;
                         }
@@ -185,18 +185,22 @@ impl Worker {
         upstream: &Arc<Upstream>,
         error: &Error,
     ) {
-        let failure = OpenFailure {
-            reason: format!("cannot connect to {}: {error}", upstream.address),
-            is_shortage: is_shortage(error),
-        };
-        if has_substitute {
-            tracing::debug!("{}", failure.reason);
+        let reason = format!("cannot connect to {}: {error}", upstream.address);
+        // The transport logs a lack of room, and a refused login is its client's concern.
+        if has_substitute || matches!(error, Error::NoRoom(_) | Error::Login(_)) {
+            tracing::debug!("{reason}");
         } else {
             upstream.report_failure(error);
             // If this changes the route, those who wait get a link on the new one, and no error.
             self.routes.handle_failure(upstream, error);
             self.apply_changes();
         }
+        let failure = match error {
+            Error::NoRoom(_) => OpenFailure::NoRoom(reason),
+            Error::Login(reply) => OpenFailure::Login(reply.clone()),
+            _ if is_shortage(error) => OpenFailure::Shortage(reason),
+            _ => OpenFailure::Unreachable(reason),
+        };
         self.engine.handle_open(id, Err(failure));
     }
 
@@ -228,7 +232,7 @@ impl Worker {
                 let options = self
                     .engine
                     .streams()
-                    .options(is_turned_away.then_some(RingSize::MIN));
+                    .accept_options(is_turned_away.then_some(RingSize::MIN));
                 let tag = handshake_tag(self.handshakes.vacant_key());
                 let stream = self.reactor().accept(incoming, &options, tag);
                 let index = self.handshakes.insert((stream, admission, info));

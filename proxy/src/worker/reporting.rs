@@ -3,8 +3,8 @@
 use std::cmp::Reverse;
 use std::time::SystemTime;
 
-use rdmux_engine::{ClientState, Engine, LinkState, Time};
-use rdmux_transport::StreamId;
+use rdmux_engine::{ClientState, Engine, LinkState, LinkUse, Time};
+use rdmux_transport::{Address, StreamId};
 
 use super::streams::ReactorStreams;
 use crate::report::{ClientView, Detail, LinkView, Report};
@@ -33,12 +33,15 @@ pub(super) fn report(
     let (links, mut clients): (Vec<_>, Vec<_>) =
         (engine.links().collect(), engine.clients().collect());
     let streams = engine.streams_mut();
-    for state in &links {
-        let transport = streams.link(state.id).upstream.address.transport();
-        *report
-            .link_counts
-            .entry((transport, state.usage))
-            .or_default() += 1;
+    let parked = streams.reactor().parked();
+    let parked: Vec<_> = parked
+        .map(|(stream, address)| (stream, address.clone()))
+        .collect();
+    let used = links
+        .iter()
+        .map(|it| (streams.address(it.id).transport(), it.usage));
+    for kind in used.chain(parked.iter().map(|it| (it.1.transport(), LinkUse::Spare))) {
+        *report.link_counts.entry(kind).or_default() += 1;
     }
     for state in &clients {
         let (stream, info) = streams.client(state.id);
@@ -48,7 +51,16 @@ pub(super) fn report(
     let mut viewer = Viewer { streams, worker };
     match detail {
         Detail::Totals => clients.clear(),
-        Detail::Everything => report.links = links.iter().map(|it| viewer.link(it, now)).collect(),
+        Detail::Everything => {
+            report
+                .links
+                .extend(links.iter().map(|it| viewer.link(it, now)));
+            (report.links).extend(
+                parked
+                    .iter()
+                    .map(|(stream, address)| viewer.stream(*stream, LinkUse::Spare, address)),
+            );
+        }
         Detail::Top => {
             clients.retain(|it| it.unread > 0);
             clients.sort_by_key(|it| Reverse(it.unread));
@@ -66,15 +78,24 @@ struct Viewer<'a> {
 
 impl Viewer<'_> {
     fn link(&mut self, state: &LinkState, now: Time) -> LinkView {
-        let link = self.streams.link(state.id);
-        let stream = link.stream;
+        let (stream, address) = (
+            self.streams.link(state.id).stream,
+            self.streams.address(state.id).clone(),
+        );
         LinkView {
-            id: self.name(stream),
-            usage: state.usage.name().into(),
-            address: link.upstream.address.to_string(),
-            ring: self.streams.reactor().inspect(stream).map(Into::into),
             last_error: (state.last_error.as_ref())
                 .map(|(at, error)| timestamped(SystemTime::now() - now.since(*at), error)),
+            ..self.stream(stream, state.usage, &address)
+        }
+    }
+
+    fn stream(&mut self, stream: StreamId, usage: LinkUse, address: &Address) -> LinkView {
+        LinkView {
+            id: self.name(stream),
+            usage: usage.name().into(),
+            address: address.to_string(),
+            ring: self.streams.reactor().inspect(stream).map(Into::into),
+            last_error: None,
         }
     }
 

@@ -6,7 +6,10 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use rdmux_engine::{ClientId, LinkId, LinkKind, NodeId, Spliced, Stream, Streams};
-use rdmux_transport::{Address, Event, HostPort, Options, Reactor, RingSize, StreamId};
+use rdmux_protocol::session::Login;
+use rdmux_transport::{
+    Address, Event, HostPort, Options, Reactor, RingSize, StreamId, Usage, valkey_budgets,
+};
 
 use crate::permit::Permit;
 use crate::routes::Destination;
@@ -29,8 +32,6 @@ pub(super) struct ReactorStreams {
     /// Which worker this is.
     number: usize,
     destination: Destination,
-    /// The TCP port of a server whose RDMA connections are scarce.
-    overflow: Option<Arc<Upstream>>,
     /// By the index of each id.
     clients: Vec<Option<Client>>,
     links: Vec<Option<Link>>,
@@ -89,7 +90,6 @@ impl ReactorStreams {
             settings,
             number,
             destination,
-            overflow: None,
             clients: Vec::new(),
             links: Vec::new(),
         }
@@ -108,6 +108,8 @@ impl ReactorStreams {
         if settings.polling != self.settings.polling {
             self.reactor.set_polling(settings.polling);
         }
+        self.reactor
+            .close_parked(|address| destination.has(address));
         (self.settings, self.destination) = (settings, destination);
     }
 
@@ -115,12 +117,22 @@ impl ReactorStreams {
         self.destination.upstream(node)
     }
 
+    /// The options for a connection that a listener has taken in.
+    pub(super) fn accept_options(&self, ring_size: Option<RingSize>) -> Options {
+        self.adapt(self.settings.link.clone(), ring_size)
+    }
+
     /// Each worker takes the next completion vector, so that their interrupts can be spread.
-    pub(super) fn options(&self, ring_size: Option<RingSize>) -> Options {
-        let mut options = self.settings.link.clone();
+    fn adapt(&self, mut options: Options, ring_size: Option<RingSize>) -> Options {
         options.ring_size = ring_size.unwrap_or(options.ring_size);
         options.completion_vector = options.completion_vector.wrapping_add(self.number as u32);
         options
+    }
+
+    /// The address that a link really goes to.
+    pub(super) fn address(&self, id: LinkId) -> &Address {
+        let link = self.link(id);
+        (self.reactor.overflow_address(link.stream)).unwrap_or(&link.upstream.address)
     }
 
     /// Gives a client that the engine has taken its stream, which is open.
@@ -184,31 +196,32 @@ fn place<T>(table: &mut Vec<Option<T>>, index: usize) -> &mut Option<T> {
 }
 
 impl Streams for ReactorStreams {
-    fn connect(&mut self, id: LinkId, node: NodeId, kind: LinkKind, tcp_port: Option<u16>) {
-        let upstream = self.upstream(node);
-        let mut upstream =
-            Arc::clone(upstream.expect("the engine connects only to nodes of its topology"));
-        if let (Some(port), Some(place)) = (tcp_port, upstream.address.host_port()) {
-            let host = place.host.clone();
-            let mut address = Address::Tcp(HostPort { host, port });
-            if upstream.address.is_encrypted() {
-                address = Address::Tls(Box::new(address));
+    fn connect(&mut self, id: LinkId, node: NodeId, kind: LinkKind, login: Option<&Login>) {
+        let (settings, side_ring) = (&self.settings, Some(self.settings.sharing.side_ring_size));
+        let (usage, ring_size) = match kind {
+            LinkKind::MainLane | LinkKind::ExtraLane => (Usage::Shared, None),
+            LinkKind::Bulk => (Usage::Shared, Some(settings.bulk_ring_size())),
+            LinkKind::Side => (Usage::Side, side_ring),
+            // Where links are few, a lane may inherit the checker's.
+            LinkKind::Checker if valkey_budgets().iter().any(|it| it.budget.is_some()) => {
+                (Usage::Control, None)
             }
-            self.overflow.take_if(|known| known.address != address);
-            upstream = Arc::clone(self.overflow.get_or_insert_with(|| Upstream::new(address)));
-        }
-        let options = self.options(match kind {
-            LinkKind::Side => Some(self.settings.sharing.side_ring_size),
-            LinkKind::Bulk => Some(self.settings.bulk_ring_size()),
-            _ => None,
-        });
+            LinkKind::Checker => (Usage::Control, side_ring),
+            LinkKind::Dedicated => (Usage::Dedicated, None),
+        };
+        let mut options = self.adapt(settings.link_options(usage), ring_size);
+        options.claimant.login = login.cloned();
+        let side = (settings.valkey.side.as_ref())
+            .filter(|_| matches!(usage, Usage::Side | Usage::Control));
+        let upstream = side.or(self.upstream(node));
+        let upstream =
+            Arc::clone(upstream.expect("the engine connects only to nodes of its topology"));
         let stream = (self.reactor).connect(&upstream.address, &options, tag(LINK, id.index()));
         *place(&mut self.links, id.index()) = Some(Link {
             id,
             stream,
             upstream,
-            has_substitute: tcp_port.is_some()
-                || matches!(kind, LinkKind::ExtraLane | LinkKind::Bulk),
+            has_substitute: matches!(kind, LinkKind::ExtraLane | LinkKind::Bulk),
             is_open: false,
         });
     }
@@ -218,6 +231,10 @@ impl Streams for ReactorStreams {
     }
 
     fn write(&mut self, stream: Stream, slices: &[IoSlice<'_>]) -> io::Result<usize> {
+        // A link that has found no room is dialled again, and must still have all its bytes then.
+        if matches!(stream, Stream::Link(id) if !self.link(id).is_open) {
+            return Err(io::ErrorKind::WouldBlock.into());
+        }
         self.reactor.stream(self.id(stream)).write_vectored(slices)
     }
 
@@ -254,6 +271,25 @@ impl Streams for ReactorStreams {
             Stream::Client(client) => self.clients[client.index()] = None,
             Stream::Link(link) => self.links[link.index()] = None,
         }
+    }
+
+    fn recycle(&mut self, link: LinkId) {
+        self.reactor.recycle(self.link(link).stream);
+        self.links[link.index()] = None;
+    }
+
+    fn is_overflow(&self, link: LinkId) -> bool {
+        self.reactor
+            .overflow_address(self.link(link).stream)
+            .is_some()
+    }
+
+    fn has_rdma_room(&self, link: LinkId) -> bool {
+        self.reactor.has_rdma_room(self.link(link).stream)
+    }
+
+    fn is_misplaced(&self, link: LinkId) -> bool {
+        self.reactor.is_misplaced(self.link(link).stream)
     }
 
     fn must_drain(&self, link: LinkId) -> bool {

@@ -3,12 +3,12 @@
 use std::process::Command;
 
 use rdmux_testkit::{
-    Client, Rdmux, Server, encode, eventually, free_port, noise, rdma_host, valkey_program,
+    Client, Rdmux, Server, encode, eventually, rdma_host, valkey_program, with_locked_memory,
 };
 
 use crate::operations::{metric, outcome, rdmux};
 use crate::rig::*;
-use crate::verbs::{is_on_software_card, with_locked_memory};
+use crate::verbs::is_on_software_card;
 
 fn with(settings: &str, mut command: Command) -> Command {
     assert!(is_on_software_card(), "this test needs `lab/card`");
@@ -17,12 +17,10 @@ fn with(settings: &str, mut command: Command) -> Command {
 }
 
 fn valkey(settings: &str) -> (Server, String) {
-    let (host, port) = (rdma_host(), free_port().to_string());
-    let server = Server::start(
-        with(settings, valkey_program("server")),
-        &["--rdma-bind", &host, "--rdma-port", &port],
-    );
-    (server, format!("rdma://{host}:{port}"))
+    let limited = with_locked_memory(8192, &valkey_program("server"));
+    let server = Server::with_rdma(with(settings, limited), &[]);
+    let url = server.rdma_url();
+    (server, url)
 }
 
 fn start(settings: &str, role: &str, listen: &str, upstream: &str, flags: &[&str]) -> Rdmux {
@@ -109,52 +107,6 @@ fn a_stale_queue_pair_number_is_passed_over() {
     let proxy = start("CARD_STALE_QPN=1", "proxy", LOOPBACK, &url, DEDICATED);
     (0..30).for_each(|_| drop(served(&proxy)));
     assert!(!proxy.process.output().contains("ERROR"));
-}
-
-#[test]
-#[ignore = "needs the software card"]
-fn the_limit_that_doctor_advises_is_enough_when_queues_are_locked_too() {
-    // These keep the limit under the usual 8 MiB, which only a privileged user could raise.
-    let flags = [
-        "--max-rdma-links",
-        "2",
-        "--ring-size",
-        "64kb",
-        "--metrics",
-        ":0",
-    ];
-    let start = |kib| {
-        let (host, port) = (rdma_host(), free_port().to_string());
-        let limited = with(
-            "CARD_LOCKS_QUEUES=1",
-            with_locked_memory(kib, &valkey_program("server")),
-        );
-        let arguments = format!(
-            "--rdma-bind {host} --rdma-port {port} --rdma-rx-size 65536 --bind 0.0.0.0 --protected-mode no"
-        );
-        (
-            Server::start(limited, &arguments.split(' ').collect::<Vec<_>>()),
-            format!("rdma://{host}:{port}"),
-        )
-    };
-    let (_valkey, url) = start(8192);
-    let report = outcome(rdmux(&["doctor", &url]).args(flags)).1;
-    let kib = report
-        .split("it needs ")
-        .nth(1)
-        .and_then(|it| it.split('K').next()?.parse().ok());
-    let (valkey, url) = start(kib.expect(&report));
-    let (proxy, large) = (proxy(&url, &flags), noise(2 << 20));
-    let mut clients: Vec<_> = (0..10).map(|_| proxy.client()).collect();
-    for (database, client) in clients.iter_mut().enumerate() {
-        assert_eq!(
-            client.call(&format!("SELECT {database}; EVAL return(1) 0")),
-            "+OK\r\n:1\r\n"
-        );
-        assert_eq!(client.call_with(&[b"SET", b"k", &large]), OK.as_bytes());
-        assert!(client.call_with(&[b"GET", b"k"]).len() > large.len());
-    }
-    assert!(!valkey.process.output().contains("failed"));
 }
 
 /// Writes a request many times, each after the proxy, which must have `--metrics`, has taken the last.

@@ -14,13 +14,13 @@ mod relay;
 mod rig;
 mod routing;
 mod run;
-#[cfg(feature = "verbs")]
-mod scarcity;
 mod sharing;
 mod tls;
 #[cfg(feature = "verbs")]
 mod two_hosts;
 mod urma;
+#[cfg(feature = "verbs")]
+mod valkey;
 #[cfg(feature = "verbs")]
 mod verbs;
 mod writers;

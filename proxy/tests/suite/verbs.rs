@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use rdmux_testkit::{
     Client, Process, Rdmux, Server, bulk, encode, eventually, free_port, noise, rdma_host,
-    redis_program, run, valkey_program,
+    redis_program, run, valkey_program, with_locked_memory,
 };
 
 use crate::rig::*;
@@ -21,12 +21,6 @@ fn valkey_tool(name: &str, gateway: &Rdmux) -> Command {
     let mut command = valkey_program(name);
     command.arg("--rdma").args(gateway.host_and_port());
     command
-}
-
-/// `command`, with a locked-memory limit of `kib` that it cannot ignore even as root.
-pub(crate) fn with_locked_memory(kib: u32, command: &Command) -> Command {
-    let drop_root = "$( ((EUID)) || echo setpriv --bounding-set=-all --inh-caps=-all)";
-    after(&format!("ulimit -l {kib} && exec {drop_root}"), command)
 }
 
 pub(crate) fn is_on_software_card() -> bool {
@@ -47,16 +41,6 @@ fn rnr_naks() -> u64 {
     counts
         .reduce(u64::wrapping_add)
         .expect("the device counts them")
-}
-
-/// Counts a process's objects of one kind, as the kernel lists them.
-pub(crate) fn kernel_objects(kind: &str, process: &Process) -> usize {
-    let list = run(Command::new("rdma").args(["resource", "show", kind]), b"");
-    let list = String::from_utf8(list).unwrap();
-    // What it calls the pid is the thread that made the object.
-    let threads = std::fs::read_dir(format!("/proc/{}/task", process.id())).unwrap();
-    let owners = threads.map(|thread| format!(" pid {} ", thread.unwrap().file_name().display()));
-    owners.map(|owner| list.matches(&owner).count()).sum()
 }
 
 #[test]

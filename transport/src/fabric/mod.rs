@@ -13,6 +13,7 @@ pub(crate) mod verbs;
 
 use std::net::SocketAddr;
 use std::os::fd::OwnedFd;
+use std::sync::Arc;
 
 use mio::event::Event as Ready;
 use mio::{Registry, Token};
@@ -20,6 +21,7 @@ use rdmux_protocol::control::MESSAGE_SIZE;
 use rdmux_protocol::ring::{Config, Role, Work};
 
 use crate::memory::Region;
+use crate::valkey::Claim;
 use crate::{Address, Error, Options, StreamId, socket};
 
 #[cfg(not(feature = "verbs"))]
@@ -141,6 +143,21 @@ pub(crate) struct Fabrics {
 }
 
 impl Fabrics {
+    /// Connects to the server of a claim, which is the only way to open an RDMA link.
+    #[cfg_attr(not(feature = "verbs"), expect(unused_variables))]
+    pub(crate) fn connect_rdma(
+        &mut self,
+        id: StreamId,
+        claim: Arc<Claim>,
+        options: &Options,
+        registry: &Registry,
+    ) -> Result<Kind, Error> {
+        #[cfg(feature = "verbs")]
+        return (self.verbs.connect(id, claim, options, registry)).map(|()| Kind::Verbs);
+        #[cfg(not(feature = "verbs"))]
+        Err(NO_VERBS)
+    }
+
     /// `resolved` is one of the host's addresses, if `address` has a host.
     pub(crate) fn connect(
         &mut self,
@@ -154,12 +171,6 @@ impl Fabrics {
             (Address::Shm(path), _) => {
                 (self.shm.connect(id, path, options, registry)).map(|()| Kind::Shm)
             }
-            #[cfg(feature = "verbs")]
-            (Address::Rdma(_), Some(target)) => {
-                (self.verbs.connect(id, target, options, registry)).map(|()| Kind::Verbs)
-            }
-            #[cfg(not(feature = "verbs"))]
-            (Address::Rdma(_), _) => Err(NO_VERBS),
             (Address::Urma(_), Some(target)) => {
                 // A missing library or device is reported first, since that is more use to know
                 // than whether the server is there.

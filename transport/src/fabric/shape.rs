@@ -8,7 +8,7 @@ use rdmux_protocol::ring::{Config, Role};
 use super::Memory;
 use crate::RingSize;
 use crate::memory::Region;
-use crate::options::MAX_SENDS;
+use crate::options::{Grants, MAX_SENDS};
 
 /// How often the peer's device is probed. With the device's retries, a cut link is noticed within 15 s.
 const KEEPALIVE: Duration = Duration::from_secs(2);
@@ -28,16 +28,20 @@ pub(super) struct Shape {
     /// A power of two, so that a request's wrapping id picks its message slot.
     pub(super) sends: u32,
     pub(super) receives: u32,
+    /// How many windows the receive ring has, at the connecting end.
+    windows: u32,
     message_size: u32,
 }
 
 impl Shape {
-    pub(super) fn new(ring: RingSize, limits: Limits) -> Self {
+    pub(super) fn new(ring: RingSize, grants: Grants, limits: Limits) -> Self {
+        let ring = grants.ring(ring);
         let most = limits.queue_depth.min(limits.completions / 2).max(1);
         Self {
             ring: ring.bytes(),
             sends: 1 << most.min(MAX_SENDS).ilog2(),
-            receives: ring.receives().min(most),
+            receives: grants.receives(ring).min(most),
+            windows: grants.windows(ring),
             message_size: limits.message_size,
         }
     }
@@ -82,10 +86,8 @@ impl Shape {
         config.max_write = self.message_size;
         config.keepalive = Some(KEEPALIVE);
         config.counts_receives = true;
-        // Valkey holds one grant at a time, and spins until the next. With two windows, we read one
-        // while Valkey fills the other.
         if role == Role::Client {
-            config.windows = 2;
+            config.windows = self.windows;
         }
         Memory {
             send: local.slice(0..self.ring as usize),

@@ -79,12 +79,13 @@ impl Reactor {
         self.slots.get(id)?.io.socket()?.local_address()
     }
 
-    /// Whether every stream is closed and its peer has all its bytes, so that exiting loses nothing.
+    /// Whether every stream is closed or parked and its peer has all its bytes, so that exiting loses nothing.
     /// Unlike [`is_empty`](Self::is_empty) it does not wait for peers to close too, and no event
     /// says when it comes to hold.
     pub fn has_delivered(&self) -> bool {
         let is_delivered = |state: &State, io: &Io| match (state, io) {
             (State::Closing(_), Io::Socket(socket)) => socket.has_delivered(),
+            (State::Parked, Io::Link(_, link)) => link.exchange_outcome().is_some(),
             _ => false,
         };
         self.fabrics.are_settled()

@@ -7,6 +7,7 @@ use std::time::Instant;
 use rdmux_protocol::Violation;
 use rdmux_protocol::ring::Phase;
 
+use super::dial::Step;
 use super::{Io, LINK_LINGER, Reactor, State, StreamId};
 use crate::Error;
 use crate::fabric::Event;
@@ -43,8 +44,10 @@ impl Reactor {
         if link.end.is_some() {
             return;
         }
-        if let State::Closing(_) = slot.state {
-            link.discard_input();
+        match slot.state {
+            State::Closing(_) => link.discard_input(),
+            State::Open => {}
+            _ => link.advance_exchange(),
         }
         let posted = link.ring.counters().tx_posted;
         self.work.clear();
@@ -61,11 +64,20 @@ impl Reactor {
             }
             limit = Some(*deadline);
         }
+        let must_yield =
+            || (slot.tenancy.as_ref()).is_some_and(|it| it.claim.must_yield(&it.options));
         match (link.ring.phase(), &slot.state) {
             (Phase::Closed, _) | (Phase::HalfClosed, State::Closing(_)) => {
                 self.end_link(id, Ok(()))
             }
             (_, State::Connecting(_)) => {}
+            (_, State::Parked)
+                if link
+                    .exchange_outcome()
+                    .is_some_and(|it| it.is_err() || must_yield()) =>
+            {
+                self.abort(id)
+            }
             _ => {
                 let timer = link.ring.poll_timeout().into_iter().chain(limit).min();
                 self.set_timer(id, timer);
@@ -108,7 +120,7 @@ impl Reactor {
                 link.ring.peer_has_ended() | mem::take(&mut link.is_full)
             }
             (Io::Link(_, link), Event::Immediate(length)) => {
-                link.ring.handle_immediate(length)?;
+                link.handle_immediate(length)?;
                 true
             }
             (Io::Link(_, link), Event::Completed(work)) => {
@@ -122,7 +134,11 @@ impl Reactor {
             _ => return Ok(()),
         };
         match (&slot.state, &slot.io) {
-            (State::Connecting(_), Io::Link(_, link)) if link.is_usable() => self.open(id),
+            (State::Connecting(dial), Io::Link(_, link))
+                if link.is_usable() && matches!(dial.step(), Step::Plain) =>
+            {
+                self.open(id)
+            }
             (State::Open, _) if is_news => self.requeue(id),
             _ => {}
         }
@@ -132,11 +148,23 @@ impl Reactor {
 
     /// Frees the connection beneath a link. Its owner can still read what had arrived.
     fn end_link(&mut self, id: StreamId, outcome: Result<(), Error>) {
+        let slot = &self.slots[id];
+        let is_orderly = matches!(&slot.io, Io::Link(_, it) if it.ring.peer_has_ended() || it.ring.phase() != Phase::Open);
+        if outcome.is_err() || !is_orderly {
+            self.note_loss(id);
+        }
+        let is_reused = slot.is_awaiting_reuse();
+        let server = slot.tenancy.as_ref().map(|it| it.claim.server());
+        if let State::Open = slot.state {
+            self.end_tenancy(id);
+        }
         let slot = &mut self.slots[id];
         match (&slot.state, &mut slot.io) {
-            (State::Connecting(_), _) => {
-                self.fail_attempt(id, outcome.err().unwrap_or(Error::Refused))
-            }
+            (State::Connecting(_), _) => match server.filter(|_| is_reused) {
+                Some(server) => self.retry_at(id, server),
+                None => self.fail_attempt(id, outcome.err().unwrap_or(Error::Refused)),
+            },
+            (State::Failed(_), _) => self.drop_io(id),
             (State::Open, Io::Link(kind, link)) => {
                 link.end = Some(outcome);
                 self.fabrics.get(*kind).remove(id);

@@ -4,14 +4,16 @@
 //! the code that opened or accepted it.
 //!
 //! `slots`, `deadlines`, `upgrades`, `resolver` and `spin` each keep some of the reactor's state.
-//! `dial`, `links`, `encryption` and `wait` move streams from one state to the next, which involves
+//! `dial`, `admission`, `parking`, `links`, `encryption` and `wait` move streams from one state to the next, which involves
 //! most of that state, so they add methods to [`Reactor`].
 
+mod admission;
 mod deadlines;
 mod dial;
 mod encryption;
 mod inspect;
 mod links;
+mod parking;
 mod resolver;
 mod slots;
 mod spin;
@@ -59,6 +61,9 @@ pub struct Reactor {
     slots: Slots,
     /// Links that may have work to post.
     dirty: Vec<StreamId>,
+    /// RDMA streams that are being opened.
+    admitting: Vec<StreamId>,
+    parked: Vec<StreamId>,
     timers: Deadlines,
     now: Instant,
     fabrics: Fabrics,
@@ -73,7 +78,8 @@ pub struct Reactor {
     waiter: wait::Waiter,
 }
 
-/// Names a stream of one [`Reactor`]. It is never mistaken for a later stream.
+/// Names a stream of one [`Reactor`]. It is never mistaken for a later stream, unless that has taken
+/// over its link by [`Reactor::recycle`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct StreamId {
     index: u32,
@@ -133,6 +139,8 @@ enum State {
     Failed(Box<Error>),
     /// Closed by its owner, and freed when the peer has everything, or at this time.
     Closing(Instant),
+    /// It has no owner, and its link is kept for the next.
+    Parked,
 }
 
 impl Reactor {
@@ -142,6 +150,8 @@ impl Reactor {
         Ok(Self {
             slots: Slots::default(),
             dirty: Vec::new(),
+            admitting: Vec::new(),
+            parked: Vec::new(),
             timers: Deadlines::default(),
             now: Instant::now(),
             fabrics: Fabrics::default(),
@@ -168,7 +178,7 @@ impl Reactor {
             Some((State::Open, None)) => Status::Open,
             Some((State::Open, Some(layer))) => layer.status(),
             Some((State::Failed(error), _)) => Status::Failed(error),
-            Some((State::Closing(_), _)) | None => Status::Closed,
+            Some((State::Closing(_) | State::Parked, _)) | None => Status::Closed,
         }
     }
 
@@ -231,9 +241,13 @@ impl Reactor {
         let Some(slot) = self.slots.get_mut(id) else {
             return;
         };
+        if matches!(slot.state, State::Connecting(_) | State::Failed(_)) && slot.is_awaiting_reuse()
+        {
+            return self.park_link(id);
+        }
         upgrades::end(slot);
         let linger = match (&slot.state, &mut slot.io) {
-            (State::Closing(_), _) => return,
+            (State::Closing(_) | State::Parked, _) => return,
             (State::Open, Io::Socket(socket)) => (!socket.discard_input()).then_some(SOCKET_LINGER),
             (State::Open, Io::Upgraded(_)) => Some(LINK_LINGER),
             (State::Open, Io::Link(_, link)) if link.end.is_none() => {
@@ -259,6 +273,7 @@ impl Reactor {
             self.drop_layer(id);
             self.drop_io(id);
             self.slots.remove(id);
+            self.parked.retain(|&it| it != id);
         }
     }
 
@@ -273,6 +288,7 @@ impl Reactor {
     }
 
     fn drop_io(&mut self, id: StreamId) {
+        self.end_tenancy(id);
         let io = std::mem::replace(&mut self.slots[id].io, Io::None);
         if let Io::Handshake(kind) | Io::Link(kind, _) = io {
             self.fabrics.get(kind).remove(id);

@@ -6,6 +6,7 @@ use std::time::Instant;
 
 use slab::Slab;
 
+use super::admission::Tenancy;
 use super::encryption::Layer;
 use super::{Io, State, StreamId};
 
@@ -25,6 +26,8 @@ pub(super) struct Slot {
     pub(super) state: State,
     /// TLS, above the stream that `io` and `state` describe.
     pub(super) tls: Option<Box<Layer>>,
+    /// Only a stream that was opened to an RDMA address has one.
+    pub(super) tenancy: Option<Box<Tenancy>>,
     pub(super) timer: Option<Instant>,
     /// Whether the stream is on the reactor's list of links to flush.
     pub(super) is_dirty: bool,
@@ -44,6 +47,7 @@ impl Slots {
             io: Io::None,
             state,
             tls: None,
+            tenancy: None,
             timer: None,
             is_dirty: false,
             is_ready: false,

@@ -7,6 +7,7 @@ use rdmux_channel::span::{self, Source, Target};
 use super::encryption::Layer;
 use super::{Io, Reactor, State, StreamId};
 use crate::splice::{Passed, Pipe};
+use crate::valkey::Guard;
 
 /// How much [`Stream::pass_to`] reads into its buffer while the sink is full.
 const FALLBACK: usize = 16 << 10;
@@ -64,6 +65,7 @@ impl<'a> Stream<'a> {
         };
         if from.tls.is_some()
             || to.tls.is_some()
+            || to.guard().is_some()
             || !matches!((&from.state, &to.state), (State::Open, State::Open))
         {
             return Ok(None);
@@ -118,6 +120,11 @@ impl<'a> Stream<'a> {
         result
     }
 
+    #[inline]
+    fn guard(&mut self) -> Option<&mut Guard> {
+        self.reactor.slots.get_mut(self.id)?.guard()
+    }
+
     /// The open stream that carries the bytes, and the TLS above it.
     #[inline]
     fn io(&mut self) -> io::Result<(&mut Io, Option<&mut Layer>)> {
@@ -131,7 +138,7 @@ impl<'a> Stream<'a> {
             (State::Open, Io::Lost(error)) => Err((**error).clone().into()),
             (State::Open, io) => Ok((io, slot.tls.as_deref_mut())),
             (State::Connecting(_), _) => Err(ErrorKind::WouldBlock.into()),
-            (State::Closing(_), _) => Err(ErrorKind::NotConnected.into()),
+            (State::Closing(_) | State::Parked, _) => Err(ErrorKind::NotConnected.into()),
         }
     }
 }
@@ -181,10 +188,17 @@ impl Write for Stream<'_> {
     }
 
     fn write_vectored(&mut self, slices: &[IoSlice<'_>]) -> io::Result<usize> {
-        self.transfer(|io, layer| match layer {
+        if self.guard().is_some_and(|it| !it.allows(slices)) {
+            self.reactor.divert_login(self.id);
+        }
+        let count = self.transfer(|io, layer| match layer {
             None => io.write(span::sources(slices)),
             Some(layer) => layer.write(io, slices),
-        })
+        })?;
+        if let Some(guard) = self.guard() {
+            guard.note_written(count);
+        }
+        Ok(count)
     }
 
     fn flush(&mut self) -> io::Result<()> {

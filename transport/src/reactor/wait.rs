@@ -125,6 +125,7 @@ impl Reactor {
                     self.handle_resolved(id, found.clone());
                 }
             }
+            self.advance_admissions();
             self.collect_ready(events);
             self.advance_encryption(events);
             let is_over = deadline.is_some_and(|deadline| self.now >= deadline);
@@ -269,7 +270,7 @@ impl Reactor {
             let (stream, tag) = (slot.id, slot.tag);
             if slot.tls.is_some() && matches!(slot.state, State::Open) {
                 self.encryption.note_ready(stream);
-            } else if !matches!(slot.state, State::Closing(_)) {
+            } else if !matches!(slot.state, State::Closing(_) | State::Parked) {
                 events.push(Event { stream, tag });
             }
         });

@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 from . import _native
-from ._dialer import CLOSE_PATIENCE, Dialer
+from ._dialer import CLOSE_PATIENCE, Dialer, refusals_as_in
 
 _READ_SIZE = 256 << 10
 
@@ -16,7 +16,7 @@ _READS_PER_TURN = 4
 
 
 class Transport(asyncio.Transport):
-    """Drives a stream from the event loop, with no thread."""
+    """Drives a stream from the event loop."""
 
     def __init__(
         self, stream: _native.Stream, protocol: asyncio.Protocol, peer: tuple[str, int]
@@ -163,13 +163,14 @@ def connection_class(base: Any, dialer: Dialer) -> type:
 
     class Connection(base):  # type: ignore[misc]
         async def _connect(self) -> None:
-            stream = dialer.dial(self.host, self.port, self.socket_connect_timeout)
+            stream = dialer.dial(self)
             reader = asyncio.StreamReader(limit=_READ_SIZE)
             protocol = asyncio.StreamReaderProtocol(reader)
             transport = Transport(stream, protocol, (self.host, self.port))
             protocol.connection_made(transport)
             try:
-                await transport.opened
+                with refusals_as_in(base):
+                    await transport.opened
             except BaseException:
                 transport.abort()
                 raise

@@ -6,7 +6,7 @@ from typing import Any
 
 from . import _native
 from ._connection import Buffer
-from ._dialer import CLOSE_PATIENCE, Dialer
+from ._dialer import CLOSE_PATIENCE, Dialer, refusals_as_in
 
 _NEVER_READABLE = os.eventfd(0)
 _ALWAYS_READABLE = os.eventfd(1)
@@ -101,9 +101,9 @@ def connection_class(base: Any, dialer: Dialer) -> type:
 
     class Connection(base):  # type: ignore[misc]
         def _connect(self) -> Socket:
-            stream = dialer.dial(self.host, self.port, self.socket_connect_timeout)
-            stream.await_open(None)
-            stream.keep_alive()
+            stream = dialer.dial(self)
+            with refusals_as_in(base):
+                stream.await_open(None)
             return Socket(stream, (self.host, self.port), self.socket_timeout)
 
         def _host_error(self) -> str:

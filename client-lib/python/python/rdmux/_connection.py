@@ -31,8 +31,8 @@ def connect(
         links: The most links to open. A call has one to itself, and others wait.
         timeout: The most seconds for a call to wait for a link, and again for its reply.
         connect_timeout: The most seconds for a link to open.
-        settings: `ring_size`, `source`, `tos`, `ssl_ca_certs`, `ssl_certfile`,
-            `ssl_keyfile` and `ssl_server_name`.
+        settings: `ring_size`, `source`, `tos`, `valkey_memlock`, `side_address`,
+            `ssl_ca_certs`, `ssl_certfile`, `ssl_keyfile` and `ssl_server_name`.
     """
     if misplaced := settings.keys() & {"username", "password", "db"}:
         raise TypeError(

@@ -1,6 +1,9 @@
 """From a URL to redis-py's options, and to the streams that its connections get."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from importlib import import_module
 from typing import Any
 from urllib.parse import quote
 
@@ -45,8 +48,30 @@ class Dialer:
             else f"{self.scheme}://{host}:{port}"
         )
 
-    def dial(self, host: str, port: int, timeout: float | None) -> _native.Stream:
-        return _native.Stream(self.url(host, port), self.settings, timeout)
+    def dial(self, connection: Any) -> _native.Stream:
+        """Starts to open the stream of one of redis-py's connections."""
+        provider = connection.credential_provider
+        login = (
+            provider.get_credentials()
+            if provider
+            else (connection.username, connection.password)
+        )
+        user, password = (
+            connection.encoder.encode(it) if it else None for it in (None, *login)[-2:]
+        )
+        url = self.url(connection.host, connection.port)
+        timeout = connection.socket_connect_timeout
+        return _native.Stream(url, self.settings, timeout, user, password)
+
+
+@contextmanager
+def refusals_as_in(base: type) -> Iterator[None]:
+    """Raises the server's refusal of a login as the library that `base` is from does."""
+    try:
+        yield
+    except PermissionError as refusal:
+        library = import_module(base.__module__.partition(".")[0])
+        raise library.AuthenticationError(str(refusal)) from None
 
 
 def parse(url: str, options: dict[str, Any]) -> tuple[Dialer, dict[str, Any]]:
@@ -72,6 +97,8 @@ def parse(url: str, options: dict[str, Any]) -> tuple[Dialer, dict[str, Any]]:
             ours[name] = int(options.pop(name))
         elif name in (
             "source",
+            "valkey_memlock",
+            "side_address",
             "ssl_ca_certs",
             "ssl_certfile",
             "ssl_keyfile",

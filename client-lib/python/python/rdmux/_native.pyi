@@ -11,6 +11,8 @@ class Settings:
         ring_size: int | None = None,
         source: str | None = None,
         tos: int | None = None,
+        valkey_memlock: int | str | None = None,
+        side_address: str | None = None,
         ssl_ca_certs: str | PathLike[str] | None = None,
         ssl_certfile: str | PathLike[str] | None = None,
         ssl_keyfile: str | PathLike[str] | None = None,
@@ -34,10 +36,14 @@ class Pool:
 @final
 class Stream:
     def __new__(
-        cls, url: str, settings: Settings, connect_timeout: float | None
+        cls,
+        url: str,
+        settings: Settings,
+        connect_timeout: float | None,
+        user: bytes | None,
+        password: bytes | None,
     ) -> Stream: ...
     def await_open(self, timeout: float | None) -> None: ...
-    def keep_alive(self) -> None: ...
     def read_into(self, buffer: Buffer, timeout: float | None) -> int: ...
     def write(self, buffer: Buffer, timeout: float | None) -> int: ...
     def write_all(self, buffer: Buffer, timeout: float | None) -> None: ...

@@ -116,7 +116,10 @@ impl Id {
             self.bind(source.unwrap_or((SETTINGS.address, 0).into()))?;
         }
         self.expect(State::Bound)?;
-        if target.ip() != SETTINGS.address {
+        // Further addresses on the card's interface let a test give one server several names.
+        let is_alias =
+            !target.ip().is_loopback() && std::net::UdpSocket::bind((target.ip(), 0)).is_ok();
+        if target.ip() != SETTINGS.address && !is_alias {
             self.report(RDMA_CM_EVENT_ADDR_ERROR, -libc::ENODEV);
             return Ok(());
         }

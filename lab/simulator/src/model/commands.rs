@@ -1,5 +1,7 @@
 //! What each command does, once the model has accepted it.
 
+use rdmux_protocol::session::Login;
+
 use super::resp::{Words, array, bulk, integer, line, number};
 use super::table::{Entry, describe};
 use super::{
@@ -255,6 +257,18 @@ impl Model {
             name => unreachable!("the model's table has {name}"),
         }
         line("+OK")
+    }
+
+    /// The server's error for a new connection with this login, if it would not be let in.
+    pub(crate) fn login_refusal(&self, login: Option<&Login>) -> Option<Vec<u8>> {
+        let Some(login) = login.filter(|_| self.demands_password) else {
+            return self
+                .demands_password
+                .then(|| line("-NOAUTH Authentication required."));
+        };
+        let user = login.user().unwrap_or(b"default");
+        self.log_in(&mut Session::default(), user, login.password())
+            .err()
     }
 
     fn log_in(&self, session: &mut Session, user: &[u8], password: &[u8]) -> Result<(), Vec<u8>> {

@@ -100,9 +100,9 @@ impl Connection {
         has_timed_out
     }
 
-    /// Makes it a connection to a server that has nothing to do with the others.
-    pub(crate) fn estrange(&mut self) {
-        self.run_id = u32::MAX;
+    /// Whether a `RESET` that came now would not run at once, or would leave something behind.
+    pub(crate) fn outlasts_reset(&self) -> bool {
+        self.is_blocked() || !self.input.is_empty() || !self.fieldset.is_empty()
     }
 
     /// Ends a blocking command of any kind, with no reply.

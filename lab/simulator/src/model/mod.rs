@@ -81,7 +81,7 @@ pub(crate) struct Write {
     pub(crate) tag: String,
     pub(crate) context: WriteContext,
     pub(crate) offset: u64,
-    /// It ran on a node that lacks its slot, or on a stranger.
+    /// It ran on a node that lacks its slot.
     pub(crate) is_misplaced: bool,
     /// Which start of the one server it ran on, unless its connection has had a user who may not ask that.
     pub(crate) run_id: Option<u32>,

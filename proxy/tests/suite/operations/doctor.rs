@@ -136,7 +136,7 @@ fn it_tells_of_the_device_and_of_what_does_not_answer_rdma() {
         "failure",
         "no RDMA interface reaches",
     );
-    let mut cramped = crate::verbs::with_locked_memory(64, &doctor(&url));
+    let mut cramped = rdmux_testkit::with_locked_memory(64, &doctor(&url));
     expect(&mut cramped, "locked-memory", "failure", "prlimit");
     let redis = Server::redis(&["--bind", &host]);
     expect(

@@ -222,7 +222,7 @@ fn eight_mebibytes_of_locked_memory_go_a_long_way() {
     let mut direct = valkey.client();
     let start = |flags: &[&str]| {
         let command = command("proxy", LOOPBACK, &valkey.rdma_url(), flags);
-        rdmux_testkit::Rdmux::start(&mut crate::verbs::with_locked_memory(8192, &command))
+        rdmux_testkit::Rdmux::start(&mut rdmux_testkit::with_locked_memory(8192, &command))
     };
     {
         let proxy = start(&["--side-upstream", &valkey.url()]);

@@ -15,6 +15,7 @@ use super::greeting::Greeting;
 use super::segment::{Registered, Token};
 use crate::fabric::shape::Shape;
 use crate::fabric::{Event, Memory};
+use crate::options::Grants;
 use crate::{Error, Options, RingSize};
 
 /// The library's own typical values: 0.64 ms before a request is tried again at a peer with no receive
@@ -66,7 +67,7 @@ impl Jetty {
         let (api, device, shape) = (
             context.api,
             context.handle.raw,
-            Shape::new(ring_size, context.limits),
+            Shape::new(ring_size, Grants::ANY, context.limits),
         );
         // A segment that may be written must be readable too.
         let receive = Registered::new(&context, shape.ring as usize, ACCESS_READ | ACCESS_WRITE)?;

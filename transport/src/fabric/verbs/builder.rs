@@ -195,7 +195,11 @@ impl Builder {
                 .run(move || Done::Opened(link, Context::open(&cm)));
             return false;
         };
-        let shape = Shape::new(options.ring_size, device.context.capabilities().limits);
+        let shape = Shape::new(
+            options.ring_size,
+            options.grants,
+            device.context.capabilities().limits,
+        );
         let entries = shape.completions();
         let Some(queue) = device.reserve(entries) else {
             let (context, capacity) = (Arc::clone(&device.context), device.next_capacity(entries));

@@ -180,6 +180,10 @@ impl CmId {
         self.raw.addr().get()
     }
 
+    pub(super) fn channel(&self) -> Arc<EventChannel> {
+        Arc::clone(&self.channel)
+    }
+
     /// Sends this identifier's events, pending ones included, to another channel.
     pub(super) fn migrate(&mut self, channel: &Arc<EventChannel>) -> io::Result<()> {
         // SAFETY: Both are alive. It waits for unacknowledged events, and we keep none.

@@ -16,31 +16,33 @@ use super::builder::{Builder, Step};
 use super::cm::{CmEvent, CmId, EventChannel};
 use super::endpoint::{Cause, Endpoint, STALE_CONNECTION, State};
 use super::listener::private_data;
-use super::{Request, Source, Verbs, WorkId};
+use super::{Request, Source, Verbs, WorkId, requests};
 use crate::fabric::Events;
+use crate::valkey::Claim;
 use crate::{Error, Options, RingSize, StreamId, socket};
 
 /// How many queue-pair numbers are tried, if the server rejects them as stale.
 const MAX_STALE: usize = 64;
 
-/// How many connection requests may wait at a stalled server, which locks memory for each when it
-/// wakes.
+/// How many connection requests that have been given up may wait at a stalled server, which locks
+/// memory for each when it wakes.
 const MAX_UNANSWERED: usize = 4;
 
 impl Verbs {
     pub(in crate::fabric) fn connect(
         &mut self,
         id: StreamId,
-        target: SocketAddr,
+        claim: Arc<Claim>,
         options: &Options,
         registry: &Registry,
     ) -> Result<(), Error> {
+        let target = claim.server();
         let unanswered = self.unanswered.values().filter(|(_, to)| *to == target);
         if unanswered.count() >= MAX_UNANSWERED {
             return Err(Error::TimedOut(options.connect_timeout));
         }
         let cm = resolve(&self.channel(registry)?, target, options)?;
-        self.insert(id, cm, Some(target), options);
+        self.insert(id, cm, Some(claim), options);
         Ok(())
     }
 
@@ -84,7 +86,7 @@ impl Verbs {
         &mut self,
         id: StreamId,
         cm: CmId,
-        target: Option<SocketAddr>,
+        claim: Option<Arc<Claim>>,
         options: &Options,
     ) -> WorkId {
         self.generation = self.generation.wrapping_add(1);
@@ -95,7 +97,8 @@ impl Verbs {
             work,
             queue_pair: None,
             cm: Arc::new(cm),
-            target,
+            target: claim.as_ref().map(|it| it.server()),
+            claim,
             options: options.clone(),
             state: State::Connecting,
             rejected: Vec::new(),
@@ -116,11 +119,16 @@ impl Verbs {
             let result = match step {
                 Step::Built(queue_pair) => {
                     let number = endpoint.queue_pair.insert(queue_pair).number();
-                    match endpoint.target {
+                    match &endpoint.claim {
                         _ if !is_connecting => Ok(()),
-                        Some(_) => cm
-                            .connect(number, &private_data(options.ring_size))
-                            .map_err(Error::at("connect")),
+                        Some(claim) => {
+                            if claim.locks_valkey() {
+                                requests::hold(cm, claim);
+                            }
+                            (cm.connect(number, &private_data(options.ring_size)))
+                                .inspect_err(|_| requests::release(cm.key()))
+                                .map_err(Error::at("connect"))
+                        }
                         None => cm.accept(number).map_err(Error::at("accept a connection")),
                     }
                 }
@@ -146,6 +154,7 @@ impl Verbs {
         while let Some(Ok(Some(event))) = self.channel.as_ref().map(EventChannel::next_event) {
             self.disconnecting.remove(&event.key);
             self.unanswered.remove(&event.key);
+            requests::release(event.key);
             if let Some(&index) = self.by_cm.get(&event.key)
                 && let Err(cause) = self.handle_cm_event(index, &event, events)
             {

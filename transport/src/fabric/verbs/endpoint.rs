@@ -16,6 +16,7 @@ use super::handle::Handle;
 use super::library::ibv_wc_status_str;
 use super::queue_pair::QueuePair;
 use crate::fabric::{Event, Events};
+use crate::valkey::Claim;
 use crate::{Error, Options, StreamId};
 
 /// The InfiniBand CM's reason for rejecting a request to a port that nobody has bound.
@@ -35,6 +36,7 @@ pub(super) struct Endpoint {
     pub(super) cm: Arc<CmId>,
     /// Where it connects to, if it is a client.
     pub(super) target: Option<SocketAddr>,
+    pub(super) claim: Option<Arc<Claim>>,
     pub(super) options: Options,
     pub(super) state: State,
     /// Queue pairs whose numbers the server has rejected as stale. While they live, the next gets another.

@@ -12,6 +12,7 @@ mod library;
 mod listener;
 mod objects;
 mod queue_pair;
+mod requests;
 mod work_id;
 
 use std::collections::HashMap;
@@ -25,6 +26,7 @@ use rdmux_protocol::ring::Work;
 use slab::Slab;
 
 use super::{Events, Fabric, Kind, Ready, Table, key};
+use crate::valkey::Claim;
 use crate::{Error, StreamId};
 use builder::Builder;
 use cm::{CmId, EventChannel};
@@ -49,10 +51,10 @@ pub(crate) struct Verbs {
     by_cm: HashMap<usize, usize>,
     /// Endpoints whose end has yet to be reported.
     ending: Vec<StreamId>,
-    /// Identifiers that have sent a disconnect. The kernel resends it only while they live.
-    disconnecting: HashMap<usize, Arc<CmId>>,
-    /// Requests that we gave up on and the server has not answered, with where they went. Valkey
-    /// crashes if one is withdrawn before it has accepted it, so they wait for their answers.
+    /// Identifiers that have sent a disconnect. The kernel resends it only while they live. Valkey
+    /// answers just before it frees a link's memory, so a claim on that is held until then.
+    disconnecting: HashMap<usize, (Arc<CmId>, Option<Arc<Claim>>)>,
+    /// Requests that we gave up on and the server has not answered, with where they went. See [`requests`].
     unanswered: HashMap<usize, (Arc<CmId>, SocketAddr)>,
     devices: Slab<Device>,
     channel: Option<Arc<EventChannel>>,
@@ -126,7 +128,9 @@ impl Fabric for Verbs {
     }
 
     fn is_settled(&self) -> bool {
-        self.unanswered.is_empty() && self.builder.as_ref().is_none_or(Builder::is_idle)
+        self.unanswered.is_empty()
+            && self.disconnecting.values().all(|it| it.1.is_none())
+            && self.builder.as_ref().is_none_or(Builder::is_idle)
     }
 
     fn remove(&mut self, id: StreamId) {
@@ -138,7 +142,8 @@ impl Fabric for Verbs {
         let has_asked = endpoint.queue_pair.is_some();
         if endpoint.state != State::Connecting {
             if endpoint.cm.disconnect().is_ok() && endpoint.state == State::Open {
-                self.disconnecting.insert(key, endpoint.cm);
+                let claim = endpoint.claim.filter(|it| it.locks_valkey());
+                self.disconnecting.insert(key, (endpoint.cm, claim));
             }
         } else if let (true, Some(target)) = (has_asked, endpoint.target) {
             self.unanswered.insert(key, (endpoint.cm, target));
@@ -253,6 +258,15 @@ impl Verbs {
     fn stop(&mut self, index: usize, cause: Cause) {
         if let Some(endpoint) = self.endpoints.get(index) {
             stop(endpoint, cause, &mut self.builder, &mut self.ending);
+        }
+    }
+}
+
+impl Drop for Verbs {
+    fn drop(&mut self) {
+        let keys = self.by_cm.keys().chain(self.unanswered.keys());
+        if self.channel.is_some() {
+            requests::adopt(keys.copied().collect());
         }
     }
 }
