@@ -156,3 +156,20 @@ tests:
             exp_annotations:
               summary: A certificate of rdmux on a expires within 14 days.
               description: Renew it, and reload.
+  - interval: 1m
+    input_series:
+      - {series: 'rdmux_valkey_links_past_budget{instance="a"}', values: 0 0 3x20}
+      - {series: 'rdmux_valkey_refusals_total{instance="b"}', values: 0 0 1+1x20}
+    alert_rule_test:
+      - {alertname: RdmuxPastValkeyBudget, eval_time: 6m, exp_alerts: []}
+      - alertname: RdmuxPastValkeyBudget
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {instance: a, severity: warning}
+            exp_annotations:
+              summary: Valkey has no room for some RDMA links of a, which go by TCP or fail.
+              description: Give Valkey LimitMEMLOCK=infinity, and rdmux --valkey-memlock unlimited. rdmux status has the details.
+          - exp_labels: {instance: b, severity: warning}
+            exp_annotations:
+              summary: Valkey has no room for some RDMA links of b, which go by TCP or fail.
+              description: Give Valkey LimitMEMLOCK=infinity, and rdmux --valkey-memlock unlimited. rdmux status has the details.

@@ -30,6 +30,13 @@ groups:
         annotations:
           summary: "rdmux on {{ $labels.instance }} is not using its first upstream."
           description: Traffic may have left RDMA. Run rdmux doctor with that address.
+      - alert: RdmuxPastValkeyBudget
+        expr: rdmux_valkey_links_past_budget > 0 or increase(rdmux_valkey_refusals_total[10m]) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "Valkey has no room for some RDMA links of {{ $labels.instance }}, which go by TCP or fail."
+          description: Give Valkey LimitMEMLOCK=infinity, and rdmux --valkey-memlock unlimited. rdmux status has the details.
       - alert: RdmuxLosingLinks
         expr: increase(rdmux_links_lost_total[10m]) > 5
         for: 5m
