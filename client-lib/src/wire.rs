@@ -43,6 +43,8 @@ pub struct Wire {
     checked_at: Instant,
     /// What has been written, while the link could be recycled.
     requests: Option<RequestStream>,
+    /// Nothing has been read since the last write. The server may be holding that back, and drops it only at a close.
+    is_unanswered: bool,
     has_login: bool,
     pub(crate) owner: Owner,
 }
@@ -60,6 +62,7 @@ impl Wire {
             checked_at: Instant::now(),
             id: reactor.connect(&config.address, &options, 0),
             requests: matches!(config.address, Address::Rdma(_)).then(RequestStream::default),
+            is_unanswered: false,
             has_login: options.claimant.login.is_some(),
             reactor: Some(reactor),
             events: Vec::new(),
@@ -146,7 +149,7 @@ impl Wire {
         match self
             .requests
             .take()
-            .is_some_and(|it| it.is_between_requests())
+            .is_some_and(|it| it.is_between_requests() && !self.is_unanswered)
         {
             true => self.reactor().recycle(id),
             false => self.reactor().close(id),
@@ -189,13 +192,16 @@ impl AsMut<Self> for Wire {
 
 impl Read for Wire {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        self.stream()?.read(buffer)
+        let count = self.stream()?.read(buffer)?;
+        self.is_unanswered = false;
+        Ok(count)
     }
 }
 
 impl Write for Wire {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         let count = self.stream()?.write(bytes)?;
+        self.is_unanswered |= count > 0;
         self.requests.take_if(|requests| {
             let mut is_spoiled = false;
             requests.scan(&bytes[..count], |it| {

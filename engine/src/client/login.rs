@@ -32,6 +32,9 @@ pub(super) struct Login {
     is_authenticated: bool,
     /// A `WATCH` has been refused for want of a login that works, and the client may not know that yet.
     has_refused_watch: bool,
+    /// It is admitted only because the server demands a password, and has yet to give one. The first probe may
+    /// have been answered by the server's TCP port or from memory, so every later one is a test of that too.
+    is_on_trial: bool,
     stage: Stage,
 }
 
@@ -39,7 +42,7 @@ pub(super) struct Login {
 enum Stage {
     Idle,
     /// The probe for a new client.
-    Admitting(Admission),
+    Admitting,
     /// The probe for a `RESET`.
     Resetting,
     /// The probe for a request from a client that is not authenticated. If a password is still
@@ -51,6 +54,8 @@ enum Stage {
     Asking,
     /// The `AUTH` in the client's request is being checked.
     Checking,
+    /// That login has worked, and the probe for a client on trial must show that it was needed.
+    Confirming,
     Accepted,
 }
 
@@ -75,7 +80,8 @@ impl Login {
         Self {
             is_authenticated: false,
             has_refused_watch: false,
-            stage: Stage::Admitting(admission),
+            is_on_trial: admission == Admission::IfPasswordIsDemanded,
+            stage: Stage::Admitting,
         }
     }
 
@@ -256,7 +262,9 @@ impl Login {
             (_, check) => check == PasswordCheck::Demanded,
         };
         match stage {
-            Stage::Admitting(Admission::IfPasswordIsDemanded) if !is_demanded => {
+            Stage::Admitting | Stage::Retrying(_) | Stage::Resetting | Stage::Confirming
+                if self.is_on_trial && !is_demanded =>
+            {
                 return Verdict::Close(Some(error_line(refuse_remote_client())));
             }
             Stage::Retrying(Some(request)) if is_demanded => {
@@ -266,7 +274,7 @@ impl Login {
                 return Verdict::Pending;
             }
             Stage::Retrying(None) if is_demanded => return Verdict::Reply(reply),
-            Stage::Admitting(_) | Stage::Retrying(_) => self.is_authenticated = !is_demanded,
+            Stage::Admitting | Stage::Retrying(_) => self.is_authenticated = !is_demanded,
             Stage::Resetting => {
                 if !binding.end_lease(cx) {
                     binding.close_lease(cx);
@@ -276,6 +284,12 @@ impl Login {
                 self.is_authenticated = !is_demanded;
                 return Verdict::Reply(b"+RESET\r\n"[..].into());
             }
+            Stage::Checking if *reply == *OK && self.is_on_trial => {
+                cx.auth.ask(binding.client(), Question::Probe);
+                self.stage = Stage::Confirming;
+                return Verdict::Pending;
+            }
+            Stage::Confirming => (self.stage, self.is_on_trial) = (Stage::Accepted, false),
             Stage::Checking if *reply == *OK => self.stage = Stage::Accepted,
             // The password has just been removed, so the command has run on the checker.
             Stage::Asking if !reply.starts_with(b"-") => return Verdict::Close(None),
@@ -286,7 +300,7 @@ impl Login {
     }
 
     pub(super) fn is_admitting(&self) -> bool {
-        matches!(self.stage, Stage::Admitting(_))
+        matches!(self.stage, Stage::Admitting)
     }
 
     pub(super) fn is_resetting(&self) -> bool {

@@ -58,7 +58,10 @@ impl Change {
         match behaviour {
             Behaviour::Pin => Subscription::of(request).is_none(),
             Behaviour::Unknown => !Table::is_shareable_module_command(request),
-            Behaviour::UnknownClient | Behaviour::Quit | Behaviour::Http => true,
+            // Recent libraries send this on every connection, and Valkey refuses it.
+            Behaviour::UnknownClient => !(Arguments::new(request).nth(1))
+                .is_some_and(|it| it.eq_ignore_ascii_case(b"maint_notifications")),
+            Behaviour::Quit | Behaviour::Http => true,
             _ => false,
         }
     }

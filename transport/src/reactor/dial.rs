@@ -309,6 +309,11 @@ impl Reactor {
     }
 
     pub(super) fn fail_attempt(&mut self, id: StreamId, error: Error) {
+        if let (Error::NothingListening(_), Some(tenancy)) = (&error, &self.slots[id].tenancy)
+            && tenancy.address.is_rdma()
+        {
+            tenancy.claim.note_absence();
+        }
         if self
             .dial(id)
             .is_some_and(|dial| !dial.candidates.is_empty())

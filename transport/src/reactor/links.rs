@@ -134,8 +134,11 @@ impl Reactor {
             _ => return Ok(()),
         };
         match (&slot.state, &slot.io) {
+            // A link that was parked is still exchanging while its host is looked up, and must be reset first.
             (State::Connecting(dial), Io::Link(_, link))
-                if link.is_usable() && matches!(dial.step(), Step::Plain) =>
+                if link.is_usable()
+                    && !link.is_exchanging()
+                    && matches!(dial.step(), Step::Plain) =>
             {
                 self.open(id)
             }

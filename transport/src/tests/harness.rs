@@ -111,6 +111,8 @@ impl Host {
         let options = Options {
             ring_size: RingSize::new(ring_size).unwrap(),
             connect_timeout: PATIENCE,
+            // Otherwise a large ring is first tried at a size that would suit Valkey, on a link of its own.
+            valkey_memlock: crate::Memlock::Unlimited,
             #[cfg(feature = "tls")]
             tls_client: Some(super::tls::ENDS.0.clone()),
             #[cfg(feature = "tls")]

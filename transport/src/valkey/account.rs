@@ -242,9 +242,11 @@ impl Account {
         self.state().moved_at = Instant::now();
     }
 
-    /// For a server that has restarted, and so has its descriptors back.
+    /// For a server that has restarted, and so has its descriptors and its memory back.
     pub(super) fn forgive_leaks(&self) {
-        self.state().leaks_forgiven_at = Instant::now();
+        let mut state = self.state();
+        state.leaks_forgiven_at = Instant::now();
+        (state.knowledge.leaked, state.knowledge.others) = (0, None);
     }
 
     pub(super) fn claim(self: &Arc<Self>, entry: Entry) -> Arc<Claim> {
@@ -474,6 +476,11 @@ impl Claim {
         self.account.set_stale(true);
     }
 
+    /// Notes that nothing listens at the RDMA port, so that the next Valkey there is a new one.
+    pub(crate) fn note_absence(&self) {
+        self.account.forgive_leaks();
+    }
+
     /// Notes that its link's guard has stopped a login.
     pub(crate) fn note_login(&self) {
         self.account.state().needs_proof = true;
@@ -482,6 +489,8 @@ impl Claim {
     /// Notes that a link that Valkey had accepted is ending.
     pub(crate) fn note_leak(&self) {
         let (mut state, now) = (self.account.state(), Instant::now());
+        // The server's own count replaces this, if any login may read it.
+        state.knowledge.leaked += 1;
         let due = state.leaks_forgiven_at.max(now) + LEAK_INTERVAL;
         state.leaks_forgiven_at = due.min(now + LEAK_BURST * LEAK_INTERVAL);
     }

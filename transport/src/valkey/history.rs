@@ -3,7 +3,7 @@
 
 use std::time::{Duration, Instant};
 
-use rdmux_protocol::capacity::Usage;
+use rdmux_protocol::capacity::{Memlock, Usage};
 use rdmux_protocol::session::Login;
 
 use super::Shortage;
@@ -108,11 +108,15 @@ impl History {
     /// `needs_login` says that the TCP port has just told the same.
     pub(super) fn recent_failure(&self, options: &Options, needs_login: bool) -> Option<Error> {
         let (claimant, failure) = (&options.claimant, self.failure.as_ref()?);
-        let is_recent = failure.at.elapsed() < failure.pause;
+        let pause = match options.valkey_memlock {
+            Memlock::Unlimited => failure.pause.min(SHORT_PAUSE),
+            Memlock::Bytes(_) => failure.pause,
+        };
+        let is_recent = failure.at.elapsed() < pause;
         match &failure.error {
             _ if claimant.usage == Usage::Diagnosis => None,
             Error::Login(_) if self.has_new_login(options) => {
-                (is_recent && failure.pause > SHORT_PAUSE).then_some(Error::NoRoom(Shortage::Leaks))
+                (is_recent && pause > SHORT_PAUSE).then_some(Error::NoRoom(Shortage::Leaks))
             }
             Error::Login(_) if claimant.login.is_none() => (claimant.can_find_login
                 && (is_recent || needs_login))

@@ -39,6 +39,7 @@ pub(super) fn start(account: Arc<Account>, reactor: Reactor) -> Result<(), Error
         books: Books::new(Arc::clone(&account), reactor),
         notices: Notices::new(account.server()),
         history: History::default(),
+        served_at: Instant::now(),
         account,
     };
     let thread = thread::Builder::new().name("rdmux-keeper".into());
@@ -51,6 +52,8 @@ struct Keeper {
     books: Books,
     notices: Notices,
     history: History,
+    /// When it turned to the present application.
+    served_at: Instant,
 }
 
 /// What has come of one pass over an application.
@@ -135,6 +138,7 @@ impl Keeper {
     }
 
     fn serve(&mut self, application: &Application) {
+        self.served_at = Instant::now();
         let order = loop {
             match self.admit(application) {
                 Ok(Outcome::Again) => {}
@@ -171,6 +175,9 @@ impl Keeper {
         let room = (self.greet(options, patience)).and_then(|()| self.look(application, patience));
         match room {
             Ok(None) => Ok(Outcome::Again),
+            Ok(Some(Room::Free | Room::Busy)) if can_overflow && self.is_held_up() => {
+                self.turn_away(application, None)
+            }
             Ok(Some(Room::Free)) => self.open(application),
             Ok(Some(Room::Busy)) => {
                 (self.books.pause(&|| application.is_wanted())).map(|()| Outcome::Again)
@@ -281,7 +288,15 @@ impl Keeper {
                 true => self.scout(application),
                 // Much may have changed by the time that the turn comes.
                 false => {
-                    (self.books.await_turn(&|| application.is_wanted())).map(|()| Outcome::Again)
+                    let (can_overflow, start) = (self.can_overflow(application), Instant::now());
+                    let is_due = || can_overflow && start.elapsed() >= STALL;
+                    match self
+                        .books
+                        .await_turn(&|| application.is_wanted() && !is_due())
+                    {
+                        Err(Stop::Abandoned) if is_due() => Ok(Outcome::Again),
+                        result => result.map(|()| Outcome::Again),
+                    }
                 }
             };
         }
@@ -476,6 +491,11 @@ impl Keeper {
             && claimant.usage != Usage::Diagnosis
             && self.books.tcp().demands_password()
             && self.history.logins(application.options()) == [None]
+    }
+
+    /// Whether another process's scout has been in the way for long, as it is if that process has been stopped.
+    fn is_held_up(&self) -> bool {
+        self.served_at.max(self.account.moved_at()).elapsed() >= STALL
     }
 
     fn is_gateway(&self) -> bool {

@@ -216,7 +216,10 @@ impl Ledger {
         };
         (marks..line.opened.min(MAX_RESTORED)).for_each(|_| line.push(&request(&MARK)));
         line.opened = line.opened.max(marks);
-        Ok(Some(line.opened))
+        let opened = line.opened;
+        // The next process to look must find them, or it would put them back too.
+        self.transfer();
+        Ok(Some(opened))
     }
 
     /// The size of the server's grants, and whether it splits replies, as far as `CONFIG GET` tells them.

@@ -101,6 +101,23 @@ fn a_reused_link_has_nothing_of_its_last_client() {
 
 #[test]
 #[ignore = "needs an RDMA device"]
+fn a_link_to_a_named_host_is_reset_before_it_is_reused() {
+    let valkey = valkey_without_tcp(&[]);
+    // The resolver takes an address in this form, but rdmux must ask it, as for a name.
+    let number = u32::from(
+        rdmux_testkit::rdma_host()
+            .parse::<std::net::Ipv4Addr>()
+            .unwrap(),
+    );
+    let proxy = proxy(&format!("rdma://{number}:{}", valkey.port), DEDICATED);
+    for round in 0..300 {
+        let reply = proxy.client().call(&format!("INCRBY n{round} {round}"));
+        assert_eq!(reply, format!(":{round}\r\n"));
+    }
+}
+
+#[test]
+#[ignore = "needs an RDMA device"]
 fn clients_whose_links_cannot_be_reused_soon_go_by_tcp() {
     for flags in [[DEDICATED, UNLIMITED].concat(), UNLIMITED.to_vec()] {
         let valkey = Server::valkey_unlimited(&[]);

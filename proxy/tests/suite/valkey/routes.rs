@@ -173,6 +173,27 @@ fn another_server_at_the_tcp_port_gets_no_command() {
 
 #[test]
 #[ignore = "needs an RDMA device"]
+fn another_server_s_password_at_the_tcp_port_admits_no_remote_client() {
+    for request in ["SET k v", "AUTH default any; SET k v"] {
+        let (valkey, host) = (valkey_without_tcp(&[]), rdma_host());
+        let port = valkey.port.to_string();
+        let _stranger =
+            Server::redis(&["--bind", &host, "--port", &port, "--requirepass", "other"]);
+        let proxy = Rdmux::start(&mut command(
+            "proxy",
+            &format!("tcp://{host}:0"),
+            &valkey.rdma_url(),
+            &[],
+        ));
+        let mut client = proxy.client();
+        client.send(request);
+        assert!(client.rest().starts_with("-DENIED"), "{request}");
+        assert_eq!(valkey.client().call("EXISTS k"), ":0\r\n");
+    }
+}
+
+#[test]
+#[ignore = "needs an RDMA device"]
 fn tls_to_valkey_s_rdma_port_is_named_and_opens_no_crowd_of_links() {
     let valkey = Server::valkey(&[]);
     let mut proxy = proxy(&valkey.rdma_url().replace("rdma:", "rdma+tls:"), DEDICATED);
