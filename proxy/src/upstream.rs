@@ -27,6 +27,8 @@ pub(crate) struct Upstream {
 #[derive(Debug, Default)]
 struct History {
     last_attempt: Option<Result<(), Error>>,
+    /// Every link since the last failure has gone to Valkey's TCP port.
+    has_only_overflowed: bool,
     last_error: Option<Arc<str>>,
     failed_at: Option<Instant>,
     /// Whether a thread is checking this replica, and whether that has found it fit to read from.
@@ -70,9 +72,18 @@ impl Upstream {
 
     /// `overflow` is where the link has gone instead, if it has.
     pub(crate) fn report_success(&self, overflow: Option<&Address>) {
-        if self.record_attempt(Ok(())) {
-            let transport = overflow.unwrap_or(&self.address).transport();
-            tracing::info!("connected to {} over {transport}", self.address);
+        let was_overflow = self.history().has_only_overflowed;
+        let is_news = self.record_attempt(Ok(())) || was_overflow && overflow.is_none();
+        if is_news {
+            self.history().has_only_overflowed = overflow.is_some();
+            match overflow {
+                Some(tcp) => tracing::info!("connected to {} by way of {tcp}", self.address),
+                None => tracing::info!(
+                    "connected to {} over {}",
+                    self.address,
+                    self.address.transport()
+                ),
+            }
         }
     }
 

@@ -52,7 +52,10 @@ impl Link {
     }
 
     pub(crate) fn must_drain(&self) -> bool {
-        self.role == Role::Client && self.end.is_none() && !self.ring.peer_is_extended()
+        self.role == Role::Client
+            && self.end.is_none()
+            && self.ring.has_negotiated()
+            && !self.ring.peer_is_extended()
     }
 
     /// Call after each flush. Returns how long the link has waited for a grant since the previous

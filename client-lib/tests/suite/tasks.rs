@@ -64,8 +64,15 @@ fn tasks_share_one_link_and_dropped_futures_shift_nothing(route: &mut Route) {
         ));
         tasks.join_all().await;
     });
-    assert_eq!(direct.info("total_connections_received") - before, 1);
-    eventually("the link closes", || direct.info("connected_clients") == 1);
+    // Valkey's RDMA link is counted on a connection of its own, and both are kept.
+    let ledgers = u64::from(direct.call("CLIENT LIST").contains("rdmux-claim"));
+    assert_eq!(
+        direct.info("total_connections_received") - before,
+        1 + ledgers
+    );
+    eventually("the link closes", || {
+        direct.info("connected_clients") == 1 + 2 * ledgers
+    });
 }
 
 fn a_blocking_command_stalls_nobody(route: &mut Route) {

@@ -20,6 +20,9 @@ const MAX_ANSWER: usize = 1024;
 /// How much of a client's input is read at a time while its login is awaited.
 const READ_SIZE: usize = 4096;
 
+const NOAUTH_HELLO: &[u8] = b"-NOAUTH HELLO must be called with the client already authenticated, otherwise the HELLO <proto> AUTH <user> \
+    <pass> option can be used to authenticate the client and select the RESP protocol version at the same time\r\n";
+
 #[derive(Debug)]
 pub(crate) struct Opening {
     /// `None` while the client's login is awaited. Valkey's RDMA links cannot be counted without one, so
@@ -124,6 +127,9 @@ impl Opening {
                 _ if Behaviour::of(&request) == Behaviour::Quit => {
                     self.answer(OK, connection, cx);
                     connection.close_after_flush(&mut cx.io);
+                }
+                _ if Behaviour::of(&request) == Behaviour::Hello => {
+                    self.answer(NOAUTH_HELLO, connection, cx)
                 }
                 _ => self.answer(NOAUTH, connection, cx),
             }

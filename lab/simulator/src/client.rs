@@ -96,9 +96,17 @@ impl Client {
     /// close a link.
     pub(crate) fn spares_rdma_links(&self) -> bool {
         let is_costly = |it: &Request| {
-            ["lost", "*x", "QUIT", "M.IMPORT"]
-                .iter()
-                .any(|word| it.text.contains(word))
+            [
+                "lost",
+                "*x",
+                "QUIT",
+                "M.IMPORT",
+                "M.FOLLOW",
+                "CLIENT ID",
+                "\"",
+            ]
+            .iter()
+            .any(|word| it.text.contains(word) || it.bytes.contains(&0))
         };
         self.ending == Ending::Tidy && !self.script.iter().any(is_costly)
     }

@@ -1,6 +1,6 @@
 //! Trying a server.
 
-use std::time::{Instant, SystemTime};
+use std::time::{Duration, Instant, SystemTime};
 
 use rdmux_client::{Config, Connection, Error, Resp3Frame, TransportError};
 use rdmux_diagnose::Finding;
@@ -89,10 +89,21 @@ fn open(config: &Config) -> anyhow::Result<(Option<u32>, Option<SystemTime>)> {
     if let Status::Failed(error) = reactor.status(stream) {
         return Err(error.clone().into());
     }
-    Ok((
-        reactor.inspect(stream).map(|it| it.window),
-        reactor.peer_expires_at(stream),
-    ))
+    let expires_at = reactor.peer_expires_at(stream);
+    // A close waits for the negotiation, after which a gateway grants its real windows.
+    reactor.shutdown(stream);
+    let mut ring = reactor.inspect(stream);
+    let deadline = Instant::now() + config.link.connect_timeout;
+    while ring.is_some() && Instant::now() < deadline && !has_ended(&mut reactor, stream) {
+        reactor.poll(&mut events, Some(Duration::from_millis(10)))?;
+        ring = reactor.inspect(stream);
+    }
+    Ok((ring.map(|it| it.window), expires_at))
+}
+
+fn has_ended(reactor: &mut Reactor, stream: rdmux_transport::StreamId) -> bool {
+    let read = std::io::Read::read(&mut reactor.stream(stream), &mut [0; 1024]);
+    !read.is_err_and(|error| error.kind() == std::io::ErrorKind::WouldBlock)
 }
 
 fn explain_failure(config: &Config, error: &anyhow::Error) -> Finding {

@@ -227,8 +227,13 @@ fn each_failure_to_connect_is_named_and_passes() {
 #[test]
 #[ignore = "needs an RDMA device"]
 fn exhausted_locked_memory_refuses_only_the_newcomer() {
-    let valkey = Server::valkey(&[]);
-    let flags = ["--mode", "dedicated", "--ring-size", "256kb"];
+    let valkey = Server::valkey_unlimited(&["--bind", "127.0.0.1"]);
+    let flags = [
+        DEDICATED,
+        crate::valkey::UNLIMITED,
+        &["--ring-size", "256kb"],
+    ]
+    .concat();
     let command = command("proxy", LOOPBACK, &valkey.rdma_url(), &flags);
     let mut proxy = Rdmux::start(&mut with_locked_memory(2048, &command));
     proxy.process.await_output("connected to");
@@ -279,9 +284,10 @@ fn valkey_is_drained_for_a_slow_client_and_freed_from_a_stopped_one() {
     });
     (0..24).for_each(|_| assert!(client.reply() == bulk(&value)));
 
+    assert!(direct.call("CLIENT LIST").contains("cmd=get"));
     client.write(&encode(&["GET", "k"]).repeat(80));
     eventually("the client is closed", || {
-        direct.info("connected_clients") == 1
+        !direct.call("CLIENT LIST").contains("cmd=get")
     });
     assert!(proxy.process.output().contains("--stall-timeout"));
     assert!(proxy.process.memory("VmHWM") < 64 << 10);

@@ -62,6 +62,13 @@ impl Site {
             let accepted = server.accept(self.incoming()).unwrap();
             // The client is open only once the server has flushed its first grant.
             server.reactor.flush();
+            // Over RDMA it also waits for the answer that tells us from Valkey.
+            while address.is_rdma() && !connecting.is_finished() {
+                (server
+                    .reactor
+                    .poll(&mut Vec::new(), Some(Duration::from_millis(1))))
+                .unwrap();
+            }
             (connecting.join().unwrap(), accepted)
         })
     }

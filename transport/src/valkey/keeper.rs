@@ -495,7 +495,8 @@ impl Keeper {
 
     /// Whether another process's scout has been in the way for long, as it is if that process has been stopped.
     fn is_held_up(&self) -> bool {
-        self.served_at.max(self.account.moved_at()).elapsed() >= STALL
+        self.account.options().claimant.usage != Usage::Diagnosis
+            && self.served_at.max(self.account.moved_at()).elapsed() >= STALL
     }
 
     fn is_gateway(&self) -> bool {

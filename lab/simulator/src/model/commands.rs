@@ -297,7 +297,8 @@ impl Model {
             self.log_in(session, user, password)?;
         }
         session.user.ok_or_else(|| {
-            line("-NOAUTH HELLO must be called with the client already authenticated")
+            line("-NOAUTH HELLO must be called with the client already authenticated, otherwise the HELLO <proto> AUTH <user> \
+    <pass> option can be used to authenticate the client and select the RESP protocol version at the same time")
         })?;
         if let Some([name, ..]) = option(b"SETNAME") {
             session.name.clone_from(name);

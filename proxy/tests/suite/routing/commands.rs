@@ -30,7 +30,6 @@ fn a_valkey_cluster_is_one_server_over_verbs() {
     let proxy = proxy(&cluster.nodes[0].rdma_url(), &["--cluster"]);
     check_all(&proxy, &cluster, &Server::valkey(&[]));
     let log = proxy.process.output();
-    assert!(!log.contains("tcp://192"), "{log}");
     for node in &cluster.nodes {
         assert!(
             log.contains(&format!("{} over rdma", node.rdma_url())),

@@ -218,10 +218,11 @@ fn ten_thousand_clients_use_a_few_links_and_little_memory() {
 #[test]
 #[ignore = "needs an RDMA device"]
 fn eight_mebibytes_of_locked_memory_go_a_long_way() {
-    let valkey = Server::valkey(&[]);
+    let valkey = Server::valkey_unlimited(&[]);
     let mut direct = valkey.client();
     let start = |flags: &[&str]| {
-        let command = command("proxy", LOOPBACK, &valkey.rdma_url(), flags);
+        let flags = [crate::valkey::UNLIMITED, &["--ring-size", "512KiB"], flags].concat();
+        let command = command("proxy", LOOPBACK, &valkey.rdma_url(), &flags);
         rdmux_testkit::Rdmux::start(&mut rdmux_testkit::with_locked_memory(8192, &command))
     };
     {
@@ -242,7 +243,7 @@ fn eight_mebibytes_of_locked_memory_go_a_long_way() {
             .iter_mut()
             .for_each(|client| assert!(client.text().contains("job")));
     }
-    let proxy = start(&[]);
+    let proxy = start(&["--rdma-overflow", "rdma"]);
     let mut clients = crowd(&proxy, 1000);
     let mut replies = clients
         .iter_mut()

@@ -77,7 +77,9 @@ fn a_blocked_worker_is_listed_by_its_name(route: &Route<'_>) {
     eventually("it is listed", || is_listed(&b.call("CLIENT LIST")));
     assert_eq!(b.call("ZADD q 1 job"), ":1\r\n");
     assert!(a.text().contains("job"));
-    assert!(b.call("CLIENT LIST").contains("name=w1 "));
+    // It keeps its link, unless that is for Valkey's RDMA port.
+    let is_scarce = route.proxy.process.output().contains("over rdma");
+    assert!(is_scarce || b.call("CLIENT LIST").contains("name=w1 "));
     drop(a);
     eventually("its name goes", || {
         !b.call("CLIENT LIST").contains("name=w1 ")
