@@ -14,7 +14,7 @@ use rdmux_protocol::session::{Change, Identity, Login};
 use crate::io::Io;
 use crate::link::{Links, Role, Taker};
 use crate::outcome::Refusal;
-use crate::resp::{OK, PING, command};
+use crate::resp::{OK, PING, command, noauth};
 use crate::timers::{Backoff, Timer};
 use crate::{ClientId, LinkId, LinkKind, Time};
 
@@ -276,11 +276,19 @@ impl Auth {
 
     /// Takes the news that the checker has not opened, since the server has refused the question's login or demands
     /// one. That is the answer.
-    pub(crate) fn handle_login_refused(&mut self, reply: &[u8], links: &mut Links, io: &mut Io) {
+    pub(crate) fn handle_login_refused(
+        &mut self,
+        mut reply: &[u8],
+        links: &mut Links,
+        io: &mut Io,
+    ) {
         self.close_checker(links, io);
         if let Stage::Resetting(question, askers) | Stage::Asked(question, askers) =
             mem::take(&mut self.stage)
         {
+            if let Question::Anonymous(_, request) = &question {
+                reply = noauth(request);
+            }
             self.stage = Stage::Asked(question, askers);
         }
         self.handle_reply(reply, links, io);

@@ -1,10 +1,10 @@
 //! The few requests and replies that the engine makes itself.
 
+use rdmux_protocol::command::Behaviour;
 use rdmux_protocol::resp::{Arguments, Elements, encode_command, parse_integer};
 
 pub(crate) const OK: &[u8] = b"+OK\r\n";
 pub(crate) const MULTI: &[u8] = b"*1\r\n$5\r\nMULTI\r\n";
-pub(crate) const NOAUTH: &[u8] = b"-NOAUTH Authentication required.\r\n";
 pub(crate) const PING: &[u8] = b"*1\r\n$4\r\nPING\r\n";
 pub(crate) const EXEC: &[u8] = b"*1\r\n$4\r\nEXEC\r\n";
 
@@ -67,4 +67,14 @@ pub(crate) fn info_field<'a>(info: &'a [u8], name: &str) -> Option<&'a [u8]> {
 pub(crate) fn number(reply: &[u8]) -> Option<usize> {
     let digits = reply.strip_prefix(b":")?.trim_ascii_end();
     parse_integer(digits)?.try_into().ok()
+}
+
+/// What a server that demands a password says to a request that comes without one.
+pub(crate) fn noauth(request: &[u8]) -> &'static [u8] {
+    match Behaviour::of(request) {
+        Behaviour::Hello => b"-NOAUTH HELLO must be called with the client already authenticated, otherwise the HELLO <proto> AUTH <user> \
+    <pass> option can be used to authenticate the client and select the RESP protocol version at the same time\r\n",
+        Behaviour::Exec => b"-EXECABORT Transaction discarded because of: NOAUTH Authentication required.\r\n",
+        _ => b"-NOAUTH Authentication required.\r\n",
+    }
 }

@@ -4,7 +4,7 @@
 //! transaction short.
 
 use rdmux_protocol::command::{Behaviour, Command, Table};
-use rdmux_protocol::resp::{Boundary, ReplyScanner, RequestStream};
+use rdmux_protocol::resp::{Arguments, Boundary, ReplyScanner, RequestStream};
 use rdmux_protocol::session::{Change, Session};
 
 use super::stats::{Metrics, Stats};
@@ -22,8 +22,8 @@ pub(super) struct Meter {
     requests: RequestStream,
     /// Whether the current request gets exactly one reply.
     has_one_reply: bool,
-    /// It has asked to subscribe or unsubscribe, and no push has come since.
-    awaits_confirmation: bool,
+    /// About how many confirmations of subscribing and unsubscribing are still to come.
+    unconfirmed: usize,
     /// A request may have left state that `RESET` does not clear.
     has_lasting_state: bool,
     replies: ReplyScanner,
@@ -59,7 +59,7 @@ impl Meter {
             before_reset: None,
             requests: RequestStream::default(),
             has_one_reply: false,
-            awaits_confirmation: false,
+            unconfirmed: 0,
             has_lasting_state: false,
             replies,
             reply_start: Vec::new(),
@@ -123,8 +123,11 @@ impl Meter {
             self.before_reset = Some(Box::new((self.session.clone(), self.owed + 1)));
         }
         self.session.assume_success(&change);
-        self.awaits_confirmation = matches!(change, Change::Subscription(_));
-        !self.awaits_confirmation
+        let is_subscription = matches!(change, Change::Subscription(_));
+        if is_subscription {
+            self.unconfirmed += Arguments::new(request).remaining().saturating_sub(1).max(1);
+        }
+        !is_subscription
     }
 
     pub(super) fn handle_replies(&mut self, mut bytes: &[u8], metrics: &mut Metrics<'_>) {
@@ -152,7 +155,12 @@ impl Meter {
                     it.1 -= answers;
                     it.1 == 0
                 });
-                self.awaits_confirmation &= answers > 0;
+                self.unconfirmed = match (answers, self.owed) {
+                    (0, _) => self.unconfirmed.saturating_sub(1),
+                    // Nothing else was owed, so this is the refusal of a subscription.
+                    (_, 0) => 0,
+                    _ => self.unconfirmed,
+                };
                 self.owed = self.owed.saturating_sub(answers);
                 self.blocked = self.blocked.saturating_sub(answers);
                 self.reply_start.clear();
@@ -223,9 +231,13 @@ impl Meter {
             && !self.session.is_in_transaction()
     }
 
-    /// Whether nothing more is on its way in answer to a whole request.
+    /// Whether every whole request that gets one reply has had it.
     pub(super) fn is_answered(&self) -> bool {
-        self.owed == 0 && !self.awaits_confirmation && self.replies.is_between_replies()
+        self.owed == 0 && self.replies.is_between_replies()
+    }
+
+    pub(super) fn awaits_confirmation(&self) -> bool {
+        self.unconfirmed > 0
     }
 
     /// Whether a `RESET` that was sent now would run promptly, and make the link as good as new.

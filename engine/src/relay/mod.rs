@@ -135,8 +135,11 @@ impl Relay {
 
         // Valkey's RDMA link cannot be used again once our half has ended. So if nothing can hold the last replies
         // up, they are simply waited for.
-        let is_kept = cx.io.streams.must_drain(self.link) && self.is_recyclable();
         let link = &mut cx.links[self.link];
+        let is_kept = cx.io.streams.must_drain(self.link)
+            && self.is_recyclable()
+            && !self.meter.awaits_confirmation()
+            && !link.is_shut_down();
         let is_input_over = connection.life() == Life::InputEnded && !self.is_held_up();
         let has_ended = is_input_over && (is_kept || link.shut_down(&mut cx.io));
         let is_drained = link.backlog() == 0

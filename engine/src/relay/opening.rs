@@ -11,7 +11,7 @@ use crate::connection::{Connection, Life};
 use crate::context::Context;
 use crate::link::Role;
 use crate::outcome::Refusal;
-use crate::resp::{NOAUTH, OK, PING, error_text};
+use crate::resp::{OK, PING, error_text, noauth};
 use crate::{Admission, ClientId, LinkId, LinkKind, Stream, Time};
 
 /// The longest answer to the probe that is read.
@@ -19,9 +19,6 @@ const MAX_ANSWER: usize = 1024;
 
 /// How much of a client's input is read at a time while its login is awaited.
 const READ_SIZE: usize = 4096;
-
-const NOAUTH_HELLO: &[u8] = b"-NOAUTH HELLO must be called with the client already authenticated, otherwise the HELLO <proto> AUTH <user> \
-    <pass> option can be used to authenticate the client and select the RESP protocol version at the same time\r\n";
 
 #[derive(Debug)]
 pub(crate) struct Opening {
@@ -128,10 +125,7 @@ impl Opening {
                     self.answer(OK, connection, cx);
                     connection.close_after_flush(&mut cx.io);
                 }
-                _ if Behaviour::of(&request) == Behaviour::Hello => {
-                    self.answer(NOAUTH_HELLO, connection, cx)
-                }
-                _ => self.answer(NOAUTH, connection, cx),
+                _ => self.answer(noauth(&request), connection, cx),
             }
         }
         None

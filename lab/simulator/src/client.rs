@@ -103,6 +103,7 @@ impl Client {
                 "M.IMPORT",
                 "M.FOLLOW",
                 "CLIENT ID",
+                "queue 0",
                 "\"",
             ]
             .iter()

@@ -19,6 +19,7 @@ pub(crate) struct Oracle {
     is_cluster: bool,
     has_feeds: bool,
     has_replica: bool,
+    has_rdma: bool,
     /// The proxy passes a longer request on as it arrives.
     shared_request: usize,
     server: Model,
@@ -71,6 +72,7 @@ impl Oracle {
             is_cluster: scenario.is_cluster,
             has_feeds: scenario.has_feeds(),
             has_replica: scenario.has_replica(),
+            has_rdma: scenario.rdma.is_some(),
             shared_request: scenario.settings.thresholds.shared_request,
             direct: server.connect(0),
             server,
@@ -274,6 +276,12 @@ impl Oracle {
                     .rsplit(|&byte| byte == b':')
                     .next()
                     .and_then(|it| number(it.trim_ascii()));
+                Ok(())
+            }
+            // Until a login has opened an RDMA link, the proxy cannot have a malformed request named as such.
+            (_, _, [b'-', ..])
+                if self.has_rdma && kind(frame) == b"-NOAUTH" && kind(&due) == b"-ERR" =>
+            {
                 Ok(())
             }
             _ if frame == due => Ok(()),
