@@ -69,5 +69,5 @@ fn a_valkey_with_many_io_threads_takes_a_long_pipeline() {
     }
     let replies = connection.pipeline(&pipeline).unwrap();
     assert!(replies.into_iter().map(text).eq(vec![value; 3200]));
-    assert!(connection.overflow_address().is_none());
+    assert!(connection.overflow_address().is_some());
 }

@@ -24,6 +24,8 @@ pub(super) struct Meter {
     has_one_reply: bool,
     /// About how many confirmations of subscribing and unsubscribing are still to come.
     unconfirmed: usize,
+    /// How many replies are due before the last of those. Any further one is a refusal, or comes behind them all.
+    owed_earlier: usize,
     /// A request may have left state that `RESET` does not clear.
     has_lasting_state: bool,
     replies: ReplyScanner,
@@ -60,6 +62,7 @@ impl Meter {
             requests: RequestStream::default(),
             has_one_reply: false,
             unconfirmed: 0,
+            owed_earlier: 0,
             has_lasting_state: false,
             replies,
             reply_start: Vec::new(),
@@ -125,6 +128,7 @@ impl Meter {
         self.session.assume_success(&change);
         let is_subscription = matches!(change, Change::Subscription(_));
         if is_subscription {
+            self.owed_earlier = self.owed;
             self.unconfirmed += Arguments::new(request).remaining().saturating_sub(1).max(1);
         }
         !is_subscription
@@ -155,12 +159,12 @@ impl Meter {
                     it.1 -= answers;
                     it.1 == 0
                 });
-                self.unconfirmed = match (answers, self.owed) {
+                self.unconfirmed = match (answers, self.owed_earlier) {
                     (0, _) => self.unconfirmed.saturating_sub(1),
-                    // Nothing else was owed, so this is the refusal of a subscription.
                     (_, 0) => 0,
                     _ => self.unconfirmed,
                 };
+                self.owed_earlier = self.owed_earlier.saturating_sub(answers);
                 self.owed = self.owed.saturating_sub(answers);
                 self.blocked = self.blocked.saturating_sub(answers);
                 self.reply_start.clear();

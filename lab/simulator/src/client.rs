@@ -102,6 +102,8 @@ impl Client {
                 "QUIT",
                 "M.IMPORT",
                 "M.FOLLOW",
+                "SELECT 9",
+                "NOSUCH",
                 "CLIENT ID",
                 "queue 0",
                 "\"",

@@ -32,7 +32,7 @@ pub(super) fn check(budget: &ValkeyBudget, info: Option<&str>) -> Vec<Finding> {
     let findings = [
         Some(check_room(budget)),
         real.map(|it| check_limit(budget, it)),
-        check_splitting(budget),
+        check_threads(budget),
     ];
     findings.into_iter().flatten().collect()
 }
@@ -147,12 +147,22 @@ fn check_room(budget: &ValkeyBudget) -> Finding {
     }
 }
 
-fn check_splitting(budget: &ValkeyBudget) -> Option<Finding> {
-    budget.splits_replies?.then(|| {
+fn check_threads(budget: &ValkeyBudget) -> Option<Finding> {
+    budget.has_threads.then(|| {
         let message = format!(
-            "rdma://{} sends each string in three writes, so links grant it 16 KiB at a time, which slows large values",
+            "rdma://{} has I/O threads, with which Valkey can stall or garble replies on RDMA",
             budget.address
         );
-        Finding::ok("window", message).warn("On the server: CONFIG SET min-io-threads-avoid-copy-reply 0")
+        let cure = "Start it with --io-threads 1, or put `rdmux gateway` in front of it";
+        match &budget.tcp {
+            Some(tcp) => {
+                Finding::ok("io-threads", format!("{message}. So links go by {tcp}")).warn(cure)
+            }
+            None => Finding::ok(
+                "io-threads",
+                format!("{message}. No TCP port is known to be the same server's"),
+            )
+            .fail(cure),
+        }
     })
 }

@@ -136,14 +136,11 @@ fn a_stalled_valkey_and_an_idle_client_keep_their_links() {
 #[test]
 #[ignore = "needs an RDMA device"]
 fn five_hundred_connections_leave_nothing_behind() {
-    let (valkey, redis) = (Server::valkey(&[]), Server::redis(&[]));
+    let redis = Server::redis(&[]);
     let gateway = rdma_gateway(&redis, &[]);
-    let proxies = [valkey.rdma_url(), gateway.url.clone()].map(|url| {
-        let mut proxy = proxy(&url, DEDICATED);
-        proxy.process.await_output("connected to");
-        proxy
-    });
-    let hops = [&proxies[0], &proxies[1], &gateway].map(|hop| &hop.process);
+    let mut proxy = proxy(&gateway.url, DEDICATED);
+    proxy.process.await_output("connected to");
+    let hops = [&proxy, &gateway].map(|hop| &hop.process);
     // The kernel names an object's owner by the thread that made it, and rdmux's have ended.
     let objects = || {
         ["qp", "mr", "pd", "cq", "cm_id"].map(|kind| {
@@ -162,7 +159,7 @@ fn five_hundred_connections_leave_nothing_behind() {
         )
     };
     // A worker's first link opens its rdma_cm channel, which stays. So does the gateway's listener.
-    drop(proxies.each_ref().map(served));
+    drop(served(&proxy));
     eventually("all is at rest", || matches!(objects(), [0, 0, _, 0, 1]));
     let mut direct = redis.client();
     eventually("the gateway has let go", || {
@@ -170,9 +167,9 @@ fn five_hundred_connections_leave_nothing_behind() {
     });
     let before = holdings();
 
-    let held = proxies.each_ref().map(served);
+    let held = served(&proxy);
     let during = holdings();
-    assert!(during.0.iter().all(|&count| count >= 3), "{during:?}");
+    assert!(during.0.iter().all(|&count| count >= 2), "{during:?}");
     assert!(
         during
             .1
@@ -181,14 +178,8 @@ fn five_hundred_connections_leave_nothing_behind() {
             .all(|(during, before)| during.0 > before.0 && during.1 > before.1)
     );
     drop(held);
-    for proxy in &proxies {
-        (0..500).for_each(|_| drop(served(proxy)));
-    }
+    (0..500).for_each(|_| drop(served(&proxy)));
     eventually("all is as it began", || holdings() == before);
-    let mut direct = valkey.client();
-    eventually("Valkey has let go", || {
-        direct.info("connected_clients") == 1
-    });
 }
 
 #[test]

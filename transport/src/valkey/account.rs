@@ -61,6 +61,8 @@ pub(super) struct Knowledge {
     pub(super) grant: Option<u32>,
     /// See [`ValkeyBudget::splits_replies`].
     pub(super) splits_replies: Option<bool>,
+    /// See [`Shortage::Threads`].
+    pub(super) has_threads: bool,
     pub(super) route: Option<Route>,
     /// How many links of any process have ended since the server started.
     pub(super) leaked: usize,
@@ -163,12 +165,15 @@ impl Account {
         }
         let is_chosen = !is_encrypted && state.prefers_tcp(options);
         let route = state.route_for(options).filter(|_| is_chosen)?.clone();
+        let shortage = match usage {
+            Usage::Shared | Usage::Dedicated if state.knowledge.has_threads => {
+                Some(Shortage::Threads)
+            }
+            Usage::Dedicated => Some(Shortage::Leaks),
+            _ => None,
+        };
         drop(state);
-        Some(self.overflow(
-            usage,
-            route,
-            (usage == Usage::Dedicated).then_some(Shortage::Leaks),
-        ))
+        Some(self.overflow(usage, route, shortage))
     }
 
     pub(super) fn enqueue(&self, application: Application) {
@@ -247,6 +252,7 @@ impl Account {
         let mut state = self.state();
         state.leaks_forgiven_at = Instant::now();
         (state.knowledge.leaked, state.knowledge.others) = (0, None);
+        state.is_stale |= std::mem::take(&mut state.knowledge.has_threads);
     }
 
     pub(super) fn claim(self: &Arc<Self>, entry: Entry) -> Arc<Claim> {
@@ -325,6 +331,7 @@ impl Account {
             refusals: state.refusals,
             shortage: state.shortage.filter(|it| is_current(it.1)).map(|it| it.0),
             leaked: state.knowledge.leaked,
+            has_threads: state.knowledge.has_threads,
             tcp: route.as_ref().map(|it| it.address.clone()),
             splits_replies: state.knowledge.splits_replies,
         })
@@ -374,7 +381,8 @@ impl State {
     fn prefers_tcp(&self, options: &Options) -> bool {
         self.route_for(options).is_some()
             && !options.claimant.refuses_tcp
-            && (self.capacity(options)).prefers_tcp(options.claimant.usage, self.occupancy())
+            && (self.knowledge.has_threads && options.claimant.usage != Usage::Diagnosis
+                || (self.capacity(options)).prefers_tcp(options.claimant.usage, self.occupancy()))
     }
 
     /// Returns whether to log it.
@@ -446,7 +454,7 @@ impl Claim {
         let is_parked = state.count(|it| matches!(it, Entry::Link(None, _))) > 0;
         let is_free = capacity.admits(usage, state.occupancy())
             && (state.knowledge.others.is_some() || !capacity.is_limited());
-        is_parked || is_free && shortage != Some(Shortage::Capped)
+        !state.knowledge.has_threads && (is_parked || is_free && shortage != Some(Shortage::Capped))
     }
 
     /// Whether its RDMA link is to be closed as soon as that loses nothing, and TCP used in its place.
@@ -455,7 +463,8 @@ impl Claim {
         matches!(state.entries[self.key], Entry::Link(..))
             && state.knowledge.route.is_some()
             && !options.claimant.refuses_tcp
-            && state.capacity(options).is_overdrawn(state.occupancy())
+            && (state.knowledge.has_threads
+                || state.capacity(options).is_overdrawn(state.occupancy()))
     }
 
     /// Whether it has an RDMA link for a use that would now go by TCP.

@@ -12,6 +12,7 @@ use super::Shortage;
 use super::account::{Account, Claim, Entry};
 use super::application::Stop;
 use super::ledger::{Count, Patience, TICK, Total};
+use super::listing::setting;
 use super::seats::{Queue, Seat};
 use super::tcp_port::TcpPort;
 use crate::{Options, Reactor};
@@ -86,10 +87,22 @@ impl Books {
         self.tcp.hear_declaration(patience)?;
         self.publish();
         // A scout would learn these too, but by then Valkey has locked its memory.
-        if self.tcp.can_count() && self.account.knowledge().grant.is_none() {
-            let (grant, splits_replies) = self.tcp.ledger().settings(patience)?;
-            self.account
-                .learn(|it| (it.grant, it.splits_replies) = (grant, splits_replies));
+        if self.tcp.can_count() {
+            const NAMES: [&str; 3] = [
+                "rdma-rx-size",
+                "io-threads",
+                "min-io-threads-avoid-copy-reply",
+            ];
+            let reply =
+                (self.tcp.ledger()).call(&[&["CONFIG", "GET"][..], &NAMES].concat(), patience)?;
+            let [grant, threads, least] = NAMES.map(|name| setting(&reply, name));
+            self.account.learn(|it| {
+                it.grant = grant.or(it.grant);
+                it.has_threads |= threads > Some(1);
+                if let (Some(threads), Some(least)) = (threads, least) {
+                    it.splits_replies = Some(least > 0 && threads >= least);
+                }
+            });
         }
         Ok(())
     }

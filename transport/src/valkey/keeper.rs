@@ -403,8 +403,10 @@ impl Keeper {
             return Err(Error::Tls(NO_TLS.into()).into());
         }
         let splits_replies = scout.splits_replies()?;
+        let has_threads = scout.has_threads()? || splits_replies == Some(true);
         self.account.learn(|it| {
             (it.peer, it.grant) = (Some(Peer::Valkey), Some(grant));
+            it.has_threads |= has_threads;
             it.splits_replies = splits_replies.or(it.splits_replies);
         });
         self.account.set_stale(scout.was_busy());
@@ -446,11 +448,20 @@ impl Keeper {
         if options.claimant.usage.is_brief() {
             self.books.recount(true, patience)?;
             return Ok(Outcome::Decided(Order::Keep));
+        } else if self.account.knowledge().has_threads && self.can_overflow(application) {
+            return self.turn_away(application, Some(Shortage::Threads));
         } else if grants != Grants::Small && self.grants(options) == Grants::Small {
             return Ok(Outcome::Again);
         }
         match self.books.settle(options, patience)? {
             Ok(entry) => {
+                if self.account.knowledge().has_threads {
+                    tracing::warn!(
+                        "a link to rdma://{} cannot go by TCP, although {}",
+                        self.account.server(),
+                        Shortage::Threads
+                    );
+                }
                 self.history.forget_failure();
                 claim.replace(entry);
                 Ok(Outcome::Decided(Order::Keep))

@@ -222,34 +222,6 @@ impl Ledger {
         Ok(Some(opened))
     }
 
-    /// The size of the server's grants, and whether it splits replies, as far as `CONFIG GET` tells them.
-    pub(super) fn settings(
-        &mut self,
-        patience: Patience<'_>,
-    ) -> Result<(Option<u32>, Option<bool>), Stop> {
-        const NAMES: [&str; 3] = [
-            "rdma-rx-size",
-            "io-threads",
-            "min-io-threads-avoid-copy-reply",
-        ];
-        let reply = self.call(&[&["CONFIG", "GET"][..], &NAMES].concat(), patience)?;
-        let text = String::from_utf8_lossy(&reply);
-        // A value's length stands between it and its name.
-        let [grant, threads, least] = NAMES.map(|name| {
-            text.lines()
-                .skip_while(|it| *it != name)
-                .nth(2)?
-                .parse::<u32>()
-                .ok()
-        });
-        Ok((
-            grant,
-            threads
-                .zip(least)
-                .map(|(threads, least)| least > 0 && threads >= least),
-        ))
-    }
-
     /// Sends a command, and waits for its reply. If patience runs out first, the reply is dropped later.
     pub(super) fn call(&mut self, words: &[&str], patience: Patience<'_>) -> Result<Vec<u8>, Stop> {
         self.exchange(&request(words), patience)

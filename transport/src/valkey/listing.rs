@@ -16,6 +16,16 @@ pub(super) fn count_marks(info: &[u8]) -> Option<usize> {
     })
 }
 
+/// A number in the reply to `CONFIG GET`, where its length stands between it and its name.
+pub(super) fn setting(reply: &[u8], name: &str) -> Option<u32> {
+    String::from_utf8_lossy(reply)
+        .lines()
+        .skip_while(|it| *it != name)
+        .nth(2)?
+        .parse()
+        .ok()
+}
+
 /// The connections that have one value in one field.
 #[derive(Debug)]
 pub(super) struct Listing(Vec<String>);

@@ -34,6 +34,8 @@ pub struct ValkeyBudget {
     pub shortage: Option<Shortage>,
     /// The same server's other address, if one is known to work.
     pub tcp: Option<Address>,
+    /// Whether Valkey is known to have I/O threads. See [`Shortage::Threads`].
+    pub has_threads: bool,
     /// Whether Valkey sends each string in three writes, so that links have small windows. `None` if
     /// no login could test that, and so it is assumed.
     pub splits_replies: Option<bool>,
@@ -66,6 +68,10 @@ pub enum Shortage {
     Leaks,
     /// The process has as many as it has been told to open.
     Capped,
+    /// Valkey has I/O threads. Its main thread takes a grant while one of those is still finishing a write to the
+    /// last window, and the two spoil each other's count. The link then hangs, or replies land in the wrong place.
+    /// Nothing tells a client when a grant is safe to send.
+    Threads,
 }
 
 impl fmt::Display for Shortage {
@@ -86,6 +92,10 @@ impl fmt::Display for Shortage {
             Self::Leaks => f.write_str(
                 "many RDMA links have ended lately, and each leaks a descriptor in Valkey. Have \
                  clients keep their connections",
+            ),
+            Self::Threads => f.write_str(
+                "Valkey has I/O threads, with which it can stall or garble replies on RDMA. Start it \
+                 with --io-threads 1, or put `rdmux gateway` in front of it",
             ),
             Self::Capped => f.write_str(
                 "rdmux has as many RDMA links as --max-rdma-links allows. Raise it, or leave it out",

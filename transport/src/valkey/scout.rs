@@ -7,7 +7,7 @@ use rdmux_protocol::session::Login;
 
 use super::application::{Application, Order, Report, Stop};
 use super::ledger::request;
-use super::listing::{Listing, MARK, count_marks};
+use super::listing::{Listing, MARK, count_marks, setting};
 use super::tcp_port::TcpPort;
 
 /// Large enough for packets of every MTU, and below the 16 KiB from which every Valkey splits a string.
@@ -54,6 +54,17 @@ impl<'a> Scout<'a> {
             }
         }
         Ok(None)
+    }
+
+    /// Whether it is known to have I/O threads. A user who may not ask sees them only while they are at work.
+    pub(super) fn has_threads(&mut self) -> Result<bool, Stop> {
+        Ok(
+            match setting(&self.call(&["CONFIG", "GET", "io-threads"])?, "io-threads") {
+                Some(threads) => threads > 1,
+                None => String::from_utf8_lossy(&self.call(&["INFO", "server"])?)
+                    .contains("io_threads_active:1"),
+            },
+        )
     }
 
     /// How many connections the server has at this address, the scout among them, and how many links it

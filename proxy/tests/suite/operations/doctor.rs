@@ -128,7 +128,7 @@ fn it_tells_of_the_device_and_of_what_does_not_answer_rdma() {
         &mut doctor(&url),
         "server-memory",
         "ok",
-        "if it answers TCP at the same address",
+        "is taken to have 8MiB",
     );
     expect(
         &mut doctor("rdma://127.0.0.1"),
@@ -148,7 +148,10 @@ fn it_tells_of_the_device_and_of_what_does_not_answer_rdma() {
 
     let proxy = proxy(&url, &METRICS);
     let _client = served(&proxy);
-    let number = status(&proxy)["links"][0]["ring"]["queue_pair"].to_string();
+    let report = status(&proxy);
+    let mut numbers =
+        (report["links"].as_array().unwrap().iter()).map(|it| &it["ring"]["queue_pair"]);
+    let number = numbers.find(|it| it.is_number()).unwrap();
     let known = run(Command::new("rdma").args(["resource", "show", "qp"]), b"");
     assert!(String::from_utf8_lossy(&known).contains(&format!(" lqpn {number} ")));
     let page = get(&proxy, "/metrics").1;

@@ -14,7 +14,7 @@ use crate::operations::rdmux;
 fn investigate(name: &str, flow: &str, meanwhile: impl FnOnce(&mut Client)) -> (Value, Value) {
     let out = PathBuf::from(std::env::var_os("LAB_OUT").unwrap());
     let file = |extension: &str| out.join(name).with_extension(extension);
-    let target = peer("rdma", VALKEY);
+    let target = peer("rdma", VALKEY) + "?valkey_memlock=unlimited";
     let flow = |start: u8| {
         format!(
             "[[flow]]\ntarget = '{target}'\ntos = {TOS}\nstart = {start}\nduration = {}\n{flow}\n",

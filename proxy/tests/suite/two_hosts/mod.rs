@@ -22,6 +22,10 @@ const ENCRYPTED_GATEWAY: u16 = 7005;
 
 const TOS: &str = "106";
 
+fn proxy(upstream: &str, flags: &[&str]) -> Rdmux {
+    crate::rig::proxy(upstream, &[flags, crate::valkey::UNLIMITED].concat())
+}
+
 fn peer(scheme: &str, port: u16) -> String {
     format!("{scheme}://{}:{port}", std::env::var("RDMA_PEER").unwrap())
 }
@@ -64,7 +68,8 @@ fn far_side() {
     let at = |scheme, port| format!("{scheme}://{host}:{port}");
     let port = VALKEY.to_string();
     let allow = ["--allow", "192.0.2.0/24"];
-    let mut valkey = Server::valkey(&[
+    // All the tests use it in turn, so their leaks add up.
+    let mut valkey = Server::valkey_unlimited(&[
         "--rdma-port",
         &port,
         "--port",
@@ -179,7 +184,11 @@ mod near_side {
         far_redis();
         let rdma = |words: &str| drop(run(Command::new("rdma").args(words.split(' ')), b""));
         let check = |first: &str, second: &str| {
-            let proxy = fallback::proxy_over(first, second, &["--rdma-overflow", "rdma"]);
+            let proxy = fallback::proxy_over(
+                first,
+                second,
+                &["--rdma-overflow", "rdma", "--valkey-memlock", "unlimited"],
+            );
             let cut = || rdma("link delete rxe0");
             let mend = || rdma("link add rxe0 type rxe netdev lab0");
             fallback::check_round_trip(&proxy, &mut Client::connect(second), "rdma", cut, mend);

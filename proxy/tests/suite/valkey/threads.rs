@@ -1,4 +1,4 @@
-//! With many I/O threads, Valkey sends each string in three writes, and has no flow control for them.
+//! Valkey's I/O threads race with its grants. With many, it also sends each string in three writes, with no flow control.
 
 use rdmux_testkit::{Server, bulk, encode, eventually, noise, redis_program, run};
 
@@ -34,22 +34,34 @@ fn redis_tools_go_through_two_default_proxies() {
         assert_eq!(program("cli", "-x SET value", &value), b"OK\n");
         assert!(program("cli", "--raw GET value", b"").strip_suffix(b"\n") == Some(&value));
         assert_eq!(metric(proxy, "links_lost_total"), 0.0);
-        assert_eq!(budget(proxy, &valkey, "links"), 1.0);
+        assert_eq!(budget(proxy, &valkey, "links"), 0.0);
+        assert!(proxy.process.output().contains("has I/O threads"));
     }
     assert_unharmed(&valkey);
     let report = outcome(&mut rdmux(&["doctor", &valkey.rdma_url()])).1;
-    assert!(
-        report.contains("min-io-threads-avoid-copy-reply 0"),
-        "{report}"
-    );
+    assert!(report.contains("warn  io-threads"), "{report}");
 }
 
 #[test]
 #[ignore = "needs an RDMA device"]
+fn two_threads_are_enough_for_tcp_with_any_limit_and_login() {
+    let valkey = Server::valkey_unlimited(&["--io-threads", "2", "--requirepass", "secret"]);
+    for flags in [UNLIMITED, &[]] {
+        let proxy = proxy(&valkey.rdma_url(), &[flags, &METRICS].concat());
+        use_everything(&proxy, Some("secret"), 0);
+        assert_eq!(budget(&proxy, &valkey, "links"), 0.0);
+    }
+}
+
+#[test]
+#[ignore = "needs the software card"]
 fn no_size_of_value_overruns_a_proxy_that_is_not_running() {
     for flags in [&[][..], DEDICATED] {
         let valkey = Server::valkey_unlimited(&["--io-threads", "8"]);
-        let (mut direct, flags) = (valkey.client(), &[flags, UNLIMITED].concat()[..]);
+        let (mut direct, flags) = (
+            valkey.client(),
+            &[flags, UNLIMITED, &["--rdma-overflow", "rdma"]].concat()[..],
+        );
         let proxy = proxy(&valkey.rdma_url(), &[flags, &METRICS].concat());
         let mut client = served(&proxy);
         for size in [1, 20, 200] {
