@@ -20,7 +20,10 @@ pub(super) fn default_total_buffer() -> usize {
 
 /// The rings of shared links grow with what Valkey is declared to have, if this process may lock as much.
 pub(super) fn default_ring_size(valkey: Memlock) -> Option<RingSize> {
-    let window = valkey.min(memlock::own()).max_window().min(1 << 20);
+    let window = valkey
+        .min(memlock::own())
+        .max_window()
+        .clamp(256 << 10, 1 << 20);
     RingSize::new(2 * u64::from(window))
 }
 
