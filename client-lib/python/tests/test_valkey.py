@@ -1,6 +1,7 @@
 """Keeping Valkey alive: it has room for two RDMA links, and leaks at each close."""
 
 import asyncio
+import os
 import subprocess
 import sys
 
@@ -40,6 +41,7 @@ def rdma_links(direct):
     return sum(int(it["lib-ver"].partition("+")[0] or 0) for it in claims)
 
 
+@pytest.mark.skipif("CARD_FABRIC" not in os.environ, reason="needs the software card")
 @pytest.mark.parametrize("password", [None, "secret"])
 def test_twenty_processes_start_at_once(lab, password):
     route = lab.route("rdma")
