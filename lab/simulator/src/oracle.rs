@@ -280,7 +280,9 @@ impl Oracle {
             }
             // Until a login has opened an RDMA link, the proxy cannot have a malformed request named as such.
             (_, _, [b'-', ..])
-                if self.has_rdma && kind(frame) == b"-NOAUTH" && kind(&due) == b"-ERR" =>
+                if self.has_rdma
+                    && show(frame).contains("NOAUTH")
+                    && show(&due).contains("ERR ") =>
             {
                 Ok(())
             }

@@ -351,7 +351,9 @@ impl World {
     /// No new client waits for long while a new connection would be served, and no request that a lane
     /// carries waits for much longer than `--request-timeout`.
     fn check_waits(&mut self) -> Result<(), String> {
-        if self.engine.newcomers() == 0 || self.scenario.is_cluster {
+        // With no TCP port, a new client may have to wait for room at Valkey.
+        let may_lack_room = self.scenario.rdma.is_some_and(|it| it.is_short());
+        if self.engine.newcomers() == 0 || self.scenario.is_cluster || may_lack_room {
             self.newcomers_since = None;
         } else if self.now
             > (*self.newcomers_since.get_or_insert(self.now)).max(self.servers.well_since())
