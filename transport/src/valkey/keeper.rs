@@ -301,6 +301,7 @@ impl Keeper {
             };
         }
         let is_known = knowledge.peer.is_some()
+            && (!knowledge.has_threads || options.claimant.refuses_tcp)
             && !self.account.is_stale()
             && !self.history.is_locked_out()
             && (knowledge.splits_replies.is_some() || !self.history.has_new_login(options))
@@ -403,10 +404,10 @@ impl Keeper {
             return Err(Error::Tls(NO_TLS.into()).into());
         }
         let splits_replies = scout.splits_replies()?;
-        let has_threads = scout.has_threads()? || splits_replies == Some(true);
+        let has_threads = scout.has_threads()?.or(splits_replies.filter(|&it| it));
         self.account.learn(|it| {
             (it.peer, it.grant) = (Some(Peer::Valkey), Some(grant));
-            it.has_threads |= has_threads;
+            it.has_threads = has_threads.unwrap_or(it.has_threads);
             it.splits_replies = splits_replies.or(it.splits_replies);
         });
         self.account.set_stale(scout.was_busy());
@@ -448,7 +449,10 @@ impl Keeper {
         if options.claimant.usage.is_brief() {
             self.books.recount(true, patience)?;
             return Ok(Outcome::Decided(Order::Keep));
-        } else if self.account.knowledge().has_threads && self.can_overflow(application) {
+        } else if self.account.knowledge().has_threads && !options.claimant.refuses_tcp {
+            if !self.can_overflow(application) {
+                self.history.note_failure(Error::NoRoom(Shortage::Threads));
+            }
             return self.turn_away(application, Some(Shortage::Threads));
         } else if grants != Grants::Small && self.grants(options) == Grants::Small {
             return Ok(Outcome::Again);

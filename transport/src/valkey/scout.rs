@@ -56,15 +56,16 @@ impl<'a> Scout<'a> {
         Ok(None)
     }
 
-    /// Whether it is known to have I/O threads. A user who may not ask sees them only while they are at work.
-    pub(super) fn has_threads(&mut self) -> Result<bool, Stop> {
-        Ok(
-            match setting(&self.call(&["CONFIG", "GET", "io-threads"])?, "io-threads") {
-                Some(threads) => threads > 1,
-                None => String::from_utf8_lossy(&self.call(&["INFO", "server"])?)
-                    .contains("io_threads_active:1"),
-            },
-        )
+    /// Whether it has I/O threads, if that can be told. A user who may not ask sees them only while they are at work.
+    pub(super) fn has_threads(&mut self) -> Result<Option<bool>, Stop> {
+        if let Some(threads) = setting(&self.call(&["CONFIG", "GET", "io-threads"])?, "io-threads")
+        {
+            return Ok(Some(threads > 1));
+        }
+        let info = self.call(&["INFO", "server"])?;
+        Ok(String::from_utf8_lossy(&info)
+            .contains("io_threads_active:1")
+            .then_some(true))
     }
 
     /// How many connections the server has at this address, the scout among them, and how many links it

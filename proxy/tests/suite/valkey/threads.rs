@@ -54,6 +54,19 @@ fn two_threads_are_enough_for_tcp_with_any_limit_and_login() {
 }
 
 #[test]
+#[ignore = "needs an RDMA device"]
+fn with_no_tcp_port_an_error_names_the_cure() {
+    let valkey = valkey_without_tcp(&["--io-threads", "2"]);
+    for flags in [&[][..], UNLIMITED, DEDICATED] {
+        let proxy = proxy(&valkey.rdma_url(), flags);
+        let reply = proxy.client().call("SET k v");
+        assert!(reply.contains("--io-threads 1"), "{reply}");
+    }
+    assert_eq!(valkey.client().call("EXISTS k"), ":0\r\n");
+    assert_unharmed(&valkey);
+}
+
+#[test]
 #[ignore = "needs the software card"]
 fn no_size_of_value_overruns_a_proxy_that_is_not_running() {
     for flags in [&[][..], DEDICATED] {
