@@ -3,16 +3,18 @@
 //! The server sees every client as coming from the proxy, often from loopback, which defeats its
 //! protected mode. So that decision is made again here.
 
-const NO_PASSWORD: &str = "DENIED rdmux admits remote clients only while the server \
-    demands a password. Set one (requirepass, or an ACL for the default user), or restart rdmux \
-    with --allow and the clients' network";
+const NO_PASSWORD: &str = "DENIED rdmux admits this client only while the server demands a \
+    password, since the client is remote or could not have connected directly. Set one (requirepass, or \
+    an ACL for the default user), or give rdmux --allow and the client's network";
 
 /// What the driver has decided from a client's address.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Admission {
-    /// It is let in.
-    Granted,
-    /// It is let in if a probe, made now, shows that the server demands a password.
+    /// It is on this host, and is let in.
+    Local,
+    /// It is remote, and `--allow` lets it in.
+    Allowed,
+    /// It counts as remote, and is let in if a probe, made now, shows that the server demands a password.
     IfPasswordIsDemanded,
     /// It is closed without a word, as if the server were down.
     Unavailable,
@@ -58,6 +60,8 @@ impl PasswordCheck {
 
 /// Logs the refusal of a remote client, and returns the error to give it.
 pub(crate) fn refuse_remote_client() -> &'static str {
-    tracing::warn!("refused a remote client, since the server demands no password (see --allow)");
+    tracing::warn!(
+        "refused a remote client, or one that could not have connected directly, since the server demands no password (see --allow)"
+    );
     NO_PASSWORD
 }

@@ -47,10 +47,6 @@ impl Aliases {
         self.by_client.is_empty()
     }
 
-    pub(crate) fn has_alias(&self, client: ClientId) -> bool {
-        self.by_client.contains_key(&client)
-    }
-
     /// A reply to `HELLO`, with the client's alias in place of the link's id.
     pub(crate) fn rewrite_hello(&mut self, client: ClientId, hello: &[u8], io: &mut Io) -> Vec<u8> {
         let Some(id) = hello_field(hello, b"id") else {

@@ -12,9 +12,10 @@ use std::{fmt, mem};
 use rdmux_protocol::session::{Change, Identity, Login};
 
 use crate::io::Io;
-use crate::link::{Links, Role, Taker};
+use crate::link::{Link, Links, Role, Taker};
 use crate::outcome::Refusal;
-use crate::resp::{OK, PING, command, noauth};
+use crate::resp::{OK, PING, bulk_text, command, noauth};
+use crate::restriction::Restriction;
 use crate::timers::{Backoff, Timer};
 use crate::{ClientId, LinkId, LinkKind, Time};
 
@@ -37,6 +38,8 @@ pub(crate) enum Question {
     Login(Arc<[u8]>),
     /// What does a connection that has not logged in get for this client's request?
     Anonymous(ClientId, Arc<[u8]>),
+    /// Which commands does the server [keep for local clients](crate::restriction)? It is asked with this login.
+    Restrictions(Option<Login>),
 }
 
 /// The server's reply, or why the question could not be put.
@@ -73,14 +76,26 @@ pub(crate) struct Auth {
     is_retrying: bool,
     /// Before 6.2, Redis has no `RESET`, and only a new link has no login.
     lacks_reset: bool,
+    /// Whether a new link is logged in by its TLS certificate, if that is known. `RESET` would log it out.
+    has_certificate_user: Option<bool>,
+}
+
+/// A request that makes the checker ready for a question.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Preface {
+    /// `ACL WHOAMI`, on a new link.
+    WhoAmI,
+    /// `RESET`, which logs it out.
+    Reset,
+    LogIn,
 }
 
 #[derive(Debug, Default)]
 enum Stage {
     #[default]
     Idle,
-    /// The next reply is to the `RESET` that logs the checker out before the question.
-    Resetting(Question, VecDeque<ClientId>),
+    /// The next reply is to a request that goes before the question.
+    Preparing(Preface, Question, VecDeque<ClientId>),
     /// The next reply is to the question.
     Asked(Question, VecDeque<ClientId>),
 }
@@ -110,8 +125,9 @@ impl Auth {
         Some((client, answer))
     }
 
-    pub(crate) fn lacks_reset(&self) -> bool {
-        self.lacks_reset
+    /// Whether `RESET` makes a connection the same as a new one.
+    pub(crate) fn can_reset(&self) -> bool {
+        !self.lacks_reset && self.has_certificate_user != Some(true)
     }
 
     /// Asks the next question, if the checker is free.
@@ -140,36 +156,58 @@ impl Auth {
         links: &mut Links,
         io: &mut Io,
     ) {
-        let needs_no_login = !matches!(question, Question::Login(_));
-        let node = io.topology.home();
-        let is_unfit =
-            |&mut id: &mut LinkId| links[id].node() != node || needs_no_login && self.lacks_reset;
-        if let Some(old) = self.checker.take_if(is_unfit) {
-            links.close(old, io);
+        let (login, node) = (question.login(), io.topology.home());
+        // Valkey's RDMA port has no TLS.
+        if self.checker.is_some_and(|id| io.streams.must_drain(id)) {
+            self.has_certificate_user = Some(false);
         }
-        let open = || {
-            links.open(
-                Role::Checker,
-                LinkKind::Checker,
-                node,
-                question.login().as_ref(),
-                io,
-            )
-        };
+        let needs_new_link =
+            login.is_none() && (self.lacks_reset || self.has_certificate_user != Some(false));
+        let is_unfit = |&mut id: &mut LinkId| links[id].node() != node || needs_new_link;
+        if let Some(old) = self.checker.take_if(is_unfit) {
+            links.recycle(old, io);
+        }
+        let open = || links.open(Role::Checker, LinkKind::Checker, node, login.as_ref(), io);
         let id = *self.checker.get_or_insert_with(open);
         self.asked_at = io.now;
         io.timers.set(Timer::Checker, io.now + SUSPECT_AFTER);
-        if needs_no_login && !self.lacks_reset {
-            links[id].send(&command(&[b"RESET"]), Taker::Checker, io);
-            // A client's request must wait, since it would run if the RESET failed.
-            if question == Question::Probe {
-                links[id].send(&question.to_request(), Taker::Checker, io);
-            }
-            self.stage = Stage::Resetting(question, askers);
-        } else {
-            links[id].send(&question.to_request(), Taker::Checker, io);
-            self.stage = Stage::Asked(question, askers);
+        let preface = match (&question, login) {
+            (Question::Restrictions(_), Some(_)) => Some(Preface::LogIn),
+            (_, Some(_)) => None,
+            _ if self.lacks_reset => None,
+            _ if needs_new_link => Some(Preface::WhoAmI),
+            _ => Some(Preface::Reset),
+        };
+        self.send(preface, question, askers, &mut links[id], io);
+    }
+
+    /// Sends a question, or what must go before it.
+    fn send(
+        &mut self,
+        preface: Option<Preface>,
+        question: Question,
+        askers: VecDeque<ClientId>,
+        checker: &mut Link,
+        io: &mut Io,
+    ) {
+        let request = match preface {
+            None => question.to_request(),
+            Some(Preface::WhoAmI) => command(&[b"ACL", b"WHOAMI"]),
+            Some(Preface::Reset) => command(&[b"RESET"]),
+            Some(Preface::LogIn) => question
+                .login()
+                .map(|it| it.to_request())
+                .unwrap_or_default(),
+        };
+        checker.send(&request, Taker::Checker, io);
+        // Any other question must wait, since it would run if the RESET failed.
+        if preface == Some(Preface::Reset) && question == Question::Probe {
+            checker.send(PING, Taker::Checker, io);
         }
+        self.stage = match preface {
+            Some(preface) => Stage::Preparing(preface, question, askers),
+            None => Stage::Asked(question, askers),
+        };
     }
 
     /// Replaces a checker that has been silent for too long. Returns the silence if it has changed.
@@ -224,13 +262,21 @@ impl Auth {
             return self.handle_loss(Some(Refusal::turned_away(reply)), io);
         }
         match (mem::take(&mut self.stage), self.checker) {
-            (Stage::Resetting(question, askers), Some(id)) if reply == b"+RESET\r\n" => {
-                if question != Question::Probe {
-                    links[id].send(&question.to_request(), Taker::Checker, io);
-                }
-                self.stage = Stage::Asked(question, askers);
+            (Stage::Preparing(Preface::WhoAmI, question, askers), Some(id)) => {
+                self.has_certificate_user = names_another_user(reply);
+                let reset = (self.has_certificate_user == Some(false)).then_some(Preface::Reset);
+                self.send(reset, question, askers, &mut links[id], io);
             }
-            (Stage::Resetting(question, askers), _) => {
+            (Stage::Preparing(_, Question::Probe, askers), _) if reply == b"+RESET\r\n" => {
+                self.stage = Stage::Asked(Question::Probe, askers);
+            }
+            (Stage::Preparing(_, question, askers), Some(id)) if reply.starts_with(b"+") => {
+                self.send(None, question, askers, &mut links[id], io);
+            }
+            (Stage::Preparing(Preface::LogIn, _, askers), _) => {
+                self.answer(askers, &Ok(reply.into()));
+            }
+            (Stage::Preparing(_, question, askers), _) => {
                 let refusals = [&b"-ERR unknown command"[..], b"-NOAUTH", b"-NOPERM"];
                 self.lacks_reset = refusals.iter().any(|start| reply.starts_with(start));
                 self.enqueue(question, askers);
@@ -260,6 +306,7 @@ impl Auth {
     /// Deals with the end of the checker. `refusal` is why it could not be used, if that is known.
     pub(crate) fn handle_loss(&mut self, refusal: Option<Refusal>, io: &mut Io) {
         self.checker = None;
+        self.has_certificate_user.take_if(|it| !*it);
         if let Some(refusal) = refusal {
             self.backoff.fail(io.now, &mut io.rng);
             self.withdraw(Some(refusal.clone()));
@@ -283,7 +330,7 @@ impl Auth {
         io: &mut Io,
     ) {
         self.close_checker(links, io);
-        if let Stage::Resetting(question, askers) | Stage::Asked(question, askers) =
+        if let Stage::Preparing(_, question, askers) | Stage::Asked(question, askers) =
             mem::take(&mut self.stage)
         {
             if let Question::Anonymous(_, request) = &question {
@@ -304,6 +351,7 @@ impl Auth {
     /// Starts afresh on a new checker, since the server is now elsewhere.
     pub(crate) fn move_checker(&mut self, links: &mut Links, io: &mut Io) {
         self.close_checker(links, io);
+        self.has_certificate_user.take_if(|it| !*it);
         self.reset_backoff();
         self.withdraw(None);
     }
@@ -327,7 +375,7 @@ impl Auth {
             Stage::Asked(question @ Question::Anonymous(..), askers) => {
                 (question, askers, error.or(Some(lost())))
             }
-            Stage::Resetting(question, askers) | Stage::Asked(question, askers) => {
+            Stage::Preparing(_, question, askers) | Stage::Asked(question, askers) => {
                 (question, askers, error)
             }
         };
@@ -358,6 +406,18 @@ impl Auth {
     }
 }
 
+/// Whether a reply to `ACL WHOAMI` shows another user than the default one. A busy server does not say.
+fn names_another_user(reply: &[u8]) -> Option<bool> {
+    let refused = || {
+        reply
+            .strip_prefix(b"-NOPERM User ")?
+            .split(|&it| it == b' ')
+            .next()
+    };
+    let user = bulk_text(reply).or_else(refused);
+    (!reply.starts_with(b"-BUSY")).then(|| user.is_some_and(|it| it != b"default"))
+}
+
 fn lost() -> Refusal {
     Refusal::Unreachable("ERR rdmux lost its link to the server".into())
 }
@@ -366,6 +426,7 @@ impl Question {
     fn login(&self) -> Option<Login> {
         match self {
             Self::Login(request) => Identity::default().after(&Change::of(request)?).login,
+            Self::Restrictions(login) => login.clone(),
             Self::Probe | Self::Anonymous(..) => None,
         }
     }
@@ -373,6 +434,7 @@ impl Question {
     fn to_request(&self) -> Vec<u8> {
         match self {
             Self::Probe => PING.into(),
+            Self::Restrictions(_) => Restriction::question(),
             Self::Login(request) | Self::Anonymous(_, request) => request.to_vec(),
         }
     }

@@ -12,6 +12,9 @@
 //!    where the barrier is `FUNCTION RESTORE` of no functions.
 //! 4. The link sets and deletes a key.
 //!
+//! In Valkey a script can call `WAIT` too, unseen. So there a script follows its client's writes, and where it
+//! cannot, `FUNCTION RESTORE` goes just ahead of it. A user who may run scripts may usually run that.
+//!
 //! If a barrier is held up, as by `CLIENT PAUSE`, the client takes the link that its writes went on as its
 //! lease.
 
@@ -21,6 +24,7 @@ use rdmux_protocol::command::Behaviour;
 
 use crate::binding::Binding;
 use crate::context::Context;
+use crate::link::{Lane, Link, Role};
 use crate::order::{BarrierStep, Note};
 use crate::outcome::{Refusal, Stop, Wait};
 use crate::resp::{OK, command, error_text, hello_field};
@@ -60,6 +64,8 @@ pub(crate) struct Barrier {
     writes: Writes,
     /// A link that covers the writes for `WAIT`, and perhaps not for `WAITAOF`.
     published_on: Option<LinkId>,
+    /// A link that has been sent a barrier for the sake of scripts, whose outcome is not looked at.
+    scripted_on: Option<LinkId>,
     attempt: Option<Box<Attempt>>,
 }
 
@@ -97,6 +103,7 @@ impl Barrier {
     #[inline]
     pub(crate) fn note_write(&mut self, link: LinkId) {
         self.published_on = None;
+        self.scripted_on.take_if(|it| *it != link);
         self.writes = match self.cover_of(link) {
             Cover::WaitAndWaitAof => Writes::CoveredBy(link),
             _ => Writes::Scattered,
@@ -111,6 +118,30 @@ impl Barrier {
             _ if self.published_on == Some(link) => Cover::Wait,
             _ => Cover::Neither,
         }
+    }
+
+    /// Whether a script can go on the script lane with no barrier.
+    pub(crate) fn may_use_script_lane(&self, cx: &Context) -> bool {
+        let is_script_lane = |link: &Link| matches!(link.role(), Role::Lane(_, Lane::Script));
+        match self.writes {
+            Writes::None => true,
+            _ if !cx.server.is_valkey() => true,
+            Writes::CoveredBy(link) => cx.links.get(link).is_some_and(is_script_lane),
+            Writes::Scattered => false,
+        }
+    }
+
+    /// Whether a script on this link needs the barrier that [`cover_script`](Self::cover_script) gives.
+    pub(crate) fn exposes_script(&self, link: LinkId, cx: &Context) -> bool {
+        cx.server.is_valkey()
+            && self.cover_of(link) < Cover::WaitAndWaitAof
+            && self.scripted_on != Some(link)
+    }
+
+    /// Returns the barrier, which must be the link's next request and outside any transaction.
+    pub(crate) fn cover_script(&mut self, link: LinkId) -> Vec<u8> {
+        self.scripted_on = Some(link);
+        command(&[b"FUNCTION", b"RESTORE", NO_FUNCTIONS])
     }
 
     /// Forgets the attempt for a request that is done with.

@@ -5,15 +5,17 @@ use rdmux_protocol::command::Command;
 use rdmux_protocol::session::{Change, Identity, Session};
 
 use crate::Time;
+use crate::anchor::{Anchor, Fate};
 use crate::context::Context;
 use crate::feeds::{self, OwnFeeds};
 use crate::ids::PoolId;
 use crate::io::Io;
 use crate::labels::{Label, Labels};
-use crate::link::{Lane, Piece, Purpose, Role, Taker};
+use crate::link::{Lane, Link, Piece, Purpose, Role, Taker};
 use crate::order::{Fifo, Note};
 use crate::outcome::{Refusal, Stop, Wait};
 use crate::pools::{Demand, Membership, Need, Ticket, main_lane};
+use crate::replicas::{self, Readers};
 use crate::tally::{Stamp, Tally};
 use crate::timeouts::Timeouts;
 use crate::window::Window;
@@ -31,29 +33,19 @@ pub(crate) struct Binding {
     feeds: OwnFeeds,
     fifo: Fifo,
     window: Window,
-    contact: Contact,
+    anchor: Anchor,
+    readers: Readers,
     ticket: Ticket,
     timeouts: Timeouts,
     /// What the request that is being dispatched is counted as in the metrics.
     stamp: Option<Stamp>,
 }
 
-/// Which server a client's requests have reached. The client may have state there, such as a cached
-/// script, so it must be closed if that server is replaced.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Contact {
-    Nowhere,
-    /// Only links whose user may not run `INFO`, and which therefore cannot tell what server they
-    /// reach.
-    UnknownServer,
-    /// The server whose `run_id` the engine holds.
-    KnownServer,
-}
-
 /// What the choice of a lane depends on.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Traffic {
     pub(crate) size: usize,
+    /// It has a script that should keep off the main lane.
     pub(crate) has_script: bool,
 }
 
@@ -69,7 +61,8 @@ impl Binding {
             feeds: OwnFeeds::default(),
             fifo: Fifo::default(),
             window: Window::default(),
-            contact: Contact::Nowhere,
+            anchor: Anchor::default(),
+            readers: Readers::default(),
             timeouts: Timeouts::new(client),
             ticket: Ticket::default(),
             stamp: None,
@@ -106,8 +99,35 @@ impl Binding {
         &mut self.window
     }
 
-    pub(crate) fn contact(&self) -> Contact {
-        self.contact
+    pub(crate) fn anchor(&self) -> &Anchor {
+        &self.anchor
+    }
+
+    /// Notes that a request of the client's goes on this link, or that its login counts as having done so.
+    #[inline]
+    pub(crate) fn note_use(&mut self, link: LinkId, cx: &mut Context) {
+        if self.anchor.note_use(&cx.links[link], &cx.io.topology)
+            && !matches!(
+                cx.links[link].role(),
+                Role::Lane(_, Lane::Main(_)) | Role::Feed(..)
+            )
+            && !cx.server.has_scarce_links()
+        {
+            let (pool, node) = (self.membership.own(), cx.links[link].node());
+            (cx.pools).keep_anchor(pool, node, &mut cx.links, &mut cx.io);
+        }
+    }
+
+    /// Takes the news that a link has ended against our will, and holds the client if that was its anchor.
+    pub(crate) fn handle_loss(&mut self, lost: &Link, cx: &mut Context) {
+        if (self.anchor).handle_loss(lost, self.client, self.membership.own(), cx) {
+            cx.io.woken.push(self.client);
+        }
+    }
+
+    #[inline]
+    pub(crate) fn poll_fate(&mut self, cx: &mut Context) -> Fate {
+        (self.anchor).poll_fate(self.client, self.membership.own(), cx)
     }
 
     pub(crate) fn name(&self) -> &[u8] {
@@ -180,6 +200,16 @@ impl Binding {
             },
             _ => self.lane(home, traffic, self.fifo.link(), cx),
         }
+    }
+
+    /// The node for a read that a replica of `primary` may serve.
+    pub(crate) fn reader_of(
+        &mut self,
+        primary: NodeId,
+        behind: Option<NodeId>,
+        io: &Io,
+    ) -> Result<NodeId, Refusal> {
+        replicas::choose(primary, self.client, &mut self.readers, behind, io)
     }
 
     /// Chooses a lane to a node. `behind` is the link of an earlier request that this one must follow.
@@ -362,9 +392,6 @@ impl Binding {
             if self.feeds.links().is_empty() {
                 self.give_labels(id, cx);
             }
-            if cx.io.topology.is_cluster() {
-                cx.links[id].learn_server_id(self.session.identity(), &mut cx.io);
-            }
             self.feeds.add(id);
         }
         cx.pools.when_ready(self.client, &cx.links[id], &cx.io)
@@ -439,12 +466,6 @@ impl Binding {
     }
 
     fn give_labels(&self, link: LinkId, cx: &mut Context) {
-        // Should the client be pinned to this link, its alias will have to be translated to the
-        // server's id for the link.
-        if cx.aliases.has_alias(self.client) && !self.is_visiting() && !cx.io.topology.is_cluster()
-        {
-            cx.links[link].learn_server_id(self.session.identity(), &mut cx.io);
-        }
         for label in Label::ALL {
             cx.links[link].relabel(label, self.labels.get(label), &mut cx.io);
         }
@@ -515,10 +536,7 @@ impl Binding {
     ) {
         let taker = Taker::Client(self.client, self.fifo.push(link, note));
         self.has_used_lease = true;
-        self.contact = match cx.links[link].is_identified() {
-            true => Contact::KnownServer,
-            false => self.contact.max(Contact::UnknownServer),
-        };
+        self.note_use(link, cx);
         self.end_wait();
         cx.links[link].expect(taker, self.stamp(), cx.io.now);
         cx.links[link].write(request, &mut cx.io);

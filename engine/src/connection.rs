@@ -5,7 +5,6 @@ use std::time::Duration;
 
 use crate::budget::{Queue, SharedBytes};
 use crate::io::Io;
-use crate::link::Piece;
 use crate::resp::error_line;
 use crate::splice::Splicer;
 use crate::tally::Stamp;
@@ -204,9 +203,9 @@ impl Connection {
 
     /// Adds a piece of a reply to its output. Messages wait until the last.
     #[inline]
-    pub(crate) fn pass_on(&mut self, piece: Piece<'_>, io: &mut Io) {
-        self.reply(piece.bytes, io);
-        if !piece.is_last {
+    pub(crate) fn pass_on(&mut self, piece: &[u8], is_last: bool, io: &mut Io) {
+        self.reply(piece, io);
+        if !is_last {
             self.interrupted.get_or_insert_default();
         } else if let Some(messages) = self.interrupted.take() {
             io.budget.charge(messages.len(), 0);

@@ -22,3 +22,13 @@ pub(crate) struct Context<S: ?Sized = dyn Streams> {
     pub(crate) server: Server,
     pub(crate) io: Io<S>,
 }
+
+impl Context {
+    /// Whether the server's address may come to lead to another server while links to it still work. A cluster and
+    /// the sentinels name the servers themselves, and no load balancer stands in front of Valkey's RDMA port.
+    pub(crate) fn may_address_move(&self) -> bool {
+        !self.io.topology.is_cluster()
+            && self.io.settings.sentinel_service.is_none()
+            && !self.server.has_scarce_links()
+    }
+}

@@ -21,6 +21,7 @@
 
 mod admission;
 mod aliases;
+mod anchor;
 mod auth;
 mod barrier;
 mod binding;
@@ -49,10 +50,12 @@ mod redirect;
 mod relay;
 mod replicas;
 mod resp;
+mod restriction;
 mod scratch;
 mod scripts;
 mod server;
 mod settings;
+mod signature;
 mod slots;
 mod splice;
 mod streams;
@@ -66,6 +69,7 @@ pub use admission::{Admission, PasswordCheck};
 pub use counters::{Counters, Histogram, PinReason};
 pub use directory::Directory;
 pub use engine::Engine;
+pub use feeds::Joins;
 pub use ids::{ClientId, LinkId, NodeId};
 pub use inspect::{ClientState, LinkState, LinkUse};
 pub use io::Event;

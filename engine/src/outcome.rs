@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 use std::sync::Arc;
 
-use crate::resp::{error_line, error_text, printable_name};
+use crate::resp::{error_line, error_text, is_error, printable_name};
 
 pub(crate) type Outcome = Result<Step, Stop>;
 
@@ -87,13 +87,7 @@ pub(crate) enum Refusal {
 impl Refusal {
     /// From the error with which a server or a gateway has turned a new link away.
     pub(crate) fn turned_away(error: &[u8]) -> Self {
-        // Released gateways say this when they cannot reach the server.
-        match error.starts_with(b"-ERR rdmux cannot connect")
-            || error.starts_with(b"-ERR rdmux lost")
-        {
-            true => Self::Unreachable(error_text(error).into()),
-            false => Self::NoLink(error_text(error).into()),
-        }
+        Self::NoLink(error_text(error).into())
     }
 
     /// Whether the link failed for a cause that has nothing to do with its identity, or with Valkey's budget.
@@ -119,6 +113,17 @@ impl Refusal {
 /// The error for a request that has passed `--request-timeout`.
 pub(crate) const TIMED_OUT: &str =
     "ERR rdmux had no reply within --request-timeout. This command may have run, or may yet";
+
+/// How an error of the proxy's says that it does not know what became of a command.
+pub(crate) const IN_DOUBT: &str = "may or may not have run";
+
+/// Whether a reply leaves it possible that its command has run.
+pub(crate) fn may_have_run(reply: &[u8]) -> bool {
+    !is_error(reply) || {
+        let text = error_text(reply);
+        text == TIMED_OUT || text.starts_with("ERR rdmux") && text.contains(IN_DOUBT)
+    }
+}
 
 /// The refusal of a request that a cluster cannot run.
 pub(crate) fn unsupported(request: &[u8], reason: &str) -> Stop {

@@ -142,7 +142,9 @@ pub(crate) fn plan<'a>(
                 false => Action::Feed,
             }
         }
-        _ if topology.is_cluster() => plan_for_cluster(situation, command, behaviour, request),
+        _ if topology.is_cluster() => {
+            plan_for_cluster(situation, command, behaviour, request, topology)
+        }
         _ if situation.is_large => match behaviour {
             _ if situation.awaits_replies => Action::Defer,
             Read | Write | Script | Block | Apart | Watch => Action::Stream,
@@ -212,6 +214,7 @@ fn plan_for_cluster<'a>(
     command: &Command,
     behaviour: Behaviour,
     request: &'a [u8],
+    topology: &Topology,
 ) -> Action<'a> {
     use Behaviour::*;
     let when_idle = |action| {
@@ -221,7 +224,9 @@ fn plan_for_cluster<'a>(
             action
         }
     };
-    let placement = place(command, request);
+    let routing =
+        (topology.commands()).map_or(command.routing(), |it| it.routing(command, request));
+    let placement = place(command, routing, request);
     let client_command = match placement {
         Placement::Home | Placement::OneNode => ClientCommand::of(request),
         _ => None,
@@ -256,8 +261,8 @@ fn plan_for_cluster<'a>(
 }
 
 #[inline]
-fn place<'a>(command: &Command, request: &'a [u8]) -> Placement<'a> {
-    match command.routing() {
+fn place<'a>(command: &Command, routing: Routing, request: &'a [u8]) -> Placement<'a> {
+    match routing {
         Routing::ByKey | Routing::EachKey(_) => place_by_keys(command, request),
         Routing::BySlot => match Arguments::new(request).nth(2).and_then(parse_integer) {
             Some(slot) if (0..SLOTS as i64).contains(&slot) => Placement::Slot(slot as u16, None),
@@ -341,7 +346,12 @@ mod tests {
             ("CLUSTER RESET", Placement::OneNode),
         ] {
             let request = command(&line.split(' ').map(str::as_bytes).collect::<Vec<_>>());
-            assert_eq!(place(Command::of(&request), &request), expected, "{line}");
+            let command = Command::of(&request);
+            assert_eq!(
+                place(command, command.routing(), &request),
+                expected,
+                "{line}"
+            );
         }
     }
 }

@@ -28,10 +28,7 @@ pub(crate) enum Redirect<'a> {
         is_lasting: bool,
     },
     /// Its keys are partly on each of two nodes, or its slot is busy in another way.
-    TryAgain {
-        /// The words are ones that a server is known to use. A script that has run can return any error.
-        is_familiar: bool,
-    },
+    TryAgain,
     /// It was blocked on a primary that has become a replica. The node is closing the link, and would
     /// say `MOVED` on another.
     Demoted,
@@ -42,11 +39,7 @@ impl<'a> Redirect<'a> {
         let text = str::from_utf8(reply.strip_prefix(b"-")?).ok()?.trim_end();
         let (kind, rest) = text.split_once(' ')?;
         if kind == "TRYAGAIN" {
-            let is_familiar = matches!(
-                rest,
-                "Multiple keys request during rehashing of slot" | "Slot is being trimmed"
-            );
-            return Some(Self::TryAgain { is_familiar });
+            return Some(Self::TryAgain);
         } else if kind == "UNBLOCKED" && rest.contains("instance state changed") {
             return Some(Self::Demoted);
         }

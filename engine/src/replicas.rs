@@ -43,11 +43,31 @@ pub(crate) fn may_serve(command: &Command, behaviour: Behaviour, request: &[u8],
             .any(|it| name.eq_ignore_ascii_case(it.as_bytes()))
 }
 
+/// The replica that one client reads from, for each primary. It keeps to one while that is fit, so that its
+/// reads do not go back in time.
+#[derive(Debug, Default)]
+pub(crate) struct Readers(Vec<(NodeId, NodeId)>);
+
+impl Readers {
+    fn choose(&mut self, primary: NodeId, fit: &[NodeId], client: ClientId) -> NodeId {
+        match self.0.iter().find(|(of, _)| *of == primary) {
+            Some(&(_, replica)) if fit.contains(&replica) => replica,
+            _ => {
+                let replica = fit[client.index() % fit.len()];
+                self.0.retain(|(of, _)| *of != primary);
+                self.0.push((primary, replica));
+                replica
+            }
+        }
+    }
+}
+
 /// The node for a request that a replica may serve. `behind` is the node of an unanswered request that it must
-/// follow. A client keeps to one replica while that is fit, so that its reads do not go back in time.
+/// follow.
 pub(crate) fn choose(
     primary: NodeId,
     client: ClientId,
+    readers: &mut Readers,
     behind: Option<NodeId>,
     io: &Io,
 ) -> Result<NodeId, Refusal> {
@@ -66,7 +86,7 @@ pub(crate) fn choose(
             );
             Err(Refusal::NoLink(error.into()))
         }
-        _ => Ok(replicas[client.index() % replicas.len()]),
+        _ => Ok(readers.choose(primary, replicas, client)),
     }
 }
 

@@ -3,11 +3,10 @@
 //! of the first request that names it there.
 
 use std::collections::VecDeque;
-use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use rdmux_protocol::resp::Arguments;
-use rustc_hash::{FxHashMap, FxHashSet};
+use rdmux_protocol::resp::{Arguments, Elements};
+use rustc_hash::FxHashMap;
 
 use crate::resp::command;
 
@@ -23,13 +22,7 @@ type Digest = [u8; 40];
 
 /// The scripts that clients have sent. Clones share them, so that a script sent to one worker is known to all.
 #[derive(Clone, Debug, Default)]
-pub struct Scripts(Arc<Store>);
-
-#[derive(Debug, Default)]
-struct Store {
-    flushes: AtomicU64,
-    caches: Mutex<Caches>,
-}
+pub struct Scripts(Arc<Mutex<Caches>>);
 
 /// There are two, so that a program that makes up a new script for each `EVAL` does not push out the scripts
 /// that others call by name.
@@ -37,29 +30,39 @@ struct Store {
 struct Caches {
     evaluated: Cache,
     named: Cache,
+    latest_version: u64,
 }
 
-/// The `SCRIPT LOAD` requests for some scripts. The oldest make room for new ones.
+#[derive(Clone, Debug)]
+struct Script {
+    /// Its `SCRIPT LOAD` request.
+    load: Arc<[u8]>,
+    /// It grows whenever a client sends the text. That client then counts on every node to have the script, even if
+    /// they have been flushed behind the proxy's back.
+    version: u64,
+}
+
+/// Some scripts. The oldest make room for new ones.
 #[derive(Debug, Default)]
 struct Cache {
-    loads: FxHashMap<Digest, Arc<[u8]>>,
+    loads: FxHashMap<Digest, Script>,
     order: VecDeque<Digest>,
     bytes: usize,
 }
 
 impl Cache {
-    fn insert(&mut self, digest: Digest, load: impl FnOnce() -> Arc<[u8]>) {
+    fn insert(&mut self, digest: Digest, script: impl FnOnce() -> Script) {
         if self.loads.contains_key(&digest) {
             return;
         }
-        let load = load();
-        self.bytes += load.len() + OVERHEAD;
-        self.loads.insert(digest, load);
+        let script = script();
+        self.bytes += script.load.len() + OVERHEAD;
+        self.loads.insert(digest, script);
         self.order.push_back(digest);
         while self.bytes > CACHE_BYTES
             && let Some(oldest) = self.order.pop_front().and_then(|it| self.loads.remove(&it))
         {
-            self.bytes -= oldest.len() + OVERHEAD;
+            self.bytes -= oldest.load.len() + OVERHEAD;
         }
     }
 }
@@ -75,58 +78,60 @@ impl Scripts {
         };
         let digest = sha1_smol::Sha1::from(text).digest().to_string();
         let digest = parse_digest(digest.as_bytes()).expect("a digest has 40 digits");
-        let mut caches = self.caches();
+        let caches = &mut *self.caches();
+        caches.latest_version += 1;
+        let version = caches.latest_version;
+        for cache in [&mut caches.named, &mut caches.evaluated] {
+            (cache.loads.get_mut(&digest).into_iter()).for_each(|it| it.version = version);
+        }
         let cache = match verb {
             Verb::Load => &mut caches.named,
             _ => &mut caches.evaluated,
         };
-        cache.insert(digest, || command(&[b"SCRIPT", b"LOAD", text]).into());
+        cache.insert(digest, || Script {
+            load: command(&[b"SCRIPT", b"LOAD", text]).into(),
+            version,
+        });
     }
 
     /// Forgets them all, as a node has just done.
     pub(crate) fn flush(&self) {
-        *self.caches() = Caches::default();
-        self.0.flushes.fetch_add(1, Ordering::Release);
+        let caches = &mut *self.caches();
+        (caches.named, caches.evaluated) = Default::default();
     }
 
-    fn load_request(&self, digest: &Digest) -> Option<Arc<[u8]>> {
+    fn get(&self, digest: &Digest) -> Option<Script> {
         let mut caches = self.caches();
-        let load = (caches.named.loads.get(digest))
+        let script = (caches.named.loads.get(digest))
             .or_else(|| caches.evaluated.loads.get(digest))?
             .clone();
-        caches.named.insert(*digest, || load.clone());
-        Some(load)
+        caches.named.insert(*digest, || script.clone());
+        Some(script)
     }
 
     fn caches(&self) -> MutexGuard<'_, Caches> {
-        (self.0.caches.lock()).unwrap_or_else(PoisonError::into_inner)
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
 /// The scripts that have been loaded over one link. A link ends when its node restarts, and this goes with it.
 #[derive(Debug, Default)]
 pub(crate) struct Loaded {
-    digests: FxHashSet<Digest>,
-    /// How many flushes there had been.
-    flushes: u64,
+    versions: FxHashMap<Digest, u64>,
 }
 
 impl Loaded {
     /// The `SCRIPT LOAD` requests that must go ahead of `requests`, which may be a whole transaction.
     pub(crate) fn missing(&mut self, mut requests: &[u8], scripts: &Scripts) -> Vec<Arc<[u8]>> {
-        let flushes = scripts.0.flushes.load(Ordering::Acquire);
-        if std::mem::replace(&mut self.flushes, flushes) != flushes
-            || self.digests.len() >= MAX_LOADED
-        {
-            self.digests.clear();
+        if self.versions.len() >= MAX_LOADED {
+            self.forget();
         }
         let mut loads = Vec::new();
         while !requests.is_empty() {
             for digest in named_in(requests) {
-                if !self.digests.contains(&digest)
-                    && let Some(load) = scripts.load_request(&digest)
+                if let Some(Script { load, version }) = scripts.get(&digest)
+                    && self.versions.insert(digest, version) != Some(version)
                 {
-                    self.digests.insert(digest);
                     loads.push(load);
                 }
             }
@@ -135,12 +140,9 @@ impl Loaded {
         loads
     }
 
-    /// Takes the news that the node lacks the script that `request` names. If that was loaded, the node's cache
-    /// has been flushed behind the proxy's back.
-    pub(crate) fn handle_unknown(&mut self, request: &[u8]) {
-        if named_in(request).any(|it| self.digests.contains(&it)) {
-            self.digests.clear();
-        }
+    /// Has every script loaded again, since the node's cache may have been flushed behind the proxy's back.
+    pub(crate) fn forget(&mut self) {
+        self.versions.clear();
     }
 
     /// Takes the node's reply to `SCRIPT LOAD`. After most errors the scripts are loaded again,
@@ -148,9 +150,15 @@ impl Loaded {
     /// since that would be refused every time.
     pub(crate) fn handle_load_reply(&mut self, reply: &[u8]) {
         if reply.starts_with(b"-") && !reply.starts_with(b"-NOPERM") {
-            self.digests.clear();
+            self.forget();
         }
     }
+}
+
+/// Whether a reply, or one of a transaction's, says that the node lacks a script.
+pub(crate) fn lacks_script(reply: &[u8]) -> bool {
+    let mut replies = Elements::of(reply).into_iter().flatten().chain([reply]);
+    replies.any(|it| it.starts_with(b"-NOSCRIPT"))
 }
 
 /// What a request has to do with the cache of scripts.

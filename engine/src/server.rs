@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::resp::info_field;
+use crate::signature::Signatures;
 use crate::{NodeId, Time};
 
 /// How soon, at first and at most, a server that keeps saying `READONLY`, or stays silent, is checked again.
@@ -11,8 +11,10 @@ const LAST_RECHECK: Duration = Duration::from_secs(4);
 
 #[derive(Debug, Default)]
 pub(crate) struct Server {
-    /// The `run_id` in its `INFO`, which differs for each start of each server.
-    run_id: Option<Vec<u8>>,
+    signatures: Signatures,
+    /// Some user may ask none of the questions that make up a signature.
+    has_blind_users: bool,
+    is_valkey: bool,
     paused_until: Time,
     /// When it was last checked, and how long to wait before the next check.
     recheck: Option<(Time, Duration)>,
@@ -21,30 +23,28 @@ pub(crate) struct Server {
     has_scarce_links: bool,
 }
 
-/// What a link's reply to `INFO server` shows.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Identification {
-    /// It is the server that the other links reach, as far as can be told.
-    Same,
-    /// It is another process: the server has restarted, or its address leads elsewhere.
-    Other,
-    /// The link's user may not run `INFO`.
-    Forbidden,
-}
-
 impl Server {
-    pub(crate) fn identify(&mut self, info: &[u8]) -> Identification {
-        match info_field(info, "run_id") {
-            Some(id) if self.run_id.get_or_insert_with(|| id.into()) == id => Identification::Same,
-            Some(id) => {
-                *self = Self::default();
-                self.run_id = Some(id.into());
-                Identification::Other
-            }
-            // A server that is running a script has not restarted.
-            None if info.starts_with(b"-BUSY") => Identification::Same,
-            None => Identification::Forbidden,
-        }
+    pub(crate) fn signatures(&mut self) -> &mut Signatures {
+        &mut self.signatures
+    }
+
+    #[inline]
+    pub(crate) fn has_blind_users(&self) -> bool {
+        self.has_blind_users
+    }
+
+    pub(crate) fn note_blind_user(&mut self) {
+        self.has_blind_users = true;
+    }
+
+    /// Whether the link that was set up last reaches a Valkey.
+    #[inline]
+    pub(crate) fn is_valkey(&self) -> bool {
+        self.is_valkey
+    }
+
+    pub(crate) fn set_valkey(&mut self, is_valkey: bool) {
+        self.is_valkey = is_valkey;
     }
 
     /// Takes a sign that the server may have been replaced. Returns `None` if it is too soon to

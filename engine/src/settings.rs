@@ -6,7 +6,7 @@ use rdmux_protocol::command::Behaviour;
 use rdmux_protocol::resp::Limits;
 use rdmux_protocol::session::Login;
 
-use crate::{Directory, ReadFrom, Scripts};
+use crate::{Directory, Joins, ReadFrom, Scripts};
 
 /// How clients use links.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -36,12 +36,18 @@ pub struct Settings {
     pub read_from: ReadFrom,
     /// `--sentinel`
     pub sentinel_service: Option<String>,
+    /// `--sentinel-login`
+    pub sentinel_login: Option<Login>,
     /// Commands that the operator has classified.
     pub overrides: Vec<(String, Behaviour)>,
     /// The scripts that the clients of a cluster have sent. All the engines of a process share them.
     pub scripts: Scripts,
     /// The clients that are pinned to a cluster. All the engines of a process share it.
     pub directory: Directory,
+    /// The subscriptions that wait for links. All the engines of a process share them.
+    pub joins: Joins,
+    /// `--split-writes`
+    pub splits_writes: bool,
     /// What one request may hold.
     pub request_limits: Limits,
     /// `--max-nesting`

@@ -98,6 +98,9 @@ pub trait Streams {
     /// [`connect`](Self::connect). It has been given only whole requests, and none of them is blocking.
     fn recycle(&mut self, link: LinkId);
 
+    /// The address that an open link goes to, which may be another than its node's.
+    fn route(&self, link: LinkId) -> String;
+
     /// Whether a link goes to Valkey's RDMA port. Valkey uses a whole core while it waits to send there, and
     /// such connections are scarce.
     fn must_drain(&self, link: LinkId) -> bool;

@@ -44,6 +44,8 @@ pub struct Node {
     pub is_primary: bool,
     /// Its primary, if it is a replica that is fit to read from.
     pub reads_for: Option<NodeId>,
+    /// It has just lost its link to that primary, so it is read from only while the primary is down.
+    pub is_cut_off: bool,
     /// What the cluster says of it.
     pub health: Health,
     /// rdmux has failed to use it a moment ago.
@@ -74,17 +76,16 @@ pub struct Shards {
     pub commands: Arc<Table>,
 }
 
-/// How the one server of a new topology is related to that of the topology before it.
+/// How the server of a new topology is related to that of the topology before it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Succession {
     /// It is the same process, so nothing has been lost.
     Seamless,
     /// It is another route to the server, which may have restarted.
     Rerouted,
-    /// It is a new primary. The old one would read stale data and lose writes.
-    Failover,
-    /// The operator has named it, so it may be any server. Clients move to it, and none is closed.
-    Chosen,
+    /// It is another server, or may be: a new primary, or one that a reload has named. In a cluster, it is another
+    /// cluster.
+    Replaced,
 }
 
 impl Node {
@@ -98,9 +99,14 @@ impl Node {
             has_rings: false,
             is_primary: true,
             reads_for: None,
+            is_cut_off: false,
             health: Health::Well,
             has_just_failed: false,
         }
+    }
+
+    fn is_well(&self) -> bool {
+        self.health == Health::Well && !self.has_just_failed
     }
 }
 
@@ -137,15 +143,15 @@ impl Topology {
     }
 
     fn list_readers(&mut self) {
-        self.readers = vec![Vec::new(); self.nodes.len()];
-        for node in self.nodes.iter().flatten().filter(|it| !it.has_just_failed) {
-            let readers = node
-                .reads_for
-                .and_then(|it| self.readers.get_mut(it.index()));
-            if let Some(readers) = readers {
-                readers.push(node.id);
+        let mut readers = vec![Vec::new(); self.nodes.len()];
+        for node in self.nodes().filter(|it| !it.has_just_failed) {
+            if let Some(primary) = node.reads_for.and_then(|it| self.node(it))
+                && !(node.is_cut_off && primary.is_well())
+            {
+                readers[primary.id.index()].push(node.id);
             }
         }
+        self.readers = readers;
     }
 
     /// A primary's replicas that are fit to read from.
@@ -257,9 +263,7 @@ impl Topology {
     }
 
     fn choose_home(&mut self) {
-        let is_well = |id: &&NodeId| {
-            (self.node(**id)).is_some_and(|it| it.health == Health::Well && !it.has_just_failed)
-        };
+        let is_well = |id: &&NodeId| self.node(**id).is_some_and(Node::is_well);
         let primaries = self.primaries();
         self.home = *primaries.iter().find(is_well).unwrap_or(&primaries[0]);
     }

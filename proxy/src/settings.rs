@@ -1,5 +1,6 @@
 //! What the process has been told to do.
 
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
@@ -31,6 +32,8 @@ pub(crate) struct Settings {
     /// The networks whose clients are admitted. With none, remote clients are admitted only while the server demands a
     /// password.
     pub(crate) allow: Vec<IpNet>,
+    /// The file that holds the key of `--upstream-cert`.
+    pub(crate) upstream_key: Option<PathBuf>,
     /// Whether to take the listeners from the process that has them.
     pub(crate) take_over: bool,
     pub(crate) metrics: Option<Address>,
@@ -42,6 +45,7 @@ pub(crate) struct Settings {
     /// The address that cluster-aware clients are given.
     pub(crate) announce: Option<HostPort>,
     pub(crate) read_from: engine::ReadFrom,
+    pub(crate) splits_writes: bool,
     /// How long an earlier upstream must stay well before it is gone back to.
     pub(crate) return_after: Duration,
     /// The login for rdmux's own requests to the server, such as probes.
@@ -100,6 +104,7 @@ pub(crate) struct SharingSettings {
     pub(crate) share_subscriptions: bool,
     pub(crate) directory: engine::Directory,
     pub(crate) scripts: engine::Scripts,
+    pub(crate) joins: engine::Joins,
     pub(crate) spare_timeout: Duration,
     /// Commands that the operator has classified.
     pub(crate) overrides: Vec<(String, Behaviour)>,
@@ -137,7 +142,10 @@ impl Settings {
             directory: sharing.directory.clone(),
             read_from: self.read_from,
             sentinel_service: self.service().map(|it| it.name.clone()),
+            sentinel_login: (self.service().and_then(|it| it.login.as_ref())).map(|it| it.last()),
             scripts: sharing.scripts.clone(),
+            joins: sharing.joins.clone(),
+            splits_writes: self.splits_writes,
             overrides: sharing.overrides.clone(),
             request_limits: sharing.limits,
             max_nesting: sharing.max_nesting,

@@ -31,9 +31,19 @@ struct History {
     has_only_overflowed: bool,
     last_error: Option<Arc<str>>,
     failed_at: Option<Instant>,
-    /// Whether a thread is checking this replica, and whether that has found it fit to read from.
+    /// Whether a thread is checking this replica, and what that has found.
     is_checked: bool,
-    is_fit: bool,
+    fitness: Fitness,
+}
+
+/// Whether a replica may be read from.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) enum Fitness {
+    #[default]
+    Unfit,
+    /// It was in step a moment ago, and has lost its link to the primary.
+    CutOff,
+    InStep,
 }
 
 impl Upstream {
@@ -110,14 +120,18 @@ impl Upstream {
         std::mem::replace(&mut self.history().is_checked, is_checked)
     }
 
-    /// Whether it is a replica that may be read from.
+    pub(crate) fn fitness(&self) -> Fitness {
+        self.history().fitness
+    }
+
+    /// Whether it is a replica that is in step with its primary.
     pub(crate) fn is_fit(&self) -> bool {
-        self.history().is_fit
+        self.fitness() == Fitness::InStep
     }
 
     /// Returns whether that is a change.
-    pub(crate) fn set_fit(&self, is_fit: bool) -> bool {
-        std::mem::replace(&mut self.history().is_fit, is_fit) != is_fit
+    pub(crate) fn set_fitness(&self, fitness: Fitness) -> bool {
+        std::mem::replace(&mut self.history().fitness, fitness) != fitness
     }
 
     /// Keeps an error for `rdmux status`.

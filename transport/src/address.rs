@@ -180,6 +180,9 @@ fn parse_path(scheme: &str, path: &str) -> Result<PathBuf, AddressError> {
             "the path must be absolute, as in {scheme}:///run/rdmux.sock"
         ));
     }
+    if path.contains('?') {
+        return invalid("an address holds no options; end it after the path");
+    }
     if path.len() > MAX_PATH {
         return invalid(format!(
             "a socket's path holds at most {MAX_PATH} bytes; choose a shorter one"

@@ -55,8 +55,7 @@ pub(crate) enum Request {
 pub struct Peer {
     /// Its address, unless it came through a socket file.
     pub address: Option<SocketAddr>,
-    /// Whether it came through a socket file, by TCP from loopback, or by RDMA from an address of
-    /// this host's.
+    /// Whether it came through a socket file, or by TCP from loopback.
     pub is_local: bool,
 }
 
@@ -222,6 +221,18 @@ impl Incoming {
     /// Who is connecting.
     pub fn peer(&self) -> Peer {
         self.peer
+    }
+
+    /// The socket that it came on. RDMA has none.
+    pub fn socket(&self) -> Option<BorrowedFd<'_>> {
+        match &self.request {
+            Request::Socket(fd)
+            | Request::Ring(fabric::Request::Shm(fd) | fabric::Request::Urma(fd)) => {
+                Some(fd.as_fd())
+            }
+            #[cfg(feature = "verbs")]
+            Request::Ring(fabric::Request::Verbs(_)) => None,
+        }
     }
 }
 

@@ -6,22 +6,25 @@
 //!
 //! A *probe* asks the server, on the checker, whether a new connection needs a password.
 
-use std::fmt;
 use std::sync::Arc;
+use std::{fmt, mem};
 
 use rdmux_protocol::command::Behaviour;
 use rdmux_protocol::resp::Arguments;
 use rdmux_protocol::session::{Change, Identity};
 
 use super::naming;
+use crate::LinkId;
 use crate::admission::{Admission, PasswordCheck, refuse_remote_client};
 use crate::auth::Question;
 use crate::binding::{Binding, Traffic};
 use crate::context::Context;
+use crate::facade;
 use crate::labels::{Label, MAX_LABEL};
 use crate::order::Note;
 use crate::outcome::{Outcome, Refusal, Step, Stop, Wait};
 use crate::resp::{OK, command, error_line};
+use crate::restriction::Restriction;
 
 /// The largest request that a server takes whole from a link with no login.
 const MAX_CHECKED: usize = 16 << 10;
@@ -53,10 +56,16 @@ enum Stage {
     /// gets the reply.
     Asking,
     /// The `AUTH` in the client's request is being checked.
-    Checking,
-    /// That login has worked, and the probe for a client on trial must show that it was needed.
-    Confirming,
+    Checking {
+        /// It is the sentinels' login, which a client may give to the proxy as a sentinel.
+        is_sentinels: bool,
+    },
+    /// The server has refused the sentinels' login. The request succeeds, and gives the client no right.
+    ForSentinel,
     Accepted,
+    /// That login has worked and its lane is open, and the probe for a client on trial must show that it was needed.
+    Confirming(LinkId),
+    Confirmed(LinkId),
 }
 
 /// What the checker's answer means for the client.
@@ -126,12 +135,20 @@ impl Login {
     ) -> Outcome {
         let change = Change::of(request).filter(|_| request.len() <= MAX_CHECKED);
         match (change, behaviour) {
-            (Some(Change::Reset), _) if !cx.auth.lacks_reset() => {
+            (change, _) if matches!(self.stage, Stage::ForSentinel) => {
+                Ok(greet_as_sentinel(change, behaviour, request, binding, cx))
+            }
+            (Some(Change::Reset), _) if cx.auth.can_reset() => {
                 self.ask(Question::Probe, Stage::Resetting, binding, cx)
             }
             (Some(change @ Change::Auth(_)), _) => self.log_in(&change, request, binding, cx),
             (Some(change @ Change::Hello { .. }), _) if self.may_share_hello(&change, request) => {
                 self.say_hello(change, request, binding, cx)
+            }
+            (change, _)
+                if !self.is_authenticated && is_sentinel_greeting(behaviour, request, cx) =>
+            {
+                Ok(greet_as_sentinel(change, behaviour, request, binding, cx))
             }
             _ if !self.is_authenticated => {
                 self.ask_unauthenticated(behaviour, request, binding, cx)
@@ -174,7 +191,8 @@ impl Login {
             Block | Apart | Pause | Unpause | Urgent | Wait | WaitAof | Pin
         );
         let is_small = request.len() <= MAX_CHECKED && Arguments::new(request).remaining() <= 10;
-        let request = (is_harmless && is_small).then(|| request.into());
+        let is_open = Restriction::of(request).is_none();
+        let request = (is_harmless && is_small && is_open).then(|| request.into());
         self.ask(Question::Probe, Stage::Retrying(request), binding, cx)
     }
 
@@ -202,10 +220,11 @@ impl Login {
         let identity = binding.session().identity().after(change);
         // The lane is opened now, while the login works, since its password may soon be withdrawn.
         let needs_lane = identity.database != 0;
-        match can_share(identity, binding, cx) {
-            Ok(true) => {}
-            Ok(false) => return Ok(Step::Pin),
-            Err(Stop::Refused(Refusal::NoLink(_) | Refusal::NoRoom(_))) if !needs_lane => {}
+        match self.lane_for(identity, binding, cx) {
+            Ok(Some(lane)) => binding.note_use(lane, cx),
+            Ok(None) => return Ok(Step::Pin),
+            Err(Stop::Refused(Refusal::NoLink(_) | Refusal::NoRoom(_)))
+                if !needs_lane && !self.is_on_trial => {}
             Err(stop) => return Err(stop),
         }
         binding.apply(change, OK, cx);
@@ -213,11 +232,45 @@ impl Login {
         Ok(Step::Reply(OK.into()))
     }
 
+    /// The main lane of the identity that a login leads to, or `None` if the client must log in on a link of its own:
+    ///
+    /// - A connection stays in its database when it logs in as a user who may not `SELECT` it. No lane can get into
+    ///   that state.
+    /// - The new user may be unable to show that its links reach the server that the client has used.
+    fn lane_for(
+        &mut self,
+        identity: Identity,
+        binding: &mut Binding,
+        cx: &mut Context,
+    ) -> Result<Option<LinkId>, Stop> {
+        binding.visit(identity, cx);
+        let lane = match binding.main_lane(cx) {
+            Err(Stop::Refused(Refusal::Server(_))) => return Ok(None),
+            result => result?,
+        };
+        // The probe comes last, so that a server that starts after it ends the client by ending that lane.
+        if self.is_on_trial && !matches!(self.stage, Stage::Confirmed(it) if it == lane) {
+            return self.ask(Question::Probe, Stage::Confirming(lane), binding, cx);
+        }
+        self.is_on_trial = false;
+        let signatures = binding.anchor().signature().zip(cx.links[lane].signature());
+        let is_doubtful = signatures.is_some_and(|(old, new)| !old.is_comparable(new));
+        Ok((!is_doubtful || !self.is_authenticated || !cx.may_address_move()).then_some(lane))
+    }
+
     /// Succeeds once the server has accepted this `AUTH`.
     fn check(&mut self, auth: &[u8], binding: &Binding, cx: &mut Context) -> Result<(), Stop> {
         match self.stage {
-            Stage::Accepted => Ok(()),
-            _ => self.ask(Question::Login(auth.into()), Stage::Checking, binding, cx),
+            Stage::Accepted | Stage::Confirmed(_) => Ok(()),
+            _ => {
+                let sentinels = cx.io.settings.sentinel_login.as_ref();
+                let is_sentinels = matches!(
+                    (Change::of(auth), sentinels),
+                    (Some(Change::Auth(given)), Some(it)) if given.to_request() == it.to_request()
+                );
+                let stage = Stage::Checking { is_sentinels };
+                self.ask(Question::Login(auth.into()), stage, binding, cx)
+            }
         }
     }
 
@@ -238,7 +291,9 @@ impl Login {
             let auth = command(&[b"AUTH", login.user().unwrap_or_default(), login.password()]);
             self.check(&auth, binding, cx)?;
             let identity = binding.session().identity().after(&change);
-            if self.is_authenticated && !can_share(identity, binding, cx)? {
+            if (self.is_authenticated || self.is_on_trial)
+                && self.lane_for(identity, binding, cx)?.is_none()
+            {
                 return Ok(Step::Pin);
             }
         }
@@ -255,14 +310,14 @@ impl Login {
         binding: &mut Binding,
         cx: &mut Context,
     ) -> Verdict {
-        let stage = std::mem::replace(&mut self.stage, Stage::Idle);
+        let stage = mem::replace(&mut self.stage, Stage::Idle);
         let is_demanded = match (&stage, PasswordCheck::of(&reply)) {
-            (Stage::Asking | Stage::Checking, _) => false,
+            (Stage::Asking | Stage::Checking { .. }, _) => false,
             (_, PasswordCheck::Unclear) => return Verdict::Close(Some(reply.to_vec())),
             (_, check) => check == PasswordCheck::Demanded,
         };
         match stage {
-            Stage::Admitting | Stage::Retrying(_) | Stage::Resetting | Stage::Confirming
+            Stage::Admitting | Stage::Retrying(_) | Stage::Resetting | Stage::Confirming(_)
                 if self.is_on_trial && !is_demanded =>
             {
                 return Verdict::Close(Some(error_line(refuse_remote_client())));
@@ -284,17 +339,13 @@ impl Login {
                 self.is_authenticated = !is_demanded;
                 return Verdict::Reply(b"+RESET\r\n"[..].into());
             }
-            Stage::Checking if *reply == *OK && self.is_on_trial => {
-                cx.auth.ask(binding.client(), Question::Probe);
-                self.stage = Stage::Confirming;
-                return Verdict::Pending;
-            }
-            Stage::Confirming => (self.stage, self.is_on_trial) = (Stage::Accepted, false),
-            Stage::Checking if *reply == *OK => self.stage = Stage::Accepted,
+            Stage::Confirming(lane) => self.stage = Stage::Confirmed(lane),
+            Stage::Checking { .. } if *reply == *OK => self.stage = Stage::Accepted,
             // The password has just been removed, so the command has run on the checker.
             Stage::Asking if !reply.starts_with(b"-") => return Verdict::Close(None),
-            Stage::Checking | Stage::Asking => return Verdict::Reply(reply),
-            Stage::Idle | Stage::Accepted => {}
+            Stage::Checking { is_sentinels: true } => self.stage = Stage::ForSentinel,
+            Stage::Checking { .. } | Stage::Asking => return Verdict::Reply(reply),
+            Stage::Idle | Stage::Accepted | Stage::Confirmed(_) | Stage::ForSentinel => {}
         }
         Verdict::Proceed
     }
@@ -308,20 +359,39 @@ impl Login {
     }
 }
 
+/// Whether it is one of the requests with which a library opens any connection, a sentinel's too. A sentinel often
+/// has no password where its server has one.
+fn is_sentinel_greeting(behaviour: Behaviour, request: &[u8], cx: &Context) -> bool {
+    cx.io.settings.sentinel_service.is_some()
+        && match behaviour {
+            Behaviour::Hello => Hello::parse(request).is_some(),
+            Behaviour::SetName | Behaviour::SetInfo | Behaviour::UnknownClient => true,
+            _ => false,
+        }
+}
+
+fn greet_as_sentinel(
+    change: Option<Change>,
+    behaviour: Behaviour,
+    request: &[u8],
+    binding: &mut Binding,
+    cx: &mut Context,
+) -> Step {
+    let hello = change.filter(|_| behaviour == Behaviour::Hello);
+    let Some(Hello { version, .. }) = hello.and_then(|_| Hello::parse(request)) else {
+        return Step::Reply(facade::sentinel::greeting(behaviour).into());
+    };
+    if let Some(change) = Change::of(&command(&[b"HELLO", version])) {
+        binding.end_lease(cx);
+        binding.apply(&change, OK, cx);
+    }
+    Step::Reply(facade::sentinel::hello(version == b"3").into_bytes().into())
+}
+
 fn share(request: &[u8], binding: &mut Binding, cx: &mut Context) -> Outcome {
     let link = binding.ordinary_link(Traffic::default(), cx)?;
     binding.send(link, request, None, cx);
     Ok(Step::Done)
-}
-
-/// A connection stays in its database when it logs in as a user who may not `SELECT` it. No lane can
-/// get into that state, so such a client must log in on a link of its own.
-fn can_share(identity: Identity, binding: &mut Binding, cx: &mut Context) -> Result<bool, Stop> {
-    binding.visit(identity, cx);
-    match binding.main_lane(cx) {
-        Err(Stop::Refused(Refusal::Server(_))) => Ok(false),
-        result => result.map(|_| true),
-    }
 }
 
 fn switch(

@@ -4,6 +4,7 @@ use rdmux_protocol::command::Behaviour;
 use rdmux_protocol::resp::{Limits, Request, RequestScanner};
 
 use crate::context::Context;
+use crate::restriction::Restriction;
 
 /// What follows a `MULTI` in a client's input.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -33,11 +34,13 @@ impl Lookahead {
                 _ => return Self::Unshareable,
             };
             used += length;
-            match cx
+            let request = &rest[..length];
+            match (cx
                 .commands
-                .classify(&rest[..length], &cx.io.settings, &cx.io.topology)
-                .1
+                .classify(request, &cx.io.settings, &cx.io.topology))
+            .1
             {
+                _ if Restriction::of(request).is_some() => return Self::Unshareable,
                 Behaviour::Read => {}
                 Behaviour::Write if worst == Behaviour::Script => {}
                 behaviour @ (Behaviour::Write | Behaviour::Script) => worst = behaviour,

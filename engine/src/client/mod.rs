@@ -9,20 +9,21 @@ mod lookahead;
 mod naming;
 mod shared;
 
+use std::sync::Arc;
 use std::time::Duration;
 
 pub(crate) use dispatch::Dispatcher;
 use shared::{MustPin, Shared};
 
 use crate::auth::Answer;
-use crate::binding::Contact;
 use crate::connection::{Connection, Life};
 use crate::context::Context;
-use crate::ids::PoolId;
+use crate::feeds::Join;
 use crate::link::{Link, Piece, Purpose, Taker};
 use crate::outcome::{Refusal, Wait};
 use crate::pools::main_lane;
 use crate::relay::{Opening, Relay};
+use crate::signature::Signature;
 use crate::{Admission, ClientId, ClientState, LinkId, Stream, Time};
 
 /// How long a new client has for its first requests when the process is stopping. It has had no
@@ -34,6 +35,8 @@ pub(crate) struct Client {
     connection: Connection,
     arrived_at: Time,
     mode: Mode,
+    /// Its subscriptions that have had to wait, until they are confirmed.
+    join: Option<Join>,
 }
 
 #[derive(Debug)]
@@ -71,6 +74,7 @@ impl Client {
             connection,
             arrived_at: cx.io.now,
             mode,
+            join: None,
         }
     }
 
@@ -90,6 +94,7 @@ impl Client {
                 if let Err(MustPin) = shared.read(scratch, connection, cx) {
                     self.pin(cx);
                 }
+                self.track_join(cx);
             }
             _ => cx.io.woken.push(connection.id()),
         }
@@ -119,7 +124,7 @@ impl Client {
             }
             Mode::Opening(opening) => {
                 if let Some((link, input)) = opening.run(connection, scratch, cx) {
-                    let mut relay = Relay::dedicated(self.id(), link);
+                    let mut relay = Relay::dedicated(connection.id(), link, opening.is_remote());
                     relay.forward(&input, cx);
                     self.mode = Mode::Relayed(Box::new(relay));
                     cx.io.woken.push(self.id());
@@ -128,7 +133,23 @@ impl Client {
             Mode::Relayed(relay) => relay.run(connection, scratch, cx),
             Mode::Detached => {}
         }
+        self.track_join(cx);
         true
+    }
+
+    /// Has a subscription hold up later messages, from when it has to wait until it is confirmed.
+    #[inline]
+    fn track_join(&mut self, cx: &Context) {
+        let (held_up, is_subscribing) = match &self.mode {
+            Mode::Shared(shared) => (shared.held_up_input(), shared.dispatcher().is_subscribing()),
+            Mode::Relayed(relay) => (None, relay.is_subscribing()),
+            Mode::Opening(_) | Mode::Detached => (None, false),
+        };
+        match held_up {
+            Some(input) if self.join.is_none() => self.join = cx.io.settings.joins.begin(input),
+            None if !is_subscribing => self.join = None,
+            _ => {}
+        }
     }
 
     fn pin(&mut self, cx: &mut Context) {
@@ -161,6 +182,7 @@ impl Client {
     }
 
     fn detach(&mut self, cx: &mut Context) {
+        self.join = None;
         cx.aliases.resolve(self.id(), None, &mut cx.io);
         match std::mem::replace(&mut self.mode, Mode::Detached) {
             Mode::Shared(mut shared) => {
@@ -214,35 +236,22 @@ impl Client {
         }
     }
 
-    /// Closes the client if it has used the server, as a direct connection would have been closed.
-    /// With a pool, it does so only if the client is in that pool and is using no link whose end
-    /// would close it. Returns whether it has closed the client.
-    pub(crate) fn disconnect(&mut self, pool: Option<PoolId>, cx: &mut Context) -> bool {
+    /// Closes the client if it has used a server that is being left, as a direct connection would have been
+    /// closed. `is_left` says so from the server's signature. Returns whether it has closed the client.
+    pub(crate) fn disconnect(
+        &mut self,
+        is_left: impl Fn(Option<&Arc<Signature>>) -> bool,
+        cx: &mut Context,
+    ) -> bool {
         let Some((dispatcher, connection)) = self.parts() else {
             return false;
         };
-        let binding = dispatcher.binding();
-        let lease = binding.current_lease().and_then(|it| cx.links.get(it));
-        let has_link = lease.is_some_and(Link::is_set_up)
-            || dispatcher.in_flight() > 0
-            || dispatcher.is_subscribed();
-        let has_used = binding.contact() != Contact::Nowhere
-            || pool.is_some() && binding.session().identity().login.is_some();
-        let is_affected = has_used && pool.is_none_or(|pool| pool == binding.pool() && !has_link);
+        let anchor = dispatcher.binding().anchor();
+        let is_affected = anchor.has_used_server() && is_left(anchor.signature());
         if is_affected {
             connection.close_after_flush(&mut cx.io);
         }
         is_affected
-    }
-
-    /// Whether the client's user may not run `INFO`, and the client has used no link that is known
-    /// to reach the current server.
-    pub(crate) fn cannot_identify_server(&self, cx: &Context) -> bool {
-        let Mode::Shared(shared) = &self.mode else {
-            return false;
-        };
-        let binding = shared.dispatcher().binding();
-        binding.contact() != Contact::KnownServer && cx.pools.is_info_denied(binding.pool())
     }
 
     /// Whether it waits for the server before its first request can be looked at.
@@ -323,16 +332,11 @@ impl Client {
         }
     }
 
-    /// Takes the news that the job of this number has not run, since the run that it was in has been refused.
-    pub(crate) fn handle_refused_run(&mut self, link: LinkId, number: u32, cx: &mut Context) {
-        if let Some((dispatcher, _)) = self.parts() {
-            dispatcher.handle_refused_run(link, number, cx);
-        }
-    }
-
     pub(crate) fn handle_answer(&mut self, answer: Answer, cx: &mut Context) {
         if let Some((dispatcher, connection)) = self.parts() {
             dispatcher.handle_answer(answer, connection, cx);
+        } else if let Mode::Relayed(relay) = &mut self.mode {
+            relay.handle_answer(answer, cx);
         }
     }
 
@@ -408,7 +412,9 @@ impl Client {
             link.takers()
                 .any(|it| matches!(it, Taker::Client(to, _) if to == id))
         };
-        let has_reply_coming = cx.links.iter().any(is_owed) || cx.feeds.will_answer(id);
+        let has_reply_coming = cx.links.iter().any(is_owed)
+            || cx.feeds.will_answer(id)
+            || dispatcher.is_taking_message();
         let has_waker = cx.pools.will_wake(id) || cx.io.timers.will_wake(id);
         let will_wake = match dispatcher.wait() {
             _ if cx.io.woken.contains(id) => true,

@@ -55,6 +55,13 @@ impl Shared {
         self.input.len() + self.dispatcher.held()
     }
 
+    /// The requests that wait, if they do so for something that a direct connection would not need.
+    #[inline]
+    pub(super) fn held_up_input(&self) -> Option<&[u8]> {
+        let wait = self.dispatcher.wait();
+        matches!(wait, Wait::Link | Wait::LoginCheck | Wait::Answer).then_some(&self.input)
+    }
+
     pub(super) fn input_size(&self) -> usize {
         self.input.len()
     }
@@ -387,9 +394,9 @@ impl Shared {
     /// Leaves the pools. If the client has a lease, returns a relay that carries on over that link.
     pub(super) fn into_relay(self, client: ClientId, cx: &mut Context) -> Option<Relay> {
         cx.io.budget.charge(self.input.len(), 0);
-        let handover = self.dispatcher.into_handover(cx);
-        let link = handover.lease?;
-        let reason = match handover.is_asked_for {
+        let is_asked_for = self.dispatcher.is_pinning();
+        let (link, handover) = self.dispatcher.into_handover(cx)?;
+        let reason = match is_asked_for {
             false if cx.aliases.is_wanted(client) => PinReason::ClientId,
             false => PinReason::HalfClose,
             true if handover.session.is_in_transaction() => PinReason::Transaction,
@@ -399,15 +406,7 @@ impl Shared {
         cx.links.set_role(link, Role::Pinned(client));
         cx.aliases
             .resolve(client, cx.links[link].server_id(), &mut cx.io);
-        let mut relay = Relay::pinned(
-            client,
-            link,
-            reason,
-            handover.session,
-            handover.name,
-            handover.cover,
-            cx,
-        );
+        let mut relay = Relay::pinned(client, link, reason, handover, cx);
         relay.forward(&self.input, cx);
         Some(relay)
     }

@@ -3,6 +3,7 @@
 use rdmux_protocol::command::Merge;
 use rdmux_protocol::resp::{Arguments, parse_integer};
 
+use super::split::addresses;
 use crate::NodeId;
 use crate::binding::Binding;
 use crate::context::Context;
@@ -25,6 +26,8 @@ pub(crate) enum ClientCommand {
     /// `GETREDIR` or `TRACKINGINFO`.
     DescribeTracking,
     Caching,
+    /// `CAPA`, which says what redirects the client can follow. It is sent none.
+    Capability,
     List,
     Kill,
     Unblock,
@@ -44,6 +47,7 @@ impl ClientCommand {
             b"tracking" => Self::Tracking,
             b"getredir" | b"trackinginfo" => Self::DescribeTracking,
             b"caching" => Self::Caching,
+            b"capa" => Self::Capability,
             b"list" => Self::List,
             b"kill" => Self::Kill,
             b"unblock" => Self::Unblock,
@@ -71,7 +75,12 @@ impl ClientCommand {
             let id = binding.own_feeds_mut().pin(cx);
             id.ok_or_else(|| unsupported(request, "a node's reply to HELLO has no id"))?;
         }
-        let words: Vec<_> = Arguments::new(request).collect();
+        let mut words: Vec<_> = Arguments::new(request).collect();
+        if self == Self::Capability {
+            // A node judges the request, and ignores a capability that it does not know, so its lane stays as it is.
+            words[2..].fill(b"none");
+            nodes.truncate(1);
+        }
         let feeds = binding.own_feeds_mut();
         if matches!(self, Self::Identify | Self::DescribeTracking) {
             nodes = vec![
@@ -105,8 +114,16 @@ impl ClientCommand {
             Self::DescribeTracking => Merger::Tracking(feeds.tracking_target().unwrap_or(0)),
             // With an address alone, it fails on each node that lacks the connection.
             Self::Kill if words.len() == 3 => by(Merge::AnySuccess),
-            Self::Kill | Self::Unblock => by(Merge::Sum),
-            Self::SetMode | Self::Tracking | Self::Caching => by(Merge::Same),
+            Self::Kill => {
+                let topology = &cx.io.topology;
+                let find = |id: &NodeId| topology.node(*id);
+                let missed = topology.primaries().iter().filter(|it| !nodes.contains(it));
+                let missed: Vec<_> = missed.filter_map(find).collect();
+                let asked: Vec<_> = nodes.iter().filter_map(find).collect();
+                by(Merge::Sum).with_effect(addresses(&asked), addresses(&missed))
+            }
+            Self::Unblock => by(Merge::Sum),
+            Self::SetMode | Self::Tracking | Self::Caching | Self::Capability => by(Merge::Same),
         };
         Ok((parts, merger))
     }

@@ -12,7 +12,7 @@ use rdmux_protocol::resp::{Arguments, Elements, encode_header, parse_integer};
 use crate::barrier::{Barrier, Cover};
 use crate::binding::Binding;
 use crate::context::Context;
-use crate::link::Links;
+use crate::link::{Links, Taker};
 use crate::order::Note;
 use crate::outcome::{Outcome, Step, Wait};
 use crate::resp::{command, error_line, number};
@@ -83,6 +83,21 @@ impl Durability {
         }
         (shard.last, shard.acknowledged) = ((link, links.losses(node)), Default::default());
         shard.barrier.note_write(link);
+    }
+
+    pub(super) fn may_use_script_lane(&self, node: NodeId, cx: &Context) -> bool {
+        let shard = self.shards.iter().find(|it| it.node == node);
+        shard.is_none_or(|it| it.barrier.may_use_script_lane(cx))
+    }
+
+    /// Has a `WAIT` in the next script on this link cover the client's writes on its node.
+    pub(super) fn cover_script(&mut self, link: LinkId, cx: &mut Context) {
+        let node = cx.links[link].node();
+        if let Some(Shard { barrier, .. }) = self.shards.iter_mut().find(|it| it.node == node)
+            && barrier.exposes_script(link, cx)
+        {
+            cx.links[link].send(&barrier.cover_script(link), Taker::Nobody, &mut cx.io);
+        }
     }
 
     /// Asks the next shard, or gives the reply.

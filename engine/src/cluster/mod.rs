@@ -7,11 +7,12 @@
 
 mod clients;
 mod durability;
+mod queued;
 mod send;
 mod split;
 mod transaction;
 
-use rdmux_protocol::command::Behaviour;
+use rdmux_protocol::command::{Behaviour, Merge};
 use rdmux_protocol::resp::Arguments;
 
 pub(crate) use clients::ClientCommand;
@@ -26,16 +27,19 @@ use crate::facade::{self, Facade};
 use crate::io::Io;
 use crate::link::Piece;
 use crate::merge::{Merger, ScanPlace};
-use crate::order::{JOB_OVERHEAD, Jobs, KeyHash, Kind, Loss, Target, Task};
-use crate::outcome::{Outcome, Step, TIMED_OUT, Wait};
+use crate::order::{JOB_OVERHEAD, Jobs, KeyHash, Kind, Loss, Target, Task, Wrapping};
+use crate::outcome::{IN_DOUBT, Outcome, Step, TIMED_OUT, Wait};
 use crate::plan::{ClusterAction, Placement};
 use crate::redirect::{Hop, Redirect, Redirects, endless_redirects};
-use crate::resp::{OK, error_line, is_error};
-use crate::scripts::Verb;
+use crate::resp::{OK, error_line, error_text, is_error};
+use crate::scripts::{Verb, lacks_script};
 use crate::tally::Stamp;
 use crate::{LinkId, NodeId, replicas};
 
 const CROSS_SLOT: &str = "CROSSSLOT Keys in request don't hash to the same slot";
+
+const UNSPLIT: &str = "CROSSSLOT Keys in request don't hash to the same slot. With --split-writes, rdmux \
+    runs it on each slot, and it is then not atomic";
 
 #[derive(Debug, Default)]
 pub(crate) struct Router {
@@ -138,7 +142,9 @@ impl Router {
                     caching: self.caching.take(),
                     ..single_task(placement, behaviour, request, &cx.io)
                 };
-                if send::at_once(task, request, &mut self.jobs, binding, cx) {
+                if task.kind != Kind::Script
+                    && send::at_once(task, request, &mut self.jobs, binding, cx)
+                {
                     return Ok(Step::Done);
                 }
                 self.jobs.push(task, request, &mut cx.io.budget);
@@ -183,6 +189,10 @@ impl Router {
                     .take_if(|_| has_ended || behaviour == Behaviour::Exec);
                 match next {
                     Next::Reply(reply) => return Ok(Step::Reply(reply)),
+                    Next::Parts(mut parts, merger) => {
+                        parts.iter_mut().for_each(|it| it.0.caching = caching);
+                        self.jobs.push_parts(parts, merger, &mut cx.io.budget);
+                    }
                     Next::Job(task, request) => {
                         self.jobs
                             .push(Task { caching, ..task }, &request, &mut cx.io.budget);
@@ -235,10 +245,10 @@ impl Router {
             Placement::Facade => {
                 return Some(facade::cluster::reply(request, Facade::new(binding, io)).into());
             }
-            Placement::Split(step, merge) => {
-                let (parts, part_of_key) = split::by_slot(request, step);
-                (parts, Merger::By(merge, part_of_key))
+            Placement::Split(_, Merge::Same) if !io.settings.splits_writes => {
+                return Some(error_line(UNSPLIT));
             }
+            Placement::Split(step, merge) => split::by_slot(request, step, merge, behaviour),
             Placement::Primaries(merge) => split::over_nodes(request, merge, false, &io.topology),
             Placement::AllNodes(merge) => split::over_nodes(request, merge, true, &io.topology),
             Placement::Scan => match ScanPlace::of(request, &io.topology) {
@@ -271,9 +281,7 @@ impl Router {
                 let needs_lease = self.jobs[index].task().needs_lease;
                 let attempt = match needs_lease && awaits_lease {
                     true => Attempt::HeldUp,
-                    false => {
-                        send::waiting(index, &mut self.jobs, &mut self.transaction, binding, cx)
-                    }
+                    false => send::waiting(index, self, binding, cx),
                 };
                 match attempt {
                     Attempt::Sent => {}
@@ -313,10 +321,8 @@ impl Router {
             return;
         };
         let job = &self.jobs[index];
-        if job.reply().starts_with(b"-NOSCRIPT")
-            && let Some(request) = job.sent_request(&cx.links[link])
-        {
-            cx.links[link].scripts().handle_unknown(&request);
+        if job.task().has_script && lacks_script(job.reply()) {
+            cx.links[link].scripts().forget();
         }
         if job.task().kind == Kind::ScriptFlush && job.reply() == OK {
             cx.io.settings.scripts.flush();
@@ -356,11 +362,30 @@ impl Router {
         self.end_job(index, reply, hop, binding, connection, cx);
     }
 
-    /// Has a job sent again on its own, since the node has refused the run that it was in.
-    pub(crate) fn handle_refused_run(&mut self, link: LinkId, number: u32, cx: &mut Context) {
-        if let Some((index, _)) = self.jobs.loss(number) {
-            self.jobs.retry(index, &cx.links[link], &mut cx.io.budget);
+    /// Has a job sent again on its own, since the node has refused the run that it was in. `cause` is the node's
+    /// error, if the job was alone in that run.
+    pub(crate) fn handle_refused_run(
+        &mut self,
+        link: LinkId,
+        number: u32,
+        cause: Option<&[u8]>,
+        binding: &mut Binding,
+        connection: &mut Connection,
+        cx: &mut Context,
+    ) {
+        let Some((index, _)) = self.jobs.loss(number) else {
+            return;
+        };
+        match cause {
+            Some(redirect) if Redirect::parse(redirect).is_some() => {
+                self.jobs[index].set_wrapping(Wrapping::TurnedAway);
+                let piece = Piece::whole(redirect);
+                return self.handle_piece(link, number, piece, binding, connection, cx);
+            }
+            Some(_) => self.jobs[index].set_wrapping(Wrapping::MustBeBare),
+            None => {}
         }
+        self.jobs.retry(index, &cx.links[link], &mut cx.io.budget);
     }
 
     pub(crate) fn retry_read(&mut self, link: LinkId, number: u32, cx: &mut Context) -> bool {
@@ -405,19 +430,49 @@ impl Router {
             cx.io.note_failure(from);
             return Ok(true);
         }
-        // A script that has run can return any error, even one that looks like a redirect, and must
-        // not then be run again.
-        let is_credible = |redirect: &Redirect<'_>| match (redirect, target) {
-            (_, Target::Node(_)) => false,
+        let job = &self.jobs[index];
+        let is_in_run = job.wrapping() == Wrapping::InRun
+            && cx.pools.permissions(binding.pool()).may_send_runs(now);
+        let redirect = match (Redirect::parse(&error), target) {
+            (None, _) | (_, Target::Node(_)) => return Ok(false),
             // A pinned client is closed with its link.
-            (Redirect::Demoted, _) => kind == Kind::Blocking && !binding.is_pinned(),
-            _ if kind != Kind::Script => true,
-            (Redirect::TryAgain { is_familiar: false }, _) => false,
-            (Redirect::To { slot, .. }, Target::Slot(ours)) => *slot == ours,
-            (_, target) => target != Target::Home,
-        };
-        let Some(redirect) = Redirect::parse(&error).filter(is_credible) else {
-            return Ok(false);
+            (Some(Redirect::Demoted), _) if kind != Kind::Blocking || binding.is_pinned() => {
+                return Ok(false);
+            }
+            (Some(redirect), _)
+                if kind != Kind::Script || job.wrapping() == Wrapping::TurnedAway =>
+            {
+                redirect
+            }
+            // The words are the script's own.
+            (_, Target::Home) => return Ok(false),
+            _ if is_in_run => return Ok(false),
+            // They may be. A script that has run is turned away by every other node, so one such hop is safe.
+            (
+                Some(
+                    redirect @ Redirect::To {
+                        slot, host, port, ..
+                    },
+                ),
+                Target::Slot(ours),
+            ) if slot == ours
+                && job.redirects().is_none()
+                && cx
+                    .io
+                    .topology
+                    .find(host, port, from)
+                    .is_some_and(|it| it != from) =>
+            {
+                redirect
+            }
+            _ => {
+                cx.io.request_topology_refresh();
+                return Err(error_line(&format!(
+                    "ERR rdmux cannot tell whether the node or the script said \"{}\", so the script \
+                     {IN_DOUBT}. It can tell if the user may run MULTI",
+                    error_text(&error)
+                )));
+            }
         };
         let next = redirect.learn(from, &mut cx.io);
         self.transaction.handle_redirect(kind, binding)?;

@@ -3,15 +3,15 @@
 use rdmux_protocol::command::{Behaviour, Command, Table};
 use rdmux_protocol::resp::Arguments;
 
-use super::transaction::Transaction;
+use super::Router;
 use crate::binding::{Binding, Traffic};
 use crate::context::Context;
 use crate::link::Taker;
-use crate::order::{Job, Jobs, Kind, Target, Task, Turn};
+use crate::order::{Job, Jobs, Kind, Target, Task, Turn, Wrapping};
 use crate::outcome::{Refusal, Stop};
 use crate::redirect::{Hop, Redirects};
 use crate::resp::{PING, command};
-use crate::{LinkId, NodeId, ReadFrom, Settings, Topology, replicas};
+use crate::{LinkId, NodeId, ReadFrom, Settings, Topology};
 
 const OVERTAKEN: &[u8] =
     b"-TRYAGAIN rdmux has not run this command, since its slot moved and a later one ran first\r\n";
@@ -44,18 +44,16 @@ pub(super) fn at_once(
     };
     let traffic = Traffic {
         size: request.len(),
-        has_script: task.has_script,
+        has_script: false,
     };
     let node = usual_node(task.target, &cx.io.topology);
     let Ok((link, is_replica)) = lane(node, task.may_use_replica, traffic, behind, binding, cx)
     else {
         return false;
     };
+    binding.note_use(link, cx);
     let (client, link) = (binding.client(), &mut cx.links[link]);
     link.set_read_only(is_replica, &mut cx.io);
-    if task.has_script {
-        link.load_scripts(request, &mut cx.io);
-    }
     jobs.push_sent(task, request, client, link, &mut cx.io);
     binding.end_wait();
     true
@@ -64,11 +62,16 @@ pub(super) fn at_once(
 /// Tries to send the first waiting job of a chain, and with it as many of the next as make a run.
 pub(super) fn waiting(
     index: usize,
-    jobs: &mut Jobs,
-    transaction: &mut Transaction,
+    router: &mut Router,
     binding: &mut Binding,
     cx: &mut Context,
 ) -> Attempt {
+    let Router {
+        jobs,
+        transaction,
+        durability,
+        ..
+    } = router;
     let behind = match jobs.turn(index) {
         Turn::Now => None,
         Turn::Behind(link) => Some(link),
@@ -91,14 +94,16 @@ pub(super) fn waiting(
     });
     // A pinned client's keys are watched on the link of its other requests, where any EXEC would unwatch them.
     let is_watching = binding.is_pinned() && binding.session().is_in_transaction();
-    let may_run = behind.is_none()
-        && !is_watching
-        && cx
-            .pools
-            .permissions(binding.pool())
-            .may_send_runs(cx.io.now);
-    let run = may_run.then(|| find_run(task.target, jobs, &cx.io.settings));
-    let (count, traffic) = run.flatten().unwrap_or((1, traffic_of(job)));
+    let permissions = cx.pools.permissions(binding.pool());
+    let may_run = !is_watching && permissions.may_send_runs(cx.io.now);
+    let run = (may_run && behind.is_none()).then(|| find_run(task.target, jobs, &cx.io.settings));
+    let (count, mut traffic) = run.flatten().unwrap_or((1, traffic_of(job)));
+    let is_run = count > 1
+        || may_run
+            && matches!((task.kind, task.target), (Kind::Script, Target::Slot(_)))
+            && job.wrapping() != Wrapping::MustBeBare;
+    let has_script = traffic.has_script;
+    traffic.has_script &= durability.may_use_script_lane(node, cx);
     // A redirect leads to a primary.
     let may_use_replica = job.redirects().is_none()
         && (jobs.waiting(task.target).take(count as usize))
@@ -122,6 +127,10 @@ pub(super) fn waiting(
     }
     let (link, io) = match binding.timeouts().in_time(link, cx) {
         Ok((link, is_replica)) => {
+            binding.note_use(link, cx);
+            if has_script {
+                durability.cover_script(link, cx);
+            }
             cx.links[link].set_read_only(is_replica, &mut cx.io);
             (&mut cx.links[link], &mut cx.io)
         }
@@ -132,18 +141,9 @@ pub(super) fn waiting(
             return Attempt::Failed(refusal.to_reply());
         }
     };
-    if traffic.has_script {
+    if has_script {
         let run = jobs.waiting(task.target).take(count as usize);
         run.for_each(|index| link.load_scripts(jobs[index].request(), io));
-    }
-    if count > 1 {
-        link.open_run(count, io);
-        for _ in 0..count {
-            let index = jobs.waiting(task.target).next();
-            jobs.send(index.expect("it was counted"), true, client, link, io);
-        }
-        link.close_run(io);
-        return Attempt::Sent;
     }
     if is_asking {
         link.send(&command(&[b"ASKING"]), Taker::Nobody, io);
@@ -156,7 +156,16 @@ pub(super) fn waiting(
     {
         redirects.note_sent(io.now);
     }
-    jobs.send(index, false, client, link, io);
+    if is_run {
+        link.open_run(count, io);
+    }
+    for _ in 0..count {
+        let index = jobs.waiting(task.target).next();
+        jobs.send(index.expect("it was counted"), is_run, client, link, io);
+    }
+    if is_run {
+        link.close_run(io);
+    }
     if task.kind == Kind::Caching {
         // `CLIENT CACHING` applies to the next command on the link. The `PING` uses it up, since
         // the real command may go to another node.
@@ -177,7 +186,7 @@ fn lane(
 ) -> Result<(LinkId, bool), Stop> {
     if may_use_replica {
         let behind_on = behind.map(|it| cx.links[it].node());
-        let node = replicas::choose(primary, binding.client(), behind_on, &cx.io)?;
+        let node = binding.reader_of(primary, behind_on, &cx.io)?;
         match binding.lane(node, traffic, behind, cx) {
             Err(Stop::Refused(_)) if cx.io.settings.read_from == ReadFrom::PreferReplica => {}
             link => return Ok((link?, node != primary)),
@@ -203,7 +212,7 @@ fn traffic_of(job: &Job) -> Traffic {
 }
 
 /// How many of a chain's waiting jobs should go as a run, and their traffic together. Jobs that all
-/// have the same key need no run, since a node turns them all away or none.
+/// have the same key need no run, since a node turns them all away or none. A [script](Wrapping) always does.
 fn find_run(chain: Target, jobs: &Jobs, settings: &Settings) -> Option<(u32, Traffic)> {
     let mut waiting = jobs.waiting(chain).map(|index| &jobs[index]).peekable();
     let (first, limits) = (*waiting.peek()?.task(), &settings.thresholds);
@@ -226,7 +235,7 @@ fn find_run(chain: Target, jobs: &Jobs, settings: &Settings) -> Option<(u32, Tra
         traffic.size = traffic.size.max(job.request().len());
         traffic.has_script |= job.task().has_script;
     }
-    (count > 1 && !has_one_key).then_some((count, traffic))
+    (count > 1 && (!has_one_key || traffic.has_script)).then_some((count, traffic))
 }
 
 /// Whether a job does the same inside a transaction as outside, and is turned away with the others there.

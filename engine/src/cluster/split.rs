@@ -1,6 +1,6 @@
 //! Splitting a request such as `MGET` by the slots of its keys, or one such as `DBSIZE` over the nodes.
 
-use rdmux_protocol::command::Merge;
+use rdmux_protocol::command::{Behaviour, Merge};
 use rdmux_protocol::resp::{Arguments, encode_bulk, encode_header};
 
 use crate::merge::Merger;
@@ -8,9 +8,13 @@ use crate::order::Target;
 use crate::slots::slot_of;
 use crate::{Health, Node, Topology};
 
-/// One request for each slot, with its keys in their order. Also says which part each key is in.
-/// The keys are `step` arguments apart.
-pub(super) fn by_slot(request: &[u8], step: usize) -> (Vec<(Target, Vec<u8>)>, Vec<u32>) {
+/// One request for each slot, with its keys in their order. The keys are `step` arguments apart.
+pub(super) fn by_slot(
+    request: &[u8],
+    step: usize,
+    merge: Merge,
+    behaviour: Behaviour,
+) -> (Vec<(Target, Vec<u8>)>, Merger) {
     let mut arguments = Arguments::new(request);
     let name = arguments.next().unwrap_or_default();
     let arguments: Vec<&[u8]> = arguments.collect();
@@ -28,7 +32,20 @@ pub(super) fn by_slot(request: &[u8], step: usize) -> (Vec<(Target, Vec<u8>)>, V
         }
         parts.push((Target::Slot(group[0].0), part));
     }
-    (parts, part_of_key)
+    let merger = Merger::By(merge, part_of_key);
+    if behaviour == Behaviour::Read {
+        return (parts, merger);
+    }
+    let places = parts.iter().map(|&(target, _)| name_of(target)).collect();
+    (parts, merger.with_effect(places, Vec::new()))
+}
+
+/// What an error calls the part for a slot.
+pub(super) fn name_of(target: Target) -> String {
+    match target {
+        Target::Slot(slot) => format!("slot {slot}"),
+        _ => "its node".into(),
+    }
 }
 
 /// Makes a part for every primary, with the home node first, and for the replicas too if they are asked for.
@@ -39,17 +56,28 @@ pub(super) fn over_nodes(
     topology: &Topology,
 ) -> (Vec<(Target, Vec<u8>)>, Merger) {
     let merger = Merger::of(merge, request, topology);
-    // A replica that has failed is always left out, since its error would fail the whole request.
-    let is_asked = |node: &&Node| match node.is_primary {
-        true => {
-            topology.primaries().contains(&node.id)
-                && (node.health != Health::Failed || merger.needs_every_shard())
-        }
-        false => has_replicas && node.health == Health::Well,
+    let is_meant = |node: &&Node| match node.is_primary {
+        true => has_replicas || topology.primaries().contains(&node.id),
+        false => has_replicas,
     };
-    let others = topology.nodes().filter(is_asked).map(|node| node.id);
-    let home = topology.home();
-    let nodes = [home].into_iter().chain(others.filter(|&it| it != home));
-    let parts = nodes.map(|it| (Target::Node(it), request.into())).collect();
-    (parts, merger)
+    // A primary with slots is tried even if it has failed, so that a request for all the data fails with it.
+    let is_asked = |node: &&Node| match topology.primaries().contains(&node.id) {
+        true => node.health != Health::Failed || merger.needs_every_shard(),
+        false => node.health == Health::Well,
+    };
+    let (mut asked, missed): (Vec<_>, Vec<_>) = (topology.nodes().filter(is_meant))
+        .partition(|node| node.id == topology.home() || is_asked(node));
+    asked.sort_by_key(|node| node.id != topology.home());
+    let parts = asked.iter().map(|it| (Target::Node(it.id), request.into()));
+    let merger = match merge {
+        _ if merge == Merge::Same || has_replicas && merger.needs_every_shard() => {
+            merger.with_effect(addresses(&asked), addresses(&missed))
+        }
+        _ => merger,
+    };
+    (parts.collect(), merger)
+}
+
+pub(super) fn addresses(nodes: &[&Node]) -> Vec<String> {
+    nodes.iter().map(|it| it.address.to_string()).collect()
 }

@@ -2,20 +2,22 @@
 //!
 //! `MULTI` does not say which node it is for. So the commands are held here, and go as one job at
 //! `EXEC`. `WATCH` takes a lease to its slot's node, and the transaction then goes on that lease.
+//! With `--split-writes`, one that has no `WATCH` may span slots, and becomes a job for each.
 //! Whether a transaction is open is for the client's session to say, as it is with one server.
 
 use std::borrow::Cow;
-use std::mem;
 
 use rdmux_protocol::command::Behaviour;
 use rdmux_protocol::session::Change;
 
-use super::CROSS_SLOT;
+use super::queued::Queued;
+use super::{CROSS_SLOT, UNSPLIT};
 use crate::LinkId;
 use crate::binding::Binding;
 use crate::budget::Budget;
 use crate::context::Context;
 use crate::link::Setup;
+use crate::merge::Merger;
 use crate::order::{Kind, Target, Task};
 use crate::outcome::{Refusal, Stop, unsupported};
 use crate::plan::Placement;
@@ -28,6 +30,8 @@ const ABORTED: &[u8] = b"-EXECABORT Transaction discarded because of previous er
 #[derive(Debug, Default)]
 pub(super) struct Transaction {
     queued: Queued,
+    /// One of the commands was refused, so `EXEC` must run none.
+    is_dirty: bool,
     watch: Option<Watch>,
     /// A key that the client asked to have watched is not, or has moved. Nobody can say whether it
     /// changed, so `EXEC` acts as if it had.
@@ -35,19 +39,6 @@ pub(super) struct Transaction {
     /// The key of the first `WATCH`, while it is the only key that is watched or queued. If that `WATCH` was
     /// sent on to a node that is importing the slot, no other key is known to have arrived there.
     sole_key: Option<Vec<u8>>,
-}
-
-#[derive(Debug, Default)]
-struct Queued {
-    commands: Vec<u8>,
-    count: u32,
-    slot: Option<u16>,
-    /// Were `MULTI` refused after all, one of the commands would hold a lane up.
-    may_block: bool,
-    has_script: bool,
-    may_write: bool,
-    /// One of the commands was refused, so `EXEC` must run none.
-    is_dirty: bool,
 }
 
 /// Where keys are watched.
@@ -63,15 +54,16 @@ struct Watch {
 pub(super) enum Next {
     Reply(Cow<'static, [u8]>),
     Job(Task, Vec<u8>),
+    Parts(Vec<(Task, Vec<u8>)>, Merger),
 }
 
 impl Transaction {
     pub(super) fn held(&self) -> usize {
-        self.queued.commands.len()
+        self.queued.held()
     }
 
     pub(super) fn mark_dirty(&mut self) {
-        self.queued.is_dirty = true;
+        self.is_dirty = true;
     }
 
     /// Takes one of the five commands of transactions, or any request after `MULTI`.
@@ -97,14 +89,12 @@ impl Transaction {
                 refuse(&format!("ERR {}", arity()))
             }
             (Multi | Discard | Watch | Unwatch, None) => reply(&format!("ERR {}", arity())),
-            (Exec, _) if !request.starts_with(b"*1\r") => {
+            (Exec, _) if is_in_multi => Ok(self.commit(request, binding, cx)),
+            // Only the node knows whether its `EXEC` takes arguments.
+            (Exec, _) if !is_plain(request) => {
                 self.end(binding, cx);
-                reply(&format!(
-                    "EXECABORT Transaction discarded because of: {}",
-                    arity()
-                ))
+                Ok(Next::Job(Task::default(), request.into()))
             }
-            (Exec, _) if is_in_multi => Ok(self.commit(binding, cx)),
             (Discard, _) if is_in_multi => {
                 self.end(binding, cx);
                 Ok(Next::Reply(OK.into()))
@@ -178,7 +168,8 @@ impl Transaction {
         cx: &mut Context,
     ) -> Result<Next, Stop> {
         use Behaviour::*;
-        let ours = self.queued.slot.or(self.watch.map(|watch| watch.slot));
+        let ours = self.queued.slot().or(self.watch.map(|watch| watch.slot));
+        let is_watched = self.watch.is_some() || self.is_watch_broken;
         match (behaviour, placement) {
             // The other nodes are given the script when they need it.
             _ if Verb::of(request).0 == Verb::Load => cx.io.learn_script(request),
@@ -186,8 +177,14 @@ impl Transaction {
             (Read | Write | Script | Block, Placement::Slot(slot, key))
                 if ours.is_none_or(|it| it == slot) =>
             {
-                self.queued.slot = Some(slot);
                 self.note_key(key);
+            }
+            (Read | Write | Script | Block, Placement::Slot(..) | Placement::Split(..))
+                if !is_watched =>
+            {
+                if !cx.io.settings.splits_writes {
+                    return refuse(UNSPLIT);
+                }
             }
             (
                 Read | Write | Script | Block,
@@ -200,13 +197,7 @@ impl Transaction {
                 return Err(unsupported(request, reason));
             }
         }
-        let queued = &mut self.queued;
-        queued.may_block |= behaviour == Block;
-        queued.has_script |= behaviour == Script;
-        queued.may_write |= behaviour != Read;
-        queued.commands.extend_from_slice(request);
-        queued.count += 1;
-        cx.io.budget.charge(0, request.len());
+        (self.queued).push(request, behaviour, placement, &mut cx.io.budget);
         Ok(Next::Reply(b"+QUEUED\r\n".into()))
     }
 
@@ -216,35 +207,30 @@ impl Transaction {
             self.sole_key.is_none() && self.watch.is_some_and(|it| it.hop.is_asking);
     }
 
-    fn commit(&mut self, binding: &mut Binding, cx: &mut Context) -> Next {
-        let queued = self.take_queued(&mut cx.io.budget);
-        if queued.is_dirty {
-            self.end(binding, cx);
-            return Next::Reply(ABORTED.into());
-        }
+    fn commit(&mut self, exec: &[u8], binding: &mut Binding, cx: &mut Context) -> Next {
+        let queued = self.queued.take(&mut cx.io.budget);
+        let largest = cx.io.settings.thresholds.shared_request;
         let is_watched = self.watch.is_some() || self.is_watch_broken;
-        let slot = queued.slot.or(self.watch.map(|watch| watch.slot));
-        let request = [MULTI, &queued.commands, EXEC].concat();
-        let task = Task {
-            target: slot.map_or(Target::Unknown, Target::Slot),
-            kind: Kind::Exec {
-                commands: queued.count,
-                is_watched,
-            },
-            sole_key: None,
-            needs_lease: is_watched
-                || queued.may_block
-                || request.len() > cx.io.settings.thresholds.shared_request,
-            has_script: queued.has_script,
-            may_write: queued.may_write,
-            may_use_replica: false,
-            caching: None,
+        let slot = queued.slot().or(self.watch.map(|watch| watch.slot));
+        let next = match (queued.is_across_slots(), is_plain(exec)) {
+            _ if self.is_dirty => Next::Reply(ABORTED.into()),
+            // A condition cannot hold for several transactions at once.
+            (true, false) => Next::Reply(error_line(CROSS_SLOT).into()),
+            (true, true) => {
+                let (parts, merger) = queued.into_parts(largest);
+                Next::Parts(parts, merger)
+            }
+            (false, _) => {
+                let target = slot.map_or(Target::Unknown, Target::Slot);
+                let (task, request) = queued.into_job(target, exec, is_watched, largest);
+                Next::Job(task, request)
+            }
         };
         // A watched transaction holds its lease until it has been answered.
-        if !is_watched {
+        if !is_watched || !matches!(next, Next::Job(..)) {
             self.end(binding, cx);
         }
-        Next::Job(task, request)
+        next
     }
 
     /// Where a job must go because keys are watched there. The error is the reply for one that need
@@ -347,14 +333,14 @@ impl Transaction {
 
     /// Forgets everything. The caller closes the lease.
     pub(super) fn reset(&mut self, budget: &mut Budget) {
-        self.take_queued(budget);
-        (self.watch, self.is_watch_broken) = (None, false);
+        self.queued.take(budget);
+        (self.watch, self.is_watch_broken, self.is_dirty) = (None, false, false);
     }
+}
 
-    fn take_queued(&mut self, budget: &mut Budget) -> Queued {
-        budget.charge(self.held(), 0);
-        mem::take(&mut self.queued)
-    }
+/// Whether an `EXEC` has no arguments. Valkey's may have conditions.
+fn is_plain(exec: &[u8]) -> bool {
+    exec.starts_with(b"*1\r")
 }
 
 /// Refuses a command inside `MULTI`. The dispatcher then marks the transaction dirty, so that

@@ -3,19 +3,20 @@
 //! No request is ever moved from one link to another. After a change of route, a link on the old one
 //! finishes what it has, and a client goes over when it has nothing in flight and no state.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::Clients;
 use super::replies::End;
 use crate::context::Context;
 use crate::feeds;
-use crate::ids::PoolId;
-use crate::link::{Lane, Link, Purpose, Role, Taker};
+use crate::link::{Link, Purpose, Role, Taker};
 use crate::outcome::Refusal;
 use crate::pools::Relief;
 use crate::resp::error_line;
+use crate::signature::Signature;
 use crate::timers::Timer;
-use crate::{Event, Health, LinkId, LinkKind, Node, OpenFailure, Succession, Topology};
+use crate::{Event, Health, LinkId, LinkKind, Node, OpenFailure, ReadFrom, Succession, Topology};
 
 /// A server that has owed a reply for this long is suspected of being down. If its cluster suspects
 /// it too, it is taken to be down.
@@ -85,10 +86,7 @@ pub(super) fn handle_end(id: LinkId, end: End, clients: &mut Clients, cx: &mut C
     let has_failed = matches!(end, End::Failed(_));
     let problem = match end {
         End::ClosedByServer => "the server closed it".into(),
-        End::Failed(problem) => {
-            unkeep_lease(id, cx);
-            problem
-        }
+        End::Failed(problem) => problem,
     };
     let link = &cx.links[id];
     let message = format!("lost a link to {}: {problem}", link.address());
@@ -109,40 +107,59 @@ pub(super) fn handle_end(id: LinkId, end: End, clients: &mut Clients, cx: &mut C
     } else {
         tracing::debug!("{message}");
     }
-    if let Some(pool) = link
-        .role()
-        .pool()
-        .filter(|_| link.is_set_up() && !cx.io.topology.is_cluster())
-    {
-        cx.pools.check_on_server(pool, &mut cx.io);
-    }
     let refusal =
         (!link.is_set_up()).then(|| Refusal::Unreachable(format!("ERR rdmux {message}").into()));
-    lose_link(id, refusal, clients, cx);
+    let is_shared = matches!(link.role(), Role::Lane(..) | Role::Retired) && link.is_set_up();
+    let concerns_all = is_shared || cx.io.streams.must_drain(id);
+    if let Some(link) = lose_link(id, refusal, clients, cx).filter(|it| !it.is_shut_down()) {
+        let candidates = match concerns_all {
+            true => clients.ids(),
+            false => link.lessee().into_iter().collect(),
+        };
+        for id in candidates {
+            if let Some((dispatcher, _)) = clients.parts(id) {
+                dispatcher.handle_loss(&link, cx);
+            }
+        }
+    }
 }
 
-/// Losing a kept lease closes its client, which is right only if the server closed it, as `CLIENT KILL`
-/// does. Call this before a link is lost in any other way, so that its client stays.
-pub(super) fn unkeep_lease(id: LinkId, cx: &mut Context) {
-    cx.links.set_kept(id, false);
+/// Ends the use of a server: closes the clients that have used it, and then its links. Returns how many clients
+/// that shared links it has closed.
+pub(super) fn leave_server(
+    has_signed: impl Fn(Option<&Arc<Signature>>) -> bool,
+    reaches: impl Fn(&Link) -> bool,
+    clients: &mut Clients,
+    cx: &mut Context,
+) -> usize {
+    let closed = clients
+        .values_mut()
+        .map(|it| it.disconnect(&has_signed, cx));
+    let count = closed.filter(|&is_closed| is_closed).count();
+    for id in cx.links.ids() {
+        if cx.links.get(id).is_some_and(&reaches) {
+            lose_link(id, None, clients, cx);
+        }
+    }
+    count
 }
 
-/// Closes a link, and tells all who were using it. `refusal` says why, if it was not ready.
+/// Closes a link, tells all who were using it, and returns what it was. `refusal` says why, if it was not ready.
 pub(super) fn lose_link(
     id: LinkId,
     refusal: Option<Refusal>,
     clients: &mut Clients,
     cx: &mut Context,
-) {
-    if cx.links.get(id).is_some_and(Link::is_read_only) {
+) -> Option<Link> {
+    if cx.links.get(id).is_some() && cx.io.settings.read_from != ReadFrom::Primary {
         retry_reads(id, clients, cx);
     }
-    if let Some(link) = cx.links.close(id, &mut cx.io) {
-        tell_users(&link, refusal, clients, cx);
-    }
+    let link = cx.links.close(id, &mut cx.io)?;
+    tell_users(&link, refusal, clients, cx);
+    Some(link)
 }
 
-/// The reads that a replica of a cluster has not answered can be sent elsewhere, since they change nothing.
+/// The unanswered reads that a replica of a cluster may serve can be sent elsewhere, since they change nothing.
 fn retry_reads(id: LinkId, clients: &mut Clients, cx: &mut Context) {
     let takers: Vec<_> = cx.links[id].takers().collect();
     for (place, taker) in takers.into_iter().enumerate() {
@@ -205,11 +222,6 @@ fn tell_users(link: &Link, mut refusal: Option<Refusal>, clients: &mut Clients, 
     }
     let home = cx.io.topology.home();
     cx.pools.handle_loss(link, refusal.clone(), &mut cx.io);
-    if let Some((pool, why)) = pool_to_disconnect(link, refusal.as_ref(), cx)
-        && let count @ 1.. = close_clients(Some(pool), clients, cx)
-    {
-        tracing::warn!("closing {count} clients, since {why}");
-    }
     // A subscriber learns of a gap in its messages by being closed.
     for user in feeds::forget(link, cx) {
         if let Some(client) = clients.get_mut(user) {
@@ -240,47 +252,6 @@ fn tell_users(link: &Link, mut refusal: Option<Refusal>, clients: &mut Clients, 
     }
 }
 
-/// If the end of a link means that direct connections of its pool's clients would have ended too,
-/// returns that pool and the reason for the log.
-fn pool_to_disconnect(
-    link: &Link,
-    refusal: Option<&Refusal>,
-    cx: &Context,
-) -> Option<(PoolId, &'static str)> {
-    let (pool, home) = (link.role().pool()?, cx.io.topology.home());
-    let is_main = matches!(link.role(), Role::Lane(_, Lane::Main(_)));
-    // Nodes of a cluster can differ in their users, and the home node is the one that judges.
-    let is_unreplaced = is_main
-        && link.node() == home
-        && matches!(link.role(), Role::Lane(_, lane) if cx.pools.is_lost(pool, home, lane));
-    let why = match refusal {
-        Some(Refusal::Revoked) if is_unreplaced => {
-            "their link has ended, and their login no longer works"
-        }
-        Some(Refusal::Unreachable(_)) if is_unreplaced && !cx.io.topology.is_cluster() => {
-            "the server cannot be reached"
-        }
-        None if link.is_set_up()
-            && cx.pools.is_info_denied(pool)
-            && !cx.io.topology.is_replica(link.node())
-            && (is_main || cx.pools.lane(pool, home, Lane::Main(0)).is_none()) =>
-        {
-            "their link has ended, and their user may not run INFO to show that the server is the same"
-        }
-        _ => return None,
-    };
-    Some((pool, why))
-}
-
-/// Closes the clients that have used the server, and returns how many they are. With a pool, it
-/// closes only that pool's idle clients. The others are using a link, and learn from its end.
-fn close_clients(pool: Option<PoolId>, clients: &mut Clients, cx: &mut Context) -> usize {
-    let closed = clients
-        .values_mut()
-        .filter_map(|it| it.disconnect(pool, cx).then_some(()));
-    closed.count()
-}
-
 pub(super) fn follow_topology(
     new: Topology,
     succession: Succession,
@@ -290,20 +261,25 @@ pub(super) fn follow_topology(
     let old = std::mem::replace(&mut cx.io.topology, new);
     let home = cx.io.topology.home();
     match succession {
-        _ if cx.io.topology.is_cluster() => follow_cluster(&old, clients, cx),
-        Succession::Seamless => {}
-        Succession::Chosen => cx.server = Default::default(),
-        Succession::Rerouted => {
-            cx.server.note_failed_route(old.home());
-            cx.io.timers.set(
-                Timer::FailedRoute,
-                cx.io.now + cx.io.settings.connect_timeout,
-            );
-        }
-        Succession::Failover => {
+        Succession::Replaced => {
             cx.server = Default::default();
-            close_clients(None, clients, cx);
+            let kept: Vec<_> = cx.io.topology.nodes().map(|it| it.id).collect();
+            leave_server(|_| true, |it| !kept.contains(&it.node()), clients, cx);
         }
+        _ if cx.io.topology.is_cluster() => follow_cluster(&old, clients, cx),
+        _ if old.home() == home && succession == Succession::Seamless => {}
+        _ => {
+            // Only a `run_id` can show that a link on the new route reaches the same server.
+            let is_unproven = |it: Option<&Arc<Signature>>| !it.is_some_and(|it| it.has_run_id());
+            leave_server(is_unproven, |_| false, clients, cx);
+        }
+    }
+    if succession == Succession::Rerouted && !cx.io.topology.is_cluster() {
+        cx.server.note_failed_route(old.home());
+        cx.io.timers.set(
+            Timer::FailedRoute,
+            cx.io.now + cx.io.settings.connect_timeout,
+        );
     }
     for id in cx.links.ids() {
         match cx.links.get(id) {
@@ -322,7 +298,7 @@ pub(super) fn follow_topology(
                 }
             }
             Some(link) if cx.io.topology.node(link.node()).is_none() => {
-                leave_route(id, succession, clients, cx);
+                leave_route(id, clients, cx);
             }
             Some(_) => {}
         }
@@ -354,36 +330,22 @@ fn follow_cluster(old: &Topology, clients: &mut Clients, cx: &mut Context) {
     }
 }
 
-fn leave_route(id: LinkId, succession: Succession, clients: &mut Clients, cx: &mut Context) {
+/// Lets go of a link on a route that has been left for another to the same server.
+fn leave_route(id: LinkId, clients: &mut Clients, cx: &mut Context) {
     let link = &cx.links[id];
+    let anchored = link.role().pool().filter(|_| link.has_served());
     match link.role() {
-        // A link that is still being set up is dropped when the operator chooses another server.
-        // Its reply to `INFO` would otherwise be taken for the chosen server's.
-        _ if succession == Succession::Failover
-            || !link.is_connected()
-            || succession == Succession::Chosen && !link.is_set_up() =>
-        {
-            unkeep_lease(id, cx);
-            lose_link(id, None, clients, cx);
-        }
-        Role::Spare(_) if succession == Succession::Rerouted => lose_link(id, None, clients, cx),
-        Role::Spare(_) => {
-            if let Some(spare) = cx.links.close(id, &mut cx.io) {
-                cx.pools.handle_loss(&spare, None, &mut cx.io);
-            }
-        }
-        Role::Lane(pool, _)
-            if succession == Succession::Rerouted && cx.pools.is_info_denied(pool) =>
-        {
-            lose_link(id, None, clients, cx);
-        }
-        Role::Lane(..) => {
+        _ if !link.is_connected() => drop(lose_link(id, None, clients, cx)),
+        Role::Lane(..) | Role::Spare(_) => {
             cx.pools.retire(id, &mut cx.links);
             if !cx.links[id].has_requests_in_flight() {
                 cx.links.close(id, &mut cx.io);
             }
         }
         _ => {}
+    }
+    if let Some(pool) = anchored {
+        (cx.pools).keep_anchor(pool, cx.io.topology.home(), &mut cx.links, &mut cx.io);
     }
 }
 

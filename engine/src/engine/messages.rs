@@ -14,7 +14,27 @@ pub(super) fn take_piece(
     clients: &mut Clients,
     cx: &mut Context,
 ) -> Result<(), String> {
+    let owner = match cx.links[id].role() {
+        Role::Feed(_, owner) => owner.and_then(|it| clients.parts(it)),
+        _ => None,
+    };
+    if cx.feeds.pass_by(id, piece) {
+        if let Some((dispatcher, connection)) = owner {
+            dispatcher.continue_message(piece, connection, &mut cx.io);
+        }
+        return Ok(());
+    }
     let frame = cx.feeds.gather(id, piece, &mut cx.io)?;
+    // Each subscriber with a feed of its own gets its own copy, so a large message is not held whole.
+    if let Some((dispatcher, connection)) = owner
+        && cx.links[id].incoming().rest_of_value() >= cx.io.settings.thresholds.splice
+        && frame.is_none()
+    {
+        cx.feeds
+            .hand_over(id, connection.id(), &mut cx.io, |start, io| {
+                dispatcher.begin_message(start, connection, io)
+            });
+    }
     let (Some(frame), Some(feed)) = (frame, cx.feeds.get_mut(id)) else {
         return Ok(());
     };

@@ -19,8 +19,8 @@ use crate::scratch::Scratch;
 use crate::timers::Timer;
 use crate::{
     Admission, ClientId, ClientState, CommandTotals, Counters, ERROR_KINDS, Event, LinkId,
-    LinkState, LinkUse, OpenFailure, Samples, Settings, Stream, Streams, Succession, Time,
-    Topology,
+    LinkKind, LinkState, LinkUse, OpenFailure, Samples, Settings, Stream, Streams, Succession,
+    Time, Topology,
 };
 
 /// How often a stopping engine looks for clients that have become old enough to close.
@@ -96,19 +96,20 @@ impl<S: Streams + 'static> Engine<S> {
         self.cx.io.now = now;
     }
 
-    /// Takes a change of where the servers are. `succession` is ignored for a cluster.
+    /// Takes a change of where the servers are.
     pub fn set_topology(&mut self, topology: Topology, succession: Succession) {
         losses::follow_topology(topology, succession, &mut self.clients, &mut self.cx);
     }
 
     /// Takes new limits, timeouts and a new control login. The mode, the number of main lanes and whatever else
-    /// decides where a request goes must be as they were, and the scripts and the directory are kept.
+    /// decides where a request goes must be as they were, and what the engines share is kept.
     pub fn reconfigure(&mut self, settings: Settings) {
         let cx = &mut self.cx;
         cx.io.budget.set_limit(settings.max_total_buffer);
         cx.io.settings = Settings {
             scripts: cx.io.settings.scripts.clone(),
             directory: cx.io.settings.directory.clone(),
+            joins: cx.io.settings.joins.clone(),
             ..settings
         };
         limits::schedule_timeouts(cx);
@@ -138,9 +139,11 @@ impl<S: Streams + 'static> Engine<S> {
             (None, _) => {}
             (Some(opened), Ok(())) => {
                 opened.handle_connected(&mut cx.io);
-                if opened.node() == cx.io.topology.home() {
-                    (cx.server)
-                        .set_scarce_links(opened.is_overflow() || cx.io.streams.must_drain(link));
+                let is_scarce = opened.is_overflow() || cx.io.streams.must_drain(link);
+                // These may go to `--side-upstream`, which says nothing of the others.
+                let is_side = matches!(opened.kind(), LinkKind::Side | LinkKind::Checker);
+                if opened.node() == cx.io.topology.home() && (is_scarce || !is_side) {
+                    cx.server.set_scarce_links(is_scarce);
                 }
                 self.handle_ready(Stream::Link(link));
             }

@@ -1,16 +1,16 @@
 //! Noticing that the one server is down, silent, restarted, replaced or demoted, and letting its clients
 //! learn of that as they would on a connection of their own: by being closed.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::Clients;
-use super::losses::{SILENCE, lose_link, unkeep_lease};
+use super::losses::{SILENCE, leave_server, lose_link};
 use crate::auth::Silence;
 use crate::context::Context;
-use crate::ids::PoolId;
 use crate::link::{Lane, Link, Role, Setup, Taker};
-use crate::resp::PING;
-use crate::server::Identification;
+use crate::resp::{PING, hello_field};
+use crate::signature::Signature;
 use crate::{Event, LinkId};
 
 /// Once a new checker has been answered, a link that has been silent for this long is taken to be
@@ -26,50 +26,73 @@ fn report(what: &str, cx: &mut Context) {
     cx.io.events.push_back(Event::Trouble(home, message));
 }
 
-/// Takes a new link's reply to `INFO server`, before any client has used that link.
-pub(super) fn handle_info(id: LinkId, info: &[u8], clients: &mut Clients, cx: &mut Context) {
-    match cx.server.identify(info) {
-        Identification::Same => cx.links[id].note_identified(),
-        Identification::Forbidden => {
-            let pool = cx.links[id].role().pool();
-            if let Some(permissions) = pool.and_then(|it| cx.pools.permissions_mut(it)) {
-                permissions.note_info_denied();
-            }
-        }
-        Identification::Other => {
-            // The clients and links of a user who may not run `INFO` are left alone if no link to
-            // the old server remains. Those that used the old server were closed when their links
-            // ended, so any that are left lead to the new one.
-            let has_old = cx.links.iter().any(Link::is_identified);
-            let is_old = |pool: Option<PoolId>, cx: &Context| {
-                has_old || !pool.is_some_and(|it| cx.pools.is_info_denied(it))
-            };
-            let mut count = 0;
-            for client in clients.values_mut() {
-                count += usize::from(
-                    (has_old || !client.cannot_identify_server(cx)) && client.disconnect(None, cx),
-                );
-            }
-            report(
-                &format!(
-                    "has restarted or been replaced. Closing the {count} clients that were using it"
-                ),
-                cx,
-            );
-            for link in cx.links.ids().into_iter().filter(|&it| it != id) {
-                if cx
-                    .links
-                    .get(link)
-                    .is_some_and(|it| it.role() != Role::Checker && is_old(it.role().pool(), cx))
-                {
-                    unkeep_lease(link, cx);
-                    lose_link(link, None, clients, cx);
+/// Learns what it can of the server from a reply to a link's setup.
+pub(super) fn learn_of_server(id: LinkId, step: Setup, reply: &[u8], cx: &mut Context) {
+    let link = &mut cx.links[id];
+    let pool = link.role().pool();
+    match (step, link.unsigned()) {
+        // A server that is running a script answers no question. It cannot have restarted a moment ago.
+        (Setup::Ask(_), unsigned) if reply.starts_with(b"-BUSY") => *unsigned = None,
+        (Setup::Ask(question), Some(signature)) => {
+            if !signature.learn(question, reply)
+                && let Some(permissions) = pool.and_then(|it| cx.pools.permissions_mut(it))
+            {
+                let was_blind = permissions.is_blind();
+                permissions.deny(question);
+                if permissions.is_blind() && !was_blind {
+                    note_blind_user(cx);
                 }
             }
-            cx.links[id].note_identified();
-            cx.auth.move_checker(&mut cx.links, &mut cx.io);
         }
+        (Setup::Greeting | Setup::State, _) => {
+            if let Some(name) = hello_field(reply, b"server") {
+                cx.server.set_valkey(name == b"valkey");
+            }
+        }
+        _ => {}
     }
+}
+
+fn note_blind_user(cx: &mut Context) {
+    cx.server.note_blind_user();
+    if cx.may_address_move() {
+        tracing::warn!(
+            "a user may run neither INFO nor CLIENT INFO, so rdmux cannot tell whether two of its links reach the \
+             same server. Each of its clients gets a link of its own. To share links, allow the user +info or \
+             +client|info"
+        );
+    }
+}
+
+/// Signs a link that has just been set up, before any client has used it. If that shows the address to lead to
+/// another server now, the old one is left.
+pub(super) fn sign(id: LinkId, clients: &mut Clients, cx: &mut Context) {
+    let link = &mut cx.links[id];
+    let Some(unsigned) = link.unsigned().take() else {
+        return;
+    };
+    // A link to Valkey's RDMA port may be an old connection that has been recycled.
+    let server_id = link.server_id().filter(|_| !cx.io.streams.must_drain(id));
+    let birth = server_id.map(|it| (it, link.opened_at()));
+    let (signature, outdated) = (cx.server.signatures()).admit(*unsigned, birth, cx.io.now);
+    link.sign(signature);
+    if outdated.is_empty() {
+        return;
+    }
+    let is_outdated = |signature: Option<&Arc<Signature>>| {
+        signature.is_some_and(|it| outdated.iter().any(|old| Arc::ptr_eq(it, old)))
+    };
+    let count = leave_server(
+        is_outdated,
+        |link| is_outdated(link.signature()),
+        clients,
+        cx,
+    );
+    report(
+        &format!("has restarted or been replaced. Closing the {count} clients that were using it"),
+        cx,
+    );
+    cx.auth.move_checker(&mut cx.links, &mut cx.io);
 }
 
 /// A server that says `READONLY` may have been demoted, and its address may now lead to the new
@@ -101,9 +124,7 @@ pub(super) fn watch_lanes(clients: &mut Clients, cx: &mut Context) {
         .filter(is_silent)
         .filter(|link| !cx.io.topology.is_replica(link.node()))
         .find_map(|link| match link.role() {
-            Role::Lane(pool, Lane::Main(_) | Lane::Bulk) if !cx.pools.is_info_denied(pool) => {
-                Some(pool)
-            }
+            Role::Lane(pool, Lane::Main(_) | Lane::Bulk) => Some(pool),
             _ => None,
         });
     // No load balancer stands in front of Valkey's RDMA port.
@@ -116,7 +137,7 @@ pub(super) fn watch_lanes(clients: &mut Clients, cx: &mut Context) {
     let looks = cx
         .links
         .iter()
-        .filter(|it| it.role() == Role::Spare(pool) && !it.is_identified());
+        .filter(|it| it.role() == Role::Spare(pool) && !it.is_set_up());
     for look in looks.filter(is_silent).map(Link::id).collect::<Vec<_>>() {
         lose_link(look, None, clients, cx);
     }
@@ -195,7 +216,6 @@ pub(super) fn abandon_failed_route(clients: &mut Clients, cx: &mut Context) {
                 "gave up on a link to {}, which has stopped answering",
                 link.address()
             );
-            unkeep_lease(id, cx);
             lose_link(id, None, clients, cx);
         }
     }

@@ -4,7 +4,7 @@ use std::io::{self, ErrorKind};
 
 use super::{Clients, losses, messages, outages};
 use crate::context::Context;
-use crate::link::{Lane, Piece, Purpose, Role, Setup, Taker};
+use crate::link::{Lane, Link, Piece, Purpose, Role, Taker};
 use crate::outcome::Refusal;
 use crate::{LinkId, Spliced, Stream, replicas};
 
@@ -55,7 +55,21 @@ pub(super) fn handle_ready(
             }
             return;
         }
-        let result = match read(id, scratch, clients, cx) {
+        let owner = match cx.links[id].role() {
+            Role::Feed(_, owner) => owner,
+            _ => None,
+        };
+        if (!cx.io.streams.must_drain(id) || cx.io.budget.is_under_pressure())
+            && let Some((dispatcher, connection)) = owner.and_then(|it| clients.parts(it))
+            && dispatcher.pause_feed(id, connection, cx)
+        {
+            return;
+        }
+        let room = match owner {
+            Some(owner) => cx.io.read_room(owner, scratch),
+            None => &mut *scratch,
+        };
+        let result = match read(id, room, clients, cx) {
             Ok(Spliced { sent: 0, kept: 0 }) => Err(End::ClosedByServer),
             Ok(Spliced { kept, .. }) => take_replies(id, &scratch[..kept], clients, cx),
             Err(error) if error.kind() == ErrorKind::WouldBlock => return,
@@ -168,11 +182,13 @@ fn take_framing(
     {
         permissions.forbid_runs(cx.io.now);
     }
-    while let Some(taker) = cx.links[id].pop_refused() {
+    // The job may close the link.
+    while let Some((taker, cause)) = cx.links.get_mut(id).and_then(Link::pop_refused) {
         match taker {
             Taker::Client(client, Purpose::Job(number)) => {
-                if let Some(client) = clients.get_mut(client) {
-                    client.handle_refused_run(id, number, cx);
+                if let Some((dispatcher, connection)) = clients.parts(client) {
+                    let cause = cause.as_deref().filter(|_| count == 1);
+                    dispatcher.handle_refused_run(id, number, cause, connection, cx);
                 }
             }
             _ => cx.pools.wake_waiters(&mut cx.io),
@@ -194,10 +210,9 @@ fn take_own_piece(
     }
     match (taker, link.incoming().gather(piece, MAX_OWN_REPLY)) {
         (Taker::Setup(step), Some(reply)) => {
-            if step == Setup::Identify {
-                outages::handle_info(id, &reply, clients, cx);
-            }
+            outages::learn_of_server(id, step, &reply, cx);
             if cx.links[id].handle_setup_reply(step, &reply)? {
+                outages::sign(id, clients, cx);
                 cx.pools.handle_ready(&cx.links[id], &mut cx.io);
             }
         }

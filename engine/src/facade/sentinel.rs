@@ -1,11 +1,31 @@
 //! What clients that look for a sentinel are told: that the proxy is the primary, and has no replica.
 
+use rdmux_protocol::command::Behaviour;
 use rdmux_protocol::resp::Arguments;
 
 use super::{Facade, NO_ADDRESS, bulk};
+use crate::resp::OK;
 
 pub(crate) fn is_for_sentinel(request: &[u8]) -> bool {
     (Arguments::new(request).next()).is_some_and(|it| it.eq_ignore_ascii_case(b"sentinel"))
+}
+
+/// The reply to `HELLO`.
+pub(crate) fn hello(is_resp3: bool) -> String {
+    let (header, version) = if is_resp3 { ("%6", 3) } else { ("*12", 2) };
+    let server = ["server", "redis", "version", "7.0.0", "proto"]
+        .map(bulk)
+        .concat();
+    let [id, mode, sentinel, modules] = ["id", "mode", "sentinel", "modules"].map(bulk);
+    format!("{header}\r\n{server}:{version}\r\n{id}:0\r\n{mode}{sentinel}{modules}*0\r\n")
+}
+
+/// The reply to any other request with which a library opens a connection.
+pub(crate) fn greeting(behaviour: Behaviour) -> &'static [u8] {
+    match behaviour {
+        Behaviour::UnknownClient => b"-ERR unknown subcommand. Try CLIENT HELP.\r\n",
+        _ => OK,
+    }
 }
 
 /// The reply to a `SENTINEL` command. `service` is the name of the primary that the proxy follows.

@@ -77,6 +77,23 @@ pub(crate) struct Heading<'a> {
     is_event: bool,
 }
 
+impl<'a> Heading<'a> {
+    fn of(frame: &Frame<'a>) -> Option<Self> {
+        match *frame {
+            Frame::Message {
+                kind,
+                name,
+                channel,
+            } => Some(Self {
+                kind,
+                name,
+                is_event: is_event(channel),
+            }),
+            _ => None,
+        }
+    }
+}
+
 #[derive(Debug)]
 pub(crate) enum Answer {
     Confirmed {
@@ -224,17 +241,17 @@ impl Feed {
             .map(|(&client, _)| client)
     }
 
+    /// Whether the start of a frame shows it to be a message that the client gets.
+    pub(super) fn is_message_for(&self, start: &[u8], client: ClientId) -> bool {
+        Heading::of(&Frame::parse(start))
+            .is_some_and(|it| self.listeners(it).any(|to| to == client))
+    }
+
     pub(crate) fn handle_frame<'a>(&mut self, frame: &'a [u8]) -> News<'a> {
         match Frame::parse(frame) {
-            Frame::Message {
-                kind,
-                name,
-                channel,
-            } => News::Message(Heading {
-                kind,
-                name,
-                is_event: is_event(channel),
-            }),
+            message @ Frame::Message { .. } => {
+                Heading::of(&message).map_or(News::Nothing, News::Message)
+            }
             Frame::Confirmation(verb, name) => self.handle_confirmation(verb, name),
             Frame::Push => News::Push,
             Frame::Reply => self.handle_reply(frame),

@@ -5,6 +5,7 @@
 //! writes each client's confirmations itself, since no one server knows the client's count.
 
 mod feed;
+mod joins;
 mod message;
 mod own;
 mod request;
@@ -16,6 +17,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use feed::Feed;
 pub(crate) use feed::{Answer, News};
+pub use joins::Joins;
+pub(crate) use joins::{Join, Publisher};
 pub(crate) use message::Message;
 pub(crate) use own::OwnFeeds;
 pub(crate) use subscriber::{Ending, Subscriber};
@@ -37,8 +40,10 @@ pub(crate) struct Feeds {
 #[derive(Debug, Default)]
 struct Entry {
     feed: Feed,
-    /// The frame that is arriving. Only whole ones go to a client, which has other links too.
+    /// The frame that is arriving. It is gathered whole, since its client has other links too.
     frame: Vec<u8>,
+    /// The frame is a large message that is going to the feed's owner in pieces.
+    is_passing: bool,
 }
 
 impl Feeds {
@@ -52,6 +57,30 @@ impl Feeds {
 
     pub(crate) fn will_answer(&self, client: ClientId) -> bool {
         self.open.values().any(|it| it.feed.will_answer(client))
+    }
+
+    /// Offers the start of the arriving frame to `take`, if that is a message for this client. If it is taken, the
+    /// rest [passes by](Self::pass_by).
+    pub(crate) fn hand_over(
+        &mut self,
+        link: LinkId,
+        client: ClientId,
+        io: &mut Io,
+        take: impl FnOnce(&[u8], &mut Io) -> bool,
+    ) {
+        if let Some(entry) = self.open.get_mut(&link)
+            && entry.feed.is_message_for(&entry.frame, client)
+            && take(&entry.frame, io)
+        {
+            io.budget.charge(std::mem::take(&mut entry.frame).len(), 0);
+            entry.is_passing = true;
+        }
+    }
+
+    /// Whether a piece belongs to a message that has been handed over.
+    pub(crate) fn pass_by(&mut self, link: LinkId, piece: Piece<'_>) -> bool {
+        let entry = self.open.get_mut(&link).filter(|it| it.is_passing);
+        entry.map(|it| it.is_passing = !piece.is_last).is_some()
     }
 
     /// Returns a frame at its last piece. After an error the feed must be closed.
@@ -115,7 +144,7 @@ fn close(id: LinkId, cx: &mut Context) {
 /// Makes a spare of a client's own feed that is not in use, so that its next subscription need not wait
 /// for a link to open.
 fn release(id: LinkId, cx: &mut Context) {
-    let is_clean = |it: &Entry| it.feed.is_silent() && it.frame.is_empty();
+    let is_clean = |it: &Entry| it.feed.is_silent() && it.frame.is_empty() && !it.is_passing;
     match cx.links.get(id).map(Link::role) {
         Some(Role::Feed(pool, _)) if cx.feeds.open.get(&id).is_some_and(is_clean) => {
             cx.feeds.open.remove(&id);

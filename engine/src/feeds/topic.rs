@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use rdmux_protocol::resp::{Arguments, Elements};
+use rdmux_protocol::resp::Arguments;
 
-use crate::resp::{bulk_text, command};
+use crate::resp::command;
 
 /// The channel of the invalidations that `CLIENT TRACKING` redirects to a subscriber.
 pub(crate) const INVALIDATIONS: &[u8] = b"__redis__:invalidate";
@@ -114,7 +114,7 @@ pub(super) fn is_event(channel: &[u8]) -> bool {
     channel == INVALIDATIONS || EVENT_PREFIXES[..2].iter().any(starts) && channel.contains(&b'@')
 }
 
-/// A whole frame that has come on a feed.
+/// A frame that has come on a feed. The start of a message is enough to read it.
 #[derive(Debug, PartialEq, Eq)]
 pub(super) enum Frame<'a> {
     Message {
@@ -138,12 +138,13 @@ impl<'a> Frame<'a> {
     }
 
     fn parse_pubsub(frame: &'a [u8]) -> Option<Self> {
-        let mut words = Elements::of(frame)?.map(bulk_text);
-        let (word, name) = (words.next()??, words.next()??);
+        frame.first().filter(|it| matches!(it, b'*' | b'>'))?;
+        let mut words = Arguments::new(frame);
+        let (word, name) = (words.next()?, words.next()?);
         let (kind, channel) = match word {
             b"message" => (Kind::Channel, name),
             b"smessage" => (Kind::Shard, name),
-            b"pmessage" => (Kind::Pattern, words.next()??),
+            b"pmessage" => (Kind::Pattern, words.next()?),
             _ => return Some(Self::Confirmation(Verb::named(word)?, name)),
         };
         Some(Self::Message {

@@ -30,7 +30,16 @@ pub(crate) struct Piece<'a> {
     pub(crate) is_too_deep: bool,
 }
 
-impl Piece<'_> {
+impl<'a> Piece<'a> {
+    pub(crate) fn whole(reply: &'a [u8]) -> Self {
+        Self {
+            bytes: reply,
+            length: reply.len(),
+            is_last: true,
+            is_too_deep: false,
+        }
+    }
+
     #[inline]
     pub(crate) fn is_first(&self) -> bool {
         self.bytes.len() == self.length

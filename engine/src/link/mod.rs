@@ -29,6 +29,7 @@ use crate::labels::{Label, Labels};
 use crate::outcome::Refusal;
 use crate::resp::{EXEC, MULTI, command, error_text, hello_field};
 use crate::scripts::Loaded;
+use crate::signature::{Question, Signature};
 use crate::tally::Stamp;
 use crate::{ClientId, LinkId, LinkKind, NodeId, Time};
 
@@ -37,7 +38,7 @@ use crate::{ClientId, LinkId, LinkKind, NodeId, Time};
 const STALL: Duration = Duration::from_millis(50);
 
 /// How much is read of a reply to the framing of a run.
-const MAX_FRAMING: usize = 256;
+const MAX_FRAMING: usize = 512;
 
 #[derive(Debug)]
 pub(crate) struct Link {
@@ -52,13 +53,16 @@ pub(crate) struct Link {
     /// It goes by TCP, in place of Valkey's RDMA port.
     is_overflow: bool,
     phase: Phase,
-    /// It has been shown to reach the server that the other links do.
-    is_identified: bool,
+    /// What it has learned so far of the server that it reaches, while it is being set up, and then its signature.
+    unsigned: Option<Box<Signature>>,
+    signature: Option<Arc<Signature>>,
+    /// The client that has it on lease, or that had it last.
+    lessee: Option<ClientId>,
     /// It must be closed after its present use, and not lent again.
     is_reuse_forbidden: bool,
     /// It has said `READONLY`, so that a replica of a cluster serves its reads.
     is_read_only: bool,
-    /// The server's client id for it, if it has said `HELLO`.
+    /// The server's client id for it, if the server has `HELLO`.
     server_id: Option<i64>,
     labels: Labels,
     scripts: Loaded,
@@ -105,7 +109,9 @@ impl Link {
             opened_at: io.now,
             is_overflow: false,
             phase: Phase::Connecting,
-            is_identified: false,
+            unsigned: None,
+            signature: None,
+            lessee: role.lessee(),
             is_reuse_forbidden: false,
             is_read_only: false,
             server_id: None,
@@ -204,12 +210,32 @@ impl Link {
         self.active_at
     }
 
-    pub(crate) fn is_identified(&self) -> bool {
-        self.is_identified
+    pub(crate) fn signature(&self) -> Option<&Arc<Signature>> {
+        self.signature.as_ref()
     }
 
-    pub(crate) fn note_identified(&mut self) {
-        self.is_identified = true;
+    /// What it has learned of its server, if it has yet to be [signed](Self::sign).
+    pub(crate) fn unsigned(&mut self) -> &mut Option<Box<Signature>> {
+        &mut self.unsigned
+    }
+
+    pub(crate) fn sign(&mut self, signature: Arc<Signature>) {
+        self.signature = Some(signature);
+    }
+
+    /// Whether it can be the [anchor](crate::anchor) of a client that has used it.
+    pub(crate) fn stands_for(&self, client: ClientId) -> bool {
+        matches!(self.role, Role::Lane(..) | Role::Retired) || self.lessee == Some(client)
+    }
+
+    /// The one client that it can be the anchor of, unless it is shared.
+    pub(crate) fn lessee(&self) -> Option<ClientId> {
+        self.lessee
+    }
+
+    /// Whether it can have been anybody's anchor.
+    pub(crate) fn has_served(&self) -> bool {
+        matches!(self.role, Role::Lane(..)) || self.lessee.is_some()
     }
 
     /// The place and the taker of the owed reply at place `start`, if that is overdue. A reply that
@@ -284,14 +310,23 @@ impl Link {
         if self.phase == Phase::Connecting {
             self.is_overflow = io.streams.is_overflow(self.id);
             io.counters.overflow_links += u64::from(self.is_overflow);
+            if let Some(unsigned) = &mut self.unsigned {
+                **unsigned = Signature::on(io.streams.route(self.id));
+            }
             self.phase = Phase::SettingUp;
             self.finish_setup();
         }
     }
 
-    /// Sends the commands that give a new link this identity.
-    pub(crate) fn send_identity(&mut self, identity: &Identity, may_identify: bool, io: &mut Io) {
-        for (request, step) in setup::requests(identity, may_identify) {
+    /// Sends the commands that give a new link this identity. With `questions`, it is to be signed.
+    pub(crate) fn send_identity(
+        &mut self,
+        identity: &Identity,
+        questions: Option<impl Iterator<Item = Question>>,
+        io: &mut Io,
+    ) {
+        self.unsigned = questions.is_some().then(Box::default);
+        for (request, step) in setup::requests(identity, questions.into_iter().flatten()) {
             self.set_up(&request, step, io);
         }
     }
@@ -305,14 +340,6 @@ impl Link {
 
     pub(crate) fn server_id(&self) -> Option<i64> {
         self.server_id
-    }
-
-    /// Sends `HELLO` to learn its [`server_id`](Self::server_id), unless that is known. A RESP3
-    /// link learns it from the `HELLO` of its setup.
-    pub(crate) fn learn_server_id(&mut self, identity: &Identity, io: &mut Io) {
-        if self.server_id.is_none() && !identity.is_resp3 {
-            self.set_up(&command(&[b"HELLO", b"2"]), Setup::State, io);
-        }
     }
 
     /// Has the server give it a label, unless it has that already.
@@ -343,7 +370,7 @@ impl Link {
         reply: &[u8],
     ) -> Result<bool, Refusal> {
         step.check(reply)?;
-        if step == Setup::State {
+        if matches!(step, Setup::State | Setup::Greeting) {
             let id = hello_field(reply, b"id").and_then(parse_integer);
             self.server_id = id.or(self.server_id);
         }
@@ -420,8 +447,8 @@ impl Link {
     }
 
     /// If a node has refused a whole run, its commands get no replies. Returns the taker of the
-    /// next such command.
-    pub(crate) fn pop_refused(&mut self) -> Option<Taker> {
+    /// next such command, and with the first the node's reason.
+    pub(crate) fn pop_refused(&mut self) -> Option<(Taker, Option<Vec<u8>>)> {
         self.owed.pop_refused()
     }
 

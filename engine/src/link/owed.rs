@@ -44,6 +44,8 @@ pub(super) struct Owed {
     /// How many of them are to requests that have timed out.
     late: usize,
     run: Run,
+    /// The first error in the framing of the run that is being answered.
+    run_error: Option<Vec<u8>>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -129,6 +131,10 @@ impl Owed {
 
     /// Takes the start of a reply to the framing of the run that is first. Returns whether `MULTI` was refused.
     pub(super) fn handle_framing(&mut self, count: u32, reply: &[u8]) -> Result<bool, String> {
+        self.run_error.take_if(|_| self.run == Run::Opening);
+        if reply.starts_with(b"-") {
+            self.run_error.get_or_insert_with(|| reply.into());
+        }
         let framing = self.run.advance(count, reply)?;
         if framing == Framing::Fails {
             let exec = Reply {
@@ -144,12 +150,12 @@ impl Owed {
     }
 
     /// The taker of the next command of a run that has been refused, which will get no reply.
-    pub(super) fn pop_refused(&mut self) -> Option<Taker> {
+    pub(super) fn pop_refused(&mut self) -> Option<(Taker, Option<Vec<u8>>)> {
         self.run = match self.run {
             Run::Refused(1) => Run::Opening,
             Run::Refused(left) => Run::Refused(left - 1),
             _ => return None,
         };
-        self.pop()
+        Some((self.pop()?, self.run_error.take()))
     }
 }

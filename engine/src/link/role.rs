@@ -32,6 +32,13 @@ pub(crate) enum Role {
 }
 
 impl Role {
+    pub(super) fn lessee(self) -> Option<ClientId> {
+        match self {
+            Self::Lease { client, .. } => Some(client),
+            _ => None,
+        }
+    }
+
     pub(crate) fn pool(self) -> Option<PoolId> {
         match self {
             Self::Lane(pool, _)

@@ -5,6 +5,7 @@ use rdmux_protocol::session::{Identity, Login};
 use crate::admission::PasswordCheck;
 use crate::outcome::Refusal;
 use crate::resp::{PING, command};
+use crate::signature::Question;
 
 /// A step in making a link ready.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -12,8 +13,10 @@ pub(crate) enum Setup {
     Login,
     /// `PING`, which shows that no login is needed.
     Ping,
-    /// `INFO server`, which shows whether the server is the one that the other links reach.
-    Identify,
+    /// A question for the link's [signature](crate::signature).
+    Ask(Question),
+    /// A `HELLO` that changes nothing, and gives the link's id and the kind of server.
+    Greeting,
     /// `HELLO`, `SELECT` or `UNWATCH`.
     State,
     /// `CLIENT SETNAME`, or any other request whose failure does not matter.
@@ -33,22 +36,25 @@ impl Setup {
             Self::Login if reply.starts_with(b"-WRONGPASS") => Err(Refusal::Revoked),
             Self::Login => Err(Refusal::turned_away(reply)),
             Self::State => Err(Refusal::Server(reply.into())),
-            Self::Identify | Self::Label => Ok(()),
+            Self::Ask(_) | Self::Greeting | Self::Label => Ok(()),
         }
     }
 }
 
 /// The requests that give a new link this identity, in the order in which to send them.
-pub(super) fn requests(identity: &Identity, may_identify: bool) -> Vec<(Vec<u8>, Setup)> {
+pub(super) fn requests(
+    identity: &Identity,
+    questions: impl Iterator<Item = Question>,
+) -> Vec<(Vec<u8>, Setup)> {
     // The login goes first, since some servers do not answer a failed AUTH that is behind another
     // command.
     let mut requests = changes(&Identity::default(), identity);
     if identity.login.is_none() {
         requests.insert(0, (PING.into(), Setup::Ping));
     }
-    if may_identify {
-        requests.insert(1, (command(&[b"INFO", b"server"]), Setup::Identify));
-    }
+    let questions = questions.map(|it| (command(&it.words()), Setup::Ask(it)));
+    let greeting = (!identity.is_resp3).then(|| (command(&[b"HELLO", b"2"]), Setup::Greeting));
+    requests.splice(1..1, questions.chain(greeting));
     requests
 }
 

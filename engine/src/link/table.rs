@@ -80,6 +80,9 @@ impl Links {
 
     pub(crate) fn set_role(&mut self, id: LinkId, role: Role) {
         let old = std::mem::replace(&mut self.table[id].role, role);
+        if !matches!(role, Role::Spare(_)) {
+            self.table[id].lessee = role.lessee();
+        }
         self.count(old, -1);
         self.count(role, 1);
     }

@@ -1,6 +1,7 @@
 //! Making one reply out of several nodes' replies.
 
 mod connections;
+mod effect;
 mod info;
 mod log;
 mod scan;
@@ -11,6 +12,7 @@ use std::collections::BTreeSet;
 use rdmux_protocol::command::Merge;
 use rdmux_protocol::resp::{Arguments, Elements, encode_header};
 
+pub(crate) use effect::Effect;
 pub(crate) use info::is_about_any_node;
 pub(crate) use scan::ScanPlace;
 
@@ -36,6 +38,11 @@ pub(crate) enum Merger {
     Connections(Vec<NodeId>),
     /// There is one part, which describes the tracking of a client whose invalidations go to this id.
     Tracking(i64),
+    /// The parts change something, so an error must say if some of them have run.
+    Effect(Box<Effect>),
+    /// Each part is one slot's transaction. For each of the client's commands, these are the parts that have a
+    /// piece of it, and how those pieces' replies merge if there are several.
+    Transaction(Vec<(Vec<u32>, Option<Merger>)>),
 }
 
 impl Merger {
@@ -51,6 +58,15 @@ impl Merger {
         }
     }
 
+    /// The same merger, for parts that change something in these places.
+    pub(crate) fn with_effect(self, places: Vec<String>, missed: Vec<String>) -> Self {
+        Self::Effect(Box::new(Effect {
+            merger: self,
+            places,
+            missed,
+        }))
+    }
+
     /// Whether the request fails if one shard does. `INFO` must not, since many clients send it
     /// when they connect.
     pub(crate) fn needs_every_shard(&self) -> bool {
@@ -58,6 +74,9 @@ impl Merger {
     }
 
     pub(crate) fn apply(&self, parts: &[&[u8]], rng: &mut fastrand::Rng) -> Vec<u8> {
+        if let Self::Effect(effect) = self {
+            return effect.apply(parts, rng);
+        }
         let mut successes = parts.iter().filter(|it| !is_error(it));
         let decisive = match self {
             Self::By(Merge::AnySuccess, _) => successes.next().or(parts.first()),
@@ -132,7 +151,19 @@ impl Merger {
                     output.extend_from_slice(arrays.get_mut(part as usize)?.next()?);
                 }
             }
-            Self::By(..) => return None,
+            Self::Transaction(commands) => {
+                let mut arrays = arrays()?;
+                encode_header(b'*', commands.len(), output);
+                for (parts, merger) in commands {
+                    let pieces = parts.iter().map(|&it| arrays.get_mut(it as usize)?.next());
+                    let pieces = pieces.collect::<Option<Vec<_>>>()?;
+                    match merger {
+                        Some(merger) => output.extend(merger.apply(&pieces, rng)),
+                        None => output.extend_from_slice(pieces.first()?),
+                    }
+                }
+            }
+            Self::By(..) | Self::Effect(_) => return None,
             Self::Scan(place) => place.rewrite(parts.first()?, output)?,
             Self::Connections(nodes) => connections::merge(parts, nodes, output)?,
             Self::Tracking(target) => connections::name_target(parts.first()?, *target, output)?,

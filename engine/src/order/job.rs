@@ -22,6 +22,7 @@ pub(crate) struct Job {
     length: usize,
     reply: Vec<u8>,
     ends_pipeline: bool,
+    wrapping: Wrapping,
     extras: Option<Box<Extras>>,
 }
 
@@ -34,6 +35,18 @@ enum State {
     /// Its reply is going straight to the client.
     Streaming(LinkId),
     Done,
+}
+
+/// Whether a job was last sent in a run. A script can return any error, even the words of a redirect. In a run
+/// there is no doubt, since the node's own refusal comes outside the reply to `EXEC`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Wrapping {
+    Bare,
+    InRun,
+    /// Its run has been refused, and its reply is the node's reason.
+    TurnedAway,
+    /// Its run has been refused for something that may not hold outside a transaction, such as `maxmemory`.
+    MustBeBare,
 }
 
 /// The state that few jobs need, boxed so that the rest stay small.
@@ -107,6 +120,7 @@ impl Job {
             length,
             reply: Vec::new(),
             ends_pipeline: false,
+            wrapping: Wrapping::Bare,
             extras: None,
         }
     }
@@ -155,6 +169,15 @@ impl Job {
     /// Whether it has come back from a node without having run. It is then in flight alone on its slot.
     pub(crate) fn has_returned(&self) -> bool {
         self.extras.as_ref().is_some_and(|it| it.has_returned)
+    }
+
+    #[inline]
+    pub(crate) fn wrapping(&self) -> Wrapping {
+        self.wrapping
+    }
+
+    pub(crate) fn set_wrapping(&mut self, wrapping: Wrapping) {
+        self.wrapping = wrapping;
     }
 
     pub(super) fn pipeline_key(&self) -> Option<KeyHash> {

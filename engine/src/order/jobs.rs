@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use std::ops::{Index, IndexMut};
 
 use super::chains::{Chains, Turn};
-use super::job::{Job, Loss, Part};
+use super::job::{Job, Loss, Part, Wrapping};
 use super::{Target, Task};
 use crate::budget::Budget;
 use crate::connection::Connection;
@@ -218,6 +218,11 @@ impl Jobs {
         let taker = Taker::Client(client, Purpose::Job(self.number(index)));
         let job = &mut self.queue[index];
         let (target, key) = (job.task().target, job.pipeline_key());
+        match job.wrapping() {
+            Wrapping::MustBeBare => {}
+            _ if is_in_run => job.set_wrapping(Wrapping::InRun),
+            _ => job.set_wrapping(Wrapping::Bare),
+        }
         job.send(taker, link, io);
         self.chains.take_waiting(target);
         (self.chains).add_sent(target, link.id(), key.filter(|_| !is_in_run));
@@ -236,7 +241,7 @@ impl Jobs {
     ) -> Option<usize> {
         let index = self.index_of(number);
         if index == 0 && self.queue[0].try_stream(piece) {
-            connection.pass_on(piece, io);
+            connection.pass_on(piece.bytes, piece.is_last, io);
             return piece.is_last.then_some(0);
         }
         self.resize(index, |job| job.take_piece(piece, &mut io.budget))

@@ -12,6 +12,6 @@ mod task;
 
 pub(crate) use chains::Turn;
 pub(crate) use fifo::{BarrierStep, Fifo, Note};
-pub(crate) use job::{JOB_OVERHEAD, Job, Loss};
+pub(crate) use job::{JOB_OVERHEAD, Job, Loss, Wrapping};
 pub(crate) use jobs::Jobs;
 pub(crate) use task::{KeyHash, Kind, Target, Task};

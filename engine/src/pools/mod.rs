@@ -116,47 +116,17 @@ impl Pools {
         Some(&mut self.pools.get_mut(pool)?.permissions)
     }
 
-    /// [`Permissions::is_info_denied`], for a pool that may have been removed.
-    pub(crate) fn is_info_denied(&self, pool: PoolId) -> bool {
-        (self.pools.get(pool)).is_some_and(|pool| pool.permissions.is_info_denied())
-    }
-
-    /// Finds out where the server's address now leads, by opening a spare that asks `INFO server`.
-    /// If the pool's user may not run `INFO`, its lanes and spares are replaced instead, so that it
-    /// follows the address either way.
+    /// Finds out where the server's address now leads, by opening a spare, which learns its
+    /// [signature](crate::signature).
     pub(crate) fn recheck_server(&mut self, id: PoolId, links: &mut Links, io: &mut Io) {
-        if self.pools[id].permissions.is_info_denied() {
-            let lanes = links
-                .iter()
-                .filter(|it| matches!(it.role(), Role::Lane(pool, _) if pool == id));
-            for lane in lanes.map(Link::id).collect::<Vec<_>>() {
-                self.retire(lane, links);
-            }
-            (self.pools[id].spares.drain(..)).for_each(|spare| drop(links.close(spare, io)));
-        } else {
-            // If no spare can be closed, this one passes the limit, so that an outage is still noticed.
-            if links.side() >= io.settings.max_side_links {
-                self.remove_spares(links, io);
-            }
-            let spare = self.open(
-                id,
-                Role::Spare(id),
-                LinkKind::Side,
-                io.topology.home(),
-                links,
-                io,
-            );
-            self.pools[id].spares.insert(0, spare);
+        // If no spare can be closed, this one passes the limit, so that an outage is still noticed.
+        if links.side() >= io.settings.max_side_links {
+            self.remove_spares(links, io);
         }
+        let home = io.topology.home();
+        let spare = self.open(id, Role::Spare(id), LinkKind::Side, home, links, io);
+        self.pools[id].spares.insert(0, spare);
         self.wake_waiters(io);
-    }
-
-    /// Whether a lane that was in use has ended, and has yet to be replaced.
-    pub(crate) fn is_lost(&self, pool: PoolId, node: NodeId, lane: Lane) -> bool {
-        self.pools[pool]
-            .lanes
-            .get(node)
-            .is_some_and(|lanes| lanes.state(lane).is_lost)
     }
 
     /// Gets a link, and opens one if need be. A lane is returned only when it takes requests. A lease
@@ -336,10 +306,9 @@ impl Pools {
             ..
         } = &self.pools[id];
         let link = links.open(role, kind, node, identity.login.as_ref(), io);
-        let may_identify = !permissions.is_info_denied()
-            && !io.topology.is_cluster()
-            && !io.topology.is_replica(node);
-        links[link].send_identity(identity, may_identify, io);
+        let is_signed = !io.topology.is_cluster() && !io.topology.is_replica(node);
+        let questions = is_signed.then(|| permissions.questions());
+        links[link].send_identity(identity, questions, io);
         link
     }
 
@@ -393,18 +362,24 @@ impl Pools {
         self.wake_waiters(io);
     }
 
-    /// Schedules a main lane for a pool that has none, when the server has ended another of the
-    /// pool's links. Whether it opens shows if the server is still there, and so if the pool's idle
-    /// clients must be closed.
-    pub(crate) fn check_on_server(&mut self, id: PoolId, io: &mut Io) {
-        let (home, main) = (io.topology.home(), Lane::Main(0));
-        let lanes = self.pools[id].lanes.get_or_insert(home, io);
+    /// Opens a main lane to a node for a pool that has none, so that the pool's clients have an
+    /// [anchor](crate::anchor) when their other links have gone.
+    pub(crate) fn keep_anchor(&mut self, id: PoolId, node: NodeId, links: &mut Links, io: &mut Io) {
+        let Some(pool) = self.pools.get_mut(id).filter(|it| it.members > 0) else {
+            return;
+        };
         let is_main = |(lane, _): &(Lane, _)| matches!(lane, Lane::Main(_));
-        if (lanes.states_mut().filter(is_main))
-            .all(|(_, state)| state.link.is_none() && !state.is_lost)
+        if io.topology.node(node).is_some()
+            && links.shared() < io.settings.max_shared_links
+            && (pool
+                .lanes
+                .get_or_insert(node, io)
+                .states_mut()
+                .filter(is_main))
+            .all(|(_, state)| state.link.is_none() && !state.backoff.has_failed())
         {
-            lanes.state_mut(main).is_lost = true;
-            self.fail_lane(id, home, main, None, io);
+            // It fails only at that limit.
+            let _ = self.open_lane(id, node, Lane::Main(0), links, io);
         }
     }
 

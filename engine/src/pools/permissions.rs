@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use crate::Time;
+use crate::signature::Question;
 
 /// How long a user is assumed to be allowed `MULTI`, once a node has accepted it.
 const MULTI_ALLOWED_FOR: Duration = Duration::from_secs(1);
@@ -12,20 +13,25 @@ const RUNS_FORBIDDEN_FOR: Duration = Duration::from_secs(60);
 
 #[derive(Debug, Default)]
 pub(crate) struct Permissions {
-    is_info_denied: bool,
+    /// For each [`Question`], whether the user may not ask it.
+    is_denied: [bool; Question::ALL.len()],
     may_multi_until: Time,
     no_runs_until: Time,
 }
 
 impl Permissions {
-    /// Whether the user may not run `INFO`. Its links then cannot tell which server they reach, so a
-    /// restart cannot be told from the loss of a link.
-    pub(crate) fn is_info_denied(&self) -> bool {
-        self.is_info_denied
+    /// The questions that the user is not known to be denied. Each refusal adds to the server's `ACL LOG`.
+    pub(crate) fn questions(&self) -> impl Iterator<Item = Question> {
+        (Question::ALL.into_iter()).filter(|&it| !self.is_denied[it as usize])
     }
 
-    pub(crate) fn note_info_denied(&mut self) {
-        self.is_info_denied = true;
+    pub(crate) fn deny(&mut self, question: Question) {
+        self.is_denied[question as usize] = true;
+    }
+
+    /// Whether the user's links cannot tell which server they reach.
+    pub(crate) fn is_blind(&self) -> bool {
+        self.questions().next().is_none()
     }
 
     /// Whether a cluster has lately let the user run a transaction, so that the proxy can answer

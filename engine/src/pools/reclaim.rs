@@ -16,8 +16,8 @@ pub(super) fn schedule_sweep(io: &mut Io) {
 }
 
 impl Pools {
-    /// Reopens the main lanes that were lost, without waiting for a request. That is how idle
-    /// clients whose user has been deleted come to be closed.
+    /// Reopens the main lanes that were lost, without waiting for a request, since they are the
+    /// [anchors](crate::anchor) of idle clients.
     pub(crate) fn reconnect(&mut self, links: &mut Links, io: &mut Io) {
         let mut due = Vec::new();
         for id in self.pools.ids() {
@@ -137,8 +137,14 @@ impl Pools {
                 self.by_identity.remove(&pool.identity);
             }
         }
-        for link in unneeded {
-            links.recycle(link, io);
+        for id in unneeded {
+            if let Some(link) = links.recycle(id, io)
+                && let Some(pool) = link.role().pool()
+                && link.has_served()
+                && io.topology.primaries().contains(&link.node())
+            {
+                self.keep_anchor(pool, link.node(), links, io);
+            }
         }
         self.move_lane(links, io);
         if !self.pools.is_empty() || links.shared() > 0 {

@@ -1,52 +1,86 @@
-//! The two kinds of request that a pinned client's link must not get as they are.
+//! The requests that a relayed client's link must not get as they are.
 //!
 //! - A request that names an [alias](crate::aliases) waits until that can be replaced by a real id.
-//! - A `WAIT` must not vouch for writes that went on other links. Replies on a pinned link cannot be
-//!   counted, so the proxy can add none. It replaces the command with one that the server refuses in its
-//!   turn, and whose name gives the reason.
+//! - A `WAIT` must not vouch for writes that went on other links.
+//! - A remote client must not run what the server [keeps for local ones](crate::restriction).
+//!
+//! Replies on a relayed link cannot be counted, so the proxy can add none. To refuse a request, it sends in its
+//! place a command that the server refuses in its turn, and whose name gives the reason.
 
 use std::mem;
+use std::sync::Arc;
 
 use rdmux_protocol::command::Behaviour;
-use rdmux_protocol::resp::{Limits, Request, RequestScanner, encode_inline};
+use rdmux_protocol::resp::{Arguments, Limits, Request, RequestScanner, encode_inline};
+use rdmux_protocol::session::Session;
 
 use crate::aliases::Translation;
+use crate::auth::{Answer, Question};
 use crate::barrier::Cover;
 use crate::context::Context;
 use crate::resp::command;
+use crate::restriction::{Restriction, is_one_of};
 use crate::{ClientId, LinkId};
 
-const REASON: &[u8] =
+const UNCOVERED: &[u8] =
     b"rdmux cannot wait for writes made before this connection was pinned; reconnect";
-
-/// A request longer than this is of neither kind, and is passed on as it comes.
+/// Every other command is passed on as it comes.
+const NAMES: [&str; 6] = ["client", "config", "debug", "module", "wait", "waitaof"];
+/// A request longer than this is judged by its start.
 const MAX_HELD: usize = 128 << 10;
+/// What a server answers with a protocol error and a close, as an array and as an inline command.
+const BAD_ARRAY: &[u8] = b"*x\r\n";
+const BAD_LINE: &[u8] = b"\"\r\n";
 
 #[derive(Debug)]
 pub(super) struct Guard {
     client: ClientId,
     cover: Cover,
+    rights: Rights,
     held: Vec<u8>,
     scanner: RequestScanner,
     state: State,
 }
 
+/// What is known of the restricted commands that the client may run.
+#[derive(Debug)]
+enum Rights {
+    /// It is local, so the server is the judge.
+    All,
+    Unknown,
+    Asked,
+    /// The server's settings, which cannot change while it runs, or its refusal to give them.
+    Settings(Arc<[u8]>),
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum State {
     Scanning,
-    /// The start of the current request has been passed on.
+    /// The start of the current request has been passed on, and so is the rest.
     Streaming,
-    /// The first request that is held waits for another client to be pinned.
+    /// The current request has been replaced, and the rest of it is dropped.
+    Skipping,
+    /// The first request that is held waits for another client to be pinned, or for the checker.
     Waiting,
-    /// A request was malformed. The server is the judge of that, so everything is passed on.
+    /// A local client's request was malformed. The server is the judge of that, so everything is passed on.
     Lost,
+    /// A remote client's was. A lenient server could find any command in what follows, so that is dropped.
+    Ended {
+        /// Part of it has been sent, so the server waits for the rest.
+        is_midway: bool,
+    },
 }
 
 impl Guard {
-    pub(super) fn new(client: ClientId, cover: Cover) -> Self {
+    pub(super) fn new(client: ClientId, cover: Cover, is_remote: bool) -> Self {
         Self {
             client,
             cover,
+            rights: if is_remote {
+                Rights::Unknown
+            } else {
+                Rights::All
+            },
             held: Vec::new(),
             scanner: RequestScanner::default(),
             state: State::Scanning,
@@ -57,21 +91,44 @@ impl Guard {
         self.held.len()
     }
 
-    /// Whether a request waits for another client to be pinned. If so, [`filter`](Self::filter)
-    /// must be called again when this client is woken.
+    /// Whether a request waits. If so, [`filter`](Self::filter) must be called again when the client is woken.
     pub(super) fn is_waiting(&self) -> bool {
         self.state == State::Waiting
     }
 
+    /// Whether the server waits for what will never be sent, so that our half of the link should be ended.
+    pub(super) fn has_ended(&self) -> bool {
+        self.state == State::Ended { is_midway: true }
+    }
+
+    /// Whether the rest of the current value can go to the link unseen.
+    pub(super) fn may_splice(&self) -> bool {
+        self.state == State::Streaming && self.held.is_empty()
+    }
+
+    pub(super) fn skip(&mut self, count: usize) {
+        self.scanner.skip(count);
+    }
+
+    pub(super) fn handle_answer(&mut self, answer: Answer) {
+        self.rights = Rights::Settings(answer.unwrap_or_default());
+    }
+
     /// Writes what may be sent to the link, and holds the rest.
-    pub(super) fn filter(&mut self, fresh: &[u8], link: LinkId, cx: &mut Context) {
+    pub(super) fn filter(
+        &mut self,
+        fresh: &[u8],
+        session: &Session,
+        link: LinkId,
+        cx: &mut Context,
+    ) {
         let mut held = mem::take(&mut self.held);
         let before = held.len();
         if held.is_empty() {
-            held.extend_from_slice(&fresh[self.pass(fresh, link, cx)..]);
+            held.extend_from_slice(&fresh[self.pass(fresh, session, link, cx)..]);
         } else {
             held.extend_from_slice(fresh);
-            let used = self.pass(&held, link, cx);
+            let used = self.pass(&held, session, link, cx);
             held.drain(..used);
         }
         cx.io.budget.charge(before, held.len());
@@ -81,59 +138,128 @@ impl Guard {
     }
 
     /// Returns how many of the bytes are done with.
-    fn pass(&mut self, bytes: &[u8], link: LinkId, cx: &mut Context) -> usize {
+    fn pass(&mut self, bytes: &[u8], session: &Session, link: LinkId, cx: &mut Context) -> usize {
         let (mut written, mut used) = (0, 0);
-        while self.state != State::Lost {
+        let is_remote = !matches!(self.rights, Rights::All);
+        while !matches!(self.state, State::Lost | State::Ended { .. }) {
             let rest = &bytes[used..];
             let request = match self.scanner.scan(rest, &Limits::NONE) {
-                Ok(Some(request)) => request,
-                Ok(None) if self.state == State::Streaming || rest.len() > MAX_HELD => {
-                    (self.state, used) = (State::Streaming, used + self.scanner.release());
+                Ok(request) => request,
+                Err(_) if is_remote => {
+                    cx.links[link].write(&bytes[written..used], &mut cx.io);
+                    let is_midway = self.state == State::Streaming;
+                    if !is_midway {
+                        cx.links[link].write(BAD_ARRAY, &mut cx.io);
+                    }
+                    self.state = State::Ended { is_midway };
                     break;
                 }
-                Ok(None) => break,
                 Err(_) => {
                     self.state = State::Lost;
                     break;
                 }
             };
-            self.scanner.reset();
-            let (Request::Array(length) | Request::Inline(length) | Request::Empty(length)) =
-                request;
-            let mut encoded = Vec::new();
-            let translation = match (mem::replace(&mut self.state, State::Scanning), request) {
-                (State::Streaming, _) => Translation::Unchanged,
-                (_, Request::Array(_)) => self.translate(&rest[..length], cx),
-                (_, Request::Inline(_)) if encode_inline(&rest[..length], &mut encoded).is_ok() => {
-                    self.translate(&encoded, cx)
-                }
-                _ => Translation::Unchanged,
+            let mut line = Vec::new();
+            let translation = match (self.state, request) {
+                (State::Streaming, _) | (_, Some(Request::Empty(_))) => Translation::Unchanged,
+                (State::Skipping, _) => Translation::Changed(Vec::new()),
+                (_, Some(Request::Array(length))) => self.translate(&rest[..length], session, cx),
+                (_, Some(Request::Inline(end))) => match encode_inline(&rest[..end], &mut line) {
+                    Ok(()) => self.translate(&line, session, cx),
+                    Err(_) if is_remote && !starts_harmlessly(rest) => {
+                        Translation::Changed(BAD_LINE.into())
+                    }
+                    Err(_) => Translation::Unchanged,
+                },
+                (_, None) if !rest.starts_with(b"*") => break,
+                (_, None) if is_harmless(rest) => Translation::Unchanged,
+                (_, None) if rest.len() > MAX_HELD => self.restrict(rest, session, cx),
+                (_, None) => break,
             };
+            let (start, mut state) = (used, State::Streaming);
+            if !matches!(translation, Translation::Pending) {
+                used += self.scanner.release();
+            }
             match translation {
                 Translation::Unchanged => {}
-                Translation::Changed(request) => {
-                    cx.links[link].write(&bytes[written..used], &mut cx.io);
-                    cx.links[link].write(&request, &mut cx.io);
-                    written = used + length;
+                Translation::Changed(replacement) => {
+                    cx.links[link].write(&bytes[written..start], &mut cx.io);
+                    cx.links[link].write(&replacement, &mut cx.io);
+                    (written, state) = (used, State::Skipping);
                 }
                 Translation::Pending => {
                     self.state = State::Waiting;
                     break;
                 }
             }
-            used += length;
+            if request.is_none() {
+                self.state = state;
+                break;
+            }
+            self.scanner.reset();
+            self.state = State::Scanning;
         }
-        if self.state == State::Lost {
-            used = bytes.len();
+        match self.state {
+            State::Lost => used = bytes.len(),
+            State::Ended { .. } => (written, used) = (bytes.len(), bytes.len()),
+            _ => {}
         }
-        cx.links[link].write(&bytes[written..used], &mut cx.io);
+        // A link that cannot be written to is about to end, which its next read reports.
+        let _ = cx.links[link].write_now(&bytes[written..used], &mut cx.io);
         used
     }
 
-    fn translate(&self, request: &[u8], cx: &mut Context) -> Translation {
-        match Cover::needed_by(Behaviour::of(request)) > self.cover {
-            true => Translation::Changed(command(&[REASON])),
-            false => cx.aliases.translate(request, self.client, &mut cx.io),
+    #[inline]
+    fn translate(&mut self, request: &[u8], session: &Session, cx: &mut Context) -> Translation {
+        if request.is_empty() || is_harmless(request) {
+            return Translation::Unchanged;
+        } else if Cover::needed_by(Behaviour::of(request)) > self.cover {
+            return Translation::Changed(command(&[UNCOVERED]));
+        }
+        match self.restrict(request, session, cx) {
+            Translation::Unchanged => cx.aliases.translate(request, self.client, &mut cx.io),
+            translation => translation,
         }
     }
+
+    /// Judges a request, or its start, by whether the client may run it from where it is.
+    fn restrict(&mut self, request: &[u8], session: &Session, cx: &mut Context) -> Translation {
+        match (Restriction::of(request), &self.rights) {
+            (None, _) | (_, Rights::All) => Translation::Unchanged,
+            (_, Rights::Unknown) => {
+                let login = session.identity().login.clone();
+                cx.auth.ask(self.client, Question::Restrictions(login));
+                self.rights = Rights::Asked;
+                Translation::Pending
+            }
+            (_, Rights::Asked) => Translation::Pending,
+            (Some(restriction), Rights::Settings(settings)) => {
+                let refusal = restriction.refusal(settings);
+                // The client may log in as a user who can ask.
+                if !settings.starts_with(b"*") && !settings.starts_with(b"%") {
+                    self.rights = Rights::Unknown;
+                }
+                refusal.map_or(Translation::Unchanged, |reason| {
+                    Translation::Changed(command(&[reason.as_bytes()]))
+                })
+            }
+        }
+    }
+}
+
+/// Whether the name of a request has arrived, and is none of those that need a look.
+#[inline]
+fn is_harmless(request: &[u8]) -> bool {
+    (Arguments::new(request).next()).is_some_and(|name| {
+        !matches!(
+            name.first().map(|it| it | 0x20),
+            Some(b'c' | b'd' | b'm' | b'w')
+        ) || !is_one_of(name, &NAMES)
+    })
+}
+
+/// The same for an inline command whose quotes servers read in different ways.
+fn starts_harmlessly(line: &[u8]) -> bool {
+    let name = line.split(|&byte| byte == b' ').next().unwrap_or_default();
+    !name.is_empty() && name.iter().all(u8::is_ascii_alphabetic) && !is_one_of(name, &NAMES)
 }

@@ -28,6 +28,8 @@ pub(super) struct Meter {
     owed_earlier: usize,
     /// A request may have left state that `RESET` does not clear.
     has_lasting_state: bool,
+    /// More replies may be owed than `owed` says.
+    is_miscounted: bool,
     replies: ReplyScanner,
     /// The first bytes of the reply that is arriving, if it began in an earlier read.
     reply_start: Vec<u8>,
@@ -42,6 +44,17 @@ pub(super) struct Meter {
     /// The bytes in one direction are not RESP, as on a replica's connection, so counting has
     /// stopped.
     is_lost: bool,
+}
+
+/// Whether the start of a push is that of a subscription's confirmation, and not of a message.
+fn is_confirmation(push: &[u8]) -> bool {
+    (Arguments::new(push).next()).is_some_and(|word| word.ends_with(b"subscribe"))
+}
+
+/// Whether the start of a reply could be that of the error for a subscription.
+fn is_refusal(reply: &[u8]) -> bool {
+    let kinds: [&[u8]; 4] = [b"-NOAUTH", b"-NOPERM", b"-MOVED", b"-BUSY"];
+    kinds.iter().any(|kind| reply.starts_with(kind))
 }
 
 impl Meter {
@@ -64,6 +77,7 @@ impl Meter {
             unconfirmed: 0,
             owed_earlier: 0,
             has_lasting_state: false,
+            is_miscounted: false,
             replies,
             reply_start: Vec::new(),
             reply_length: 0,
@@ -159,8 +173,11 @@ impl Meter {
                     it.1 -= answers;
                     it.1 == 0
                 });
+                // It may be a subscription's refusal, which is then taken for another request's reply.
+                self.is_miscounted |= self.unconfirmed > 0 && self.owed > 0 && is_refusal(start);
                 self.unconfirmed = match (answers, self.owed_earlier) {
-                    (0, _) => self.unconfirmed.saturating_sub(1),
+                    (0, _) if is_confirmation(start) => self.unconfirmed.saturating_sub(1),
+                    (0, _) => self.unconfirmed,
                     (_, 0) => 0,
                     _ => self.unconfirmed,
                 };
@@ -238,6 +255,10 @@ impl Meter {
     /// Whether every whole request that gets one reply has had it.
     pub(super) fn is_answered(&self) -> bool {
         self.owed == 0 && self.replies.is_between_replies()
+    }
+
+    pub(super) fn is_miscounted(&self) -> bool {
+        self.is_miscounted
     }
 
     pub(super) fn awaits_confirmation(&self) -> bool {

@@ -15,6 +15,7 @@ use meter::Meter;
 pub(crate) use opening::Opening;
 use stats::{Metrics, Stats};
 
+use crate::auth::Answer;
 use crate::barrier::Cover;
 use crate::connection::{Connection, Life, is_reset};
 use crate::context::Context;
@@ -42,6 +43,15 @@ pub(crate) struct Relay {
     stall_deadline: Option<Time>,
 }
 
+/// What a relay must know of a client that has been sharing links.
+#[derive(Debug)]
+pub(crate) struct Handover {
+    pub(crate) session: Session,
+    pub(crate) name: Vec<u8>,
+    pub(crate) cover: Cover,
+    pub(crate) is_remote: bool,
+}
+
 /// Why no more replies were read.
 #[derive(Debug)]
 enum Halt {
@@ -51,14 +61,14 @@ enum Halt {
 }
 
 impl Relay {
-    pub(crate) fn dedicated(client: ClientId, link: LinkId) -> Self {
+    pub(crate) fn dedicated(client: ClientId, link: LinkId, is_remote: bool) -> Self {
         Self {
             client,
             link,
             pin_reason: None,
             meter: Meter::new(Stats::new(client, Vec::new(), 0, Time::default())),
             splicer: Splicer::default(),
-            guard: None,
+            guard: is_remote.then(|| Box::new(Guard::new(client, Cover::WaitAndWaitAof, true))),
             reply_deadline: None,
             stall_deadline: None,
         }
@@ -69,11 +79,15 @@ impl Relay {
         client: ClientId,
         link: LinkId,
         reason: PinReason,
-        session: Session,
-        name: Vec<u8>,
-        cover: Cover,
+        handover: Handover,
         cx: &mut Context,
     ) -> Self {
+        let Handover {
+            session,
+            name,
+            cover,
+            is_remote,
+        } = handover;
         let (scanner, owed) = (
             cx.links[link].incoming().scanner(),
             cx.links[link].forget_replies(),
@@ -87,8 +101,9 @@ impl Relay {
                 owed,
                 Stats::new(client, name, owed, cx.io.now),
             ),
-            guard: (cover < Cover::WaitAndWaitAof).then(|| Box::new(Guard::new(client, cover))),
-            ..Self::dedicated(client, link)
+            guard: (cover < Cover::WaitAndWaitAof || is_remote)
+                .then(|| Box::new(Guard::new(client, cover, is_remote))),
+            ..Self::dedicated(client, link, false)
         }
     }
 
@@ -139,8 +154,10 @@ impl Relay {
         let is_kept = cx.io.streams.must_drain(self.link)
             && self.is_recyclable()
             && !self.meter.awaits_confirmation()
+            && !self.meter.is_miscounted()
             && !link.is_shut_down();
-        let is_input_over = connection.life() == Life::InputEnded && !self.is_held_up();
+        let is_input_over = connection.life() == Life::InputEnded && !self.is_held_up()
+            || self.guard.as_ref().is_some_and(|it| it.has_ended());
         let has_ended = is_input_over && (is_kept || link.shut_down(&mut cx.io));
         let is_drained = link.backlog() == 0
             && (connection.life() == Life::Draining && self.meter.is_settled()
@@ -202,7 +219,7 @@ impl Relay {
             }
             let rest = self.meter.rest_of_request();
             let may_splice = rest >= cx.io.settings.thresholds.splice
-                && self.guard.is_none()
+                && self.guard.as_ref().is_none_or(|it| it.may_splice())
                 && !is_discarding
                 && cx.links[self.link].takes_requests(&cx.io);
             match connection.read(may_splice.then_some((self.link, rest)), scratch, &mut cx.io) {
@@ -210,6 +227,7 @@ impl Relay {
                 Some(_) if is_discarding => {}
                 Some(Spliced { sent, kept }) => {
                     self.meter.skip(sent, 0);
+                    self.guard.iter_mut().for_each(|it| it.skip(sent));
                     self.forward(&scratch[..kept], cx);
                 }
             }
@@ -219,10 +237,14 @@ impl Relay {
 
     /// Sends bytes of the client's.
     pub(crate) fn forward(&mut self, bytes: &[u8], cx: &mut Context) {
-        // A request can name an alias only once one has been given out. Until then, a client whose
-        // writes are covered needs no guard, and its large values can be spliced.
+        // A request can name an alias only once one has been given out. Until then, a local client whose
+        // writes are covered needs no guard.
         if self.guard.is_none() && !cx.aliases.is_empty() && self.meter.is_between_requests() {
-            self.guard = Some(Box::new(Guard::new(self.client, Cover::WaitAndWaitAof)));
+            self.guard = Some(Box::new(Guard::new(
+                self.client,
+                Cover::WaitAndWaitAof,
+                false,
+            )));
         }
         let (link, io) = (&mut cx.links[self.link], &mut cx.io);
         io.counters.requests += self.meter.handle_requests(bytes, &mut Metrics::of(io));
@@ -230,8 +252,20 @@ impl Relay {
             // A link that cannot be written to is about to end, which its next read reports.
             return drop(link.write_now(bytes, io));
         };
-        guard.filter(bytes, self.link, cx);
-        cx.links[self.link].flush(&mut cx.io);
+        guard.filter(bytes, self.meter.session(), self.link, cx);
+    }
+
+    /// Takes the checker's answer to a question of the guard's.
+    pub(crate) fn handle_answer(&mut self, answer: Answer, cx: &mut Context) {
+        if let Some(guard) = &mut self.guard {
+            guard.handle_answer(answer);
+            cx.io.woken.push(self.client);
+        }
+    }
+
+    /// Whether a subscription has been sent, and has yet to be confirmed.
+    pub(crate) fn is_subscribing(&self) -> bool {
+        self.meter.awaits_confirmation()
     }
 
     fn is_held_up(&self) -> bool {
@@ -308,6 +342,7 @@ impl Relay {
     }
 
     pub(crate) fn close(self, cx: &mut Context) {
+        cx.auth.forget(self.client);
         (cx.io.budget).charge(self.guard.as_ref().map_or(0, |guard| guard.held()), 0);
         match self.is_recyclable() {
             true => cx.links.recycle(self.link, &mut cx.io),

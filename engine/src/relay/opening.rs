@@ -44,6 +44,10 @@ impl Opening {
         }
     }
 
+    pub(crate) fn is_remote(&self) -> bool {
+        self.admission != Admission::Local
+    }
+
     pub(crate) fn has_link(&self) -> bool {
         self.link.is_some()
     }
@@ -63,7 +67,7 @@ impl Opening {
         if !cx.links[link].is_connected() {
             return None;
         }
-        if self.admission != Admission::Granted
+        if self.admission == Admission::IfPasswordIsDemanded
             && let Err(error) = self.probe(link, connection.id(), scratch, cx)?
         {
             match error {

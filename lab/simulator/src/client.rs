@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use fastrand::Rng;
-use rdmux_engine::Time;
+use rdmux_engine::{Admission, Time};
 
 use crate::model::reply_length;
 use crate::network::Wire;
@@ -57,9 +57,15 @@ enum State {
 impl Client {
     pub(crate) fn new(number: usize, scenario: &Scenario, rng: &mut Rng) -> Self {
         let script = script::generate(number, scenario.script, rng);
+        let admission = match rng.u8(..8) {
+            0 | 1 => Admission::Allowed,
+            2 | 3 if scenario.script.demands_password => Admission::IfPasswordIsDemanded,
+            2 if rng.u8(..8) == 0 => Admission::IfPasswordIsDemanded,
+            _ => Admission::Local,
+        };
         let client = Self {
             number,
-            oracle: Oracle::new(scenario),
+            oracle: Oracle::new(scenario, admission),
             depth: [1, 3, usize::MAX][rng.usize(..3)],
             writes_first: rng.u8(..4) == 0,
             ending: match rng.u8(..8) {
@@ -77,7 +83,7 @@ impl Client {
             gives_up_at: None,
         };
         event!(
-            "client {number} has depth {} and ends by {:?}",
+            "client {number} is {admission:?}, has depth {} and ends by {:?}",
             client.depth,
             client.ending
         );
@@ -88,16 +94,22 @@ impl Client {
         &mut self.oracle
     }
 
+    /// Whether it awaits nothing, and is known to have had a connection as this user.
+    pub(crate) fn is_idle_as(&self, user: usize) -> bool {
+        !self.is_gone() && self.oracle.has_just_written_as(user, self.sent)
+    }
+
     pub(crate) fn is_gone(&self) -> bool {
         self.state == State::Gone
     }
 
-    /// False if its user may not run `INFO`, it may leave in the middle of a large request, or it makes the server
+    /// False if it is pinned, it may leave in the middle of a large request, or it makes the server
     /// close a link.
     pub(crate) fn spares_rdma_links(&self) -> bool {
         let is_costly = |it: &Request| {
             [
-                "lost",
+                "blind",
+                "DEBUG",
                 "*x",
                 "QUIT",
                 "M.IMPORT",
@@ -245,6 +257,7 @@ impl Client {
             || is_short_of_memory && self.may_hoard()
             || surroundings.is_backlog_short && self.has_subscribed()
             || self.oracle.is_closed()
+            || self.oracle.is_lost()
             || self.oracle.may_close()
             || is_finished
         {

@@ -15,7 +15,9 @@
 //! - The buffers stay within the budget, and buffers and links return to zero. At a limit on buffers, a
 //!   client that has little outstanding is not closed.
 //! - One server that cannot be reached shows as a close, and never as an error. No client has writes run
-//!   on two starts of it.
+//!   on two servers or two starts of one, whatever its user may ask of them. No link outlives a reload to another.
+//! - No client gains a right. One that the server has killed runs nothing more. A remote one runs nothing that is
+//!   kept for local clients, and without `--allow` nothing on a server that has no password.
 //! - No new client waits while a new connection would be served, and no request on a lane outlives
 //!   `--request-timeout`.
 //! - Valkey's RDMA links fit in its locked memory. A link is recycled only if `RESET` would make it as good as new, and

@@ -22,6 +22,8 @@ pub(crate) struct Network {
     wires: BTreeMap<Stream, Wire>,
     /// The links that the engine has asked for, and that have yet to open or fail.
     dialled: Vec<Dial>,
+    /// What each link was dialled at.
+    routes: BTreeMap<LinkId, NodeId>,
     flushes: usize,
 }
 
@@ -65,6 +67,7 @@ impl Network {
             ports,
             wires: BTreeMap::new(),
             dialled: Vec::new(),
+            routes: BTreeMap::new(),
             flushes: 0,
         }
     }
@@ -93,6 +96,10 @@ impl Network {
 
     pub(crate) fn ports(&mut self) -> Option<&mut Ports> {
         self.ports.as_mut()
+    }
+
+    pub(crate) fn node_of(&self, link: LinkId) -> NodeId {
+        self.routes[&link]
     }
 
     pub(crate) fn has_dialled(&self) -> bool {
@@ -201,6 +208,7 @@ impl Wire {
 
 impl Streams for Network {
     fn connect(&mut self, link: LinkId, node: NodeId, kind: LinkKind, login: Option<&Login>) {
+        self.routes.insert(link, node);
         let (node, login) = (node.index(), login.cloned());
         let route = (self.ports.as_mut()).map_or(Route::Socket, |it| it.connect(link, node, kind));
         event!(
@@ -330,6 +338,10 @@ impl Streams for Network {
         );
         wire.is_recycled = true;
         self.close(Stream::Link(link));
+    }
+
+    fn route(&self, link: LinkId) -> String {
+        format!("{:?}", self.routes[&link])
     }
 
     fn must_drain(&self, link: LinkId) -> bool {

@@ -5,9 +5,11 @@
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
+use rdmux_engine::Admission;
+
 use crate::messages::Sequences;
 use crate::model::{
-    Connection, Model, PASSWORD, Write, WriteContext, bulk, number, reply_length, slot_of,
+    Connection, Model, PASSWORD, USERS, Write, WriteContext, bulk, number, reply_length, slot_of,
 };
 use crate::scenario::Scenario;
 use crate::script::Request;
@@ -16,7 +18,13 @@ use crate::trace::show;
 
 #[derive(Debug)]
 pub(crate) struct Oracle {
+    admission: Admission,
+    /// The server has killed the client's connections, so neither this request nor any later one may run.
+    killed_before: Option<usize>,
     is_cluster: bool,
+    splits_writes: bool,
+    /// One of its transactions has been aborted directly.
+    has_aborted: bool,
     has_feeds: bool,
     has_replica: bool,
     has_rdma: bool,
@@ -44,6 +52,8 @@ pub(crate) struct Oracle {
     /// A request that may change the connection has timed out or been refused, so later replies cannot be
     /// judged.
     is_lost: bool,
+    /// The password has been dropped since it connected.
+    is_unlocked: bool,
     /// The server has told it that its user may not run `MULTI`.
     is_multi_denied: bool,
     /// The id in its last reply to `HELLO`, until that is taken.
@@ -66,10 +76,14 @@ pub(crate) struct Circumstances {
 }
 
 impl Oracle {
-    pub(crate) fn new(scenario: &Scenario) -> Self {
-        let server = scenario.server();
+    pub(crate) fn new(scenario: &Scenario, admission: Admission) -> Self {
+        let mut server = scenario.server();
         Self {
+            admission,
+            killed_before: None,
             is_cluster: scenario.is_cluster,
+            splits_writes: scenario.is_cluster && scenario.settings.splits_writes,
+            has_aborted: false,
             has_feeds: scenario.has_feeds(),
             has_replica: scenario.has_replica(),
             has_rdma: scenario.rdma.is_some(),
@@ -86,6 +100,7 @@ impl Oracle {
             must_close: false,
             may_close: false,
             is_lost: false,
+            is_unlocked: false,
             is_multi_denied: false,
             id: None,
             heard: Sequences::default(),
@@ -95,6 +110,37 @@ impl Oracle {
 
     pub(crate) fn is_lost(&self) -> bool {
         self.is_lost
+    }
+
+    pub(crate) fn admission(&self) -> Admission {
+        self.admission
+    }
+
+    /// Takes the news that the server has restarted with no password. A client that had connected would have been
+    /// closed, and the proxy may let it in afresh instead, so only its writes are judged from here on.
+    pub(crate) fn handle_unlock(&mut self, has_connected: bool) {
+        self.server.drop_password();
+        match has_connected {
+            true => self.is_unlocked = true,
+            false => self.direct = self.server.connect(0),
+        }
+    }
+
+    /// Whether the last of the requests that were `sent` is a write of this user's that has been answered.
+    pub(crate) fn has_just_written_as(&self, user: usize, sent: usize) -> bool {
+        self.direct.user() == Some(user)
+            && self.settled() == sent
+            && (sent.checked_sub(1)).is_some_and(|last| self.answered.contains(&last))
+    }
+
+    /// Takes the news that the server has closed all connections of the idle client's user.
+    pub(crate) fn handle_kill(&mut self) {
+        self.killed_before = Some(self.next);
+    }
+
+    /// A further fault may hide a kill, as when a failed route is left.
+    pub(crate) fn forget_kill(&mut self) {
+        self.killed_before = None;
     }
 
     pub(crate) fn take_id(&mut self) -> Option<usize> {
@@ -152,13 +198,18 @@ impl Oracle {
         if write.is_misplaced {
             return Err(format!("{} was written on the wrong server", write.tag));
         }
+        if write.key == b"debug" && self.admission != Admission::Local {
+            return Err(format!("{} ran, and is for local clients", write.tag));
+        } else if self.admission == Admission::IfPasswordIsDemanded && !write.is_behind_password {
+            return Err(format!(
+                "{} ran for a remote client with no password",
+                write.tag
+            ));
+        } else if (self.killed_before).is_some_and(|it| request_of(&write.tag) >= it) {
+            return Err(format!("{} ran after its client was killed", write.tag));
+        }
         // Its scripts and its state went with the first, and it can tell only by being closed.
-        let is_elsewhere = |earlier: &Write| {
-            earlier
-                .run_id
-                .zip(write.run_id)
-                .is_some_and(|(a, b)| a != b)
-        };
+        let is_elsewhere = |earlier: &Write| earlier.run_id != write.run_id;
         if self.actual.values().any(is_elsewhere) {
             return Err(format!(
                 "{} ran on another server than the writes before it",
@@ -192,8 +243,13 @@ impl Oracle {
             || has("LOADING")
             || has("CROSSSLOT");
         let rest = frame.get(4..).unwrap_or_default();
-        if self.is_lost {
+        if self.is_lost || self.is_unlocked {
+            self.is_lost = true;
             return Ok(());
+        } else if has("DENIED") {
+            self.must_close = true;
+            let is_on_trial = self.admission == Admission::IfPasswordIsDemanded;
+            return excuse(is_on_trial && !self.server.demands_password(), frame);
         } else if rest.starts_with(&bulk("message")) || rest.starts_with(&bulk("smessage")) {
             self.messages += 1;
             return self.heard.check(frame, &self.direct);
@@ -266,7 +322,7 @@ impl Oracle {
                 request.text
             )),
             ("WAIT", [b':', ..], [b':', ..]) => Ok(()),
-            (_, [b':', ..], [b':', ..]) if self.is_cluster && request.text == "CLIENT ID" => Ok(()),
+            (_, [b':', ..], [b':', ..]) if request.text == "CLIENT ID" => Ok(()),
             // In a cluster the proxy words some errors itself, and a node's come at EXEC.
             (_, [b'-', ..], [b'-', ..]) if self.is_cluster && kind(frame) == kind(&due) => Ok(()),
             (_, b"+QUEUED\r\n", [b'-', ..]) if self.is_cluster => Ok(()),
@@ -282,7 +338,7 @@ impl Oracle {
             (_, _, [b'-', ..])
                 if self.has_rdma
                     && show(frame).contains("NOAUTH")
-                    && show(&due).contains("ERR ") =>
+                    && (show(&due).contains("ERR ") || show(&due).contains("NOPROTO")) =>
             {
                 Ok(())
             }
@@ -311,6 +367,8 @@ impl Oracle {
             "was pinned",
             "no replica",
             "are shared",
+            "for a remote client",
+            "EXECABORT rdmux has run this command in part",
         ]
         .iter()
         .any(|it| text.contains(it));
@@ -321,10 +379,18 @@ impl Oracle {
             name,
             "GET" | "SET" | "MGET" | "MSET" | "ECHO" | "PING" | "EVAL" | "EVALSHA" | "SCRIPT"
         );
+        let is_blind = self.direct.user().is_some_and(|it| USERS[it].0 == "blind");
         let needs_login = now.is_rotated
             && (text.starts_with("-NOAUTH") || text.contains("--request-timeout"))
-            && (!is_ordinary || self.is_cluster || self.has_replica || request.bytes[0] != b'*');
+            && (!is_ordinary
+                || self.is_cluster
+                || self.has_replica
+                || is_blind
+                || request.bytes[0] != b'*');
         excuse(now.is_troubled || is_documented || needs_login, error)?;
+        if text.contains("for a remote client") && self.admission == Admission::Local {
+            return excuse(false, error);
+        }
         // The client is told once.
         if text.contains("may have been lost") {
             self.unreplicated = 0;
@@ -337,10 +403,14 @@ impl Oracle {
         if (text.contains("may or may not") || text.contains("may have run"))
             && name != "MULTI"
             && name != "WATCH"
-            || name == "MSET" && !is_in_multi && self.is_cluster
+            || text.contains("in part")
         {
             self.answered.insert(self.next);
             let writes = self.send(request);
+            if text.contains("in part") {
+                let ran = self.actual.keys().map(|tag| request_of(tag));
+                self.answered.extend(ran.filter(|&it| it < self.next));
+            }
             self.answered
                 .extend(writes.iter().map(|write| request_of(&write.tag)));
             self.due.clear();
@@ -389,6 +459,7 @@ impl Oracle {
         self.server.step(&mut self.direct);
         let mut output = &std::mem::take(self.direct.output())[..];
         while let Some(length) = reply_length(output) {
+            self.has_aborted |= output.starts_with(b"-EXECABORT");
             self.due.push_back(output[..length].into());
             output = &output[length..];
         }
@@ -425,6 +496,9 @@ impl Oracle {
     /// Checks, once nothing more can run, that each write that did would have run in the same way
     /// directly.
     pub(crate) fn finish(&mut self, script: &[Request], is_rotated: bool) -> Result<usize, String> {
+        if self.is_unlocked {
+            return Ok(self.actual.len());
+        }
         self.server.set_script_known(true);
         while let Some(request) = script.get(self.next) {
             // Nobody saw whether this transaction committed, so the database is unknown from here on.
@@ -460,6 +534,11 @@ impl Oracle {
             match self.expected.get(tag) {
                 Some(expected) if expected == context => {}
                 Some(expected) if self.is_cluster && *expected == context.outside_run() => {}
+                // A command that its node refuses aborts only the part that it is in.
+                None if self.splits_writes
+                    && self.has_aborted
+                    && *context != context.outside_run() => {}
+                Some(expected) if self.splits_writes && context.is_part_of(expected) => {}
                 expected => {
                     return Err(format!(
                         "{tag} ran with {context:?}, and directly with {expected:?}"

@@ -62,7 +62,10 @@ impl Scenario {
             directory: Default::default(),
             read_from: ReadFrom::Primary,
             sentinel_service: None,
+            sentinel_login: None,
             scripts: Default::default(),
+            joins: Default::default(),
+            splits_writes: rng.bool(),
             overrides: Vec::new(),
             request_limits: Default::default(),
             max_nesting: 16,
@@ -81,8 +84,13 @@ impl Scenario {
             .into_iter()
             .filter(|it| it.is_possible(is_cluster))
             // No balancer stands before an RDMA port.
-            .filter(|&it| it != Fault::Swap || !must_drain);
-        let faults: Vec<_> = possible.filter(|_| rng.u8(..3) == 0).collect();
+            .filter(|it| !matches!(it, Fault::Swap | Fault::Move) || !must_drain);
+        let faults: Vec<_> = possible.filter(|_| rng.u8(..4) == 0).collect();
+        // A kill is checked only until the next fault, so some runs have that alone.
+        let (faults, most_strikes) = match rng.u8(..8) {
+            0 => (vec![Fault::KillUser(0)], 1),
+            _ => (faults, 11),
+        };
         Self {
             settings,
             script: Setting {
@@ -102,7 +110,7 @@ impl Scenario {
             strikes: if faults.is_empty() || rng.u8(..4) == 0 {
                 0
             } else {
-                rng.usize(1..12)
+                rng.usize(1..=most_strikes)
             },
             faults,
             stops,

@@ -36,7 +36,8 @@ pub struct Setting {
     pub padding: usize,
     /// Whether it may use names that only some of a real server's hash seeds would accept.
     pub has_misspellings: bool,
-    /// Whether it may also call scripts by name, listen for keyspace events, and be a user without `MULTI`.
+    /// Whether it may also call scripts by name, listen for keyspace events, be a user without `MULTI`, and try
+    /// what the server keeps for local clients.
     pub has_extra_habits: bool,
 }
 
@@ -81,7 +82,7 @@ pub fn generate(client: usize, setting: Setting, rng: &mut Rng) -> Vec<Request> 
 }
 
 const HABITS: u8 = 20;
-const EXTRA_HABITS: u8 = 8;
+const EXTRA_HABITS: u8 = 9;
 
 struct Writer<'a> {
     client: usize,
@@ -195,6 +196,7 @@ impl Writer<'_> {
             }
             22 => self.add("AUTH solo $p"),
             23..=27 => self.listen(),
+            28 => self.add_one_of(&["DEBUG LOG $v", "DEBUG LOG $l", "MULTI; DEBUG LOG $v; EXEC"]),
             _ => self.add_data_command("$t"),
         }
     }

@@ -36,11 +36,17 @@ pub(crate) enum Fault {
     Restart,
     /// The one server hangs for good, and new connections reach its replica.
     Swap,
+    /// New connections reach another server, and the old one still answers on those that it has.
+    Move,
+    /// The one server restarts with no password.
+    Unlock,
+    /// The server closes every connection of one user.
+    KillUser(usize),
     /// A user's password is withdrawn.
     Rotate,
     /// The one server is to be reached by another route.
     Reroute,
-    /// A node is replaced by its replica.
+    /// A node is replaced by its replica. With one server, a reload may have named another, and the old one lives on.
     Failover,
     /// A slot starts to move, or ends its move.
     MoveSlot,
@@ -52,7 +58,7 @@ pub(crate) enum Fault {
 
 impl Fault {
     /// Those that need no replica to read from.
-    pub(crate) const COMMON: [Self; 12] = [
+    pub(crate) const COMMON: [Self; 16] = [
         Self::Kill,
         Self::Reset,
         Self::Stall,
@@ -60,6 +66,10 @@ impl Fault {
         Self::Full,
         Self::Restart,
         Self::Swap,
+        Self::Move,
+        Self::Unlock,
+        Self::KillUser(0),
+        Self::KillUser(1),
         Self::Rotate,
         Self::Reroute,
         Self::Failover,
@@ -69,7 +79,7 @@ impl Fault {
 
     pub(crate) fn is_possible(self, is_cluster: bool) -> bool {
         match self {
-            Self::Swap | Self::Reroute => !is_cluster,
+            Self::Swap | Self::Move | Self::Unlock | Self::Reroute => !is_cluster,
             Self::MoveSlot | Self::Migrate => is_cluster,
             _ => true,
         }
@@ -162,6 +172,11 @@ impl Servers {
             .max(self.swapped_at)
     }
 
+    /// The one server, by the route in use.
+    pub(crate) fn node(&self) -> NodeId {
+        NodeId::new(0, self.route)
+    }
+
     pub(crate) fn is_empty(&self) -> bool {
         self.links.is_empty() && self.opening.is_empty()
     }
@@ -200,7 +215,7 @@ impl Servers {
         let Some(slots) = self.model.slots().map(|slots| slots.owners()) else {
             let server = Node {
                 has_rings: self.has_rings,
-                ..Node::standalone(NodeId::new(0, self.route), "server")
+                ..Node::standalone(self.node(), "server")
             };
             let replica = self.has_replica.then(|| Node {
                 is_primary: false,
@@ -277,8 +292,19 @@ impl Servers {
             Fault::Full => self.nodes[node].full = until,
             Fault::Load => self.nodes[REPLICA].loading = until,
             Fault::Restart => self.crash(node, until, network, rng),
+            Fault::Unlock => {
+                self.crash(0, until, network, rng);
+                self.model.drop_password();
+            }
+            Fault::KillUser(user) => {
+                let links = self.links.iter().filter(|(_, it)| it.user() == Some(user));
+                for link in links.map(|(&id, _)| id).collect::<Vec<_>>() {
+                    self.close(link, false, network);
+                }
+            }
+            Fault::Move => self.model.replace(rng.usize(..40)),
             Fault::Swap => {
-                self.model.replace();
+                self.model.replace(rng.usize(..40));
                 self.swapped_at = now;
                 let links = std::mem::take(&mut self.links).into_keys();
                 self.hung.extend(links.map(|link| (link, now + LINGER)));
@@ -292,14 +318,11 @@ impl Servers {
                 self.route += 1;
                 return Some(match fault {
                     Fault::Failover => {
-                        self.model.replace();
-                        Succession::Failover
+                        self.model.replace(rng.usize(..40));
+                        Succession::Replaced
                     }
-                    _ => [
-                        Succession::Rerouted,
-                        Succession::Seamless,
-                        Succession::Chosen,
-                    ][rng.usize(..3)],
+                    _ if rng.bool() => Succession::Rerouted,
+                    _ => Succession::Seamless,
                 });
             }
             // The last slot has the shard channel, whose move would unsubscribe its clients.
@@ -319,7 +342,7 @@ impl Servers {
             ports.restart(node);
         }
         if node == 0 {
-            self.model.replace();
+            self.model.restart();
         }
         let links = self.links.iter().filter(|(_, link)| link.node() == node);
         for link in links.map(|(&id, _)| id).collect::<Vec<_>>() {

@@ -15,6 +15,8 @@ pub struct Tally {
     pub writes: u64,
     /// Faults that struck.
     pub faults: u64,
+    /// Clients that a kill had to close.
+    pub kills: u64,
     /// Clients that were pinned.
     pub pins: u64,
     /// Published messages that clients got, and that were checked.
@@ -33,6 +35,7 @@ impl Tally {
         self.requests += other.requests;
         self.writes += other.writes;
         self.faults += other.faults;
+        self.kills += other.kills;
         self.pins += other.pins;
         self.messages += other.messages;
         self.replica_reads += other.replica_reads;
@@ -48,6 +51,7 @@ impl fmt::Display for Tally {
             requests,
             writes,
             faults,
+            kills,
             pins,
             messages,
             replica_reads,
@@ -56,7 +60,7 @@ impl fmt::Display for Tally {
         write!(
             f,
             "{seeds} seeds passed: {turns} turns, {requests} requests, {writes} writes, {faults} faults, \
-             {pins} pins, {messages} messages, {replica_reads} reads from replicas, {reuses} RDMA links reused"
+             {kills} clients killed, {pins} pins, {messages} messages, {replica_reads} reads from replicas, {reuses} RDMA links reused"
         )
     }
 }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use fastrand::Rng;
-use rdmux_engine::{Admission, ClientId, Engine, Event, LinkUse, Stream, Succession, Time};
+use rdmux_engine::{ClientId, Engine, Event, LinkUse, NodeId, Stream, Succession, Time};
 
 use crate::client::{Client, Surroundings};
 use crate::model::number;
@@ -206,7 +206,7 @@ impl World {
         for (number, (client, id)) in self.clients.iter_mut().enumerate() {
             if id.is_none() && self.rng.u8(..12) == 0 {
                 self.engine.start_turn(self.now);
-                let new = *id.insert(self.engine.add_client(Admission::Granted));
+                let new = *id.insert(self.engine.add_client(client.oracle().admission()));
                 self.engine.streams_mut().add_client(new);
                 event!("client {number} connects as client stream {}", new.index());
             }
@@ -218,11 +218,11 @@ impl World {
                     step.map_err(|error| format!("client {number}: {error}"))?
                 }
             };
-            // A pinned client is told the model's own id, which is 1.
+            // A pinned client is told the model's own id, which is small.
             self.latest_id = client
                 .oracle()
                 .take_id()
-                .filter(|&id| id > 1)
+                .filter(|&id| id > 1 << 40)
                 .or(self.latest_id);
         }
         Ok(has_acted)
@@ -259,11 +259,33 @@ impl World {
             // Only clients that are more than a second old are closed.
             self.now = self.now + Duration::from_secs(1);
         }
-        if self.strikes_left == 0 || self.rng.u8(..12) > 0 {
+        // A kill that comes alone waits for a client whose end can be checked.
+        let is_lone_kill = self.scenario.faults == [Fault::KillUser(0)];
+        let is_due = match is_lone_kill {
+            true => self.clients.iter().any(|(it, _)| it.is_idle_as(0)),
+            false => self.rng.u8(..12) == 0,
+        };
+        if self.strikes_left == 0 || !is_due {
             return;
         }
         let fault = self.scenario.faults[self.rng.usize(..self.scenario.faults.len())];
         (self.strikes_left, self.tally.faults) = (self.strikes_left - 1, self.tally.faults + 1);
+        // A link that is being set up may be taken to have failed for want of room, and idle ones let go for it.
+        let is_calm = !self.is_troubled
+            && !self.is_rotated
+            && !self.is_stopping
+            && self.engine.links().all(|it| !it.is_setting_up);
+        for (client, id) in &mut self.clients {
+            client.oracle().forget_kill();
+            match fault {
+                Fault::Unlock => client.oracle().handle_unlock(id.is_some()),
+                Fault::KillUser(user) if is_calm && client.is_idle_as(user) => {
+                    client.oracle().handle_kill();
+                    self.tally.kills += 1;
+                }
+                _ => {}
+            }
+        }
         self.is_rotated |= fault == Fault::Rotate;
         self.is_troubled |= match fault {
             // It only delays one server's clients, unless the engine gives up waiting, as it does for
@@ -277,15 +299,14 @@ impl World {
             Fault::Rotate => false,
             _ => true,
         };
-        let is_replaceable = (self.scenario.faults.iter())
-            .any(|it| matches!(it, Fault::Restart | Fault::Swap | Fault::Failover));
         let network = self.engine.streams_mut();
         match self.servers.strike(fault, network, self.now, &mut self.rng) {
-            // The engine takes any server at a chosen address for the right one, which the oracle would not.
-            Some(Succession::Chosen) if is_replaceable => {
-                self.refresh = Some((self.now, Succession::Seamless))
+            Some(new) => {
+                let all = [Succession::Replaced, Succession::Rerouted];
+                let is_pending = |it: &Succession| self.refresh.is_some_and(|old| old.1 == *it);
+                let worst = all.into_iter().find(|it| *it == new || is_pending(it));
+                self.refresh = Some((self.now, worst.unwrap_or(new)));
             }
-            Some(succession) => self.refresh = Some((self.now, succession)),
             None if self.scenario.is_cluster || self.scenario.has_replica() => {
                 self.request_refresh(2000)
             }
@@ -295,10 +316,8 @@ impl World {
 
     fn request_refresh(&mut self, most_millis: u64) {
         let at = self.now + Duration::from_millis(self.rng.u64(..most_millis));
-        self.refresh = Some((
-            self.refresh.map_or(at, |(old, _)| old.min(at)),
-            Succession::Seamless,
-        ));
+        let (old, succession) = self.refresh.unwrap_or((at, Succession::Seamless));
+        self.refresh = Some((old.min(at), succession));
     }
 
     fn stop(&mut self) {
@@ -314,6 +333,12 @@ impl World {
         if let Some((_, succession)) = self.refresh.take_if(|(at, _)| *at <= self.now) {
             event!("the engine is told of the topology: {succession:?}");
             (self.engine).set_topology(self.servers.topology(self.now), succession);
+            let is_old = |node: NodeId| node.index() == 0 && node != self.servers.node();
+            if succession == Succession::Replaced
+                && (self.engine.links()).any(|it| is_old(self.engine.streams().node_of(it.id)))
+            {
+                return Err("a link to a server that has been replaced is still open".into());
+            }
             // The driver asks a cluster again while a node is in trouble.
             if (self.scenario.is_cluster || self.scenario.has_replica())
                 && self.servers.deadline(self.now).is_some()

@@ -68,11 +68,7 @@ fn check_one_server(flavour: Flavour, program: fn(&str) -> std::process::Command
             model.set(database, key.as_bytes(), value.as_bytes());
         }
         for (user, forbidden) in &USERS[1..] {
-            let rule = if forbidden.is_empty() {
-                String::new()
-            } else {
-                format!("-{forbidden}")
-            };
+            let rule: String = (forbidden.split_whitespace().flat_map(|it| [" -", it])).collect();
             assert_eq!(
                 admin.call(&format!(
                     "ACL SETUSER {user} on >{PASSWORD} ~* &* +@all {rule}"

@@ -16,6 +16,7 @@ mod segment;
 pub mod span;
 
 pub use offer::{OFFER, Offer, Recipient, control_name};
+pub use peer::peer_user;
 pub use ring::{Reader, Ring, State};
 pub use segment::Segment;
 

@@ -94,6 +94,12 @@ impl Peer {
     }
 }
 
+/// The user who has the other end of a connection on this host. The kernel forgets that once the end is closed.
+pub fn peer_user(socket: BorrowedFd<'_>) -> Option<u32> {
+    let peer = Peer::of(socket).ok()?;
+    (peer.inode != 0).then_some(peer.user)
+}
+
 /// The user at the other end of a Unix socket.
 pub(crate) fn user_of(socket: BorrowedFd<'_>) -> io::Result<u32> {
     // rustix's form of this call cannot hold process id 0, which a peer in another container has.

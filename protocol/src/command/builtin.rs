@@ -166,6 +166,14 @@ const COMMANDS: &[(Command, &str)] = &[
     (Command::new(UnknownClient).flagged(CONTAINER), "client"),
 ];
 
+/// The subcommands with no entry of their own that any one node of a cluster can answer.
+pub(super) const FOR_ANY_NODE: &[(&str, &str)] = &[
+    ("acl", "cat dryrun genpass getuser list log users whoami"),
+    ("config", "get info"),
+    ("function", "dump list"),
+    ("module", "list"),
+];
+
 /// The commands of the modules that come with Redis 8 and Valkey, where they neither leave state on
 /// their connection nor wait for another client. `TS.READ` does wait, and so is missing.
 pub(super) const SHAREABLE_MODULE_COMMANDS: &[(&str, &str)] = &[

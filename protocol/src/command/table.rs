@@ -2,9 +2,11 @@
 
 use std::collections::HashMap;
 
-use super::builtin::{self, PIN, SHAREABLE_MODULE_COMMANDS};
+use super::builtin::{self, FOR_ANY_NODE, PIN, SHAREABLE_MODULE_COMMANDS};
 use super::keys::{Extent, KeySpec};
-use super::{Behaviour, CHANNELS, CONTAINER, Command, HIDDEN_KEYS, NO_MULTI, READ_ONLY, Routing};
+use super::{
+    Behaviour, CHANNELS, CONTAINER, Command, HIDDEN_KEYS, Merge, NO_MULTI, READ_ONLY, Routing,
+};
 use crate::resp::{Arguments, Elements, parse_integer};
 
 /// The longest name that is learned, with its subcommand.
@@ -27,6 +29,36 @@ impl Table {
                 self.find_described(request).unwrap_or(command)
             }
             _ => command,
+        }
+    }
+
+    /// Which nodes of a cluster a request for this command is for. A subcommand that is not built in, such as a new
+    /// one of `ACL`, may have to reach every node. It goes where the server's `request_policy` says, and with none
+    /// it is taken to be about one node.
+    #[inline]
+    pub fn routing(&self, command: &Command, request: &[u8]) -> Routing {
+        let is_unlisted = command.has(CONTAINER)
+            && command.routing == Routing::ByKey
+            && command.key_specs[0].is_none()
+            && matches!(command.behaviour, Behaviour::Read | Behaviour::Write)
+            && command.number != 0;
+        match is_unlisted {
+            true => self.route_subcommand(request),
+            false => command.routing,
+        }
+    }
+
+    fn route_subcommand(&self, request: &[u8]) -> Routing {
+        let mut arguments = Arguments::new(request);
+        let [name, subcommand] = [(); 2].map(|()| arguments.next().unwrap_or_default());
+        let is = |word: &[u8], text: &str| word.eq_ignore_ascii_case(text.as_bytes());
+        let is_listed = |(container, words): &(&str, &str)| {
+            is(name, container) && words.split(' ').any(|it| is(subcommand, it))
+        };
+        match self.get(name, Some(subcommand)).map(Command::routing) {
+            _ if is(subcommand, "help") || FOR_ANY_NODE.iter().any(is_listed) => Routing::ByKey,
+            Some(routing @ (Routing::AllNodes(_) | Routing::Primaries(_))) => routing,
+            _ => Routing::OneNode,
         }
     }
 
@@ -150,14 +182,30 @@ impl<'a> Description<'a> {
                 command.flags |= flag;
             }
         }
-        let mut tips = elements(self.tips).filter_map(text);
         // `FT.CURSOR` must go to the node that made the cursor. That is the node that gets every
         // command with no key, so it needs no routing of its own.
         let is_cursor = split_name(self.name).0.eq_ignore_ascii_case(b"ft.cursor");
-        if !has_keys && !is_cursor && tips.any(|tip| tip.starts_with(b"request_policy:")) {
-            command.routing = Routing::OneNode;
+        if !has_keys && !is_cursor {
+            command.routing = self.routing();
         }
         command
+    }
+
+    /// The routing that the tips of a command with no key ask for.
+    fn routing(&self) -> Routing {
+        let tip = |name: &[u8]| elements(self.tips).find_map(|it| text(it)?.strip_prefix(name));
+        let merge = match tip(b"response_policy:") {
+            Some(b"all_succeeded") => Some(Merge::Same),
+            Some(b"one_succeeded") => Some(Merge::AnySuccess),
+            Some(b"agg_sum") => Some(Merge::Sum),
+            _ => None,
+        };
+        match (tip(b"request_policy:"), merge) {
+            (None, _) => Routing::ByKey,
+            (Some(b"all_nodes"), Some(merge)) => Routing::AllNodes(merge),
+            (Some(b"all_shards"), Some(merge)) => Routing::Primaries(merge),
+            _ => Routing::OneNode,
+        }
     }
 
     fn behaviour(&self, has_keys: bool) -> Behaviour {
@@ -313,6 +361,36 @@ mod tests {
             "*1\r\n*10\r\n+{name}\r\n:-2\r\n*2\r\n+readonly\r\n+module\r\n:0\r\n:0\r\n:0\r\n*0\r\n\
              *1\r\n+request_policy:special\r\n*0\r\n*0\r\n"
         )
+    }
+
+    #[test]
+    fn a_new_subcommand_goes_where_its_tips_say() {
+        let entry = |name: &str, tips: &str, subcommands: &str| {
+            format!(
+                "*10\r\n+{name}\r\n:-2\r\n*0\r\n:0\r\n:0\r\n:0\r\n*0\r\n{tips}*0\r\n{subcommands}"
+            )
+        };
+        let (none, tips) = (
+            "*0\r\n",
+            "*2\r\n+request_policy:all_nodes\r\n+response_policy:all_succeeded\r\n",
+        );
+        let subcommands = [("acl|setrole", tips), ("acl|other", none)];
+        let subcommands = subcommands
+            .map(|(name, tips)| entry(name, tips, none))
+            .concat();
+        let mut table = Table::default();
+        let acl = entry("acl", none, &format!("*2\r\n{subcommands}"));
+        table.learn(&[], format!("*1\r\n{acl}").as_bytes());
+        for (subcommand, expected) in [
+            ("SETROLE", Routing::AllNodes(Merge::Same)),
+            ("OTHER", Routing::OneNode),
+            ("NOSUCH", Routing::OneNode),
+            ("WHOAMI", Routing::ByKey),
+        ] {
+            let mut request = Vec::new();
+            crate::resp::encode_command(&[b"ACL", subcommand.as_bytes()], &mut request);
+            assert_eq!(table.routing(table.find(&request), &request), expected);
+        }
     }
 
     #[test]

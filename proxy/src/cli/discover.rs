@@ -20,6 +20,11 @@ pub(super) struct Discover {
     #[arg(long, value_parser = clap::builder::BoolishValueParser::new())]
     cluster: bool,
 
+    /// With --cluster, split an MSET or a MULTI with no WATCH whose keys are in several slots. It is then not atomic,
+    /// which suits caches
+    #[arg(long, value_parser = clap::builder::BoolishValueParser::new())]
+    pub(super) split_writes: bool,
+
     /// Treat each --upstream as a sentinel, and follow the primary of this name
     #[arg(long, value_name = "NAME")]
     sentinel: Option<String>,
@@ -76,6 +81,7 @@ impl Discover {
     ) -> Result<(Option<Discovery>, Mapping, Option<HostPort>)> {
         let discovery = match (self.cluster, self.sentinel) {
             (true, Some(_)) => bail!("give --cluster or --sentinel, and not both"),
+            (false, _) if self.split_writes => bail!("--split-writes needs --cluster"),
             (_, None) if self.sentinel_login.is_some() => {
                 bail!("--sentinel-login needs --sentinel")
             }

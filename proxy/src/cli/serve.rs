@@ -276,7 +276,7 @@ impl Serve {
             "the --upstream URLs hold different logins, and rdmux has one for them all. Keep one"
         );
         let upstream: Vec<_> = servers.into_iter().map(|it| it.address).collect();
-        let read_from = self.discover.read_from();
+        let (read_from, splits_writes) = (self.discover.read_from(), self.discover.split_writes);
         let (discovery, mapping, announce) =
             self.discover
                 .into_settings(upstream.first(), &mut url_login, earlier)?;
@@ -372,6 +372,7 @@ impl Serve {
             listen,
             socket_mode: self.socket_mode,
             allow: self.allow,
+            upstream_key: self.tls.upstream_key_file(),
             take_over: self.take_over,
             metrics: self.metrics,
             upstreams: upstreams(upstream, earlier),
@@ -392,6 +393,7 @@ impl Serve {
             mapping,
             announce,
             read_from,
+            splits_writes,
             mode,
             threads: self.threads,
             polling: match self.poll {

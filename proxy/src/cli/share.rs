@@ -112,6 +112,7 @@ impl Share {
             share_subscriptions: self.share_subscriptions,
             directory: Default::default(),
             scripts: Default::default(),
+            joins: Default::default(),
             spare_timeout: self.spare_timeout,
             overrides: pins.chain(leases).chain(shares).collect(),
             limits,

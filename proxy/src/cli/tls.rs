@@ -80,6 +80,10 @@ impl Tls {
             .context("cannot set up TLS for the upstreams")
     }
 
+    pub(super) fn upstream_key_file(&self) -> Option<PathBuf> {
+        self.upstream_key.clone().or(self.upstream_cert.clone())
+    }
+
     fn describes_upstream(&self) -> bool {
         self.upstream_files() != TlsFiles::default() || self.upstream_server_name.is_some()
     }

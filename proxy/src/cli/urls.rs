@@ -7,7 +7,7 @@ use clap::builder::TypedValueParser;
 use clap::error::ErrorKind;
 use rdmux_client::{Config, Protocol};
 use rdmux_protocol::session::Login;
-use rdmux_transport::Address;
+use rdmux_transport::{Address, Options};
 
 /// Unlike clap's own parsers, it does not repeat a bad value, which may hold a password.
 #[derive(Clone, Debug)]
@@ -47,7 +47,7 @@ impl<T: Clone + Send + Sync + 'static> TypedValueParser for RedactingParser<T> {
 
 /// A path or a password may hold a comma too, so after either only a scheme starts the next address.
 fn list<T>(text: &str, parse: fn(&str) -> Result<T>) -> Result<Vec<T>> {
-    let is_plain = !text.contains('@') && !text.contains(":///");
+    let is_plain = !text.contains(['@', '?']) && !text.contains(":///");
     let (mut items, mut start) = (Vec::new(), 0);
     for (at, _) in text.match_indices(',') {
         let next = text[at + 1..].split(',').next().unwrap_or_default();
@@ -61,21 +61,18 @@ fn list<T>(text: &str, parse: fn(&str) -> Result<T>) -> Result<Vec<T>> {
 }
 
 fn server(text: &str) -> Result<Server> {
-    // A path is taken as it stands, with no escapes.
-    if let Ok(address) = text.parse() {
-        return Ok(Server {
-            address,
-            login: None,
-        });
-    }
     let config: Config = match text.parse() {
-        Err(_) if !text.contains("://") && !text.contains('@') => Config::new(text.parse()?),
+        Err(_) if !text.contains("://") && !text.contains(['@', '?']) => Config::new(text.parse()?),
         Err(rdmux_client::Error::Url(reason)) => bail!(reason),
         config => config?,
     };
     ensure!(
         config.database == 0 && config.protocol == Protocol::Resp2,
         "each client chooses its own database and protocol; move those to the clients' URLs"
+    );
+    ensure!(
+        config.link == Options::default(),
+        "give --valkey-memlock and --side-upstream as flags, and not in the URL"
     );
     let user = config.user.as_deref().map(str::as_bytes);
     let login = config

@@ -43,11 +43,15 @@ struct Source {
 pub(super) fn run(routes: &Arc<Routes>) {
     let (mut source, mut known) = (None::<Source>, None::<Arc<Layout>>);
     let (mut errors, mut turn) = (ErrorDedup::default(), 0);
+    let mut asked_seeds = Arc::clone(&routes.settings().upstreams);
     loop {
         let settings = routes.settings();
+        // The seeds that a reload has brought may belong to another cluster, so only they are asked.
+        let has_new_seeds = !Arc::ptr_eq(&asked_seeds, &settings.upstreams);
+        source.take_if(|_| has_new_seeds);
         // The nodes that are known come first, since the seeds may have left the cluster.
         let mut candidates: Vec<(&Arc<Upstream>, &str)> = Vec::new();
-        if let Some(known) = &known {
+        if let Some(known) = known.as_ref().filter(|_| !has_new_seeds) {
             candidates.extend(known.nodes().map(|(_, node)| (&node.upstream, node.host())));
             let first = turn % candidates.len().max(1);
             candidates.rotate_left(first);
@@ -87,6 +91,7 @@ pub(super) fn run(routes: &Arc<Routes>) {
             }
         };
         turn += 1;
+        asked_seeds = Arc::clone(&settings.upstreams);
         if let Some(layout) = &found {
             if known
                 .as_ref()

@@ -3,18 +3,21 @@
 
 use std::sync::{Arc, Weak};
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rdmux_client::{Connection, Error, Resp3Frame, RingSize};
 
 use super::dedup::ErrorDedup;
 use super::frames::items;
 use crate::routes::Routes;
-use crate::upstream::Upstream;
+use crate::upstream::{Fitness, Upstream};
 
 const INTERVAL: Duration = Duration::from_millis(200);
 /// A replica that takes longer to answer is unfit. It is also the pause after a failure.
 const REPLY_TIMEOUT: Duration = Duration::from_secs(1);
+
+/// For how long a replica that has been cut off may stand in for a primary that is down. A failover takes less.
+const STAND_IN: Duration = Duration::from_secs(60);
 
 /// Has a replica checked for as long as anything refers to it, unless it is being checked already.
 pub(super) fn watch(replica: &Arc<Upstream>, routes: &Arc<Routes>) {
@@ -30,21 +33,41 @@ pub(super) fn watch(replica: &Arc<Upstream>, routes: &Arc<Routes>) {
 
 fn follow(replica: &Weak<Upstream>, routes: &Routes) {
     let (mut connection, mut errors) = (None, ErrorDedup::default());
+    let mut in_step_at = None;
     while let Some(replica) = replica.upgrade() {
         let opened = connection.take().map_or_else(|| open(&replica, routes), Ok);
         let answer = opened.and_then(|mut open| {
-            let is_in_step = is_in_step(&mut open)?;
+            let state = replication_state(&mut open)?;
             connection = Some(open);
-            Ok(is_in_step)
+            Ok(state)
         });
         match &answer {
             Ok(_) => errors.clear(&replica),
             Err(error) => errors.report(&replica, "cannot ask ROLE of the replica", error),
         }
-        let is_fit = matches!(answer, Ok(true)) && !replica.has_just_failed();
-        if replica.set_fit(is_fit) {
-            let verb = if is_fit { "now" } else { "no longer" };
-            tracing::info!("{} {verb} serves reads as a replica", replica.address);
+        let fitness = match answer.as_deref() {
+            _ if replica.has_just_failed() => Fitness::Unfit,
+            Ok("connected") => {
+                in_step_at = Some(Instant::now());
+                Fitness::InStep
+            }
+            Ok("connect" | "connecting" | "handshake")
+                if in_step_at.is_some_and(|at: Instant| at.elapsed() < STAND_IN) =>
+            {
+                Fitness::CutOff
+            }
+            _ => Fitness::Unfit,
+        };
+        in_step_at.take_if(|_| fitness == Fitness::Unfit);
+        if replica.set_fitness(fitness) {
+            let news = match fitness {
+                Fitness::InStep => "now serves reads as a replica",
+                Fitness::CutOff => {
+                    "no longer serves reads as a replica, unless its primary is down"
+                }
+                Fitness::Unfit => "no longer serves reads as a replica",
+            };
+            tracing::info!("{} {news}", replica.address);
             routes.announce_change();
         }
         drop(replica);
@@ -59,9 +82,10 @@ fn open(replica: &Upstream, routes: &Routes) -> Result<Connection, Error> {
     Connection::open(config)
 }
 
-/// Whether it is a replica that has loaded its data, and has its link to the primary.
-fn is_in_step(connection: &mut Connection) -> Result<bool, Error> {
+/// How a replica's link to its primary stands, in the words of `ROLE`. It is empty for a primary.
+fn replication_state(connection: &mut Connection) -> Result<String, Error> {
     let role = connection.call(["ROLE"])?;
     let word = |at: usize| items(Some(&role)).get(at).and_then(Resp3Frame::as_str);
-    Ok(word(0) == Some("slave") && word(3) == Some("connected"))
+    let state = word(3).filter(|_| word(0) == Some("slave"));
+    Ok(state.unwrap_or_default().into())
 }

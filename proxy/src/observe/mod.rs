@@ -11,7 +11,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
-use rdmux_transport::valkey_budgets;
+use rdmux_engine::Admission;
+use rdmux_transport::{Incoming, valkey_budgets};
 
 use crate::report::{Detail, Report, Status};
 use crate::routes::Routes;
@@ -31,6 +32,13 @@ pub(crate) struct Observer {
 }
 
 impl Observer {
+    /// Gives a client to the worker that has the fewest.
+    pub(crate) fn assign(&self, incoming: Incoming, transport: &'static str, admission: Admission) {
+        if let Some(worker) = self.workers.iter().min_by_key(|worker| worker.clients()) {
+            worker.hand_over(incoming, transport, admission);
+        }
+    }
+
     pub(crate) fn new(routes: Arc<Routes>, workers: Vec<Handle>) -> Self {
         Self {
             routes,

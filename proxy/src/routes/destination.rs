@@ -6,7 +6,6 @@ use rdmux_engine::{Node, NodeId, Succession, Topology};
 use rdmux_transport::Address;
 
 use super::layout::Layout;
-use crate::settings::Settings;
 use crate::upstream::{Upstream, has_rings};
 
 /// The index of the one server in a topology. Its replicas come after it.
@@ -17,10 +16,10 @@ const FIRST_REPLICA: usize = 1;
 pub(crate) struct Destination {
     /// Where new links go, or in a cluster the node that is probed.
     pub(super) main: Arc<Upstream>,
-    /// Counts the changes of `main` after which earlier writes may be missing on the server.
-    pub(super) lossy_switches: u64,
-    /// Counts the changes of `main` that a reload has made.
-    pub(super) reload_switches: u64,
+    /// Counts the changes of `main` to another route, during which the server may have restarted.
+    pub(super) reroutes: u64,
+    /// Counts the changes to another server or cluster.
+    pub(super) replacements: u64,
     pub(super) cluster: Option<Arc<Layout>>,
     /// The replicas that the sentinels know. Each keeps its place for as long as it is known.
     pub(super) replicas: Vec<Option<Arc<Upstream>>>,
@@ -109,12 +108,11 @@ impl Destination {
         has_changed
     }
 
-    pub(crate) fn succeeds(&self, earlier: &Self, settings: &Settings) -> Succession {
-        match settings.discovery {
-            _ if self.reload_switches != earlier.reload_switches => Succession::Chosen,
-            _ if self.lossy_switches == earlier.lossy_switches => Succession::Seamless,
-            Some(_) => Succession::Failover,
-            None => Succession::Rerouted,
+    pub(crate) fn succeeds(&self, earlier: &Self) -> Succession {
+        match () {
+            _ if self.replacements != earlier.replacements => Succession::Replaced,
+            _ if self.reroutes != earlier.reroutes => Succession::Rerouted,
+            _ => Succession::Seamless,
         }
     }
 }

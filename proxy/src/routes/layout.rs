@@ -8,7 +8,7 @@ use rdmux_engine::{self as engine, Health, MAX_NODES, Owners, SLOTS, Shards};
 use rdmux_protocol::command::Table;
 
 use crate::mapping::Mapping;
-use crate::upstream::Upstream;
+use crate::upstream::{Fitness, Upstream};
 
 #[derive(Debug)]
 pub(crate) struct Layout {
@@ -138,6 +138,7 @@ impl Layout {
             port: node.port,
             is_primary: node.is_primary,
             reads_for: self.reads_for(node).map(|(at, it)| it.upstream.node_id(at)),
+            is_cut_off: !node.upstream.is_fit(),
             health: node.health,
             // A large request has been buffered whole, so it need not queue for a link.
             has_rings: false,
@@ -153,14 +154,20 @@ impl Layout {
         engine::Topology::cluster(nodes.collect(), shards)
     }
 
-    /// A replica's primary, if the replica is fit to read from. A replica whose primary hangs takes a minute to notice
-    /// that, so the cluster must call the primary healthy too.
-    pub(crate) fn reads_for(&self, replica: &Node) -> Option<(usize, &Node)> {
-        let is_fit =
-            !replica.is_primary && replica.health == Health::Well && replica.upstream.is_fit();
-        let is_its_primary =
-            |node: &Node| node.id == replica.primary && node.health == Health::Well;
-        is_fit.then(|| self.nodes().find(|(_, it)| is_its_primary(it)))?
+    /// A replica's primary, if the replica is in step with it or was a moment ago.
+    fn reads_for(&self, replica: &Node) -> Option<(usize, &Node)> {
+        let is_fit = !replica.is_primary
+            && replica.health == Health::Well
+            && replica.upstream.fitness() != Fitness::Unfit;
+        is_fit.then(|| self.nodes().find(|(_, it)| it.id == replica.primary))?
+    }
+
+    pub(crate) fn serves_reads(&self, replica: &Node) -> bool {
+        (self.reads_for(replica)).is_some_and(|(_, it)| replica.upstream.is_fit() || !it.is_well())
+    }
+
+    pub(crate) fn shares_a_node(&self, other: &Self) -> bool {
+        (self.nodes()).any(|(_, ours)| other.nodes().any(|(_, theirs)| ours.id == theirs.id))
     }
 
     pub(crate) fn is_down(&self) -> bool {

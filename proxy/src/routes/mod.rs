@@ -31,6 +31,14 @@ pub(crate) struct Routes {
     changed: Condvar,
 }
 
+/// The upstream that a reload starts with.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct FirstRoute {
+    pub(crate) index: usize,
+    /// Its `run_id` is that of the server in use.
+    pub(crate) is_same_server: bool,
+}
+
 #[derive(Debug)]
 struct State {
     settings: Arc<Settings>,
@@ -52,8 +60,8 @@ impl Routes {
             settings: Arc::clone(settings),
             destination: Destination {
                 main: Arc::clone(&settings.upstreams[0]),
-                lossy_switches: 0,
-                reload_switches: 0,
+                reroutes: 0,
+                replacements: 0,
                 cluster: None,
                 replicas: Vec::new(),
             },
@@ -87,28 +95,35 @@ impl Routes {
     }
 
     /// Puts new settings in force. If they have other upstreams, `first` is the one to start with.
-    pub(crate) fn reload(&self, settings: Arc<Settings>, first: Option<usize>) {
+    pub(crate) fn reload(&self, settings: Arc<Settings>, first: Option<FirstRoute>) {
         let mut state = self.state();
         state
             .fallback
             .set_times(settings.return_after, settings.max_probe_silence());
         let first = first.filter(|_| settings.discovery.is_none());
-        let route = first.map(|index| {
+        let is_same = first.is_some_and(|it| it.is_same_server);
+        let route = first.map(|FirstRoute { index, .. }| {
             (state.fallback).replace_routes(settings.upstreams.len(), index, Instant::now());
             Arc::clone(&settings.upstreams[index])
         });
         state.settings = settings;
         let moved = route.filter(|it| !state.destination.goes_to(it)).map(|route| {
-            let message = format!(
-                "new requests go to {}, and no longer to {}. Clients that are blocked, in a transaction or pinned keep their links to the old address, which `rdmux status` lists",
-                route.address, state.destination.main.address
-            );
-            state.destination.reload_switches += 1;
+            let (new, old) = (&route.address, &state.destination.main.address);
+            let message = match is_same {
+                true => format!(
+                    "new requests go to {new}, and no longer to {old}. Both reach the same server, so no client is closed"
+                ),
+                false => format!(
+                    "the server is now {new}, and no longer {old}. Nothing shows that they are the same, so the clients of the old one are closed"
+                ),
+            };
+            state.destination.replacements += u64::from(!is_same);
             self.publish(&mut state, route);
             message
         });
         drop(state);
         self.announce_change();
+        self.request_topology_refresh();
         moved.inspect(|message| tracing::warn!("{message}"));
     }
 
@@ -207,8 +222,14 @@ impl Routes {
     pub(crate) fn publish_cluster(&self, layout: &Arc<Layout>) {
         let mut state = self.state();
         if let Some(home) = layout.home() {
-            state.destination.cluster = Some(Arc::clone(layout));
+            let old = state.destination.cluster.replace(Arc::clone(layout));
+            let is_other = old.is_some_and(|old| !old.shares_a_node(layout));
+            state.destination.replacements += u64::from(is_other);
             self.publish(&mut state, Arc::clone(home));
+            drop(state);
+            if is_other {
+                tracing::warn!("this is another cluster, so the clients of the old one are closed");
+            }
         }
     }
 
@@ -218,7 +239,7 @@ impl Routes {
             .is_located
             .then(|| state.destination.main.address.clone());
         if old.as_ref() != Some(address) {
-            state.destination.lossy_switches += 1;
+            state.destination.replacements += 1;
             self.publish(&mut state, Upstream::new(address.clone()));
             drop(state);
             match old {
@@ -238,7 +259,7 @@ impl Routes {
             return self.note_first_contact();
         }
         let old = state.destination.main.address.clone();
-        state.destination.lossy_switches += 1;
+        state.destination.replacements += 1;
         self.publish(&mut state, Upstream::nowhere());
         state.is_located = false;
         drop(state);
@@ -302,7 +323,9 @@ impl Routes {
         state.fallback.handle_probe(index, answer, Instant::now());
         let (active, verdicts) = (state.fallback.active(), verdicts(&state.fallback));
         if active != was_active {
-            state.destination.lossy_switches +=
+            let is_other = verdicts[was_active] == Some(false);
+            state.destination.replacements += u64::from(is_other);
+            state.destination.reroutes +=
                 u64::from(!state.fallback.is_seamless(was_active, active));
             self.publish(&mut state, Arc::clone(&upstreams[active]));
         }
@@ -383,7 +406,7 @@ impl Routes {
                     .map(|(at, node)| {
                         view(
                             &node.upstream,
-                            cluster.primaries.contains(&at) || cluster.reads_for(node).is_some(),
+                            cluster.primaries.contains(&at) || cluster.serves_reads(node),
                             Some(node.is_well()),
                             None,
                         )

@@ -3,25 +3,28 @@
 
 use std::fs::File;
 use std::io::{self, ErrorKind};
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::sync::mpsc::Sender;
-use std::thread;
 use std::time::Duration;
+use std::{mem, thread};
 
 use mio::Registry;
 use rdmux_channel::{OFFER, Offer};
 use rdmux_engine::Admission;
 use rdmux_transport::{Address, Incoming, Listener};
 use rustix::net::{RecvFlags, SocketFlags, accept_with, recv};
+use rustix::process::{Resource, getrlimit};
 
 use super::admission;
+use super::doorkeeper::Doorkeeper;
 use super::listen::ListenSocket;
 use super::pending::PendingCallers;
 use crate::control;
 use crate::observe::{Observer, http};
 use crate::permit::{Permit, Permits};
+use crate::upstream::is_shortage;
 use crate::worker::Handle;
 
 /// How long to wait after a failure to accept, such as having no descriptor to spare.
@@ -41,8 +44,13 @@ const MAX_REFUSALS: usize = 128;
 /// How many callers of one kind are served at once, each on a thread. Any more wait.
 const MAX_CALLERS: usize = 64;
 
-/// How many descriptors are held in reserve, so that health checks still pass when clients have used up the rest.
-const RESERVED_DESCRIPTORS: usize = 4;
+/// How many descriptors are held in reserve, so that health checks still pass and new clients are told why they are
+/// turned away, when links have used up the rest.
+const RESERVED_DESCRIPTORS: usize = 8;
+/// No client is taken with fewer descriptors than this to spare. It may need them for its rings and its link.
+const SPARE_DESCRIPTORS: u64 = 12;
+const NO_DESCRIPTORS: &str =
+    "ERR rdmux has run out of file descriptors, and takes no new client. Raise its `ulimit -n`";
 
 /// In Redis's words, which some clients look for.
 const TOO_MANY_CLIENTS: &str = "ERR max number of clients reached";
@@ -52,6 +60,7 @@ const TOO_MANY_CLIENTS: &str = "ERR max number of clients reached";
 #[derive(Debug)]
 pub(super) struct Acceptor {
     pub(super) observer: Arc<Observer>,
+    doorkeeper: Doorkeeper,
     successors: Sender<Successor>,
     waker: Arc<mio::Waker>,
     http_pending: PendingCallers<()>,
@@ -74,8 +83,9 @@ impl Acceptor {
         observer: Arc<Observer>,
         successors: Sender<Successor>,
         waker: mio::Waker,
-    ) -> Self {
-        Self {
+    ) -> io::Result<Self> {
+        Ok(Self {
+            doorkeeper: Doorkeeper::start(Arc::clone(&observer))?,
             observer,
             successors,
             waker: Arc::new(waker),
@@ -85,7 +95,7 @@ impl Acceptor {
             http_callers: Permits::default(),
             control_callers: Permits::default(),
             reserve: Vec::new(),
-        }
+        })
     }
 
     pub(super) fn take_clients(&mut self, socket: &mut ListenSocket) -> Option<Duration> {
@@ -102,6 +112,8 @@ impl Acceptor {
                     socket.last_error = None;
                     return None;
                 }
+                // The client is better told than left in the backlog.
+                Err(error) if is_shortage(&error) && !mem::take(&mut self.reserve).is_empty() => {}
                 Err(error) => {
                     socket.handle_accept_failure(&error);
                     return Some(RETRY_DELAY);
@@ -116,13 +128,18 @@ impl Acceptor {
         let clients: usize = workers.iter().map(|worker| worker.clients()).sum();
         let admission = match clients.checked_sub(settings.max_clients) {
             None if !self.observer.routes.is_located() => Admission::Unavailable,
-            None => admission::of(incoming.peer(), &settings.allow),
+            None if is_short_of_descriptors() => Admission::Refused(NO_DESCRIPTORS),
+            None => {
+                let destination = self.observer.routes.current();
+                match admission::of(&incoming, destination.address(), &settings) {
+                    Some(admission) => admission,
+                    None => return self.doorkeeper.pass(incoming, transport, &self.observer),
+                }
+            }
             Some(..MAX_REFUSALS) => Admission::Refused(TOO_MANY_CLIENTS),
             Some(_) => return,
         };
-        if let Some(worker) = workers.iter().min_by_key(|worker| worker.clients()) {
-            worker.hand_over(incoming, transport, admission);
-        }
+        self.observer.assign(incoming, transport, admission);
     }
 
     pub(super) fn take_http_callers(
@@ -166,7 +183,7 @@ impl Acceptor {
 
     /// Returns whether there were any to free.
     fn free_descriptors(&mut self) -> bool {
-        !std::mem::take(&mut self.reserve).is_empty()
+        !mem::take(&mut self.reserve).is_empty()
             || self.http_pending.make_room()
             || self.control_pending.make_room()
     }
@@ -241,6 +258,17 @@ impl Acceptor {
             Ok(())
         });
     }
+}
+
+/// A new descriptor has the lowest number that is free, so one near the limit shows that few are.
+fn is_short_of_descriptors() -> bool {
+    let limit = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
+    let lowest = File::open("/").map_or(u64::MAX, |it| it.as_raw_fd() as u64);
+    let is_short = lowest >= limit.saturating_sub(SPARE_DESCRIPTORS);
+    if is_short {
+        tracing::error!("turning clients away, for want of file descriptors. Raise `ulimit -n`");
+    }
+    is_short
 }
 
 /// Answers a caller on a new thread. The job's error is dropped, since a caller that leaves or is slow harms only

@@ -2,6 +2,7 @@
 
 mod accept;
 mod admission;
+mod doorkeeper;
 mod listen;
 mod pending;
 mod reload;
@@ -158,7 +159,7 @@ impl Server {
         if is_reload_due {
             reloader.request();
         }
-        let acceptor = Acceptor::new(observer, sender, Waker::new(poll.registry(), Token(1))?);
+        let acceptor = Acceptor::new(observer, sender, Waker::new(poll.registry(), Token(1))?)?;
         Ok(Self {
             poll,
             signals,

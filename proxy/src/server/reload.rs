@@ -125,7 +125,7 @@ impl Job {
         // A quieter log level takes effect only after this reload's own lines.
         let level = settings.log_level;
         self.log.set_level(level.max(old.log_level));
-        routes.reload(Arc::new(settings), is_moved.then_some(first));
+        routes.reload(Arc::new(settings), first);
         if is_moved && let Err(error) = self.watchers.watch_upstreams() {
             tracing::error!(
                 "cannot start a thread to watch the new upstreams: {error}. See `ulimit -u`"

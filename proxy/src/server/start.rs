@@ -18,13 +18,6 @@ pub(super) fn announce(
     if let Some(address) = metrics.and_then(|socket| socket.address.host_port()) {
         tracing::info!("metrics are at http://{address}/metrics");
     }
-    if sockets.iter().any(|socket| is_exposed(&socket.address)) {
-        tracing::warn!(
-            "other hosts can reach this listener, and the server sees their commands as coming \
-             from this one. If it takes this host for local, commands that it keeps for local \
-             clients (DEBUG and MODULE, with enable-*-command local) become reachable"
-        );
-    }
     for (flag, time) in settings
         .certificates()
         .filter(|it| it.1 < SystemTime::now())
@@ -39,13 +32,6 @@ pub(super) fn announce(
             settings.destination()
         );
     }
-}
-
-fn is_exposed(address: &Address) -> bool {
-    let is_loopback = |host: &str| host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback());
-    address
-        .host_port()
-        .is_some_and(|place| !is_loopback(&place.host))
 }
 
 /// Catches the likely ways of pointing a proxy at itself.

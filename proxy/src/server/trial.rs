@@ -7,12 +7,15 @@ use rdmux_client::{Config, Error, Resp3Frame};
 use rdmux_transport::Address;
 
 use crate::discovery::{ask_sentinel, info_field, is_from_server, open_for_queries};
-use crate::routes::Destination;
+use crate::routes::{Destination, FirstRoute};
 use crate::settings::Settings;
 
-/// Fails if the new settings do not work. If the upstreams have changed, returns the index of the first that is in use
-/// or answers.
-pub(super) fn run(new: &Settings, old: &Settings, in_use: &Destination) -> Result<usize> {
+/// Fails if the new settings do not work. If the upstreams have changed, returns the first that is in use or answers.
+pub(super) fn run(
+    new: &Settings,
+    old: &Settings,
+    in_use: &Destination,
+) -> Result<Option<FirstRoute>> {
     let is_moved = !Arc::ptr_eq(&new.upstreams, &old.upstreams);
     let first = is_moved.then(|| first_usable(new, in_use)).transpose()?;
     let main = match (first, &new.discovery) {
@@ -44,7 +47,15 @@ pub(super) fn run(new: &Settings, old: &Settings, in_use: &Destination) -> Resul
     {
         check_side(&side.address, main, new)?;
     }
-    Ok(first.unwrap_or(0))
+    let id = |config| run_id(config).ok().flatten();
+    Ok(first.map(|index| FirstRoute {
+        index,
+        is_same_server: main == in_use.address()
+            || id(new.control_config(main)).is_some_and(|theirs| {
+                let mut logins = [old, new].into_iter();
+                logins.find_map(|it| id(it.control_config(in_use.address()))) == Some(theirs)
+            }),
+    }))
 }
 
 fn first_usable(settings: &Settings, in_use: &Destination) -> Result<usize> {
@@ -54,6 +65,9 @@ fn first_usable(settings: &Settings, in_use: &Destination) -> Result<usize> {
         let outcome = match settings.service() {
             Some(service) => open_for_queries(config)
                 .and_then(|mut it| ask_sentinel(&mut it, &service.name, &settings.mapping))
+                .map(drop),
+            None if settings.discovery.is_some() => open_for_queries(config)
+                .and_then(|mut it| it.call(["CLUSTER", "SLOTS"]))
                 .map(drop),
             None if in_use.address() == &upstream.address => Ok(()),
             None => run_id(config).map(drop),

@@ -139,7 +139,7 @@ impl Worker {
         let generation = self.routes.generation();
         if std::mem::replace(&mut self.generation, generation) != generation {
             let (new, settings) = (self.routes.current(), self.routes.settings());
-            let succession = new.succeeds(self.engine.streams().destination(), &settings);
+            let succession = new.succeeds(self.engine.streams().destination());
             self.engine.reconfigure(settings.for_engine(self.number));
             let topology = new.to_topology();
             self.engine.streams_mut().reconfigure(settings, new);

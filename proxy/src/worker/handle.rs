@@ -138,7 +138,7 @@ mod tests {
 
     fn accept(listener: &mut Listener, handle: &Handle) {
         if let Some(incoming) = listener.accept().unwrap() {
-            handle.hand_over(incoming, "tcp", Admission::Granted);
+            handle.hand_over(incoming, "tcp", Admission::Local);
         }
     }
 

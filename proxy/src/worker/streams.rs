@@ -278,6 +278,10 @@ impl Streams for ReactorStreams {
         self.links[link.index()] = None;
     }
 
+    fn route(&self, link: LinkId) -> String {
+        self.address(link).to_string()
+    }
+
     fn is_overflow(&self, link: LinkId) -> bool {
         self.reactor
             .overflow_address(self.link(link).stream)

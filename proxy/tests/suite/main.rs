@@ -12,6 +12,7 @@ mod differential;
 mod operations;
 mod relay;
 mod rig;
+mod rights;
 mod routing;
 mod run;
 mod sharing;

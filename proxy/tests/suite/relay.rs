@@ -134,11 +134,34 @@ fn clients_beyond_the_limit_are_refused_as_redis_refuses_them() {
 fn running_out_of_descriptors_passes() {
     let server = Server::redis(&[]);
     let command = command("proxy", LOOPBACK, &server.url(), DEDICATED);
-    let mut proxy = Rdmux::start(&mut after("ulimit -n 32; exec", &command));
+    let mut proxy = Rdmux::start(&mut after("ulimit -n 64; exec", &command));
     let mut first = served(&proxy);
-    let crowd: Vec<_> = (0..40).map(|_| proxy.client()).collect();
+    let crowd: Vec<_> = (0..64).map(|_| proxy.client()).collect();
     proxy.process.await_output("ulimit -n");
     assert_eq!(first.call("PING"), PONG);
     drop(crowd);
     eventually("it serves again", || is_serving(&proxy));
+}
+
+#[test]
+fn a_client_is_told_when_the_gateway_is_out_of_descriptors() {
+    let (server, folder) = (Server::redis(&[]), tempfile::tempdir().unwrap());
+    for listen in [LOOPBACK, &format!("shm://{}/ring", folder.path().display())] {
+        let command = command("gateway", listen, &server.url(), &[]);
+        let gateway = Rdmux::start(&mut after("ulimit -n 64; exec", &command));
+        let proxy = proxy(&gateway.url, &[]);
+        let mut subscribers = Vec::new();
+        let error = loop {
+            let mut client = served(&proxy);
+            match client.call("SUBSCRIBE news") {
+                error if error.starts_with('-') => break error,
+                _ => subscribers.push(client),
+            }
+        };
+        assert!(error.contains("file descriptors"), "{error}");
+        assert_eq!(
+            served(&proxy).call("PUBLISH news x"),
+            format!(":{}\r\n", subscribers.len())
+        );
+    }
 }

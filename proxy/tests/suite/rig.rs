@@ -24,7 +24,12 @@ pub(crate) fn proxy(upstream: &str, flags: &[&str]) -> Rdmux {
 }
 
 pub(crate) fn gateway(listen: &str, upstream: &str, flags: &[&str]) -> Rdmux {
-    Rdmux::start(&mut command("gateway", listen, upstream, flags))
+    let mut command = command("gateway", listen, upstream, flags);
+    // An RDMA peer is remote, even on this host.
+    if listen.starts_with("rdma") && !flags.contains(&"--allow") {
+        command.args(["--allow", &rdmux_testkit::rdma_host()]);
+    }
+    Rdmux::start(&mut command)
 }
 
 /// `command`, run by the shell after `setup`.

@@ -169,7 +169,10 @@ fn a_cluster_is_reached_by_tls_alone() {
     .concat();
     let proxy = proxy(&format!("rediss://127.0.0.1:{}", ports[0]), &flags);
     let mut client = served(&proxy);
-    assert_eq!(client.call("MSET a 1 b 2 c 3; DBSIZE"), "+OK\r\n:3\r\n");
+    assert_eq!(
+        client.call("SET a 1; SET b 2; SET c 3; DBSIZE"),
+        OK.repeat(3) + ":3\r\n"
+    );
     cluster
         .nodes
         .iter()
@@ -319,5 +322,34 @@ fn flags_that_would_leave_traffic_in_the_clear_are_refused() {
     ] {
         let message = failure(command("proxy", listen, ":1", flags).arg("--check"));
         assert!(message.contains(expected), "{message}");
+    }
+}
+
+#[test]
+#[ignore = "needs Valkey"]
+fn a_certificates_user_is_kept_until_reset_on_valkey() {
+    let (pki, port) = (Pki::new(), free_port().to_string());
+    let own = ["--tls-port", &port, "--tls-auth-clients-user", "CN"];
+    let flags = [&pki.redis_flags(&pki.own)[..], &own].concat();
+    let server = Server::start(rdmux_testkit::valkey_program("server"), &flags);
+    let mut admin = server.client();
+    admin.call("ACL SETUSER own on ~* +@all; ACL SETUSER admin on >pw +@all; AUTH admin pw");
+    let (url, flags) = (format!("rediss://127.0.0.1:{port}"), pki.upstream_flags());
+    for (rules, refusal) in [("-@write", "-NOPERM"), ("off", "-NOAUTH")] {
+        assert_eq!(admin.call(&format!("ACL SETUSER default {rules}")), OK);
+        let gateway = gateway(LOOPBACK, &url, &flags);
+        for proxy in [proxy(&url, &flags), proxy(&gateway.url, &[])] {
+            for _ in 0..2 {
+                let mut client = proxy.client();
+                assert_eq!(client.call("SET k v; RESET"), "+OK\r\n+RESET\r\n");
+                assert!(client.call("SET k v").starts_with(refusal), "{rules}");
+                assert!(
+                    proxy
+                        .client()
+                        .call("AUTH admin no")
+                        .starts_with("-WRONGPASS")
+                );
+            }
+        }
     }
 }

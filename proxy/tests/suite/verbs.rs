@@ -304,8 +304,7 @@ fn remote_clients_need_a_password_or_an_allowance() {
         client.rest()
     };
     let (open, elsewhere) = (start(&[]), start(&["--allow", "203.0.113.0/24"]));
-    assert!(open.process.output().contains("DEBUG and MODULE"));
-    assert!(refusal(&open).starts_with("-DENIED rdmux admits remote clients only while"));
+    assert!(refusal(&open).starts_with("-DENIED rdmux admits this client only while"));
     served(&start(&["--allow", &format!("203.0.113.0/24,{host}")]));
 
     let mut direct = redis.client();

@@ -207,7 +207,7 @@ fn a_dropped_request_is_a_refusal(site: &Site) {
     thread::scope(|scope| {
         let client = scope.spawn(|| Host::new(SMALL).connect(address));
         let incoming = site.incoming();
-        assert!(incoming.peer().is_local);
+        assert_eq!(incoming.peer().is_local, !address.is_rdma());
         drop(incoming);
         assert_eq!(client.join().unwrap(), Err(Error::Refused));
     });

@@ -15,11 +15,12 @@ use crate::commands::full_name;
 use crate::connection::Connection;
 use crate::context::Context;
 use crate::facade::{self, Facade};
+use crate::link::{Setup, Taker};
 use crate::order::Note;
 use crate::outcome::{Outcome, Refusal, Step, Stop, TIMED_OUT, Wait, unsupported};
 use crate::plan::{Action, NEEDS_PIN};
 use crate::resp::{OK, command, printable_name};
-use crate::{LinkId, LinkKind, ReadFrom, replicas};
+use crate::{LinkId, LinkKind, ReadFrom};
 
 /// A client that has sent no more of a transaction for this long is taken to be waiting for replies.
 const MAX_TRANSACTION_GAP: Duration = Duration::from_millis(250);
@@ -98,16 +99,45 @@ impl Dispatcher {
         request: &[u8],
         cx: &mut Context,
     ) -> Outcome {
-        let traffic = Traffic {
-            size: request.len(),
-            has_script: behaviour == Behaviour::Script,
-        };
-        let link = self.binding.ordinary_link(traffic, cx)?;
+        let link = self.ordinary_link(request.len(), behaviour, cx)?;
+        self.binding.send(link, request, None, cx);
+        Ok(Step::Done)
+    }
+
+    /// The link for a request or a whole transaction, which must then be sent on it.
+    #[inline]
+    fn ordinary_link(
+        &mut self,
+        size: usize,
+        behaviour: Behaviour,
+        cx: &mut Context,
+    ) -> Result<LinkId, Stop> {
+        let has_script = behaviour == Behaviour::Script && self.barrier.may_use_script_lane(cx);
+        let link = (self.binding).ordinary_link(Traffic { size, has_script }, cx)?;
+        if behaviour == Behaviour::Script {
+            self.cover_script(link, cx)?;
+        }
         if matches!(behaviour, Behaviour::Write | Behaviour::Script) {
             self.barrier.note_write(link);
         }
-        self.binding.send(link, request, None, cx);
-        Ok(Step::Done)
+        Ok(link)
+    }
+
+    /// Has a `WAIT` in the next script on this link cover the client's writes.
+    fn cover_script(&mut self, link: LinkId, cx: &mut Context) -> Result<(), Stop> {
+        if !self.barrier.exposes_script(link, cx) || self.binding.session().is_in_multi() {
+            return Ok(());
+        } else if self.binding.current_lease() != Some(link) {
+            cx.links[link].send(&self.barrier.cover_script(link), Taker::Nobody, &mut cx.io);
+            return Ok(());
+        } else if !self.binding.fifo().is_empty() {
+            // One of those replies may be to a `MULTI`.
+            return Err(Wait::Replies.into());
+        }
+        // A lease may become a pin, which must owe no reply to anybody else.
+        cx.links[link].set_up(&self.barrier.cover_script(link), Setup::Label, &mut cx.io);
+        cx.pools.wake_at_next_change(self.binding.client());
+        Err(Wait::Link.into())
     }
 
     fn read_from_replica(&mut self, request: &[u8], cx: &mut Context) -> Outcome {
@@ -125,7 +155,7 @@ impl Dispatcher {
             size: request.len(),
             has_script: false,
         };
-        let link = match replicas::choose(primary, self.binding.client(), node, &cx.io)? {
+        let link = match self.binding.reader_of(primary, node, &cx.io)? {
             node if node == primary => return self.share(Behaviour::Read, request, cx),
             replica => self.binding.lane(replica, traffic, behind, cx),
         };
@@ -170,6 +200,9 @@ impl Dispatcher {
         let link = self.binding.lease(cx.io.topology.home(), cx)?;
         if !self.binding.name().is_empty() {
             self.binding.keep_lease(cx);
+        }
+        if behaviour == Script {
+            self.cover_script(link, cx)?;
         }
         if matches!(behaviour, Write | Script | Block) {
             self.barrier.note_write(link);
@@ -290,14 +323,7 @@ impl Dispatcher {
                 return self.send_on_lease(Behaviour::Multi, multi, cx);
             }
         };
-        let traffic = Traffic {
-            size: multi.len() + length,
-            has_script: worst == Behaviour::Script,
-        };
-        let link = self.binding.ordinary_link(traffic, cx)?;
-        if worst != Behaviour::Read {
-            self.barrier.note_write(link);
-        }
+        let link = self.ordinary_link(multi.len() + length, worst, cx)?;
         self.binding.send(link, multi, None, cx);
         for request in lookahead::requests(&following[..length], cx.io.settings.request_limits) {
             self.binding.end_request(&mut cx.io);

@@ -24,6 +24,11 @@ impl PausedLinks {
         self.0.contains(&link)
     }
 
+    pub(super) fn set(&mut self, link: LinkId, is_paused: bool) {
+        self.0.retain(|&it| it != link);
+        self.0.extend(is_paused.then_some(link));
+    }
+
     /// Returns whether the link is now paused. `overshoot` is how many more bytes the client's window
     /// expects than it would have admitted.
     pub(super) fn pause_if_flooding(
@@ -41,11 +46,10 @@ impl PausedLinks {
             })
         };
         let must_pause = overshoot >= backlog_limit(cx)
-            && is_flooding(link, connection, router, cx)
+            && is_flooding(link, backlog_limit(cx), connection, router)
             && is_alone();
-        self.0.retain(|&it| it != link);
+        self.set(link, must_pause);
         if must_pause {
-            self.0.push(link);
             // The client may read nothing until it has written the rest of its pipeline.
             connection.unthrottle(&mut cx.io);
         }
@@ -56,12 +60,13 @@ impl PausedLinks {
     #[inline]
     pub(super) fn resume_drained(
         &mut self,
+        limit: usize,
         connection: &Connection,
         router: Option<&Router>,
         cx: &mut Context,
     ) {
         self.0.retain(|&link| {
-            let stays_paused = is_flooding(link, connection, router, cx);
+            let stays_paused = is_flooding(link, limit, connection, router);
             if !stays_paused {
                 resume(link, cx);
             }
@@ -87,11 +92,10 @@ pub(super) fn backlog_limit(cx: &Context) -> usize {
 /// wait for an earlier one from another link.
 fn is_flooding(
     link: LinkId,
+    limit: usize,
     connection: &Connection,
     router: Option<&Router>,
-    cx: &Context,
 ) -> bool {
-    let limit = backlog_limit(cx);
     let is_outrun = |router: &Router| router.held() >= limit && router.can_do_without(link);
     connection.unread() >= limit || router.is_some_and(is_outrun)
 }

@@ -6,19 +6,22 @@ mod pushes;
 mod replies;
 
 use rdmux_protocol::command::{Behaviour, Routing};
-use rdmux_protocol::session::{Change, Session};
+use rdmux_protocol::session::Change;
 
 use backpressure::{PausedLinks, backlog_limit};
 
 use super::login::Login;
-use crate::barrier::{Barrier, Cover};
+use crate::anchor::Fate;
+use crate::barrier::Barrier;
 use crate::binding::Binding;
 use crate::cluster::Router;
 use crate::connection::Connection;
 use crate::context::Context;
-use crate::feeds::Subscriber;
+use crate::feeds::{Publisher, Subscriber};
 use crate::outcome::{Outcome, Refusal, Step, Stop, Wait};
 use crate::plan::{Action, Situation, plan, stands_alone};
+use crate::relay::Handover;
+use crate::restriction::Restriction;
 use crate::{Admission, ClientId, LinkId, ReadFrom, Time, replicas};
 
 /// During `CLIENT PAUSE`, writes wait on leases. They take none once there are this many side
@@ -39,6 +42,10 @@ pub(crate) struct Dispatcher {
     head: Head,
     wait: Wait,
     paused_links: PausedLinks,
+    is_remote: bool,
+    /// A large message is going to the client in pieces, so nothing else may.
+    is_taking_message: bool,
+    publisher: Publisher,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -97,6 +104,9 @@ impl Dispatcher {
             head: Head::New,
             wait: Wait::LoginCheck,
             paused_links: PausedLinks::default(),
+            is_remote: admission != Admission::Local,
+            is_taking_message: false,
+            publisher: Publisher::default(),
         }
     }
 
@@ -144,11 +154,14 @@ impl Dispatcher {
         self.login.is_admitting()
     }
 
-    /// How many of the client's requests, or jobs, await their replies.
+    /// How many of the client's requests, or jobs, await their replies. A message that has begun counts as one.
     #[inline]
     pub(super) fn in_flight(&self) -> usize {
         let jobs = self.router.as_ref().map_or(0, |router| router.jobs());
-        self.binding.fifo().len() + jobs + self.in_flight_on_feed()
+        self.binding.fifo().len()
+            + jobs
+            + self.in_flight_on_feed()
+            + usize::from(self.is_taking_message)
     }
 
     /// Whether one of them may wait in the server for as long as it likes.
@@ -245,6 +258,7 @@ impl Dispatcher {
         self.binding.end_request(&mut cx.io);
         self.head = Head::New;
         self.login.end_request();
+        self.publisher.end_request();
         self.barrier.end_request();
         if let Some(router) = &mut self.router {
             router.durability().end_request();
@@ -268,12 +282,15 @@ impl Dispatcher {
         connection: &mut Connection,
         cx: &mut Context,
     ) -> (Outcome, Behaviour) {
-        let limits = &cx.io.settings.thresholds;
+        if let Err(wait) = self.check_anchor(connection, cx) {
+            return (Err(wait.into()), Behaviour::Read);
+        }
         if connection.unread() >= backlog_limit(cx) {
             return (Err(Wait::Reader.into()), Behaviour::Read);
         }
         let in_flight = self.in_flight();
-        if !self.binding.window().admit(in_flight, limits) {
+        let limits = &cx.io.settings.thresholds;
+        if self.is_taking_message || !self.binding.window().admit(in_flight, limits) {
             return (Err(Wait::Replies.into()), Behaviour::Read);
         }
         let is_router_busy =
@@ -286,6 +303,9 @@ impl Dispatcher {
             Input::Large(start) => (start, &[][..]),
             Input::Ambiguous => return (self.prepare_pin(b"", cx), Behaviour::Pin),
         };
+        if (self.publisher).must_wait(request, self.binding.client(), &mut cx.io) {
+            return (Err(Wait::Pause.into()), Behaviour::Write);
+        }
         let (command, behaviour) = match (
             cx.commands
                 .classify(request, &cx.io.settings, &cx.io.topology),
@@ -301,6 +321,7 @@ impl Dispatcher {
         if self.login.forbids(behaviour) {
             return (Err(Refusal::Revoked.into()), behaviour);
         }
+        let limits = &cx.io.settings.thresholds;
         let has_lease = self.binding.current_lease().is_some();
         let may_lease = !matches!(self.head, Head::Unleased(_));
         let on_feed = self.in_flight_on_feed();
@@ -324,6 +345,20 @@ impl Dispatcher {
         };
         let action = match self.head {
             Head::Pinning => Action::Pin,
+            _ if cx.server.has_blind_users() && self.needs_one_link(behaviour, cx) => Action::Pin,
+            // A relay's guard judges these.
+            _ if command.routing() != Routing::ByKey
+                && self.is_remote
+                && self.is_authenticated()
+                && Restriction::of(request).is_some() =>
+            {
+                match cx.io.topology.is_cluster() {
+                    true => {
+                        Action::Refuse("a node may keep it for local clients. Connect to that node")
+                    }
+                    false => Action::Pin,
+                }
+            }
             _ if command.routing() == Routing::OneNode
                 && self.may_pin()
                 && cx.aliases.is_named_in(request) =>
@@ -339,6 +374,28 @@ impl Dispatcher {
             action => self.carry_out(action, behaviour, request, following, connection, cx),
         };
         (outcome, behaviour)
+    }
+
+    /// Holds or closes the client, if the link that stood for its connection has been lost.
+    #[inline]
+    fn check_anchor(&mut self, connection: &mut Connection, cx: &mut Context) -> Result<(), Wait> {
+        match self.binding.poll_fate(cx) {
+            Fate::GoesOn => Ok(()),
+            Fate::Waits(wait) => Err(wait),
+            Fate::Ends => {
+                connection.close_after_flush(&mut cx.io);
+                Err(Wait::Turn)
+            }
+        }
+    }
+
+    /// Whether the request must pin the client, since its user is [blind](crate::signature).
+    fn needs_one_link(&self, behaviour: Behaviour, cx: &Context) -> bool {
+        use Behaviour::*;
+        !matches!(behaviour, Auth | Hello | Select | Reset | Quit | Http)
+            && self.may_pin()
+            && cx.pools.permissions(self.binding.pool()).is_blind()
+            && cx.may_address_move()
     }
 
     /// Gives a reply of the proxy's own, in its turn.
@@ -403,7 +460,11 @@ impl Dispatcher {
     /// Carries on with the client's jobs or its barrier, when it has been woken.
     #[inline]
     pub(super) fn resume(&mut self, connection: &mut Connection, cx: &mut Context) {
-        (self.paused_links).resume_drained(connection, self.router.as_deref(), cx);
+        let limit = self.unread_limit(cx);
+        (self.paused_links).resume_drained(limit, connection, self.router.as_deref(), cx);
+        if self.check_anchor(connection, cx).is_err() {
+            return;
+        }
         if self.wait == Wait::Answer
             && let Some(barrier) = barrier_at_work(&mut self.barrier, &mut self.router)
             && barrier.take_over(&mut self.binding, cx)
@@ -426,6 +487,32 @@ impl Dispatcher {
         let overshoot = self.binding.window().overshoot(in_flight);
         let router = self.router.as_deref();
         (self.paused_links).pause_if_flooding(link, overshoot, connection, router, cx)
+    }
+
+    /// Returns whether one of the client's own feeds should be left unread for now. The server then holds the
+    /// messages, as it would for a direct connection.
+    pub(crate) fn pause_feed(
+        &mut self,
+        link: LinkId,
+        connection: &mut Connection,
+        cx: &mut Context,
+    ) -> bool {
+        let must_pause = connection.unread() >= self.unread_limit(cx);
+        self.paused_links.set(link, must_pause);
+        if must_pause {
+            connection.unthrottle(&mut cx.io);
+        }
+        must_pause
+    }
+
+    /// How much of the client's output may be unread before the links that add to it are paused.
+    #[inline]
+    fn unread_limit(&self, cx: &Context) -> usize {
+        if self.is_taking_message {
+            1
+        } else {
+            backlog_limit(cx)
+        }
     }
 
     /// Lets go of what the client no longer needs, when dispatching has stopped.
@@ -479,17 +566,24 @@ impl Dispatcher {
         cx.auth.forget(self.binding.client());
     }
 
-    /// Leaves the client's pools. Returns what a relay needs to take over from here.
-    pub(super) fn into_handover(mut self, cx: &mut Context) -> Handover {
+    /// Whether the head request needs a pin. A client is also pinned when it has ended its input, or another has
+    /// named it.
+    pub(super) fn is_pinning(&self) -> bool {
+        self.head == Head::Pinning
+    }
+
+    /// Leaves the client's pools. If it has a lease, returns that and what a relay needs to take over from here.
+    pub(super) fn into_handover(mut self, cx: &mut Context) -> Option<(LinkId, Handover)> {
         self.leave_feeds(cx);
-        let lease = self.binding.take_lease();
-        Handover {
-            lease,
-            is_asked_for: self.head == Head::Pinning,
-            cover: lease.map_or(Cover::Neither, |link| self.barrier.cover_of(link)),
-            name: self.binding.name().into(),
-            session: self.binding.into_session(cx),
-        }
+        let (lease, name) = (self.binding.take_lease(), self.binding.name().into());
+        let session = self.binding.into_session(cx);
+        let handover = Handover {
+            session,
+            name,
+            cover: self.barrier.cover_of(lease?),
+            is_remote: self.is_remote,
+        };
+        Some((lease?, handover))
     }
 }
 
@@ -502,15 +596,4 @@ fn barrier_at_work<'a>(
         Some(router) => router.durability().barrier(),
         None => Some(own),
     }
-}
-
-#[derive(Debug)]
-pub(super) struct Handover {
-    pub(super) lease: Option<LinkId>,
-    /// Whether the head request needs a pin. Otherwise the client has ended its input, or
-    /// another has named it.
-    pub(super) is_asked_for: bool,
-    pub(super) session: Session,
-    pub(super) name: Vec<u8>,
-    pub(super) cover: Cover,
 }

@@ -5,6 +5,7 @@ use crate::connection::Connection;
 use crate::context::Context;
 use crate::feeds::{Answer, Ending, Message, Topic};
 use crate::io::Io;
+use crate::link::Piece;
 use crate::outcome::Wait;
 use crate::{LinkId, Topology};
 
@@ -61,6 +62,44 @@ impl Dispatcher {
         if keeps_up(connection, io) {
             message.give(self.binding.session().identity().is_resp3, connection, io);
         }
+    }
+
+    /// Starts to pass on a large message whose `start` has come, unless something else is due to the client. Returns
+    /// whether it has.
+    pub(crate) fn begin_message(
+        &mut self,
+        start: &[u8],
+        connection: &mut Connection,
+        io: &mut Io,
+    ) -> bool {
+        let is_free = self.in_flight() == 0 && self.wait == Wait::Request;
+        if is_free {
+            self.is_taking_message = true;
+            let is_resp3 = self.binding.session().identity().is_resp3;
+            connection.pass_on(if is_resp3 { b">" } else { b"*" }, false, io);
+            connection.pass_on(&start[1..], false, io);
+        }
+        is_free
+    }
+
+    pub(crate) fn continue_message(
+        &mut self,
+        piece: Piece<'_>,
+        connection: &mut Connection,
+        io: &mut Io,
+    ) {
+        self.is_taking_message = !piece.is_last;
+        connection.pass_on(piece.bytes, piece.is_last, io);
+    }
+
+    /// Whether something will wake the client, since a message to it has begun.
+    pub(in crate::client) fn is_taking_message(&self) -> bool {
+        self.is_taking_message
+    }
+
+    /// Whether a feed has yet to answer one of the client's requests.
+    pub(in crate::client) fn is_subscribing(&self) -> bool {
+        self.in_flight_on_feed() > 0 || self.wait == Wait::Confirmation
     }
 
     pub(crate) fn handle_push(

@@ -10,7 +10,7 @@ use crate::context::Context;
 use crate::labels::Label;
 use crate::link::{Link, Piece, Purpose, Role, Taker};
 use crate::order::Note;
-use crate::outcome::{Refusal, TIMED_OUT, Wait};
+use crate::outcome::{IN_DOUBT, Refusal, TIMED_OUT, Wait};
 use crate::resp::{error_line, is_error};
 use crate::tally::Stamp;
 
@@ -40,7 +40,7 @@ impl Dispatcher {
         let note = self.binding.note_piece(piece, purpose, cx);
         let limit = match purpose {
             Purpose::Forward => {
-                connection.pass_on(piece, &mut cx.io);
+                connection.pass_on(piece.bytes, piece.is_last, &mut cx.io);
                 return self.check_stream(piece, connection, cx);
             }
             Purpose::Job(number) => {
@@ -48,7 +48,7 @@ impl Dispatcher {
                 return router.handle_piece(link, number, piece, &mut self.binding, connection, cx);
             }
             Purpose::Tracked => {
-                connection.pass_on(piece, &mut cx.io);
+                connection.pass_on(piece.bytes, piece.is_last, &mut cx.io);
                 TRACKED_PREFIX
             }
             Purpose::Private => MAX_PRIVATE_REPLY,
@@ -127,14 +127,18 @@ impl Dispatcher {
         }
     }
 
-    pub(in crate::client) fn handle_refused_run(
+    /// Takes the news that a job has not run, since its run has been refused. `cause` is the node's error, if the
+    /// job was alone in that run.
+    pub(crate) fn handle_refused_run(
         &mut self,
         link: LinkId,
         number: u32,
+        cause: Option<&[u8]>,
+        connection: &mut Connection,
         cx: &mut Context,
     ) {
         if let Some(router) = &mut self.router {
-            router.handle_refused_run(link, number, cx);
+            router.handle_refused_run(link, number, cause, &mut self.binding, connection, cx);
             cx.io.woken.push(self.binding.client());
         }
     }
@@ -214,6 +218,14 @@ impl Dispatcher {
         true
     }
 
+    /// Takes the news that the server, or the way to it, has ended a link. The end of its feeds is what
+    /// closes a subscriber.
+    pub(crate) fn handle_loss(&mut self, lost: &Link, cx: &mut Context) {
+        if !self.is_subscribed() && !self.binding.is_pinned() {
+            self.binding.handle_loss(lost, cx);
+        }
+    }
+
     /// Deals with the end of the client's lease or feed.
     pub(in crate::client) fn handle_own_link_lost(
         &mut self,
@@ -227,14 +239,10 @@ impl Dispatcher {
                 // If the client's input has ended, the requests that it has already sent must still run.
                 self.binding.is_pinned() && !link.is_shut_down()
             }
-            (role, router) => {
+            (_, router) => {
                 self.binding.take_lease();
-                // In a cluster this is never fatal. A watch that was on the lease is found to be
-                // lost at `EXEC`, and the end of one node must not close a client merely for having
-                // a name.
-                router.is_none()
-                    && (matches!(role, Role::Lease { is_kept: true, .. })
-                        || self.binding.session().is_in_transaction())
+                // In a cluster, a watch that was on the lease is found to be lost at `EXEC`.
+                router.is_none() && self.binding.session().is_in_transaction()
             }
         };
         if is_fatal {
@@ -258,7 +266,7 @@ impl Dispatcher {
         match (taker, &mut self.router) {
             (Taker::Client(_, Purpose::Job(number)), Some(router)) => {
                 let error = error_line(&format!(
-                    "ERR rdmux lost its link to {}, so this command may or may not have run",
+                    "ERR rdmux lost its link to {}, so this command {IN_DOUBT}",
                     link.address()
                 ));
                 cx.io.counters.unserved_requests += 1;

@@ -73,6 +73,19 @@ impl Model {
                     connection.run_id
                 ));
             }
+            "client|info" => {
+                let Connection { id, place, .. } = connection;
+                return bulk(format!("id={id} laddr=192.0.2.{place}:6379 db=0\n"));
+            }
+            "client|id" => return integer(connection.id),
+            "hello" => {
+                let hello = self.hello(session, connection.id, words);
+                return hello.unwrap_or_else(|error| error);
+            }
+            "acl|whoami" => return bulk(USERS[session.user.unwrap_or(0)].0),
+            // The server keeps this command for local clients, and every link is one. It is traced as a write is.
+            "debug" => self.write(connection, b"debug", &words[words.len() - 1], false),
+            "config|get" => return array(["enable-debug-command", "local"].map(bulk)),
             "spublish" => {
                 // In a cluster it does not go to the replica.
                 if self.slots.is_none() {
@@ -88,7 +101,7 @@ impl Model {
             }
             "quit" => connection.is_closed = true,
             "reset" => {
-                *session = self.connect(0).session;
+                *session = self.new_session();
                 return line("+RESET");
             }
             "command|info" => {
@@ -141,7 +154,8 @@ impl Model {
                 transaction: session.transaction.clone(),
             },
             offset: self.offset,
-            run_id: (!session.has_lacked_info).then_some(connection.run_id),
+            run_id: connection.run_id,
+            is_behind_password: connection.is_behind_password,
             is_misplaced: connection.run_id == u32::MAX
                 || node == REPLICA && self.slots.is_none()
                 || !is_imported
@@ -240,7 +254,6 @@ impl Model {
                     .err()
                     .unwrap_or(line("+OK"));
             }
-            "hello" => return self.hello(session, words).unwrap_or_else(|error| error),
             "select" => match number(&words[1]).filter(|&database| database < DATABASES) {
                 Some(database) => session.database = database,
                 None => return line("-ERR DB index is out of range"),
@@ -248,7 +261,6 @@ impl Model {
             "client|setname" => session.name.clone_from(&words[2]),
             "client|getname" if session.name.is_empty() => return session.nil('$'),
             "client|getname" => return bulk(&session.name),
-            "client|id" => return integer(1),
             "client|unblock" => return integer(0),
             "client|reply" => {
                 session.skips_reply = true;
@@ -282,11 +294,10 @@ impl Model {
             .filter(is_right);
         let user = user.ok_or_else(|| line("-WRONGPASS invalid username-password pair"))?;
         session.user = Some(user);
-        session.has_lacked_info |= USERS[user].1 == "info";
         Ok(())
     }
 
-    fn hello(&self, session: &mut Session, words: &Words) -> Result<Vec<u8>, Vec<u8>> {
+    fn hello(&self, session: &mut Session, id: usize, words: &Words) -> Result<Vec<u8>, Vec<u8>> {
         let is_resp3 = match words.get(1).map(Vec::as_slice) {
             None => session.is_resp3,
             Some(version @ (b"2" | b"3")) => version == b"3",
@@ -317,7 +328,7 @@ impl Model {
         Ok([
             line(if is_resp3 { "%4" } else { "*8" }),
             texts.concat(),
-            integer(1),
+            integer(id),
         ]
         .concat())
     }

@@ -8,6 +8,9 @@ use super::table::Entry;
 pub struct Connection {
     pub(super) node: usize,
     pub(super) run_id: u32,
+    pub(super) place: u32,
+    pub(super) id: usize,
+    pub(super) is_behind_password: bool,
     pub(super) input: Vec<u8>,
     pub(super) output: Vec<u8>,
     pub(super) is_closed: bool,
@@ -25,8 +28,6 @@ pub struct Connection {
 pub(super) struct Session {
     /// An index of [`USERS`], if it has rights.
     pub(super) user: Option<usize>,
-    /// It has been logged in as a user who may not run `INFO`.
-    pub(super) has_lacked_info: bool,
     pub(super) database: usize,
     pub(super) is_resp3: bool,
     pub(super) name: Vec<u8>,
@@ -112,6 +113,11 @@ impl Connection {
 
     pub(crate) fn node(&self) -> usize {
         self.node
+    }
+
+    /// An index of [`USERS`](super::USERS), if it has rights.
+    pub(crate) fn user(&self) -> Option<usize> {
+        self.session.user
     }
 
     pub(crate) fn is_in_multi(&self) -> bool {

@@ -22,19 +22,18 @@ pub(crate) use table::describe_all;
 /// Every user's password.
 pub const PASSWORD: &str = "pw";
 
-/// Each user, and the one command that it may not run.
-pub const USERS: [(&str, &str); 6] = [
+/// Each user, and the commands that it may not run.
+pub const USERS: [(&str, &str); 7] = [
     ("default", ""),
     ("app", ""),
-    ("blind", "command|info"),
+    ("mute", "command|info"),
     ("fixed", "select"),
     ("lost", "info"),
+    ("blind", "info client|info"),
     ("solo", "multi"),
 ];
-
 /// How many of the first [`USERS`] every scenario has.
-pub(crate) const COMMON_USERS: usize = 5;
-
+pub(crate) const COMMON_USERS: usize = 6;
 /// The node that is a replica of the first, for the keys that it does not serve itself. It is never behind.
 pub(crate) const REPLICA: usize = 3;
 
@@ -66,6 +65,9 @@ pub struct Model {
     writes: Vec<Write>,
     /// Counts the starts of the one server.
     run_id: u32,
+    /// Stands for the address at which it finds itself, and counts its connections.
+    place: u32,
+    last_id: usize,
     /// The users whose password has been withdrawn.
     withdrawn: Vec<usize>,
     /// The nodes that know the one script.
@@ -83,8 +85,10 @@ pub(crate) struct Write {
     pub(crate) offset: u64,
     /// It ran on a node that lacks its slot.
     pub(crate) is_misplaced: bool,
-    /// Which start of the one server it ran on, unless its connection has had a user who may not ask that.
-    pub(crate) run_id: Option<u32>,
+    /// Which start of the one server it ran on.
+    pub(crate) run_id: u32,
+    /// That server demands a password.
+    pub(crate) is_behind_password: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -97,6 +101,12 @@ pub(crate) struct WriteContext {
 }
 
 impl WriteContext {
+    /// Whether it is what `whole` becomes when a transaction that watches nothing is split by slot.
+    pub(crate) fn is_part_of(&self, whole: &Self) -> bool {
+        let size = |it: &Self| it.transaction.as_ref().map(|it| it.0);
+        self.outside_run() == whole.outside_run() && (Some(1)..size(whole)).contains(&size(self))
+    }
+
     /// What it would have been without a transaction that the proxy may have put around it.
     pub(crate) fn outside_run(&self) -> Self {
         let mut context = self.clone();
@@ -120,6 +130,8 @@ impl Model {
             acknowledged: 0,
             writes: Vec::new(),
             run_id: 0,
+            place: 0,
+            last_id: 0,
             withdrawn: Vec::new(),
             scripted: BTreeSet::new(),
             replica_reads: 0,
@@ -133,14 +145,25 @@ impl Model {
     }
 
     /// A new connection to a node.
-    pub fn connect(&self, node: usize) -> Connection {
+    pub fn connect(&mut self, node: usize) -> Connection {
+        self.last_id += 1;
         let mut connection = Connection {
             node,
+            id: self.last_id,
+            place: self.place,
+            is_behind_password: self.demands_password,
             run_id: self.run_id + 1000 * u32::from(node == REPLICA && self.slots.is_none()),
             ..Connection::default()
         };
-        connection.session.user = (!self.demands_password).then_some(0);
+        connection.session = self.new_session();
         connection
+    }
+
+    fn new_session(&self) -> Session {
+        Session {
+            user: (!self.demands_password).then_some(0),
+            ..Session::default()
+        }
     }
 
     /// Writes a key, as a client that does not go through the proxy.
@@ -157,9 +180,26 @@ impl Model {
             .push_back(element.into());
     }
 
-    /// Has new connections reach another process. It has the same data.
-    pub(crate) fn replace(&mut self) {
-        self.run_id += u32::from(self.slots.is_none());
+    /// Has new connections reach the same server after a restart. It has the same data.
+    pub(crate) fn restart(&mut self) {
+        if self.slots.is_none() {
+            (self.run_id, self.last_id) = (self.run_id + 1, 0);
+        }
+    }
+
+    /// Has new connections reach another server, which has the same data and has had this many connections.
+    pub(crate) fn replace(&mut self, connections: usize) {
+        (self.run_id, self.place) = (self.run_id + 1, self.place + 1);
+        self.last_id = connections;
+    }
+
+    pub(crate) fn demands_password(&self) -> bool {
+        self.demands_password
+    }
+
+    /// Has new connections get the default user's rights with no login.
+    pub(crate) fn drop_password(&mut self) {
+        self.demands_password = false;
     }
 
     /// Has this user's password refused from now on. Connections that have logged in keep their rights.
@@ -309,7 +349,10 @@ impl Model {
             Some(entry) if session.queued.is_some() && entry.is_refused_in_multi(self.flavour) => {
                 format!("-ERR Command '{name}' not allowed inside a transaction")
             }
-            _ if session.user.is_some_and(|user| USERS[user].1 == name) => {
+            _ if session
+                .user
+                .is_some_and(|user| USERS[user].1.split(' ').any(|it| it == name)) =>
+            {
                 "-NOPERM no permissions".into()
             }
             Some(entry) if connection.is_loading && entry.has("readonly") => {

@@ -24,15 +24,19 @@ enum Keys {
 
 #[rustfmt::skip]
 const ENTRIES: &[(&str, isize, &str, Keys)] = &[
+    ("acl|whoami", 2, "", Keys::None),
     ("asking", 1, "", Keys::None),
     ("auth", -2, "no_auth", Keys::None),
     ("blpop", 3, "write blocking", Keys::At(1)),
     ("client|getname", 2, "", Keys::None),
     ("client|id", 2, "", Keys::None),
+    ("client|info", 2, "", Keys::None),
     ("client|reply", 3, "", Keys::None),
     ("client|setname", 3, "", Keys::None),
     ("client|unblock", 3, "", Keys::None),
     ("command|info", -2, "", Keys::None),
+    ("config|get", 3, "", Keys::None),
+    ("debug", -2, "", Keys::None),
     ("del", -2, "write", Keys::Every(1)),
     ("discard", 1, "", Keys::None),
     ("echo", 2, "", Keys::None),

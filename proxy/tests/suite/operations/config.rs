@@ -156,3 +156,30 @@ fn the_example_is_valid_and_has_every_setting() {
         assert!(!output.contains(", line "), "{output}");
     }
 }
+
+#[test]
+fn a_socket_url_may_have_options_and_its_password_is_never_shown() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = format!("{}/redis.sock", folder.path().display());
+    let _server =
+        rdmux_testkit::Server::redis(&["--unixsocket", &path, "--requirepass", "sword,fish"]);
+    let url = format!("unix://{path}?db=0&password=sword,fish");
+    let proxy = crate::rig::proxy(&url, &METRICS);
+    assert_eq!(
+        proxy.client().call("AUTH sword,fish; PING"),
+        "+OK\r\n+PONG\r\n"
+    );
+    let mut shown = format!("{}{}", status(&proxy), proxy.process.output());
+    for (flag, is_valid) in [
+        ("--upstream", true),
+        ("--side-upstream", false),
+        ("--listen", false),
+    ] {
+        let mut check = rdmux(&["proxy", "--check", flag, &url]);
+        check.args((!is_valid).then_some("--upstream=:1"));
+        let (has_passed, output) = outcome(&mut check);
+        assert_eq!(has_passed, is_valid, "{output}");
+        shown += &output;
+    }
+    assert!(!shown.contains("sword"), "{shown}");
+}

@@ -177,7 +177,7 @@ fn running_out_of_descriptors_neither_spins_nor_kills() {
 
     assert_eq!(get(&proxy, "/healthz").0, 200);
 
-    let mut last = crowd.pop().unwrap();
+    assert!(crowd.pop().unwrap().rest().contains("file descriptors"));
     drop(crowd);
-    assert_eq!(last.call("PING"), PONG);
+    eventually("it serves again", || is_serving(&proxy));
 }

@@ -8,7 +8,7 @@ use std::thread;
 
 use rdmux_certificates::{Authority, LOCAL};
 use rdmux_client::Frame;
-use rdmux_testkit::{Client, Server, eventually, free_port};
+use rdmux_testkit::{Balancer, Client, Cluster, Server, eventually, free_port};
 
 use super::*;
 use crate::rig::*;
@@ -263,7 +263,7 @@ fn a_setting_that_needs_a_restart_is_named_each_time_and_the_rest_apply() {
 }
 
 #[test]
-fn clients_move_to_a_new_upstream_and_those_with_state_finish_where_they_are() {
+fn another_server_closes_every_client_of_the_old_one() {
     check_new_upstream(Server::redis, Server::url);
 }
 
@@ -275,52 +275,61 @@ fn clients_move_to_a_new_upstream_over_verbs() {
 }
 
 fn check_new_upstream(start: fn(&[&str]) -> Server, url: fn(&Server) -> String) {
-    for sharing in ["", "share-subscriptions = true"] {
+    for mode in ["", "share-subscriptions = true", "mode = 'dedicated'"] {
         let (first, second) = (start(&[]), start(&[]));
-        let settings = |server: &Server| format!("upstream = '{}'\n{sharing}", url(server));
+        let settings = |server: &Server| format!("upstream = '{}'\n{mode}", url(server));
         let it = Configured::new(&settings(&first));
-        let [mut plain, mut queued, mut blocked, mut subscriber]: [Client; 4] =
-            [(); 4].map(|()| served(&it.proxy));
+        let mut clients: [Client; 6] = [(); 6].map(|()| served(&it.proxy));
+        let [plain, watcher, pinned, subscriber, blocked, paused] = &mut clients;
+        let mut direct = first.client();
         assert_eq!(plain.call("SELECT 2; INCR n"), "+OK\r\n:1\r\n");
-        assert_eq!(queued.call("WATCH w"), OK);
+        assert_eq!(watcher.call("WATCH w"), OK);
+        pinned.call("CLIENT ID");
         subscriber.call("SUBSCRIBE news");
         blocked.send("BLPOP jobs 0");
-        eventually("one is blocked", || {
-            first.client().info("blocked_clients") == 1
-        });
+        eventually("one is blocked", || direct.info("blocked_clients") == 1);
+        direct.call("CLIENT PAUSE 90000 WRITE");
+        paused.send("SET lost 1");
+        eventually("one is paused", || direct.info("blocked_clients") == 2);
 
-        assert!(it.reload(&settings(&second)).contains("new requests go to"));
-        assert_eq!(plain.call("INCR n"), ":1\r\n");
-        assert_eq!(second.client().call("SELECT 2; INCR n"), "+OK\r\n:2\r\n");
-        assert!(
-            queued
-                .call("MULTI; SET w 1; EXEC")
-                .ends_with("*1\r\n+OK\r\n")
-        );
-        assert_eq!(
-            first
-                .client()
-                .call("EXISTS w; RPUSH jobs one; PUBLISH news old"),
-            ":1\r\n:1\r\n:1\r\n"
-        );
-        assert!(blocked.text().contains("one") && subscriber.text().contains("old"));
-        assert_eq!(
-            [queued.call("EXISTS w"), blocked.call("INCR m")],
-            [":0\r\n", ":1\r\n"]
-        );
-        let mut late = served(&it.proxy);
-        late.call("SUBSCRIBE news");
-        assert_eq!(plain.call("PUBLISH news new"), ":1\r\n");
-        assert!(late.text().contains("new\r\n"));
-
-        drop(first);
-        assert_eq!(subscriber.rest(), "");
-        assert_eq!(
-            [plain.call("INCR n"), blocked.call("INCR m")],
-            [":3\r\n", ":2\r\n"]
-        );
+        assert!(it.reload(&settings(&second)).contains("are closed"));
+        for client in &mut clients {
+            assert_eq!(client.rest(), "", "{mode}");
+        }
+        eventually("none is left", || direct.info("blocked_clients") == 0);
+        assert_eq!(direct.call("CLIENT UNPAUSE; EXISTS lost"), "+OK\r\n:0\r\n");
+        assert_eq!(served(&it.proxy).call("INCR n"), ":1\r\n");
+        assert_eq!(second.client().call("INCR n"), ":2\r\n");
         assert_eq!(get(&it.proxy, "/readyz").0, 200);
     }
+}
+
+#[test]
+fn another_address_of_the_same_server_closes_nobody() {
+    let server = Server::redis(&[]);
+    let balancer = Balancer::before(&server);
+    let it = Configured::new(&format!("upstream = '{}'", server.url()));
+    let [mut plain, mut subscriber] = [(); 2].map(|()| served(&it.proxy));
+    subscriber.call("SUBSCRIBE news");
+    assert_eq!(plain.call("INCR n"), ":1\r\n");
+    let log = it.reload(&format!("upstream = '{}'", balancer.url));
+    assert!(log.contains("no client is closed"), "{log}");
+    assert_eq!(plain.call("INCR n; PUBLISH news x"), ":2\r\n:1\r\n");
+    assert!(subscriber.text().contains("message"));
+}
+
+#[test]
+fn the_seeds_of_another_cluster_close_every_client_of_the_old_one() {
+    let (first, second) = (Cluster::redis(0, &[]), Cluster::redis(0, &[]));
+    let settings = |node: &Server| format!("cluster = true\nupstream = '{}'", node.url());
+    let it = Configured::new(&settings(&first.nodes[0]));
+    let mut client = served(&it.proxy);
+    it.reload(&settings(&first.nodes[1]));
+    assert_eq!(client.call("INCR {b}n"), ":1\r\n");
+    it.reload(&settings(&second.nodes[1]));
+    assert_eq!(client.rest(), "");
+    assert_eq!(served(&it.proxy).call("INCR {b}n"), ":1\r\n");
+    assert_eq!(second.nodes[0].client().call("INCR {b}n"), ":2\r\n");
 }
 
 #[test]

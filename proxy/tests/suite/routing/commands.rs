@@ -17,7 +17,10 @@ fn a_cluster_is_one_server() {
         &[],
     );
     let rule = format!("127.0.0.1:{}={}", cluster.nodes[1].port, far.url);
-    let mut proxy = cluster_proxy(&cluster, &["--threads", "2", "--map", &rule]);
+    let mut proxy = cluster_proxy(
+        &cluster,
+        &["--split-writes", "--threads", "2", "--map", &rule],
+    );
     check_all(&proxy, &cluster, &Server::redis(&[]));
     proxy.process.await_output("over shm");
 }
@@ -27,7 +30,10 @@ fn a_cluster_is_one_server() {
 #[ignore = "needs an RDMA device"]
 fn a_valkey_cluster_is_one_server_over_verbs() {
     let cluster = Cluster::valkey();
-    let proxy = proxy(&cluster.nodes[0].rdma_url(), &["--cluster"]);
+    let proxy = proxy(
+        &cluster.nodes[0].rdma_url(),
+        &["--cluster", "--split-writes"],
+    );
     check_all(&proxy, &cluster, &Server::valkey(&[]));
     let log = proxy.process.output();
     for node in &cluster.nodes {

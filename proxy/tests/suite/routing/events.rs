@@ -113,3 +113,26 @@ fn a_subscriber_renews_its_login_and_changes_its_protocol() {
         assert_eq!(subscriber.call("PING"), "*2\r\n$4\r\npong\r\n$0\r\n\r\n");
     }
 }
+
+#[test]
+fn a_large_message_is_not_held_for_each_of_its_subscribers() {
+    let cluster = Cluster::redis(0, &["--client-output-buffer-limit", "pubsub 0 0 0"]);
+    let proxy = cluster_proxy(&cluster, &["--max-total-buffer", "32MiB"]);
+    let mut subscribers: Vec<_> = (0..100).map(|_| served(&proxy)).collect();
+    subscribers
+        .iter_mut()
+        .for_each(|it| drop(it.call("SUBSCRIBE news")));
+    let (mut publisher, message) = (served(&proxy), rdmux_testkit::noise(5_000_000));
+    assert_eq!(
+        publisher.call_with(&[b"PUBLISH", b"news", &message]),
+        b":100\r\n"
+    );
+    assert_eq!(publisher.call("PUBLISH news last"), ":100\r\n");
+    for subscriber in &mut subscribers {
+        subscriber.send("PING");
+        assert!(subscriber.reply().ends_with(&rdmux_testkit::bulk(&message)));
+        assert!(subscriber.text().contains("last") && subscriber.text().contains("pong"));
+    }
+    // The process may use twice its buffers.
+    assert!(proxy.process.memory("VmHWM") < 64 << 10);
+}

@@ -5,6 +5,7 @@ mod connections;
 mod events;
 mod failures;
 mod merged;
+mod parts;
 mod replicas;
 pub(crate) mod resharding;
 mod scripts;

@@ -156,3 +156,45 @@ fn replicas_are_read_over_verbs() {
         "{log}"
     );
 }
+
+#[test]
+fn a_client_keeps_its_replica_when_another_becomes_fit() {
+    let cluster = Cluster::redis(4, &[]);
+    // The first primary has two replicas.
+    for (used, late) in [(3, 6), (6, 3)].map(|(a, b)| (&cluster.nodes[a], &cluster.nodes[b])) {
+        late.process.pause();
+        let mut proxy = cluster_proxy(&cluster, &["--read-from", "prefer-replica"]);
+        let mut clients = [(); 4].map(|()| served(&proxy));
+        clients[0].call("SET {b}k v");
+        for client in &mut clients {
+            eventually("it reads there", || is_read_on(used, client, "GET {b}k"));
+        }
+        late.process.resume();
+        proxy
+            .process
+            .await_output(&format!("{} now serves", late.url()));
+        eventually("new clients read there", || {
+            let mut new = [(); 2].map(|()| served(&proxy));
+            new.iter_mut().any(|it| is_read_on(late, it, "GET {b}k"))
+        });
+        for client in &mut clients {
+            assert!(is_read_on(used, client, "GET {b}k"));
+        }
+    }
+}
+
+#[test]
+fn a_replica_serves_reads_while_its_primary_is_down() {
+    let mut cluster = Cluster::redis(3, &["--cluster-node-timeout", "90000"]);
+    let mut proxy = cluster_proxy(&cluster, &["--read-from", "prefer-replica"]);
+    let mut client = served(&proxy);
+    assert_eq!(client.call("SET {c}k v; WAIT 1 0"), "+OK\r\n:1\r\n");
+    eventually("the replica is used", || {
+        is_read_on(&cluster.nodes[4], &mut client, "GET {c}k")
+    });
+    cluster.nodes[1].process.kill();
+    proxy.process.await_output("no longer serves reads");
+    for client in [&mut client, &mut served(&proxy)] {
+        assert_eq!(client.call("GET {c}k"), "$1\r\nv\r\n");
+    }
+}

@@ -53,7 +53,7 @@ pub(crate) fn move_slot(
 #[test]
 fn resharding_under_pipelined_writes_is_not_seen() {
     let cluster = Cluster::redis(0, &[]);
-    let proxy = cluster_proxy(&cluster, &[]);
+    let proxy = cluster_proxy(&cluster, &["--split-writes"]);
     let writers = Writers::start(
         &proxy.url,
         &["", "HELLO 3"],
@@ -112,7 +112,7 @@ fn resharding_under_pipelined_writes_is_not_seen() {
 #[test]
 fn what_waits_on_a_slot_follows_it_or_is_told() {
     let cluster = Cluster::redis(0, &[]);
-    let proxy = cluster_proxy(&cluster, &[]);
+    let proxy = cluster_proxy(&cluster, &["--split-writes"]);
     let [mut client, mut blocked, mut watcher, mut subscriber] = [(); 4].map(|()| served(&proxy));
     let pairs: String = (0..300)
         .map(|n| format!(" {{a}}{n} 1 {{b}}{n} 1"))

@@ -147,3 +147,49 @@ fn wait_covers_a_write_on_a_shared_link_on_valkey() {
     cluster.nodes[5].process.resume();
     assert_eq!(writer.call("WAIT 1 0"), ":1\r\n");
 }
+
+#[test]
+fn a_script_that_returns_the_words_of_a_redirect_runs_once() {
+    let cluster = Cluster::redis(0, &[]);
+    let proxy = cluster_proxy(&cluster, &[]);
+    let script = b"redis.call('incr', KEYS[1]) return redis.error_reply(ARGV[1])";
+    served(&proxy).call("ACL SETUSER solo on >pw ~* +@all -multi");
+    for user in ["default", "solo"] {
+        let mut client = served(&proxy);
+        client.call(&format!("AUTH {user} pw"));
+        let ports = [0, 2].map(|node| cluster.nodes[node].port);
+        let places = ports.map(|port| format!("{} 127.0.0.1:{port}", SLOTS[2]));
+        let redirects = places
+            .iter()
+            .flat_map(|it| [format!("MOVED {it}"), format!("ASK {it}")]);
+        for words in
+            redirects.chain(["TRYAGAIN Multiple keys request during rehashing of slot".into()])
+        {
+            client.call("DEL {a}n");
+            let reply = client.call_with(&[b"EVAL", script, b"1", b"{a}n", words.as_bytes()]);
+            let reply = String::from_utf8(reply).unwrap();
+            match user {
+                "solo" => assert!(reply.contains("may or may not have run"), "{reply}"),
+                _ => assert_eq!(reply, format!("-{words}\r\n")),
+            }
+            assert_eq!(client.call("GET {a}n"), "$1\r\n1\r\n", "{user}: {words}");
+        }
+    }
+}
+
+#[test]
+fn scripts_that_were_flushed_on_the_nodes_are_loaded_again_for_transactions() {
+    let cluster = Cluster::redis(0, &[]);
+    let proxy = cluster_proxy(&cluster, &[]);
+    let mut client = served(&proxy);
+    let digest = load(&mut client, "return(7)");
+    let mut run = |tag| client.call(&format!("MULTI; EVALSHA {digest} 1 {tag}k; EXEC"));
+    let flush = || (cluster.nodes.iter()).for_each(|it| drop(it.client().call("SCRIPT FLUSH")));
+    assert!(TAGS.map(&mut run).iter().all(|it| it.ends_with(":7\r\n")));
+    // A new program sends the text once, and from then on the name.
+    flush();
+    served(&proxy).call("MULTI; EVAL return(7) 1 {b}k; EXEC");
+    assert!(TAGS.map(&mut run).iter().all(|it| it.ends_with(":7\r\n")));
+    flush();
+    assert!(run("{a}").contains("NOSCRIPT") && run("{a}").ends_with(":7\r\n"));
+}

@@ -134,3 +134,27 @@ fn it_answers_as_a_sentinel_with_its_own_address() {
     );
     assert!(stranger.call("GET k").starts_with("-NOAUTH"));
 }
+
+#[test]
+fn a_library_finds_the_primary_with_the_sentinels_login_or_with_none() {
+    let (primary, _replica, sentinels) = service();
+    primary
+        .client()
+        .call("ACL SETUSER app on >pw ~* +@all; CONFIG SET requirepass secret");
+    let sentinel = sentinels[0].1.replace("://", "://default:theirs@");
+    let proxy = proxy(&sentinel, &["--sentinel", "main"]);
+    for greeting in [
+        "HELLO 3; CLIENT SETINFO lib-name redis-py; CLIENT SETNAME me",
+        "CLIENT SETINFO lib-ver 1",
+        "AUTH theirs",
+        "HELLO 3 AUTH default theirs",
+    ] {
+        let mut client = proxy.client();
+        let replies = client.call(greeting);
+        assert!(!replies.lines().any(|it| it.starts_with('-')), "{replies}");
+        let place = client.call("SENTINEL GET-MASTER-ADDR-BY-NAME main");
+        assert!(place.contains(proxy.host_and_port()[3]), "{place}");
+        assert!(client.call("GET n").starts_with("-NOAUTH"));
+        assert_eq!(client.call("AUTH app pw; GET n"), "+OK\r\n$1\r\n0\r\n");
+    }
+}

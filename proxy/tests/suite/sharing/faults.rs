@@ -9,7 +9,7 @@ use rdmux_testkit::{Client, Server, encode, eventually};
 use crate::rig::*;
 
 #[test]
-fn only_clients_with_something_on_a_dead_link_are_closed() {
+fn a_kill_closes_every_client_and_a_paused_write_never_runs() {
     let chain = Chain::new(&["--named-links", "0"]);
     let [mut idle, mut watcher, mut subscriber, mut waiting] =
         [(); 4].map(|()| served(&chain.proxy));
@@ -21,14 +21,9 @@ fn only_clients_with_something_on_a_dead_link_are_closed() {
     waiting.send("INCR n");
     eventually("it is paused", || direct.info("blocked_clients") == 1);
     direct.call("CLIENT KILL TYPE normal; CLIENT KILL TYPE pubsub; CLIENT UNPAUSE");
-    assert_eq!(watcher.rest() + &subscriber.rest() + &waiting.rest(), "");
-    eventually("its lane is back", || {
-        direct.call("CLIENT LIST").contains("db=2")
-    });
-    assert_eq!(
-        idle.call("GET k; GET j; CLIENT GETNAME"),
-        "$1\r\nv\r\n_\r\n$2\r\nme\r\n"
-    );
+    for client in [&mut idle, &mut watcher, &mut subscriber, &mut waiting] {
+        assert_eq!(client.rest(), "");
+    }
     assert_eq!(direct.call("EXISTS n"), ":0\r\n");
 }
 

@@ -5,7 +5,6 @@ use std::thread;
 
 use rdmux_testkit::{Server, encode, eventually};
 
-use super::state::kill_links;
 use super::{Route, over_both, over_shm};
 use crate::rig::*;
 
@@ -151,12 +150,10 @@ fn a_password_is_set_rotated_and_its_user_deleted_under_load() {
             );
             assert_eq!(old.call("PING"), PONG);
 
-            kill_links(&mut direct, 1);
-            assert_eq!(early.rest() + &old.rest(), "");
-            eventually("its lane is back", || {
-                direct.call("CLIENT LIST").contains("user=u ")
-            });
-            assert_eq!(new.call("PING"), PONG);
+            direct.call("CLIENT KILL TYPE normal");
+            assert_eq!(early.rest() + &old.rest() + &new.rest(), "");
+            let mut new = route.client();
+            assert_eq!(new.call("AUTH u new; PING"), [OK, PONG].concat());
             direct.call("ACL DELUSER u");
             assert_eq!(new.rest(), "");
             is_over.store(true, Ordering::Relaxed);

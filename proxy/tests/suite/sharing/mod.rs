@@ -6,6 +6,7 @@ mod isolation;
 mod limits;
 mod logins;
 mod outages;
+mod servers;
 mod shares;
 mod shortages;
 mod spellings;

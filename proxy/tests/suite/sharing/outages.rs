@@ -61,20 +61,6 @@ fn a_client_whose_scripts_went_with_a_restart_is_closed_however_brief_that_was()
 }
 
 #[test]
-fn a_user_who_may_not_ask_which_server_it_is_goes_with_its_link() {
-    let server = Server::redis(&[]);
-    let (proxy, mut direct) = (proxy(&server.url(), &[]), server.client());
-    direct.call("ACL SETUSER u on >p ~* +@all -info");
-    let [mut blind, mut sighted] = [(); 2].map(|()| served(&proxy));
-    assert_eq!(blind.call("AUTH u p; SET k v"), OK.repeat(2));
-    super::state::kill_links(&mut direct, 1);
-    assert_eq!(
-        (blind.rest(), sighted.call("PING")),
-        (String::new(), PONG.into())
-    );
-}
-
-#[test]
 fn a_demoted_primary_is_left_once_its_address_leads_elsewhere() {
     for login in ["PING", "AUTH u p"] {
         let (old, new) = (Server::redis(&[]), Server::redis(&[]));
@@ -243,7 +229,7 @@ fn a_large_request_times_out_too() {
     assert!(client.text().contains("--request-timeout"));
 
     let cluster = Cluster::redis(0, &[]);
-    let proxy = cluster_proxy(&cluster, &["--request-timeout", "200ms"]);
+    let proxy = cluster_proxy(&cluster, &["--request-timeout", "200ms", "--split-writes"]);
     let (mut client, value) = (served(&proxy), vec![0; 1 << 20]);
     let mut nodes: Vec<_> = cluster.nodes.iter().map(Server::client).collect();
     nodes

@@ -58,7 +58,8 @@ fn puppet() -> (Rdmux, Receiver<TcpStream>) {
                         "GET" => sender.send(link.try_clone().unwrap()).unwrap(),
                         "PING" => link.write_all(PONG.as_bytes()).unwrap(),
                         "RESET" => link.write_all(b"+RESET\r\n").unwrap(),
-                        "CLIENT" | "INFO" => link.write_all(OK.as_bytes()).unwrap(),
+                        "INFO" => link.write_all(b"$8\r\nrun_id:1\r\n").unwrap(),
+                        "ACL" | "HELLO" | "SETNAME" => link.write_all(OK.as_bytes()).unwrap(),
                         _ => {}
                     }
                 }

@@ -9,7 +9,7 @@ over_both!(
     each_client_has_its_own_protocol,
     errors_are_the_servers_and_shift_nothing,
     a_blocked_worker_is_listed_by_its_name,
-    databases_survive_a_killed_link,
+    each_client_has_its_own_database,
     a_reply_is_whole_however_the_request_is_split,
     transactions_are_the_servers,
     a_watch_belongs_to_one_client,
@@ -120,24 +120,13 @@ fn named_clients_beyond_the_first_few_share_and_are_listed_while_they_lease() {
     });
 }
 
-fn databases_survive_a_killed_link(route: &Route<'_>) {
-    let (mut a, mut b, mut direct) = (route.client(), route.client(), route.direct());
+fn each_client_has_its_own_database(route: &Route<'_>) {
+    let (mut a, mut b) = (route.client(), route.client());
     assert_eq!(
         a.call("SELECT 1; SET k a") + &b.call("SET k b"),
         OK.repeat(3)
     );
-    for _ in 0..2 {
-        assert_eq!(a.call("GET k") + &b.call("GET k"), "$1\r\na\r\n$1\r\nb\r\n");
-        kill_links(&mut direct, 2);
-    }
-}
-
-/// Kills every link, and waits until this many lanes have reopened.
-pub(super) fn kill_links(direct: &mut rdmux_testkit::Client, lanes: usize) {
-    assert!(direct.call("CLIENT KILL TYPE normal").starts_with(':'));
-    eventually("the lanes reopen", || {
-        direct.call("CLIENT LIST").matches("name=rdmux:").count() >= lanes
-    });
+    assert_eq!(a.call("GET k") + &b.call("GET k"), "$1\r\na\r\n$1\r\nb\r\n");
 }
 
 fn a_reply_is_whole_however_the_request_is_split(route: &Route<'_>) {

@@ -343,3 +343,24 @@ fn invalidations_can_still_be_redirected() {
     ));
     assert!(hearer.text().ends_with("*1\r\n$1\r\nk\r\n"));
 }
+
+#[test]
+fn a_message_does_not_overtake_a_subscription_that_waits_for_a_link() {
+    let (server, cluster) = (Server::redis(&[]), rdmux_testkit::Cluster::redis(0, &[]));
+    for proxy in [
+        proxy(&server.url(), &[]),
+        proxy(&server.url(), &["--share-subscriptions"]),
+        crate::routing::cluster_proxy(&cluster, &[]),
+    ] {
+        let (mut publisher, mut subscribers) = (served(&proxy), Vec::new());
+        let mut is_lost = |round: &usize| {
+            let mut subscriber = served(&proxy);
+            subscriber.send(&format!("SUBSCRIBE c{round}"));
+            subscribers.push(subscriber);
+            publisher.call(&format!("PUBLISH c{round} m")) == ":0\r\n"
+        };
+        // Two connections race at the server too.
+        let lost = (0..200).filter(&mut is_lost).count();
+        assert!(lost <= 10, "{lost}");
+    }
+}

@@ -4,7 +4,6 @@ use std::process::Command;
 
 use rdmux_testkit::{Client, Server, eventually, valkey_program};
 
-use super::state::kill_links;
 use super::{Route, over_both};
 use crate::rig::*;
 
@@ -115,8 +114,19 @@ fn a_pin_or_a_transaction_vouches_for_nothing_that_it_did_not_cover(
 fn writes_on_a_link_that_has_gone_are_waited_for(route: &Route<'_>, replica: &Server) {
     let (mut client, mut direct) = (route.client(), route.direct());
     replica.process.pause();
-    assert_eq!(client.call("SET k v"), OK);
-    kill_links(&mut direct, 1);
+    assert_eq!(
+        client
+            .call("WATCH w; MULTI; SET k v; EXEC")
+            .matches(OK)
+            .count(),
+        3
+    );
+    // Another client takes the spare, and it ends with that client.
+    let mut other = route.client();
+    other.send("BLPOP q 0");
+    eventually("it blocks", || direct.info("blocked_clients") == 1);
+    drop(other);
+    eventually("it has gone", || direct.info("blocked_clients") == 0);
     assert_eq!(client.call("WAIT 1 50"), ":0\r\n");
     replica.process.resume();
     assert_eq!(client.call("WAIT 1 0"), ":1\r\n");
@@ -223,4 +233,28 @@ fn wait_is_right_on_a_cluster_node() {
         chain.proxy.client().call("SET k v; WAIT 1 100"),
         "+OK\r\n:0\r\n"
     );
+}
+
+#[test]
+#[ignore = "needs Valkey"]
+fn a_scripts_wait_covers_its_clients_writes_on_valkey() {
+    const WAIT: &str = "EVAL return(redis.call('wait',1,0)) 0";
+    with_replica(valkey_program, |route, replica| {
+        let large = format!("SET k {}", "v".repeat(100_000));
+        for (writes, script) in [
+            ("SET k v", WAIT.to_owned()),
+            (&large, WAIT.into()),
+            ("WATCH w; MULTI; SET k v; EXEC", WAIT.into()),
+            (&large, format!("MULTI; {WAIT}; EXEC")),
+            ("SET k v", format!("WATCH w; {WAIT}")),
+        ] {
+            let mut client = route.client();
+            assert_eq!(route.direct().call("SET k v; WAIT 1 0"), "+OK\r\n:1\r\n");
+            replica.process.pause();
+            client.call(writes);
+            assert!(client.call(&script).ends_with(":0\r\n"), "{script}");
+            replica.process.resume();
+            eventually("it is replicated", || client.call(WAIT) == ":1\r\n");
+        }
+    });
 }

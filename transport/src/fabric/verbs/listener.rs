@@ -1,14 +1,12 @@
 //! Listening through rdma_cm.
 
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
-use std::{iter, ptr};
 
 use rdma_sys::rdma_cm_event_type::{RDMA_CM_EVENT_ADDR_CHANGE, RDMA_CM_EVENT_DEVICE_REMOVAL};
 
 use super::cm::{CmId, EventChannel};
-use super::sockaddr;
 use crate::{Error, Peer, RingSize};
 
 const BACKLOG: i32 = 1024;
@@ -75,12 +73,13 @@ impl AsFd for Listener {
 
 impl Request {
     pub(crate) fn peer(&self) -> Peer {
+        // The address is only what the request claims, so it never makes a peer local. No packet comes from
+        // loopback, so that claim is plainly false.
         let address = self.cm.peer_address();
-        let ours = self.cm.local_address().map(|address| address.ip());
-        // No packet comes from loopback, so a request that says so is not to be believed.
-        let is_local = (address.map(|address| address.ip()))
-            .is_some_and(|ip| !ip.is_loopback() && (Some(ip) == ours || is_ours(ip)));
-        Peer { address, is_local }
+        Peer {
+            address: address.filter(|it| !it.ip().to_canonical().is_loopback()),
+            is_local: false,
+        }
     }
 }
 
@@ -89,20 +88,4 @@ pub(super) fn private_data(ring_size: RingSize) -> [u8; 8] {
     data[..4].copy_from_slice(&MAGIC);
     data[4..].copy_from_slice(&ring_size.bytes().to_be_bytes());
     data
-}
-
-/// Whether one of this host's interfaces has the address.
-fn is_ours(ip: IpAddr) -> bool {
-    let mut list = ptr::null_mut();
-    // SAFETY: On success the list is valid until it is freed, after its last use. Each entry's
-    // address is null or as long as its family requires.
-    unsafe {
-        if libc::getifaddrs(&mut list) != 0 {
-            return false;
-        }
-        let found = iter::successors(list.as_ref(), |entry| entry.ifa_next.as_ref())
-            .any(|entry| sockaddr(entry.ifa_addr).is_some_and(|address| address.ip() == ip));
-        libc::freeifaddrs(list);
-        found
-    }
 }
