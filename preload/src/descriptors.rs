@@ -1,13 +1,15 @@
 //! Which descriptors the library follows, as the program opens, copies and closes them, and forks.
 
-use std::ffi::c_int;
+use std::ffi::{c_int, c_void};
 use std::ops::RangeInclusive;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use crate::connection::Connection;
 use crate::epoll::Epoll;
+use crate::host;
 use crate::real::keeping_errno;
+use crate::spin::retry_briefly;
 use crate::table::Table;
 
 static CONNECTIONS: Table<Followed> = Table::new();
@@ -59,11 +61,21 @@ pub(crate) fn start() {
         });
     }
     extern "C" fn note_process() {
-        PROCESS.store(std::process::id(), Ordering::Relaxed);
+        let process = host::may_tend().then(std::process::id);
+        PROCESS.store(process.unwrap_or(0), Ordering::Relaxed);
     }
-    note_process();
+    unsafe extern "C" {
+        /// What glibc's `pthread_atfork` calls. That one is not in every release of its shared library.
+        fn __register_atfork(
+            prepare: extern "C" fn(),
+            parent: Option<extern "C" fn()>,
+            child: extern "C" fn(),
+            library: *const c_void,
+        ) -> c_int;
+    }
+    PROCESS.store(std::process::id(), Ordering::Relaxed);
     // SAFETY: The handlers live as long as the process, and the child's only sets an atomic.
-    unsafe { libc::pthread_atfork(Some(prepare), None, Some(note_process)) };
+    unsafe { __register_atfork(prepare, None, note_process, std::ptr::null()) };
 }
 
 #[inline]
@@ -76,8 +88,8 @@ pub(crate) fn end() -> usize {
     CONNECTIONS.end().max(EPOLLS.end()) as usize
 }
 
-fn is_vfork_child() -> bool {
-    std::process::id() != PROCESS.load(Ordering::Relaxed)
+pub(crate) fn is_vfork_child() -> bool {
+    host::may_tend() && std::process::id() != PROCESS.load(Ordering::Relaxed)
 }
 
 /// The connection that had this descriptor when the library last looked.
@@ -116,7 +128,8 @@ pub(crate) fn epoll(fd: c_int) -> Option<Arc<Epoll>> {
 
 /// Follows a socket that is connecting. A program may call `connect` again, to learn how that went.
 pub(crate) fn add_connection(fd: c_int, is_tcp: bool) {
-    if connection(fd).is_none()
+    if host::may_follow()
+        && connection(fd).is_none()
         && let Some(connection) = Connection::new(fd, is_tcp)
         && !is_vfork_child()
     {
@@ -129,10 +142,10 @@ pub(crate) fn add_connection(fd: c_int, is_tcp: bool) {
     }
 }
 
-pub(crate) fn add_epoll(fd: c_int, epoll: Arc<Epoll>) {
-    if !is_vfork_child() {
+pub(crate) fn add_epoll(fd: c_int, epoll: impl FnOnce() -> Arc<Epoll>) {
+    if host::may_follow() && !is_vfork_child() {
         forget(fd);
-        EPOLLS.insert(fd, Arc::new(Owned::new(epoll)));
+        EPOLLS.insert(fd, Arc::new(Owned::new(epoll())));
     }
 }
 
@@ -171,6 +184,22 @@ pub(crate) fn fall_back(fd: c_int, reason: &str) {
     }
 }
 
+/// Leaves every descriptor to the kernel. Returns whether any was followed.
+///
+/// If rdmux has stalled, a connection may be left with replies in its ring. Reading those takes no system call.
+pub(crate) fn leave_all(reason: &str) -> bool {
+    let all = || among(0..=u32::MAX);
+    let was_busy = all().next().is_some();
+    for fd in all() {
+        // Another thread may be the last to let go of it, and must not then unmap its segment.
+        std::mem::forget(CONNECTIONS.get(fd));
+        fall_back(fd, reason);
+    }
+    retry_briefly(|| (all().filter_map(last_connection).count() == 0).then_some(()));
+    all().filter(|&fd| EPOLLS.has(fd)).for_each(forget);
+    was_busy
+}
+
 /// Call before a call that will close `fd` if it succeeds. Registrations in an epoll can be
 /// restored only while the descriptor is open.
 pub(crate) fn prepare_to_close(fd: c_int) {
@@ -205,6 +234,14 @@ pub(crate) fn among(range: RangeInclusive<u32>) -> impl Iterator<Item = c_int> {
 
 fn remove(fd: c_int, followed: &Arc<Followed>) {
     drop_watch(followed);
+    // A forked child that has given up the descriptor must not keep a way into its parent's connection.
+    if followed.connection.get().is_none() && host::may_tend() {
+        followed
+            .connection
+            .value
+            .upgraded()
+            .inspect(|it| it.segment.detach());
+    }
     CONNECTIONS.remove(fd, followed);
 }
 

@@ -8,6 +8,9 @@
 //! descriptor open, and leaves `errno` as the real call would. A call on any other descriptor costs
 //! one look-up in a table.
 //!
+//! It is loaded into programs that it cannot serve, and must do them no harm. So proxy/build.rs strips the built file of
+//! all that it would demand of a loader, and `host` decides what it may do.
+//!
 //! The *real* call is the C library's function of the same name. A descriptor is *followed* while
 //! the library has an entry for it. A *promise* is what a ring's reader has told its writer
 //! ([`rdmux_channel::Reader`]).
@@ -15,19 +18,26 @@
 //! | Module | Job |
 //! |---|---|
 //! | `calls` | The C functions that are taken over |
+//! | `host`, `seccomp` | What the library may do in this process |
+//! | `environment` | Leaving the library out of a new program that could not load it |
 //! | `descriptors` | Which descriptors are followed, through `dup`, `close` and `fork` |
 //! | `connection` | One connection's reads and writes |
 //! | `wait`, `poll`, `epoll` | Waiting on rings as well as descriptors |
 
 #![allow(unsafe_code)]
 
+mod arch;
 mod calls;
+mod clock;
 mod connection;
 mod descriptors;
+mod environment;
 mod epoll;
+mod host;
 mod memory;
 mod poll;
 mod real;
+mod seccomp;
 mod spin;
 mod table;
 mod verbose;
@@ -41,7 +51,8 @@ static START: extern "C" fn() = {
         real::keeping_errno(|| {
             real::find_all();
             verbose::start();
-            descriptors::start();
+            environment::start();
+            host::start();
         });
     }
     start

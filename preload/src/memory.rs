@@ -7,6 +7,8 @@ use std::sync::atomic::{AtomicPtr, Ordering};
 
 use rustix::mm::{self, MapFlags, ProtFlags};
 
+use crate::host;
+
 const PAGE: usize = 4096;
 
 /// Freed pages, kept so that a `poll` makes no system call for its memory.
@@ -40,7 +42,7 @@ unsafe impl GlobalAlloc for Pages {
             slot.compare_exchange(ptr::null_mut(), start, Ordering::Release, Ordering::Relaxed)
                 .is_ok()
         };
-        if layout.size() > PAGE || !self.0.iter().any(keep) {
+        if (layout.size() > PAGE || !self.0.iter().any(keep)) && host::may_free() {
             // SAFETY: The caller has finished with it.
             let _ = unsafe { mm::munmap(start.cast(), layout.size()) };
         }

@@ -49,23 +49,20 @@ impl Rings {
     }
 }
 
-pub(crate) struct Poll<'a> {
+/// One `poll`. `C` makes the real call.
+pub(crate) struct Poll<'a, C> {
     fds: &'a mut [pollfd],
-    mask: *const sigset_t,
+    call: C,
     rings: Rings,
 }
 
-impl<'a> Poll<'a> {
+impl<C> Poll<'_, C> {
     /// Returns `None` if the real call will do.
     ///
     /// # Safety
     ///
     /// The arguments are valid for `ppoll`.
-    pub(crate) unsafe fn new(
-        fds: *mut pollfd,
-        count: usize,
-        mask: *const sigset_t,
-    ) -> Option<Self> {
+    pub(crate) unsafe fn new(fds: *mut pollfd, count: usize, call: C) -> Option<Self> {
         // No process may have so many descriptors, so the kernel refuses the count before it reads the list.
         (!fds.is_null() && count <= 1 << 30 && descriptors::end() > 0).then_some(())?;
         // SAFETY: The caller's promise.
@@ -77,28 +74,24 @@ impl<'a> Poll<'a> {
         Some(Self {
             rings: Rings::among(readers.map(|(place, it)| (place, it.fd)))?,
             fds,
-            mask,
+            call,
         })
     }
 }
 
-impl Wait for Poll<'_> {
+impl<C: Fn(*mut pollfd, Option<Duration>) -> c_int> Wait for Poll<'_, C> {
     fn look(&mut self, phase: Phase) -> Readiness {
         self.rings.look(phase)
     }
 
-    fn call(&mut self, timeout: Option<Duration>) -> Result<usize> {
-        let (fds, count) = (self.fds.as_mut_ptr(), self.fds.len() as _);
-        // SAFETY: They are the program's own arguments.
-        let mut ready = real::check(with_timespec(timeout, |it| unsafe {
-            real::ppoll(fds, count, it, self.mask)
-        }))?;
+    fn call(&mut self, timeout: Option<Duration>) -> Result<Option<usize>> {
+        let mut ready = real::check((self.call)(self.fds.as_mut_ptr(), timeout))?;
         for place in self.rings.ready() {
             let fd = &mut self.fds[place];
             ready += usize::from(fd.revents == 0);
             fd.revents |= fd.events & (POLLIN | POLLRDNORM);
         }
-        Ok(ready)
+        Ok(Some(ready).filter(|&it| it > 0))
     }
 }
 
@@ -161,7 +154,7 @@ impl Wait for Select {
         self.rings.look(phase)
     }
 
-    fn call(&mut self, timeout: Option<Duration>) -> Result<usize> {
+    fn call(&mut self, timeout: Option<Duration>) -> Result<Option<usize>> {
         let [read, write, except] = self.sets.each_ref().map(|(set, asked)| {
             if !set.is_null() {
                 // SAFETY: The words were copied from there.
@@ -179,6 +172,6 @@ impl Wait for Select {
             ready += usize::from(*word >> (fd % WORD) & 1 == 0);
             *word |= 1 << (fd % WORD);
         }
-        Ok(ready)
+        Ok(Some(ready).filter(|&it| it > 0))
     }
 }

@@ -2,8 +2,12 @@
 
 use std::cell::Cell;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::thread;
-use std::time::{Duration, Instant};
+use std::time::Duration;
+
+use rdmux_channel::text;
+use rustix::thread::{CpuSet, sched_getaffinity, sched_yield};
+
+use crate::{clock, host};
 
 /// About what a sleep and a wake-up cost, so spinning for it at most doubles the price of waiting.
 const SPIN: Duration = Duration::from_micros(50);
@@ -25,8 +29,36 @@ thread_local! {
 pub(crate) fn count_processors() {
     static IS_COUNTED: AtomicBool = AtomicBool::new(false);
     if !IS_COUNTED.swap(true, Ordering::Relaxed) {
-        let has_several = thread::available_parallelism().is_ok_and(|count| count.get() > 1);
-        HAS_PROCESSORS.store(has_several, Ordering::Relaxed);
+        let has_several = sched_getaffinity(None)
+            .is_ok_and(|it| (0..CpuSet::MAX_CPU).filter(|&at| it.is_set(at)).count() > 1);
+        HAS_PROCESSORS.store(
+            has_several && quota().is_none_or(|it| it > 1),
+            Ordering::Relaxed,
+        );
+    }
+}
+
+/// How many whole processors' time the container may use, if that is limited.
+fn quota() -> Option<u64> {
+    let read = |name| text::read(&format!("/sys/fs/cgroup/{name}")).ok();
+    let limit = read("cpu.max")
+        .or_else(|| Some(read("cpu/cpu.cfs_quota_us")? + &read("cpu/cpu.cfs_period_us")?))?;
+    let mut numbers = limit.split_whitespace().map(|it| it.parse::<u64>().ok());
+    numbers.next()??.checked_div(numbers.next()??)
+}
+
+/// Waits for threads that have been told of a change too late for the step that they are taking.
+pub(crate) fn let_other_threads_finish() {
+    let start = clock::now();
+    while clock::since(start) < RETRY_TIMEOUT {
+        sched_yield();
+    }
+}
+
+/// Lets any other thread have the processor.
+fn pause() {
+    if host::may_tend() {
+        sched_yield();
     }
 }
 
@@ -34,16 +66,15 @@ pub(crate) fn count_processors() {
 #[inline]
 pub(crate) fn retry_briefly<T>(mut attempt: impl FnMut() -> Option<T>) -> Option<T> {
     attempt().or_else(|| {
-        let start = Instant::now();
-        let pauses =
-            std::iter::from_fn(|| (start.elapsed() < RETRY_TIMEOUT).then(thread::yield_now));
+        let start = clock::now();
+        let pauses = std::iter::from_fn(|| (clock::since(start) < RETRY_TIMEOUT).then(pause));
         { pauses }.find_map(|()| attempt())
     })
 }
 
 /// The spinning that one wait may do.
 pub(crate) struct Spin {
-    began_at: Instant,
+    began_at: Duration,
     is_worthwhile: bool,
 }
 
@@ -59,17 +90,17 @@ impl Spin {
     /// For a wait on something that rdmux is known to be doing.
     pub(crate) fn eager() -> Self {
         Self {
-            began_at: Instant::now(),
+            began_at: clock::now(),
             is_worthwhile: true,
         }
     }
 
-    pub(crate) fn began_at(&self) -> Instant {
+    pub(crate) fn began_at(&self) -> Duration {
         self.began_at
     }
 
     pub(crate) fn elapsed(&self) -> Duration {
-        self.began_at.elapsed()
+        clock::since(self.began_at)
     }
 
     pub(crate) fn is_on(&self) -> bool {
@@ -78,7 +109,7 @@ impl Spin {
 
     /// Lets any other thread have the processor, and returns whether to go on.
     pub(crate) fn again(&self) -> bool {
-        self.is_on().then(thread::yield_now).is_some()
+        self.is_on().then(pause).is_some()
     }
 
     pub(crate) fn end(self, has_found: bool) {

@@ -31,8 +31,9 @@ pub(crate) struct Readiness {
 pub(crate) trait Wait {
     fn look(&mut self, phase: Phase) -> Readiness;
 
-    /// Makes the real call, and adds what the rings have. Returns how many descriptors are ready.
-    fn call(&mut self, timeout: Option<Duration>) -> Result<usize>;
+    /// Makes the real call, and adds what the rings have. Returns how many descriptors are ready, or `None` if the
+    /// call has timed out and the rings have nothing.
+    fn call(&mut self, timeout: Option<Duration>) -> Result<Option<usize>>;
 }
 
 /// Waits until a ring or a descriptor is ready. The real call is made even if a ring is ready, so
@@ -40,9 +41,9 @@ pub(crate) trait Wait {
 pub(crate) fn run(wait: &mut impl Wait, timeout: Option<Duration>) -> Result<usize> {
     if timeout == Some(Duration::ZERO) {
         let was_ready = wait.look(Phase::Check).is_ready;
-        return match wait.call(timeout)? {
+        return match wait.call(timeout)?.unwrap_or(0) {
             // The ring's bytes have just moved to the socket.
-            0 if was_ready => wait.call(timeout),
+            0 if was_ready => Ok(wait.call(timeout)?.unwrap_or(0)),
             count => Ok(count),
         };
     }
@@ -53,8 +54,13 @@ pub(crate) fn run(wait: &mut impl Wait, timeout: Option<Duration>) -> Result<usi
             || readiness.is_polling && spin.is_on()
             || wait.look(Phase::Sleep).is_ready;
         let left = timeout.map(|it| it.saturating_sub(spin.elapsed()));
-        let count = wait.call(if is_brief { Some(Duration::ZERO) } else { left })?;
-        if count > 0 || timeout.is_some_and(|it| spin.elapsed() >= it) {
+        let found = wait.call(if is_brief { Some(Duration::ZERO) } else { left })?;
+        // The real call is the judge of its own timeout, which another library may have scaled.
+        let (count, has_timed_out) = (
+            found.unwrap_or(0),
+            found.is_none() && !is_brief && left.is_some(),
+        );
+        if count > 0 || has_timed_out || timeout.is_some_and(|it| spin.elapsed() >= it) {
             // After a sleep, every ring that has lately been busy is polled again, so that one
             // connection's wake-up serves for all.
             if !is_brief && count > 0 {

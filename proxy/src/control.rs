@@ -223,6 +223,7 @@ pub(crate) fn serve(
 ) -> io::Result<Option<UnixStream>> {
     let (caller, mut byte) = (user_of(&stream)?, [0]);
     if caller != geteuid() && !caller.is_root() {
+        rdmux_channel::hang_up(stream.into());
         return Ok(None);
     }
     stream.set_read_timeout(Some(TIMEOUT))?;

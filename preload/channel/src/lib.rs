@@ -9,12 +9,17 @@
 
 #[cfg(feature = "launch")]
 pub mod launch;
+mod message;
 mod offer;
 mod peer;
+pub mod program;
 mod ring;
 mod segment;
 pub mod span;
+pub mod text;
+mod witness;
 
+pub use message::hang_up;
 pub use offer::{OFFER, Offer, Recipient, control_name};
 pub use ring::{Reader, Ring, State};
 pub use segment::Segment;

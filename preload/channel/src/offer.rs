@@ -1,33 +1,29 @@
 //! Offering a segment to the rdmux that has the other end of a connection.
 //!
-//! The offer goes to the control socket of rdmux's listener, and never on the connection. Any user can bind that
-//! socket's name, or call it, so each side checks that the other is the user who has the other end of the connection.
+//! The offer goes to the control socket of rdmux's listener, and never on the connection. Anyone can bind that
+//! socket's name, or call it, so each side proves by a [witness](crate::witness) that it holds its end of the connection.
 
-use std::io::{self, ErrorKind, IoSlice, IoSliceMut};
-use std::mem::MaybeUninit;
+use std::io::{self, ErrorKind};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::sync::Mutex;
+use std::sync::{Mutex, mpsc};
 use std::time::Duration;
 
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
-use rustix::net::sockopt::{self, Timeout};
-use rustix::net::{
-    self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
-    SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketFlags, SocketType,
-};
+use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 
-use crate::Segment;
 use crate::peer::{Peer, user_of};
+use crate::{Segment, message, witness};
 
 /// The first byte of an offer. Then come `VERSION`, and the inode of rdmux's end of the connection.
 pub const OFFER: u8 = b'u';
-const VERSION: u8 = 1;
+const VERSION: u8 = 2;
 
-/// The answer to an offer that has been taken. Any other says why it has not.
+/// The answer to an offer that has been taken, which comes with a witness. Any other says why it has not.
 const TAKEN: &str = "upgraded";
 
-const FLAGS: SendFlags = SendFlags::DONTWAIT.union(SendFlags::NOSIGNAL);
+const UNPROVEN: &str = "the offer does not prove that its sender holds the connection";
 
 /// The abstract name of the control socket beside the listener at this URL.
 pub fn control_name(url: &str) -> String {
@@ -36,17 +32,18 @@ pub fn control_name(url: &str) -> String {
     format!("rdmux/{}", &url[start.unwrap_or(0)..])
 }
 
-/// The rdmux at the other end of a connection.
+/// What claims to be the rdmux at the other end of a connection.
 #[derive(Debug)]
-pub struct Recipient {
+pub struct Recipient<'a> {
+    socket: BorrowedFd<'a>,
     control: OwnedFd,
     inode: u64,
 }
 
-impl Recipient {
+impl<'a> Recipient<'a> {
     /// Finds the rdmux at the other end of `socket`, with no waiting. An error says why the
     /// connection is not to be upgraded.
-    pub fn find(socket: BorrowedFd<'_>) -> io::Result<Self> {
+    pub fn find(socket: BorrowedFd<'a>) -> io::Result<Self> {
         let mut calls = listeners(socket)?.into_iter().map(|url| call(&url));
         let control = calls.find(|it| !matches!(it, Err(Errno::CONNREFUSED)));
         let control = control.ok_or_else(|| {
@@ -57,8 +54,10 @@ impl Recipient {
                 "the kernel does not show its other end here: {error}"
             ))
         })?;
-        match peer.belongs_to(user_of(control.as_fd())?) {
+        // So another user cannot even make the program wait for an answer.
+        match peer.user == user_of(control.as_fd())? {
             true => Ok(Self {
+                socket,
                 control,
                 inode: peer.inode,
             }),
@@ -68,38 +67,36 @@ impl Recipient {
         }
     }
 
-    /// Offers the segment in `file`. rdmux takes it by becoming the reader of its requests.
-    pub fn offer(&self, file: BorrowedFd<'_>) -> io::Result<()> {
-        let (files, mut space) = (
-            [file],
-            [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))],
-        );
-        let mut attached = SendAncillaryBuffer::new(&mut space);
-        attached.push(SendAncillaryMessage::ScmRights(&files));
-        let message = [&[OFFER, VERSION][..], &self.inode.to_ne_bytes()].concat();
-        net::sendmsg(
-            &self.control,
-            &[IoSlice::new(&message)],
-            &mut attached,
-            FLAGS,
-        )?;
-        Ok(())
-    }
-
-    /// Waits for the answer. An error says why the offer was not taken.
-    pub fn await_answer(self, timeout: Duration) -> io::Result<()> {
-        rustix::io::ioctl_fionbio(&self.control, false)?;
-        sockopt::set_socket_timeout(&self.control, Timeout::Recv, Some(timeout))?;
+    /// Offers the segment in `file`, and waits for the answer for as long as `time_left` says. The segment may be used
+    /// only if this succeeds, since it may have gone to an impostor.
+    pub fn offer(self, file: BorrowedFd<'_>, time_left: impl Fn() -> Duration) -> io::Result<()> {
+        let control = self.control.as_fd();
+        let call = rustix::fs::fstat(control)?.st_ino;
+        let offer = [&[OFFER, VERSION][..], &self.inode.to_ne_bytes()].concat();
+        let ours = witness::make(self.socket, call)?;
+        message::send(control, &offer, &[ours.as_fd(), file])?;
+        drop(ours);
+        let wait = || {
+            let left = Timespec::try_from(time_left()).unwrap_or_default();
+            poll(&mut [PollFd::new(&control, PollFlags::IN)], Some(&left))
+        };
+        while wait() == Err(Errno::INTR) {}
         let mut answer = [0; 256];
-        let reason = match net::recv(&self.control, &mut answer, RecvFlags::empty()) {
-            Ok((length @ 1.., _)) => String::from_utf8_lossy(&answer[..length]),
-            Err(Errno::AGAIN | Errno::INTR) => "rdmux has yet to answer".into(),
+        let reason = match message::receive(control, &mut answer) {
+            Ok((_, files)) if !files.is_empty() => {
+                if witness::read(files[0].as_fd(), control, call) == Some(self.inode) {
+                    return Ok(());
+                }
+                "the answer does not prove that its sender holds the other end".into()
+            }
+            Ok((length @ 1.., _)) => {
+                let said = String::from_utf8_lossy(&answer[..length]);
+                format!("refused: {}", said.replace(char::is_control, " "))
+            }
+            Err(Errno::AGAIN) => "rdmux has not answered in time".into(),
             _ => "that rdmux is too old, or is being replaced".into(),
         };
-        match reason == TAKEN {
-            true => Ok(()),
-            false => Err(io::Error::other(reason.replace(char::is_control, " "))),
-        }
+        Err(io::Error::other(reason))
     }
 }
 
@@ -132,58 +129,70 @@ fn call(url: &str) -> Result<OwnedFd, Errno> {
     Ok(control)
 }
 
-/// An offer that has come. It can be shown to several threads, and is refused when it is dropped.
+/// An offer that has come. It can be shown to several threads, and is refused when it is dropped. It holds none of the
+/// caller's descriptors, so nothing that is done with it can block.
 #[derive(Debug)]
 pub struct Offer {
-    caller: OwnedFd,
     inode: u64,
+    call: u64,
+    /// The socket that the caller has proved to hold, and the caller's user.
+    held: Peer,
     segment: Mutex<Option<Segment>>,
+    verdict: mpsc::Sender<Result<OwnedFd, String>>,
 }
 
 impl Offer {
-    /// Reads an offer from a caller of the control socket. The offer is refused if the process has
-    /// `limit` segments already.
-    pub fn receive(caller: OwnedFd, limit: usize) -> Option<Self> {
-        let (mut message, mut space) = (
-            [0; 10],
-            [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))],
-        );
-        let mut attached = RecvAncillaryBuffer::new(&mut space);
-        let flags = RecvFlags::DONTWAIT | RecvFlags::CMSG_CLOEXEC;
-        net::recvmsg(
-            &caller,
-            &mut [IoSliceMut::new(&mut message)],
-            &mut attached,
-            flags,
-        )
-        .ok()?;
-        let file = attached.drain().find_map(|message| match message {
-            RecvAncillaryMessage::ScmRights(mut files) => files.next(),
-            _ => None,
+    /// Reads an offer from a caller of the control socket, gives it to `show`, and answers once it has been accepted or
+    /// dropped. It is refused if the process has `limit` segments already.
+    ///
+    /// This needs a thread of its own, since a caller can pass a descriptor that is slow to examine or to close.
+    pub fn serve(caller: OwnedFd, limit: usize, show: impl FnOnce(Self)) {
+        let (mut bytes, (verdict, verdicts)) = ([0; 10], mpsc::channel());
+        let (_, files) = message::receive(caller.as_fd(), &mut bytes).unwrap_or_default();
+        let offer = Self::read(caller.as_fd(), bytes, &files, limit, verdict);
+        message::discard(files);
+        let verdict = offer.map(show).and_then(|()| {
+            let absent = || Err("that rdmux does not have the connection, or is stopping".into());
+            verdicts.recv().unwrap_or_else(|_| absent())
         });
-        let [_, version, inode @ ..] = message;
-        let segment = match file {
-            _ if version != VERSION => {
-                Err("the library and rdmux are of different releases".into())
-            }
-            None => Err("rdmux has no descriptor to spare".into()),
-            Some(file) => Segment::open(&file)
-                .map_err(|error| format!("rdmux cannot map the memory: {error}")),
+        // If the caller has gone, it has ended the segment.
+        let _ = match &verdict {
+            Ok(ours) => message::send(caller.as_fd(), TAKEN.as_bytes(), &[ours.as_fd()]),
+            Err(reason) => message::send(caller.as_fd(), reason.as_bytes(), &[]),
         };
-        let offer = Self {
-            segment: Mutex::new(Some(
-                segment
-                    .inspect_err(|reason: &String| answer(&caller, reason))
-                    .ok()?,
-            )),
-            inode: u64::from_ne_bytes(inode),
-            caller,
-        };
-        if Segment::count() > limit {
-            offer.refuse("rdmux has as many upgraded clients as --max-upgraded-clients allows");
-            return None;
+        message::hang_up(caller);
+    }
+
+    fn read(
+        caller: BorrowedFd<'_>,
+        [_, version, inode @ ..]: [u8; 10],
+        files: &[OwnedFd],
+        limit: usize,
+        verdict: mpsc::Sender<Result<OwnedFd, String>>,
+    ) -> Result<Self, String> {
+        if version != VERSION {
+            return Err("the library and rdmux are of different releases".into());
         }
-        Some(offer)
+        let [theirs, file] = files else {
+            return Err("rdmux has no descriptor to spare, or the offer has too few".into());
+        };
+        let Peer { inode: call, user } =
+            Peer::of(caller).map_err(|error| format!("rdmux cannot tell who calls: {error}"))?;
+        let held = witness::read(theirs.as_fd(), caller, call).ok_or(UNPROVEN)?;
+        let segment =
+            Segment::open(file).map_err(|error| format!("rdmux cannot map the memory: {error}"))?;
+        if Segment::count() > limit {
+            return Err(
+                "rdmux has as many upgraded clients as --max-upgraded-clients allows".into(),
+            );
+        }
+        Ok(Self {
+            inode: u64::from_ne_bytes(inode),
+            call,
+            held: Peer { inode: held, user },
+            segment: Mutex::new(Some(segment)),
+            verdict,
+        })
     }
 
     /// The inode of the socket that it is for.
@@ -191,33 +200,16 @@ impl Offer {
         self.inode
     }
 
-    /// Accepts the offer for `socket`, unless the caller is not the user at that socket's other
-    /// end.
+    /// Accepts the offer for `socket`, if the caller holds that socket's other end.
     pub fn accept(&self, socket: BorrowedFd<'_>) -> Option<Segment> {
-        let is_owner = |user| Peer::of(socket).is_ok_and(|peer| peer.belongs_to(user));
-        if !user_of(self.caller.as_fd()).is_ok_and(is_owner) {
-            self.refuse("rdmux cannot tell that the connection is this user's");
-        }
         let segment = self.segment.lock().ok()?.take()?;
-        answer(&self.caller, TAKEN);
-        Some(segment)
+        // The users are compared too, since the kernel uses an inode's number again after 2^32 others.
+        let verdict = match Peer::of(socket) {
+            Ok(peer) if peer == self.held => witness::make(socket, self.call)
+                .map_err(|error| format!("rdmux cannot make its proof: {error}")),
+            _ => Err(UNPROVEN.into()),
+        };
+        let is_taken = verdict.is_ok();
+        (self.verdict.send(verdict).is_ok() && is_taken).then_some(segment)
     }
-
-    fn refuse(&self, reason: &str) {
-        if let Some(segment) = self.segment.lock().ok().and_then(|mut it| it.take()) {
-            segment.end();
-            answer(&self.caller, reason);
-        }
-    }
-}
-
-impl Drop for Offer {
-    fn drop(&mut self) {
-        self.refuse("that rdmux does not have the connection, or is stopping");
-    }
-}
-
-/// Sends the answer to an offer. Only a verbose library waits for it, so a failure is ignored.
-fn answer(caller: &OwnedFd, text: &str) {
-    let _ = net::send(caller, text.as_bytes(), FLAGS);
 }

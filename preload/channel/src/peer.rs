@@ -15,14 +15,11 @@ const ANY_STATE: [u8; 4] = [0xff; 4];
 const NO_COOKIE: [u8; 8] = [0xff; 8];
 const NETLINK_HEADER: usize = 16;
 
-/// How a user with no number in this user namespace is shown.
-const UNMAPPED_USER: u32 = 65534;
-
 /// The other end of a socket.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Peer {
     pub(crate) inode: u64,
-    user: u32,
+    pub(crate) user: u32,
 }
 
 impl Peer {
@@ -82,15 +79,6 @@ impl Peer {
             user: user_of(socket)?,
             inode: word(&answer, 20).into(),
         })
-    }
-
-    /// Whether a process of this user may speak for the peer.
-    pub(crate) fn belongs_to(self, user: u32) -> bool {
-        let is_every_user_mapped = || {
-            let map = std::fs::read_to_string("/proc/self/uid_map").unwrap_or_default();
-            map.split_whitespace().eq(["0", "0", "4294967295"])
-        };
-        user == self.user && (user != UNMAPPED_USER || is_every_user_mapped())
     }
 }
 

@@ -49,7 +49,7 @@ pub struct State {
     epoch: usize,
     /// What the reader has promised.
     pub reader: Reader,
-    /// The writer has taken back unread bytes, and has yet to put them on the socket.
+    /// The writer has yet to put some bytes on the socket: replies that it has taken back, or the end of a request.
     pub is_moving: bool,
     /// No byte will be added again.
     pub is_ended: bool,

@@ -111,6 +111,16 @@ impl Segment {
         }
     }
 
+    /// Puts zeroes that are this process's own in place of the shared memory.
+    pub fn detach(&self) {
+        let (access, flags) = (
+            ProtFlags::READ | ProtFlags::WRITE,
+            MapFlags::PRIVATE | MapFlags::FIXED,
+        );
+        // SAFETY: The addresses stay mapped, and any bits are valid there.
+        let _ = unsafe { mm::mmap_anonymous(self.0.cast(), Self::SIZE, access, flags) };
+    }
+
     /// Sends the connection back to its socket for good. What is in the rings is still delivered.
     pub fn end(&self) {
         for ring in [self.requests(), self.replies()] {

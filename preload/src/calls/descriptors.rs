@@ -1,6 +1,7 @@
 //! The calls that make, copy and close descriptors, and those that move bytes where the library cannot see.
 
 use std::ffi::{c_char, c_int, c_uint, c_ulong, c_void};
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use libc::{FILE, mmsghdr, off_t, off64_t, sockaddr, socklen_t, timespec};
@@ -36,13 +37,23 @@ unsafe extern "C" fn close(fd: c_int) -> c_int {
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn close_range(first: c_uint, last: c_uint, flags: c_int) -> c_int {
-    if flags == 0 {
-        keeping_errno(|| descriptors::among(first..=last).for_each(descriptors::prepare_to_close));
-    }
     // SAFETY: The program's own call.
-    let result = unsafe { real::close_range(first, last, flags) };
+    close_among(first..=last, flags, || unsafe {
+        real::close_range(first, last, flags)
+    })
+}
+
+pub(super) fn close_among(
+    range: RangeInclusive<c_uint>,
+    flags: c_int,
+    call: impl FnOnce() -> c_int,
+) -> c_int {
+    if flags == 0 {
+        keeping_errno(|| descriptors::among(range.clone()).for_each(descriptors::prepare_to_close));
+    }
+    let result = call();
     if result == 0 && flags == 0 {
-        descriptors::among(first..=last).for_each(forget);
+        descriptors::among(range).for_each(forget);
     }
     result
 }
@@ -63,7 +74,7 @@ fn copy(fd: c_int, call: impl FnOnce() -> c_int) -> c_int {
     let new = call();
     if new >= 0 && new != fd {
         forget(new);
-        epoll.inspect(|epoll| keeping_errno(|| descriptors::add_epoll(new, Arc::clone(epoll))));
+        epoll.inspect(|epoll| keeping_errno(|| descriptors::add_epoll(new, || Arc::clone(epoll))));
     }
     new
 }

@@ -8,7 +8,7 @@ use rdmux_channel::span::{self, Span};
 use rustix::net::{AddressFamily, getpeername};
 
 use crate::connection::{Receiver, Sender, borrow};
-use crate::{descriptors, real};
+use crate::{descriptors, host, real};
 
 /// The program's buffers, or `None` where the kernel has an answer that needs no bytes, such as `EINVAL`.
 unsafe fn spans<'a, const W: bool>(
@@ -46,19 +46,19 @@ unsafe fn receive(
         descriptors::fall_back(fd, "the program has read it with unusual flags");
         return (original(), false);
     }
-    let (vectors, count) = vectors();
-    // SAFETY: They are the program's arguments.
-    let targets = unsafe { spans(vectors, count) };
-    match (connection.upgraded(), targets) {
-        (Some(upgraded), Some(targets)) => {
-            let job = || connection.receiver.receive(upgraded, targets, flags);
+    if let Some(upgraded) = connection.upgraded() {
+        let (vectors, count) = vectors();
+        // SAFETY: They are the program's arguments.
+        if let Some(targets) = unsafe { spans(vectors, count) } {
+            let job = || {
+                connection
+                    .receiver
+                    .receive(upgraded, targets, flags, original)
+            };
             return (real::report(job), true);
         }
         // Even a `recv` of no bytes tells whether any have come.
-        (Some(upgraded), None) => {
-            real::keeping_errno(|| connection.receiver.leave_to_kernel(upgraded));
-        }
-        (None, _) => {}
+        real::keeping_errno(|| connection.receiver.leave_to_kernel(upgraded));
     }
     let result = original();
     if connection
@@ -66,7 +66,7 @@ unsafe fn receive(
         .count(real::check(result), flags)
         .is_ok_and(|count| count > 0)
     {
-        real::keeping_errno(|| descriptors::offer(&connection));
+        real::uncancelled(|| descriptors::offer(&connection));
     }
     (result, false)
 }
@@ -76,7 +76,9 @@ unsafe fn give_address(fd: c_int, count: isize, address: *mut c_void, size: *mut
     if count < 0 || address.is_null() || size.is_null() {
         return;
     }
-    let peer = getpeername(borrow(fd)).ok().flatten();
+    let peer = host::may_tend()
+        .then(|| getpeername(borrow(fd)).ok()?)
+        .flatten();
     let peer = peer.filter(|it| it.address_family() == AddressFamily::UNIX && count > 0);
     // SAFETY: The program has made room for `*size` bytes.
     unsafe {
@@ -208,9 +210,11 @@ unsafe fn transmit(
         descriptors::fall_back(fd, "the program has written to it with unusual flags");
         return original();
     }
-    let (vectors, count) = vectors();
-    // SAFETY: They are the program's arguments.
-    let sources = unsafe { spans(vectors, count) };
+    let sources = connection.upgraded().and_then(|_| {
+        let (vectors, count) = vectors();
+        // SAFETY: They are the program's arguments.
+        unsafe { spans(vectors, count) }
+    });
     real::report(|| {
         connection
             .sender

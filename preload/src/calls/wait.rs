@@ -3,14 +3,14 @@
 use std::ffi::c_int;
 use std::ptr;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use libc::{epoll_event, fd_set, nfds_t, pollfd, sigset_t, timespec, timeval};
 
 use crate::epoll::EpollWait;
 use crate::poll::{Poll, Select};
 use crate::wait::{self, Wait, from_millis, from_timespec, with_timespec};
-use crate::{descriptors, real};
+use crate::{clock, descriptors, real};
 
 fn run(mut wait: impl Wait, timeout: Option<Duration>) -> c_int {
     real::report(move || wait::run(&mut wait, timeout)) as c_int
@@ -20,7 +20,8 @@ fn run(mut wait: impl Wait, timeout: Option<Duration>) -> c_int {
 unsafe extern "C" fn poll(fds: *mut pollfd, count: nfds_t, timeout: c_int) -> c_int {
     // SAFETY: The program's own call.
     unsafe {
-        match Poll::new(fds, count as usize, ptr::null()) {
+        let call = |fds, timeout| real::poll(fds, count, millis(timeout));
+        match Poll::new(fds, count as usize, call) {
             Some(poll) => run(poll, from_millis(timeout)),
             None => real::poll(fds, count, timeout),
         }
@@ -36,7 +37,8 @@ unsafe extern "C" fn ppoll(
 ) -> c_int {
     // SAFETY: The program's own call.
     unsafe {
-        match Poll::new(fds, count as usize, mask)
+        let call = |fds, timeout| with_timespec(timeout, |it| real::ppoll(fds, count, it, mask));
+        match Poll::new(fds, count as usize, call)
             .and_then(|it| Some((it, from_timespec(timeout)?)))
         {
             Some((poll, timeout)) => run(poll, timeout),
@@ -104,9 +106,14 @@ unsafe extern "C" fn select(
         let Some((select, limit)) = select.and_then(limit) else {
             return real::select(count, read, write, except, timeout);
         };
-        let (start, result) = (Instant::now(), run(select, limit));
+        let (start, result) = (clock::now(), run(select, limit));
         // Linux says how much time was left.
-        if let Some(left) = limit.map(|it| it.saturating_sub(start.elapsed())) {
+        if let Some(limit) = limit {
+            let left = limit.saturating_sub(if result == 0 {
+                limit
+            } else {
+                clock::since(start)
+            });
             *timeout = timeval {
                 tv_sec: left.as_secs() as _,
                 tv_usec: left.subsec_micros() as _,
@@ -138,7 +145,7 @@ unsafe extern "C" fn pselect(
 
 fn follow_epoll(fd: c_int) -> c_int {
     if fd >= 0 {
-        real::keeping_errno(|| descriptors::add_epoll(fd, Arc::default()));
+        real::keeping_errno(|| descriptors::add_epoll(fd, Arc::default));
     }
     fd
 }

@@ -1,5 +1,6 @@
 //! A connection that the program has made, from its `connect` until it is known not to lead to rdmux.
 
+mod last_byte;
 mod receive;
 mod send;
 pub(crate) mod socket;
@@ -8,20 +9,21 @@ use std::ffi::c_int;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::OnceLock;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicI32, Ordering};
 use std::time::Duration;
 
 use rdmux_channel::{Reader, Recipient, Segment, State};
+use rustix::io::Errno;
 use rustix::net::{SocketType, sockopt};
 
 pub(crate) use receive::Receiver;
 pub(crate) use send::Sender;
 
 use crate::wait::Phase;
-use crate::{spin, verbose};
+use crate::{clock, host, seccomp, spin, verbose};
 
-/// How long a verbose library waits to hear whether its offer was taken.
-const ANSWER_TIMEOUT: Duration = Duration::from_secs(1);
+/// How long the library waits for the answer to its offer. rdmux has just replied, so it seldom takes a millisecond.
+const ANSWER_TIMEOUT: Duration = Duration::from_millis(500);
 
 pub(crate) struct Connection {
     fd: c_int,
@@ -30,9 +32,11 @@ pub(crate) struct Connection {
     is_marked: AtomicBool,
     is_tcp: bool,
     segment: OnceLock<Segment>,
-    /// No offer is to be made, either because one has been, or because the library may have missed
-    /// some bytes.
+    has_offered: AtomicBool,
+    /// It will get no segment that it does not have, either because the offer is over, or because the
+    /// library may have missed some bytes.
     is_decided: AtomicBool,
+    held_error: HeldError,
     pub(crate) receiver: Receiver,
     pub(crate) sender: Sender,
 }
@@ -42,6 +46,29 @@ pub(crate) struct Connection {
 pub(crate) struct Upgraded<'a> {
     pub(crate) fd: c_int,
     pub(crate) segment: &'a Segment,
+    held_error: &'a HeldError,
+}
+
+/// The error that ended a connection, if the library met it in a call that had moved some bytes already. The kernel
+/// reports such an error only once, and would have kept it for the next call.
+#[derive(Default)]
+struct HeldError(AtomicI32);
+
+impl HeldError {
+    fn hold(&self, error: Errno) {
+        if ![Errno::AGAIN, Errno::INTR, Errno::FAULT, Errno::PIPE].contains(&error) {
+            self.0.store(error.raw_os_error(), Ordering::Relaxed);
+        }
+    }
+
+    fn is_held(&self) -> bool {
+        self.0.load(Ordering::Relaxed) != 0
+    }
+
+    fn take(&self) -> Option<Errno> {
+        let error = self.is_held().then(|| self.0.swap(0, Ordering::Relaxed));
+        error.filter(|&it| it != 0).map(Errno::from_raw_os_error)
+    }
 }
 
 pub(crate) fn borrow(fd: c_int) -> BorrowedFd<'static> {
@@ -59,7 +86,9 @@ impl Connection {
             is_marked: AtomicBool::new(false),
             is_tcp,
             segment: OnceLock::new(),
+            has_offered: AtomicBool::new(false),
             is_decided: AtomicBool::new(false),
+            held_error: HeldError::default(),
             receiver: Receiver::default(),
             sender: Sender::default(),
         })
@@ -69,10 +98,12 @@ impl Connection {
         self.fd
     }
 
-    /// Whether its descriptor is still that socket. Some programs, such as Node, close by a raw system call, and
-    /// the number may since have gone to a file whose bytes must not reach a ring.
+    /// Whether its descriptor is still that socket. A program may close it by an instruction of its own, and
+    /// the number may since have gone to a file whose bytes must not reach a ring. Once the library has withdrawn it
+    /// cannot ask, but then puts nothing in a ring.
     pub(crate) fn is_open(&self) -> bool {
-        self.is_marked.load(Ordering::Relaxed) && socket::is_marked(self.fd)
+        !host::may_tend()
+            || self.is_marked.load(Ordering::Relaxed) && socket::is_marked(self.fd)
             || sockopt::socket_cookie(borrow(self.fd)) == Ok(self.cookie)
     }
 
@@ -80,6 +111,7 @@ impl Connection {
         self.segment.get().map(|segment| Upgraded {
             fd: self.fd,
             segment,
+            held_error: &self.held_error,
         })
     }
 
@@ -101,18 +133,35 @@ impl Connection {
     }
 
     /// Offers rdmux a segment, once. It is called when the first bytes have come, which shows that the peer has
-    /// accepted the connection and that the library sees the program's reads. It does not wait.
+    /// accepted the connection and that the library sees the program's reads.
     pub(crate) fn offer(&self) {
-        if self.is_decided.swap(true, Ordering::SeqCst) {
+        if self.is_decided.load(Ordering::SeqCst) || self.has_offered.swap(true, Ordering::SeqCst) {
             return;
         }
-        match self.try_offer() {
-            Ok(()) => verbose::say(self.fd, "upgraded to shared memory"),
+        if host::may_call() && seccomp::has_new_filter() {
+            host::prepare_for_filter();
+        }
+        let result = self.try_offer();
+        if self.is_decided.swap(true, Ordering::SeqCst) {
+            // Meanwhile another thread has done what the library cannot follow, and has said so.
+            self.segment.get().inspect(|it| it.end());
+            return;
+        }
+        match result {
+            Ok(()) => {
+                // Another thread may have closed the descriptor.
+                let is_marked = self.is_open() && socket::mark(self.fd);
+                self.is_marked.store(is_marked, Ordering::Relaxed);
+                verbose::say(self.fd, "upgraded to shared memory");
+            }
             Err(error) => verbose::say(self.fd, format_args!("not upgraded: {error}")),
         }
     }
 
     fn try_offer(&self) -> io::Result<()> {
+        if !host::may_follow() {
+            return Err(io::Error::other("the program has confined itself"));
+        }
         let recipient = Recipient::find(borrow(self.fd))?;
         if socket::has_unusual_option(self.fd) {
             return Err(io::Error::other(socket::UNUSUAL_OPTION));
@@ -120,18 +169,11 @@ impl Connection {
         spin::count_processors();
         let (segment, file) = Segment::create()?;
         segment.set_uses_nagle(sockopt::tcp_nodelay(borrow(self.fd)) == Ok(false));
-        let segment = self.segment.get_or_init(|| segment);
-        self.sender.adopt(segment);
-        recipient
-            .offer(file.as_fd())
-            .inspect_err(|_| segment.end())?;
-        self.is_marked
-            .store(socket::mark(self.fd), Ordering::Relaxed);
-        if verbose::is_on() {
-            recipient.await_answer(ANSWER_TIMEOUT)
-        } else {
-            Ok(())
-        }
+        let start = clock::now();
+        let time_left = || ANSWER_TIMEOUT.saturating_sub(clock::since(start));
+        (recipient.offer(file.as_fd(), time_left)).inspect_err(|_| segment.end())?;
+        self.sender.adopt(self.segment.get_or_init(|| segment));
+        Ok(())
     }
 
     /// Keeps a connection on its socket, if it has yet to be upgraded.
@@ -159,7 +201,7 @@ impl Connection {
     /// Removes the socket's [mark](socket::mark). Call this only while the connection is open,
     /// since the descriptor may otherwise be another file's.
     fn unmark(&self) {
-        if self.is_marked.swap(false, Ordering::Relaxed) {
+        if self.is_marked.swap(false, Ordering::Relaxed) && host::may_tend() {
             socket::unmark(self.fd);
         }
     }
@@ -167,13 +209,29 @@ impl Connection {
     /// Whether the library has nothing more to do for it.
     pub(crate) fn is_finished(&self) -> bool {
         match self.segment.get().map(|it| it.replies().state()) {
-            Some(replies) => replies.is_ended && replies.is_empty() && !replies.is_moving,
+            Some(replies) => {
+                replies.is_ended
+                    && replies.is_empty()
+                    && !replies.is_moving
+                    && !self.held_error.is_held()
+            }
             None => self.is_decided.load(Ordering::SeqCst),
         }
     }
 }
 
 impl Upgraded<'_> {
+    /// The result of a call that has moved `done` bytes besides those of a system call, which gave `result`.
+    fn after(self, done: usize, result: rustix::io::Result<usize>) -> rustix::io::Result<usize> {
+        match result {
+            Err(error) if done > 0 => {
+                self.held_error.hold(error);
+                Ok(done)
+            }
+            result => result.map(|count| done + count),
+        }
+    }
+
     /// Whether rdmux has taken the offer, and the upgrade has not ended.
     pub(crate) fn is_live(self) -> bool {
         let requests = self.segment.requests().state();

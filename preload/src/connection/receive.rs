@@ -15,9 +15,9 @@ use rustix::io::{Errno, Result};
 use rustix::net::sockopt::{self, Timeout};
 
 use super::{Upgraded, borrow};
-use crate::real;
 use crate::spin::{Spin, retry_briefly};
 use crate::wait::with_timespec;
+use crate::{host, real};
 
 /// The most waits that are skipped after a broken promise. A skipped wait makes no promise to poll.
 const MAX_PENALTY: u32 = 4096;
@@ -140,8 +140,26 @@ impl Receiver {
         }
     }
 
-    /// Receives as `recvmsg` does.
+    /// Receives as `recvmsg` does. `original` makes the program's own call.
     pub(crate) fn receive(
+        &self,
+        upgraded: Upgraded<'_>,
+        targets: &[Target<'_>],
+        flags: c_int,
+        original: impl FnOnce() -> isize,
+    ) -> Result<usize> {
+        let count = match host::may_tend() {
+            true => self.gather(upgraded, targets, flags)?,
+            false => match self.take_from_ring(upgraded, targets, 0, 0, flags & MSG_PEEK) {
+                0 => self.count(real::check(original()), flags)?,
+                count => count,
+            },
+        };
+        let error = (count == 0).then(|| upgraded.held_error.take());
+        error.flatten().map_or(Ok(count), Err)
+    }
+
+    fn gather(
         &self,
         upgraded: Upgraded<'_>,
         targets: &[Target<'_>],
@@ -151,6 +169,11 @@ impl Receiver {
         let wanted = if flags & MSG_WAITALL == 0 { 1 } else { total };
         let (mut done, mut waited) = (0, Duration::ZERO);
         while done < wanted {
+            // The library has withdrawn while this thread slept, and so leaves the waiting to the kernel.
+            if !host::may_tend() && upgraded.segment.replies().state().is_empty() {
+                let result = self.count(read_socket(upgraded.fd, targets, done, flags), flags);
+                return upgraded.after(done, result);
+            }
             let result = match self.take(upgraded, targets, done, peek) {
                 Ok(count)
                     if peek != 0 && (1..wanted).contains(&count) && blocks(upgraded, flags) =>
@@ -166,7 +189,7 @@ impl Receiver {
                 Ok(Outcome::Again) => {}
                 Ok(Outcome::More(count @ 1..)) if peek == 0 => done += count,
                 Ok(Outcome::More(count) | Outcome::Last(count)) => return Ok(done + count),
-                Err(error) => return if done > 0 { Ok(done) } else { Err(error) },
+                Err(error) => return upgraded.after(done, Err(error)),
             }
         }
         Ok(done)
@@ -197,16 +220,9 @@ impl Receiver {
     ) -> Result<usize> {
         let result = self.count(read_socket(upgraded.fd, targets, done, flags), flags);
         let (count, peek) = (result.unwrap_or(0), flags & MSG_PEEK);
-        match self.take_from_ring(
-            upgraded,
-            targets,
-            done + count,
-            if peek == 0 { 0 } else { count },
-            peek,
-        ) {
-            0 => result,
-            more => Ok(count + more),
-        }
+        let peeked = if peek == 0 { 0 } else { count };
+        let more = self.take_from_ring(upgraded, targets, done + count, peeked, peek);
+        upgraded.after(more, result)
     }
 
     fn take_from_ring(
@@ -300,6 +316,14 @@ fn read_socket(fd: c_int, targets: &[Target<'_>], done: usize, flags: c_int) -> 
     // SAFETY: A header of zeroes asks for no address or control data. The targets are the program's buffers, and
     // are laid out as `iovec`s.
     real::check(unsafe {
+        if let [target] = targets {
+            return real::check(real::recv(
+                fd,
+                target.as_iovec().iov_base,
+                target.len(),
+                flags,
+            ));
+        }
         let mut header: libc::msghdr = mem::zeroed();
         (header.msg_iov, header.msg_iovlen) =
             (targets.as_ptr().cast_mut().cast(), targets.len() as _);

@@ -3,12 +3,13 @@
 use std::ffi::c_int;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Mutex, MutexGuard};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use rdmux_channel::span::{self, Source};
+use rdmux_channel::span::{self, Source, Target};
 use rdmux_channel::{Reader, Ring, Segment, WORTH_SPLITTING};
 use rustix::io::Result;
 
+use super::last_byte::LastByte;
 use super::{Connection, Upgraded, socket};
 use crate::spin::{Spin, retry_briefly};
 use crate::{descriptors, real};
@@ -20,11 +21,12 @@ const MAX_UNREAD_TIME: Duration = Duration::from_millis(2);
 #[derive(Default)]
 pub(crate) struct Sender {
     /// The lock is held during a send. Its value is when the ring last stopped being empty.
-    lock: Mutex<Option<Instant>>,
+    lock: Mutex<Option<Duration>>,
     /// How many bytes the library has seen go on the socket.
     sent: AtomicU64,
     /// Something else may write to the socket at any time, so the ring must not be used.
     is_ring_forbidden: AtomicBool,
+    last_byte: LastByte,
 }
 
 impl Sender {
@@ -60,25 +62,36 @@ impl Sender {
         flags: c_int,
         original: impl FnOnce() -> isize,
     ) -> Result<usize> {
+        if let Some(error) = connection.held_error.take()
+            && connection.is_open()
+        {
+            return Err(error);
+        }
         let Some(mut filled_at) = self.try_lock() else {
             descriptors::fall_back(connection.fd(), "two threads wrote to it at once");
+            if let Some(upgraded) = connection.upgraded().filter(|_| connection.is_open()) {
+                real::keeping_errno(|| self.last_byte.settle(upgraded, flags));
+            }
             return real::check(original());
         };
         let (sources, upgraded) = (sources.unwrap_or_default(), connection.upgraded());
         let total = span::total(sources);
         let usable = upgraded.filter(|&it| self.may_use_ring(connection, it, total));
-        match usable.map_or(0, |it| {
-            self.place(it.segment.requests(), sources, total, &mut filled_at)
-        }) {
-            0 => self.count(real::check(original())),
-            placed if placed == total => Ok(total),
-            placed => Ok(self.send_rest(connection.fd(), sources, placed, flags)),
+        let Some(upgraded) = usable else {
+            return self.count(real::check(original()));
+        };
+        match self.place(upgraded.segment.requests(), sources, total, &mut filled_at) {
+            Placed::AllButLast => {
+                upgraded.after(total - 1, self.count(self.last_byte.send(upgraded, flags)))
+            }
+            Placed::First(0) => self.count(real::check(original())),
+            Placed::First(count) => self.send_rest(upgraded, sources, count, flags),
         }
     }
 
     /// Gives up after a short while, since the lock's holder may be blocked in the kernel, or be
     /// the thread that a signal handler has interrupted.
-    fn try_lock(&self) -> Option<MutexGuard<'_, Option<Instant>>> {
+    fn try_lock(&self) -> Option<MutexGuard<'_, Option<Duration>>> {
         retry_briefly(|| self.lock.try_lock().ok())
     }
 
@@ -121,36 +134,43 @@ impl Sender {
         result
     }
 
-    /// Returns how many bytes have gone in all. After an error, the program's next call fails too.
-    fn send_rest(&self, fd: c_int, sources: &[Source<'_>], mut done: usize, flags: c_int) -> usize {
+    /// Sends what follows the first `done` bytes, and returns how many have gone in all.
+    fn send_rest(
+        &self,
+        upgraded: Upgraded<'_>,
+        sources: &[Source<'_>],
+        mut done: usize,
+        flags: c_int,
+    ) -> Result<usize> {
         for source in span::skip(sources, done).filter(|it| !it.is_empty()) {
             let vector = source.as_iovec();
             // SAFETY: The bytes are the program's, and it has asked for them to be sent.
             let sent = unsafe {
                 real::send(
-                    fd,
+                    upgraded.fd,
                     vector.iov_base,
                     vector.iov_len,
                     flags | libc::MSG_NOSIGNAL,
                 )
             };
-            let sent = self.count(real::check(sent)).unwrap_or(0);
-            done += sent;
-            if sent < source.len() {
-                break;
+            match self.count(real::check(sent)) {
+                Ok(count) if count == source.len() => done += count,
+                result => return upgraded.after(done, result),
             }
         }
-        done
+        Ok(done)
     }
 
-    /// Puts the first bytes in the ring, and returns how many. If that is all of them, rdmux is polling.
+    /// Puts the first bytes in the ring. If that is all of them, rdmux is polling.
+    ///
+    /// A write that the ring can hold goes there in one step or not at all, so that no other can come in its middle.
     fn place(
         &self,
         ring: Ring<'_>,
         sources: &[Source<'_>],
         total: usize,
-        filled_at: &mut Option<Instant>,
-    ) -> usize {
+        filled_at: &mut Option<Duration>,
+    ) -> Placed {
         let (mut done, mut spin) = (0, Spin::eager());
         while done < total {
             let (state, rest) = (ring.state(), total - done);
@@ -169,14 +189,40 @@ impl Sender {
                 Reader::Asleep if rest >= WORTH_SPLITTING => rest - 1,
                 Reader::Asleep | Reader::Away => break,
             };
-            match span::copy(ring.room(state), span::skip(sources, done), limit) {
-                0 if state.reader == Reader::Polling && spin.again() => {}
-                0 => break,
-                count if !ring.commit(state, count, |_| ()) => break,
-                count if state.reader == Reader::Asleep || count == rest => return done + count,
-                count => (done, spin) = (done + count, Spin::eager()),
+            let least = if total <= Ring::SIZE { limit } else { 1 };
+            if Ring::SIZE - state.len() < least {
+                if state.reader == Reader::Polling && spin.again() {
+                    continue;
+                }
+                break;
+            }
+            let count = span::copy(ring.room(state), span::skip(sources, done), limit);
+            let owes_last = state.reader == Reader::Asleep && count == limit;
+            if owes_last {
+                let mut byte = [0];
+                span::copy(
+                    [Target::from(&mut byte[..])],
+                    span::skip(sources, total - 1),
+                    1,
+                );
+                self.last_byte.prepare(byte[0]);
+            }
+            if !ring.commit(state, count, |state| state.is_moving = owes_last) {
+                break;
+            }
+            done += count;
+            match state.reader {
+                _ if owes_last => return Placed::AllButLast,
+                Reader::Polling if done < total => spin = Spin::eager(),
+                _ => break,
             }
         }
-        done
+        Placed::First(done)
     }
+}
+
+/// Which bytes of a write are in the ring.
+enum Placed {
+    First(usize),
+    AllButLast,
 }

@@ -8,7 +8,7 @@ use libc::{IPPROTO_TCP, SOL_SOCKET};
 use crate::real;
 
 /// The options that change what a read gives or when it can be made, each with its level and its usual value.
-const READ_OPTIONS: [(c_int, c_int, c_int); 7] = [
+pub(crate) const READ_OPTIONS: [(c_int, c_int, c_int); 7] = [
     (SOL_SOCKET, libc::SO_RCVLOWAT, 1),
     (SOL_SOCKET, libc::SO_PEEK_OFF, -1),
     (SOL_SOCKET, libc::SO_PASSCRED, 0),

@@ -288,7 +288,7 @@ impl<C: Fn(*mut epoll_event, Option<Duration>) -> c_int> Wait for EpollWait<'_, 
         readiness.unwrap_or_default()
     }
 
-    fn call(&mut self, timeout: Option<Duration>) -> Result<usize> {
+    fn call(&mut self, timeout: Option<Duration>) -> Result<Option<usize>> {
         let result = match std::mem::take(&mut self.skips_kernel) {
             true => Ok(0),
             false => real::check((self.call)(self.events.as_mut_ptr(), timeout)),
@@ -297,6 +297,7 @@ impl<C: Fn(*mut epoll_event, Option<Duration>) -> c_int> Wait for EpollWait<'_, 
             state.sleepers -= usize::from(std::mem::take(&mut self.is_asleep));
             result.map(|count| state.merge(self.fd, self.events, count))
         });
-        merged.unwrap_or(result)
+        let count = merged.unwrap_or(result)?;
+        Ok((count > 0 || result != Ok(0)).then_some(count))
     }
 }

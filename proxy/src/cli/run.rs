@@ -5,14 +5,16 @@ use std::ffi::OsString;
 use std::fs::{self, DirBuilder, Permissions};
 use std::hash::{DefaultHasher, Hasher};
 use std::io::{ErrorKind, Write};
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode};
 
 use anyhow::{Context, Result, bail, ensure};
 use rdmux_channel::launch;
-use rustix::fs::{StatVfsMountFlags, statvfs};
-use rustix::process::geteuid;
+use rdmux_channel::program::Program;
+use rustix::fs::{Mode, OFlags, StatVfsMountFlags, fchmod, open, statvfs};
+use rustix::process::{Resource, geteuid, getrlimit};
 
 static LIBRARY: &[u8] = include_bytes!(env!("PRELOAD_LIBRARY"));
 
@@ -48,16 +50,17 @@ impl Run {
             save(path).with_context(|| format!("cannot write {}", path.display()))?;
             return Ok(ExitCode::SUCCESS);
         }
-        // Ours goes last, since a sanitizer's library must be first.
-        let mut libraries = env::var_os("LD_PRELOAD").unwrap_or_default();
-        libraries.push(if libraries.is_empty() { "" } else { ":" });
-        libraries.push(library()?);
-        let error = launch::exec(
-            Command::new(&self.command[0])
-                .args(&self.command[1..])
-                .env("LD_PRELOAD", libraries)
-                .envs(self.verbose.then_some(("RDMUX_RUN_VERBOSE", "1"))),
-        );
+        let mut command = Command::new(&self.command[0]);
+        command.args(&self.command[1..]);
+        command.envs(self.verbose.then_some(("RDMUX_RUN_VERBOSE", "1")));
+        if let Some(library) = self.library_for_program() {
+            // Ours goes last, since a sanitizer's library must be first.
+            let mut libraries = env::var_os("LD_PRELOAD").unwrap_or_default();
+            libraries.push(if libraries.is_empty() { "" } else { ":" });
+            libraries.push(library);
+            command.env("LD_PRELOAD", libraries);
+        }
+        let error = launch::exec(&mut command);
         eprintln!("error: cannot run {:?}: {error}", self.command[0]);
         // A shell exits with these statuses when it cannot find a program, or cannot run it.
         Ok(ExitCode::from(if error.kind() == ErrorKind::NotFound {
@@ -65,6 +68,21 @@ impl Run {
         } else {
             126
         }))
+    }
+
+    /// Returns `None` if the program is to run without the library. One that the library cannot serve may still be
+    /// given it, for the sake of its children.
+    fn library_for_program(&self) -> Option<PathBuf> {
+        let (name, path) = (&self.command[0], env::var_os("PATH"));
+        let program = Program::find(name.as_bytes(), path.as_ref().map(|it| it.as_bytes()));
+        let objection = program.as_ref().and_then(Program::objection);
+        if self.verbose
+            && let Some(reason) = objection.or_else(|| program?.obstacle())
+        {
+            eprintln!("rdmux run: cannot serve {}: {reason}", name.display());
+        }
+        let warn = |error: &_| eprintln!("warning: no connection will be upgraded, since {error}");
+        objection.is_none().then(library)?.inspect_err(warn).ok()
     }
 }
 
@@ -104,10 +122,16 @@ fn keep_in(folder: &Path) -> Result<PathBuf> {
         is_plain,
         "LD_PRELOAD cannot name a path with a space, a colon or a dollar"
     );
-    DirBuilder::new()
-        .recursive(true)
-        .mode(0o755)
-        .create(folder)?;
+    if !folder.exists() {
+        let mut builder = DirBuilder::new();
+        builder.recursive(true).mode(0o755).create(folder)?;
+        // Whatever the umask, a program that becomes another user must be able to reach the library.
+        let flags = OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+        fchmod(
+            open(folder, flags, Mode::empty())?,
+            Mode::from_raw_mode(0o755),
+        )?;
+    }
     let facts = fs::symlink_metadata(folder)?;
     ensure!(
         facts.uid() == geteuid().as_raw() && facts.mode() & 0o022 == 0,
@@ -132,6 +156,12 @@ fn holds_library(path: &Path) -> bool {
 
 /// Replaces the file with a new one. Writing into the old one would crash the programs that have it mapped.
 fn save(path: &Path) -> Result<()> {
+    // Writing past that limit would kill this process, by SIGXFSZ.
+    let limit = getrlimit(Resource::Fsize).current;
+    ensure!(
+        limit.is_none_or(|it| it >= LIBRARY.len() as u64),
+        "`ulimit -f` is too low"
+    );
     let mut file = tempfile::NamedTempFile::new_in(path.parent().unwrap_or(path))?;
     file.write_all(LIBRARY)?;
     file.as_file()

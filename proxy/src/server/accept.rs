@@ -208,15 +208,15 @@ impl Acceptor {
 
     /// Gives an offer of shared memory to every worker, since only the one that has the client can recognise it.
     fn pass_on_offer(&self, caller: OwnedFd) {
-        if let Some(offer) =
-            Offer::receive(caller, self.observer.routes.settings().max_upgraded_clients)
-                .map(Arc::new)
-        {
-            self.observer
-                .workers
-                .iter()
-                .for_each(|worker| worker.offer_upgrade(Arc::clone(&offer)));
-        }
+        let observer = Arc::clone(&self.observer);
+        spawn(&self.control_callers, move || {
+            let limit = observer.routes.settings().max_upgraded_clients;
+            Offer::serve(caller, limit, |offer| {
+                let offer = Arc::new(offer);
+                (observer.workers.iter()).for_each(|it| it.offer_upgrade(Arc::clone(&offer)));
+            });
+            Ok(())
+        });
     }
 
     fn serve_control_caller(&mut self, caller: UnixStream, socket: Option<&ListenSocket>) {
