@@ -140,7 +140,7 @@ static void crowd_an_epoll(void) {
     check(!epoll_ctl(epoll, EPOLL_CTL_ADD, ends[1], &(struct epoll_event){EPOLLOUT, {.u64 = 1}}));
     for (int round = 0; round < 100; round++) check(epoll_wait(epoll, &event, 1, -1) == 1), counts[event.data.u64]++;
     check(counts[0] > 30 && counts[1] > 30);
-    check(!close(ends[1]) && !syscall(SYS_close, fd) && epoll_wait(epoll, &event, 1, 1) == 0);
+    check(!close(ends[1]) && !unseen(SYS_close, fd) && epoll_wait(epoll, &event, 1, 1) == 0);
 }
 
 static void wait_unseen(void) {
@@ -189,6 +189,22 @@ static void cancel_a_reader(void) {
     }
 }
 
+static void *dial_for_ever(void *unused) {
+    for (;;) close(dial(address));
+    return unused;
+}
+
+// Some are cancelled in the middle of an offer.
+static void cancel_a_dialler(void) {
+    for (int round = 0; round < 100; round++) {
+        pthread_t dialler;
+        void *result;
+        pthread_create(&dialler, NULL, dial_for_ever, NULL);
+        usleep(20 * round);
+        check(!pthread_cancel(dialler) && !pthread_join(dialler, &result) && result == PTHREAD_CANCELED);
+    }
+}
+
 // The new program has the descriptor, and none of the library's memory.
 static void exec_with_a_reply_due(void) {
     char script[128];
@@ -202,7 +218,7 @@ static void exec_with_a_reply_due(void) {
 static void reuse_the_number(void) {
     char bytes[8];
     warm_up();
-    syscall(SYS_close, fd);
+    unseen(SYS_close, fd);
     check(syscall(SYS_openat, AT_FDCWD, "file", O_RDWR | O_CREAT, 0600) == fd);
     check(write(fd, "INCR n\r\n", 8) == 8 && pread(fd, bytes, 8, 0) == 8);
 }
@@ -224,6 +240,76 @@ static void pass_the_descriptor_on(void) {
             expect(fd, "+PONG\r\n");
         }
     }
+}
+
+// As Node does. The reply is in the ring, and the last event was of another kind.
+static void close_by_syscall(void) {
+    for (int round = 0; round < 20; round++, fd = dial(address)) {
+        int epoll = epoll_create1(0);
+        struct epoll_event event = {EPOLLIN};
+        check(!epoll_ctl(epoll, EPOLL_CTL_ADD, fd, &event) && epoll_wait(epoll, &event, 1, 1) == 0);
+        warm_up();
+        await_pong();
+        check(!syscall(SYS_close, fd) && epoll_wait(epoll, &event, 1, 0) == 0 && !close(epoll));
+    }
+}
+
+// As a program does that separates its privileges.
+static void fork_and_close(void) {
+    int status;
+    char line[512];
+    check(!epoll_ctl(epoll_create1(0), EPOLL_CTL_ADD, fd, &(struct epoll_event){EPOLLIN}));
+    if (!fork()) {
+        close(fd);
+        for (FILE *maps = fopen("/proc/self/maps", "r"); fgets(line, sizeof line, maps);) check(!strstr(line, "memfd:rdmux"));
+        _exit(0);
+    }
+    check(wait(&status) > 0 && status == 0);
+    warm_up();
+}
+
+static volatile sig_atomic_t interruptions;
+
+static void write_in_handler(int signal) { interruptions += write(fd, "PING\r\n", 6) == 6 && signal; }
+
+// interrupt.c sends the signal, when a large write has to wake rdmux.
+static void write_from_a_handler(void) {
+    static char request[30000];
+    int size = sprintf(request, "*3\r\n$3\r\nSET\r\n$1\r\nk\r\n$20000\r\n%020000d\r\n", 0);
+    sigaction(SIGUSR1, &(struct sigaction){.sa_handler = write_in_handler}, NULL);
+    for (int pause = 1000; interruptions < 4; pause += 1000, reconnect()) {
+        int before = interruptions;
+        usleep(pause);
+        check(write(fd, request, size) == size);
+        expect(fd, "+OK\r\n");
+        if (interruptions > before) expect(fd, "+PONG\r\n");
+    }
+}
+
+// The proxy is paused at the first prompt, and killed with a request unread at the second.
+static void meet_a_reset(void) {
+    char reply[64];
+    await_pong();
+    puts("replied"), getchar();
+    dprintf(fd, "PING\r\n");
+    puts("written");
+    check(poll(&(struct pollfd){fd, 0}, 1, -1) == 1 && recv(fd, reply, sizeof reply, MSG_WAITALL) == 7);
+    check(recv(fd, reply, sizeof reply, 0) == -1 && errno == ECONNRESET);
+}
+
+// Each wait is brief enough to start with a spin, and then times out.
+static void time_out(void) {
+    int epoll = epoll_create1(0);
+    struct epoll_event event = {EPOLLIN};
+    struct timeval limit = {0, 50000}, left = limit;
+    fd_set set = {0};
+    FD_SET(fd, &set);
+    check(!epoll_ctl(epoll, EPOLL_CTL_ADD, fd, &event) && !setsockopt(fd, SOL_SOCKET, SO_RCVTIMEO, &limit, sizeof limit));
+    warm_up(), check(epoll_wait(epoll, &event, 1, 50) == 0);
+    warm_up(), check(poll(&(struct pollfd){fd, POLLIN}, 1, 50) == 0);
+    warm_up(), check(select(fd + 1, &set, NULL, NULL, &left) == 0 && left.tv_usec == 0);
+    warm_up(), check(recv(fd, &event, 1, 0) == -1 && errno == EAGAIN);
+    await_pong(), check(recv(fd, &event, 8, MSG_WAITALL) == 7);
 }
 
 static void idle(void) {
@@ -248,6 +334,8 @@ int main(int arguments_count, char **arguments) {
         HABIT(nest_epolls), HABIT(read_and_write_at_once), HABIT(cancel_a_reader), HABIT(exec_with_a_reply_due),
         HABIT(reuse_the_number), HABIT(idle), HABIT(leave_a_reply_unread), HABIT(be_interrupted),
         HABIT(set_a_low_water_mark), HABIT(limit_file_sizes), HABIT(crowd_an_epoll), HABIT(pass_the_descriptor_on),
+        HABIT(close_by_syscall), HABIT(write_from_a_handler), HABIT(meet_a_reset), HABIT(time_out),
+        HABIT(fork_and_close), HABIT(cancel_a_dialler),
     };
     check(arguments_count == 3);
     setlinebuf(stdout);

@@ -64,3 +64,68 @@ fn awkward_habits_work() {
         }
     }
 }
+
+/// `setup` is what the shell puts before the program.
+fn check_habit(setup: &str, habit: &str) {
+    let (program, server) = (Program::build("habits.c"), Server::redis(&[]));
+    let path = format!("unix://{}/proxy", server.process.folder().display());
+    for listen in [LOOPBACK, &path] {
+        let proxy = Rdmux::start(&mut command("proxy", listen, &server.url(), &[]));
+        let mut process = start_upgraded(&proxy, &after(setup, &program.command(&proxy, habit)));
+        assert!(process.wait().success(), "by {listen}");
+    }
+}
+
+#[test]
+fn an_epoll_reports_nothing_after_a_close_by_syscall() {
+    check_habit("exec", "close_by_syscall");
+}
+
+#[test]
+fn a_thread_can_be_cancelled_during_an_offer() {
+    check_habit("exec", "cancel_a_dialler");
+}
+
+#[test]
+fn a_forked_child_that_closes_a_connection_loses_its_memory_too() {
+    check_habit("exec", "fork_and_close");
+}
+
+#[test]
+fn a_signal_handlers_write_does_not_come_inside_another() {
+    let interrupter = Program::build_with("cc", &["-shared", "-fPIC"], "interrupt.c");
+    let setup = format!(
+        "LD_PRELOAD=$LD_PRELOAD:{} exec",
+        interrupter.path().display()
+    );
+    check_habit(&setup, "write_from_a_handler");
+}
+
+fn under_faketime(clock: &str, command: &Command) -> Command {
+    let mut faketime = Command::new("faketime");
+    faketime.args(["-f", clock]).arg(command.get_program());
+    faketime.args(command.get_args());
+    faketime
+}
+
+#[test]
+fn waits_time_out_under_a_clock_that_stands_still() {
+    let (program, server) = (Program::build("habits.c"), Server::redis(&[]));
+    let proxy = proxy(&server.url(), &[]);
+    let waiter = under_faketime("2030-01-01 00:00:00", &program.command(&proxy, "time_out"));
+    assert!(start_upgraded(&proxy, &waiter).wait().success());
+}
+
+#[test]
+fn a_wait_is_as_long_as_without_the_library_under_a_false_clock() {
+    for (clock, seconds) in [("2030-01-01 00:00:00", 0.2), ("+0 x10000", 2000.0)] {
+        let mut python = Command::new("python3");
+        python.args([
+            "-c",
+            &format!("import select; select.epoll().poll({seconds})"),
+        ]);
+        let start = std::time::Instant::now();
+        printed(&mut preloaded(&[], &under_faketime(clock, &python)));
+        assert!(start.elapsed().as_millis() >= 200);
+    }
+}

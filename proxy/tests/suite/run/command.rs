@@ -12,13 +12,6 @@ use super::*;
 use crate::operations::{METRICS, metric, outcome};
 use crate::rig::*;
 
-/// What a verbose library says of one PING by redis-cli.
-fn verdict(port: &str) -> String {
-    let mut cli = preloaded(&["-v"], redis_program("cli").args(["-p", port, "PING"]));
-    let output = String::from_utf8(run(&mut cli, b"")).unwrap();
-    output.strip_suffix("PONG\n").expect(&output).into()
-}
-
 #[test]
 fn redis_cli_and_redis_benchmark_carry_every_size() {
     for flags in [&[], DEDICATED] {

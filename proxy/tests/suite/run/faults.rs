@@ -56,6 +56,19 @@ fn a_program_that_only_writes_learns_that_the_proxy_was_killed() {
 }
 
 #[test]
+fn a_reset_that_follows_part_of_a_read_is_reported_by_the_next() {
+    let (program, server) = (Program::build("habits.c"), Server::redis(&[]));
+    let mut proxy = proxy(&server.url(), &[]);
+    let mut reader = start_upgraded(&proxy, &program.command(&proxy, "meet_a_reset"));
+    reader.await_output("replied");
+    proxy.process.pause();
+    reader.feed(b"\n");
+    reader.await_output("written");
+    proxy.process.kill();
+    assert!(reader.wait().success());
+}
+
+#[test]
 fn a_replaced_proxy_answers_all_that_ran_and_its_successor_upgrades() {
     let (program, server) = (Program::build("habits.c"), Server::redis(&[]));
     let mut proxy = proxy(&server.url(), &[]);

@@ -2,12 +2,15 @@
 
 mod calls;
 mod command;
+mod confined;
 mod faults;
+mod hosts;
+mod offers;
 
 use std::path::PathBuf;
 use std::process::Command;
 
-use rdmux_testkit::{Process, Rdmux, eventually, run};
+use rdmux_testkit::{Process, Rdmux, eventually, redis_program, run};
 use tempfile::TempDir;
 
 use crate::operations::{rdmux, status};
@@ -32,22 +35,39 @@ pub(crate) fn upgraded(proxy: &Rdmux) -> usize {
     clients.filter(|it| it["upgraded"] == true).count()
 }
 
+/// What a verbose library says of one PING by redis-cli.
+fn verdict(port: &str) -> String {
+    let mut cli = preloaded(&["-v"], redis_program("cli").args(["-p", port, "PING"]));
+    let output = printed(&mut cli);
+    output.strip_suffix("PONG\n").expect(&output).into()
+}
+
+/// What a command that succeeds prints, on both its outputs.
+fn printed(command: &mut Command) -> String {
+    String::from_utf8(run(command, b"")).unwrap()
+}
+
+fn source(name: &str) -> String {
+    format!("{}/tests/programs/{name}", env!("CARGO_MANIFEST_DIR"))
+}
+
 /// One of the C programs in ../programs, compiled.
 struct Program(TempDir);
 
 impl Program {
     fn build(source: &str) -> Self {
-        let program = Self(tempfile::tempdir().unwrap());
-        let source = format!("{}/tests/programs/{source}", env!("CARGO_MANIFEST_DIR"));
-        let mut cc = Command::new("cc");
-        cc.args([
+        let flags = [
             "-O1",
             "-U_FORTIFY_SOURCE",
             "-D_FORTIFY_SOURCE=2",
             "-pthread",
-            &source,
-            "-o",
-        ]);
+        ];
+        Self::build_with("cc", &flags, source)
+    }
+
+    fn build_with(compiler: &str, flags: &[&str], name: &str) -> Self {
+        let (program, mut cc) = (Self(tempfile::tempdir().unwrap()), Command::new(compiler));
+        cc.args(flags).args([&source(name), "-o"]);
         run(cc.arg(program.path()), b"");
         program
     }
