@@ -61,7 +61,8 @@ impl PasswordCheck {
 /// Logs the refusal of a remote client, and returns the error to give it.
 pub(crate) fn refuse_remote_client() -> &'static str {
     tracing::warn!(
-        "refused a remote client, or one that could not have connected directly, since the server demands no password (see --allow)"
+        "refused a client, since the server demands no password. The client is remote, or is not known to have the \
+         right to open the server's socket, as when it has closed already (see --allow)"
     );
     NO_PASSWORD
 }

@@ -25,8 +25,9 @@ const SETTLING: Duration = Duration::from_millis(20);
 #[derive(Debug, Default)]
 pub(crate) struct Anchor {
     has_used_server: bool,
-    /// The link to a primary that was used last.
-    last: Option<(LinkId, NodeId)>,
+    /// The link to a primary that was used last, and that primary.
+    last: Option<LinkId>,
+    node: Option<NodeId>,
     signature: Option<Arc<Signature>>,
     loss: Option<Box<Loss>>,
 }
@@ -50,18 +51,22 @@ impl Anchor {
     /// Returns whether the link has become the anchor.
     #[inline]
     pub(crate) fn note_use(&mut self, link: &Link, topology: &Topology) -> bool {
-        if self.last.is_some_and(|(id, _)| id == link.id()) {
+        if self.last == Some(link.id()) {
             return false;
         }
         self.has_used_server = true;
         if topology.is_replica(link.node()) {
             return false;
         }
-        self.last = Some((link.id(), link.node()));
+        (self.last, self.node) = (Some(link.id()), Some(link.node()));
         if let Some(signature) = link.signature() {
             self.signature = Some(Arc::clone(signature));
         }
         true
+    }
+
+    pub(crate) fn let_go(&mut self) {
+        self.last = None;
     }
 
     pub(crate) fn has_used_server(&self) -> bool {
@@ -81,11 +86,11 @@ impl Anchor {
         pool: PoolId,
         cx: &Context,
     ) -> bool {
-        let Some((last, node)) = self.last else {
+        let (last, Some(node)) = (self.last, self.node) else {
             return false;
         };
         let is_anchor = match lost.role() {
-            _ if lost.id() == last && lost.stands_for(client) => true,
+            _ if Some(lost.id()) == last && lost.stands_for(client) => true,
             Role::Lane(of, Lane::Main(_)) if of == pool => {
                 !is_standing(last, client, &cx.links)
                     && (lost.node() == node || !cx.io.topology.is_cluster())
@@ -147,6 +152,6 @@ impl Loss {
     }
 }
 
-fn is_standing(link: LinkId, client: ClientId, links: &Links) -> bool {
-    links.get(link).is_some_and(|it| it.stands_for(client))
+fn is_standing(link: Option<LinkId>, client: ClientId, links: &Links) -> bool {
+    (link.and_then(|it| links.get(it))).is_some_and(|it| it.stands_for(client))
 }

@@ -118,6 +118,11 @@ impl Binding {
         }
     }
 
+    /// Leaves the client to the main lane of its pool, since the link that it used last has another user.
+    pub(crate) fn let_go_of_anchor(&mut self) {
+        self.anchor.let_go();
+    }
+
     /// Takes the news that a link has ended against our will, and holds the client if that was its anchor.
     pub(crate) fn handle_loss(&mut self, lost: &Link, cx: &mut Context) {
         if (self.anchor).handle_loss(lost, self.client, self.membership.own(), cx) {

@@ -9,7 +9,7 @@
 //!   which RDMA lacks. A `g` then says that the successor is serving. The close that follows says
 //!   that the old process has stopped listening. Without the `g`, nothing has changed.
 
-use std::io::{self, ErrorKind, IoSlice, IoSliceMut, Read, Write};
+use std::io::{self, IoSlice, IoSliceMut, Read, Write};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::linux::net::SocketAddrExt;
@@ -19,6 +19,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
 use rdmux_transport::{Address, HostPort};
+use rustix::io::Errno;
 use rustix::net::{self, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags};
 use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
 use rustix::process::{Uid, geteuid};
@@ -91,12 +92,21 @@ fn all_names() -> io::Result<Vec<String>> {
 }
 
 fn connect(name: &str) -> io::Result<Option<UnixStream>> {
-    match UnixStream::connect_addr(&SocketAddr::from_abstract_name(name)?) {
-        Ok(stream) => stream
-            .set_read_timeout(Some(TIMEOUT))
-            .map(|()| Some(stream)),
-        Err(error) if error.kind() == ErrorKind::ConnectionRefused => Ok(None),
-        Err(error) => Err(error),
+    let (family, flags) = (net::AddressFamily::UNIX, net::SocketFlags::CLOEXEC);
+    let stream = UnixStream::from(net::socket_with(
+        family,
+        net::SocketType::STREAM,
+        flags,
+        None,
+    )?);
+    // The timeout for writes also limits a connect, which waits while the listener's backlog is full.
+    stream.set_write_timeout(Some(TIMEOUT))?;
+    stream.set_read_timeout(Some(TIMEOUT))?;
+    let address = net::SocketAddrUnix::new_abstract_name(name.as_bytes())?;
+    match net::connect(&stream, &address) {
+        Ok(()) => Ok(Some(stream)),
+        Err(Errno::CONNREFUSED) => Ok(None),
+        Err(error) => Err(error.into()),
     }
 }
 

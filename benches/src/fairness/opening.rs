@@ -35,6 +35,8 @@ impl Opening {
                 upstream,
                 "--connect-timeout",
                 "30s",
+                "--allow",
+                &rdma_host(),
             ];
             Rdmux::start(Command::new(&program).arg(role).args(flags))
         };

@@ -103,6 +103,7 @@ class Lab:
                 url,
                 "--upstream",
                 f":{port}",
+                *(["--allow", os.environ["RDMA_ADDR"]] if url.startswith("rdma") else []),
                 *flags,
             ],
             "listening on",

@@ -27,7 +27,12 @@ impl Route {
         };
         let gateway = listen.map(|listen| {
             let arguments = ["gateway", "--listen", &listen, "--upstream", &server.url()];
-            let mut gateway = Rdmux::start(Command::new(built("rdmux")).args(arguments));
+            let mut command = Command::new(built("rdmux"));
+            command.args(arguments);
+            if name == "gateway" {
+                command.args(["--allow", &rdma_host()]);
+            }
+            let mut gateway = Rdmux::start(&mut command);
             gateway.process.await_output("connected to");
             gateway
         });

@@ -20,7 +20,7 @@ use crate::auth::Question;
 use crate::binding::{Binding, Traffic};
 use crate::context::Context;
 use crate::facade;
-use crate::labels::{Label, MAX_LABEL};
+use crate::labels::Label;
 use crate::order::Note;
 use crate::outcome::{Outcome, Refusal, Step, Stop, Wait};
 use crate::resp::{OK, command, error_line};
@@ -38,6 +38,8 @@ pub(super) struct Login {
     /// It is admitted only because the server demands a password, and has yet to give one. The first probe may
     /// have been answered by the server's TCP port or from memory, so every later one is a test of that too.
     is_on_trial: bool,
+    /// One of its requests has been turned down for want of a login that works.
+    has_been_refused: bool,
     stage: Stage,
 }
 
@@ -90,6 +92,7 @@ impl Login {
             is_authenticated: false,
             has_refused_watch: false,
             is_on_trial: admission == Admission::IfPasswordIsDemanded,
+            has_been_refused: false,
             stage: Stage::Admitting,
         }
     }
@@ -316,6 +319,11 @@ impl Login {
             (_, PasswordCheck::Unclear) => return Verdict::Close(Some(reply.to_vec())),
             (_, check) => check == PasswordCheck::Demanded,
         };
+        self.has_been_refused |= match stage {
+            Stage::Retrying(_) => is_demanded,
+            Stage::Checking { .. } => *reply != *OK,
+            _ => false,
+        };
         match stage {
             Stage::Admitting | Stage::Retrying(_) | Stage::Resetting | Stage::Confirming(_)
                 if self.is_on_trial && !is_demanded =>
@@ -336,6 +344,7 @@ impl Login {
                 }
                 binding.apply(&Change::Reset, OK, cx);
                 binding.set_label(Label::Name, b"", cx);
+                binding.let_go_of_anchor();
                 self.is_authenticated = !is_demanded;
                 return Verdict::Reply(b"+RESET\r\n"[..].into());
             }
@@ -348,6 +357,10 @@ impl Login {
             Stage::Idle | Stage::Accepted | Stage::Confirmed(_) | Stage::ForSentinel => {}
         }
         Verdict::Proceed
+    }
+
+    pub(super) fn is_stranger(&self) -> bool {
+        self.has_been_refused && !self.is_authenticated
     }
 
     pub(super) fn is_admitting(&self) -> bool {
@@ -427,7 +440,7 @@ impl<'a> Hello<'a> {
         let mut arguments = Arguments::new(request).skip(1);
         let version = arguments.next().filter(|it| matches!(*it, b"2" | b"3"))?;
         let (mut has_login, mut name) = (false, None);
-        let is_valid = |it: &&[u8]| it.len() <= MAX_LABEL && it.iter().all(u8::is_ascii_graphic);
+        let is_valid = |it: &&[u8]| it.iter().all(u8::is_ascii_graphic);
         while let Some(option) = arguments.next() {
             if option.eq_ignore_ascii_case(b"auth") && !has_login {
                 has_login = arguments.nth(1).map(|_| true)?;

@@ -139,16 +139,21 @@ impl Client {
 
     /// Has a subscription hold up later messages, from when it has to wait until it is confirmed.
     #[inline]
-    fn track_join(&mut self, cx: &Context) {
+    fn track_join(&mut self, cx: &mut Context) {
         let (held_up, is_subscribing) = match &self.mode {
             Mode::Shared(shared) => (shared.held_up_input(), shared.dispatcher().is_subscribing()),
             Mode::Relayed(relay) => (None, relay.is_subscribing()),
             Mode::Opening(_) | Mode::Detached => (None, false),
         };
         match held_up {
-            Some(input) if self.join.is_none() => self.join = cx.io.settings.joins.begin(input),
+            Some(input) if self.join.is_none() => {
+                self.join = cx.io.settings.joins.begin(input, cx.io.now)
+            }
             None if !is_subscribing => self.join = None,
             _ => {}
+        }
+        if let Some(join) = &mut self.join {
+            join.expire(self.connection.id(), &mut cx.io);
         }
     }
 

@@ -59,7 +59,8 @@ impl Shared {
     #[inline]
     pub(super) fn held_up_input(&self) -> Option<&[u8]> {
         let wait = self.dispatcher.wait();
-        matches!(wait, Wait::Link | Wait::LoginCheck | Wait::Answer).then_some(&self.input)
+        let is_held_up = matches!(wait, Wait::Link | Wait::LoginCheck | Wait::Answer);
+        (is_held_up && !self.dispatcher.is_stranger()).then_some(&self.input)
     }
 
     pub(super) fn input_size(&self) -> usize {

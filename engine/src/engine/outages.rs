@@ -31,7 +31,7 @@ pub(super) fn learn_of_server(id: LinkId, step: Setup, reply: &[u8], cx: &mut Co
     let link = &mut cx.links[id];
     let pool = link.role().pool();
     match (step, link.unsigned()) {
-        // A server that is running a script answers no question. It cannot have restarted a moment ago.
+        // A server that is running a script answers no question. It is asked again later.
         (Setup::Ask(_), unsigned) if reply.starts_with(b"-BUSY") => *unsigned = None,
         (Setup::Ask(question), Some(signature)) => {
             if !signature.learn(question, reply)
@@ -95,6 +95,20 @@ pub(super) fn sign(id: LinkId, clients: &mut Clients, cx: &mut Context) {
     cx.auth.move_checker(&mut cx.links, &mut cx.io);
 }
 
+/// Signs the lanes and spares that were set up while the server was running a script.
+fn sign_late(cx: &mut Context) {
+    for id in cx.links.ids() {
+        let link = &mut cx.links[id];
+        if let Role::Lane(pool, _) | Role::Spare(pool) = link.role()
+            && link.signature().is_none()
+            && link.is_set_up()
+            && link.node() == cx.io.topology.home()
+        {
+            link.ask_again(cx.pools.permissions(pool).questions(), &mut cx.io);
+        }
+    }
+}
+
 /// A server that says `READONLY` may have been demoted, and its address may now lead to the new
 /// primary. A client that reconnects would find that out directly, so a new link is opened to look.
 pub(super) fn handle_read_only(id: LinkId, cx: &mut Context) {
@@ -116,6 +130,7 @@ pub(super) fn handle_read_only(id: LinkId, cx: &mut Context) {
 /// If a lane has gone silent, opens a new link to see where the address leads. A load balancer may
 /// have given up on the server that the lane reaches.
 pub(super) fn watch_lanes(clients: &mut Clients, cx: &mut Context) {
+    sign_late(cx);
     let now = cx.io.now;
     let is_silent = |link: &&Link| link.has_been_silent(SILENCE, now);
     let silent = cx

@@ -22,7 +22,7 @@ const LOOKAHEAD: usize = 8;
 const MAX_CHANNELS: usize = 16;
 /// The join may be another worker's, which cannot wake the publisher. So that looks again this often.
 const TICK: Duration = Duration::from_micros(200);
-/// The longest that a `PUBLISH` is held.
+/// The longest that a join holds messages up.
 const PATIENCE: Duration = Duration::from_millis(250);
 
 /// The subscriptions that wait. Clones share them, since publisher and subscriber may have different workers.
@@ -45,20 +45,21 @@ struct Table {
 /// One client's waiting subscriptions. They cease to hold messages up when it is dropped.
 #[derive(Debug)]
 pub(crate) struct Join {
-    joins: Joins,
-    number: u64,
+    /// `None` once it has waited for too long.
+    entry: Option<(Joins, u64)>,
+    expires_at: Time,
 }
 
-/// How long one client's `PUBLISH` has waited.
+/// Where one client's `PUBLISH` stands among the joins.
 #[derive(Debug, Default)]
 pub(crate) struct Publisher {
-    /// The number of the first join that came after it, and when it gives up.
-    since: Option<(u64, Time)>,
+    /// The number of the first join that came after it.
+    first_later: Option<u64>,
 }
 
 impl Joins {
     /// Records the subscriptions among the first requests of a client's input, if there are any.
-    pub(crate) fn begin(&self, mut input: &[u8]) -> Option<Join> {
+    pub(crate) fn begin(&self, mut input: &[u8], now: Time) -> Option<Join> {
         let requests =
             std::iter::from_fn(
                 || match RequestScanner::default().scan(input, &Limits::NONE) {
@@ -81,8 +82,10 @@ impl Joins {
         table.next += 1;
         table.waiting.insert(number, is_exact.then_some(topics));
         self.0.count.fetch_add(1, Ordering::Relaxed);
-        let joins = self.clone();
-        Some(Join { joins, number })
+        Some(Join {
+            entry: Some((self.clone(), number)),
+            expires_at: now + PATIENCE,
+        })
     }
 
     fn table(&self) -> MutexGuard<'_, Table> {
@@ -90,10 +93,26 @@ impl Joins {
     }
 }
 
+impl Join {
+    /// Lets the messages go if the client has waited for too long, and otherwise has it woken when it will have.
+    pub(crate) fn expire(&mut self, client: ClientId, io: &mut Io) {
+        match io.now < self.expires_at {
+            true => io.timers.wake_at(client, self.expires_at),
+            false => self.end(),
+        }
+    }
+
+    fn end(&mut self) {
+        if let Some((joins, number)) = self.entry.take() {
+            joins.table().waiting.remove(&number);
+            joins.0.count.fetch_sub(1, Ordering::Relaxed);
+        }
+    }
+}
+
 impl Drop for Join {
     fn drop(&mut self) {
-        self.joins.table().waiting.remove(&self.number);
-        self.joins.0.count.fetch_sub(1, Ordering::Relaxed);
+        self.end();
     }
 }
 
@@ -113,10 +132,10 @@ impl Publisher {
             return false;
         };
         let table = io.settings.joins.table();
-        let (later, deadline) = *self.since.get_or_insert((table.next, io.now + PATIENCE));
+        let later = *self.first_later.get_or_insert(table.next);
         let is_for_it = |topics: &Vec<Topic>| topics.iter().any(|it| *it.name == *channel);
-        let is_behind = io.now < deadline
-            && (table.waiting.range(..later)).any(|(_, it)| it.as_ref().is_none_or(is_for_it));
+        let is_behind =
+            (table.waiting.range(..later)).any(|(_, it)| it.as_ref().is_none_or(is_for_it));
         if is_behind {
             io.timers.wake_at(client, io.now + TICK);
         }
@@ -125,6 +144,6 @@ impl Publisher {
 
     #[inline]
     pub(crate) fn end_request(&mut self) {
-        self.since = None;
+        self.first_later = None;
     }
 }

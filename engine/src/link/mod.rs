@@ -219,6 +219,14 @@ impl Link {
         &mut self.unsigned
     }
 
+    /// Asks the questions for its signature again, if the server was too busy to answer them.
+    pub(crate) fn ask_again(&mut self, questions: impl Iterator<Item = Question>, io: &mut Io) {
+        self.unsigned = Some(Box::new(Signature::on(io.streams.route(self.id))));
+        for question in questions {
+            self.set_up(&command(&question.words()), Setup::Ask(question), io);
+        }
+    }
+
     pub(crate) fn sign(&mut self, signature: Arc<Signature>) {
         self.signature = Some(signature);
     }

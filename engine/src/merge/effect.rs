@@ -20,8 +20,11 @@ impl Effect {
     pub(super) fn apply(&self, parts: &[&[u8]], rng: &mut fastrand::Rng) -> Vec<u8> {
         let failures = (parts.iter().zip(&self.places)).filter(|(part, _)| is_error(part));
         let first = failures.clone().next().map(|(part, _)| error_text(part));
-        // An error that every part has given means what it would from one server.
-        if first.is_none() && self.missed.is_empty() || !parts.iter().any(|it| may_have_run(it)) {
+        // If no part has succeeded, the first error can stand for all, unless it denies what another leaves open.
+        let is_denial = parts.first().is_some_and(|it| !may_have_run(it));
+        let has_failed_whole = parts.iter().all(|it| is_error(it))
+            && !(is_denial && parts.iter().any(|it| may_have_run(it)));
+        if first.is_none() && self.missed.is_empty() || has_failed_whole {
             return self.merger.apply(parts, rng);
         }
         let places: Vec<_> = (failures.map(|(_, place)| place).chain(&self.missed)).collect();

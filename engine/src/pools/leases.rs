@@ -113,7 +113,7 @@ impl Pools {
         demand: Demand,
         kind: LinkKind,
         links: &mut Links,
-        io: &Io,
+        io: &mut Io,
     ) -> Option<LinkId> {
         // A lease may end with its link being closed, which leaks in Valkey. So its RDMA links are lent only
         // if they were opened for that.
@@ -130,6 +130,9 @@ impl Pools {
                 && !link.is_stale(io)
         };
         let id = spares.remove(spares.iter().rposition(|&spare| is_fit(&links[spare]))?);
+        if links[id].lessee().is_some_and(|it| it != demand.client) {
+            self.refresh_anchor(demand.pool, demand.node, links, io);
+        }
         links.set_role(id, lease(demand.pool, demand.client));
         Some(id)
     }

@@ -14,6 +14,7 @@ mod scarcity;
 
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 use rdmux_protocol::session::{Identity, Login};
 
@@ -29,10 +30,14 @@ use scarcity::Starved;
 use crate::ids::{Arena, PoolId, WorkList};
 use crate::io::Io;
 use crate::labels::Label;
-use crate::link::{Lane, Link, Links, Role};
+use crate::link::{Lane, Link, Links, Role, Taker};
 use crate::outcome::{Refusal, Stop, Wait};
+use crate::resp::PING;
 use crate::timers::Timer;
 use crate::{ClientId, LinkId, LinkKind, NodeId, Time};
+
+/// The shortest `timeout` that a server can have is twice this.
+const FRESH: Duration = Duration::from_millis(500);
 
 #[derive(Debug, Default)]
 pub(crate) struct Pools {
@@ -380,6 +385,18 @@ impl Pools {
         {
             // It fails only at that limit.
             let _ = self.open_lane(id, node, Lane::Main(0), links, io);
+        }
+    }
+
+    /// Has the server count a pool's main lanes as active, since they have just become the anchor of a client that
+    /// was active on another link. The server's `timeout` would otherwise end that client early.
+    fn refresh_anchor(&self, id: PoolId, node: NodeId, links: &mut Links, io: &mut Io) {
+        for lane in (0..io.settings.main_lanes as u16).map(Lane::Main) {
+            if let Some(link) = self.lane(id, node, lane).map(|it| &mut links[it])
+                && link.has_been_idle(FRESH, io.now)
+            {
+                link.send(PING, Taker::Nobody, io);
+            }
         }
     }
 

@@ -12,6 +12,7 @@ fn the_invariants_hold() {
     assert!(
         total.writes > 3 * total.seeds
             && total.faults > total.seeds
+            && total.kills > total.seeds / 100
             && total.pins > total.seeds / 10
             && total.messages > total.seeds / 20
             && total.reuses > total.seeds / 20

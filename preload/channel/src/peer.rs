@@ -82,10 +82,10 @@ impl Peer {
     }
 }
 
-/// The user who has the other end of a connection on this host. The kernel forgets that once the end is closed.
+/// The user who has the other end of a connection on this host. Once that end is closed, the kernel may say root.
 pub fn peer_user(socket: BorrowedFd<'_>) -> Option<u32> {
     let peer = Peer::of(socket).ok()?;
-    (peer.inode != 0).then_some(peer.user)
+    (peer.inode != 0 || peer.user != 0).then_some(peer.user)
 }
 
 /// The user at the other end of a Unix socket.

@@ -136,7 +136,7 @@ pub(super) struct Serve {
     completion_vector: u32,
 
     /// Admit remote clients from this network only; may be repeated. Without it, they are admitted
-    /// only while the server demands a password
+    /// only while the server demands a password. Every RDMA peer is remote
     #[arg(long, value_name = "CIDR", value_delimiter = ',', value_parser = values::network, help_heading = "Access")]
     allow: Vec<IpNet>,
 

@@ -222,8 +222,8 @@ fn query(
 
 fn explain_no_info(refusal: &str) -> Finding {
     let message = format!(
-        "the server refuses INFO: {}. rdmux reads its run_id on each new link to notice a restart. \
-         Without it, clients are closed whenever their shared link is lost",
+        "the server refuses INFO: {}. rdmux reads its run_id on each new link to tell servers apart. \
+         Without it, clients are closed when the route changes, and share links only if they may run CLIENT INFO",
         refusal.trim_end_matches(['.', ' '])
     );
     Finding::ok("version", message)

@@ -9,7 +9,7 @@ use std::sync::mpsc::{self, SyncSender, TrySendError};
 use std::time::{Duration, Instant};
 use std::{io, thread};
 
-use rdmux_client::{Config, Resp3Frame};
+use rdmux_client::{Config, Error, Resp3Frame};
 use rdmux_engine::Admission;
 use rdmux_transport::{Address, Incoming};
 
@@ -31,7 +31,9 @@ impl Doorkeeper {
             let mut finding = None::<(Address, Instant, Admission)>;
             for (incoming, transport) in clients {
                 let server = observer.routes.current().address().clone();
-                finding.take_if(|(of, at, _)| *of != server || at.elapsed() > FRESH);
+                finding.take_if(|(of, at, admission)| {
+                    *of != server || at.elapsed() > FRESH || *admission == Admission::Unavailable
+                });
                 let (.., admission) = finding.get_or_insert_with(|| {
                     let admission = judge(observer.routes.settings().control_config(&server));
                     (server, Instant::now(), admission)
@@ -53,23 +55,25 @@ impl Doorkeeper {
 }
 
 fn judge(server: Config) -> Admission {
+    let (run_id, port) = match identify(server) {
+        Ok(Some(identity)) => identity,
+        Err(Error::Connect(_)) => return Admission::Unavailable,
+        Ok(None) | Err(_) => return Admission::IfPasswordIsDemanded,
+    };
     // No login goes to the TCP port, which may be any program's.
-    let is_open = identify(server).is_some_and(|(run_id, port)| {
-        let address = Address::Tcp(SocketAddr::from((Ipv4Addr::LOCALHOST, port)).into());
-        port != 0 && identify(Config::new(address)).is_some_and(|it| it.0 == run_id)
-    });
-    match is_open {
-        true => Admission::Local,
-        false => Admission::IfPasswordIsDemanded,
+    let address = Address::Tcp(SocketAddr::from((Ipv4Addr::LOCALHOST, port)).into());
+    match identify(Config::new(address)) {
+        Ok(Some((theirs, _))) if theirs == run_id => Admission::Local,
+        _ => Admission::IfPasswordIsDemanded,
     }
 }
 
-/// A server's `run_id` and TCP port.
-fn identify(config: Config) -> Option<(String, u16)> {
-    let info = open_for_queries(config)
-        .ok()?
-        .call(["INFO", "server"])
-        .ok()?;
+/// A server's `run_id` and TCP port, if it has one.
+fn identify(config: Config) -> Result<Option<(String, u16)>, Error> {
+    let info = open_for_queries(config)?.call(["INFO", "server"])?;
     let field = |name| info_field(info.as_str(), name);
-    Some((field("run_id")?.into(), field("tcp_port")?.parse().ok()?))
+    let port = field("tcp_port").and_then(|it| it.parse().ok());
+    Ok(field("run_id")
+        .map(Into::into)
+        .zip(port.filter(|&it| it != 0)))
 }

@@ -2,13 +2,13 @@
 //! keep others from being answered.
 
 use std::collections::VecDeque;
-use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::time::{Duration, Instant};
+use std::{io, thread};
 
 use mio::unix::SourceFd;
 use mio::{Interest, Registry};
-use rustix::io::Errno;
+use rustix::io::{Errno, ioctl_fionread};
 use rustix::net::{RecvFlags, recv};
 
 use super::listen::TOKEN;
@@ -51,6 +51,7 @@ impl<T> PendingCallers<T> {
     /// Has the main loop woken when the caller sends anything.
     pub(super) fn admit(&mut self, socket: OwnedFd, tag: T, registry: &Registry) -> io::Result<()> {
         if self.callers.len() >= CAPACITY && !self.evict(Duration::ZERO) {
+            dismiss(socket);
             return Ok(());
         }
         registry.register(
@@ -79,6 +80,8 @@ impl<T> PendingCallers<T> {
                 ready.push((caller.socket, caller.tag));
             } else if caller.arrived_at.elapsed() < REQUEST_TIMEOUT {
                 self.callers.push_back(caller);
+            } else {
+                dismiss(caller.socket);
             }
         }
         ready
@@ -93,7 +96,8 @@ impl<T> PendingCallers<T> {
     fn evict(&mut self, least_age: Duration) -> bool {
         let is_idle = |it: &Caller<T>| it.arrived_at.elapsed() >= least_age && !self.is_ready(it);
         let found = self.callers.iter().position(is_idle);
-        found.and_then(|at| self.callers.remove(at)).is_some()
+        let evicted = found.and_then(|at| self.callers.remove(at));
+        evicted.map(|it| dismiss(it.socket)).is_some()
     }
 
     /// Whether the caller can be served without waiting: its whole request has come, or it has closed.
@@ -104,5 +108,14 @@ impl<T> PendingCallers<T> {
             Ok((length, _)) => (self.is_whole_request)(&bytes[..length]),
             Err(error) => error != Errno::AGAIN,
         }
+    }
+}
+
+/// Closes a caller. One that has sent something may have sent a descriptor with it, whose own close can take as
+/// long as the caller likes. So that is left to another thread.
+fn dismiss(caller: OwnedFd) {
+    if ioctl_fionread(&caller) != Ok(0) {
+        let thread = thread::Builder::new().name("rdmux-dismiss".into());
+        let _ = thread.spawn(move || drop(caller));
     }
 }

@@ -41,7 +41,7 @@ fn the_main_job_works_on_each_kind_of_card() {
             "gateway",
             &format!("rdma://{}:0", rdma_host()),
             &redis.url(),
-            &[],
+            &["--allow", &rdma_host()],
         );
         for (url, server, peer) in [
             (&url, &valkey, &valkey.process),
@@ -92,7 +92,7 @@ fn a_mismatched_mtu_is_named() {
         "gateway",
         &format!("rdma://{}:0", rdma_host()),
         &redis.url(),
-        &[],
+        &["--allow", &rdma_host()],
     );
     let _proxy = start("CARD_MTU=4096", "proxy", LOOPBACK, &gateway.url, &[]);
     gateway

@@ -150,6 +150,11 @@ impl Dispatcher {
         self.wait == Wait::Reader || !self.paused_links.is_empty()
     }
 
+    /// Whether it has had to show that it may come in, and has failed to.
+    pub(super) fn is_stranger(&self) -> bool {
+        self.login.is_stranger()
+    }
+
     pub(super) fn is_admitting(&self) -> bool {
         self.login.is_admitting()
     }

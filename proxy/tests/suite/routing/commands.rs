@@ -153,10 +153,6 @@ fn what_cannot_work_is_refused(proxy: &Rdmux) {
         ("EVAL return 2 {a} {b}", "-CROSSSLOT"),
         ("BLPOP {a} {b} 0", "-CROSSSLOT"),
         (
-            "MULTI; SET {a} 1; SET {b} 1; EXEC",
-            "+OK\r\n+QUEUED\r\n-CROSSSLOT",
-        ),
-        (
             "WATCH {b}; MULTI; SET {a} 1; EXEC",
             "+OK\r\n+OK\r\n-CROSSSLOT",
         ),

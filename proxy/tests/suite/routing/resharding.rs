@@ -165,27 +165,6 @@ fn what_waits_on_a_slot_follows_it_or_is_told() {
             && replies.ends_with("\r\n1\r\n"),
         "{replies}"
     );
-
-    // A script has run, whatever it says.
-    for said in [
-        format!("MOVED 1 127.0.0.1:{}", cluster.nodes[1].port),
-        "TRYAGAIN later".into(),
-    ] {
-        let script = format!("redis.call('incr', KEYS[1]) return redis.error_reply('{said}')");
-        assert!(
-            client
-                .call_with(&[b"EVAL", script.as_bytes(), b"1", b"{b}runs"])
-                .starts_with(b"-")
-        );
-    }
-    assert_eq!(client.call("GET {b}runs"), "$1\r\n2\r\n");
-
-    // These are a server's own words, which only a newer Redis than this one says by itself.
-    let script = b"return redis.call('incr', KEYS[1]) < 5 and redis.error_reply('TRYAGAIN Slot is being trimmed')";
-    assert_eq!(
-        client.call_with(&[b"EVAL", script, b"1", b"{b}runs"]),
-        b"$-1\r\n"
-    );
 }
 
 #[test]

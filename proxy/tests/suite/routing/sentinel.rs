@@ -141,8 +141,10 @@ fn a_library_finds_the_primary_with_the_sentinels_login_or_with_none() {
     primary
         .client()
         .call("ACL SETUSER app on >pw ~* +@all; CONFIG SET requirepass secret");
+    rdmux_testkit::Client::connect(&sentinels[0].1).call("ACL SETUSER default >theirs");
     let sentinel = sentinels[0].1.replace("://", "://default:theirs@");
-    let proxy = proxy(&sentinel, &["--sentinel", "main"]);
+    let mut proxy = proxy(&sentinel, &["--sentinel", "main"]);
+    proxy.process.await_output("the primary is");
     for greeting in [
         "HELLO 3; CLIENT SETINFO lib-name redis-py; CLIENT SETNAME me",
         "CLIENT SETINFO lib-ver 1",

@@ -81,7 +81,7 @@ fn every_keys_slot_is_checked_on_valkey() {
     let cluster = Cluster::of(valkey);
     let proxy = cluster_proxy(&cluster, &[]);
     let mut client = proxy.client();
-    assert_eq!(client.call("MSET foo old bar old"), OK);
+    assert_eq!(client.call("SET foo old; SET bar old"), OK.repeat(2));
     for commands in [
         "MSETEX 2 foo new bar new",
         "MULTI; MSETEX 2 foo new bar new EX 9; EXEC",

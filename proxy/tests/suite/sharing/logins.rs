@@ -250,3 +250,16 @@ fn a_server_with_no_reset_is_probed_on_new_links() {
         );
     }
 }
+
+#[test]
+fn a_first_hello_may_have_a_long_name() {
+    let server = rdmux_testkit::Server::redis(&["--requirepass", "pw"]);
+    let (proxy, name) = (proxy(&server.url(), &[]), "n".repeat(2000));
+    let replies = (proxy.client()).call(&format!(
+        "HELLO 3 AUTH default pw SETNAME {name}; CLIENT GETNAME"
+    ));
+    assert!(
+        replies.starts_with('%') && replies.contains(&name),
+        "{replies}"
+    );
+}

@@ -130,12 +130,33 @@ fn a_client_that_kills_the_others_is_spared() {
 fn the_servers_idle_timeout_closes_idle_clients_and_no_others() {
     let server = Server::redis(&["--timeout", "1"]);
     let proxy = proxy(&server.url(), &[]);
-    let [mut idle, mut busy] = [(); 2].map(|()| served(&proxy));
+    let [mut idle, mut busy, mut first, mut second] = [(); 4].map(|()| served(&proxy));
+    // These two take turns on one link, and have a main lane that nothing else uses.
+    assert_eq!(
+        first.call("SELECT 1") + &second.call("SELECT 1"),
+        OK.repeat(2)
+    );
     idle.socket().set_nonblocking(true).unwrap();
     eventually("the idle client is closed", || {
-        assert_eq!(busy.call("BLPOP q 0.05"), "*-1\r\n");
+        for client in [&mut busy, &mut first, &mut second] {
+            assert_eq!(client.call("BLPOP q 0.05"), "*-1\r\n");
+        }
         idle.socket().peek(&mut [0]).is_ok()
     });
     assert_eq!(idle.rest(), "");
-    assert_eq!(busy.call("PING"), PONG);
+    for client in [&mut busy, &mut first, &mut second] {
+        assert_eq!(client.call("BLPOP q 0.2"), "*-1\r\n");
+    }
+}
+
+#[test]
+fn a_client_that_has_reset_outlives_its_old_user() {
+    let server = Server::redis(&[]);
+    server.client().call("ACL SETUSER app on >pw ~* +@all");
+    let proxy = proxy(&server.url(), &[]);
+    let [mut reset, mut other] = [(); 2].map(|()| logged_in(&proxy));
+    assert_eq!(reset.call("GET k; RESET"), "$-1\r\n+RESET\r\n");
+    server.client().call("ACL DELUSER app");
+    assert_eq!(other.rest(), "");
+    assert_eq!(reset.call("PING"), PONG);
 }
