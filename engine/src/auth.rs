@@ -116,8 +116,13 @@ impl Auth {
         self.waiting.contains(&client)
     }
 
+    /// Whether answers are [held back](Silence::Ending), which is not the server's delay.
+    pub(crate) fn is_holding_answers(&self) -> bool {
+        matches!(self.silence, Some(Silence::Ending(_)))
+    }
+
     pub(crate) fn poll_answer(&mut self) -> Option<(ClientId, Answer)> {
-        if let Some(Silence::Ending(_)) = self.silence {
+        if self.is_holding_answers() {
             return None;
         }
         let (client, answer) = self.answers.pop_front()?;

@@ -16,9 +16,9 @@ const START: usize = 64;
 pub(super) struct Meter {
     /// Replies cannot always be matched to requests here, so each request is assumed to succeed.
     session: Session,
-    /// A subscriber's session before a `RESET` that has yet to be answered, and how many replies are owed up to
-    /// and including that one's. Until then it says which frames are pushes.
-    before_reset: Option<Box<(Session, usize)>>,
+    /// The session of a RESP2 subscriber, which says which arrays are pushes, and for how many more replies it does.
+    /// It outlasts a `HELLO`, which the server may refuse, and ends with the reply to a `RESET`.
+    as_subscriber: Option<Box<(Session, usize)>>,
     requests: RequestStream,
     /// Whether the current request gets exactly one reply.
     has_one_reply: bool,
@@ -71,7 +71,7 @@ impl Meter {
     ) -> Self {
         Self {
             session,
-            before_reset: None,
+            as_subscriber: None,
             requests: RequestStream::default(),
             has_one_reply: false,
             unconfirmed: 0,
@@ -136,8 +136,14 @@ impl Meter {
         let Some(change) = Change::of(request) else {
             return true;
         };
-        if matches!(change, Change::Reset) && self.session.is_subscribed() {
-            self.before_reset = Some(Box::new((self.session.clone(), self.owed + 1)));
+        if matches!(change, Change::Reset | Change::Hello { .. })
+            && self.session.is_subscribed()
+            && !self.session.identity().is_resp3
+        {
+            self.as_subscriber = Some(Box::new((self.session.clone(), usize::MAX)));
+        }
+        if let (Change::Reset, Some(subscriber)) = (&change, &mut self.as_subscriber) {
+            subscriber.1 = subscriber.1.min(self.owed + 1);
         }
         self.session.assume_success(&change);
         let is_subscription = matches!(change, Change::Subscription(_));
@@ -163,13 +169,16 @@ impl Meter {
                 start = &self.reply_start;
             }
             if end.is_some() {
-                let session = self.before_reset.as_ref().map_or(&self.session, |it| &it.0);
+                let session = self
+                    .as_subscriber
+                    .as_ref()
+                    .map_or(&self.session, |it| &it.0);
                 let answers = usize::from(!session.is_push(start));
                 let length = std::mem::take(&mut self.reply_length);
                 if answers > 0 {
                     self.stats.note_reply(start, length, metrics);
                 }
-                self.before_reset.take_if(|it| {
+                self.as_subscriber.take_if(|it| {
                     it.1 -= answers;
                     it.1 == 0
                 });
@@ -299,6 +308,18 @@ mod tests {
         assert_eq!(meter.owed(), 1);
         meter.handle_replies(b"+OK\r\n", metrics);
         assert!(meter.is_settled());
+    }
+
+    #[test]
+    fn nor_does_one_before_a_pipelined_hello() {
+        let (mut meter, mut tally) = (meter(), Tally::default());
+        let metrics = &mut Metrics {
+            tally: &mut tally,
+            now: Time::default(),
+        };
+        meter.handle_requests(b"SUBSCRIBE c\r\nHELLO 3\r\n", metrics);
+        meter.handle_replies(b"*3\r\n$9\r\nsubscribe\r\n$1\r\nc\r\n:1\r\n", metrics);
+        assert_eq!(meter.owed(), 1);
     }
 
     #[test]

@@ -11,6 +11,7 @@ use crate::oracle::{Circumstances, Oracle};
 use crate::scenario::{MIN_EVICTABLE, Scenario};
 use crate::script::{self, Request};
 use crate::trace::{event, show};
+use crate::troubles::{REST, Scope};
 
 #[derive(Debug)]
 pub(crate) struct Client {
@@ -29,6 +30,8 @@ pub(crate) struct Client {
     received: Vec<u8>,
     /// It does nothing until then.
     asleep_until: Time,
+    /// It takes a long rest once it has sent this many requests.
+    rests_after: Option<usize>,
     /// When it stops waiting for a command that may block for ever.
     gives_up_at: Option<Time>,
 }
@@ -56,7 +59,11 @@ enum State {
 
 impl Client {
     pub(crate) fn new(number: usize, scenario: &Scenario, rng: &mut Rng) -> Self {
-        let script = script::generate(number, scenario.script, rng);
+        let case = scenario.case;
+        let script = match case.and_then(|it| it.scripts.get(number)) {
+            Some(lines) => script::spell(number, lines, scenario.script, rng),
+            None => script::generate(number, scenario.script, rng),
+        };
         let admission = match rng.u8(..8) {
             0 | 1 => Admission::Allowed,
             2 | 3 if scenario.script.demands_password => Admission::IfPasswordIsDemanded,
@@ -70,16 +77,18 @@ impl Client {
             writes_first: rng.u8(..4) == 0,
             ending: match rng.u8(..8) {
                 0 => Ending::HalfClose,
+                1..4 if case.is_some() => Ending::HalfClose,
                 1 => Ending::CloseAfter(rng.usize(..=script.len())),
                 2 => Ending::ResetAfter(rng.usize(..=script.len())),
                 _ => Ending::Tidy,
             },
+            rests_after: (rng.u8(..4) == 0).then(|| rng.usize(..script.len())),
             script,
             state: State::Active,
             sent: 0,
             unsent: Vec::new(),
             received: Vec::new(),
-            asleep_until: Time::default(),
+            asleep_until: Time::default() + REST * u32::from(rng.u8(..8) == 0),
             gives_up_at: None,
         };
         event!(
@@ -97,6 +106,23 @@ impl Client {
     /// Whether it awaits nothing, and is known to have had a connection as this user.
     pub(crate) fn is_idle_as(&self, user: usize) -> bool {
         !self.is_gone() && self.oracle.has_just_written_as(user, self.sent)
+    }
+
+    /// Whether a fault of this scope could touch it. Every client starts as the default user.
+    pub(crate) fn is_in(&self, scope: Scope) -> bool {
+        match scope {
+            Scope::Everyone | Scope::User(0) => true,
+            Scope::User(user) => self.script.iter().any(|it| it.logs_in_as(user)),
+            Scope::Client(number) => number == self.number,
+        }
+    }
+
+    pub(crate) fn touch(&mut self) {
+        self.oracle.touch(self.sent);
+    }
+
+    pub(crate) fn is_awake(&self, now: Time) -> bool {
+        now >= self.asleep_until
     }
 
     pub(crate) fn is_gone(&self) -> bool {
@@ -147,11 +173,11 @@ impl Client {
     pub(crate) fn step(
         &mut self,
         wire: &mut Wire,
-        surroundings: Surroundings,
+        surroundings: Surroundings<'_>,
         rng: &mut Rng,
     ) -> Result<bool, String> {
         let now = surroundings.now;
-        if self.is_gone() || now < self.asleep_until {
+        if self.is_gone() || !self.is_awake(now) {
             return Ok(false);
         }
         let mut has_acted = self.oracle.pass_over_silence(&self.script[..self.sent]);
@@ -175,11 +201,23 @@ impl Client {
         }
         if has_acted && rng.u8(..60) == 0 {
             self.asleep_until = now + Duration::from_millis(1 << rng.u8(..12));
+            event!(
+                "client {} sleeps for {:?}",
+                self.number,
+                self.asleep_until.since(now)
+            );
+        }
+        if (self
+            .rests_after
+            .take_if(|it| self.sent >= *it && self.unsent.is_empty()))
+        .is_some()
+        {
+            self.asleep_until = now + REST;
         }
         Ok(self.leave(wire, now) || has_acted)
     }
 
-    fn write(&mut self, wire: &mut Wire, surroundings: Surroundings, rng: &mut Rng) -> bool {
+    fn write(&mut self, wire: &mut Wire, surroundings: Surroundings<'_>, rng: &mut Rng) -> bool {
         let last = match self.ending {
             Ending::CloseAfter(count) | Ending::ResetAfter(count) => count,
             _ => self.script.len(),
@@ -198,6 +236,7 @@ impl Client {
             self.unsent
                 .extend(self.script[self.sent].naming(surroundings.latest_id));
             self.sent += 1;
+            (self.oracle.history()).note_sent(surroundings.circumstances.server);
         }
         let size = if rng.u8(..4) == 0 {
             rng.usize(..=self.unsent.len())
@@ -213,7 +252,7 @@ impl Client {
     fn read(
         &mut self,
         wire: &mut Wire,
-        surroundings: Surroundings,
+        surroundings: Surroundings<'_>,
         rng: &mut Rng,
     ) -> Result<bool, String> {
         let bytes = wire.receive(if rng.u8(..4) == 0 {
@@ -239,22 +278,15 @@ impl Client {
     }
 
     /// The proxy may close a client only for a reason.
-    fn check_close(&self, surroundings: Surroundings) -> Result<(), String> {
+    fn check_close(&self, surroundings: Surroundings<'_>) -> Result<(), String> {
         let waiting = &self.script[self.oracle.settled().min(self.sent)..self.sent];
         let may_be_blocked = waiting
             .iter()
             .any(|it| matches!(it.name(), "BLPOP" | "M.FOLLOW"));
         let is_finished = self.state == State::HalfClosed
             && (may_be_blocked || self.oracle.settled() == self.script.len());
-        let Circumstances {
-            is_troubled,
-            is_short_of_memory,
-            is_rotated,
-            ..
-        } = surroundings.circumstances;
-        if is_troubled
-            || is_rotated && surroundings.is_cluster && self.may_have_switched_feeds()
-            || is_short_of_memory && self.may_hoard()
+        if self.oracle.is_troubled(surroundings.circumstances)
+            || surroundings.circumstances.is_short_of_memory && self.may_hoard()
             || surroundings.is_backlog_short && self.has_subscribed()
             || self.oracle.is_closed()
             || self.oracle.is_lost()
@@ -290,13 +322,14 @@ impl Client {
             || waiting.iter().map(|it| it.bytes.len()).sum::<usize>() > MIN_EVICTABLE / 2
     }
 
-    /// Whether it has logged in after it may have got feeds of its own in a cluster. The feeds log in after the password has been
-    /// checked. If it is withdrawn in between, they are left with the old user, and the client must be closed.
-    fn may_have_switched_feeds(&self) -> bool {
+    /// Whether it has sent a login as this user after it may have got feeds of its own in a cluster. The feeds log in
+    /// after the password has been checked. If it is withdrawn in between, they are left with the old user, and the
+    /// client must be closed.
+    pub(crate) fn may_be_switching_feeds_to(&self, user: usize) -> bool {
         let has_feeds = |it: &Request| it.text == "CLIENT ID" || it.text.contains("SUBSCRIBE");
         (self.script[..self.sent].iter())
             .skip_while(|it| !has_feeds(it))
-            .any(|it| it.text.contains("AUTH"))
+            .any(|it| it.logs_in_as(user))
     }
 
     fn has_subscribed(&self) -> bool {
@@ -336,21 +369,20 @@ impl Client {
     }
 
     /// Makes the checks that have to wait until nothing more can run. Returns how many writes ran.
-    pub(crate) fn finish(&mut self, is_rotated: bool) -> Result<usize, String> {
-        self.oracle.finish(&self.script[..self.sent], is_rotated)
+    pub(crate) fn finish(&mut self) -> Result<usize, String> {
+        self.oracle.finish(&self.script[..self.sent])
     }
 }
 
 /// What a client must know of the rest of the run.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Surroundings {
+pub(crate) struct Surroundings<'a> {
     pub(crate) now: Time,
     pub(crate) capacity: usize,
-    pub(crate) is_cluster: bool,
     pub(crate) is_stopping: bool,
     /// A subscriber is closed for a backlog that a few replies can make.
     pub(crate) is_backlog_short: bool,
     /// The last id that any client has had from `HELLO`.
     pub(crate) latest_id: Option<usize>,
-    pub(crate) circumstances: Circumstances,
+    pub(crate) circumstances: Circumstances<'a>,
 }

@@ -5,7 +5,9 @@
 //! clients and the servers at random on a fake clock, and checks these invariants as it goes:
 //!
 //! - Each client's replies are those of a direct connection, in order, or an error that says that a
-//!   request has not run, or the client has been closed. With no fault and no limit, nobody is closed.
+//!   request has not run, or the client has been closed. Only a limit, or a fault that could have touched the client
+//!   and has yet to pass, excuses such an error or a close.
+//! - Reads and writes of shared keys are linearizable, also against a writer that goes round the proxy.
 //! - No write runs twice, out of order, on the wrong node or under another identity.
 //! - A transaction commits all that the client queued, or nothing, and none of it runs outside.
 //! - A subscriber gets the messages of its own channels only, in order and with no gap.
@@ -27,7 +29,9 @@
 
 #![forbid(unsafe_code)]
 
+mod cases;
 mod client;
+mod history;
 mod messages;
 pub mod model;
 mod network;
@@ -37,12 +41,14 @@ pub mod script;
 mod servers;
 mod tally;
 mod trace;
+mod troubles;
 mod valkey;
 mod world;
 
 use std::fmt;
 use std::panic::{self, AssertUnwindSafe};
 
+pub use cases::{CASES, Case};
 pub use tally::Tally;
 use world::World;
 
@@ -62,8 +68,8 @@ pub struct Failure {
 
 /// Runs one seed. If that fails, it is run again to record the trace.
 pub fn run(seed: u64) -> Result<Tally, Failure> {
-    attempt(seed).map_err(|violation| {
-        let (_, mut trace) = trace::record(|| attempt(seed));
+    attempt(seed, None).map_err(|violation| {
+        let (_, mut trace) = trace::record(|| attempt(seed, None));
         if trace.len() > TRACE_LENGTH {
             trace.drain(1..trace.len() - TRACE_LENGTH + 1);
         }
@@ -77,11 +83,11 @@ pub fn run(seed: u64) -> Result<Tally, Failure> {
 
 /// Runs one seed, and returns its outcome with every event.
 pub fn replay(seed: u64) -> (Result<Tally, String>, Vec<String>) {
-    trace::record(|| attempt(seed))
+    trace::record(|| attempt(seed, None))
 }
 
-fn attempt(seed: u64) -> Result<Tally, String> {
-    let outcome = panic::catch_unwind(AssertUnwindSafe(|| World::new(seed).run()));
+fn attempt(seed: u64, case: Option<&'static Case>) -> Result<Tally, String> {
+    let outcome = panic::catch_unwind(AssertUnwindSafe(|| World::new(seed, case).run()));
     outcome.unwrap_or_else(|_| Err("it panicked".into()))
 }
 

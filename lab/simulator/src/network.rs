@@ -125,6 +125,10 @@ impl Network {
             .any(|wire| wire.is_ready && !wire.is_closed)
     }
 
+    pub(crate) fn is_open(&self, link: LinkId) -> bool {
+        (self.wires.get(&Stream::Link(link))).is_some_and(|it| !it.is_closed)
+    }
+
     /// The streams that the engine has yet to close.
     pub(crate) fn open_streams(&self) -> BTreeSet<Stream> {
         let open = self.wires.iter().filter(|(_, wire)| !wire.is_closed);

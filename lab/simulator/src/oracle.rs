@@ -7,9 +7,10 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use rdmux_engine::Admission;
 
+use crate::history::History;
 use crate::messages::Sequences;
 use crate::model::{
-    Connection, Model, PASSWORD, USERS, Write, WriteContext, bulk, number, reply_length, slot_of,
+    Connection, Model, PASSWORD, USERS, Write, WriteContext, bulk, number, reply_length,
 };
 use crate::scenario::Scenario;
 use crate::script::Request;
@@ -39,15 +40,18 @@ pub(crate) struct Oracle {
     /// By tag: the writes that ran directly, and those that ran through the proxy.
     expected: BTreeMap<String, WriteContext>,
     actual: BTreeMap<String, Write>,
-    /// By slot, or under 0 with one server: the offset of the last write that was acknowledged.
-    acknowledged: BTreeMap<u16, u64>,
+    history: History,
+    /// How many requests the client had sent when a [trouble](crate::troubles) last touched it.
+    touched: Option<usize>,
+    /// The password of a user that it may be has been withdrawn.
+    is_rotated: bool,
     /// The offset of the last write that a `WAIT` must speak for.
     unreplicated: u64,
     /// The requests whose writes were answered, or were said to have perhaps run.
     answered: BTreeSet<usize>,
     /// The proxy has refused a request that later ones depend on, and must now close the client.
     must_close: bool,
-    /// Its last reply refused a large request, whose rest the proxy cannot skip if it had yet to arrive.
+    /// Its last reply refused a request for a fault, or a large one whose rest the proxy cannot skip.
     may_close: bool,
     /// A request that may change the connection has timed out or been refused, so later replies cannot be
     /// judged.
@@ -64,20 +68,21 @@ pub(crate) struct Oracle {
 
 /// What the oracle must know of the rest of the run.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Circumstances {
-    /// A fault has struck, or a limit on links can be reached.
-    pub(crate) is_troubled: bool,
-    /// A limit on buffers can be reached.
+pub(crate) struct Circumstances<'a> {
+    /// A limit on links can be reached.
+    pub(crate) is_short_of_links: bool,
+    /// A limit on buffers can be.
     pub(crate) is_short_of_memory: bool,
-    /// A password has been withdrawn.
-    pub(crate) is_rotated: bool,
-    /// How far the server's replica has come.
-    pub(crate) replicated: u64,
+    /// A fault has struck, whomever it has touched.
+    pub(crate) has_had_fault: bool,
+    /// What the proxy's links lead to.
+    pub(crate) server: &'a Model,
 }
 
 impl Oracle {
     pub(crate) fn new(scenario: &Scenario, admission: Admission) -> Self {
         let mut server = scenario.server();
+        server.hide_shared_keys();
         Self {
             admission,
             killed_before: None,
@@ -94,7 +99,9 @@ impl Oracle {
             due: VecDeque::new(),
             expected: BTreeMap::new(),
             actual: BTreeMap::new(),
-            acknowledged: BTreeMap::new(),
+            history: History::new(scenario.is_cluster),
+            touched: None,
+            is_rotated: false,
             unreplicated: 0,
             answered: BTreeSet::new(),
             must_close: false,
@@ -110,6 +117,29 @@ impl Oracle {
 
     pub(crate) fn is_lost(&self) -> bool {
         self.is_lost
+    }
+
+    pub(crate) fn history(&mut self) -> &mut History {
+        &mut self.history
+    }
+
+    /// Takes the news that a trouble touches the client, which has `sent` this many requests.
+    pub(crate) fn touch(&mut self, sent: usize) {
+        self.touched = Some(sent);
+    }
+
+    /// Whether the proxy has a cause to refuse the next request, or to close the client.
+    pub(crate) fn is_troubled(&self, now: Circumstances<'_>) -> bool {
+        now.is_short_of_links || self.touched.is_some_and(|it| self.settled() <= it)
+    }
+
+    /// Whether a trouble has touched the client, and a request that it has sent later has been answered.
+    pub(crate) fn has_outlasted_trouble(&self) -> bool {
+        self.touched.is_some_and(|it| self.settled() > it)
+    }
+
+    pub(crate) fn handle_rotation(&mut self) {
+        self.is_rotated = true;
     }
 
     pub(crate) fn admission(&self) -> Admission {
@@ -164,6 +194,8 @@ impl Oracle {
             .filter(|_| self.due.is_empty() && !self.is_cluster)
             && (request.skips_replies() || self.direct.skips_reply())
         {
+            // Silence does not show that a trouble is over.
+            self.touched = self.touched.map(|it| it + usize::from(self.next <= it));
             self.send(request);
         }
         self.next > before
@@ -227,7 +259,7 @@ impl Oracle {
         &mut self,
         frame: &[u8],
         script: &[Request],
-        now: Circumstances,
+        now: Circumstances<'_>,
     ) -> Result<(), String> {
         let has =
             |text: &str| frame.starts_with(b"-") && String::from_utf8_lossy(frame).contains(text);
@@ -238,9 +270,10 @@ impl Oracle {
             ));
         }
         let is_proxys = has("rdmux")
-            || has("WRONGPASS") && now.is_rotated
+            || has("WRONGPASS") && self.is_rotated
             || has("max number of clients")
             || has("LOADING")
+            || has("UNBLOCKED")
             || has("CROSSSLOT");
         let rest = frame.get(4..).unwrap_or_default();
         if self.is_lost || self.is_unlocked {
@@ -259,7 +292,7 @@ impl Oracle {
                 show(frame)
             ));
         } else if has("cannot buffer")
-            || has("unbalanced quotes") && now.is_rotated
+            || has("unbalanced quotes") && self.is_rotated
             || is_proxys && self.due.is_empty() && self.next >= script.len()
             // A request with several confirmations can time out between two of them.
             || has("--request-timeout") && !self.due.is_empty()
@@ -267,7 +300,7 @@ impl Oracle {
             // It is the last word, whatever was asked.
             self.must_close = true;
             return excuse(
-                now.is_troubled || now.is_short_of_memory || has("quotes"),
+                self.is_troubled(now) || now.is_short_of_memory || has("quotes"),
                 frame,
             );
         }
@@ -280,12 +313,15 @@ impl Oracle {
             let is_unknown = String::from_utf8_lossy(frame).contains("-NOSCRIPT");
             if (request.name() == "EVALSHA" || self.direct.has_queued("evalsha"))
                 && frame != b"+QUEUED\r\n"
-                && (!is_unknown || now.is_troubled || now.is_rotated)
+                && (!is_unknown
+                    || now.is_short_of_links
+                    || self.touched.is_some()
+                    || self.is_rotated)
             {
                 self.server.set_script_known(!is_unknown);
             }
             if is_proxys {
-                self.may_close = request.bytes.len() > self.shared_request;
+                self.may_close = request.bytes.len() > self.shared_request || self.is_troubled(now);
                 return self.handle_refusal(frame, request, now);
             }
             // Somebody else may have changed a watched key, or it may have moved.
@@ -317,10 +353,12 @@ impl Oracle {
             self.is_multi_denied = due.starts_with(b"-NOPERM");
         }
         match (request.name(), frame, &due[..]) {
-            ("WAIT", b":1\r\n", [b':', ..]) if self.unreplicated > now.replicated => Err(format!(
-                "{} vouched for a write that the replica lacks",
-                request.text
-            )),
+            ("WAIT", b":1\r\n", [b':', ..]) if self.unreplicated > now.server.acknowledged() => {
+                Err(format!(
+                    "{} vouched for a write that the replica lacks",
+                    request.text
+                ))
+            }
             ("WAIT", [b':', ..], [b':', ..]) => Ok(()),
             (_, [b':', ..], [b':', ..]) if request.text == "CLIENT ID" => Ok(()),
             // In a cluster the proxy words some errors itself, and a node's come at EXEC.
@@ -342,7 +380,7 @@ impl Oracle {
             {
                 Ok(())
             }
-            _ if frame == due => Ok(()),
+            _ if (self.history).check_reply(self.next - 1, frame, &due, now.server)? => Ok(()),
             _ => Err(mismatch(request, frame, &due)),
         }
     }
@@ -352,7 +390,7 @@ impl Oracle {
         &mut self,
         error: &[u8],
         request: &Request,
-        now: Circumstances,
+        now: Circumstances<'_>,
     ) -> Result<(), String> {
         let text = String::from_utf8_lossy(error);
         // It is the server's verdict, and the connection stays as it was.
@@ -380,14 +418,19 @@ impl Oracle {
             "GET" | "SET" | "MGET" | "MSET" | "ECHO" | "PING" | "EVAL" | "EVALSHA" | "SCRIPT"
         );
         let is_blind = self.direct.user().is_some_and(|it| USERS[it].0 == "blind");
-        let needs_login = now.is_rotated
+        let needs_login = self.is_rotated
             && (text.starts_with("-NOAUTH") || text.contains("--request-timeout"))
             && (!is_ordinary
                 || self.is_cluster
                 || self.has_replica
                 || is_blind
                 || request.bytes[0] != b'*');
-        excuse(now.is_troubled || is_documented || needs_login, error)?;
+        // Any lost link to a node may have been the sign of its restart.
+        let is_unproven = text.contains("may have been lost") && now.has_had_fault;
+        excuse(
+            self.is_troubled(now) || is_documented || needs_login || is_unproven,
+            error,
+        )?;
         if text.contains("for a remote client") && self.admission == Admission::Local {
             return excuse(false, error);
         }
@@ -471,14 +514,14 @@ impl Oracle {
 
     /// The writes of a request that has been answered must have run, after those before them.
     fn check_acknowledged(&mut self, writes: &[Write]) -> Result<(), String> {
+        self.history.begin_reply();
         for Write { tag, key, .. } in writes {
             let actual = self
                 .actual
                 .get(tag)
                 .ok_or_else(|| format!("{tag} was answered, and never ran"))?;
-            let lane = if self.is_cluster { slot_of(key) } else { 0 };
-            if self.acknowledged.insert(lane, actual.offset) > Some(actual.offset) {
-                return Err(format!("{tag} ran before an earlier write"));
+            if !self.history.check_write(key, actual.offset) {
+                return Err(format!("{tag} ran before an earlier request"));
             }
             self.unreplicated = actual.offset;
             self.answered.insert(request_of(tag));
@@ -495,7 +538,7 @@ impl Oracle {
 
     /// Checks, once nothing more can run, that each write that did would have run in the same way
     /// directly.
-    pub(crate) fn finish(&mut self, script: &[Request], is_rotated: bool) -> Result<usize, String> {
+    pub(crate) fn finish(&mut self, script: &[Request]) -> Result<usize, String> {
         if self.is_unlocked {
             return Ok(self.actual.len());
         }
@@ -511,8 +554,8 @@ impl Oracle {
                 break;
             }
             // Nor did anybody see whether this login worked, or whether a link could be had for this subscription.
-            if is_rotated && request.text.contains(PASSWORD)
-                || (self.has_feeds || is_rotated)
+            if self.is_rotated && request.text.contains(PASSWORD)
+                || (self.has_feeds || self.is_rotated)
                     && matches!(request.name(), "SUBSCRIBE" | "SSUBSCRIBE")
             {
                 self.actual.retain(|tag, _| request_of(tag) < self.next);

@@ -7,6 +7,7 @@ use rdmux_engine::{Mode, ReadFrom, Settings, Thresholds};
 use rdmux_protocol::capacity::Memlock;
 use rdmux_protocol::session::Login;
 
+use crate::cases::Case;
 use crate::model::{Flavour, Model, PASSWORD};
 use crate::script::{self, Setting};
 use crate::servers::Fault;
@@ -27,6 +28,8 @@ pub(crate) struct Scenario {
     pub(crate) capacity: usize,
     /// Valkey's RDMA ports, if links go to those.
     pub(crate) rdma: Option<valkey::Setting>,
+    /// The rare case that it has been shaped for, if any.
+    pub(crate) case: Option<&'static Case>,
 }
 
 const PADDING: usize = 1500;
@@ -35,7 +38,16 @@ const PADDING: usize = 1500;
 pub(crate) const MIN_EVICTABLE: usize = 256;
 
 impl Scenario {
-    pub(crate) fn new(rng: &mut Rng) -> Self {
+    /// Half of all scenarios have extras.
+    pub(crate) fn draw(rng: &mut Rng) -> Self {
+        let mut scenario = Self::plain(rng);
+        if rng.bool() {
+            scenario.add_extras(rng);
+        }
+        scenario
+    }
+
+    fn plain(rng: &mut Rng) -> Self {
         let (is_cluster, is_tight) = (rng.u8(..5) < 2, rng.u8(..3) == 0);
         let (stops, must_drain) = (rng.u8(..5) == 0, rng.bool());
         let is_dedicated = !is_cluster && rng.u8(..8) == 0;
@@ -114,6 +126,7 @@ impl Scenario {
             },
             faults,
             stops,
+            case: None,
             capacity: [48, 400, 1 << 16][rng.usize(..3)],
             rdma: must_drain.then(|| {
                 let has_side_upstream = !is_cluster && rng.u8(..5) == 0;
@@ -130,7 +143,7 @@ impl Scenario {
     }
 
     /// Turns on some of what the proxy does only on request, and has the clients do more kinds of thing.
-    pub(crate) fn add_extras(&mut self, rng: &mut Rng) {
+    fn add_extras(&mut self, rng: &mut Rng) {
         self.script.has_extra_habits = true;
         if self.settings.mode == Mode::Dedicated {
             return;

@@ -2,8 +2,8 @@
 //!
 //! A script is made of the things that applications do, and the mistakes that they make, in random
 //! order. Every written value starts with a *tag*, `CLIENT.REQUEST.PART`, so that each write that a
-//! server runs can be traced to its request. What is read never changes, so that a reply depends on
-//! the client's own connection alone.
+//! server runs can be traced to its request. The keys that end in `k` and `j` are *shared*: every
+//! client writes and reads them. The other keys that are read never change.
 
 use fastrand::Rng;
 
@@ -81,6 +81,18 @@ pub fn generate(client: usize, setting: Setting, rng: &mut Rng) -> Vec<Request> 
     writer.requests
 }
 
+/// Makes a script of these requests, which are in the form that [`Writer::add`] takes.
+pub(crate) fn spell(client: usize, lines: &str, setting: Setting, rng: &mut Rng) -> Vec<Request> {
+    let mut writer = Writer {
+        client,
+        setting,
+        rng,
+        requests: Vec::new(),
+    };
+    writer.add(lines);
+    writer.requests
+}
+
 const HABITS: u8 = 20;
 const EXTRA_HABITS: u8 = 9;
 
@@ -121,6 +133,7 @@ impl Writer<'_> {
             6 => self.add_one_of(&[
                 "MSET $k $v $k $v",
                 "MGET $tsmall $tlarge $tnone",
+                "MGET $k $k",
                 "MSETEX 2 $k $v $k $v",
             ]),
             7 => self.add_one_of(&[
@@ -228,6 +241,9 @@ impl Writer<'_> {
             "GET $tsmall",
             "GET $tlarge",
             "GET $tnone",
+            "GET $tk",
+            "GET $tk",
+            "MGET $tj $tk",
             "ECHO $v",
             "PING",
             "EVAL $s 1 $tk $v",
@@ -356,6 +372,13 @@ impl Request {
     /// Whether it asks for no reply, to itself or to the next request.
     pub fn skips_replies(&self) -> bool {
         self.text.ends_with(" skip")
+    }
+
+    /// Whether it logs in as this one of the [`USERS`].
+    pub(crate) fn logs_in_as(&self, user: usize) -> bool {
+        self.text
+            .contains(&format!(" {} {PASSWORD}", USERS[user].0))
+            || user == 0 && self.text == format!("AUTH {PASSWORD}")
     }
 
     /// Its first word.

@@ -48,6 +48,8 @@ pub(crate) enum Fault {
     Reroute,
     /// A node is replaced by its replica. With one server, a reload may have named another, and the old one lives on.
     Failover,
+    /// A primary of a cluster hands its slots to another node, and lives on as a replica.
+    Demote,
     /// A slot starts to move, or ends its move.
     MoveSlot,
     /// Some keys of the slots that are on the move go over.
@@ -58,7 +60,7 @@ pub(crate) enum Fault {
 
 impl Fault {
     /// Those that need no replica to read from.
-    pub(crate) const COMMON: [Self; 16] = [
+    pub(crate) const COMMON: [Self; 17] = [
         Self::Kill,
         Self::Reset,
         Self::Stall,
@@ -73,6 +75,7 @@ impl Fault {
         Self::Rotate,
         Self::Reroute,
         Self::Failover,
+        Self::Demote,
         Self::MoveSlot,
         Self::Migrate,
     ];
@@ -80,10 +83,23 @@ impl Fault {
     pub(crate) fn is_possible(self, is_cluster: bool) -> bool {
         match self {
             Self::Swap | Self::Move | Self::Unlock | Self::Reroute => !is_cluster,
-            Self::MoveSlot | Self::Migrate => is_cluster,
+            Self::Demote | Self::MoveSlot | Self::Migrate => is_cluster,
             _ => true,
         }
     }
+}
+
+/// What a fault has done.
+#[derive(Debug)]
+pub(crate) struct Strike {
+    /// How the one server's new topology follows its old one, if it has a new one.
+    pub(crate) succession: Option<Succession>,
+    /// The links that it has ended, or left on a server or a route that is no longer in use.
+    pub(crate) links: Vec<LinkId>,
+    /// The one user that it concerns, if it concerns no other.
+    pub(crate) user: Option<usize>,
+    /// When its node recovers.
+    pub(crate) until: Time,
 }
 
 /// Why a link does not open, when the cause is not in the engine's own process.
@@ -264,14 +280,13 @@ impl Servers {
         )
     }
 
-    /// Returns how the one server's new topology follows its old one, if it has a new one.
     pub(crate) fn strike(
         &mut self,
         fault: Fault,
         network: &mut Network,
         now: Time,
         rng: &mut Rng,
-    ) -> Option<Succession> {
+    ) -> Strike {
         let is_cluster = self.model.slots().is_some();
         let node = match is_cluster {
             true => rng.usize(..NODES),
@@ -285,8 +300,15 @@ impl Servers {
             until.since(now),
             link.map(LinkId::index)
         );
+        let (before, mut user, mut succession) =
+            (Vec::from_iter(self.links.keys().copied()), None, None);
         match fault {
-            Fault::Kill | Fault::Reset => self.close(link?, fault == Fault::Reset, network),
+            Fault::Kill | Fault::Reset => {
+                if let Some(link) = link {
+                    user = self.links[&link].user();
+                    self.close(link, fault == Fault::Reset, network);
+                }
+            }
             Fault::Stall => self.nodes[node].stalled = until,
             Fault::Refuse => self.nodes[node].refusing = until,
             Fault::Full => self.nodes[node].full = until,
@@ -296,8 +318,9 @@ impl Servers {
                 self.crash(0, until, network, rng);
                 self.model.drop_password();
             }
-            Fault::KillUser(user) => {
-                let links = self.links.iter().filter(|(_, it)| it.user() == Some(user));
+            Fault::KillUser(killed) => {
+                user = Some(killed);
+                let links = self.links.iter().filter(|(_, it)| it.user() == user);
                 for link in links.map(|(&id, _)| id).collect::<Vec<_>>() {
                     self.close(link, false, network);
                 }
@@ -309,14 +332,21 @@ impl Servers {
                 let links = std::mem::take(&mut self.links).into_keys();
                 self.hung.extend(links.map(|link| (link, now + LINGER)));
             }
-            Fault::Rotate => self.model.withdraw_password(rng.usize(..COMMON_USERS)),
-            Fault::Failover if is_cluster => {
-                self.crash(node, until, network, rng);
-                self.model.slots()?.replace(node, rng.usize(..NODES));
+            Fault::Rotate => {
+                (self.model).withdraw_password(*user.insert(rng.usize(..COMMON_USERS)))
             }
-            Fault::Reroute | Fault::Failover => {
+            Fault::Failover | Fault::Demote if is_cluster => {
+                if fault == Fault::Failover {
+                    self.crash(node, until, network, rng);
+                }
+                let links = self.links.values_mut().filter(|it| it.node() == node);
+                links.for_each(Connection::demote);
+                (self.model.slots().into_iter())
+                    .for_each(|it| it.replace(node, rng.usize(..NODES)));
+            }
+            Fault::Reroute | Fault::Failover | Fault::Demote => {
                 self.route += 1;
-                return Some(match fault {
+                succession = Some(match fault {
                     Fault::Failover => {
                         self.model.replace(rng.usize(..40));
                         Succession::Replaced
@@ -333,7 +363,15 @@ impl Servers {
                 }
             }
         }
-        None
+        let is_left = succession.is_some() || fault == Fault::Move;
+        let is_struck =
+            |id: &LinkId| is_left || self.links.get(id).is_none_or(Connection::is_closed);
+        Strike {
+            succession,
+            links: before.into_iter().filter(is_struck).collect(),
+            user,
+            until: if user.is_some() { now } else { until },
+        }
     }
 
     fn crash(&mut self, node: usize, until: Time, network: &mut Network, rng: &mut Rng) {
@@ -489,10 +527,14 @@ impl Servers {
     /// Does what clients that do not go through the proxy do, and what the replica does.
     pub(crate) fn bustle(&mut self, rng: &mut Rng) {
         let tag = TAGS[rng.usize(..TAGS.len())];
-        match rng.u8(..6) {
+        match rng.u8(..8) {
             0 => self.model.push(format!("{tag}queue").as_bytes(), b"job"),
             1 => self.model.set(0, format!("{tag}w").as_bytes(), b"changed"),
             2 => self.model.acknowledge(),
+            6 | 7 => {
+                let value = format!("outsider{}", self.model.offset());
+                (self.model).set(0, format!("{tag}k").as_bytes(), value.as_bytes());
+            }
             kind => {
                 let (channel, size) = (
                     ["news", "sport", "{a}feed"][usize::from(kind - 3)],

@@ -13,6 +13,10 @@ pub struct Tally {
     pub requests: u64,
     /// Writes that ran, and were checked.
     pub writes: u64,
+    /// Reads of shared keys that were checked.
+    pub reads: u64,
+    /// Clients that a fault touched, and that were held to the full standard again after it.
+    pub recoveries: u64,
     /// Faults that struck.
     pub faults: u64,
     /// Clients that a kill had to close.
@@ -34,6 +38,8 @@ impl Tally {
         self.turns += other.turns;
         self.requests += other.requests;
         self.writes += other.writes;
+        self.reads += other.reads;
+        self.recoveries += other.recoveries;
         self.faults += other.faults;
         self.kills += other.kills;
         self.pins += other.pins;
@@ -50,6 +56,8 @@ impl fmt::Display for Tally {
             turns,
             requests,
             writes,
+            reads,
+            recoveries,
             faults,
             kills,
             pins,
@@ -59,7 +67,7 @@ impl fmt::Display for Tally {
         } = self;
         write!(
             f,
-            "{seeds} seeds passed: {turns} turns, {requests} requests, {writes} writes, {faults} faults, \
+            "{seeds} seeds passed: {turns} turns, {requests} requests, {writes} writes, {reads} shared reads, {faults} faults, {recoveries} recoveries, \
              {kills} clients killed, {pins} pins, {messages} messages, {replica_reads} reads from replicas, {reuses} RDMA links reused"
         )
     }

@@ -3,16 +3,18 @@
 use std::time::Duration;
 
 use fastrand::Rng;
-use rdmux_engine::{ClientId, Engine, Event, LinkUse, NodeId, Stream, Succession, Time};
+use rdmux_engine::{ClientId, Engine, Event, LinkUse, NodeId, Stream, Streams, Succession, Time};
 
+use crate::cases::Case;
 use crate::client::{Client, Surroundings};
 use crate::model::number;
 use crate::network::Network;
 use crate::oracle::Circumstances;
 use crate::scenario::Scenario;
-use crate::servers::{Fault, Servers};
+use crate::servers::{Fault, Servers, Strike};
 use crate::tally::Tally;
 use crate::trace::event;
+use crate::troubles::{Scope, Troubles};
 use crate::valkey::Ports;
 
 /// A run hangs if its clients and servers have had nothing to do for this long. It is longer than
@@ -38,8 +40,7 @@ pub(crate) struct World {
     /// Each has its id once it has connected.
     clients: Vec<(Client, Option<ClientId>)>,
     strikes_left: usize,
-    is_troubled: bool,
-    is_rotated: bool,
+    troubles: Troubles,
     /// The last id that any client has had from `HELLO`.
     latest_id: Option<usize>,
     is_stopping: bool,
@@ -53,26 +54,23 @@ pub(crate) struct World {
 }
 
 impl World {
-    pub(crate) fn new(seed: u64) -> Self {
-        // An odd seed has the scenario of the seed before it, with extras. So a new extra leaves the even seeds as
-        // they are, and with them the rare cases that the tests name.
-        let mut rng = Rng::with_seed(seed / 2);
-        let mut scenario = Scenario::new(&mut rng);
-        if seed % 2 == 1 {
-            scenario.add_extras(&mut Rng::with_seed(!seed));
-        }
+    pub(crate) fn new(seed: u64, case: Option<&'static Case>) -> Self {
+        let mut rng = Rng::with_seed(seed);
+        let scenario = match case {
+            Some(case) => case.scenario(&mut rng),
+            None => Scenario::draw(&mut rng),
+        };
         event!("{scenario:?}");
         let mut servers = Servers::new(&scenario);
         let network = Network::new(rng.fork(), scenario.capacity, scenario.rdma.map(Ports::new));
         let (now, settings) = (Time::default(), scenario.settings.clone());
         Self {
-            engine: Engine::new(settings, servers.topology(now), network, seed / 2),
+            engine: Engine::new(settings, servers.topology(now), network, seed),
             clients: (0..scenario.clients)
                 .map(|it| (Client::new(it, &scenario, &mut rng), None))
                 .collect(),
             strikes_left: scenario.strikes,
-            is_troubled: scenario.is_short_of_links(),
-            is_rotated: false,
+            troubles: Troubles::default(),
             latest_id: None,
             is_stopping: false,
             refresh: None,
@@ -111,9 +109,11 @@ impl World {
         }
         for (number, (client, _)) in self.clients.iter_mut().enumerate() {
             let writes = client
-                .finish(self.is_rotated)
+                .finish()
                 .map_err(|error| format!("client {number}: {error}"))?;
             self.tally.writes += writes as u64;
+            self.tally.reads += client.oracle().history().reads();
+            self.tally.recoveries += u64::from(client.oracle().has_outlasted_trouble());
             self.tally.messages += client.oracle().messages();
         }
         self.tally.replica_reads = self.servers.model().replica_reads();
@@ -188,31 +188,37 @@ impl World {
     }
 
     fn step_clients(&mut self) -> Result<bool, String> {
+        let is_unsettled = self.refresh.is_some() || self.servers.model().has_moving_slots();
+        (self.troubles).review(self.now, is_unsettled, |it| {
+            self.engine.streams().is_open(it)
+        });
         let surroundings = Surroundings {
             now: self.now,
             capacity: self.scenario.capacity,
-            is_cluster: self.scenario.is_cluster,
             is_stopping: self.is_stopping,
             is_backlog_short: self.scenario.is_backlog_short(),
             latest_id: self.latest_id,
             circumstances: Circumstances {
-                is_troubled: self.is_troubled,
+                is_short_of_links: self.scenario.is_short_of_links(),
                 is_short_of_memory: self.scenario.is_short_of_memory(),
-                is_rotated: self.is_rotated,
-                replicated: self.servers.model().acknowledged(),
+                has_had_fault: self.tally.faults > 0,
+                server: self.servers.model(),
             },
         };
         let mut has_acted = false;
         for (number, (client, id)) in self.clients.iter_mut().enumerate() {
-            if id.is_none() && self.rng.u8(..12) == 0 {
+            if id.is_none() && client.is_awake(self.now) && self.rng.u8(..12) == 0 {
                 self.engine.start_turn(self.now);
                 let new = *id.insert(self.engine.add_client(client.oracle().admission()));
                 self.engine.streams_mut().add_client(new);
                 event!("client {number} connects as client stream {}", new.index());
             }
             has_acted |= match *id {
-                None => true,
+                None => client.is_awake(self.now),
                 Some(id) => {
+                    if self.troubles.scopes().any(|it| client.is_in(it)) {
+                        client.touch();
+                    }
                     let wire = self.engine.streams_mut().wire(Stream::Client(id));
                     let step = client.step(wire, surroundings, &mut self.rng);
                     step.map_err(|error| format!("client {number}: {error}"))?
@@ -265,14 +271,16 @@ impl World {
             true => self.clients.iter().any(|(it, _)| it.is_idle_as(0)),
             false => self.rng.u8(..12) == 0,
         };
-        if self.strikes_left == 0 || !is_due {
-            return;
+        if self.strikes_left > 0 && is_due {
+            self.strike();
         }
+    }
+
+    fn strike(&mut self) {
         let fault = self.scenario.faults[self.rng.usize(..self.scenario.faults.len())];
-        (self.strikes_left, self.tally.faults) = (self.strikes_left - 1, self.tally.faults + 1);
         // A link that is being set up may be taken to have failed for want of room, and idle ones let go for it.
-        let is_calm = !self.is_troubled
-            && !self.is_rotated
+        let is_calm = self.tally.faults == 0
+            && !self.scenario.is_short_of_links()
             && !self.is_stopping
             && self.engine.links().all(|it| !it.is_setting_up);
         for (client, id) in &mut self.clients {
@@ -286,21 +294,14 @@ impl World {
                 _ => {}
             }
         }
-        self.is_rotated |= fault == Fault::Rotate;
-        self.is_troubled |= match fault {
-            // It only delays one server's clients, unless the engine gives up waiting, as it does for
-            // the request of a client that has yet to log in.
-            Fault::Stall => {
-                self.scenario.is_cluster
-                    || self.scenario.has_replica()
-                    || self.scenario.settings.request_timeout.is_some()
-                    || self.scenario.script.demands_password
-            }
-            Fault::Rotate => false,
-            _ => true,
-        };
+        (self.strikes_left, self.tally.faults) = (self.strikes_left - 1, self.tally.faults + 1);
         let network = self.engine.streams_mut();
-        match self.servers.strike(fault, network, self.now, &mut self.rng) {
+        let strike = self.servers.strike(fault, network, self.now, &mut self.rng);
+        for scope in self.scopes_of(fault, &strike) {
+            event!("the fault's scope is {scope:?}");
+            self.troubles.add(scope, strike.links.clone(), strike.until);
+        }
+        match strike.succession {
             Some(new) => {
                 let all = [Succession::Replaced, Succession::Rerouted];
                 let is_pending = |it: &Succession| self.refresh.is_some_and(|old| old.1 == *it);
@@ -311,6 +312,63 @@ impl World {
                 self.request_refresh(2000)
             }
             None => {}
+        }
+    }
+
+    /// The clients that a fault gives the proxy a cause to refuse or to close.
+    fn scopes_of(&mut self, fault: Fault, strike: &Strike) -> Vec<Scope> {
+        let scenario = &self.scenario;
+        let struck = || {
+            self.engine
+                .links()
+                .filter(|it| strike.links.contains(&it.id))
+        };
+        match (fault, strike.user) {
+            // It only delays one server's clients, unless the engine gives up waiting, as it does for
+            // the request of a client that has yet to log in.
+            (Fault::Stall, _)
+                if !scenario.is_cluster
+                    && !scenario.has_replica()
+                    && scenario.settings.request_timeout.is_none()
+                    && !scenario.script.demands_password =>
+            {
+                Vec::new()
+            }
+            (Fault::Rotate, Some(user)) => {
+                let mut scopes = Vec::new();
+                for (number, (client, _)) in self.clients.iter_mut().enumerate() {
+                    if client.is_in(Scope::User(user)) {
+                        client.oracle().handle_rotation();
+                    }
+                    if scenario.is_cluster && client.may_be_switching_feeds_to(user) {
+                        scopes.push(Scope::Client(number));
+                    }
+                }
+                scopes
+            }
+            // A link that has yet to be set up may have failed for a cause that all links share. And where links
+            // are scarce, the end of any may be the only sign of a restart.
+            (_, Some(user))
+                if struck().all(|it| {
+                    it.usage != LinkUse::Checker
+                        && !it.is_setting_up
+                        && !self.engine.streams().must_drain(it.id)
+                }) =>
+            {
+                let owner = |link| {
+                    let id = self.engine.clients().find(|it| it.link == Some(link))?.id;
+                    self.clients.iter().position(|it| it.1 == Some(id))
+                };
+                let scopes = struck().map(|link| match (link.usage, owner(link.id)) {
+                    (LinkUse::Pinned | LinkUse::Dedicated, Some(number)) => Scope::Client(number),
+                    (LinkUse::Dedicated, None) => Scope::Everyone,
+                    // That is the control login's user, whose links any client may borrow.
+                    _ if user == 1 && scenario.settings.control_login.is_some() => Scope::Everyone,
+                    _ => Scope::User(user),
+                });
+                scopes.collect()
+            }
+            _ => vec![Scope::Everyone],
         }
     }
 
@@ -365,6 +423,9 @@ impl World {
             }
         }
         self.engine.audit()?;
+        if self.engine.buffered() > self.scenario.settings.max_total_buffer / 2 {
+            event!("the buffers are short");
+        }
         if let Some(ports) = self.engine.streams_mut().ports() {
             ports.check_memory()?;
         }
@@ -410,7 +471,7 @@ impl World {
     /// With no trouble, and clients that leave nothing unfinished, every RDMA link is kept.
     fn check_leaks(&mut self) -> Result<(), String> {
         let is_calm = self.tally.faults == 0
-            && !self.is_troubled
+            && !self.scenario.is_short_of_links()
             && !self.is_stopping
             && !self.scenario.is_short_of_memory()
             && self.scenario.settings.request_timeout.is_none()

@@ -104,7 +104,7 @@ mod tests {
                 "redis://:p,q@a:1,redis://:p,q@b:2",
                 "tcp://a:1 p,q, tcp://b:2 p,q",
             ),
-            ("unix:///a,b%20c", "unix:///a,b%20c"),
+            ("unix:///a,b%20c", "unix:///a,b c"),
             ("shm:///a,tcp://b", "shm:///a, tcp://b:6379"),
         ] {
             let show = |it: Server| {

@@ -544,7 +544,9 @@ impl Dispatcher {
     /// Whether the client has waited for the check of its login beyond `--request-timeout`.
     #[inline]
     pub(super) fn is_check_overdue(&mut self, cx: &mut Context) -> bool {
-        self.wait == Wait::LoginCheck && self.binding.timeouts().is_overdue(cx)
+        self.wait == Wait::LoginCheck
+            && !cx.auth.is_holding_answers()
+            && self.binding.timeouts().is_overdue(cx)
     }
 
     /// Tells the server that a blocked client has ended its input, since only the server knows

@@ -179,6 +179,7 @@ impl Dispatcher {
             }
         }
         self.wait = Wait::Turn;
+        self.restart_timeout();
         cx.io.woken.push(connection.id());
     }
 

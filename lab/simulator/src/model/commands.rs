@@ -5,7 +5,8 @@ use rdmux_protocol::session::Login;
 use super::resp::{Words, array, bulk, integer, line, number};
 use super::table::{Entry, describe};
 use super::{
-    Connection, DATABASES, Flavour, Model, PASSWORD, REPLICA, Session, USERS, Write, WriteContext,
+    Connection, DATABASES, Flavour, Model, PASSWORD, REPLICA, SHARED, Session, USERS, Write,
+    WriteContext,
 };
 
 impl Model {
@@ -121,10 +122,14 @@ impl Model {
         let (session, node) = (&connection.session, self.node_read_by(connection, key));
         self.replica_reads += u64::from(node != connection.node);
         let is_here = (self.slots.as_ref()).is_none_or(|it| it.is_on(node, session.database, key));
-        let found = self
-            .strings
-            .get(&(session.database, key.into()))
-            .filter(|_| is_here);
+        if self.hides_shared_keys && matches!(key, [.., b'}', b'k' | b'j']) {
+            return line(&format!(
+                "{SHARED}{}{}",
+                session.database,
+                key.escape_ascii()
+            ));
+        }
+        let found = (self.versions(session.database, key).last()).filter(|_| is_here);
         found.map_or_else(|| session.nil('$'), |(value, _)| bulk(value))
     }
 
@@ -208,10 +213,8 @@ impl Model {
 
     fn commit(&mut self, connection: &mut Connection) -> Vec<u8> {
         let session = &mut connection.session;
-        let has_changed = |(key, since): &((usize, Vec<u8>), u64)| {
-            self.strings
-                .get(key)
-                .is_some_and(|(_, written)| written > since)
+        let has_changed = |((database, key), since): &((usize, Vec<u8>), u64)| {
+            (self.versions(*database, key).last()).is_some_and(|(_, written)| written > since)
         };
         let is_stale = session.is_watch_broken || session.watched.iter().any(has_changed);
         let keys = session

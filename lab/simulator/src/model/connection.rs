@@ -106,6 +106,16 @@ impl Connection {
         self.is_blocked() || !self.input.is_empty() || !self.fieldset.is_empty()
     }
 
+    /// Ends a blocking command as a primary that becomes a replica does.
+    pub(crate) fn demote(&mut self) {
+        if self.blocked.take().is_some() {
+            self.is_closed = true;
+            self.output.extend(line(
+                "-UNBLOCKED force unblock from blocking operation, instance state changed (master -> replica?)",
+            ));
+        }
+    }
+
     /// Ends a blocking command of any kind, with no reply.
     pub(crate) fn release(&mut self) {
         self.blocked = None;

@@ -37,6 +37,10 @@ pub(crate) const COMMON_USERS: usize = 6;
 /// The node that is a replica of the first, for the keys that it does not serve itself. It is never behind.
 pub(crate) const REPLICA: usize = 3;
 
+/// How a model that [hides shared keys](Model::hide_shared_keys) starts its reply to a read of one. The database
+/// and the key follow.
+pub(crate) const SHARED: &str = "+SHARED ";
+
 /// How many databases there are.
 pub const DATABASES: usize = 2;
 
@@ -55,8 +59,9 @@ pub struct Model {
     flavour: Flavour,
     demands_password: bool,
     slots: Option<Slots>,
-    /// By database and key: the value, and the offset of its last write.
-    strings: BTreeMap<(usize, Vec<u8>), (Vec<u8>, u64)>,
+    /// By database and key: every value that it has had.
+    strings: BTreeMap<(usize, Vec<u8>), Vec<Version>>,
+    hides_shared_keys: bool,
     /// The lists, which are all in database 0.
     queues: BTreeMap<Vec<u8>, VecDeque<Vec<u8>>>,
     /// Counts the writes. A replica has those up to `acknowledged`.
@@ -74,6 +79,9 @@ pub struct Model {
     scripted: BTreeSet<usize>,
     replica_reads: u64,
 }
+
+/// A value of a key, and the offset of the write that gave it.
+type Version = (Vec<u8>, u64);
 
 /// A write that has run, and everything about its connection that could change what it means.
 #[derive(Clone, Debug)]
@@ -125,6 +133,7 @@ impl Model {
             demands_password,
             slots: None,
             strings: BTreeMap::new(),
+            hides_shared_keys: false,
             queues: BTreeMap::new(),
             offset: 0,
             acknowledged: 0,
@@ -169,8 +178,26 @@ impl Model {
     /// Writes a key, as a client that does not go through the proxy.
     pub fn set(&mut self, database: usize, key: &[u8], value: &[u8]) {
         self.offset += 1;
-        self.strings
-            .insert((database, key.into()), (value.into(), self.offset));
+        let versions = self.strings.entry((database, key.into())).or_default();
+        versions.push((value.into(), self.offset));
+        // A new key of a slot that is on the move is made on its importer.
+        if versions.len() == 1 {
+            self.migrate(database, key);
+        }
+    }
+
+    /// Has it give a stand-in for the value of a key that other clients write too.
+    pub(crate) fn hide_shared_keys(&mut self) {
+        self.hides_shared_keys = true;
+    }
+
+    /// Oldest first.
+    pub(crate) fn versions(&self, database: usize, key: &[u8]) -> &[Version] {
+        (self.strings.get(&(database, key.into()))).map_or(&[], Vec::as_slice)
+    }
+
+    pub(crate) fn offset(&self) -> u64 {
+        self.offset
     }
 
     pub(crate) fn push(&mut self, list: &[u8], element: &[u8]) {
@@ -239,6 +266,10 @@ impl Model {
 
     pub(crate) fn slots(&mut self) -> Option<&mut Slots> {
         self.slots.as_mut()
+    }
+
+    pub(crate) fn has_moving_slots(&self) -> bool {
+        self.slots.as_ref().is_some_and(Slots::are_moving)
     }
 
     pub(crate) fn keys(&self) -> Vec<(usize, Vec<u8>)> {

@@ -49,6 +49,10 @@ impl Slots {
         }
     }
 
+    pub(super) fn are_moving(&self) -> bool {
+        self.0.iter().any(|it| it.importer.is_some())
+    }
+
     pub(crate) fn finish_moves(&mut self) {
         for index in 0..self.0.len() {
             self.move_slot(index, self.0[index].owner);
