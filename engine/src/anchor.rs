@@ -89,11 +89,12 @@ impl Anchor {
         let (last, Some(node)) = (self.last, self.node) else {
             return false;
         };
+        let topology = &cx.io.topology;
         let is_anchor = match lost.role() {
             _ if Some(lost.id()) == last && lost.stands_for(client) => true,
             Role::Lane(of, Lane::Main(_)) if of == pool => {
                 !is_standing(last, client, &cx.links)
-                    && (lost.node() == node || !cx.io.topology.is_cluster())
+                    && topology.shard_of(lost.node()) == topology.shard_of(node)
             }
             // Where links are scarce, a pool's main lane may have been given up for another's. Without a `run_id`,
             // the end of any link is then the only sign of a restart.
@@ -103,7 +104,7 @@ impl Anchor {
                     && !is_standing(last, client, &cx.links)
                     && (cx.pools.lane(pool, node, main_lane(client, &cx.io))).is_none()
                     && lost.node() == node
-                    && !cx.io.topology.is_cluster()
+                    && topology.is_vital(node)
             }
         };
         if is_anchor && self.loss.is_none() {
@@ -144,7 +145,7 @@ impl Loss {
         };
         match (cx.pools).acquire(demand, &mut self.ticket, &mut cx.links, &mut cx.io) {
             Err(Stop::Wait(wait)) => Fate::Waits(wait),
-            Err(Stop::Refused(Refusal::Unreachable(_))) if cx.io.topology.is_cluster() => {
+            Err(Stop::Refused(Refusal::Unreachable(_))) if !cx.io.topology.is_vital(node) => {
                 Fate::GoesOn
             }
             Ok(_) | Err(Stop::Refused(_)) => Fate::Ends,

@@ -1,16 +1,11 @@
-//! Making `WAIT` and `WAITAOF` take account of writes that went on other links.
+//! Making a link [cover](crate::writes) writes that went on other links, by the first of these ways that works:
 //!
-//! They wait for the replication offset of the connection that they come on, which on a fresh one
-//! would report durability at once. So the client's lease must first *cover* its writes: get an offset
-//! that is not before any of theirs. It does so by the first of these ways that works:
-//!
-//! 1. The writes all went on that link.
-//! 2. Up to Redis 7.0, any command gives a connection the latest offset.
-//! 3. The link sends a *barrier*, a command that moves the offset and that no other client notices.
+//! 1. Up to Redis 7.0, any command gives a connection the latest offset.
+//! 2. The link sends a *barrier*, a command that moves the offset and that no other client notices.
 //!    `SPUBLISH` touches no data and matches no pattern. Without a replica it moves nothing, so `WAITAOF`
 //!    then needs `SWAPDB 0 0`, which only the append-only file sees. Neither works on a node of a cluster,
 //!    where the barrier is `FUNCTION RESTORE` of no functions.
-//! 4. The link sets and deletes a key.
+//! 3. The link sets and deletes a key.
 //!
 //! In Valkey a script can call `WAIT` too, unseen. So there a script follows its client's writes, and where it
 //! cannot, `FUNCTION RESTORE` goes just ahead of it. A user who may run scripts may usually run that.
@@ -20,16 +15,13 @@
 
 use std::time::Duration;
 
-use rdmux_protocol::command::Behaviour;
-
-use crate::binding::Binding;
-use crate::context::Context;
-use crate::link::{Lane, Link, Role};
-use crate::order::{BarrierStep, Note};
-use crate::outcome::{Refusal, Stop, Wait};
+use crate::io::Io;
+use crate::order::BarrierStep;
+use crate::outcome::Refusal;
 use crate::resp::{OK, command, error_text, hello_field};
 use crate::slots::slot_of;
-use crate::{LinkId, NodeId, SLOTS, Time, Topology};
+use crate::writes::Cover;
+use crate::{ClientId, LinkId, NodeId, SLOTS, Time, Topology};
 
 /// The reserved shard channel, and the reserved key.
 const NAME: &[u8] = b"rdmux:barrier";
@@ -40,47 +32,9 @@ const NO_FUNCTIONS: &[u8] = b"\x0a\x00\x5d\x9b\x5c\x40\x0f\x7f\xa2\xda";
 /// A barrier that has had no reply for this long is taken to be paused.
 const PAUSED_AFTER: Duration = Duration::from_millis(20);
 
-/// Which of `WAIT` and `WAITAOF`, if sent on a link, would wait for all of a client's writes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Cover {
-    Neither,
-    Wait,
-    WaitAndWaitAof,
-}
-
-impl Cover {
-    /// What a command needs.
-    pub(crate) fn needed_by(behaviour: Behaviour) -> Self {
-        match behaviour {
-            Behaviour::Wait => Self::Wait,
-            Behaviour::WaitAof => Self::WaitAndWaitAof,
-            _ => Self::Neither,
-        }
-    }
-}
-
-#[derive(Debug, Default)]
-pub(crate) struct Barrier {
-    writes: Writes,
-    /// A link that covers the writes for `WAIT`, and perhaps not for `WAITAOF`.
-    published_on: Option<LinkId>,
-    /// A link that has been sent a barrier for the sake of scripts, whose outcome is not looked at.
-    scripted_on: Option<LinkId>,
-    attempt: Option<Box<Attempt>>,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-enum Writes {
-    #[default]
-    None,
-    CoveredBy(LinkId),
-    /// No one link is known to cover them.
-    Scattered,
-}
-
 /// How far covering has come for the client's next request.
 #[derive(Debug)]
-struct Attempt {
+pub(crate) struct Barrier {
     link: LinkId,
     next: Next,
     has_replica: bool,
@@ -99,166 +53,96 @@ enum Next {
     GiveUp(String),
 }
 
+/// The barrier for scripts and for clusters. It must be outside any transaction.
+pub(crate) fn restore_no_functions() -> Vec<u8> {
+    command(&[b"FUNCTION", b"RESTORE", NO_FUNCTIONS])
+}
+
 impl Barrier {
-    #[inline]
-    pub(crate) fn note_write(&mut self, link: LinkId) {
-        self.published_on = None;
-        self.scripted_on.take_if(|it| *it != link);
-        self.writes = match self.cover_of(link) {
-            Cover::WaitAndWaitAof => Writes::CoveredBy(link),
-            _ => Writes::Scattered,
-        };
-    }
-
-    #[inline]
-    pub(crate) fn cover_of(&self, link: LinkId) -> Cover {
-        match self.writes {
-            Writes::None => Cover::WaitAndWaitAof,
-            Writes::CoveredBy(it) if it == link => Cover::WaitAndWaitAof,
-            _ if self.published_on == Some(link) => Cover::Wait,
-            _ => Cover::Neither,
+    pub(crate) fn new(link: LinkId) -> Self {
+        Self {
+            link,
+            next: Next::Ask,
+            has_replica: false,
+            deadline: None,
         }
     }
 
-    /// Whether a script can go on the script lane with no barrier.
-    pub(crate) fn may_use_script_lane(&self, cx: &Context) -> bool {
-        let is_script_lane = |link: &Link| matches!(link.role(), Role::Lane(_, Lane::Script));
-        match self.writes {
-            Writes::None => true,
-            _ if !cx.server.is_valkey() => true,
-            Writes::CoveredBy(link) => cx.links.get(link).is_some_and(is_script_lane),
-            Writes::Scattered => false,
-        }
+    pub(crate) fn link(&self) -> LinkId {
+        self.link
     }
 
-    /// Whether a script on this link needs the barrier that [`cover_script`](Self::cover_script) gives.
-    pub(crate) fn exposes_script(&self, link: LinkId, cx: &Context) -> bool {
-        cx.server.is_valkey()
-            && self.cover_of(link) < Cover::WaitAndWaitAof
-            && self.scripted_on != Some(link)
-    }
-
-    /// Returns the barrier, which must be the link's next request and outside any transaction.
-    pub(crate) fn cover_script(&mut self, link: LinkId) -> Vec<u8> {
-        self.scripted_on = Some(link);
-        command(&[b"FUNCTION", b"RESTORE", NO_FUNCTIONS])
-    }
-
-    /// Forgets the attempt for a request that is done with.
-    #[inline]
-    pub(crate) fn end_request(&mut self) {
-        self.attempt = None;
-    }
-
-    /// Returns the client's lease to `node`, once that has the cover that is `needed`. For `Neither`, it is given
-    /// as much as it can have without a write.
-    pub(crate) fn cover(
+    /// The requests to send next on its link, which leads to `node`. If the cover that is `needed` is `Neither`, there
+    /// are none once only a write could give more.
+    pub(crate) fn next_step(
         &mut self,
         needed: Cover,
         node: NodeId,
-        binding: &mut Binding,
-        cx: &mut Context,
-    ) -> Result<LinkId, Stop> {
-        let link = binding.lease(node, cx)?;
-        if self.cover_of(link) >= needed.max(Cover::Wait) {
-            return Ok(link);
-        }
-        self.attempt.take_if(|attempt| attempt.link != link);
-        let fresh = || {
-            Box::new(Attempt {
-                link,
-                next: Next::Ask,
-                has_replica: false,
-                deadline: None,
-            })
-        };
-        let attempt = self.attempt.get_or_insert_with(fresh);
-        let key = matches!(attempt.next, Next::Write).then(|| key_on(node, &cx.io.topology));
-        let mut send = |step, words: &[&[u8]]| {
-            binding.send(link, &command(words), Some(Note::Barrier(step)), cx);
-        };
-        match &attempt.next {
+        io: &Io,
+    ) -> Result<Vec<(BarrierStep, Vec<u8>)>, Refusal> {
+        use BarrierStep::*;
+        let requests = match &self.next {
             Next::Ask => {
-                send(BarrierStep::Hello, &[b"HELLO"]);
-                send(BarrierStep::CountReplicas, &[b"WAIT", b"0", b"0"]);
+                let count = command(&[b"WAIT", b"0", b"0"]);
+                return Ok(vec![(Hello, command(&[b"HELLO"])), (CountReplicas, count)]);
             }
-            Next::Publish => send(BarrierStep::Publish, &[b"SPUBLISH", NAME, b""]),
-            _ if needed == Cover::Neither => return Ok(link),
-            Next::Swap => send(BarrierStep::Swap, &[b"SWAPDB", b"0", b"0"]),
-            Next::Restore => send(
-                BarrierStep::Restore,
-                &[b"FUNCTION", b"RESTORE", NO_FUNCTIONS],
-            ),
+            Next::Publish => vec![(Publish, command(&[b"SPUBLISH", NAME, b""]))],
+            _ if needed == Cover::Neither => return Ok(Vec::new()),
+            Next::Swap => vec![(Swap, command(&[b"SWAPDB", b"0", b"0"]))],
+            Next::Restore => vec![(Restore, restore_no_functions())],
             Next::Write => {
-                let key = key.unwrap_or_default();
-                send(BarrierStep::Set, &[b"SET", &key, b"", b"PX", b"1000"]);
-                send(BarrierStep::Delete, &[b"DEL", &key]);
+                let key = key_on(node, &io.topology);
+                let set = command(&[b"SET", &key, b"", b"PX", b"1000"]);
+                vec![(Set, set), (Delete, command(&[b"DEL", &key]))]
             }
             Next::GiveUp(cause) => {
                 let error = format!(
                     "ERR rdmux cannot wait for this client's writes: it must write the key \
                      rdmux:barrier to do so, and got \"{cause}\". Permit that, or use --mode dedicated"
                 );
-                return Err(Refusal::Unsupported(error.into()).into());
+                return Err(Refusal::Unsupported(error.into()));
             }
-        }
-        if !matches!(attempt.next, Next::Ask) {
-            let deadline = *attempt.deadline.insert(cx.io.now + PAUSED_AFTER);
-            cx.io.timers.wake_at(binding.client(), deadline);
-        }
-        Err(Wait::Answer.into())
+        };
+        self.deadline = Some(io.now + PAUSED_AFTER);
+        Ok(requests)
     }
 
-    pub(crate) fn handle_reply(&mut self, step: BarrierStep, link: LinkId, reply: &[u8]) {
-        let Some(attempt) = &mut self.attempt else {
-            return;
-        };
+    /// Returns the cover that the reply has given to the link.
+    pub(crate) fn handle_reply(&mut self, step: BarrierStep, reply: &[u8]) -> Cover {
         let is_number = reply.starts_with(b":");
-        let next = match step {
-            BarrierStep::Hello if is_redis_up_to_7_0(reply) => None,
-            BarrierStep::Hello if hello_field(reply, b"mode") == Some(b"standalone") => {
-                Some(Next::Publish)
-            }
-            BarrierStep::Hello if hello_field(reply, b"mode") == Some(b"cluster") => {
-                Some(Next::Restore)
-            }
+        let mode = || hello_field(reply, b"mode");
+        let (next, cover) = match step {
             BarrierStep::CountReplicas => {
-                return attempt.has_replica = is_number && reply != b":0\r\n";
+                self.has_replica = is_number && reply != b":0\r\n";
+                return Cover::Neither;
             }
-            BarrierStep::Publish if is_number && attempt.has_replica => None,
-            BarrierStep::Publish if !attempt.has_replica => {
-                self.published_on = is_number.then_some(link);
-                Some(Next::Swap)
+            BarrierStep::Delete => return Cover::Neither,
+            BarrierStep::Hello if is_redis_up_to_7_0(reply) => (Next::Ask, Cover::WaitAndWaitAof),
+            BarrierStep::Hello if mode() == Some(b"standalone") => (Next::Publish, Cover::Neither),
+            BarrierStep::Hello if mode() == Some(b"cluster") => (Next::Restore, Cover::Neither),
+            BarrierStep::Publish if is_number && self.has_replica => {
+                (Next::Ask, Cover::WaitAndWaitAof)
             }
-            BarrierStep::Swap | BarrierStep::Restore | BarrierStep::Set if reply == OK => None,
-            BarrierStep::Hello
-            | BarrierStep::Publish
-            | BarrierStep::Swap
-            | BarrierStep::Restore => Some(Next::Write),
-            BarrierStep::Set => Some(Next::GiveUp(error_text(reply))),
-            BarrierStep::Delete => return,
+            BarrierStep::Publish if is_number => (Next::Swap, Cover::Wait),
+            BarrierStep::Publish if !self.has_replica => (Next::Swap, Cover::Neither),
+            _ if reply == OK => (Next::Ask, Cover::WaitAndWaitAof),
+            BarrierStep::Set => (Next::GiveUp(error_text(reply)), Cover::Neither),
+            _ => (Next::Write, Cover::Neither),
         };
-        attempt.deadline = None;
-        match next {
-            Some(next) => attempt.next = next,
-            None => self.writes = Writes::CoveredBy(link),
-        }
+        (self.next, self.deadline) = (next, None);
+        cover
     }
 
-    /// If the barrier is held up, tries to lease the link that has the writes. Returns whether it has.
-    pub(crate) fn take_over(&mut self, binding: &mut Binding, cx: &mut Context) -> bool {
-        let deadline = self.attempt.as_mut().and_then(|it| it.deadline.as_mut());
-        let (Some(deadline), Writes::CoveredBy(link)) = (deadline, self.writes) else {
-            return false;
-        };
-        if cx.io.now >= *deadline {
-            if binding.exchange_lease(link, cx) {
-                return true;
+    /// Whether it seems to be held up. While it is in flight, the client is woken to ask again.
+    pub(crate) fn is_held_up(&mut self, client: ClientId, io: &mut Io) -> bool {
+        self.deadline.as_mut().is_some_and(|deadline| {
+            let has_passed = io.now >= *deadline;
+            if has_passed {
+                *deadline = io.now + PAUSED_AFTER;
             }
-            *deadline = cx.io.now + PAUSED_AFTER;
-        }
-        cx.io.timers.wake_at(binding.client(), *deadline);
-        false
+            io.timers.wake_at(client, *deadline);
+            has_passed
+        })
     }
 }
 

@@ -6,19 +6,21 @@ use rdmux_protocol::session::{Change, Identity, Session};
 
 use crate::Time;
 use crate::anchor::{Anchor, Fate};
+use crate::barrier::{Barrier, restore_no_functions};
 use crate::context::Context;
 use crate::feeds::{self, OwnFeeds};
 use crate::ids::PoolId;
 use crate::io::Io;
 use crate::labels::{Label, Labels};
-use crate::link::{Lane, Link, Piece, Purpose, Role, Taker};
-use crate::order::{Fifo, Note};
+use crate::link::{Lane, Link, Piece, Role, Setup, Taker};
+use crate::order::{BarrierStep, Note, Replies};
 use crate::outcome::{Refusal, Stop, Wait};
 use crate::pools::{Demand, Membership, Need, Ticket, main_lane};
 use crate::replicas::{self, Readers};
 use crate::tally::{Stamp, Tally};
 use crate::timeouts::Timeouts;
 use crate::window::Window;
+use crate::writes::{Cover, Writes};
 use crate::{ClientId, LinkId, LinkKind, NodeId};
 
 #[derive(Debug)]
@@ -31,7 +33,9 @@ pub(crate) struct Binding {
     /// The client has sent a request since it took its lease.
     has_used_lease: bool,
     feeds: OwnFeeds,
-    fifo: Fifo,
+    replies: Replies,
+    writes: Writes,
+    barrier: Option<Box<Barrier>>,
     window: Window,
     anchor: Anchor,
     readers: Readers,
@@ -59,7 +63,9 @@ impl Binding {
             lease: None,
             has_used_lease: false,
             feeds: OwnFeeds::default(),
-            fifo: Fifo::default(),
+            replies: Replies::default(),
+            writes: Writes::default(),
+            barrier: None,
             window: Window::default(),
             anchor: Anchor::default(),
             readers: Readers::default(),
@@ -85,8 +91,18 @@ impl Binding {
     }
 
     #[inline]
-    pub(crate) fn fifo(&self) -> &Fifo {
-        &self.fifo
+    pub(crate) fn replies(&self) -> &Replies {
+        &self.replies
+    }
+
+    #[inline]
+    pub(crate) fn replies_mut(&mut self) -> &mut Replies {
+        &mut self.replies
+    }
+
+    #[inline]
+    pub(crate) fn writes(&mut self) -> &mut Writes {
+        &mut self.writes
     }
 
     #[inline]
@@ -197,13 +213,11 @@ impl Binding {
         traffic: Traffic,
         cx: &mut Context,
     ) -> Result<LinkId, Stop> {
-        let home = cx.io.topology.home();
         match self.current_lease() {
-            Some(lease) if !self.release_lease(cx) => match cx.io.topology.is_cluster() {
-                true => self.lease(cx.links[lease].node(), cx),
-                false => self.lease(home, cx),
-            },
-            _ => self.lane(home, traffic, self.fifo.link(), cx),
+            Some(lease) if !self.release_lease(cx) => {
+                self.lease(cx.io.topology.route_to(cx.links[lease].node()), cx)
+            }
+            _ => self.lane(cx.io.topology.home(), traffic, self.replies.link(), cx),
         }
     }
 
@@ -311,13 +325,13 @@ impl Binding {
             let link = &cx.links[id];
             let is_needed = self.session.is_in_transaction();
             // The client may have requests in flight on another link, such as reads on a replica.
-            if self.fifo.link().is_some_and(|it| it != id) {
+            if self.replies.link().is_some_and(|it| it != id) {
                 return Err(Wait::Replies.into());
             } else if link.node() == node && !link.is_stale(&cx.io) {
                 return cx.pools.when_ready(self.client, link, &cx.io);
             } else if link.owes_clients() {
                 return Err(Wait::Replies.into());
-            } else if is_needed && cx.io.topology.is_cluster() {
+            } else if is_needed && cx.io.topology.route_to(link.node()) != node {
                 let error = "CROSSSLOT rdmux cannot block, or send so large a request, outside \
                              the slot that is watched";
                 return Err(Refusal::Unsupported(error.into()).into());
@@ -326,7 +340,7 @@ impl Binding {
             }
             self.await_end_of_lease(cx)?;
         }
-        if !self.fifo.is_empty() {
+        if self.replies.link().is_some() {
             return Err(Wait::Replies.into());
         }
         if let Some(own) = self.pin_to(node, cx) {
@@ -340,20 +354,91 @@ impl Binding {
         cx.pools.when_ready(self.client, &cx.links[id], &cx.io)
     }
 
-    /// Closes the lease, on which the proxy's own requests are stuck, and leases `link` instead.
-    /// Returns false, and does nothing, if the client has state on its lease or `link` is not an
-    /// idle link of its pool.
-    pub(crate) fn exchange_lease(&mut self, link: LinkId, cx: &mut Context) -> bool {
+    /// Returns the client's lease to `node`, once that has the cover that is `needed`. For `Neither`, it is given
+    /// as much as it can have without a write.
+    pub(crate) fn covered_lease(
+        &mut self,
+        needed: Cover,
+        node: NodeId,
+        cx: &mut Context,
+    ) -> Result<LinkId, Stop> {
+        let link = self.lease(node, cx)?;
+        if self.writes.cover_of(link, cx) >= needed.max(Cover::Wait) {
+            return Ok(link);
+        }
+        self.barrier.take_if(|it| it.link() != link);
+        let barrier = self
+            .barrier
+            .get_or_insert_with(|| Box::new(Barrier::new(link)));
+        let requests = barrier.next_step(needed, node, &cx.io)?;
+        barrier.is_held_up(self.client, &mut cx.io);
+        for (step, request) in &requests {
+            self.send(link, request, Some(Note::Barrier(*step)), cx);
+        }
+        if requests.is_empty() {
+            Ok(link)
+        } else {
+            Err(Wait::Answer.into())
+        }
+    }
+
+    pub(crate) fn handle_barrier_reply(&mut self, step: BarrierStep, reply: &[u8], cx: &Context) {
+        if let Some(barrier) = &mut self.barrier {
+            let cover = barrier.handle_reply(step, reply);
+            self.writes.note_barrier(barrier.link(), Some(cover), cx);
+        }
+    }
+
+    /// If a barrier is held up, closes its lease and takes the link that has the writes, provided that this is idle and
+    /// that the client has no state on its lease. Returns whether it has.
+    pub(crate) fn bypass_barrier(&mut self, cx: &mut Context) -> bool {
+        let (client, pool) = (self.client, self.pool());
+        let barrier = self.barrier.as_mut();
+        let stuck = barrier.and_then(|it| it.is_held_up(client, &mut cx.io).then(|| it.link()));
+        let node = stuck.and_then(|it| cx.links.get(it)).map(Link::node);
+        let Some(link) = node.and_then(|it| self.writes.on(it, cx)?.covered_by()) else {
+            return false;
+        };
         let is_had = !self.session.is_in_transaction()
             && !self.is_pinned()
-            && (cx.pools).lease_idle_link(link, self.client, self.pool(), &mut cx.links, &cx.io);
+            && (cx.pools).lease_idle_link(link, client, pool, &mut cx.links, &cx.io);
         if is_had {
             self.close_lease(cx);
-            (self.lease, self.fifo) = (Some(link), Fifo::default());
-            self.has_used_lease = false;
+            (self.lease, self.has_used_lease) = (Some(link), false);
+            (self.replies, self.barrier) = Default::default();
             self.give_labels(link, cx);
         }
         is_had
+    }
+
+    /// Has a `WAIT` in the next script on a lane, or on a link that will not be pinned, cover the client's writes.
+    pub(crate) fn cover_script(&mut self, link: LinkId, cx: &mut Context) {
+        if self.writes.exposes_script(link, cx) {
+            self.writes.note_barrier(link, None, cx);
+            cx.links[link].send(&restore_no_functions(), Taker::Nobody, &mut cx.io);
+        }
+    }
+
+    /// The same for any link. A lease may become a pin, which must owe no reply to anybody else, so there the barrier
+    /// is awaited.
+    pub(crate) fn await_script_cover(
+        &mut self,
+        link: LinkId,
+        cx: &mut Context,
+    ) -> Result<(), Stop> {
+        if self.lease != Some(link) {
+            self.cover_script(link, cx);
+        }
+        if !self.writes.exposes_script(link, cx) || self.session.is_in_multi() {
+            return Ok(());
+        } else if !self.replies.is_empty() {
+            // One of those replies may be to a `MULTI`.
+            return Err(Wait::Replies.into());
+        }
+        self.writes.note_barrier(link, None, cx);
+        cx.links[link].set_up(&restore_no_functions(), Setup::Label, &mut cx.io);
+        cx.pools.wake_at_next_change(self.client);
+        Err(Wait::Link.into())
     }
 
     /// The feeds to these nodes that the client's subscriptions go on, once all are ready.
@@ -502,7 +587,7 @@ impl Binding {
     /// Ends the lease unless it is in use. Returns whether the client is without one.
     pub(crate) fn end_lease(&mut self, cx: &mut Context) -> bool {
         let is_free = |&mut id: &mut LinkId| {
-            self.fifo.is_empty()
+            self.replies.link().is_none()
                 && !self.session.is_in_transaction()
                 && !cx.links[id].has_requests_in_flight()
         };
@@ -539,7 +624,7 @@ impl Binding {
         note: Option<Note>,
         cx: &mut Context,
     ) {
-        let taker = Taker::Client(self.client, self.fifo.push(link, note));
+        let taker = Taker::Client(self.client, self.replies.expect(link, note));
         self.has_used_lease = true;
         self.note_use(link, cx);
         self.end_wait();
@@ -567,45 +652,26 @@ impl Binding {
 
     #[inline]
     pub(crate) fn end_request(&mut self, io: &mut Io) {
+        self.barrier = None;
         io.counters.requests += 1;
         io.tally
             .count_request(self.stamp.take().unwrap_or_default());
     }
 
-    pub(crate) fn mark_blocking(&mut self) {
-        self.fifo.mark_blocking();
-    }
-
-    /// Counts a piece of a reply. At the last piece, returns the note that was sent with the
-    /// request, if any.
+    /// Counts a piece of a reply towards the window.
     #[inline]
-    pub(crate) fn note_piece(
-        &mut self,
-        piece: Piece<'_>,
-        purpose: Purpose,
-        cx: &Context,
-    ) -> Option<Note> {
+    pub(crate) fn note_piece(&mut self, piece: Piece<'_>, cx: &Context) {
         if piece.is_last {
             self.window.note_reply();
         }
         self.window
             .note_size(piece.length, &cx.io.settings.thresholds);
-        match purpose {
-            Purpose::Job(_) => None,
-            _ if piece.is_last => self.fifo.pop(purpose),
-            _ => None,
-        }
-    }
-
-    /// Stops waiting for the oldest reply, which is one that is simply forwarded.
-    pub(crate) fn give_up_reply(&mut self) {
-        self.fifo.pop(Purpose::Forward);
     }
 
     /// Leaves its pools, and returns the session as it will be if the requests in flight succeed.
     pub(crate) fn into_session(mut self, cx: &mut Context) -> Session {
         self.membership.leave(&mut cx.pools);
-        (self.fifo.changes()).for_each(|change| self.session.assume_success(change));
+        (self.replies.changes()).for_each(|change| self.session.assume_success(change));
         self.session
     }
 }

@@ -1,9 +1,10 @@
 //! A client's stream: how far its life has come, and the replies that wait to be written to it.
 
 use std::io::{self, ErrorKind};
+use std::rc::Rc;
 use std::time::Duration;
 
-use crate::budget::{Queue, SharedBytes};
+use crate::budget::{Buffer, Queue};
 use crate::io::Io;
 use crate::resp::error_line;
 use crate::splice::Splicer;
@@ -20,7 +21,7 @@ pub(crate) struct Connection {
     life: Life,
     output: Queue,
     /// While a reply is being passed on in pieces, the messages that must wait for its end.
-    interrupted: Option<Vec<u8>>,
+    interrupted: Option<Buffer>,
     write_state: WriteState,
     read_state: ReadState,
     splicer: Splicer,
@@ -59,11 +60,11 @@ enum WriteState {
 }
 
 impl Connection {
-    pub(crate) fn new(id: ClientId) -> Self {
+    pub(crate) fn new(id: ClientId, io: &Io) -> Self {
         Self {
             id,
             life: Life::Open,
-            output: Queue::default(),
+            output: Queue::new(io.budget.account()),
             interrupted: None,
             write_state: WriteState::Open,
             read_state: ReadState::Flowing,
@@ -116,7 +117,7 @@ impl Connection {
 
     /// Has it closed without the replies that it has yet to read.
     pub(crate) fn abort(&mut self, io: &mut Io) {
-        self.discard_output(io);
+        self.discard_output();
         self.close_after_flush(io);
     }
 
@@ -146,7 +147,7 @@ impl Connection {
                 self.read_state = ReadState::Drained
             }
             Err(error) => {
-                self.discard_output(io);
+                self.discard_output();
                 self.advance(Life::InputEnded, io);
                 if !is_reset(&error) {
                     tracing::warn!("lost a client: {error}");
@@ -186,7 +187,7 @@ impl Connection {
             && self.write_state == WriteState::Open
         {
             io.counters.reply_bytes += bytes.len() as u64;
-            self.output.push(bytes, &mut io.budget);
+            self.output.push(bytes);
         } else {
             self.write_now(bytes, io);
         }
@@ -206,9 +207,9 @@ impl Connection {
     pub(crate) fn pass_on(&mut self, piece: &[u8], is_last: bool, io: &mut Io) {
         self.reply(piece, io);
         if !is_last {
-            self.interrupted.get_or_insert_default();
+            self.interrupted
+                .get_or_insert_with(|| Buffer::new(io.budget.account()));
         } else if let Some(messages) = self.interrupted.take() {
-            io.budget.charge(messages.len(), 0);
             self.reply(&messages, io);
         }
     }
@@ -216,28 +217,25 @@ impl Connection {
     /// Adds a whole frame that no request has asked for, such as a message, to its output.
     pub(crate) fn notify(&mut self, frame: &[u8], io: &mut Io) {
         match &mut self.interrupted {
-            Some(messages) => {
-                messages.extend_from_slice(frame);
-                io.budget.charge(0, frame.len());
-            }
+            Some(messages) => messages.extend(frame),
             None => self.reply(frame, io),
         }
     }
 
     /// Like [`notify`](Self::notify), for a frame that other clients get too.
-    pub(crate) fn notify_shared(&mut self, frame: &SharedBytes, io: &mut Io) {
+    pub(crate) fn notify_shared(&mut self, frame: &Rc<Buffer>, io: &mut Io) {
         if self.interrupted.is_some() || self.write_state != WriteState::Open {
             return self.notify(frame, io);
         }
         io.counters.reply_bytes += frame.len() as u64;
-        self.output.push_shared(frame, &mut io.budget);
+        self.output.push_shared(frame);
         io.woken.push(self.id);
     }
 
     /// How many bytes wait for the client: its output, and the messages that are held until a reply
     /// ends.
     pub(crate) fn backlog(&self) -> usize {
-        self.unread() + self.interrupted.as_ref().map_or(0, Vec::len)
+        self.unread() + self.interrupted.as_ref().map_or(0, |it| it.len())
     }
 
     /// Writes its output and then `bytes`, and keeps what the stream does not take.
@@ -248,14 +246,14 @@ impl Connection {
         }
         let stream = Stream::Client(self.id);
         if !self.is_broken() && io.write_through(&mut self.output, stream, bytes).is_err() {
-            self.discard_output(io);
+            self.discard_output();
         }
     }
 
     #[inline]
     pub(crate) fn flush(&mut self, io: &mut Io) {
         if io.flush(&mut self.output, Stream::Client(self.id)).is_err() {
-            self.discard_output(io);
+            self.discard_output();
         }
     }
 
@@ -292,15 +290,14 @@ impl Connection {
         }
     }
 
-    fn discard_output(&mut self, io: &mut Io) {
+    fn discard_output(&mut self) {
         self.write_state = WriteState::Broken;
-        self.output.clear(&mut io.budget);
-        let messages = self.interrupted.take().unwrap_or_default();
-        io.budget.charge(messages.len(), 0);
+        self.output.discard();
+        self.interrupted = None;
     }
 
     pub(crate) fn close(&mut self, io: &mut Io) {
-        self.discard_output(io);
+        self.discard_output();
         io.timers.cancel(self.id);
         io.streams.close(Stream::Client(self.id));
     }

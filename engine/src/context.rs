@@ -24,11 +24,9 @@ pub(crate) struct Context<S: ?Sized = dyn Streams> {
 }
 
 impl Context {
-    /// Whether the server's address may come to lead to another server while links to it still work. A cluster and
-    /// the sentinels name the servers themselves, and no load balancer stands in front of Valkey's RDMA port.
+    /// Whether the server's address may come to lead to another server while links to it still work. The sentinels
+    /// name the server themselves, and no load balancer stands in front of Valkey's RDMA port.
     pub(crate) fn may_address_move(&self) -> bool {
-        !self.io.topology.is_cluster()
-            && self.io.settings.sentinel_service.is_none()
-            && !self.server.has_scarce_links()
+        self.io.settings.sentinel_service.is_none() && !self.server.has_scarce_links()
     }
 }

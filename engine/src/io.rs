@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::io::{self, IoSlice, Write};
 
-use crate::budget::{Budget, Queue};
+use crate::budget::{Budget, Buffer, Queue};
 use crate::ids::WorkList;
 use crate::tally::Tally;
 use crate::timers::Timers;
@@ -70,10 +70,14 @@ impl Io {
         self.settings.scripts.learn(request, longest);
     }
 
+    pub(crate) fn buffer(&self, bytes: &[u8]) -> Buffer {
+        Buffer::copy_of(bytes, self.budget.account())
+    }
+
     /// Writes from a queue until it is empty or the stream would block. Returns how much went.
     #[inline]
     pub(crate) fn flush(&mut self, queue: &mut Queue, stream: Stream) -> io::Result<usize> {
-        queue.flush(&mut Sink(&mut self.streams, stream), &mut self.budget)
+        queue.flush(&mut Sink(&mut self.streams, stream))
     }
 
     /// Writes a queue and then `bytes`, and queues what the stream does not take.
@@ -84,11 +88,7 @@ impl Io {
         bytes: &[u8],
     ) -> io::Result<()> {
         self.flush(queue, stream)?;
-        queue.write_through(
-            bytes,
-            &mut Sink(&mut self.streams, stream),
-            &mut self.budget,
-        )
+        queue.write_through(bytes, &mut Sink(&mut self.streams, stream))
     }
 
     /// Whether the budget lets a client come to hold `bytes`. If not, the client will be woken.

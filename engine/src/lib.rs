@@ -64,6 +64,7 @@ mod timeouts;
 mod timers;
 mod topology;
 mod window;
+mod writes;
 
 pub use admission::{Admission, PasswordCheck};
 pub use counters::{Counters, Histogram, PinReason};

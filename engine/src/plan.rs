@@ -35,6 +35,8 @@ pub(crate) struct Situation<'a> {
     pub(crate) is_paused: bool,
     /// The request is too large for a lane.
     pub(crate) is_large: bool,
+    /// The client is remote, and the server may keep the request for local ones.
+    pub(crate) is_restricted: bool,
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -127,23 +129,23 @@ pub(crate) fn plan<'a>(
         Unknown | Pin
             if situation.has_sentinel && is_for_sentinel(request) && !situation.is_large =>
         {
-            match situation.awaits_replies {
+            match situation.awaits_replies && situation.has_lease {
                 true => Action::Defer,
                 false if situation.session.is_in_multi() => Action::Pin,
                 false => Action::Sentinel,
             }
         }
         _ if !situation.is_authenticated => Action::LogIn,
-        _ if (behaviour == Pin || situation.is_subscribed)
-            && is_for_feed(situation, behaviour, request, topology) =>
-        {
-            match situation.awaits_replies {
-                true => Action::Defer,
-                false => Action::Feed,
-            }
-        }
         _ if topology.is_cluster() => {
             plan_for_cluster(situation, command, behaviour, request, topology)
+        }
+        // A relay's guard judges it.
+        _ if situation.is_restricted => Action::Pin,
+        _ if is_for_feed(situation, behaviour, request, || {
+            may_share_feed(situation, request)
+        }) =>
+        {
+            situation.when_idle(Action::Feed)
         }
         _ if situation.is_large => match behaviour {
             _ if situation.awaits_replies => Action::Defer,
@@ -165,34 +167,39 @@ pub(crate) fn plan<'a>(
     }
 }
 
+impl Situation<'_> {
+    fn when_idle(self, action: Action<'_>) -> Action<'_> {
+        if self.awaits_replies {
+            Action::Defer
+        } else {
+            action
+        }
+    }
+}
+
+/// `may_subscribe` says whether a subscription goes on a feed, and not on a pin.
+#[inline]
 fn is_for_feed(
     situation: Situation<'_>,
     behaviour: Behaviour,
     request: &[u8],
-    topology: &Topology,
+    may_subscribe: impl FnOnce() -> bool,
 ) -> bool {
     use Behaviour::*;
-    let Situation {
-        session,
-        is_subscribed,
-        ..
-    } = situation;
-    let is_subscription =
-        behaviour == Pin && matches!(Change::of(request), Some(Change::Subscription(_)));
     match behaviour {
+        _ if behaviour != Pin && !situation.is_subscribed => false,
         Quit | Http | Reset => false,
-        _ if session.is_in_multi() => false,
-        _ if is_subscribed && !session.identity().is_resp3 => true,
-        _ if !is_subscription => false,
-        _ if topology.is_cluster() => true,
-        _ if is_subscribed => !situation.is_large,
-        // Only a pinned client can be the target of `CLIENT TRACKING ... REDIRECT`.
-        _ => {
-            situation.shares_subscriptions
-                && !situation.is_large
-                && !Arguments::new(request).any(|it| it == INVALIDATIONS)
-        }
+        _ if situation.session.is_in_multi() => false,
+        _ if situation.is_subscribed && !situation.session.identity().is_resp3 => true,
+        _ => matches!(Change::of(request), Some(Change::Subscription(_))) && may_subscribe(),
     }
+}
+
+/// With one server, only a pinned client can be the target of `CLIENT TRACKING ... REDIRECT`.
+fn may_share_feed(situation: Situation<'_>, request: &[u8]) -> bool {
+    let is_shareable = || !Arguments::new(request).any(|it| it == INVALIDATIONS);
+    !situation.is_large
+        && (situation.is_subscribed || situation.shares_subscriptions && is_shareable())
 }
 
 /// For a request that concerns its connection, when all the replies before it have come.
@@ -217,13 +224,12 @@ fn plan_for_cluster<'a>(
     topology: &Topology,
 ) -> Action<'a> {
     use Behaviour::*;
-    let when_idle = |action| {
-        if situation.awaits_replies {
-            Action::Defer
-        } else {
-            action
-        }
-    };
+    let when_idle = |action| situation.when_idle(action);
+    if situation.is_restricted {
+        return Action::Refuse("a node may keep it for local clients. Connect to that node");
+    } else if is_for_feed(situation, behaviour, request, || true) {
+        return when_idle(Action::Feed);
+    }
     let routing =
         (topology.commands()).map_or(command.routing(), |it| it.routing(command, request));
     let placement = place(command, routing, request);

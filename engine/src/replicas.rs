@@ -31,10 +31,9 @@ const FOR_PRIMARY: [&str; 7] = [
 ];
 
 /// Whether a request that is outside a transaction may go to a replica.
-pub(crate) fn may_serve(command: &Command, behaviour: Behaviour, request: &[u8], io: &Io) -> bool {
+pub(crate) fn may_serve(command: &Command, behaviour: Behaviour, request: &[u8]) -> bool {
     let name = Arguments::new(request).next().unwrap_or_default();
-    // Only in a cluster is a script loaded wherever it is needed.
-    (behaviour == Behaviour::Read || behaviour == Behaviour::Script && io.topology.is_cluster())
+    matches!(behaviour, Behaviour::Read | Behaviour::Script)
         && command.is_read_only()
         && !command.has_hidden_keys()
         && command.keys(request).next().is_some()

@@ -73,8 +73,8 @@ impl Timeouts {
             return Ok(());
         }
         (self.late_on).retain(|&id| cx.links.get(id).is_some_and(Link::has_late_replies));
-        let is_in_the_way =
-            |&id: &LinkId| !cx.io.topology.is_cluster() || cx.links[id].node() == node;
+        let shard_of = |node| cx.io.topology.shard_of(node);
+        let is_in_the_way = |&id: &LinkId| shard_of(cx.links[id].node()) == shard_of(node);
         if self.late_on.iter().any(is_in_the_way) {
             cx.pools.wake_at_next_change(self.client);
             return Err(Wait::Link.into());

@@ -169,6 +169,26 @@ impl Topology {
         self.shards.is_some()
     }
 
+    /// A number for a node's *shard*, the keys that it serves. One server's routes and replicas all have the same.
+    #[inline]
+    pub(crate) fn shard_of(&self, node: NodeId) -> usize {
+        if self.is_cluster() { node.index() } else { 0 }
+    }
+
+    /// The node that now leads to a primary's shard. It is another if the route to the one server has changed.
+    pub(crate) fn route_to(&self, primary: NodeId) -> NodeId {
+        match self.shard_of(primary) == self.shard_of(self.home) {
+            true => self.home,
+            false => primary,
+        }
+    }
+
+    /// Whether a client can do nothing without this node, which is so of the one server. Its outage closes clients,
+    /// while that of any other node fails only the requests that are for it.
+    pub(crate) fn is_vital(&self, node: NodeId) -> bool {
+        !self.is_cluster() && !self.is_replica(node)
+    }
+
     #[inline]
     pub(crate) fn home(&self) -> NodeId {
         self.home

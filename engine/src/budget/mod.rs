@@ -7,22 +7,23 @@
 //! 3. Once the limit has been passed for a second, or by half, the client that holds the most by its
 //!    own doing is closed. What waits for the server, or for the overdraft, is not a client's doing.
 //!
-//! Memory that is given back is reused, so steady traffic allocates nothing.
+//! Every buffer counts itself as it grows and when it is dropped. Its memory is then reused, so steady traffic
+//! allocates nothing.
 
+mod account;
+mod buffer;
 mod queue;
-mod shared;
 
+use std::rc::Rc;
 use std::time::Duration;
 
-use bytes::BytesMut;
-
+pub(crate) use account::Account;
+use account::Ledger;
+pub(crate) use buffer::{Buffer, Unused};
 pub(crate) use queue::Queue;
-pub(crate) use shared::SharedBytes;
 
 use crate::ids::WorkList;
 use crate::{ClientId, Thresholds, Time};
-
-const CHUNK: usize = 4096;
 
 /// How long the limit may be passed, and how long a client keeps the overdraft while others want it.
 const GRACE: Duration = Duration::from_secs(1);
@@ -31,40 +32,29 @@ const GRACE: Duration = Duration::from_secs(1);
 /// is lowered.
 const CROWD: usize = 512;
 
-/// How many free buffers of each kind are kept, and the largest that are.
-const FREE_CHUNKS: usize = 1024;
-const FREE_INPUTS: (usize, usize) = (8, 2 << 20);
-const FREE_JOB_BUFFERS: (usize, usize) = (4096, 2048);
-
 #[derive(Debug)]
 pub(crate) struct Budget {
-    /// The bytes of the chunks that are in use, and of all that has been [`charge`](Self::charge)d.
-    used: usize,
-    peak: usize,
+    ledger: Rc<Ledger>,
+    /// For the buffers that need no account of their own.
+    account: Account,
     limit: usize,
     /// Since when the limit has been passed.
     exceeded_at: Option<Time>,
     /// Who has the overdraft and since when, and who waits for it.
     overdraft: Option<(ClientId, Time)>,
     slowed: WorkList<ClientId>,
-    chunks: Vec<BytesMut>,
-    /// For large requests that arrive in pieces. Fresh pages cost more than filling them does.
-    inputs: Vec<BytesMut>,
-    job_buffers: Vec<Vec<u8>>,
 }
 
 impl Budget {
     pub(crate) fn new(limit: usize) -> Self {
+        let ledger = Rc::default();
         Self {
-            used: 0,
-            peak: 0,
+            account: Account::new(&ledger),
+            ledger,
             limit,
             exceeded_at: None,
             overdraft: None,
             slowed: WorkList::default(),
-            chunks: Vec::with_capacity(FREE_CHUNKS),
-            inputs: Vec::new(),
-            job_buffers: Vec::new(),
         }
     }
 
@@ -72,18 +62,29 @@ impl Budget {
         self.limit = limit;
     }
 
+    #[inline]
+    pub(crate) fn account(&self) -> &Account {
+        &self.account
+    }
+
+    /// An account that can be asked what its own buffers hold.
+    pub(crate) fn open_account(&self) -> Account {
+        Account::new(&self.ledger)
+    }
+
+    #[inline]
     pub(crate) fn used(&self) -> usize {
-        self.used
+        self.ledger.used()
     }
 
     #[inline]
     pub(crate) fn is_exhausted(&self) -> bool {
-        self.used > self.limit
+        self.used() > self.limit
     }
 
     #[inline]
     pub(crate) fn is_under_pressure(&self) -> bool {
-        self.used > self.limit / 2
+        self.used() > self.limit / 2
     }
 
     /// Whether there is nothing to [`review`](Self::review).
@@ -109,7 +110,8 @@ impl Budget {
     /// A client that holds no more than this is not closed. It is less if a crowd of such clients has taken the
     /// buffers far past the limit.
     pub(crate) fn least_evictable(&self, limits: &Thresholds) -> usize {
-        match self.used.saturating_sub(self.limit) > self.limit / 2 + CROWD * limits.min_evictable {
+        match self.used().saturating_sub(self.limit) > self.limit / 2 + CROWD * limits.min_evictable
+        {
             true => self.allowance(limits),
             false => limits.min_evictable,
         }
@@ -187,7 +189,7 @@ impl Budget {
             }
         }
         let is_overdue = self.exceeded_at.is_some_and(|at| now >= at + GRACE);
-        let must_close = is_overdue || self.used.saturating_sub(self.limit) > self.limit / 2;
+        let must_close = is_overdue || self.used().saturating_sub(self.limit) > self.limit / 2;
         (
             must_close,
             (is_exhausted || !self.slowed.is_empty()).then(|| now + GRACE / 4),
@@ -195,60 +197,12 @@ impl Budget {
     }
 
     /// The most that has been in use since the last call.
-    pub(crate) fn take_peak(&mut self) -> usize {
-        std::mem::replace(&mut self.peak, self.used)
+    pub(crate) fn take_peak(&self) -> usize {
+        self.ledger.take_peak()
     }
 
-    /// Counts a buffer that has memory of its own, and has changed size.
-    #[inline]
-    pub(crate) fn charge(&mut self, before: usize, after: usize) {
-        self.used = self.used + after - before;
-        self.peak = self.peak.max(self.used);
-    }
-
-    /// Frees the buffers that are kept for reuse.
-    pub(crate) fn shrink(&mut self) {
-        self.chunks.clear();
-        self.inputs.clear();
-        self.job_buffers = Vec::new();
-    }
-
-    pub(crate) fn take_input(&mut self) -> BytesMut {
-        self.inputs.pop().unwrap_or_default()
-    }
-
-    /// Takes an empty buffer that has just held `size` bytes.
-    pub(crate) fn return_input(&mut self, mut input: BytesMut, size: usize) {
-        let (count, largest) = FREE_INPUTS;
-        if self.inputs.len() < count && input.try_reclaim(size) && input.capacity() <= largest {
-            self.inputs.push(input);
-        }
-    }
-
-    #[inline]
-    pub(crate) fn take_job_buffer(&mut self) -> Vec<u8> {
-        self.job_buffers.pop().unwrap_or_default()
-    }
-
-    #[inline]
-    pub(crate) fn return_job_buffer(&mut self, mut buffer: Vec<u8>) {
-        let (count, largest) = FREE_JOB_BUFFERS;
-        if self.job_buffers.len() < count && (1..=largest).contains(&buffer.capacity()) {
-            buffer.clear();
-            self.job_buffers.push(buffer);
-        }
-    }
-
-    fn take_chunk(&mut self) -> BytesMut {
-        self.charge(0, CHUNK);
-        (self.chunks.pop()).unwrap_or_else(|| BytesMut::with_capacity(CHUNK))
-    }
-
-    fn return_chunk(&mut self, mut chunk: BytesMut) {
-        self.used -= CHUNK;
-        chunk.clear();
-        if self.chunks.len() < FREE_CHUNKS && chunk.try_reclaim(CHUNK) {
-            self.chunks.push(chunk);
-        }
+    /// Frees the memory that is kept for reuse.
+    pub(crate) fn shrink(&self) {
+        self.ledger.shrink();
     }
 }

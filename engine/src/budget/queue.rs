@@ -4,19 +4,18 @@
 use std::collections::VecDeque;
 use std::io::{self, ErrorKind, IoSlice, Write};
 use std::ops::{Deref, Range};
+use std::rc::Rc;
 
-use bytes::BytesMut;
-
-use super::{Budget, SharedBytes};
+use super::Buffer;
+use super::account::{Account, CHUNK, Charge};
 
 /// How many chunks one write takes.
 const SLICES: usize = 64;
 
-/// It must be [`clear`](Self::clear)ed before it is dropped, to keep the budget's count right.
-///
 /// A byte's *position* is the number of bytes that were queued before it.
-#[derive(Debug, Default)]
+#[derive(Debug)]
 pub(crate) struct Queue {
+    charge: Charge,
     chunks: VecDeque<Chunk>,
     /// The positions of the first chunk's first byte, and of the next byte to be queued.
     start: u64,
@@ -30,8 +29,9 @@ pub(crate) struct Queue {
 
 #[derive(Debug)]
 enum Chunk {
-    Own(BytesMut),
-    Shared(SharedBytes),
+    Own(Vec<u8>),
+    /// Other queues hold it too, and it counts once.
+    Shared(Rc<Buffer>),
 }
 
 impl Deref for Chunk {
@@ -47,6 +47,18 @@ impl Deref for Chunk {
 }
 
 impl Queue {
+    pub(crate) fn new(account: &Account) -> Self {
+        Self {
+            charge: Charge::new(account),
+            chunks: VecDeque::new(),
+            start: 0,
+            end: 0,
+            length: 0,
+            next: (0, 0),
+            keeps: false,
+        }
+    }
+
     /// How many bytes are still to be written.
     #[inline]
     pub(crate) fn len(&self) -> usize {
@@ -89,7 +101,7 @@ impl Queue {
     }
 
     #[inline]
-    pub(crate) fn push(&mut self, mut bytes: &[u8], budget: &mut Budget) {
+    pub(crate) fn push(&mut self, mut bytes: &[u8]) {
         self.length += bytes.len();
         self.end += bytes.len() as u64;
         while !bytes.is_empty() {
@@ -100,21 +112,25 @@ impl Queue {
                     chunk.extend_from_slice(part);
                     bytes = rest;
                 }
-                _ => self.chunks.push_back(Chunk::Own(budget.take_chunk())),
+                _ => {
+                    self.charge.raise(CHUNK);
+                    self.chunks
+                        .push_back(Chunk::Own(self.charge.ledger().take_chunk()));
+                }
             }
         }
     }
 
     /// Queues bytes that other queues hold too, with no copy. If they fit in the room that the last chunk
     /// has, they are copied there, since that room would otherwise be wasted.
-    pub(crate) fn push_shared(&mut self, bytes: &SharedBytes, budget: &mut Budget) {
+    pub(crate) fn push_shared(&mut self, bytes: &Rc<Buffer>) {
         if matches!(self.chunks.back(), Some(Chunk::Own(it)) if it.len() + bytes.len() <= it.capacity())
         {
-            return self.push(bytes, budget);
+            return self.push(bytes);
         }
         self.length += bytes.len();
         self.end += bytes.len() as u64;
-        self.chunks.push_back(Chunk::Shared(bytes.clone()));
+        self.chunks.push_back(Chunk::Shared(Rc::clone(bytes)));
     }
 
     /// Writes `bytes` behind what is queued, and queues what the sink does not take.
@@ -122,11 +138,10 @@ impl Queue {
         &mut self,
         mut bytes: &[u8],
         sink: &mut impl Write,
-        budget: &mut Budget,
     ) -> io::Result<()> {
         if self.keeps {
-            self.push(bytes, budget);
-            return self.flush(sink, budget).map(drop);
+            self.push(bytes);
+            return self.flush(sink).map(drop);
         }
         while self.is_empty() && !bytes.is_empty() {
             match sink.write(bytes) {
@@ -135,16 +150,12 @@ impl Queue {
                 Err(error) => return Err(error),
             }
         }
-        self.push(bytes, budget);
+        self.push(bytes);
         Ok(())
     }
 
     /// Writes until the queue is empty or the sink would block, and says how much it took.
-    pub(crate) fn flush(
-        &mut self,
-        sink: &mut impl Write,
-        budget: &mut Budget,
-    ) -> io::Result<usize> {
+    pub(crate) fn flush(&mut self, sink: &mut impl Write) -> io::Result<usize> {
         let before = self.length;
         while !self.is_empty() {
             let (index, offset) = self.find_next();
@@ -161,7 +172,7 @@ impl Queue {
                 }
             };
             match result {
-                Ok(count) => self.advance(count, budget),
+                Ok(count) => self.advance(count),
                 Err(error) if error.kind() == ErrorKind::WouldBlock => break,
                 Err(error) => return Err(error),
             }
@@ -170,21 +181,16 @@ impl Queue {
     }
 
     /// Takes all its bytes as written, since they never can be.
-    pub(crate) fn discard(&mut self, budget: &mut Budget) {
-        self.advance(self.length, budget);
+    pub(crate) fn discard(&mut self) {
+        self.advance(self.length);
     }
 
-    pub(crate) fn clear(&mut self, budget: &mut Budget) {
-        self.discard(budget);
-        self.release(self.end, budget);
-    }
-
-    fn advance(&mut self, count: usize, budget: &mut Budget) {
+    fn advance(&mut self, count: usize) {
         self.length -= count;
         self.next.1 += count;
         self.find_next();
         if !self.keeps {
-            self.release(self.end, budget);
+            self.release(self.end);
         }
     }
 
@@ -200,7 +206,7 @@ impl Queue {
 
     /// Gives back the chunks that have been written, and that end before this position.
     #[inline]
-    pub(crate) fn release(&mut self, position: u64, budget: &mut Budget) {
+    pub(crate) fn release(&mut self, position: u64) {
         let position = position.min(self.end - self.length as u64);
         while let Some(chunk) = self.chunks.pop_front() {
             if self.start + chunk.len() as u64 > position {
@@ -211,9 +217,9 @@ impl Queue {
                 (0, _) => (0, 0),
                 (index, offset) => (index - 1, offset),
             };
-            match chunk {
-                Chunk::Own(bytes) => budget.return_chunk(bytes),
-                Chunk::Shared(bytes) => bytes.release(budget),
+            if let Chunk::Own(bytes) = chunk {
+                self.charge.lower(CHUNK);
+                self.charge.ledger().return_chunk(bytes);
             }
         }
         self.chunks.shrink_to(2 * SLICES);
@@ -223,7 +229,7 @@ impl Queue {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::budget::CHUNK;
+    use crate::budget::Budget;
 
     /// Takes a random amount, or blocks.
     struct Fitful(fastrand::Rng, Vec<u8>);
@@ -252,7 +258,8 @@ mod tests {
     fn bytes_leave_in_order_are_kept_until_released_and_every_chunk_comes_back() {
         for keeps in [false, true] {
             let mut rng = fastrand::Rng::with_seed(1);
-            let (mut budget, mut queue) = (Budget::new(0), Queue::default());
+            let budget = Budget::new(0);
+            let mut queue = Queue::new(budget.account());
             let (mut sink, mut expected) = (Fitful(rng.fork(), Vec::new()), Vec::new());
             queue.keeps = keeps;
             for _ in 0..200 {
@@ -260,23 +267,21 @@ mod tests {
                 let bytes: Vec<u8> = (0..size).map(|_| rng.u8(..)).collect();
                 let start = queue.end();
                 if rng.bool() && size > 0 {
-                    let shared = SharedBytes::new(bytes.clone(), &mut budget);
-                    queue.push_shared(&shared, &mut budget);
-                    shared.release(&mut budget);
+                    queue.push_shared(&Rc::new(Buffer::copy_of(&bytes, budget.account())));
                 } else {
-                    queue.write_through(&bytes, &mut sink, &mut budget).unwrap();
+                    queue.write_through(&bytes, &mut sink).unwrap();
                 }
-                queue.flush(&mut sink, &mut budget).unwrap();
-                queue.release(start, &mut budget);
+                queue.flush(&mut sink).unwrap();
+                queue.release(start);
                 assert!(!keeps || queue.copy(start..queue.end()) == bytes);
                 expected.extend(bytes);
                 assert_eq!(sink.1.len() + queue.len(), expected.len());
                 assert_eq!(budget.is_exhausted(), keeps || !queue.is_empty());
             }
             while !queue.is_empty() {
-                queue.flush(&mut sink, &mut budget).unwrap();
+                queue.flush(&mut sink).unwrap();
             }
-            queue.release(queue.end(), &mut budget);
+            queue.release(queue.end());
             assert!(sink.1 == expected && !budget.is_exhausted());
         }
     }

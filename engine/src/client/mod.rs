@@ -57,7 +57,7 @@ enum Mode {
 
 impl Client {
     pub(crate) fn new(id: ClientId, admission: Admission, cx: &mut Context) -> Self {
-        let mut connection = Connection::new(id);
+        let mut connection = Connection::new(id, &cx.io);
         let mode = match (admission, cx.io.settings.mode) {
             (Admission::Refused(error), _) => {
                 connection.close_with_error(error, &mut cx.io);
@@ -123,9 +123,9 @@ impl Client {
                 }
             }
             Mode::Opening(opening) => {
-                if let Some((link, input)) = opening.run(connection, scratch, cx) {
+                if let Some(link) = opening.run(connection, scratch, cx) {
                     let mut relay = Relay::dedicated(connection.id(), link, opening.is_remote());
-                    relay.forward(&input, cx);
+                    relay.forward(opening.input(), cx);
                     self.mode = Mode::Relayed(Box::new(relay));
                     cx.io.woken.push(self.id());
                 }
@@ -223,7 +223,7 @@ impl Client {
         // among the replies that are being dropped.
         if let Mode::Shared(shared) = &self.mode
             && replies == 0
-            && shared.dispatcher().in_flight() == 0
+            && shared.dispatcher().replies().is_empty()
             && !self.connection.is_closing()
         {
             let error = format!("ERR rdmux cannot buffer this request; see {flag}");
@@ -276,7 +276,7 @@ impl Client {
         let (dispatcher, input) = (shared.dispatcher(), shared.input_size());
         let is_own_doing = matches!(dispatcher.wait(), Wait::Request | Wait::Reader)
             || dispatcher.may_be_blocked();
-        let requests = match dispatcher.in_flight() == 0 {
+        let requests = match dispatcher.replies().is_empty() {
             true => shared.held(),
             false => input,
         };
@@ -305,11 +305,10 @@ impl Client {
     /// and so can be spliced.
     pub(crate) fn destination(&mut self, purpose: Purpose) -> Option<&mut Connection> {
         let (dispatcher, connection) = self.parts()?;
-        let is_passed_on = match purpose {
-            Purpose::Job(number) => dispatcher.router()?.streams(number),
-            purpose => purpose == Purpose::Forward,
-        };
-        is_passed_on.then_some(connection)
+        dispatcher
+            .replies()
+            .passes_on(purpose)
+            .then_some(connection)
     }
 
     /// The client's dispatcher and its connection, unless it is relayed, has yet to get a link of
@@ -385,12 +384,9 @@ impl Client {
             Mode::Shared(shared) => {
                 let (dispatcher, binding) = (shared.dispatcher(), shared.dispatcher().binding());
                 let (home, lane) = (cx.io.topology.home(), main_lane(self.id(), &cx.io));
-                state.link = (binding.current_lease().or(binding.fifo().link())).or(cx.pools.lane(
-                    binding.pool(),
-                    home,
-                    lane,
-                ));
-                state.in_flight = dispatcher.in_flight();
+                state.link = (binding.current_lease().or(binding.replies().link()))
+                    .or(cx.pools.lane(binding.pool(), home, lane));
+                state.in_flight = dispatcher.replies().len();
                 state.describe(
                     binding.session(),
                     binding.name(),
@@ -419,11 +415,11 @@ impl Client {
         };
         let has_reply_coming = cx.links.iter().any(is_owed)
             || cx.feeds.will_answer(id)
-            || dispatcher.is_taking_message();
+            || dispatcher.replies().is_amid_message();
         let has_waker = cx.pools.will_wake(id) || cx.io.timers.will_wake(id);
         let will_wake = match dispatcher.wait() {
             _ if cx.io.woken.contains(id) => true,
-            Wait::Request if dispatcher.in_flight() == 0 => {
+            Wait::Request if dispatcher.replies().is_empty() => {
                 self.connection.life() < Life::InputEnded
             }
             Wait::Request | Wait::Replies => has_reply_coming || has_waker,

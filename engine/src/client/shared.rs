@@ -2,12 +2,12 @@
 
 use std::mem;
 
-use bytes::{Buf, BytesMut};
 use rdmux_protocol::resp::{
     InlineError, Limits, Request, RequestError, RequestScanner, encode_inline,
 };
 
 use super::dispatch::{Dispatcher, Input, Progress};
+use crate::budget::{Buffer, Unused};
 use crate::connection::{Connection, Life};
 use crate::context::Context;
 use crate::link::Role;
@@ -21,7 +21,7 @@ const READS_PER_TURN: usize = 2;
 #[derive(Debug)]
 pub(super) struct Shared {
     /// What has been read and not dispatched. It starts with the head request.
-    input: BytesMut,
+    input: Unused,
     scanner: RequestScanner,
     dispatcher: Dispatcher,
 }
@@ -33,7 +33,7 @@ pub(super) struct MustPin;
 impl Shared {
     pub(super) fn new(client: ClientId, admission: Admission, cx: &mut Context) -> Self {
         Self {
-            input: BytesMut::new(),
+            input: Unused::default(),
             scanner: RequestScanner::default(),
             dispatcher: Dispatcher::new(client, admission, cx),
         }
@@ -52,7 +52,7 @@ impl Shared {
     /// The bytes of the requests that wait, and in a cluster of their replies too.
     #[inline]
     pub(super) fn held(&self) -> usize {
-        self.input.len() + self.dispatcher.held()
+        self.input.len() + self.dispatcher.replies().held()
     }
 
     /// The requests that wait, if they do so for something that a direct connection would not need.
@@ -159,28 +159,10 @@ impl Shared {
         connection: &mut Connection,
         cx: &mut Context,
     ) -> Result<(), MustPin> {
-        let (mut input, large) = (mem::take(&mut self.input), cx.io.settings.thresholds.bulk);
-        let before = input.len();
-        // Usually whole requests arrive, and are dispatched from where they were read.
-        let progress = if input.is_empty() {
-            let (used, progress) = self.dispatch_all(fresh, connection, cx);
-            if fresh.len() - used >= large {
-                input = cx.io.budget.take_input();
-            }
-            input.extend_from_slice(&fresh[used..]);
-            progress
-        } else {
-            input.extend_from_slice(fresh);
-            let (used, progress) = self.dispatch_all(&input, connection, cx);
-            input.advance(used);
-            progress
-        };
-        cx.io.budget.charge(before, input.len());
-        if !input.is_empty() {
-            self.input = input;
-        } else if before >= large {
-            cx.io.budget.return_input(input, before);
-        }
+        let mut input = mem::take(&mut self.input);
+        let (used, progress) = self.dispatch_all(input.followed_by(fresh), connection, cx);
+        input.keep_rest(fresh, used, cx.io.budget.account());
+        self.input = input;
         if self.held() + connection.unread() > cx.io.settings.max_client_buffer && !fresh.is_empty()
         {
             cx.io.woken.push(connection.id());
@@ -215,9 +197,9 @@ impl Shared {
                 };
             }
             Life::InputEnded => {
-                is_starved && (dispatcher.in_flight() == 0 || dispatcher.is_streaming())
+                is_starved && (dispatcher.replies().is_empty() || dispatcher.is_streaming())
             }
-            Life::Draining => is_starved && dispatcher.in_flight() == 0 && !self.is_midway(),
+            Life::Draining => is_starved && dispatcher.replies().is_empty() && !self.is_midway(),
         };
         if is_finished {
             connection.close_after_flush(&mut cx.io);
@@ -312,23 +294,20 @@ impl Shared {
         connection: &mut Connection,
         cx: &mut Context,
     ) -> Progress {
-        let mut request = cx.io.budget.take_job_buffer();
-        let result = encode_inline(line, &mut request);
+        let mut result = Ok(());
+        let encode = |request: &mut _| result = encode_inline(line, request);
+        let request = Buffer::written_by(encode, cx.io.budget.account());
         let is_large = request.len() > cx.io.settings.thresholds.shared_request;
-        let progress = match (result, self.dispatcher.is_authenticated()) {
+        match (result, self.dispatcher.is_authenticated()) {
             (Ok(()), _) if request.is_empty() => Progress::Done(0),
-            (Ok(()), is_authenticated)
-                if !is_large || !is_authenticated || cx.io.topology.is_cluster() =>
-            {
+            (Ok(()), _) if !is_large || !self.dispatcher.may_stream() => {
                 (self.dispatcher).dispatch(Input::Whole(&request, &[]), connection, cx)
             }
             (Ok(()) | Err(InlineError::Ambiguous), true) => {
                 self.dispatcher.dispatch(Input::Ambiguous, connection, cx)
             }
             _ => self.refuse_malformed(&InlineError::UnbalancedQuotes.to_string(), connection, cx),
-        };
-        cx.io.budget.return_job_buffer(request);
-        progress
+        }
     }
 
     /// Passes on the next part of a large request, and returns its length.
@@ -380,7 +359,7 @@ impl Shared {
         connection: &mut Connection,
         cx: &mut Context,
     ) -> Progress {
-        if self.dispatcher.in_flight() == 0 {
+        if self.dispatcher.replies().is_empty() {
             connection.close_with_error(&format!("ERR Protocol error: {reason}"), &mut cx.io);
         }
         self.dispatcher.hold(Wait::Replies)
@@ -388,13 +367,12 @@ impl Shared {
 
     /// Drops the input, and gives up the links, once nothing more of the client's is to run.
     pub(super) fn abandon(&mut self, cx: &mut Context) {
-        cx.io.budget.charge(mem::take(&mut self.input).len(), 0);
+        self.input = Unused::default();
         self.dispatcher.abandon(cx);
     }
 
     /// Leaves the pools. If the client has a lease, returns a relay that carries on over that link.
     pub(super) fn into_relay(self, client: ClientId, cx: &mut Context) -> Option<Relay> {
-        cx.io.budget.charge(self.input.len(), 0);
         let is_asked_for = self.dispatcher.is_pinning();
         let (link, handover) = self.dispatcher.into_handover(cx)?;
         let reason = match is_asked_for {

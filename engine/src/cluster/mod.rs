@@ -1,39 +1,41 @@
 //! One client's requests on links to the nodes of a cluster.
 //!
-//! Each request becomes one or more jobs in the client's [`Jobs`]. What concerns the connection
+//! Each request becomes one or more jobs in the client's reply queue. What concerns the connection
 //! alone, such as `AUTH` and `HELLO`, waits for an empty queue and then goes to the home node as it
 //! would to one server. A relay's link would reach one node only, so a client that needs a pin gets
 //! a feed to each primary instead.
 
+mod chains;
 mod clients;
-mod durability;
 mod queued;
 mod send;
 mod split;
 mod transaction;
+mod wait;
 
 use rdmux_protocol::command::{Behaviour, Merge};
 use rdmux_protocol::resp::Arguments;
 
+use chains::Chains;
 pub(crate) use clients::ClientCommand;
-use durability::Durability;
 use send::Attempt;
 use transaction::{Next, Transaction};
+use wait::Round;
 
 use crate::binding::Binding;
+use crate::budget::Buffer;
 use crate::connection::{Connection, Life};
 use crate::context::Context;
 use crate::facade::{self, Facade};
 use crate::io::Io;
-use crate::link::Piece;
+use crate::link::{Link, Piece};
 use crate::merge::{Merger, ScanPlace};
-use crate::order::{JOB_OVERHEAD, Jobs, KeyHash, Kind, Loss, Target, Task, Wrapping};
+use crate::order::{JOB_OVERHEAD, Job, KeyHash, Kind, Loss, Part, Replies, Target, Task, Wrapping};
 use crate::outcome::{IN_DOUBT, Outcome, Step, TIMED_OUT, Wait};
 use crate::plan::{ClusterAction, Placement};
 use crate::redirect::{Hop, Redirect, Redirects, endless_redirects};
 use crate::resp::{OK, error_line, error_text, is_error};
 use crate::scripts::{Verb, lacks_script};
-use crate::tally::Stamp;
 use crate::{LinkId, NodeId, replicas};
 
 const CROSS_SLOT: &str = "CROSSSLOT Keys in request don't hash to the same slot";
@@ -43,72 +45,50 @@ const UNSPLIT: &str = "CROSSSLOT Keys in request don't hash to the same slot. Wi
 
 #[derive(Debug, Default)]
 pub(crate) struct Router {
-    jobs: Jobs,
+    chains: Chains,
     transaction: Transaction,
-    durability: Durability,
+    /// The `WAIT` that is under way.
+    round: Option<Box<Round>>,
     /// What `CLIENT CACHING` has said of the next command or transaction.
     caching: Option<bool>,
 }
 
 impl Router {
-    #[inline]
-    pub(crate) fn jobs(&self) -> usize {
-        self.jobs.len()
-    }
-
     /// Whether a job waits for a link, or for a pause to end.
     #[inline]
     pub(crate) fn is_held_up(&self) -> bool {
-        self.jobs.is_held_up()
-    }
-
-    #[inline]
-    pub(crate) fn is_amid_pipeline(&mut self) -> bool {
-        self.jobs.is_amid_pipeline()
-    }
-
-    /// Whether the reply to the job of this number is going straight to the client.
-    pub(crate) fn streams(&self, number: u32) -> bool {
-        self.jobs.streams(number)
-    }
-
-    /// Whether the first reply that the client awaits can come without this link being read.
-    pub(crate) fn can_do_without(&self, link: LinkId) -> bool {
-        self.jobs.can_do_without(link)
-    }
-
-    pub(crate) fn held(&self) -> usize {
-        self.jobs.held() + self.transaction.held()
+        self.chains.has_ready()
     }
 
     /// Whether the next request has to stay in the client's input.
     #[inline]
-    pub(crate) fn is_busy(&self, io: &Io) -> bool {
-        self.jobs.is_closed_to_more() || self.jobs.held() >= io.settings.thresholds.unread
-    }
-
-    pub(crate) fn is_blocked(&self) -> bool {
-        self.jobs.blocked_on().is_some()
-    }
-
-    #[inline]
-    pub(crate) fn durability(&mut self) -> &mut Durability {
-        &mut self.durability
+    fn is_busy(&self, replies: &Replies, io: &Io) -> bool {
+        !replies.is_empty()
+            && (self.chains.is_closed_to_more()
+                || replies.link().is_some()
+                || replies.last_job().is_some_and(|it| it.task().is_alone())
+                || replies.held() >= io.settings.thresholds.unread)
     }
 
     pub(crate) fn mark_transaction_dirty(&mut self) {
         self.transaction.mark_dirty();
     }
 
-    /// Passes on a push, in its turn.
-    pub(crate) fn notify(&mut self, push: &[u8], connection: &mut Connection, io: &mut Io) {
-        self.jobs.notify(push, connection, io);
+    /// Takes one shard's reply to `WAIT` or `WAITAOF`.
+    pub(crate) fn handle_acknowledgement(
+        &mut self,
+        reply: &[u8],
+        binding: &mut Binding,
+        cx: &Context,
+    ) {
+        if let Some(round) = &mut self.round {
+            round.handle_reply(reply, binding.writes(), cx);
+        }
     }
 
-    /// Has a reply of the proxy's own wait for those before it.
-    pub(crate) fn queue_reply(&mut self, reply: &[u8], stamp: Stamp, cx: &mut Context) {
-        self.jobs.set_stamp(stamp);
-        self.jobs.push_reply(reply, &mut cx.io.budget);
+    #[inline]
+    pub(crate) fn end_request(&mut self) {
+        self.round = None;
     }
 
     #[inline]
@@ -121,7 +101,9 @@ impl Router {
         connection: &mut Connection,
         cx: &mut Context,
     ) -> Outcome {
-        self.jobs.set_stamp(binding.stamp());
+        if self.is_busy(binding.replies(), &cx.io) {
+            return Err(Wait::Replies.into());
+        }
         if behaviour == Behaviour::Script {
             cx.io.learn_script(request);
         }
@@ -129,7 +111,7 @@ impl Router {
         // It waits for those, since a redirect could otherwise put one of them behind it.
         if matches!(behaviour, Behaviour::Block | Behaviour::Watch)
             && binding.is_pinned()
-            && self.jobs() > 0
+            && !binding.replies().is_empty()
         {
             return Err(Wait::Replies.into());
         }
@@ -143,11 +125,11 @@ impl Router {
                     ..single_task(placement, behaviour, request, &cx.io)
                 };
                 if task.kind != Kind::Script
-                    && send::at_once(task, request, &mut self.jobs, binding, cx)
+                    && send::at_once(task, request, &mut self.chains, binding, cx)
                 {
                     return Ok(Step::Done);
                 }
-                self.jobs.push(task, request, &mut cx.io.budget);
+                self.add_job(task, request, None, binding, &cx.io);
                 None
             }
             ClusterAction::Client(ClientCommand::Caching) => {
@@ -156,16 +138,18 @@ impl Router {
                     kind: Kind::Caching,
                     ..Task::default()
                 };
-                self.jobs.push(task, request, &mut cx.io.budget);
+                self.add_job(task, request, None, binding, &cx.io);
                 None
             }
             ClusterAction::Client(command) => {
                 let (parts, merger) = command.spread(request, binding, cx)?;
-                self.jobs.push_parts(parts, merger, &mut cx.io.budget);
+                self.add_parts(parts, merger, binding, &cx.io);
                 None
             }
             ClusterAction::Wait => {
-                return self.durability.dispatch(behaviour, request, binding, cx);
+                let start = || Box::new(Round::start(behaviour, request, binding.writes(), cx));
+                let round = self.round.get_or_insert_with(start);
+                return round.dispatch(behaviour, request, binding, cx);
             }
             // Each key may become a job of its own.
             ClusterAction::Jobs(Placement::Split(..))
@@ -191,11 +175,10 @@ impl Router {
                     Next::Reply(reply) => return Ok(Step::Reply(reply)),
                     Next::Parts(mut parts, merger) => {
                         parts.iter_mut().for_each(|it| it.0.caching = caching);
-                        self.jobs.push_parts(parts, merger, &mut cx.io.budget);
+                        self.add_parts(parts, merger, binding, &cx.io);
                     }
                     Next::Job(task, request) => {
-                        self.jobs
-                            .push(Task { caching, ..task }, &request, &mut cx.io.budget);
+                        self.add_job(Task { caching, ..task }, &request, None, binding, &cx.io);
                     }
                 }
                 None
@@ -212,7 +195,7 @@ impl Router {
         behaviour: Behaviour,
         may_use_replica: bool,
         request: &[u8],
-        binding: &Binding,
+        binding: &mut Binding,
         cx: &mut Context,
     ) -> Option<Vec<u8>> {
         let io = &mut cx.io;
@@ -237,8 +220,7 @@ impl Router {
         let (parts, merger): (Vec<(Target, Vec<u8>)>, _) = match placement {
             Placement::Slot(..) | Placement::Home | Placement::Unknown | Placement::OneNode => {
                 let task = single_task(placement, behaviour, request, io);
-                self.jobs
-                    .push(Task { caching, ..task }, request, &mut io.budget);
+                self.add_job(Task { caching, ..task }, request, None, binding, io);
                 return None;
             }
             Placement::CrossSlot => return Some(error_line(CROSS_SLOT)),
@@ -259,8 +241,36 @@ impl Router {
             },
         };
         let parts = parts.into_iter().map(|(to, part)| (task(to, &part), part));
-        (self.jobs).push_parts(parts.collect(), merger, &mut io.budget);
+        self.add_parts(parts.collect(), merger, binding, io);
         None
+    }
+
+    /// Adds a job that waits to be sent.
+    fn add_job(
+        &mut self,
+        task: Task,
+        request: &[u8],
+        part: Option<Part>,
+        binding: &mut Binding,
+        io: &Io,
+    ) {
+        let (stamp, replies) = (binding.stamp(), binding.replies_mut());
+        let job = Job::new(task, stamp, Buffer::copy_of(request, replies.account(io)));
+        self.chains.add(task.target, replies.next_number());
+        replies.push_job(part.into_iter().fold(job, Job::with_part));
+    }
+
+    /// Adds the jobs of one request that goes to several nodes.
+    fn add_parts(
+        &mut self,
+        parts: Vec<(Task, Vec<u8>)>,
+        merger: Merger,
+        binding: &mut Binding,
+        io: &Io,
+    ) {
+        for (part, (task, request)) in Part::all(parts.len(), merger).zip(parts) {
+            self.add_job(task, &request, Some(part), binding, io);
+        }
     }
 
     /// Sends the jobs that can go.
@@ -272,35 +282,37 @@ impl Router {
         cx: &mut Context,
     ) {
         let mut awaits_lease = false;
-        for _ in 0..self.jobs.ready_count() {
-            let Some(chain) = self.jobs.pop_ready() else {
+        for _ in 0..self.chains.ready_count() {
+            let Some(chain) = self.chains.pop_ready() else {
                 break;
             };
-            while let Some(index) = { self.jobs.waiting(chain).next() } {
+            while let Some(number) = { self.chains.waiting(chain).next() } {
                 // A client has one lease, which another job must not take while it opens for this one.
-                let needs_lease = self.jobs[index].task().needs_lease;
+                let needs_lease = binding.replies()[number].task().needs_lease;
                 let attempt = match needs_lease && awaits_lease {
                     true => Attempt::HeldUp,
-                    false => send::waiting(index, self, binding, cx),
+                    false => {
+                        send::waiting(number, &mut self.chains, &mut self.transaction, binding, cx)
+                    }
                 };
                 match attempt {
                     Attempt::Sent => {}
                     Attempt::Behind => break,
                     Attempt::HeldUp => {
                         awaits_lease |= needs_lease;
-                        self.jobs.hold_up(chain);
+                        self.chains.make_ready(chain);
                         break;
                     }
                     Attempt::Failed(reply) => {
                         cx.io.woken.push(binding.client());
-                        self.end_job(index, Some(reply), None, binding, connection, cx);
+                        self.end_job(number, Some(reply), None, binding, connection, cx);
                     }
                 }
                 if connection.is_closing() {
                     return;
                 }
             }
-            if !self.jobs.is_held_up() {
+            if !self.is_held_up() {
                 binding.end_wait();
             }
         }
@@ -317,10 +329,13 @@ impl Router {
         cx: &mut Context,
     ) {
         cx.io.woken.push(binding.client());
-        let Some(index) = self.jobs.take_piece(number, piece, connection, &mut cx.io) else {
+        if !binding
+            .replies_mut()
+            .take_piece(number, piece, connection, &mut cx.io)
+        {
             return;
-        };
-        let job = &self.jobs[index];
+        }
+        let job = &binding.replies()[number];
         if job.task().has_script && lacks_script(job.reply()) {
             cx.links[link].scripts().forget();
         }
@@ -329,17 +344,16 @@ impl Router {
         }
         if job.task().is_ordinary() && !job.reply().starts_with(b"-") {
             if job.task().may_write {
-                self.durability.note_write(link, &cx.links);
+                binding.writes().note(link, cx);
             }
-            self.jobs.finish(index, None, &mut cx.io.budget);
-            return self.jobs.deliver(connection, &mut cx.io);
+            return self.finish(number, None, binding.replies_mut(), connection, &mut cx.io);
         }
         let node = cx.links[link].node();
-        let reply = match self.follow_redirect(index, node, binding, cx) {
+        let reply = match self.follow_redirect(number, node, binding, cx) {
             Ok(true) => {
-                let reply = self.jobs[index].reply();
+                let reply = binding.replies()[number].reply();
                 let is_link_closing = Redirect::parse(reply) == Some(Redirect::Demoted);
-                self.jobs.retry(index, &cx.links[link], &mut cx.io.budget);
+                self.retry(number, &cx.links[link], binding.replies_mut());
                 if is_link_closing {
                     binding.close_lease(cx);
                 }
@@ -347,19 +361,19 @@ impl Router {
             }
             Ok(false) => {
                 // A script may have written before it failed.
-                let job = &self.jobs[index];
+                let job = &binding.replies()[number];
                 if job.task().may_write && (job.task().has_script || !is_error(job.reply())) {
-                    self.durability.note_write(link, &cx.links);
+                    binding.writes().note(link, cx);
                 }
                 None
             }
             Err(reply) => Some(reply),
         };
-        let is_asking = (self.jobs[index].redirects())
+        let is_asking = (binding.replies()[number].redirects())
             .and_then(Redirects::next_hop)
             .is_some_and(|hop| hop.is_asking);
         let hop = Some(Hop { node, is_asking });
-        self.end_job(index, reply, hop, binding, connection, cx);
+        self.end_job(number, reply, hop, binding, connection, cx);
     }
 
     /// Has a job sent again on its own, since the node has refused the run that it was in. `cause` is the node's
@@ -373,25 +387,31 @@ impl Router {
         connection: &mut Connection,
         cx: &mut Context,
     ) {
-        let Some((index, _)) = self.jobs.loss(number) else {
+        if binding.replies().loss(number).is_none() {
             return;
-        };
+        }
         match cause {
             Some(redirect) if Redirect::parse(redirect).is_some() => {
-                self.jobs[index].set_wrapping(Wrapping::TurnedAway);
+                binding.replies_mut()[number].set_wrapping(Wrapping::TurnedAway);
                 let piece = Piece::whole(redirect);
                 return self.handle_piece(link, number, piece, binding, connection, cx);
             }
-            Some(_) => self.jobs[index].set_wrapping(Wrapping::MustBeBare),
+            Some(_) => binding.replies_mut()[number].set_wrapping(Wrapping::MustBeBare),
             None => {}
         }
-        self.jobs.retry(index, &cx.links[link], &mut cx.io.budget);
+        self.retry(number, &cx.links[link], binding.replies_mut());
     }
 
-    pub(crate) fn retry_read(&mut self, link: LinkId, number: u32, cx: &mut Context) -> bool {
-        match self.jobs.loss(number) {
-            Some((index, Loss::Unanswered)) if self.jobs[index].task().may_use_replica => {
-                self.jobs.retry(index, &cx.links[link], &mut cx.io.budget);
+    pub(crate) fn retry_read(
+        &mut self,
+        link: LinkId,
+        number: u32,
+        binding: &mut Binding,
+        cx: &Context,
+    ) -> bool {
+        match binding.replies().loss(number) {
+            Some(Loss::Unanswered) if binding.replies()[number].task().may_use_replica => {
+                self.retry(number, &cx.links[link], binding.replies_mut());
                 true
             }
             _ => false,
@@ -402,13 +422,16 @@ impl Router {
     /// error is the reply for one that has been turned away, and cannot go on.
     fn follow_redirect(
         &mut self,
-        index: usize,
+        number: u32,
         from: NodeId,
-        binding: &Binding,
+        binding: &mut Binding,
         cx: &mut Context,
     ) -> Result<bool, Vec<u8>> {
-        let (&Task { kind, target, .. }, now) = (self.jobs[index].task(), cx.io.now);
-        let error = match (self.jobs[index].reply(), self.jobs[index].preamble_error()) {
+        let (&Task { kind, target, .. }, now) = (binding.replies()[number].task(), cx.io.now);
+        let error = match (
+            binding.replies()[number].reply(),
+            binding.replies()[number].preamble_error(),
+        ) {
             (reply, _) if !reply.starts_with(b"-") => return Ok(false),
             (reply, Some(preamble_error)) if reply.starts_with(b"-EXECABORT") => {
                 preamble_error.to_vec()
@@ -423,14 +446,14 @@ impl Router {
         cx.io.counters.unserved_requests += u64::from(error.starts_with(b"-CLUSTERDOWN"));
         // The replica is passed over from now on, so the job cannot be retried for ever. Only a
         // replica's error is believed, since a script could return the same one from any node.
-        if self.jobs[index].task().may_use_replica
+        if binding.replies()[number].task().may_use_replica
             && cx.io.topology.is_replica(from)
             && replicas::is_unfit(&error)
         {
             cx.io.note_failure(from);
             return Ok(true);
         }
-        let job = &self.jobs[index];
+        let job = &binding.replies()[number];
         let is_in_run = job.wrapping() == Wrapping::InRun
             && cx.pools.permissions(binding.pool()).may_send_runs(now);
         let redirect = match (Redirect::parse(&error), target) {
@@ -476,7 +499,7 @@ impl Router {
         };
         let next = redirect.learn(from, &mut cx.io);
         self.transaction.handle_redirect(kind, binding)?;
-        let redirects = self.jobs[index].redirects_mut();
+        let redirects = binding.replies_mut()[number].redirects_mut();
         // A blocking command that was accepted and waited is now being redirected by a new move of
         // its slot, so its count of redirects starts again.
         redirects.take_if(|it| kind == Kind::Blocking && it.has_settled(now));
@@ -490,37 +513,57 @@ impl Router {
     /// Ends a job, with the node's reply or with the proxy's `own`. `hop` is where it was answered.
     fn end_job(
         &mut self,
-        index: usize,
+        number: u32,
         own: Option<Vec<u8>>,
         hop: Option<Hop>,
         binding: &mut Binding,
         connection: &mut Connection,
         cx: &mut Context,
     ) {
-        let job = &self.jobs[index];
         // If no node has answered the check of `MULTI`, the client is closed. Its next commands
         // would otherwise run outside their transaction.
-        let may_go_on = job.task().kind != Kind::MultiCheck || own.is_none();
-        let (reply, preamble_error) = match &own {
-            Some(own) => (&own[..], None),
-            None => (job.reply(), job.preamble_error()),
-        };
-        let amended = match may_go_on {
-            true => (self.transaction).handle_job_end(
-                job.task(),
-                reply,
-                preamble_error,
-                hop,
-                binding,
-                cx,
-            ),
-            false => None,
-        };
-        (self.jobs).finish(index, amended.or(own).as_deref(), &mut cx.io.budget);
-        self.jobs.deliver(connection, &mut cx.io);
+        let may_go_on = binding.replies()[number].task().kind != Kind::MultiCheck || own.is_none();
+        let end = || (self.transaction).handle_job_end(number, own.as_deref(), hop, binding, cx);
+        let amended = may_go_on.then(end).flatten();
+        self.finish(
+            number,
+            amended.or(own).as_deref(),
+            binding.replies_mut(),
+            connection,
+            &mut cx.io,
+        );
         if !may_go_on {
             connection.close_after_flush(&mut cx.io);
         }
+    }
+
+    /// Has a job that its node has not run wait to be sent again. `link` is the one that it went on.
+    fn retry(&mut self, number: u32, link: &Link, replies: &mut Replies) {
+        let target = replies[number].task().target;
+        replies[number].retry(link);
+        self.chains.add_waiting(target, number);
+        self.chains.end(target, true, None);
+    }
+
+    /// Marks a job as done, and passes on the replies that are due. If it has not been sent, it must be the first of
+    /// its chain that waits.
+    #[inline]
+    fn finish(
+        &mut self,
+        number: u32,
+        own: Option<&[u8]>,
+        replies: &mut Replies,
+        connection: &mut Connection,
+        io: &mut Io,
+    ) {
+        let (target, was_sent) = (replies[number].task().target, !replies[number].is_waiting());
+        if !was_sent {
+            self.chains.take_waiting(target);
+        }
+        let has_run = replies.finish_job(number, own);
+        (self.chains).end(target, was_sent, has_run.then_some(number));
+        self.chains.shrink();
+        replies.deliver(connection, io);
     }
 
     /// Gives a job that was sent an error in place of its reply, since its link has ended or it has timed
@@ -534,23 +577,24 @@ impl Router {
         connection: &mut Connection,
         cx: &mut Context,
     ) -> bool {
-        match self.jobs.loss(number) {
+        match binding.replies().loss(number) {
             None => {}
-            Some((_, Loss::CutShort)) if !is_link_lost => return false,
-            Some((_, Loss::CutShort)) => connection.close_after_flush(&mut cx.io),
-            Some((index, Loss::Unanswered))
-                if self.jobs[index].task().kind == Kind::Blocking
+            Some(Loss::CutShort) if !is_link_lost => return false,
+            Some(Loss::CutShort) => connection.close_after_flush(&mut cx.io),
+            Some(Loss::Unanswered)
+                if binding.replies()[number].task().kind == Kind::Blocking
                     && connection.life() == Life::InputEnded =>
             {
                 connection.close_after_flush(&mut cx.io);
             }
-            Some((index, Loss::Unanswered)) => {
+            Some(Loss::Unanswered) => {
                 cx.io.woken.push(binding.client());
                 // The job may yet run and leave keys watched on the lease, which therefore must not
                 // be lent again.
-                if let (Kind::Watch | Kind::Exec { .. }, Some(lease)) =
-                    (self.jobs[index].task().kind, binding.current_lease())
-                    && !is_link_lost
+                if let (Kind::Watch | Kind::Exec { .. }, Some(lease)) = (
+                    binding.replies()[number].task().kind,
+                    binding.current_lease(),
+                ) && !is_link_lost
                 {
                     cx.links[lease].forbid_reuse();
                     if binding.is_pinned() {
@@ -558,32 +602,10 @@ impl Router {
                         return true;
                     }
                 }
-                self.end_job(index, Some(error), None, binding, connection, cx);
+                self.end_job(number, Some(error), None, binding, connection, cx);
             }
         }
         true
-    }
-
-    /// Ends our half of the link on which the client is blocked.
-    pub(crate) fn pass_on_half_close(&self, binding: &Binding, cx: &mut Context) {
-        if let Some(link) = self.jobs.blocked_on().or(binding.fifo().link())
-            && !cx.links[link].shut_down(&mut cx.io)
-        {
-            cx.pools.wake_at_next_change(binding.client());
-        }
-    }
-
-    /// Notes that the requests which arrived together have all been dispatched.
-    #[inline]
-    pub(crate) fn end_pipeline(&mut self) {
-        self.jobs.end_pipeline();
-    }
-
-    /// Drops the jobs and the transaction.
-    pub(crate) fn reset(&mut self, cx: &mut Context) {
-        self.caching = None;
-        self.jobs.clear(&mut cx.io.budget);
-        self.transaction.reset(&mut cx.io.budget);
     }
 }
 

@@ -5,16 +5,15 @@ use std::collections::BTreeMap;
 use rdmux_protocol::command::{Behaviour, Merge};
 
 use super::split;
-use crate::budget::Budget;
+use crate::budget::{Account, Buffer};
 use crate::merge::Merger;
 use crate::order::{Kind, Target, Task};
 use crate::plan::Placement;
 use crate::resp::{EXEC, MULTI};
 
-/// It must be [`take`](Self::take)n before it is dropped, to keep the budget's count right.
 #[derive(Debug, Default)]
 pub(super) struct Queued {
-    bytes: Vec<u8>,
+    bytes: Option<Buffer>,
     commands: Vec<Command>,
     /// The slot of the first command that has one.
     slot: Option<u16>,
@@ -41,10 +40,6 @@ enum Keys {
 }
 
 impl Queued {
-    pub(super) fn held(&self) -> usize {
-        self.bytes.len() + size_of_val(&self.commands[..])
-    }
-
     pub(super) fn slot(&self) -> Option<u16> {
         self.slot
     }
@@ -58,7 +53,7 @@ impl Queued {
         request: &[u8],
         behaviour: Behaviour,
         placement: Placement<'_>,
-        budget: &mut Budget,
+        account: &Account,
     ) {
         let keys = match placement {
             Placement::Slot(slot, _) => Keys::InSlot(slot),
@@ -73,19 +68,14 @@ impl Queued {
         self.may_block |= behaviour == Behaviour::Block;
         self.has_script |= behaviour == Behaviour::Script;
         self.may_write |= behaviour != Behaviour::Read;
-        let before = self.held();
-        self.bytes.extend_from_slice(request);
+        let bytes = self.bytes.get_or_insert_with(|| Buffer::new(account));
+        bytes.extend(request);
+        bytes.add_overhead(size_of::<Command>());
         self.commands.push(Command {
             length: request.len(),
             behaviour,
             keys,
         });
-        budget.charge(before, self.held());
-    }
-
-    pub(super) fn take(&mut self, budget: &mut Budget) -> Self {
-        budget.charge(self.held(), 0);
-        std::mem::take(self)
     }
 
     /// One job, which ends with the client's own `exec`. A longer request than `largest` needs a lease.
@@ -96,7 +86,7 @@ impl Queued {
         is_watched: bool,
         largest: usize,
     ) -> (Task, Vec<u8>) {
-        let request = [MULTI, &self.bytes, exec].concat();
+        let request = [MULTI, self.bytes.as_deref().unwrap_or_default(), exec].concat();
         let needs_lease = is_watched || request.len() > largest;
         let count = self.commands.len() as u32;
         (self.task(target, count, is_watched, needs_lease), request)
@@ -118,7 +108,7 @@ impl Queued {
             parts[index].2.extend_from_slice(piece);
             index as u32
         };
-        let (mut rest, mut commands) = (&self.bytes[..], Vec::new());
+        let (mut rest, mut commands) = (self.bytes.as_deref().unwrap_or_default(), Vec::new());
         for command in &self.commands {
             let request;
             (request, rest) = rest.split_at(command.length);

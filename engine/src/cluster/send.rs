@@ -3,11 +3,13 @@
 use rdmux_protocol::command::{Behaviour, Command, Table};
 use rdmux_protocol::resp::Arguments;
 
-use super::Router;
+use super::chains::{Chains, Turn};
+use super::transaction::Transaction;
 use crate::binding::{Binding, Traffic};
+use crate::budget::Buffer;
 use crate::context::Context;
-use crate::link::Taker;
-use crate::order::{Job, Jobs, Kind, Target, Task, Turn, Wrapping};
+use crate::link::{Purpose, Taker};
+use crate::order::{Job, Kind, Replies, Target, Task, Wrapping};
 use crate::outcome::{Refusal, Stop};
 use crate::redirect::{Hop, Redirects};
 use crate::resp::{PING, command};
@@ -33,11 +35,11 @@ pub(super) enum Attempt {
 pub(super) fn at_once(
     task: Task,
     request: &[u8],
-    jobs: &mut Jobs,
+    chains: &mut Chains,
     binding: &mut Binding,
     cx: &mut Context,
 ) -> bool {
-    let behind = match jobs.turn_of_new(&task) {
+    let behind = match chains.turn_of_new(task.target, task.pipeline_key()) {
         Turn::Now if task.is_ordinary() => None,
         Turn::Behind(link) if task.is_ordinary() => Some(link),
         _ => return false,
@@ -52,38 +54,42 @@ pub(super) fn at_once(
         return false;
     };
     binding.note_use(link, cx);
-    let (client, link) = (binding.client(), &mut cx.links[link]);
-    link.set_read_only(is_replica, &mut cx.io);
-    jobs.push_sent(task, request, client, link, &mut cx.io);
+    chains.add_sent(task.target, link, task.pipeline_key());
+    let (client, stamp, link) = (binding.client(), binding.stamp(), &mut cx.links[link]);
+    let (replies, io) = (binding.replies_mut(), &mut cx.io);
+    link.set_read_only(is_replica, io);
+    let mut job = Job::new(task, stamp, Buffer::new(replies.account(io)));
+    job.send_at_once(
+        request,
+        Taker::Client(client, Purpose::Job(replies.next_number())),
+        link,
+        io,
+    );
+    replies.push_job(job);
     binding.end_wait();
     true
 }
 
 /// Tries to send the first waiting job of a chain, and with it as many of the next as make a run.
 pub(super) fn waiting(
-    index: usize,
-    router: &mut Router,
+    number: u32,
+    chains: &mut Chains,
+    transaction: &mut Transaction,
     binding: &mut Binding,
     cx: &mut Context,
 ) -> Attempt {
-    let Router {
-        jobs,
-        transaction,
-        durability,
-        ..
-    } = router;
-    let behind = match jobs.turn(index) {
+    let (jobs, client) = (binding.replies(), binding.client());
+    let (job, task) = (&jobs[number], *jobs[number].task());
+    let behind = match chains.turn(task.target, number, job.pipeline_key()) {
         Turn::Now => None,
         Turn::Behind(link) => Some(link),
         Turn::Later => return Attempt::Behind,
         Turn::Missed => return Attempt::Failed(OVERTAKEN.into()),
     };
-    let (job, client) = (&jobs[index], binding.client());
     if let Some(at) = job.redirects().and_then(|it| it.pause(cx.io.now)) {
         cx.io.timers.wake_at(client, at);
         return Attempt::HeldUp;
     }
-    let task = *job.task();
     let Hop { node, is_asking } = match transaction.watched_at(task.kind, binding) {
         Ok(hop) => hop.or(job.redirects().and_then(Redirects::next_hop)),
         Err(reply) => return Attempt::Failed(reply),
@@ -96,18 +102,19 @@ pub(super) fn waiting(
     let is_watching = binding.is_pinned() && binding.session().is_in_transaction();
     let permissions = cx.pools.permissions(binding.pool());
     let may_run = !is_watching && permissions.may_send_runs(cx.io.now);
-    let run = (may_run && behind.is_none()).then(|| find_run(task.target, jobs, &cx.io.settings));
+    let run =
+        (may_run && behind.is_none()).then(|| find_run(task.target, chains, jobs, &cx.io.settings));
     let (count, mut traffic) = run.flatten().unwrap_or((1, traffic_of(job)));
     let is_run = count > 1
         || may_run
             && matches!((task.kind, task.target), (Kind::Script, Target::Slot(_)))
             && job.wrapping() != Wrapping::MustBeBare;
-    let has_script = traffic.has_script;
-    traffic.has_script &= durability.may_use_script_lane(node, cx);
     // A redirect leads to a primary.
     let may_use_replica = job.redirects().is_none()
-        && (jobs.waiting(task.target).take(count as usize))
+        && (chains.waiting(task.target).take(count as usize))
             .all(|it| jobs[it].task().may_use_replica);
+    let has_script = traffic.has_script;
+    traffic.has_script = has_script && binding.writes().may_use_script_lane(node, cx);
     let on_primary = |link| (link, false);
     let link = match task.needs_lease.then(|| binding.lease(node, cx)) {
         // A large value goes on a lane if the login can open no lease.
@@ -129,7 +136,7 @@ pub(super) fn waiting(
         Ok((link, is_replica)) => {
             binding.note_use(link, cx);
             if has_script {
-                durability.cover_script(link, cx);
+                binding.cover_script(link, cx);
             }
             cx.links[link].set_read_only(is_replica, &mut cx.io);
             (&mut cx.links[link], &mut cx.io)
@@ -141,9 +148,10 @@ pub(super) fn waiting(
             return Attempt::Failed(refusal.to_reply());
         }
     };
+    let jobs = binding.replies_mut();
     if has_script {
-        let run = jobs.waiting(task.target).take(count as usize);
-        run.for_each(|index| link.load_scripts(jobs[index].request(), io));
+        let run = chains.waiting(task.target).take(count as usize);
+        run.for_each(|it| link.load_scripts(jobs[it].request(), io));
     }
     if is_asking {
         link.send(&command(&[b"ASKING"]), Taker::Nobody, io);
@@ -151,8 +159,8 @@ pub(super) fn waiting(
         let word: &[u8] = if is_cached { b"YES" } else { b"NO" };
         link.send(&command(&[b"CLIENT", b"CACHING", word]), Taker::Nobody, io);
     }
-    if jobs[index].has_returned()
-        && let Some(redirects) = jobs[index].redirects_mut()
+    if jobs[number].has_returned()
+        && let Some(redirects) = jobs[number].redirects_mut()
     {
         redirects.note_sent(io.now);
     }
@@ -160,8 +168,16 @@ pub(super) fn waiting(
         link.open_run(count, io);
     }
     for _ in 0..count {
-        let index = jobs.waiting(task.target).next();
-        jobs.send(index.expect("it was counted"), is_run, client, link, io);
+        let number = chains.waiting(task.target).next().expect("it was counted");
+        let key = jobs[number].pipeline_key().filter(|_| !is_run);
+        jobs[number].send(
+            is_run,
+            Taker::Client(client, Purpose::Job(number)),
+            link,
+            io,
+        );
+        chains.take_waiting(task.target);
+        chains.add_sent(task.target, link.id(), key);
     }
     if is_run {
         link.close_run(io);
@@ -213,8 +229,13 @@ fn traffic_of(job: &Job) -> Traffic {
 
 /// How many of a chain's waiting jobs should go as a run, and their traffic together. Jobs that all
 /// have the same key need no run, since a node turns them all away or none. A [script](Wrapping) always does.
-fn find_run(chain: Target, jobs: &Jobs, settings: &Settings) -> Option<(u32, Traffic)> {
-    let mut waiting = jobs.waiting(chain).map(|index| &jobs[index]).peekable();
+fn find_run(
+    chain: Target,
+    chains: &Chains,
+    jobs: &Replies,
+    settings: &Settings,
+) -> Option<(u32, Traffic)> {
+    let mut waiting = chains.waiting(chain).map(|it| &jobs[it]).peekable();
     let (first, limits) = (*waiting.peek()?.task(), &settings.thresholds);
     let key = first.sole_key;
     // A run with a write in it goes to the primary.

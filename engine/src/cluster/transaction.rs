@@ -14,7 +14,6 @@ use super::queued::Queued;
 use super::{CROSS_SLOT, UNSPLIT};
 use crate::LinkId;
 use crate::binding::Binding;
-use crate::budget::Budget;
 use crate::context::Context;
 use crate::link::Setup;
 use crate::merge::Merger;
@@ -58,10 +57,6 @@ pub(super) enum Next {
 }
 
 impl Transaction {
-    pub(super) fn held(&self) -> usize {
-        self.queued.held()
-    }
-
     pub(super) fn mark_dirty(&mut self) {
         self.is_dirty = true;
     }
@@ -111,7 +106,7 @@ impl Transaction {
                 _ if behaviour == Multi => reply("ERR MULTI calls can not be nested"),
                 _ => reply("ERR WATCH inside MULTI is not allowed"),
             },
-            _ if is_in_multi => self.queue(placement, behaviour, request, cx),
+            _ if is_in_multi => self.queue(placement, behaviour, request, binding, cx),
             (Multi, _) if cx.pools.permissions(binding.pool()).may_multi(cx.io.now) => {
                 binding.apply(&Change::Multi, OK, cx);
                 Ok(Next::Reply(OK.into()))
@@ -165,6 +160,7 @@ impl Transaction {
         placement: Placement<'_>,
         behaviour: Behaviour,
         request: &[u8],
+        binding: &mut Binding,
         cx: &mut Context,
     ) -> Result<Next, Stop> {
         use Behaviour::*;
@@ -197,7 +193,12 @@ impl Transaction {
                 return Err(unsupported(request, reason));
             }
         }
-        (self.queued).push(request, behaviour, placement, &mut cx.io.budget);
+        (self.queued).push(
+            request,
+            behaviour,
+            placement,
+            binding.replies_mut().account(&cx.io),
+        );
         Ok(Next::Reply(b"+QUEUED\r\n".into()))
     }
 
@@ -208,7 +209,7 @@ impl Transaction {
     }
 
     fn commit(&mut self, exec: &[u8], binding: &mut Binding, cx: &mut Context) -> Next {
-        let queued = self.queued.take(&mut cx.io.budget);
+        let queued = std::mem::take(&mut self.queued);
         let largest = cx.io.settings.thresholds.shared_request;
         let is_watched = self.watch.is_some() || self.is_watch_broken;
         let slot = queued.slot().or(self.watch.map(|watch| watch.slot));
@@ -267,17 +268,19 @@ impl Transaction {
         self.watched_at(kind, binding).map(drop)
     }
 
-    /// Acts on a job's final reply, which came from `hop` if a node gave it. Returns the reply that
+    /// Acts on a job's final reply, which came from `hop` or is the proxy's `own`. Returns the reply that
     /// the client is to get instead, if any.
     pub(super) fn handle_job_end(
         &mut self,
-        task: &Task,
-        reply: &[u8],
-        preamble_error: Option<&[u8]>,
+        number: u32,
+        own: Option<&[u8]>,
         hop: Option<Hop>,
         binding: &mut Binding,
         cx: &mut Context,
     ) -> Option<Vec<u8>> {
+        let job = &binding.replies()[number];
+        let (task, reply) = (*job.task(), own.unwrap_or(job.reply()));
+        let preamble_error = job.preamble_error().filter(|_| own.is_none());
         match (task.kind, preamble_error) {
             (Kind::MultiCheck, Some(preamble_error)) => Some(preamble_error.into()),
             (Kind::MultiCheck, None) => {
@@ -301,19 +304,20 @@ impl Transaction {
                 None
             }
             (Kind::Exec { is_watched, .. }, preamble_error) => {
+                // The client was told that the command was queued, so this is its one chance to
+                // learn why not.
+                let cause = preamble_error
+                    .filter(|_| reply.starts_with(b"-EXECABORT"))
+                    .map(error_text);
                 if is_watched {
                     // A node that has run EXEC has forgotten the keys.
                     self.watch
                         .take_if(|_| hop.is_some() && !is_error(reply) && !self.is_watch_broken);
                     self.end(binding, cx);
                 }
-                // The client was told that the command was queued, so this is its one chance to
-                // learn why not.
-                let cause =
-                    error_text(preamble_error.filter(|_| reply.starts_with(b"-EXECABORT"))?);
-                Some(error_line(&format!(
-                    "EXECABORT Transaction discarded because of: {cause}"
-                )))
+                cause.map(|it| {
+                    error_line(&format!("EXECABORT Transaction discarded because of: {it}"))
+                })
             }
             _ => None,
         }
@@ -327,14 +331,8 @@ impl Transaction {
         {
             cx.links[watch.lease].set_up(&command(&[b"UNWATCH"]), Setup::State, &mut cx.io);
         }
-        self.reset(&mut cx.io.budget);
+        *self = Self::default();
         binding.apply(&Change::Exec, ABORTED, cx);
-    }
-
-    /// Forgets everything. The caller closes the lease.
-    pub(super) fn reset(&mut self, budget: &mut Budget) {
-        self.queued.take(budget);
-        (self.watch, self.is_watch_broken, self.is_dirty) = (None, false, false);
     }
 }
 

@@ -46,7 +46,6 @@ pub(super) fn take_piece(
                     dispatcher.handle_message(&mut message, connection, &mut cx.io);
                 }
             }
-            message.release(&mut cx.io.budget);
         }
         News::Answer(asker, answer) => {
             if let Some((dispatcher, connection)) = clients.parts(asker) {

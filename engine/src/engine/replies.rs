@@ -151,7 +151,7 @@ fn take_replies(
         }
     }
     if let Some(link) = cx.links.get_mut(id) {
-        link.release_answered(&mut cx.io);
+        link.release_answered();
     }
     Ok(())
 }

@@ -24,6 +24,7 @@ pub(crate) use own::OwnFeeds;
 pub(crate) use subscriber::{Ending, Subscriber};
 pub(crate) use topic::{INVALIDATIONS, Topic};
 
+use crate::budget::Unused;
 use crate::context::Context;
 use crate::ids::PoolId;
 use crate::io::Io;
@@ -41,7 +42,7 @@ pub(crate) struct Feeds {
 struct Entry {
     feed: Feed,
     /// The frame that is arriving. It is gathered whole, since its client has other links too.
-    frame: Vec<u8>,
+    frame: Unused,
     /// The frame is a large message that is going to the feed's owner in pieces.
     is_passing: bool,
 }
@@ -72,7 +73,7 @@ impl Feeds {
             && entry.feed.is_message_for(&entry.frame, client)
             && take(&entry.frame, io)
         {
-            io.budget.charge(std::mem::take(&mut entry.frame).len(), 0);
+            entry.frame = Unused::default();
             entry.is_passing = true;
         }
     }
@@ -99,12 +100,9 @@ impl Feeds {
         if piece.length > io.settings.max_client_buffer {
             return Err("a message is larger than --max-client-buffer".into());
         }
-        frame.extend_from_slice(piece.bytes);
-        io.budget.charge(0, piece.bytes.len());
-        Ok(piece.is_last.then(|| {
-            io.budget.charge(frame.len(), 0);
-            std::mem::take(frame).into()
-        }))
+        frame.followed_by(piece.bytes);
+        frame.keep_rest(piece.bytes, 0, io.budget.account());
+        Ok(piece.is_last.then(|| std::mem::take(frame).to_vec().into()))
     }
 }
 
@@ -130,7 +128,6 @@ pub(crate) fn forget(link: &Link, cx: &mut Context) -> BTreeSet<ClientId> {
         cx.feeds.shared.remove(&(pool, link.node()));
     }
     cx.pools.leave(pool);
-    cx.io.budget.charge(entry.frame.len(), 0);
     entry.feed.users()
 }
 

@@ -17,7 +17,6 @@ use super::with_feed;
 use crate::binding::Binding;
 use crate::connection::Connection;
 use crate::context::Context;
-use crate::link::Link;
 use crate::outcome::{Outcome, Refusal, Step, Stop, Wait, unsupported};
 use crate::redirect::{Redirect, Redirects, endless_redirects};
 use crate::resp::{PING, error_line, printable_name};
@@ -37,8 +36,6 @@ pub(crate) struct Subscriber {
     node: Option<NodeId>,
     /// The requests that feeds have been asked and have yet to answer, oldest first.
     requests: VecDeque<Request>,
-    /// The feed that those are pipelined on, or `None` for a request that was sent alone.
-    pipeline: Option<LinkId>,
     /// How the head request has been turned away.
     redirects: Option<Redirects>,
 }
@@ -58,12 +55,6 @@ impl Subscriber {
     #[inline]
     pub(crate) fn is_subscribed(&self) -> bool {
         !self.topics.is_empty()
-    }
-
-    /// How many pipelined requests await their answers.
-    #[inline]
-    pub(crate) fn in_flight(&self) -> usize {
-        self.pipeline.map_or(0, |_| self.requests.len())
     }
 
     /// Whether it would miss events from a node that has become a primary.
@@ -90,7 +81,8 @@ impl Subscriber {
             verb.kind != Kind::Shard && !topics.is_empty() && !topics.iter().any(Topic::has_events)
         }) && !is_large
             && !binding.is_pinned();
-        if !may_pipeline && self.in_flight() > 0 {
+        let pipeline = binding.replies().feed();
+        if !may_pipeline && pipeline.is_some() {
             return Err(Wait::Replies.into());
         }
         let (asked, feeds) = match parsed {
@@ -98,9 +90,9 @@ impl Subscriber {
                 match self.join(verb, topics, is_large, binding, cx) {
                     // With one server out of reach, the client is closed as for any other request.
                     Err(Stop::Refused(refusal))
-                        if self.in_flight() == 0
-                            && (cx.io.topology.is_cluster()
-                                || !matches!(refusal, Refusal::Unreachable(_))) =>
+                        if pipeline.is_none()
+                            && !(matches!(refusal, Refusal::Unreachable(_))
+                                && cx.io.topology.is_vital(cx.io.topology.home())) =>
                     {
                         self.redirects = None;
                         return Ok(Step::Reply(refusal.to_reply().into()));
@@ -108,7 +100,7 @@ impl Subscriber {
                     result => result?,
                 }
             }
-            Some((verb, topics)) => self.leave(verb, topics, binding.client(), cx)?,
+            Some((verb, topics)) => self.leave(verb, topics, pipeline, binding.client(), cx)?,
             None => match printable_name(request) {
                 name if name != "ping" => {
                     let error = format!("ERR Can't execute '{name}': {ALLOWED}");
@@ -123,19 +115,11 @@ impl Subscriber {
             return Ok(Step::Reply(self.finish_leaving(asked, binding, cx).into()));
         }
         self.requests.push_back(asked);
-        self.pipeline = (may_pipeline && feeds.len() == 1).then(|| feeds[0]);
-        match self.pipeline {
-            Some(_) => Ok(Step::Done),
-            None => Err(Wait::Confirmation.into()),
+        if !may_pipeline || feeds.len() > 1 {
+            return Err(Wait::Confirmation.into());
         }
-    }
-
-    /// Makes a request that needs these feeds wait, unless it would go behind all that are in flight.
-    fn keep_order(&self, feeds: &[LinkId]) -> Result<(), Stop> {
-        match self.pipeline {
-            Some(id) if feeds != [id] => Err(Wait::Replies.into()),
-            _ => Ok(()),
-        }
+        binding.replies_mut().expect_feed(feeds[0]);
+        Ok(Step::Done)
     }
 
     fn ping(&self, request: &[u8], client: ClientId, cx: &mut Context) -> Sent {
@@ -160,12 +144,13 @@ impl Subscriber {
         // connection that a large request comes on. And it sends invalidations to a connection, so
         // all who shared it would get them.
         let may_share = !is_large && !topics.iter().any(|it| *it.name == *INVALIDATIONS);
+        let pipeline = binding.replies().feed();
         let (nodes, filters): (Vec<_>, Vec<_>) = self
             .choose_nodes(verb.kind, &topics, cx)
             .into_iter()
             .unzip();
         let feeds = binding.feeds(nodes, may_share, cx)?;
-        self.keep_order(&feeds)?;
+        keep_order(&feeds, pipeline)?;
         let filtered = feeds.iter().copied().zip(filters).collect();
         let request = Request::join(verb, topics, filtered, binding.client(), cx);
         Ok((request, feeds))
@@ -179,15 +164,15 @@ impl Subscriber {
         cx: &Context,
     ) -> Vec<(NodeId, Filter)> {
         let topology = &cx.io.topology;
-        if !topology.is_cluster() {
-            return vec![(topology.home(), Filter::All)];
-        } else if let (Kind::Shard, Some(first)) = (kind, topics.first()) {
+        if let (Kind::Shard, Some(first)) = (kind, topics.first()) {
             return vec![(topology.owner(slot_of(&first.name)), Filter::All)];
         }
         let in_use = self
             .node
-            .filter(|_| self.topics.len() > self.shard_channels || self.pipeline.is_some());
-        let main = *self.node.insert(in_use.unwrap_or(topology.home()));
+            .filter(|_| self.topics.len() > self.shard_channels || !self.requests.is_empty());
+        let main = *self
+            .node
+            .insert(in_use.map_or(topology.home(), |it| topology.route_to(it)));
         let has_events = topics.iter().any(Topic::has_events);
         let others = topology
             .live_primaries()
@@ -206,6 +191,7 @@ impl Subscriber {
         &self,
         verb: Verb,
         named: Vec<Topic>,
+        pipeline: Option<LinkId>,
         client: ClientId,
         cx: &mut Context,
     ) -> Result<Sent, Stop> {
@@ -215,10 +201,10 @@ impl Subscriber {
             false => named,
         };
         // A request that is in flight may be about to subscribe to any of the topics.
-        let feeds_of = |topic| (self.topics.get(topic).into_iter().flatten()).chain(&self.pipeline);
+        let feeds_of = |topic| (self.topics.get(topic).into_iter().flatten()).chain(&pipeline);
         let feeds: BTreeSet<_> = topics.iter().flat_map(feeds_of).copied().collect();
         let feeds = Vec::from_iter(feeds);
-        self.keep_order(&feeds)?;
+        keep_order(&feeds, pipeline)?;
         for topic in &topics {
             for &id in feeds_of(topic) {
                 with_feed(id, cx, |feed, link, io| feed.leave(client, topic, link, io));
@@ -252,7 +238,7 @@ impl Subscriber {
         from: LinkId,
         answer: Answer,
         frame: &[u8],
-        binding: &Binding,
+        binding: &mut Binding,
         connection: &mut Connection,
         cx: &mut Context,
     ) -> Option<Ending> {
@@ -264,7 +250,7 @@ impl Subscriber {
             self.admit(topic, request.feeds(), client, cx);
             connection.reply(&self.confirmation(verb, Some(topic), binding), &mut cx.io);
         }
-        let is_alone = self.pipeline.is_none();
+        let is_alone = binding.replies().feed().is_none();
         request.count(&answer, frame);
         if joining.is_some() && is_alone {
             request.take_next_step(from, client, cx);
@@ -280,24 +266,33 @@ impl Subscriber {
             self.requests.push_front(request);
             return None;
         }
-        let reply = match joining {
+        let mut reply = match joining {
             Some(_) => request.finish(client, cx),
             None => self.finish_leaving(request, binding, cx),
         };
-        if joining.is_some() && !is_alone && !reply.is_empty() {
-            self.requests.push_back(Request::fence(from, client, cx));
+        if !is_alone {
+            if joining.is_some() && !reply.is_empty() {
+                self.requests.push_back(Request::fence(from, client, cx));
+                binding.replies_mut().expect_feed(from);
+            }
+            connection.reply(&reply, &mut cx.io);
+            binding.window().note_reply();
+            binding.replies_mut().end(connection, &mut cx.io);
+            return None;
         }
-        self.pipeline.take_if(|_| self.requests.is_empty());
-        let reply = match joining.is_some() && is_alone {
-            true => self.follow_redirect(reply, cx.links[from].node(), cx),
-            false => Some(reply),
-        };
-        let Some(reply) = reply else {
-            return Some(Ending::Redirected);
-        };
+        if let Some(redirect) =
+            Redirect::parse(&reply).filter(|_| joining.is_some() && cx.io.topology.is_cluster())
+        {
+            let (now, next) = (cx.io.now, redirect.learn(cx.links[from].node(), &mut cx.io));
+            let redirects = self.redirects.get_or_insert_with(|| Redirects::new(now));
+            if redirects.follow(redirect, next, now) {
+                return Some(Ending::Redirected);
+            }
+            reply = endless_redirects(&reply);
+        }
         connection.reply(&reply, &mut cx.io);
         self.redirects = None;
-        is_alone.then_some(Ending::Answered)
+        Some(Ending::Answered)
     }
 
     fn admit(
@@ -312,10 +307,13 @@ impl Subscriber {
         // A topic stays on the feeds that it has, since a change of feed would lose or repeat messages. It must
         // leave them only if its slot has moved.
         if let Some(held) = self.topics.get(topic) {
-            let node = |id: LinkId| cx.links.get(id).map(Link::node);
+            let shard = |id| {
+                cx.links
+                    .get(id)
+                    .map(|it| cx.io.topology.shard_of(it.node()))
+            };
             let has_moved = topic.kind == Kind::Shard
-                && cx.io.topology.is_cluster()
-                && feeds.clone().any(|&(id, _)| node(id) != node(held[0]));
+                && feeds.clone().any(|&(id, _)| shard(id) != shard(held[0]));
             if !has_moved && feeds.clone().any(|(id, _)| !held.contains(id)) {
                 return;
             }
@@ -324,21 +322,6 @@ impl Subscriber {
             with_feed(id, cx, |feed, _, _| feed.admit(client, topic, filter));
         }
         self.set_feeds(topic, feeds.map(|&(id, _)| id).collect(), client, cx);
-    }
-
-    /// Returns what is left to tell the client, or `None` if the request is to follow a redirect.
-    fn follow_redirect(
-        &mut self,
-        reply: Vec<u8>,
-        from: NodeId,
-        cx: &mut Context,
-    ) -> Option<Vec<u8>> {
-        let Some(redirect) = Redirect::parse(&reply).filter(|_| cx.io.topology.is_cluster()) else {
-            return Some(reply);
-        };
-        let (now, next) = (cx.io.now, redirect.learn(from, &mut cx.io));
-        let redirects = self.redirects.get_or_insert_with(|| Redirects::new(now));
-        (!redirects.follow(redirect, next, now)).then(|| endless_redirects(&reply))
     }
 
     /// Tells the client that a server has ended one of its subscriptions.
@@ -390,5 +373,13 @@ impl Subscriber {
                 });
             }
         }
+    }
+}
+
+/// Makes a request that needs these feeds wait, unless it would go behind all that are in flight on `pipeline`.
+fn keep_order(feeds: &[LinkId], pipeline: Option<LinkId>) -> Result<(), Stop> {
+    match pipeline {
+        Some(id) if feeds != [id] => Err(Wait::Replies.into()),
+        _ => Ok(()),
     }
 }

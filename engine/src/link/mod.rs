@@ -117,7 +117,7 @@ impl Link {
             server_id: None,
             labels: Labels::default(),
             scripts: Loaded::default(),
-            output: Output::new(id),
+            output: Output::new(id, io),
             owed: Owed::default(),
             incoming: Incoming::new(io.settings.max_nesting),
             active_at: io.now,
@@ -477,9 +477,9 @@ impl Link {
 
     /// Lets go of the requests whose replies have been taken.
     #[inline]
-    pub(crate) fn release_answered(&mut self, io: &mut Io) {
+    pub(crate) fn release_answered(&mut self) {
         let next = self.owed.get(0).map_or(u64::MAX, |it| it.position);
-        self.output.release(next, &mut io.budget);
+        self.output.release(next);
     }
 
     /// Adds to its output, which is flushed before the turn ends.
@@ -498,7 +498,7 @@ impl Link {
     /// had a backlog that kept it from being shut down.
     pub(crate) fn flush(&mut self, io: &mut Io) -> bool {
         let has_made_room = self.output.flush(self.role, io);
-        self.release_answered(io);
+        self.release_answered();
         has_made_room
     }
 

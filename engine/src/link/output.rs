@@ -7,11 +7,10 @@ use std::io;
 use std::ops::Range;
 
 use super::Role;
-use crate::budget::{Budget, Queue};
+use crate::budget::Queue;
 use crate::io::Io;
 use crate::{LinkId, Stream};
 
-/// It must be [`clear`](Self::clear)ed before it is dropped, to keep the budget's count right.
 #[derive(Debug)]
 pub(super) struct Output {
     link: LinkId,
@@ -23,10 +22,10 @@ pub(super) struct Output {
 }
 
 impl Output {
-    pub(super) fn new(link: LinkId) -> Self {
+    pub(super) fn new(link: LinkId, io: &Io) -> Self {
         Self {
             link,
-            queue: Queue::default(),
+            queue: Queue::new(io.budget.account()),
             is_blocked: false,
             batch: 0,
         }
@@ -56,7 +55,7 @@ impl Output {
         let limits = &io.settings.thresholds;
         let is_batch_full = self.batch >= limits.batch as u64;
         if bytes.len() < limits.write_through && !is_batch_full {
-            self.queue.push(bytes, &mut io.budget);
+            self.queue.push(bytes);
         } else {
             self.write_batch(bytes, role, io);
         }
@@ -84,7 +83,7 @@ impl Output {
     /// Writes the queue and then `bytes`, and queues what the stream does not take.
     pub(super) fn write_now(&mut self, bytes: &[u8], io: &mut Io) -> io::Result<()> {
         let result = io.write_through(&mut self.queue, Stream::Link(self.link), bytes);
-        result.inspect_err(|_| self.queue.discard(&mut io.budget))
+        result.inspect_err(|_| self.queue.discard())
     }
 
     /// The [position](Queue) that the next byte will have.
@@ -104,11 +103,7 @@ impl Output {
     }
 
     #[inline]
-    pub(super) fn release(&mut self, position: u64, budget: &mut Budget) {
-        self.queue.release(position, budget);
-    }
-
-    pub(super) fn clear(&mut self, budget: &mut Budget) {
-        self.queue.clear(budget);
+    pub(super) fn release(&mut self, position: u64) {
+        self.queue.release(position);
     }
 }

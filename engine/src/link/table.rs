@@ -45,7 +45,7 @@ impl Links {
 
     /// Closes a link, and returns what it was. The caller deals with those who were using it.
     pub(crate) fn close(&mut self, id: LinkId, io: &mut Io) -> Option<Link> {
-        let link = self.remove(id, io)?;
+        let link = self.remove(id)?;
         io.streams.close(Stream::Link(id));
         Some(link)
     }
@@ -57,13 +57,12 @@ impl Links {
             return self.close(id, io);
         }
         io.streams.recycle(id);
-        self.remove(id, io)
+        self.remove(id)
     }
 
-    fn remove(&mut self, id: LinkId, io: &mut Io) -> Option<Link> {
-        let mut link = self.table.remove(id)?;
+    fn remove(&mut self, id: LinkId) -> Option<Link> {
+        let link = self.table.remove(id)?;
         self.count(link.role, -1);
-        link.output.clear(&mut io.budget);
         Some(link)
     }
 

@@ -2,7 +2,7 @@
 
 use super::{KeyHash, Kind, Task};
 use crate::LinkId;
-use crate::budget::Budget;
+use crate::budget::Buffer;
 use crate::io::Io;
 use crate::link::{Link, Piece, Taker};
 use crate::merge::Merger;
@@ -20,16 +20,16 @@ pub(crate) struct Job {
     state: State,
     /// The length of its request.
     length: usize,
-    reply: Vec<u8>,
+    /// Its request while that waits to be sent, and then its reply.
+    bytes: Buffer,
     ends_pipeline: bool,
     wrapping: Wrapping,
     extras: Option<Box<Extras>>,
 }
 
-#[derive(Debug)]
+#[derive(Clone, Copy, Debug)]
 enum State {
-    /// It has this request to send.
-    Waiting(Vec<u8>),
+    Waiting,
     /// The link keeps its request, from this position of its output on.
     Sent(LinkId, u64),
     /// Its reply is going straight to the client.
@@ -65,16 +65,16 @@ struct Extras {
 
 /// A job's place among those of one request.
 #[derive(Debug)]
-pub(super) enum Part {
+pub(crate) enum Part {
     /// How to merge their replies, how many they are, and how many have ended.
     First(Merger, usize, usize),
     /// How many are before it.
-    Later(usize),
+    Later(u32),
 }
 
 impl Part {
-    pub(super) fn all(count: usize, merger: Merger) -> impl Iterator<Item = Self> {
-        std::iter::once(Self::First(merger, count, 0)).chain((1..count).map(Self::Later))
+    pub(crate) fn all(count: usize, merger: Merger) -> impl Iterator<Item = Self> {
+        std::iter::once(Self::First(merger, count, 0)).chain((1..count as u32).map(Self::Later))
     }
 }
 
@@ -88,41 +88,25 @@ pub(crate) enum Loss {
 }
 
 impl Job {
-    pub(super) fn waiting(
-        task: Task,
-        request: Vec<u8>,
-        part: Option<Part>,
-        budget: &mut Budget,
-    ) -> Self {
-        let length = request.len();
-        budget.charge(0, JOB_OVERHEAD + length);
-        let mut job = Self::new(task, State::Waiting(request), length);
-        if part.is_some() {
-            job.extras().part = part;
-        }
-        job
-    }
-
-    /// Writes a request to a link that expects its reply.
+    /// A job that waits to be sent.
     #[inline]
-    pub(super) fn sent(task: Task, request: &[u8], link: &mut Link, io: &mut Io) -> Self {
-        io.budget.charge(0, JOB_OVERHEAD);
-        let state = State::Sent(link.id(), link.write_and_keep(request, io));
-        Self::new(task, state, request.len())
-    }
-
-    #[inline]
-    fn new(task: Task, state: State, length: usize) -> Self {
+    pub(crate) fn new(task: Task, stamp: Stamp, mut request: Buffer) -> Self {
+        request.add_overhead(JOB_OVERHEAD);
         Self {
             task,
-            stamp: Stamp::default(),
-            state,
-            length,
-            reply: Vec::new(),
+            stamp,
+            state: State::Waiting,
+            length: request.len(),
+            bytes: request,
             ends_pipeline: false,
             wrapping: Wrapping::Bare,
             extras: None,
         }
+    }
+
+    pub(crate) fn with_part(mut self, part: Part) -> Self {
+        self.extras().part = Some(part);
+        self
     }
 
     fn extras(&mut self) -> &mut Extras {
@@ -141,16 +125,13 @@ impl Job {
 
     /// Its request, while it waits to be sent.
     pub(crate) fn request(&self) -> &[u8] {
-        match &self.state {
-            State::Waiting(request) => request,
-            _ => &[],
-        }
+        if self.is_waiting() { &self.bytes } else { &[] }
     }
 
     /// The node's last reply, unless that has gone straight to the client.
     #[inline]
     pub(crate) fn reply(&self) -> &[u8] {
-        &self.reply
+        if self.is_waiting() { &[] } else { &self.bytes }
     }
 
     /// For a transaction, the first error among the replies that came before that to `EXEC`.
@@ -180,18 +161,13 @@ impl Job {
         self.wrapping = wrapping;
     }
 
-    pub(super) fn pipeline_key(&self) -> Option<KeyHash> {
+    pub(crate) fn pipeline_key(&self) -> Option<KeyHash> {
         self.task.pipeline_key().filter(|_| !self.has_returned())
     }
 
     #[inline]
-    pub(super) fn size(&self) -> usize {
-        JOB_OVERHEAD + self.length + self.reply.len()
-    }
-
-    #[inline]
-    pub(super) fn is_waiting(&self) -> bool {
-        matches!(self.state, State::Waiting(_))
+    pub(crate) fn is_waiting(&self) -> bool {
+        matches!(self.state, State::Waiting)
     }
 
     #[inline]
@@ -209,7 +185,7 @@ impl Job {
 
     pub(super) fn may_need(&self, link: LinkId) -> bool {
         match self.state {
-            State::Waiting(_) => true,
+            State::Waiting => true,
             State::Sent(on, _) | State::Streaming(on) => on == link,
             State::Done => false,
         }
@@ -219,7 +195,7 @@ impl Job {
         match self.state {
             State::Sent(..) => Some(Loss::Unanswered),
             State::Streaming(_) => Some(Loss::CutShort),
-            State::Waiting(_) | State::Done => None,
+            State::Waiting | State::Done => None,
         }
     }
 
@@ -243,10 +219,10 @@ impl Job {
     }
 
     #[inline]
-    pub(super) fn parts_before(&self) -> usize {
-        match self.part() {
-            Some(&Part::Later(before)) => before,
-            _ => 0,
+    pub(super) fn parts_before(&self) -> Option<u32> {
+        match *self.part()? {
+            Part::First(..) => Some(0),
+            Part::Later(before) => Some(before),
         }
     }
 
@@ -275,16 +251,33 @@ impl Job {
     }
 
     #[inline]
-    pub(super) fn stamped(self, stamp: Stamp) -> Self {
-        Self { stamp, ..self }
-    }
-
-    #[inline]
     pub(super) fn stamp(&self) -> Stamp {
         self.stamp
     }
 
-    pub(super) fn send(&mut self, taker: Taker, link: &mut Link, io: &mut Io) {
+    /// Sends a request of which it needs no copy, since it has not had to wait.
+    #[inline]
+    pub(crate) fn send_at_once(
+        &mut self,
+        request: &[u8],
+        taker: Taker,
+        link: &mut Link,
+        io: &mut Io,
+    ) {
+        link.expect(taker, self.stamp, io.now);
+        self.state = State::Sent(link.id(), link.write_and_keep(request, io));
+        self.length = request.len();
+    }
+
+    /// Sends it, on its own or as part of a run.
+    pub(crate) fn send(&mut self, is_in_run: bool, taker: Taker, link: &mut Link, io: &mut Io) {
+        if self.wrapping != Wrapping::MustBeBare {
+            self.wrapping = if is_in_run {
+                Wrapping::InRun
+            } else {
+                Wrapping::Bare
+            };
+        }
         let preamble = match self.task.kind {
             Kind::MultiCheck => 1,
             Kind::Exec { commands, .. } => 1 + commands,
@@ -295,8 +288,8 @@ impl Job {
         }
         (0..preamble).for_each(|_| link.expect(taker, Stamp::default(), io.now));
         link.expect(taker, self.stamp, io.now);
-        let start = link.write_and_keep(self.request(), io);
-        self.set_state(State::Sent(link.id(), start), &mut io.budget);
+        self.state = State::Sent(link.id(), link.write_and_keep(&self.bytes, io));
+        self.bytes.clear();
     }
 
     /// Returns whether a piece of the reply can go straight to the client. One that could be a redirect cannot.
@@ -315,81 +308,40 @@ impl Job {
 
     /// Keeps a piece of a reply. Returns whether the last reply is whole.
     #[inline]
-    pub(super) fn take_piece(&mut self, piece: Piece<'_>, budget: &mut Budget) -> bool {
-        self.extend_reply(piece.bytes, budget);
+    pub(super) fn take_piece(&mut self, piece: Piece<'_>) -> bool {
+        self.bytes.extend(piece.bytes);
         match &mut self.extras {
             Some(extras) if piece.is_last && extras.preamble > 0 => {
                 extras.preamble -= 1;
-                if self.reply.starts_with(b"-") && extras.preamble_error.is_none() {
-                    extras.preamble_error = Some(self.reply[..].into());
+                if self.bytes.starts_with(b"-") && extras.preamble_error.is_none() {
+                    extras.preamble_error = Some(self.bytes[..].into());
                 }
-                self.clear_reply(budget);
+                self.bytes.clear();
                 false
             }
             _ => piece.is_last,
         }
     }
 
-    /// A copy of its request from the link that it went on, which keeps it until the reply has been taken.
-    pub(crate) fn sent_request(&self, link: &Link) -> Option<Vec<u8>> {
-        match self.state {
-            State::Sent(_, start) => Some(link.kept(start..start + self.length as u64)),
-            _ => None,
-        }
-    }
-
-    /// Takes its request back from the link that it went on.
-    pub(super) fn retry(&mut self, link: &Link, budget: &mut Budget) {
-        if let Some(request) = self.sent_request(link) {
-            self.set_state(State::Waiting(request), budget);
+    /// Takes its request back from the link that it went on, which keeps it until the reply has been taken.
+    pub(crate) fn retry(&mut self, link: &Link) {
+        if let State::Sent(_, start) = std::mem::replace(&mut self.state, State::Waiting) {
+            self.bytes.clear();
+            self.bytes
+                .extend(&link.kept(start..start + self.length as u64));
         }
         self.extras().has_returned = true;
-        self.clear_reply(budget);
     }
 
     /// Ends it, with the node's reply or with this one. Returns whether it is known to have run.
     #[inline]
-    pub(super) fn finish(&mut self, reply: Option<&[u8]>, budget: &mut Budget) -> bool {
+    pub(super) fn finish(&mut self, reply: Option<&[u8]>) -> bool {
         if let Some(reply) = reply {
-            self.clear_reply(budget);
-            self.extend_reply(reply, budget);
+            self.bytes.clear();
+            self.bytes.extend(reply);
         }
         let was_sent = !self.is_waiting();
-        self.set_state(State::Done, budget);
-        self.length = 0;
-        was_sent && !self.reply.starts_with(b"-")
-    }
-
-    #[inline]
-    pub(super) fn free(mut self, budget: &mut Budget) {
-        self.set_state(State::Done, budget);
-        budget.charge(JOB_OVERHEAD + self.reply.len(), 0);
-        budget.return_job_buffer(self.reply);
-    }
-
-    /// A request is charged to the budget here while the job has it, and by the link's output otherwise.
-    #[inline]
-    fn set_state(&mut self, state: State, budget: &mut Budget) {
-        if let State::Waiting(request) = &state {
-            budget.charge(0, request.len());
-        }
-        if let State::Waiting(request) = std::mem::replace(&mut self.state, state) {
-            budget.charge(request.len(), 0);
-            budget.return_job_buffer(request);
-        }
-    }
-
-    #[inline]
-    fn extend_reply(&mut self, bytes: &[u8], budget: &mut Budget) {
-        if self.reply.capacity() == 0 {
-            self.reply = budget.take_job_buffer();
-        }
-        self.reply.extend_from_slice(bytes);
-        budget.charge(0, bytes.len());
-    }
-
-    fn clear_reply(&mut self, budget: &mut Budget) {
-        budget.charge(self.reply.len(), 0);
-        self.reply.clear();
+        self.state = State::Done;
+        was_sent && !self.bytes.starts_with(b"-")
     }
 }

@@ -1,17 +1,13 @@
-//! Keeping each client's replies in the order of its requests.
+//! Keeping each client's replies in the order of its requests, and writing them.
 //!
-//! With one server, a client has requests in flight on one link at a time, so its replies arrive in
-//! order and a [`Fifo`] only counts them. In a cluster they arrive from many links, and [`Jobs`]
-//! holds each until its turn.
+//! Whatever a client awaits has a place in its one [`Replies`] queue, with one server as in a cluster.
 
-mod chains;
-mod fifo;
 mod job;
-mod jobs;
+mod note;
+mod queue;
 mod task;
 
-pub(crate) use chains::Turn;
-pub(crate) use fifo::{BarrierStep, Fifo, Note};
-pub(crate) use job::{JOB_OVERHEAD, Job, Loss, Wrapping};
-pub(crate) use jobs::Jobs;
+pub(crate) use job::{JOB_OVERHEAD, Job, Loss, Part, Wrapping};
+pub(crate) use note::{BarrierStep, Note};
+pub(crate) use queue::{KEPT_ROOM, Replies};
 pub(crate) use task::{KeyHash, Kind, Target, Task};

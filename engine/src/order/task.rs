@@ -78,7 +78,7 @@ impl Task {
 
     /// Whether no later request may become a job until it has been answered.
     #[inline]
-    pub(super) fn is_alone(&self) -> bool {
+    pub(crate) fn is_alone(&self) -> bool {
         self.needs_lease
             || self.kind == Kind::MultiCheck
             || matches!(self.target, Target::Unknown | Target::Node(_))
@@ -87,7 +87,7 @@ impl Task {
     /// Jobs with the same pipeline key can be in flight together, since a node turns them all away
     /// or none.
     #[inline]
-    pub(super) fn pipeline_key(&self) -> Option<KeyHash> {
+    pub(crate) fn pipeline_key(&self) -> Option<KeyHash> {
         match self.target {
             _ if self.needs_lease => None,
             Target::Home => Some(KeyHash(0)),

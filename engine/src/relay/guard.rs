@@ -16,10 +16,11 @@ use rdmux_protocol::session::Session;
 
 use crate::aliases::Translation;
 use crate::auth::{Answer, Question};
-use crate::barrier::Cover;
+use crate::budget::Unused;
 use crate::context::Context;
 use crate::resp::command;
 use crate::restriction::{Restriction, is_one_of};
+use crate::writes::Cover;
 use crate::{ClientId, LinkId};
 
 const UNCOVERED: &[u8] =
@@ -37,7 +38,7 @@ pub(super) struct Guard {
     client: ClientId,
     cover: Cover,
     rights: Rights,
-    held: Vec<u8>,
+    held: Unused,
     scanner: RequestScanner,
     state: State,
 }
@@ -81,7 +82,7 @@ impl Guard {
             } else {
                 Rights::All
             },
-            held: Vec::new(),
+            held: Unused::default(),
             scanner: RequestScanner::default(),
             state: State::Scanning,
         }
@@ -123,18 +124,9 @@ impl Guard {
         cx: &mut Context,
     ) {
         let mut held = mem::take(&mut self.held);
-        let before = held.len();
-        if held.is_empty() {
-            held.extend_from_slice(&fresh[self.pass(fresh, session, link, cx)..]);
-        } else {
-            held.extend_from_slice(fresh);
-            let used = self.pass(&held, session, link, cx);
-            held.drain(..used);
-        }
-        cx.io.budget.charge(before, held.len());
-        if !held.is_empty() {
-            self.held = held;
-        }
+        let used = self.pass(held.followed_by(fresh), session, link, cx);
+        held.keep_rest(fresh, used, cx.io.budget.account());
+        self.held = held;
     }
 
     /// Returns how many of the bytes are done with.

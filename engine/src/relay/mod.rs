@@ -16,11 +16,11 @@ pub(crate) use opening::Opening;
 use stats::{Metrics, Stats};
 
 use crate::auth::Answer;
-use crate::barrier::Cover;
 use crate::connection::{Connection, Life, is_reset};
 use crate::context::Context;
 use crate::outcome::TIMED_OUT;
 use crate::splice::Splicer;
+use crate::writes::Cover;
 use crate::{ClientId, ClientState, Event, LinkId, PinReason, Spliced, Stream, Time};
 
 /// How many reads one direction gets before other clients have their turn.
@@ -343,7 +343,6 @@ impl Relay {
 
     pub(crate) fn close(self, cx: &mut Context) {
         cx.auth.forget(self.client);
-        (cx.io.budget).charge(self.guard.as_ref().map_or(0, |guard| guard.held()), 0);
         match self.is_recyclable() {
             true => cx.links.recycle(self.link, &mut cx.io),
             false => cx.links.close(self.link, &mut cx.io),

@@ -7,6 +7,7 @@ use rdmux_protocol::resp::{Limits, Request, RequestScanner, encode_inline};
 use rdmux_protocol::session::{Change, Login};
 
 use crate::admission::{PasswordCheck, refuse_remote_client};
+use crate::budget::Buffer;
 use crate::connection::{Connection, Life};
 use crate::context::Context;
 use crate::link::Role;
@@ -29,7 +30,7 @@ pub(crate) struct Opening {
     /// The probe's answer so far, and when to stop waiting for the rest.
     probe: Option<(Vec<u8>, Time)>,
     /// What has been read from the client and not answered. Once the link is being opened, it starts with the login.
-    input: Vec<u8>,
+    input: Buffer,
     scanner: RequestScanner,
 }
 
@@ -39,7 +40,7 @@ impl Opening {
             link: Some(open(client, None, cx)),
             admission,
             probe: None,
-            input: Vec::new(),
+            input: Buffer::new(cx.io.budget.account()),
             scanner: RequestScanner::default(),
         }
     }
@@ -48,17 +49,22 @@ impl Opening {
         self.admission != Admission::Local
     }
 
+    /// What the client has sent so far.
+    pub(crate) fn input(&self) -> &[u8] {
+        &self.input
+    }
+
     pub(crate) fn has_link(&self) -> bool {
         self.link.is_some()
     }
 
-    /// Returns the link once the client may use it, with what the client has sent so far.
+    /// Returns the link once the client may use it.
     pub(crate) fn run(
         &mut self,
         connection: &mut Connection,
         scratch: &mut [u8],
         cx: &mut Context,
-    ) -> Option<(LinkId, Vec<u8>)> {
+    ) -> Option<LinkId> {
         let Some(link) = self.link else {
             let login = self.await_login(connection, scratch, cx)?;
             self.link = Some(open(connection.id(), Some(&login), cx));
@@ -76,8 +82,7 @@ impl Opening {
             }
             return None;
         }
-        cx.io.budget.charge(self.input.len(), 0);
-        Some((link, std::mem::take(&mut self.input)))
+        Some(link)
     }
 
     /// Answers the client's requests until one of them is a login.
@@ -109,7 +114,6 @@ impl Opening {
                         .read(None, &mut scratch[..room], &mut cx.io)?
                         .kept;
                     self.input.extend(&scratch[..count]);
-                    cx.io.budget.charge(0, count);
                     continue;
                 }
                 Err(error) => {
@@ -140,9 +144,8 @@ impl Opening {
         if let Ok(Some(Request::Array(length) | Request::Inline(length) | Request::Empty(length))) =
             self.scanner.scan(&self.input, &Limits::UNAUTHENTICATED)
         {
-            self.input.drain(..length);
+            self.input.consume(length);
             self.scanner.reset();
-            cx.io.budget.charge(length, 0);
             connection.answer(Default::default(), reply, &mut cx.io);
         }
         cx.io.woken.push(connection.id());
@@ -218,7 +221,6 @@ impl Opening {
     }
 
     pub(crate) fn close(self, cx: &mut Context) {
-        cx.io.budget.charge(self.input.len(), 0);
         // The link has carried a probe at most.
         if let Some(link) = self.link {
             cx.links.recycle(link, &mut cx.io);

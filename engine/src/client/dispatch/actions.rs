@@ -7,7 +7,6 @@ use rdmux_protocol::resp::{Arguments, parse_integer};
 use rdmux_protocol::session::{Change, Identity};
 
 use super::{Dispatcher, Head, Progress};
-use crate::barrier::Cover;
 use crate::binding::Traffic;
 use crate::client::lookahead::{self, Lookahead};
 use crate::client::naming;
@@ -15,11 +14,11 @@ use crate::commands::full_name;
 use crate::connection::Connection;
 use crate::context::Context;
 use crate::facade::{self, Facade};
-use crate::link::{Setup, Taker};
 use crate::order::Note;
 use crate::outcome::{Outcome, Refusal, Step, Stop, TIMED_OUT, Wait, unsupported};
 use crate::plan::{Action, NEEDS_PIN};
 use crate::resp::{OK, command, printable_name};
+use crate::writes::Cover;
 use crate::{LinkId, LinkKind, ReadFrom};
 
 /// A client that has sent no more of a transaction for this long is taken to be waiting for replies.
@@ -55,17 +54,16 @@ impl Dispatcher {
             Action::LogIn => self.login.dispatch(behaviour, request, binding, cx),
             Action::Wait if binding.session().is_in_multi() => {
                 // No barrier can be made inside a transaction.
-                match binding
-                    .current_lease()
-                    .is_some_and(|it| self.barrier.cover_of(it) >= Cover::needed_by(behaviour))
-                {
+                match binding.current_lease().is_some_and(|it| {
+                    binding.writes().cover_of(it, cx) >= Cover::needed_by(behaviour)
+                }) {
                     true => self.send_on_lease(behaviour, request, cx),
                     false => Ok(Step::Pin),
                 }
             }
             Action::Wait => {
                 let (needed, server) = (Cover::needed_by(behaviour), cx.io.topology.home());
-                self.barrier.cover(needed, server, binding, cx)?;
+                binding.covered_lease(needed, server, cx)?;
                 self.send_on_lease(behaviour, request, cx)
             }
             Action::Urgent => self.send_urgent(request, cx),
@@ -112,36 +110,20 @@ impl Dispatcher {
         behaviour: Behaviour,
         cx: &mut Context,
     ) -> Result<LinkId, Stop> {
-        let has_script = behaviour == Behaviour::Script && self.barrier.may_use_script_lane(cx);
+        let has_script = behaviour == Behaviour::Script
+            && (self.binding.writes()).may_use_script_lane(cx.io.topology.home(), cx);
         let link = (self.binding).ordinary_link(Traffic { size, has_script }, cx)?;
         if behaviour == Behaviour::Script {
-            self.cover_script(link, cx)?;
+            self.binding.await_script_cover(link, cx)?;
         }
         if matches!(behaviour, Behaviour::Write | Behaviour::Script) {
-            self.barrier.note_write(link);
+            self.binding.writes().note(link, cx);
         }
         Ok(link)
     }
 
-    /// Has a `WAIT` in the next script on this link cover the client's writes.
-    fn cover_script(&mut self, link: LinkId, cx: &mut Context) -> Result<(), Stop> {
-        if !self.barrier.exposes_script(link, cx) || self.binding.session().is_in_multi() {
-            return Ok(());
-        } else if self.binding.current_lease() != Some(link) {
-            cx.links[link].send(&self.barrier.cover_script(link), Taker::Nobody, &mut cx.io);
-            return Ok(());
-        } else if !self.binding.fifo().is_empty() {
-            // One of those replies may be to a `MULTI`.
-            return Err(Wait::Replies.into());
-        }
-        // A lease may become a pin, which must owe no reply to anybody else.
-        cx.links[link].set_up(&self.barrier.cover_script(link), Setup::Label, &mut cx.io);
-        cx.pools.wake_at_next_change(self.binding.client());
-        Err(Wait::Link.into())
-    }
-
     fn read_from_replica(&mut self, request: &[u8], cx: &mut Context) -> Outcome {
-        let (primary, behind) = (cx.io.topology.home(), self.binding.fifo().link());
+        let (primary, behind) = (cx.io.topology.home(), self.replies().link());
         let node = behind.map(|it| cx.links[it].node());
         // A lease may reach the primary by another route.
         let node = node.map(|it| {
@@ -202,14 +184,14 @@ impl Dispatcher {
             self.binding.keep_lease(cx);
         }
         if behaviour == Script {
-            self.cover_script(link, cx)?;
+            self.binding.await_script_cover(link, cx)?;
         }
         if matches!(behaviour, Write | Script | Block) {
-            self.barrier.note_write(link);
+            self.binding.writes().note(link, cx);
         }
         self.binding.send(link, request, note, cx);
         if matches!(behaviour, Block | Apart | Urgent | Wait | WaitAof) {
-            self.binding.mark_blocking();
+            self.binding.replies_mut().mark_blocking();
         }
         Ok(Step::Done)
     }
@@ -359,7 +341,7 @@ impl Dispatcher {
         }
         let link = match self.binding.main_lane(cx) {
             Ok(link) => link,
-            Err(Stop::Refused(refusal)) if self.router.is_none() || !refusal.is_link_failure() => {
+            Err(Stop::Refused(refusal)) if self.has_one_server || !refusal.is_link_failure() => {
                 tracing::debug!("cannot ask the server about a command: {refusal:?}");
                 // The server can still judge the command, on a link that is the client's own.
                 self.binding.end_visit(cx);
@@ -377,7 +359,7 @@ impl Dispatcher {
 
     /// Gets a link ready for the client to be pinned to.
     pub(super) fn prepare_pin(&mut self, request: &[u8], cx: &mut Context) -> Outcome {
-        if self.router.is_some() {
+        if !self.has_one_server {
             return Err(unsupported(request, NEEDS_PIN));
         } else if self.is_subscribed() {
             let what = match printable_name(request) {
@@ -390,7 +372,7 @@ impl Dispatcher {
             );
             return Err(Refusal::Unsupported(error.into()).into());
         }
-        if self.in_flight() > 0 {
+        if !self.replies().is_empty() {
             return Err(Wait::Replies.into());
         }
         self.binding.leave_large_link(cx)?;
@@ -400,7 +382,7 @@ impl Dispatcher {
         let (binding, server) = (&mut self.binding, cx.io.topology.home());
         match binding.session().is_in_multi() {
             true => binding.lease(server, cx)?,
-            false => self.barrier.cover(Cover::Neither, server, binding, cx)?,
+            false => binding.covered_lease(Cover::Neither, server, cx)?,
         };
         Ok(Step::Pin)
     }

@@ -4,10 +4,10 @@
 //! earlier ones. When they turn out far larger, a link that owes nothing to any other client is
 //! *paused*, so that the server holds the replies as it would for a direct connection.
 
-use crate::cluster::Router;
 use crate::connection::Connection;
 use crate::context::Context;
 use crate::link::Taker;
+use crate::order::Replies;
 use crate::{LinkId, Stream};
 
 /// The links that are not being read until one client has had more of its replies.
@@ -36,7 +36,7 @@ impl PausedLinks {
         link: LinkId,
         overshoot: usize,
         connection: &mut Connection,
-        router: Option<&Router>,
+        replies: &Replies,
         cx: &mut Context,
     ) -> bool {
         let is_alone = || {
@@ -46,7 +46,7 @@ impl PausedLinks {
             })
         };
         let must_pause = overshoot >= backlog_limit(cx)
-            && is_flooding(link, backlog_limit(cx), connection, router)
+            && is_flooding(link, backlog_limit(cx), connection, replies)
             && is_alone();
         self.set(link, must_pause);
         if must_pause {
@@ -62,11 +62,11 @@ impl PausedLinks {
         &mut self,
         limit: usize,
         connection: &Connection,
-        router: Option<&Router>,
+        replies: &Replies,
         cx: &mut Context,
     ) {
         self.0.retain(|&link| {
-            let stays_paused = is_flooding(link, limit, connection, router);
+            let stays_paused = is_flooding(link, limit, connection, replies);
             if !stays_paused {
                 resume(link, cx);
             }
@@ -90,14 +90,8 @@ pub(super) fn backlog_limit(cx: &Context) -> usize {
 
 /// Whether a link's replies would only add to a backlog: of unread replies, or in a cluster of replies that
 /// wait for an earlier one from another link.
-fn is_flooding(
-    link: LinkId,
-    limit: usize,
-    connection: &Connection,
-    router: Option<&Router>,
-) -> bool {
-    let is_outrun = |router: &Router| router.held() >= limit && router.can_do_without(link);
-    connection.unread() >= limit || router.is_some_and(is_outrun)
+fn is_flooding(link: LinkId, limit: usize, connection: &Connection, replies: &Replies) -> bool {
+    connection.unread() >= limit || replies.held() >= limit && replies.can_do_without(link)
 }
 
 fn resume(id: LinkId, cx: &mut Context) {

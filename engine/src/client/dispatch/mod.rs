@@ -12,12 +12,12 @@ use backpressure::{PausedLinks, backlog_limit};
 
 use super::login::Login;
 use crate::anchor::Fate;
-use crate::barrier::Barrier;
 use crate::binding::Binding;
 use crate::cluster::Router;
 use crate::connection::Connection;
 use crate::context::Context;
 use crate::feeds::{Publisher, Subscriber};
+use crate::order::Replies;
 use crate::outcome::{Outcome, Refusal, Step, Stop, Wait};
 use crate::plan::{Action, Situation, plan, stands_alone};
 use crate::relay::Handover;
@@ -34,8 +34,9 @@ const PAUSED_LEASES: usize = 16;
 pub(crate) struct Dispatcher {
     binding: Binding,
     login: Login,
-    barrier: Barrier,
-    /// Only in a cluster.
+    /// One link can serve all of its requests, so that they can be streamed or relayed. In a cluster none can.
+    has_one_server: bool,
+    /// Only once it has sent a request for the nodes of a cluster.
     router: Option<Box<Router>>,
     /// Only once it has used a feed.
     subscriber: Option<Box<Subscriber>>,
@@ -43,8 +44,6 @@ pub(crate) struct Dispatcher {
     wait: Wait,
     paused_links: PausedLinks,
     is_remote: bool,
-    /// A large message is going to the client in pieces, so nothing else may.
-    is_taking_message: bool,
     publisher: Publisher,
 }
 
@@ -98,14 +97,13 @@ impl Dispatcher {
         Self {
             login: Login::admit(admission, &binding, cx),
             binding,
-            barrier: Barrier::default(),
-            router: cx.io.topology.is_cluster().then(Box::default),
+            has_one_server: !cx.io.topology.is_cluster(),
+            router: None,
             subscriber: None,
             head: Head::New,
             wait: Wait::LoginCheck,
             paused_links: PausedLinks::default(),
             is_remote: admission != Admission::Local,
-            is_taking_message: false,
             publisher: Publisher::default(),
         }
     }
@@ -134,14 +132,14 @@ impl Dispatcher {
     pub(super) fn may_stream(&self) -> bool {
         // The proxy itself answers a RESP2 subscriber.
         self.is_authenticated()
-            && self.router.is_none()
+            && self.has_one_server
             && !matches!(self.head, Head::Unleased(_))
             && (!self.is_subscribed() || self.binding.session().identity().is_resp3)
     }
 
     #[inline]
     fn may_pin(&self) -> bool {
-        self.is_authenticated() && self.router.is_none() && !self.is_subscribed()
+        self.is_authenticated() && self.has_one_server && !self.is_subscribed()
     }
 
     /// Whether nothing more can be done until the client reads.
@@ -159,38 +157,27 @@ impl Dispatcher {
         self.login.is_admitting()
     }
 
-    /// How many of the client's requests, or jobs, await their replies. A message that has begun counts as one.
     #[inline]
-    pub(super) fn in_flight(&self) -> usize {
-        let jobs = self.router.as_ref().map_or(0, |router| router.jobs());
-        self.binding.fifo().len()
-            + jobs
-            + self.in_flight_on_feed()
-            + usize::from(self.is_taking_message)
+    pub(super) fn replies(&self) -> &Replies {
+        self.binding.replies()
     }
 
-    /// Whether one of them may wait in the server for as long as it likes.
+    /// Whether one of its requests may wait in the server for as long as it likes.
     #[inline]
     pub(super) fn may_be_blocked(&self) -> bool {
-        self.binding.fifo().may_block() && !self.is_streaming()
-            || self
-                .router
-                .as_ref()
-                .is_some_and(|router| router.is_blocked())
-    }
-
-    pub(super) fn held(&self) -> usize {
-        self.router.as_ref().map_or(0, |router| router.held())
+        self.replies().blocked_on().is_some() && !self.is_streaming()
     }
 
     /// Whether its latest replies should wait for others that will soon come.
     #[inline]
     pub(super) fn is_amid_pipeline(&mut self) -> bool {
-        self.router.as_mut().is_some_and(|it| it.is_amid_pipeline())
+        self.binding.replies_mut().is_amid_pipeline()
     }
 
-    pub(super) fn router(&self) -> Option<&Router> {
-        self.router.as_deref()
+    /// Whether one of its jobs waits for a link, or for a pause to end.
+    #[inline]
+    fn has_held_up_job(&self) -> bool {
+        self.router.as_ref().is_some_and(|it| it.is_held_up())
     }
 
     #[inline]
@@ -210,7 +197,8 @@ impl Dispatcher {
                 Ok(Step::Done) => 0,
                 Ok(Step::DoneWith(following)) => following,
                 Ok(Step::Reply(reply)) => {
-                    self.answer(&reply, connection, cx);
+                    let stamp = self.binding.stamp();
+                    (self.binding.replies_mut()).answer(stamp, &reply, connection, &mut cx.io);
                     0
                 }
                 Ok(Step::Pin) if self.head == Head::Pinning => return Progress::Pin,
@@ -241,7 +229,9 @@ impl Dispatcher {
                     }
                 }
                 // The error must not overtake the replies to earlier requests.
-                Err(Stop::Refused(_)) if self.in_flight() > 0 => return self.hold(Wait::Replies),
+                Err(Stop::Refused(_)) if !self.replies().is_empty() => {
+                    return self.hold(Wait::Replies);
+                }
                 Err(Stop::Refused(refusal)) => {
                     self.refuse(&refusal, behaviour, input, connection, cx);
                     0
@@ -264,9 +254,8 @@ impl Dispatcher {
         self.head = Head::New;
         self.login.end_request();
         self.publisher.end_request();
-        self.barrier.end_request();
         if let Some(router) = &mut self.router {
-            router.durability().end_request();
+            router.end_request();
         }
         self.restart_timeout();
         self.binding.end_visit(cx);
@@ -275,7 +264,7 @@ impl Dispatcher {
     /// Gives the next wait for a link the whole of `--request-timeout`, unless jobs are still in an earlier one.
     #[inline]
     fn restart_timeout(&mut self) {
-        if !self.router().is_some_and(Router::is_held_up) {
+        if !self.has_held_up_job() {
             self.binding.timeouts().end_wait();
         }
     }
@@ -293,14 +282,8 @@ impl Dispatcher {
         if connection.unread() >= backlog_limit(cx) {
             return (Err(Wait::Reader.into()), Behaviour::Read);
         }
-        let in_flight = self.in_flight();
-        let limits = &cx.io.settings.thresholds;
-        if self.is_taking_message || !self.binding.window().admit(in_flight, limits) {
-            return (Err(Wait::Replies.into()), Behaviour::Read);
-        }
-        let is_router_busy =
-            |router: &Router| !self.binding.fifo().is_empty() || router.is_busy(&cx.io);
-        if self.router.as_deref().is_some_and(is_router_busy) {
+        let (in_flight, limits) = (self.replies().len(), &cx.io.settings.thresholds);
+        if self.replies().is_amid_message() || !self.binding.window().admit(in_flight, limits) {
             return (Err(Wait::Replies.into()), Behaviour::Read);
         }
         let (request, following) = match input {
@@ -329,41 +312,31 @@ impl Dispatcher {
         let limits = &cx.io.settings.thresholds;
         let has_lease = self.binding.current_lease().is_some();
         let may_lease = !matches!(self.head, Head::Unleased(_));
-        let on_feed = self.in_flight_on_feed();
+        let awaits_feed = self.replies().feed().is_some();
         let situation = Situation {
             session: self.binding.session(),
             is_authenticated: self.is_authenticated(),
             has_lease,
-            awaits_replies: in_flight > on_feed,
+            awaits_replies: in_flight > 0 && !awaits_feed,
             is_subscribed: self.is_subscribed(),
             shares_subscriptions: cx.io.settings.share_subscriptions,
             may_use_replica: cx.io.settings.read_from != ReadFrom::Primary
                 && !self.binding.session().is_in_transaction()
                 && !self.binding.is_pinned()
-                && replicas::may_serve(command, behaviour, request, &cx.io),
+                && replicas::may_serve(command, behaviour, request),
             has_sentinel: cx.io.settings.sentinel_service.is_some(),
             is_paused: cx.server.is_paused(cx.io.now)
                 && may_lease
                 && (has_lease || cx.links.side() < PAUSED_LEASES),
             is_large: (matches!(input, Input::Large(_)) || request.len() > limits.shared_request)
                 && may_lease,
+            is_restricted: command.routing() != Routing::ByKey
+                && self.is_remote
+                && Restriction::of(request).is_some(),
         };
         let action = match self.head {
             Head::Pinning => Action::Pin,
             _ if cx.server.has_blind_users() && self.needs_one_link(behaviour, cx) => Action::Pin,
-            // A relay's guard judges these.
-            _ if command.routing() != Routing::ByKey
-                && self.is_remote
-                && self.is_authenticated()
-                && Restriction::of(request).is_some() =>
-            {
-                match cx.io.topology.is_cluster() {
-                    true => {
-                        Action::Refuse("a node may keep it for local clients. Connect to that node")
-                    }
-                    false => Action::Pin,
-                }
-            }
             _ if command.routing() == Routing::OneNode
                 && self.may_pin()
                 && cx.aliases.is_named_in(request) =>
@@ -374,7 +347,7 @@ impl Dispatcher {
         };
         let outcome = match action {
             // Nothing else may overtake the answers that a feed owes.
-            _ if on_feed > 0 && action != Action::Feed => Err(Wait::Replies.into()),
+            _ if awaits_feed && action != Action::Feed => Err(Wait::Replies.into()),
             Action::Share => self.share(behaviour, request, cx),
             action => self.carry_out(action, behaviour, request, following, connection, cx),
         };
@@ -401,16 +374,6 @@ impl Dispatcher {
             && self.may_pin()
             && cx.pools.permissions(self.binding.pool()).is_blind()
             && cx.may_address_move()
-    }
-
-    /// Gives a reply of the proxy's own, in its turn.
-    fn answer(&mut self, reply: &[u8], connection: &mut Connection, cx: &mut Context) {
-        match &mut self.router {
-            Some(router) if router.jobs() > 0 => {
-                router.queue_reply(reply, self.binding.stamp(), cx)
-            }
-            _ => connection.answer(self.binding.stamp(), reply, &mut cx.io),
-        }
     }
 
     /// Every request that the proxy will not send comes here. It fails closed: what the client sent
@@ -465,15 +428,14 @@ impl Dispatcher {
     /// Carries on with the client's jobs or its barrier, when it has been woken.
     #[inline]
     pub(super) fn resume(&mut self, connection: &mut Connection, cx: &mut Context) {
-        let limit = self.unread_limit(cx);
-        (self.paused_links).resume_drained(limit, connection, self.router.as_deref(), cx);
+        if !self.paused_links.is_empty() {
+            let limit = self.unread_limit(cx);
+            (self.paused_links).resume_drained(limit, connection, self.binding.replies(), cx);
+        }
         if self.check_anchor(connection, cx).is_err() {
             return;
         }
-        if self.wait == Wait::Answer
-            && let Some(barrier) = barrier_at_work(&mut self.barrier, &mut self.router)
-            && barrier.take_over(&mut self.binding, cx)
-        {
+        if self.wait == Wait::Answer && self.binding.bypass_barrier(cx) {
             self.wait = Wait::Turn;
         }
         if let Some(router) = &mut self.router {
@@ -488,10 +450,15 @@ impl Dispatcher {
         connection: &mut Connection,
         cx: &mut Context,
     ) -> bool {
-        let in_flight = self.in_flight();
+        let in_flight = self.replies().len();
         let overshoot = self.binding.window().overshoot(in_flight);
-        let router = self.router.as_deref();
-        (self.paused_links).pause_if_flooding(link, overshoot, connection, router, cx)
+        (self.paused_links).pause_if_flooding(
+            link,
+            overshoot,
+            connection,
+            self.binding.replies(),
+            cx,
+        )
     }
 
     /// Returns whether one of the client's own feeds should be left unread for now. The server then holds the
@@ -513,7 +480,7 @@ impl Dispatcher {
     /// How much of the client's output may be unread before the links that add to it are paused.
     #[inline]
     fn unread_limit(&self, cx: &Context) -> usize {
-        if self.is_taking_message {
+        if self.replies().is_amid_message() {
             1
         } else {
             backlog_limit(cx)
@@ -523,9 +490,7 @@ impl Dispatcher {
     /// Lets go of what the client no longer needs, when dispatching has stopped.
     #[inline]
     pub(super) fn release_unused(&mut self, cx: &mut Context) {
-        if let Some(router) = &mut self.router {
-            router.end_pipeline();
-        }
+        self.binding.replies_mut().end_pipeline();
         // A request that is held up may have opened a feed that it has yet to use.
         if !matches!(
             self.wait,
@@ -533,9 +498,9 @@ impl Dispatcher {
         ) {
             self.binding.own_feeds_mut().release_unused(cx);
         }
-        if self.wait == Wait::Request && !self.router().is_some_and(Router::is_held_up) {
+        if self.wait == Wait::Request && !self.has_held_up_job() {
             self.binding.end_wait();
-            if self.in_flight() == 0 {
+            if self.replies().is_empty() {
                 self.binding.release_lease(cx);
             }
         }
@@ -552,22 +517,21 @@ impl Dispatcher {
     /// Tells the server that a blocked client has ended its input, since only the server knows
     /// whether to answer it or to unblock it. Returns whether the client must be pinned for that.
     pub(super) fn pass_on_half_close(&mut self, cx: &mut Context) -> bool {
-        match &self.router {
-            Some(router) => router.pass_on_half_close(&self.binding, cx),
-            None => return true,
+        if !self.has_one_server
+            && let Some(link) = self.replies().blocked_on()
+            && !cx.links[link].shut_down(&mut cx.io)
+        {
+            cx.pools.wake_at_next_change(self.binding.client());
         }
-        false
+        self.has_one_server
     }
 
     /// Gives up the client's links and jobs, once none of its remaining requests is to run.
     pub(super) fn abandon(&mut self, cx: &mut Context) {
         self.paused_links.resume_all(cx);
         // A client that is closing has stopped following its replies, which may have left state.
-        if self.in_flight() > 0 || !self.binding.end_lease(cx) {
+        if !self.replies().is_empty() || !self.binding.end_lease(cx) {
             self.binding.close_lease(cx);
-        }
-        if let Some(router) = &mut self.router {
-            router.reset(cx);
         }
         self.leave_feeds(cx);
         cx.auth.forget(self.binding.client());
@@ -583,24 +547,14 @@ impl Dispatcher {
     pub(super) fn into_handover(mut self, cx: &mut Context) -> Option<(LinkId, Handover)> {
         self.leave_feeds(cx);
         let (lease, name) = (self.binding.take_lease(), self.binding.name().into());
+        let cover = lease.map(|it| self.binding.writes().cover_of(it, cx));
         let session = self.binding.into_session(cx);
         let handover = Handover {
             session,
             name,
-            cover: self.barrier.cover_of(lease?),
+            cover: cover?,
             is_remote: self.is_remote,
         };
         Some((lease?, handover))
-    }
-}
-
-/// A client has one barrier for one server, and in a cluster one for each shard that it has written to.
-fn barrier_at_work<'a>(
-    own: &'a mut Barrier,
-    router: &'a mut Option<Box<Router>>,
-) -> Option<&'a mut Barrier> {
-    match router {
-        Some(router) => router.durability().barrier(),
-        None => Some(own),
     }
 }

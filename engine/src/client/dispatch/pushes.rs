@@ -19,12 +19,6 @@ impl Dispatcher {
         (self.subscriber.as_ref()).is_some_and(|it| it.is_subscribed())
     }
 
-    /// How many of the client's requests in flight subscribe or unsubscribe.
-    #[inline]
-    pub(super) fn in_flight_on_feed(&self) -> usize {
-        self.subscriber.as_ref().map_or(0, |it| it.in_flight())
-    }
-
     /// Takes the news of a cluster's new layout. Returns whether the client has been closed for it.
     pub(crate) fn follow_cluster(
         &mut self,
@@ -72,9 +66,9 @@ impl Dispatcher {
         connection: &mut Connection,
         io: &mut Io,
     ) -> bool {
-        let is_free = self.in_flight() == 0 && self.wait == Wait::Request;
+        let is_free = self.replies().is_empty() && self.wait == Wait::Request;
         if is_free {
-            self.is_taking_message = true;
+            self.binding.replies_mut().begin_message();
             let is_resp3 = self.binding.session().identity().is_resp3;
             connection.pass_on(if is_resp3 { b">" } else { b"*" }, false, io);
             connection.pass_on(&start[1..], false, io);
@@ -88,18 +82,15 @@ impl Dispatcher {
         connection: &mut Connection,
         io: &mut Io,
     ) {
-        self.is_taking_message = !piece.is_last;
         connection.pass_on(piece.bytes, piece.is_last, io);
-    }
-
-    /// Whether something will wake the client, since a message to it has begun.
-    pub(in crate::client) fn is_taking_message(&self) -> bool {
-        self.is_taking_message
+        if piece.is_last {
+            self.binding.replies_mut().end(connection, io);
+        }
     }
 
     /// Whether a feed has yet to answer one of the client's requests.
     pub(in crate::client) fn is_subscribing(&self) -> bool {
-        self.in_flight_on_feed() > 0 || self.wait == Wait::Confirmation
+        self.replies().feed().is_some() || self.wait == Wait::Confirmation
     }
 
     pub(crate) fn handle_push(
@@ -109,10 +100,9 @@ impl Dispatcher {
         cx: &mut Context,
     ) {
         if keeps_up(connection, &mut cx.io) {
-            match &mut self.router {
-                Some(router) => router.notify(frame, connection, &mut cx.io),
-                None => connection.notify(frame, &mut cx.io),
-            }
+            self.binding
+                .replies_mut()
+                .notify(frame, connection, &mut cx.io);
         }
     }
 
@@ -124,13 +114,9 @@ impl Dispatcher {
         connection: &mut Connection,
         cx: &mut Context,
     ) {
-        let (subscriber, binding) = (self.subscriber.get_or_insert_default(), &self.binding);
-        let before = subscriber.in_flight();
-        let ending = subscriber.handle_answer(link, answer, frame, binding, connection, cx);
-        if subscriber.in_flight() < before {
-            self.binding.window().note_reply();
-        }
-        if let Some(ending) = ending {
+        let (subscriber, binding) = (self.subscriber.get_or_insert_default(), &mut self.binding);
+        if let Some(ending) = subscriber.handle_answer(link, answer, frame, binding, connection, cx)
+        {
             self.wait = Wait::Turn;
             if ending == Ending::Answered {
                 self.head = Head::Answered;

@@ -1,6 +1,6 @@
 //! Acting on a client's replies, and on those that are late or lost.
 
-use super::{Dispatcher, Head, barrier_at_work};
+use super::{Dispatcher, Head};
 use crate::LinkId;
 use crate::auth::Answer;
 use crate::client::login::Verdict;
@@ -32,15 +32,17 @@ impl Dispatcher {
         if piece.is_too_deep {
             tracing::warn!("closing a client whose reply nests deeper than --max-nesting");
             let error = "ERR rdmux will not pass on a reply that nests deeper than --max-nesting";
-            return match piece.is_first() && self.router.is_none() {
+            return match piece.is_first() && !matches!(purpose, Purpose::Job(_)) {
                 true => connection.close_with_error(error, &mut cx.io),
                 false => connection.close_after_flush(&mut cx.io),
             };
         }
-        let note = self.binding.note_piece(piece, purpose, cx);
+        self.binding.note_piece(piece, cx);
         let limit = match purpose {
             Purpose::Forward => {
-                connection.pass_on(piece.bytes, piece.is_last, &mut cx.io);
+                self.binding
+                    .replies_mut()
+                    .forward(piece, connection, &mut cx.io);
                 return self.check_stream(piece, connection, cx);
             }
             Purpose::Job(number) => {
@@ -53,8 +55,11 @@ impl Dispatcher {
             }
             Purpose::Private => MAX_PRIVATE_REPLY,
         };
-        if let (Some(reply), Some(note)) = (cx.links[link].incoming().gather(piece, limit), note) {
-            self.handle_note(note, link, &reply, connection, cx);
+        if let Some(reply) = cx.links[link].incoming().gather(piece, limit)
+            && let Some(note) = self.binding.replies_mut().take_note()
+        {
+            self.handle_note(note, &reply, connection, cx);
+            self.binding.replies_mut().deliver(connection, &mut cx.io);
             cx.io.woken.push(connection.id());
         }
         self.check_stream(piece, connection, cx);
@@ -74,7 +79,6 @@ impl Dispatcher {
     fn handle_note(
         &mut self,
         note: Note,
-        link: LinkId,
         reply: &[u8],
         connection: &mut Connection,
         cx: &mut Context,
@@ -108,21 +112,16 @@ impl Dispatcher {
             }
             (Note::GetName, false) => connection.reply(&naming::own_name(binding), &mut cx.io),
             (Note::GetName, true) => connection.answer(Stamp::default(), reply, &mut cx.io),
-            (Note::Barrier(step), _) => {
-                if let Some(barrier) = barrier_at_work(&mut self.barrier, &mut self.router) {
-                    barrier.handle_reply(step, link, reply);
-                }
-            }
+            (Note::Barrier(step), _) => binding.handle_barrier_reply(step, reply, cx),
             (Note::Acknowledged, _) => {
-                let router = self.router.get_or_insert_default();
-                router.durability().handle_reply(reply);
+                (self.router.get_or_insert_default()).handle_acknowledgement(reply, binding, cx)
             }
             (Note::Describe(name), _) => {
                 binding.end_visit(cx);
                 self.head = Head::Described(cx.commands.learn(name, reply, cx.io.now));
             }
         }
-        if self.wait == Wait::Answer && self.binding.fifo().is_empty() {
+        if self.wait == Wait::Answer && self.replies().is_empty() {
             self.wait = Wait::Turn;
         }
     }
@@ -146,7 +145,7 @@ impl Dispatcher {
     /// Has a job sent again if it is a read whose link is about to be closed. Returns whether it will be.
     pub(crate) fn retry_read(&mut self, link: LinkId, number: u32, cx: &mut Context) -> bool {
         cx.io.woken.push(self.binding.client());
-        (self.router.as_mut()).is_some_and(|it| it.retry_read(link, number, cx))
+        (self.router.as_mut()).is_some_and(|it| it.retry_read(link, number, &mut self.binding, cx))
     }
 
     pub(in crate::client) fn handle_answer(
@@ -157,9 +156,7 @@ impl Dispatcher {
     ) {
         if self.login.is_resetting() {
             self.leave_feeds(cx);
-            if let Some(router) = &mut self.router {
-                router.reset(cx);
-            }
+            self.router = None;
         }
         let verdict = match answer {
             Ok(reply) => self.login.handle_answer(reply, &mut self.binding, cx),
@@ -210,8 +207,7 @@ impl Dispatcher {
                 return router.fail_job(number, error, false, &mut self.binding, connection, cx);
             }
             (Purpose::Forward, _) if !self.binding.session().is_in_transaction() => {
-                self.binding.give_up_reply();
-                connection.reply(&error, &mut cx.io);
+                (self.binding.replies_mut()).forward(Piece::whole(&error), connection, &mut cx.io);
             }
             // The state of its connection is unknown from here on.
             _ => connection.close_with_error(TIMED_OUT, &mut cx.io),
@@ -234,16 +230,16 @@ impl Dispatcher {
         connection: &mut Connection,
         cx: &mut Context,
     ) {
-        let is_fatal = match (link.role(), &mut self.router) {
-            (Role::Feed(..), _) => {
+        let is_fatal = match link.role() {
+            Role::Feed(..) => {
                 self.binding.handle_feed_lost(link.id());
                 // If the client's input has ended, the requests that it has already sent must still run.
                 self.binding.is_pinned() && !link.is_shut_down()
             }
-            (_, router) => {
+            _ => {
                 self.binding.take_lease();
                 // In a cluster, a watch that was on the lease is found to be lost at `EXEC`.
-                router.is_none() && self.binding.session().is_in_transaction()
+                self.has_one_server && self.binding.session().is_in_transaction()
             }
         };
         if is_fatal {

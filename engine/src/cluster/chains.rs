@@ -10,8 +10,8 @@ use std::collections::hash_map::Entry;
 
 use rustc_hash::FxHashMap;
 
-use super::{KeyHash, Target};
 use crate::LinkId;
+use crate::order::{KEPT_ROOM, KeyHash, Target};
 
 /// Jobs are known here by their numbers, which count up and wrap.
 #[derive(Debug, Default)]
@@ -19,6 +19,11 @@ pub(super) struct Chains {
     by_target: FxHashMap<Target, Chain>,
     /// The chains whose first waiting job should be tried.
     ready: VecDeque<Target>,
+    /// The jobs of the last request, while they are in no chain. A command with no slot, such as `PUBLISH` or
+    /// `FLUSHALL`, keeps its place among all others. So the chains are either all for slots, or all for one such request.
+    unchained: VecDeque<(Target, u32)>,
+    /// The target of the job that was last put in a chain, which shows whether the chains are for slots.
+    latest: Target,
 }
 
 #[derive(Debug, Default)]
@@ -41,7 +46,7 @@ struct Backlog {
 
 /// Whether a waiting job may be sent.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Turn {
+pub(super) enum Turn {
     Now,
     /// Only on this link, behind an earlier job.
     Behind(LinkId),
@@ -51,8 +56,10 @@ pub(crate) enum Turn {
 }
 
 impl Chains {
-    pub(super) fn is_empty(&self) -> bool {
-        self.by_target.is_empty()
+    /// Whether a later request must stay in the client's input for now.
+    #[inline]
+    pub(super) fn is_closed_to_more(&self) -> bool {
+        self.has_ready() || !self.unchained.is_empty()
     }
 
     /// Whether a chain's turn has come, so that only a link or a pause can be holding it up.
@@ -61,14 +68,39 @@ impl Chains {
         !self.ready.is_empty()
     }
 
-    pub(super) fn ready_count(&self) -> usize {
+    /// How many chains have a job to try. The caller takes each by [`pop_ready`](Self::pop_ready).
+    #[inline]
+    pub(super) fn ready_count(&mut self) -> usize {
+        if self
+            .unchained
+            .front()
+            .is_some_and(|it| self.may_chain(it.0))
+        {
+            while let Some((target, number)) = self.unchained.pop_front() {
+                self.latest = target;
+                self.add_waiting(target, number);
+            }
+        }
         self.ready.len()
+    }
+
+    #[inline]
+    fn may_chain(&self, target: Target) -> bool {
+        use Target::{Home, Slot};
+        matches!((self.latest, target), (Slot(_), Slot(_)) | (Home, Home))
+            || self.by_target.is_empty()
+    }
+
+    /// Adds a new job that waits to be sent.
+    pub(super) fn add(&mut self, target: Target, number: u32) {
+        self.unchained.push_back((target, number));
     }
 
     /// The turn of a job that is later than all in the chains.
     #[inline]
     pub(super) fn turn_of_new(&self, target: Target, key: Option<KeyHash>) -> Turn {
         match self.by_target.get(&target) {
+            _ if !self.may_chain(target) => Turn::Later,
             None => Turn::Now,
             Some(chain) if chain.waiting().next().is_some() => Turn::Later,
             Some(chain) => chain.turn(key),
@@ -117,6 +149,7 @@ impl Chains {
     #[inline]
     pub(super) fn add_sent(&mut self, target: Target, link: LinkId, key: Option<KeyHash>) {
         let chain = self.by_target.entry(target).or_default();
+        self.latest = target;
         chain.in_flight += 1;
         chain.leader = key.map(|key| (link, key));
     }
@@ -160,9 +193,13 @@ impl Chains {
     }
 
     /// Gives back the memory of a burst.
-    pub(super) fn shrink(&mut self, kept: usize) {
-        self.by_target.shrink_to(kept);
-        self.ready.shrink_to(kept);
+    #[inline]
+    pub(super) fn shrink(&mut self) {
+        if self.by_target.is_empty() && self.by_target.capacity() > 2 * KEPT_ROOM {
+            self.by_target.shrink_to(KEPT_ROOM);
+            self.ready.shrink_to(KEPT_ROOM);
+            self.unchained.shrink_to(KEPT_ROOM);
+        }
     }
 }
 
