@@ -13,10 +13,10 @@ use std::time::Duration;
 
 use crate::context::Context;
 use crate::ids::PoolId;
-use crate::link::{Lane, Link, Links, Role};
+use crate::links::Signature;
+use crate::links::{Demand, Need, Ticket, main_lane};
+use crate::links::{Lane, Link, Links, Role};
 use crate::outcome::{Refusal, Stop, Wait};
-use crate::pools::{Demand, Need, Ticket, main_lane};
-use crate::signature::Signature;
 use crate::{ClientId, LinkId, NodeId, Time, Topology};
 
 /// A server that dies loses all its links, and by this long after the first the others have been seen to end.
@@ -102,7 +102,7 @@ impl Anchor {
                 cx.server.has_scarce_links()
                     && !self.signature.as_ref().is_some_and(|it| it.has_run_id())
                     && !is_standing(last, client, &cx.links)
-                    && (cx.pools.lane(pool, node, main_lane(client, &cx.io))).is_none()
+                    && (cx.links.lane(pool, node, main_lane(client, &cx.io))).is_none()
                     && lost.node() == node
                     && topology.is_vital(node)
             }
@@ -143,7 +143,7 @@ impl Loss {
             node,
             need: Need::Lane(main_lane(client, &cx.io)),
         };
-        match (cx.pools).acquire(demand, &mut self.ticket, &mut cx.links, &mut cx.io) {
+        match (cx.links).acquire(demand, &mut self.ticket, &mut cx.io) {
             Err(Stop::Wait(wait)) => Fate::Waits(wait),
             Err(Stop::Refused(Refusal::Unreachable(_))) if !cx.io.topology.is_vital(node) => {
                 Fate::GoesOn

@@ -8,14 +8,14 @@ use crate::Time;
 use crate::anchor::{Anchor, Fate};
 use crate::barrier::{Barrier, restore_no_functions};
 use crate::context::Context;
-use crate::feeds::{self, OwnFeeds};
+use crate::feeds::OwnFeeds;
 use crate::ids::PoolId;
 use crate::io::Io;
-use crate::labels::{Label, Labels};
-use crate::link::{Lane, Link, Piece, Role, Setup, Taker};
+use crate::links::{Demand, Membership, Need, Ticket, main_lane};
+use crate::links::{Label, Labels};
+use crate::links::{Lane, Link, Piece, Role, Setup, Taker};
 use crate::order::{BarrierStep, Note, Replies};
 use crate::outcome::{Refusal, Stop, Wait};
-use crate::pools::{Demand, Membership, Need, Ticket, main_lane};
 use crate::replicas::{self, Readers};
 use crate::tally::{Stamp, Tally};
 use crate::timeouts::Timeouts;
@@ -51,6 +51,7 @@ pub(crate) struct Traffic {
     pub(crate) size: usize,
     /// It has a script that should keep off the main lane.
     pub(crate) has_script: bool,
+    pub(crate) may_write: bool,
 }
 
 impl Binding {
@@ -59,7 +60,7 @@ impl Binding {
             client,
             session: Session::default(),
             labels: Labels::default(),
-            membership: Membership::new(&mut cx.pools, &mut cx.io),
+            membership: Membership::new(&mut cx.links, &mut cx.io),
             lease: None,
             has_used_lease: false,
             feeds: OwnFeeds::default(),
@@ -130,7 +131,7 @@ impl Binding {
             && !cx.server.has_scarce_links()
         {
             let (pool, node) = (self.membership.own(), cx.links[link].node());
-            (cx.pools).keep_anchor(pool, node, &mut cx.links, &mut cx.io);
+            (cx.links).keep_anchor(pool, node, &mut cx.io);
         }
     }
 
@@ -173,7 +174,7 @@ impl Binding {
         self.session.handle_reply(change, reply);
         if *self.session.identity() != before {
             let identity = self.session.identity().clone();
-            self.membership.switch(identity, &mut cx.pools, &mut cx.io);
+            self.membership.switch(identity, &mut cx.links, &mut cx.io);
             self.feeds.switch(&before, self.session.identity(), cx);
         }
     }
@@ -181,7 +182,7 @@ impl Binding {
     /// Takes main lanes and leases from another identity's pool, until
     /// [`end_visit`](Self::end_visit).
     pub(crate) fn visit(&mut self, identity: Identity, cx: &mut Context) {
-        self.membership.visit(identity, &mut cx.pools, &mut cx.io);
+        self.membership.visit(identity, &mut cx.links, &mut cx.io);
     }
 
     pub(crate) fn is_visiting(&self) -> bool {
@@ -190,7 +191,7 @@ impl Binding {
 
     #[inline]
     pub(crate) fn end_visit(&mut self, cx: &mut Context) {
-        self.membership.end_visit(&mut cx.pools);
+        self.membership.end_visit(&mut cx.links);
     }
 
     /// Ends the wait for a link. The next wait gets the whole of `--request-timeout`, and is not
@@ -244,22 +245,31 @@ impl Binding {
         self.window
             .note_size(traffic.size, &cx.io.settings.thresholds);
         let (pool, main, now) = (self.pool(), main_lane(self.client, &cx.io), cx.io.now);
-        let is_stalled =
-            |lane| (cx.pools.lane(pool, node, lane)).is_some_and(|it| cx.links[it].is_stalled(now));
+        let link_of = |lane| Some(&cx.links[cx.links.lane(pool, node, lane)?]);
+        // A script may have followed its client's writes to a main lane. Reads need not follow it there.
+        let is_held_up = |link: &Link| {
+            link.is_stalled(now)
+                || link.runs_script()
+                    && !traffic.may_write
+                    && !link_of(Lane::Script).is_some_and(Link::runs_script)
+        };
         let extra = match traffic.has_script {
-            true => Some(Lane::Script).filter(|&lane| !is_stalled(lane)),
+            true => {
+                Some(Lane::Script).filter(|&it| !link_of(it).is_some_and(|it| it.is_stalled(now)))
+            }
             false if self.window.is_bulk() => Some(Lane::Bulk),
-            false => Some(Lane::Script).filter(|_| behind.is_none() && is_stalled(main)),
+            false => Some(Lane::Script)
+                .filter(|_| behind.is_none() && link_of(main).is_some_and(is_held_up)),
         };
         // The script and bulk lanes are optional. If one has lately failed to open, the main lane
         // serves.
-        let extra = extra.filter(|&lane| !cx.pools.is_backing_off(pool, node, lane, now));
+        let extra = extra.filter(|&lane| !cx.links.is_backing_off(pool, node, lane, now));
         if let Some(link) = behind {
             let link = &cx.links[link];
             // To change lanes, a client must first have its replies.
             return match link.role() {
                 Role::Lane(_, lane) if link.node() == node && extra.is_none_or(|it| it == lane) => {
-                    cx.pools.when_ready(self.client, link, &cx.io)
+                    cx.links.when_ready(self.client, link.id(), &cx.io)
                 }
                 _ => Err(Wait::Replies.into()),
             };
@@ -313,8 +323,7 @@ impl Binding {
         if self.lease.is_some_and(|id| cx.links[id].owes_clients()) {
             return Err(Wait::Replies.into());
         } else if !self.end_lease(cx) {
-            cx.pools.wake_at_next_change(self.client);
-            return Err(Wait::Link.into());
+            return Err(cx.links.await_change(self.client));
         }
         Ok(())
     }
@@ -328,7 +337,7 @@ impl Binding {
             if self.replies.link().is_some_and(|it| it != id) {
                 return Err(Wait::Replies.into());
             } else if link.node() == node && !link.is_stale(&cx.io) {
-                return cx.pools.when_ready(self.client, link, &cx.io);
+                return cx.links.when_ready(self.client, link.id(), &cx.io);
             } else if link.owes_clients() {
                 return Err(Wait::Replies.into());
             } else if is_needed && cx.io.topology.route_to(link.node()) != node {
@@ -336,7 +345,7 @@ impl Binding {
                              the slot that is watched";
                 return Err(Refusal::Unsupported(error.into()).into());
             } else if is_needed {
-                return cx.pools.when_ready(self.client, link, &cx.io);
+                return cx.links.when_ready(self.client, link.id(), &cx.io);
             }
             self.await_end_of_lease(cx)?;
         }
@@ -345,13 +354,13 @@ impl Binding {
         }
         if let Some(own) = self.pin_to(node, cx) {
             self.lease = Some(own);
-            return cx.pools.when_ready(self.client, &cx.links[own], &cx.io);
+            return cx.links.when_ready(self.client, own, &cx.io);
         }
         let id = self.acquire(self.membership.current(), node, need, cx)?;
         (self.lease, self.has_used_lease) = (Some(id), false);
-        self.membership.note_lease(&mut cx.pools);
+        self.membership.note_lease(&mut cx.links);
         self.give_labels(id, cx);
-        cx.pools.when_ready(self.client, &cx.links[id], &cx.io)
+        cx.links.when_ready(self.client, id, &cx.io)
     }
 
     /// Returns the client's lease to `node`, once that has the cover that is `needed`. For `Neither`, it is given
@@ -401,7 +410,7 @@ impl Binding {
         };
         let is_had = !self.session.is_in_transaction()
             && !self.is_pinned()
-            && (cx.pools).lease_idle_link(link, client, pool, &mut cx.links, &cx.io);
+            && (cx.links).lease_idle_link(link, client, pool, &mut cx.io);
         if is_had {
             self.close_lease(cx);
             (self.lease, self.has_used_lease) = (Some(link), false);
@@ -417,6 +426,7 @@ impl Binding {
             self.writes.note_barrier(link, None, cx);
             cx.links[link].send(&restore_no_functions(), Taker::Nobody, &mut cx.io);
         }
+        cx.links[link].note_script();
     }
 
     /// The same for any link. A lease may become a pin, which must owe no reply to anybody else, so there the barrier
@@ -437,8 +447,7 @@ impl Binding {
         }
         self.writes.note_barrier(link, None, cx);
         cx.links[link].set_up(&restore_no_functions(), Setup::Label, &mut cx.io);
-        cx.pools.wake_at_next_change(self.client);
-        Err(Wait::Link.into())
+        Err(cx.links.await_change(self.client))
     }
 
     /// The feeds to these nodes that the client's subscriptions go on, once all are ready.
@@ -464,18 +473,14 @@ impl Binding {
         }
         // A lease that is kept for its name would be a second connection for the subscriber.
         self.end_lease(cx);
-        let (pool, open) = match self.membership.visited().filter(|_| is_shared) {
-            Some(pool) => (pool, cx.feeds.shared(pool, node)),
-            None => (self.pool(), self.feeds.to(node, &cx.links)),
+        let (pool, need) = match self.membership.visited().filter(|_| is_shared) {
+            Some(pool) => (pool, Need::SharedFeed),
+            None => (self.pool(), Need::OwnFeed),
         };
-        if let Some(id) = open {
-            // The feed may still be opening. If that fails, the client is refused like the one that
-            // opened it.
-            cx.pools.begin_wait(&mut self.ticket);
-            return cx.pools.when_ready(self.client, &cx.links[id], &cx.io);
+        if let Some(own) = self.feeds.to(node, &cx.links).filter(|_| !is_shared) {
+            return cx.links.when_ready(self.client, own, &cx.io);
         }
-        let id = self.acquire(pool, node, Need::Feed { is_shared }, cx)?;
-        feeds::adopt(id, cx);
+        let id = self.acquire(pool, node, need, cx)?;
         if !is_shared {
             // Only the first feed gets the labels, so that `CLIENT LIST` shows the client's name
             // once.
@@ -484,7 +489,7 @@ impl Binding {
             }
             self.feeds.add(id);
         }
-        cx.pools.when_ready(self.client, &cx.links[id], &cx.io)
+        cx.links.when_ready(self.client, id, &cx.io)
     }
 
     pub(crate) fn own_feeds(&self) -> &OwnFeeds {
@@ -523,7 +528,7 @@ impl Binding {
             Some(own) if behind.is_some_and(|it| it != own) => Err(Wait::Replies.into()),
             Some(own) => {
                 self.timeouts.await_late_replies(node, cx)?;
-                cx.pools.when_ready(self.client, &cx.links[own], &cx.io)
+                cx.links.when_ready(self.client, own, &cx.io)
             }
         }
     }
@@ -552,7 +557,7 @@ impl Binding {
             node,
             need,
         };
-        (cx.pools).acquire(demand, &mut self.ticket, &mut cx.links, &mut cx.io)
+        (cx.links).acquire(demand, &mut self.ticket, &mut cx.io)
     }
 
     fn give_labels(&self, link: LinkId, cx: &mut Context) {
@@ -564,13 +569,9 @@ impl Binding {
     /// Keeps the lease after its use has ended, so that `CLIENT LIST` goes on showing the client's
     /// name. It does so only if `--named-links` allows one more kept lease.
     pub(crate) fn keep_lease(&mut self, cx: &mut Context) {
-        if let Some(id) = self.lease
-            && cx.links.kept() < cx.io.settings.named_links
-            // A kept lease takes all of its client's traffic, which must not leave RDMA for the sake of a name.
-            && !cx.server.has_scarce_links()
-            && cx.links[id].kind() != LinkKind::Bulk
-        {
-            cx.links.set_kept(id, true);
+        // A kept lease takes all of its client's traffic, which must not leave RDMA for the sake of a name.
+        if let Some(id) = self.lease.filter(|_| !cx.server.has_scarce_links()) {
+            cx.links.keep(id, &mut cx.io);
         }
     }
 
@@ -594,7 +595,7 @@ impl Binding {
         if let Some(id) = self.lease.take_if(is_free)
             && !self.feeds.links().contains(&id)
         {
-            cx.pools.release(id, &mut cx.links, &mut cx.io);
+            cx.links.release(id, &mut cx.io);
         }
         self.lease.is_none()
     }
@@ -605,7 +606,6 @@ impl Binding {
             && !self.feeds.links().contains(&id)
         {
             cx.links.recycle(id, &mut cx.io);
-            cx.pools.wake_waiters(&mut cx.io);
         }
     }
 
@@ -670,7 +670,7 @@ impl Binding {
 
     /// Leaves its pools, and returns the session as it will be if the requests in flight succeed.
     pub(crate) fn into_session(mut self, cx: &mut Context) -> Session {
-        self.membership.leave(&mut cx.pools);
+        self.membership.leave(&mut cx.links);
         (self.replies.changes()).for_each(|change| self.session.assume_success(change));
         self.session
     }

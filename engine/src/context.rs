@@ -2,31 +2,19 @@
 
 use crate::Streams;
 use crate::aliases::Aliases;
-use crate::auth::Auth;
 use crate::commands::Commands;
-use crate::feeds::Feeds;
 use crate::io::Io;
-use crate::link::Links;
-use crate::pools::Pools;
-use crate::server::Server;
+use crate::links::Links;
+use crate::links::Server;
+use crate::links::checker::Checker;
 
 /// None of these parts touches a client. They name one by its id, and wake it through [`Io`].
 #[derive(Debug)]
 pub(crate) struct Context<S: ?Sized = dyn Streams> {
     pub(crate) links: Links,
-    pub(crate) pools: Pools,
-    pub(crate) feeds: Feeds,
-    pub(crate) auth: Auth,
+    pub(crate) checker: Checker,
     pub(crate) aliases: Aliases,
     pub(crate) commands: Commands,
     pub(crate) server: Server,
     pub(crate) io: Io<S>,
-}
-
-impl Context {
-    /// Whether the server's address may come to lead to another server while links to it still work. The sentinels
-    /// name the server themselves, and no load balancer stands in front of Valkey's RDMA port.
-    pub(crate) fn may_address_move(&self) -> bool {
-        self.io.settings.sentinel_service.is_none() && !self.server.has_scarce_links()
-    }
 }

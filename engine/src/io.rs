@@ -105,6 +105,12 @@ impl Io {
         &mut buffer[..size]
     }
 
+    /// Logs something that has gone wrong with a node or a link to it, and has `rdmux status` show it.
+    pub(crate) fn report(&mut self, node: NodeId, message: String) {
+        tracing::warn!("{message}");
+        self.events.push_back(Event::Trouble(node, message));
+    }
+
     /// Has a node passed over for a while, where another will do.
     pub(crate) fn note_failure(&mut self, node: NodeId) {
         self.topology.note_failure(node);

@@ -41,7 +41,7 @@ pub(crate) enum Wait {
     /// The replies to what was sent on behalf of its next request, such as `COMMAND INFO`. The last
     /// of them wakes it.
     Answer,
-    /// The check of its login. [`Auth`](crate::auth::Auth) gives the answer.
+    /// The check of its login. [`Checker`](crate::links::checker::Checker) gives the answer.
     LoginCheck,
     /// The answer to a request that it has sent alone on its feeds, such as `SSUBSCRIBE`. A feed
     /// brings that.

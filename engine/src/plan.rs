@@ -6,8 +6,8 @@ use rdmux_protocol::session::{Change, Session};
 
 use crate::cluster::ClientCommand;
 use crate::facade::sentinel::is_for_sentinel;
-use crate::feeds::INVALIDATIONS;
 use crate::merge::is_about_any_node;
+use crate::resp::INVALIDATIONS;
 use crate::slots::slot_of;
 use crate::{SLOTS, Topology};
 

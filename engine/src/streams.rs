@@ -32,6 +32,13 @@ pub enum LinkKind {
     Dedicated,
 }
 
+impl LinkKind {
+    /// Whether another kind serves if one of this kind fails to open.
+    pub fn has_substitute(self) -> bool {
+        matches!(self, Self::ExtraLane | Self::Bulk)
+    }
+}
+
 /// Why a link did not open. A text is the cause and the cure, such as `cannot connect to ADDRESS: …`.
 #[derive(Clone, Debug)]
 pub enum OpenFailure {

@@ -1,7 +1,7 @@
 //! `--request-timeout` for one client: the deadline of its present wait, and its requests that have timed out.
 
 use crate::context::Context;
-use crate::link::Link;
+use crate::links::Link;
 use crate::outcome::{Refusal, Stop, TIMED_OUT, Wait};
 use crate::{ClientId, LinkId, NodeId, Time};
 
@@ -76,8 +76,7 @@ impl Timeouts {
         let shard_of = |node| cx.io.topology.shard_of(node);
         let is_in_the_way = |&id: &LinkId| shard_of(cx.links[id].node()) == shard_of(node);
         if self.late_on.iter().any(is_in_the_way) {
-            cx.pools.wake_at_next_change(self.client);
-            return Err(Wait::Link.into());
+            return Err(cx.links.await_change(self.client));
         }
         Ok(())
     }

@@ -7,7 +7,7 @@
 use rdmux_protocol::command::Behaviour;
 
 use crate::context::Context;
-use crate::link::{Lane, Link, Links, Role};
+use crate::links::{Lane, Link, Links, Role};
 use crate::{LinkId, NodeId};
 
 /// Which of `WAIT` and `WAITAOF`, if sent on a link, would wait for all of a client's writes.

@@ -16,11 +16,11 @@ use rdmux_protocol::session::{Change, Identity};
 use super::naming;
 use crate::LinkId;
 use crate::admission::{Admission, PasswordCheck, refuse_remote_client};
-use crate::auth::Question;
 use crate::binding::{Binding, Traffic};
 use crate::context::Context;
 use crate::facade;
-use crate::labels::Label;
+use crate::links::Label;
+use crate::links::checker::Question;
 use crate::order::Note;
 use crate::outcome::{Outcome, Refusal, Step, Stop, Wait};
 use crate::resp::{OK, command, error_line};
@@ -87,7 +87,7 @@ impl Login {
     /// A link that was opened before a password was set keeps its rights. So a client gets to use
     /// one only after a probe, made since it connected, shows that no password is needed.
     pub(super) fn admit(admission: Admission, binding: &Binding, cx: &mut Context) -> Self {
-        cx.auth.ask(binding.client(), Question::Probe);
+        cx.checker.ask(binding.client(), Question::Probe);
         Self {
             is_authenticated: false,
             has_refused_watch: false,
@@ -141,7 +141,7 @@ impl Login {
             (change, _) if matches!(self.stage, Stage::ForSentinel) => {
                 Ok(greet_as_sentinel(change, behaviour, request, binding, cx))
             }
-            (Some(Change::Reset), _) if cx.auth.can_reset() => {
+            (Some(Change::Reset), _) if cx.checker.can_reset() => {
                 self.ask(Question::Probe, Stage::Resetting, binding, cx)
             }
             (Some(change @ Change::Auth(_)), _) => self.log_in(&change, request, binding, cx),
@@ -206,7 +206,7 @@ impl Login {
         binding: &Binding,
         cx: &mut Context,
     ) -> Result<T, Stop> {
-        cx.auth.ask(binding.client(), question);
+        cx.checker.ask(binding.client(), question);
         self.stage = stage;
         Err(Wait::LoginCheck.into())
     }
@@ -258,7 +258,7 @@ impl Login {
         self.is_on_trial = false;
         let signatures = binding.anchor().signature().zip(cx.links[lane].signature());
         let is_doubtful = signatures.is_some_and(|(old, new)| !old.is_comparable(new));
-        Ok((!is_doubtful || !self.is_authenticated || !cx.may_address_move()).then_some(lane))
+        Ok((!is_doubtful || !self.is_authenticated || !cx.server.may_move(&cx.io)).then_some(lane))
     }
 
     /// Succeeds once the server has accepted this `AUTH`.
@@ -332,7 +332,7 @@ impl Login {
             }
             Stage::Retrying(Some(request)) if is_demanded => {
                 let client = binding.client();
-                cx.auth.ask(client, Question::Anonymous(client, request));
+                cx.checker.ask(client, Question::Anonymous(client, request));
                 self.stage = Stage::Asking;
                 return Verdict::Pending;
             }

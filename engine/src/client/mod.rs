@@ -15,15 +15,15 @@ use std::time::Duration;
 pub(crate) use dispatch::Dispatcher;
 use shared::{MustPin, Shared};
 
-use crate::auth::Answer;
 use crate::connection::{Connection, Life};
 use crate::context::Context;
 use crate::feeds::Join;
-use crate::link::{Link, Piece, Purpose, Taker};
+use crate::links::Signature;
+use crate::links::checker::Answer;
+use crate::links::main_lane;
+use crate::links::{Link, Piece, Purpose, Taker};
 use crate::outcome::{Refusal, Wait};
-use crate::pools::main_lane;
 use crate::relay::{Opening, Relay};
-use crate::signature::Signature;
 use crate::{Admission, ClientId, ClientState, LinkId, Stream, Time};
 
 /// How long a new client has for its first requests when the process is stopping. It has had no
@@ -385,7 +385,7 @@ impl Client {
                 let (dispatcher, binding) = (shared.dispatcher(), shared.dispatcher().binding());
                 let (home, lane) = (cx.io.topology.home(), main_lane(self.id(), &cx.io));
                 state.link = (binding.current_lease().or(binding.replies().link()))
-                    .or(cx.pools.lane(binding.pool(), home, lane));
+                    .or(cx.links.lane(binding.pool(), home, lane));
                 state.in_flight = dispatcher.replies().len();
                 state.describe(
                     binding.session(),
@@ -413,10 +413,15 @@ impl Client {
             link.takers()
                 .any(|it| matches!(it, Taker::Client(to, _) if to == id))
         };
+        let has_feed_answering = cx
+            .links
+            .iter()
+            .filter_map(Link::feed)
+            .any(|it| it.will_answer(id));
         let has_reply_coming = cx.links.iter().any(is_owed)
-            || cx.feeds.will_answer(id)
+            || has_feed_answering
             || dispatcher.replies().is_amid_message();
-        let has_waker = cx.pools.will_wake(id) || cx.io.timers.will_wake(id);
+        let has_waker = cx.links.will_wake(id) || cx.io.timers.will_wake(id);
         let will_wake = match dispatcher.wait() {
             _ if cx.io.woken.contains(id) => true,
             Wait::Request if dispatcher.replies().is_empty() => {
@@ -425,9 +430,9 @@ impl Client {
             Wait::Request | Wait::Replies => has_reply_coming || has_waker,
             Wait::Turn => false,
             Wait::Answer => has_reply_coming,
-            Wait::LoginCheck => cx.auth.will_answer(id),
-            Wait::Confirmation => cx.feeds.will_answer(id),
-            Wait::Link => cx.pools.will_wake(id),
+            Wait::LoginCheck => cx.checker.will_answer(id),
+            Wait::Confirmation => has_feed_answering,
+            Wait::Link => cx.links.will_wake(id),
             Wait::Reader => self.connection.unread() > 0,
             Wait::Memory => cx.io.budget.will_wake(id),
             Wait::Pause => cx.io.timers.will_wake(id),

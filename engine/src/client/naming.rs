@@ -9,8 +9,8 @@ use rdmux_protocol::resp::{Arguments, encode_bulk};
 use crate::LinkId;
 use crate::binding::{Binding, Traffic};
 use crate::context::Context;
-use crate::labels::{Label, MAX_LABEL};
-use crate::link::Taker;
+use crate::links::Taker;
+use crate::links::{Label, MAX_LABEL};
 use crate::order::Note;
 use crate::outcome::{Outcome, Step, Stop};
 
@@ -43,7 +43,7 @@ pub(super) fn dispatch(
     // Otherwise only the proxy knows the name.
     if name.is_some_and(|name| !name.is_empty())
         && binding.own_feeds().links().is_empty()
-        && cx.links.kept() < cx.io.settings.named_links
+        && cx.links.may_keep(&cx.io)
         && !cx.server.has_scarce_links()
     {
         match binding.lease(cx.io.topology.home(), cx) {

@@ -10,7 +10,6 @@ use super::dispatch::{Dispatcher, Input, Progress};
 use crate::budget::{Buffer, Unused};
 use crate::connection::{Connection, Life};
 use crate::context::Context;
-use crate::link::Role;
 use crate::outcome::{TIMED_OUT, Wait};
 use crate::relay::Relay;
 use crate::{Admission, ClientId, PinReason, Spliced, Stream};
@@ -382,7 +381,7 @@ impl Shared {
             true => PinReason::of(&self.input),
         };
         cx.io.counters.pins[reason as usize] += 1;
-        cx.links.set_role(link, Role::Pinned(client));
+        cx.links.pin(link, client, &mut cx.io);
         cx.aliases
             .resolve(client, cx.links[link].server_id(), &mut cx.io);
         let mut relay = Relay::pinned(client, link, reason, handover, cx);

@@ -28,7 +28,7 @@ use crate::connection::{Connection, Life};
 use crate::context::Context;
 use crate::facade::{self, Facade};
 use crate::io::Io;
-use crate::link::{Link, Piece};
+use crate::links::{Link, Piece};
 use crate::merge::{Merger, ScanPlace};
 use crate::order::{JOB_OVERHEAD, Job, KeyHash, Kind, Loss, Part, Replies, Target, Task, Wrapping};
 use crate::outcome::{IN_DOUBT, Outcome, Step, TIMED_OUT, Wait};
@@ -455,7 +455,7 @@ impl Router {
         }
         let job = &binding.replies()[number];
         let is_in_run = job.wrapping() == Wrapping::InRun
-            && cx.pools.permissions(binding.pool()).may_send_runs(now);
+            && cx.links.permissions(binding.pool()).may_send_runs(now);
         let redirect = match (Redirect::parse(&error), target) {
             (None, _) | (_, Target::Node(_)) => return Ok(false),
             // A pinned client is closed with its link.

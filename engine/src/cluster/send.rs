@@ -8,7 +8,7 @@ use super::transaction::Transaction;
 use crate::binding::{Binding, Traffic};
 use crate::budget::Buffer;
 use crate::context::Context;
-use crate::link::{Purpose, Taker};
+use crate::links::{Purpose, Taker};
 use crate::order::{Job, Kind, Replies, Target, Task, Wrapping};
 use crate::outcome::{Refusal, Stop};
 use crate::redirect::{Hop, Redirects};
@@ -47,6 +47,7 @@ pub(super) fn at_once(
     let traffic = Traffic {
         size: request.len(),
         has_script: false,
+        may_write: task.may_write,
     };
     let node = usual_node(task.target, &cx.io.topology);
     let Ok((link, is_replica)) = lane(node, task.may_use_replica, traffic, behind, binding, cx)
@@ -100,7 +101,7 @@ pub(super) fn waiting(
     });
     // A pinned client's keys are watched on the link of its other requests, where any EXEC would unwatch them.
     let is_watching = binding.is_pinned() && binding.session().is_in_transaction();
-    let permissions = cx.pools.permissions(binding.pool());
+    let permissions = cx.links.permissions(binding.pool());
     let may_run = !is_watching && permissions.may_send_runs(cx.io.now);
     let run =
         (may_run && behind.is_none()).then(|| find_run(task.target, chains, jobs, &cx.io.settings));
@@ -224,6 +225,7 @@ fn traffic_of(job: &Job) -> Traffic {
     Traffic {
         size: job.request().len(),
         has_script: job.task().has_script,
+        may_write: job.task().may_write,
     }
 }
 
@@ -255,6 +257,7 @@ fn find_run(
         has_one_key &= job.task().sole_key == key;
         traffic.size = traffic.size.max(job.request().len());
         traffic.has_script |= job.task().has_script;
+        traffic.may_write |= job.task().may_write;
     }
     (count > 1 && (!has_one_key || traffic.has_script)).then_some((count, traffic))
 }

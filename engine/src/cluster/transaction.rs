@@ -15,7 +15,7 @@ use super::{CROSS_SLOT, UNSPLIT};
 use crate::LinkId;
 use crate::binding::Binding;
 use crate::context::Context;
-use crate::link::Setup;
+use crate::links::Setup;
 use crate::merge::Merger;
 use crate::order::{Kind, Target, Task};
 use crate::outcome::{Refusal, Stop, unsupported};
@@ -107,7 +107,7 @@ impl Transaction {
                 _ => reply("ERR WATCH inside MULTI is not allowed"),
             },
             _ if is_in_multi => self.queue(placement, behaviour, request, binding, cx),
-            (Multi, _) if cx.pools.permissions(binding.pool()).may_multi(cx.io.now) => {
+            (Multi, _) if cx.links.permissions(binding.pool()).may_multi(cx.io.now) => {
                 binding.apply(&Change::Multi, OK, cx);
                 Ok(Next::Reply(OK.into()))
             }
@@ -284,7 +284,7 @@ impl Transaction {
         match (task.kind, preamble_error) {
             (Kind::MultiCheck, Some(preamble_error)) => Some(preamble_error.into()),
             (Kind::MultiCheck, None) => {
-                if let Some(permissions) = cx.pools.permissions_mut(binding.pool()) {
+                if let Some(permissions) = cx.links.permissions_mut(binding.pool()) {
                     permissions.allow_multi(cx.io.now);
                 }
                 binding.apply(&Change::Multi, OK, cx);

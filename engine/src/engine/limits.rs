@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::Clients;
 use crate::client::Client;
 use crate::context::Context;
-use crate::link::{Link, Taker};
+use crate::links::{Link, Taker};
 use crate::timers::Timer;
 
 /// Applies rules 2 and 3 of the [budget](crate::budget): wakes the clients that it has slowed, or
@@ -54,7 +54,7 @@ pub(super) fn time_out_requests(clients: &mut Clients, cx: &mut Context) {
     let Some(timeout) = cx.io.settings.request_timeout else {
         return;
     };
-    for id in cx.links.ids() {
+    for id in cx.links.select(Link::owes_clients) {
         let mut start = 0;
         while let Some((place, taker)) = cx
             .links

@@ -3,8 +3,9 @@
 use super::Clients;
 use crate::LinkId;
 use crate::context::Context;
-use crate::feeds::{Message, News};
-use crate::link::{Piece, Role};
+use crate::feeds::Message;
+use crate::links::Piece;
+use crate::links::feed::News;
 
 /// Takes a piece of a frame on a feed, and delivers the frame once it is whole. After an error the
 /// feed must be closed.
@@ -14,28 +15,29 @@ pub(super) fn take_piece(
     clients: &mut Clients,
     cx: &mut Context,
 ) -> Result<(), String> {
-    let owner = match cx.links[id].role() {
-        Role::Feed(_, owner) => owner.and_then(|it| clients.parts(it)),
-        _ => None,
+    let link = &mut cx.links[id];
+    let (owner, rest) = (
+        link.role().owner().and_then(|it| clients.parts(it)),
+        link.incoming().rest_of_value(),
+    );
+    let Some(feed) = link.feed_mut() else {
+        return Ok(());
     };
-    if cx.feeds.pass_by(id, piece) {
+    if feed.pass_by(piece) {
         if let Some((dispatcher, connection)) = owner {
             dispatcher.continue_message(piece, connection, &mut cx.io);
         }
         return Ok(());
     }
-    let frame = cx.feeds.gather(id, piece, &mut cx.io)?;
-    // Each subscriber with a feed of its own gets its own copy, so a large message is not held whole.
-    if let Some((dispatcher, connection)) = owner
-        && cx.links[id].incoming().rest_of_value() >= cx.io.settings.thresholds.splice
-        && frame.is_none()
-    {
-        cx.feeds
-            .hand_over(id, connection.id(), &mut cx.io, |start, io| {
-                dispatcher.begin_message(start, connection, io)
+    let Some(frame) = feed.gather(piece, &cx.io)? else {
+        // Each subscriber with a feed of its own gets its own copy, so a large message is not held whole.
+        if let Some((dispatcher, connection)) =
+            owner.filter(|_| rest >= cx.io.settings.thresholds.splice)
+        {
+            feed.hand_over(connection.id(), |start| {
+                dispatcher.begin_message(start, connection, &mut cx.io)
             });
-    }
-    let (Some(frame), Some(feed)) = (frame, cx.feeds.get_mut(id)) else {
+        }
         return Ok(());
     };
     match feed.handle_frame(&frame) {
@@ -60,9 +62,7 @@ pub(super) fn take_piece(
             }
         }
         News::Push => {
-            if let Role::Feed(_, Some(owner)) = cx.links[id].role()
-                && let Some((dispatcher, connection)) = clients.parts(owner)
-            {
+            if let Some((dispatcher, connection)) = owner {
                 dispatcher.handle_push(&frame, connection, cx);
             }
         }

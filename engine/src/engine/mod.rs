@@ -5,16 +5,16 @@ mod losses;
 mod messages;
 mod outages;
 mod replies;
+mod topology;
 
 use std::time::Duration;
 
 use crate::client::{Client, Dispatcher};
 use crate::connection::Connection;
 use crate::context::Context;
-use crate::feeds;
 use crate::ids::Arena;
 use crate::io::Io;
-use crate::link::Role;
+use crate::links::Role;
 use crate::scratch::Scratch;
 use crate::timers::Timer;
 use crate::{
@@ -70,9 +70,7 @@ impl<S: Streams + 'static> Engine<S> {
             scratch: Scratch::allocate(settings.thresholds.read_size),
             cx: Context {
                 links: Default::default(),
-                pools: Default::default(),
-                feeds: Default::default(),
-                auth: Default::default(),
+                checker: Default::default(),
                 aliases: Default::default(),
                 commands: Default::default(),
                 server: Default::default(),
@@ -98,7 +96,7 @@ impl<S: Streams + 'static> Engine<S> {
 
     /// Takes a change of where the servers are.
     pub fn set_topology(&mut self, topology: Topology, succession: Succession) {
-        losses::follow_topology(topology, succession, &mut self.clients, &mut self.cx);
+        topology::follow(topology, succession, &mut self.clients, &mut self.cx);
     }
 
     /// Takes new limits, timeouts and a new control login. The mode, the number of main lanes and whatever else
@@ -113,7 +111,9 @@ impl<S: Streams + 'static> Engine<S> {
             ..settings
         };
         limits::schedule_timeouts(cx);
-        cx.pools.wake_waiters(&mut cx.io);
+        self.clients
+            .values()
+            .for_each(|it| cx.io.woken.push(it.id()));
     }
 
     /// Takes a client whose stream is open. The engine first uses that stream after this has returned,
@@ -246,14 +246,14 @@ impl<S: Streams + 'static> Engine<S> {
                 Role::Lane(..) | Role::Retired | Role::Feed(_, None) => LinkUse::Shared,
                 Role::Lease { .. } | Role::Feed(..) => LinkUse::Leased,
                 Role::Spare(_) => LinkUse::Spare,
-                Role::Pinned(_) => LinkUse::Pinned,
-                Role::Dedicated(_) => LinkUse::Dedicated,
+                Role::Relay(_) if link.kind() == LinkKind::Dedicated => LinkUse::Dedicated,
+                Role::Relay(_) => LinkUse::Pinned,
                 Role::Checker => LinkUse::Checker,
             },
             is_feed: matches!(link.role(), Role::Feed(..)),
             is_setting_up: !link.is_set_up(),
             is_busy: link.owes_clients(),
-            last_error: self.cx.pools.last_error(link),
+            last_error: self.cx.links.last_error(link),
         })
     }
 
@@ -272,15 +272,14 @@ fn expire_timers(clients: &mut Clients, cx: &mut Context) {
     }
     while let Some(timer) = cx.io.timers.poll_timer(cx.io.now) {
         match timer {
-            Timer::Retry => cx.pools.reconnect(&mut cx.links, &mut cx.io),
+            Timer::Retry => cx.links.reconnect(&mut cx.io),
             Timer::Room => losses::relieve_starved(clients, cx),
             Timer::Sweep => {
-                feeds::sweep(cx);
-                cx.pools.sweep(&mut cx.links, &mut cx.io);
+                cx.links.sweep(&mut cx.io);
                 cx.commands.sweep(cx.io.now);
-                losses::leave_silent_replicas(clients, cx);
+                topology::leave_silent_replicas(clients, cx);
                 match cx.io.topology.is_cluster() {
-                    true => losses::look_for_silent_nodes(cx),
+                    true => topology::look_for_silent_nodes(cx),
                     false => outages::watch_lanes(clients, cx),
                 }
             }
@@ -306,12 +305,10 @@ fn expire_timers(clients: &mut Clients, cx: &mut Context) {
                 cx.io.timers.set(Timer::Drain, cx.io.now + DRAIN_TICK);
                 clients.values_mut().for_each(|client| client.drain(cx));
                 if clients.is_empty() {
-                    for id in cx.links.ids() {
-                        if let Some(link) = cx.links.close(id, &mut cx.io) {
-                            feeds::forget(&link, cx);
-                        }
+                    for id in cx.links.select(|_| true) {
+                        cx.links.close(id, &mut cx.io);
                     }
-                    (cx.pools, cx.feeds, cx.auth) = Default::default();
+                    cx.checker = Default::default();
                 }
             }
         }
@@ -320,25 +317,19 @@ fn expire_timers(clients: &mut Clients, cx: &mut Context) {
 
 fn serve(clients: &mut Clients, scratch: &mut [u8], cx: &mut Context) {
     loop {
-        while let Some((id, answer)) = cx.auth.poll_answer() {
+        while let Some((id, answer)) = cx.checker.poll_answer() {
             if let Some(client) = clients.get_mut(id) {
                 client.handle_answer(answer, cx);
             }
         }
         // The checker is asked only now, so that all the clients that arrived in this turn share
         // one question.
-        cx.auth.run(&mut cx.links, &mut cx.io);
+        cx.checker.run(&mut cx.links, &mut cx.io);
         if cx.io.woken.is_empty() && cx.io.unflushed.is_empty() {
             return;
         }
         while let Some(id) = cx.io.unflushed.pop() {
-            if cx
-                .links
-                .get_mut(id)
-                .is_some_and(|link| link.flush(&mut cx.io))
-            {
-                cx.pools.wake_waiters(&mut cx.io);
-            }
+            cx.links.flush(id, &mut cx.io);
         }
         cx.io.streams.flush();
         while let Some(id) = cx.io.woken.pop() {

@@ -6,12 +6,12 @@ use std::time::Duration;
 
 use super::Clients;
 use super::losses::{SILENCE, leave_server, lose_link};
-use crate::auth::Silence;
+use crate::LinkId;
 use crate::context::Context;
-use crate::link::{Lane, Link, Role, Setup, Taker};
-use crate::resp::{PING, hello_field};
-use crate::signature::Signature;
-use crate::{Event, LinkId};
+use crate::links::Signature;
+use crate::links::checker::Silence;
+use crate::links::{Lane, Link, Role, Setup, Taker};
+use crate::resp::PING;
 
 /// Once a new checker has been answered, a link that has been silent for this long is taken to be
 /// dead.
@@ -22,63 +22,15 @@ fn report(what: &str, cx: &mut Context) {
     let home = cx.io.topology.home();
     let address = cx.io.topology.node(home).map_or("", |node| &node.address);
     let message = format!("the server at {address} {what}");
-    tracing::warn!("{message}");
-    cx.io.events.push_back(Event::Trouble(home, message));
+    cx.io.report(home, message);
 }
 
-/// Learns what it can of the server from a reply to a link's setup.
-pub(super) fn learn_of_server(id: LinkId, step: Setup, reply: &[u8], cx: &mut Context) {
-    let link = &mut cx.links[id];
-    let pool = link.role().pool();
-    match (step, link.unsigned()) {
-        // A server that is running a script answers no question. It is asked again later.
-        (Setup::Ask(_), unsigned) if reply.starts_with(b"-BUSY") => *unsigned = None,
-        (Setup::Ask(question), Some(signature)) => {
-            if !signature.learn(question, reply)
-                && let Some(permissions) = pool.and_then(|it| cx.pools.permissions_mut(it))
-            {
-                let was_blind = permissions.is_blind();
-                permissions.deny(question);
-                if permissions.is_blind() && !was_blind {
-                    note_blind_user(cx);
-                }
-            }
-        }
-        (Setup::Greeting | Setup::State, _) => {
-            if let Some(name) = hello_field(reply, b"server") {
-                cx.server.set_valkey(name == b"valkey");
-            }
-        }
-        _ => {}
-    }
-}
-
-fn note_blind_user(cx: &mut Context) {
-    cx.server.note_blind_user();
-    if cx.may_address_move() {
-        tracing::warn!(
-            "a user may run neither INFO nor CLIENT INFO, so rdmux cannot tell whether two of its links reach the \
-             same server. Each of its clients gets a link of its own. To share links, allow the user +info or \
-             +client|info"
-        );
-    }
-}
-
-/// Signs a link that has just been set up, before any client has used it. If that shows the address to lead to
-/// another server now, the old one is left.
-pub(super) fn sign(id: LinkId, clients: &mut Clients, cx: &mut Context) {
-    let link = &mut cx.links[id];
-    let Some(unsigned) = link.unsigned().take() else {
-        return;
-    };
-    // A link to Valkey's RDMA port may be an old connection that has been recycled.
-    let server_id = link.server_id().filter(|_| !cx.io.streams.must_drain(id));
-    let birth = server_id.map(|it| (it, link.opened_at()));
-    let (signature, outdated) = (cx.server.signatures()).admit(*unsigned, birth, cx.io.now);
-    link.sign(signature);
-    if outdated.is_empty() {
-        return;
-    }
+/// Leaves the server that had these signatures, since a new link shows that its address leads to another now.
+pub(super) fn handle_replacement(
+    outdated: &[Arc<Signature>],
+    clients: &mut Clients,
+    cx: &mut Context,
+) {
     let is_outdated = |signature: Option<&Arc<Signature>>| {
         signature.is_some_and(|it| outdated.iter().any(|old| Arc::ptr_eq(it, old)))
     };
@@ -92,21 +44,7 @@ pub(super) fn sign(id: LinkId, clients: &mut Clients, cx: &mut Context) {
         &format!("has restarted or been replaced. Closing the {count} clients that were using it"),
         cx,
     );
-    cx.auth.move_checker(&mut cx.links, &mut cx.io);
-}
-
-/// Signs the lanes and spares that were set up while the server was running a script.
-fn sign_late(cx: &mut Context) {
-    for id in cx.links.ids() {
-        let link = &mut cx.links[id];
-        if let Role::Lane(pool, _) | Role::Spare(pool) = link.role()
-            && link.signature().is_none()
-            && link.is_set_up()
-            && link.node() == cx.io.topology.home()
-        {
-            link.ask_again(cx.pools.permissions(pool).questions(), &mut cx.io);
-        }
-    }
+    cx.checker.relocate(&mut cx.links, &mut cx.io);
 }
 
 /// A server that says `READONLY` may have been demoted, and its address may now lead to the new
@@ -124,13 +62,13 @@ pub(super) fn handle_read_only(id: LinkId, cx: &mut Context) {
             cx,
         );
     }
-    cx.pools.recheck_server(pool, &mut cx.links, &mut cx.io);
+    cx.links.recheck_server(pool, &mut cx.io);
 }
 
 /// If a lane has gone silent, opens a new link to see where the address leads. A load balancer may
 /// have given up on the server that the lane reaches.
 pub(super) fn watch_lanes(clients: &mut Clients, cx: &mut Context) {
-    sign_late(cx);
+    cx.links.sign_late(&mut cx.io);
     let now = cx.io.now;
     let is_silent = |link: &&Link| link.has_been_silent(SILENCE, now);
     let silent = cx
@@ -149,27 +87,25 @@ pub(super) fn watch_lanes(clients: &mut Clients, cx: &mut Context) {
         return;
     };
     // The spare from an earlier check may have reached the silent server too, and is closed.
-    let looks = cx
+    for look in cx
         .links
-        .iter()
-        .filter(|it| it.role() == Role::Spare(pool) && !it.is_set_up());
-    for look in looks.filter(is_silent).map(Link::id).collect::<Vec<_>>() {
+        .select(|it| it.role() == Role::Spare(pool) && !it.is_set_up() && is_silent(&it))
+    {
         lose_link(look, None, clients, cx);
     }
-    cx.pools.recheck_server(pool, &mut cx.links, &mut cx.io);
+    cx.links.recheck_server(pool, &mut cx.io);
 }
 
 /// Acts on a silent checker. New clients must not wait behind it if a new connection would be
 /// served, as one may be when the server is behind a load balancer.
 pub(super) fn watch_checker(clients: &mut Clients, cx: &mut Context) {
-    match cx.auth.handle_deadline(&mut cx.links, &mut cx.io) {
+    match cx.checker.handle_deadline(&mut cx.links, &mut cx.io) {
         Some(Silence::Suspected) => {
             // Idle links are pinged. By the time that a new checker is answered, the replies show
             // which of them are alive.
-            for id in cx.links.ids() {
+            for id in cx.links.select(Link::is_idle) {
                 let link = &mut cx.links[id];
                 match link.role() {
-                    _ if !link.is_idle() => {}
                     Role::Lane(..) => link.send(PING, Taker::Nobody, &mut cx.io),
                     // A spare's ping counts as setup, or a client could lease it and be pinned to
                     // it with the reply still to come.
@@ -193,14 +129,13 @@ fn handle_checker_recovered(clients: &mut Clients, cx: &mut Context) {
     if cx.server.has_scarce_links() {
         return;
     }
-    for id in cx.links.ids() {
-        match cx
-            .links
-            .get(id)
-            .filter(|link| link.has_been_silent(DEAD_SILENCE, cx.io.now))
-        {
+    for id in cx
+        .links
+        .select(|it| it.has_been_silent(DEAD_SILENCE, cx.io.now))
+    {
+        match cx.links.get(id) {
             Some(link) if matches!(link.role(), Role::Lane(..)) && link.owes_clients() => {
-                cx.pools.retire(id, &mut cx.links);
+                cx.links.retire(id, &mut cx.io);
             }
             Some(link) if matches!(link.role(), Role::Lane(..) | Role::Spare(_)) => {
                 lose_link(id, None, clients, cx);
@@ -208,7 +143,6 @@ fn handle_checker_recovered(clients: &mut Clients, cx: &mut Context) {
             _ => {}
         }
     }
-    cx.pools.wake_waiters(&mut cx.io);
 }
 
 /// Gives up on the requests that a failed route has still not answered. Until now they may have been
@@ -216,12 +150,12 @@ fn handle_checker_recovered(clients: &mut Clients, cx: &mut Context) {
 pub(super) fn abandon_failed_route(clients: &mut Clients, cx: &mut Context) {
     let route = cx.server.take_failed_route();
     let route = route.filter(|&route| cx.io.topology.node(route).is_none());
-    for id in cx.links.ids() {
-        let Some(link) = cx.links.get(id).filter(|link| Some(link.node()) == route) else {
+    for id in cx.links.select(|it| Some(it.node()) == route) {
+        let Some(link) = cx.links.get(id) else {
             continue;
         };
         let owes = match link.role() {
-            Role::Pinned(client) | Role::Dedicated(client) => clients
+            Role::Relay(client) => clients
                 .get(client)
                 .is_some_and(|it| it.state(cx).in_flight > 0),
             _ => link.owes_clients(),

@@ -4,15 +4,11 @@ use std::io::{self, ErrorKind};
 
 use super::{Clients, losses, messages, outages};
 use crate::context::Context;
-use crate::link::{Lane, Link, Piece, Purpose, Role, Taker};
-use crate::outcome::Refusal;
+use crate::links::{Lane, Notice, Piece, Purpose, Role, Taker};
 use crate::{LinkId, Spliced, Stream, replicas};
 
 /// How many reads a link gets before the other streams have their turn.
 const READS_PER_TURN: usize = 4;
-
-/// How much is read of a reply to one of the engine's own requests.
-const MAX_OWN_REPLY: usize = 64 << 10;
 
 /// Why a link can be read no further.
 #[derive(Debug)]
@@ -32,7 +28,7 @@ pub(super) fn handle_ready(
     let Some(link) = cx.links.get(id).filter(|link| link.is_connected()) else {
         return;
     };
-    if let Role::Pinned(client) | Role::Dedicated(client) = link.role() {
+    if let Role::Relay(client) = link.role() {
         return cx.io.woken.push(client);
     }
     if link.backlog() > 0 {
@@ -50,8 +46,7 @@ pub(super) fn handle_ready(
             && taker.is_some_and(|(client, purpose)| client.pause_link(id, purpose, cx))
         {
             if let Role::Lane(..) = cx.links[id].role() {
-                cx.pools.retire(id, &mut cx.links);
-                cx.pools.wake_waiters(&mut cx.io);
+                cx.links.retire(id, &mut cx.io);
             }
             return;
         }
@@ -112,11 +107,7 @@ fn take_replies(
     clients: &mut Clients,
     cx: &mut Context,
 ) -> Result<(), End> {
-    if cx.links[id].note_activity(cx.io.now) {
-        // The link had stalled. Clients may be waiting for another lane to open in its stead, and
-        // no longer need to.
-        cx.pools.wake_waiters(&mut cx.io);
-    }
+    cx.links.note_activity(id, &mut cx.io);
     // Whoever takes a reply may close the link.
     while let (Some(link), false) = (cx.links.get_mut(id), bytes.is_empty()) {
         let (piece, taker) = link
@@ -128,18 +119,8 @@ fn take_replies(
                 messages::take_piece(id, piece, clients, cx).map_err(End::Failed)?;
                 continue;
             }
-            Some(Taker::Late) => {
-                cx.pools.wake_waiters(&mut cx.io);
-                continue;
-            }
-            Some(Taker::Run(count)) => {
-                take_framing(id, count, piece, clients, cx)?;
-                continue;
-            }
             Some(taker) => {
-                if let Err(refusal) = take_own_piece(id, taker, piece, clients, cx) {
-                    losses::handle_refusal(id, refusal, clients, cx);
-                }
+                take_own_piece(id, taker, piece, clients, cx).map_err(End::Failed)?;
                 continue;
             }
         };
@@ -161,40 +142,9 @@ fn handle_error(id: LinkId, error: &[u8], cx: &mut Context) {
     let node = cx.links[id].node();
     if cx.io.topology.is_replica(node) && replicas::is_unfit(error) {
         cx.io.note_failure(node);
-    } else if error.starts_with(b"-READONLY") && !cx.io.topology.is_cluster() {
+    } else if error.starts_with(b"-READONLY") && cx.io.topology.is_vital(node) {
         outages::handle_read_only(id, cx);
     }
-}
-
-fn take_framing(
-    id: LinkId,
-    count: u32,
-    piece: Piece<'_>,
-    clients: &mut Clients,
-    cx: &mut Context,
-) -> Result<(), End> {
-    let link = &mut cx.links[id];
-    if link.handle_framing(count, piece).map_err(End::Failed)?
-        && let Some(permissions) = link
-            .role()
-            .pool()
-            .and_then(|it| cx.pools.permissions_mut(it))
-    {
-        permissions.forbid_runs(cx.io.now);
-    }
-    // The job may close the link.
-    while let Some((taker, cause)) = cx.links.get_mut(id).and_then(Link::pop_refused) {
-        match taker {
-            Taker::Client(client, Purpose::Job(number)) => {
-                if let Some((dispatcher, connection)) = clients.parts(client) {
-                    let cause = cause.as_deref().filter(|_| count == 1);
-                    dispatcher.handle_refused_run(id, number, cause, connection, cx);
-                }
-            }
-            _ => cx.pools.wake_waiters(&mut cx.io),
-        }
-    }
-    Ok(())
 }
 
 fn take_own_piece(
@@ -203,22 +153,22 @@ fn take_own_piece(
     piece: Piece<'_>,
     clients: &mut Clients,
     cx: &mut Context,
-) -> Result<(), Refusal> {
-    let link = &mut cx.links[id];
-    if !matches!(taker, Taker::Setup(_) | Taker::Checker | Taker::Script) {
-        return Ok(());
-    }
-    match (taker, link.incoming().gather(piece, MAX_OWN_REPLY)) {
-        (Taker::Setup(step), Some(reply)) => {
-            outages::learn_of_server(id, step, &reply, cx);
-            if cx.links[id].handle_setup_reply(step, &reply)? {
-                outages::sign(id, clients, cx);
-                cx.pools.handle_ready(&cx.links[id], &mut cx.io);
+) -> Result<(), String> {
+    match (cx.links).take_own_piece(id, taker, piece, &mut cx.server, &mut cx.io)? {
+        Notice::Nothing => {}
+        Notice::Answer(reply) => cx.checker.handle_reply(&reply, &mut cx.links, &mut cx.io),
+        Notice::Refused(refusal) => losses::handle_refusal(id, refusal, clients, cx),
+        Notice::Replaced(outdated) => outages::handle_replacement(&outdated, clients, cx),
+        Notice::Run(count) => {
+            while let Some((taker, cause)) = cx.links.pop_refused(id, &mut cx.io) {
+                if let Taker::Client(client, Purpose::Job(number)) = taker
+                    && let Some((dispatcher, connection)) = clients.parts(client)
+                {
+                    let cause = cause.as_deref().filter(|_| count == 1);
+                    dispatcher.handle_refused_run(id, number, cause, connection, cx);
+                }
             }
         }
-        (Taker::Script, Some(reply)) => link.scripts().handle_load_reply(&reply),
-        (_, Some(reply)) => cx.auth.handle_reply(&reply, &mut cx.links, &mut cx.io),
-        (_, None) => {}
     }
     Ok(())
 }

@@ -11,8 +11,8 @@ use std::time::Duration;
 
 use rdmux_protocol::resp::{Arguments, Limits, Request, RequestScanner};
 
-use super::topic::{Kind, Topic, Verb};
 use crate::io::Io;
+use crate::links::feed::{Kind, Topic, Verb};
 use crate::{ClientId, Time};
 
 /// How many of a client's waiting requests are looked at. A library sends a few ahead of a subscription, such as

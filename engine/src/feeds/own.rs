@@ -7,7 +7,7 @@ use rdmux_protocol::session::Identity;
 
 use crate::context::Context;
 use crate::io::Io;
-use crate::link::{Links, Role};
+use crate::links::Links;
 use crate::{LinkId, NodeId};
 
 #[derive(Debug, Default)]
@@ -62,12 +62,7 @@ impl OwnFeeds {
     /// Has the feeds follow their client from one identity to another, with their subscriptions.
     pub(crate) fn switch(&self, from: &Identity, to: &Identity, cx: &mut Context) {
         for &id in &self.links {
-            if let Role::Feed(old, owner) = cx.links[id].role() {
-                let pool = cx.pools.join(to.clone(), &mut cx.io);
-                cx.pools.leave(old);
-                cx.links.set_role(id, Role::Feed(pool, owner));
-                cx.links[id].switch(from, to, &mut cx.io);
-            }
+            cx.links.switch_feed(id, from, to, &mut cx.io);
         }
     }
 
@@ -75,9 +70,9 @@ impl OwnFeeds {
     pub(crate) fn release_unused(&mut self, cx: &mut Context) {
         self.links.retain(|&id| {
             let is_in_use =
-                self.id.is_some() || cx.feeds.get_mut(id).is_some_and(|it| it.is_in_use());
+                self.id.is_some() || cx.links[id].feed().is_some_and(|it| it.is_in_use());
             if !is_in_use {
-                super::release(id, cx);
+                cx.links.release(id, &mut cx.io);
             }
             is_in_use
         });
@@ -92,6 +87,8 @@ impl OwnFeeds {
                 .iter()
                 .for_each(|&link| cx.links[link].forbid_reuse());
         }
-        self.links.drain(..).for_each(|id| super::close(id, cx));
+        self.links
+            .drain(..)
+            .for_each(|id| drop(cx.links.recycle(id, &mut cx.io)));
     }
 }

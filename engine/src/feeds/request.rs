@@ -1,11 +1,11 @@
 //! One request of a subscriber's, from when its feeds are asked until they have all answered.
 
-use super::feed::{Answer, Feed, Filter};
-use super::topic::{Topic, Verb};
 use super::with_feed;
 use crate::context::Context;
 use crate::io::Io;
-use crate::link::Link;
+use crate::links::Link;
+use crate::links::feed::{Answer, Feed, Filter};
+use crate::links::feed::{Topic, Verb};
 use crate::resp::PING;
 use crate::{ClientId, LinkId};
 

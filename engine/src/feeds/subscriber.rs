@@ -10,16 +10,16 @@
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
-use super::feed::{Answer, Filter};
 use super::request::Request;
-use super::topic::{INVALIDATIONS, Kind, Topic, Verb};
 use super::with_feed;
 use crate::binding::Binding;
 use crate::connection::Connection;
 use crate::context::Context;
+use crate::links::feed::{Answer, Filter};
+use crate::links::feed::{Kind, Topic, Verb};
 use crate::outcome::{Outcome, Refusal, Step, Stop, Wait, unsupported};
 use crate::redirect::{Redirect, Redirects, endless_redirects};
-use crate::resp::{PING, error_line, printable_name};
+use crate::resp::{INVALIDATIONS, PING, error_line, printable_name};
 use crate::slots::slot_of;
 use crate::{ClientId, LinkId, NodeId};
 

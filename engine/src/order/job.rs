@@ -4,7 +4,7 @@ use super::{KeyHash, Kind, Task};
 use crate::LinkId;
 use crate::budget::Buffer;
 use crate::io::Io;
-use crate::link::{Link, Piece, Taker};
+use crate::links::{Link, Piece, Taker};
 use crate::merge::Merger;
 use crate::redirect::Redirects;
 use crate::tally::Stamp;

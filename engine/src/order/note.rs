@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use rdmux_protocol::session::Change;
 
-use crate::labels::Label;
-use crate::link::Purpose;
+use crate::links::Label;
+use crate::links::Purpose;
 
 /// What to do with a reply, besides or instead of passing it on.
 #[derive(Debug)]

@@ -17,7 +17,7 @@ use crate::LinkId;
 use crate::budget::{Account, Buffer};
 use crate::connection::Connection;
 use crate::io::Io;
-use crate::link::{Piece, Purpose};
+use crate::links::{Piece, Purpose};
 use crate::tally::Stamp;
 
 /// How many entries an idle client keeps room for.

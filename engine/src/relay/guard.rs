@@ -15,9 +15,9 @@ use rdmux_protocol::resp::{Arguments, Limits, Request, RequestScanner, encode_in
 use rdmux_protocol::session::Session;
 
 use crate::aliases::Translation;
-use crate::auth::{Answer, Question};
 use crate::budget::Unused;
 use crate::context::Context;
+use crate::links::checker::{Answer, Question};
 use crate::resp::command;
 use crate::restriction::{Restriction, is_one_of};
 use crate::writes::Cover;
@@ -220,7 +220,7 @@ impl Guard {
             (None, _) | (_, Rights::All) => Translation::Unchanged,
             (_, Rights::Unknown) => {
                 let login = session.identity().login.clone();
-                cx.auth.ask(self.client, Question::Restrictions(login));
+                cx.checker.ask(self.client, Question::Restrictions(login));
                 self.rights = Rights::Asked;
                 Translation::Pending
             }

@@ -15,13 +15,13 @@ use meter::Meter;
 pub(crate) use opening::Opening;
 use stats::{Metrics, Stats};
 
-use crate::auth::Answer;
 use crate::connection::{Connection, Life, is_reset};
 use crate::context::Context;
+use crate::links::checker::Answer;
 use crate::outcome::TIMED_OUT;
 use crate::splice::Splicer;
 use crate::writes::Cover;
-use crate::{ClientId, ClientState, Event, LinkId, PinReason, Spliced, Stream, Time};
+use crate::{ClientId, ClientState, LinkId, PinReason, Spliced, Stream, Time};
 
 /// How many reads one direction gets before other clients have their turn.
 const READS_PER_TURN: usize = 4;
@@ -205,7 +205,7 @@ impl Relay {
         if self.is_held_up() {
             self.forward(&[], cx);
         }
-        cx.links[self.link].flush(&mut cx.io);
+        cx.links.flush(self.link, &mut cx.io);
         for _ in 0..READS_PER_TURN {
             // A stopping process takes no new work, but reads on: a blocked command must not take an
             // element for a client whose close is waiting behind its input.
@@ -335,14 +335,13 @@ impl Relay {
     fn report_loss(&self, error: &io::Error, connection: &mut Connection, cx: &mut Context) {
         let link = &cx.links[self.link];
         let message = format!("lost a link to {}: {error}", link.address());
-        tracing::warn!("{message}");
         cx.io.counters.links_lost += 1;
         connection.close_after_flush(&mut cx.io);
-        cx.io.events.push_back(Event::Trouble(link.node(), message));
+        cx.io.report(link.node(), message);
     }
 
     pub(crate) fn close(self, cx: &mut Context) {
-        cx.auth.forget(self.client);
+        cx.checker.forget(self.client);
         match self.is_recyclable() {
             true => cx.links.recycle(self.link, &mut cx.io),
             false => cx.links.close(self.link, &mut cx.io),

@@ -10,10 +10,9 @@ use crate::admission::{PasswordCheck, refuse_remote_client};
 use crate::budget::Buffer;
 use crate::connection::{Connection, Life};
 use crate::context::Context;
-use crate::link::Role;
 use crate::outcome::Refusal;
 use crate::resp::{OK, PING, error_text, noauth};
-use crate::{Admission, ClientId, LinkId, LinkKind, Stream, Time};
+use crate::{Admission, ClientId, LinkId, Stream, Time};
 
 /// The longest answer to the probe that is read.
 const MAX_ANSWER: usize = 1024;
@@ -37,7 +36,7 @@ pub(crate) struct Opening {
 impl Opening {
     pub(crate) fn new(client: ClientId, admission: Admission, cx: &mut Context) -> Self {
         Self {
-            link: Some(open(client, None, cx)),
+            link: Some(cx.links.open_dedicated(client, None, &mut cx.io)),
             admission,
             probe: None,
             input: Buffer::new(cx.io.budget.account()),
@@ -67,7 +66,10 @@ impl Opening {
     ) -> Option<LinkId> {
         let Some(link) = self.link else {
             let login = self.await_login(connection, scratch, cx)?;
-            self.link = Some(open(connection.id(), Some(&login), cx));
+            self.link = Some(
+                cx.links
+                    .open_dedicated(connection.id(), Some(&login), &mut cx.io),
+            );
             return None;
         };
         if !cx.links[link].is_connected() {
@@ -166,7 +168,7 @@ impl Opening {
             link.write(PING, io);
             (Vec::new(), io.now + io.settings.connect_timeout)
         });
-        link.flush(io);
+        cx.links.flush(id, io);
         while !answer.ends_with(b"\r\n") {
             let room = scratch.len().min(MAX_ANSWER - answer.len());
             match io.streams.read(Stream::Link(id), &mut scratch[..room]) {
@@ -213,7 +215,7 @@ impl Opening {
                 self.link = self
                     .input
                     .is_empty()
-                    .then(|| open(connection.id(), None, cx));
+                    .then(|| cx.links.open_dedicated(connection.id(), None, &mut cx.io));
                 self.probe = None;
                 cx.io.woken.push(connection.id());
             }
@@ -226,10 +228,4 @@ impl Opening {
             cx.links.recycle(link, &mut cx.io);
         }
     }
-}
-
-fn open(client: ClientId, login: Option<&Login>, cx: &mut Context) -> LinkId {
-    let (role, home) = (Role::Dedicated(client), cx.io.topology.home());
-    cx.links
-        .open(role, LinkKind::Dedicated, home, login, &mut cx.io)
 }

@@ -6,7 +6,7 @@ use rdmux_protocol::command::{Behaviour, Command};
 use rdmux_protocol::resp::Arguments;
 
 use crate::io::Io;
-use crate::labels::MAX_LABEL;
+use crate::links::MAX_LABEL;
 use crate::tally::{Stamp, Tally};
 use crate::{ClientId, Time};
 

@@ -221,7 +221,7 @@ impl Streams for ReactorStreams {
             id,
             stream,
             upstream,
-            has_substitute: matches!(kind, LinkKind::ExtraLane | LinkKind::Bulk),
+            has_substitute: kind.has_substitute(),
             is_open: false,
         });
     }

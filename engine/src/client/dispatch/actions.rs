@@ -19,7 +19,7 @@ use crate::outcome::{Outcome, Refusal, Step, Stop, TIMED_OUT, Wait, unsupported}
 use crate::plan::{Action, NEEDS_PIN};
 use crate::resp::{OK, command, printable_name};
 use crate::writes::Cover;
-use crate::{LinkId, LinkKind, ReadFrom};
+use crate::{LinkId, ReadFrom};
 
 /// A client that has sent no more of a transaction for this long is taken to be waiting for replies.
 const MAX_TRANSACTION_GAP: Duration = Duration::from_millis(250);
@@ -112,11 +112,19 @@ impl Dispatcher {
     ) -> Result<LinkId, Stop> {
         let has_script = behaviour == Behaviour::Script
             && (self.binding.writes()).may_use_script_lane(cx.io.topology.home(), cx);
-        let link = (self.binding).ordinary_link(Traffic { size, has_script }, cx)?;
+        let may_write = matches!(behaviour, Behaviour::Write | Behaviour::Script);
+        let link = (self.binding).ordinary_link(
+            Traffic {
+                size,
+                has_script,
+                may_write,
+            },
+            cx,
+        )?;
         if behaviour == Behaviour::Script {
             self.binding.await_script_cover(link, cx)?;
         }
-        if matches!(behaviour, Behaviour::Write | Behaviour::Script) {
+        if may_write {
             self.binding.writes().note(link, cx);
         }
         Ok(link)
@@ -135,7 +143,7 @@ impl Dispatcher {
         });
         let traffic = Traffic {
             size: request.len(),
-            has_script: false,
+            ..Traffic::default()
         };
         let link = match self.binding.reader_of(primary, node, &cx.io)? {
             node if node == primary => return self.share(Behaviour::Read, request, cx),
@@ -217,17 +225,14 @@ impl Dispatcher {
     ) -> bool {
         let (client, lease) = (self.binding.client(), self.binding.current_lease());
         self.wait = Wait::Link;
-        if let Some(lease) = lease
-            && cx.links[lease].backlog() > 0
-            && cx.links[lease].flush(&mut cx.io)
-        {
-            cx.pools.wake_waiters(&mut cx.io);
+        if let Some(lease) = lease {
+            cx.links.flush(lease, &mut cx.io);
         }
         let has_room = self.lease_for_splice(cx).is_some();
         if has_room {
             self.binding.end_wait();
         } else {
-            cx.pools.wake_at_next_change(client);
+            cx.links.await_change(client);
             if self.binding.timeouts().is_overdue(cx) {
                 connection.close_with_error(TIMED_OUT, &mut cx.io);
             }
@@ -246,12 +251,8 @@ impl Dispatcher {
     }
 
     pub(in crate::client) fn note_streamed(&self, count: usize, cx: &mut Context) {
-        if self
-            .binding
-            .current_lease()
-            .is_some_and(|it| cx.links[it].kind() == LinkKind::Bulk)
-        {
-            cx.pools.large_queue().note_sent(count, cx.io.now);
+        if let Some(lease) = self.binding.current_lease() {
+            cx.links.note_streamed(lease, count, cx.io.now);
         }
     }
 

@@ -6,7 +6,7 @@
 
 use crate::connection::Connection;
 use crate::context::Context;
-use crate::link::Taker;
+use crate::links::Taker;
 use crate::order::Replies;
 use crate::{LinkId, Stream};
 

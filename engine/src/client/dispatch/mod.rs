@@ -372,8 +372,8 @@ impl Dispatcher {
         use Behaviour::*;
         !matches!(behaviour, Auth | Hello | Select | Reset | Quit | Http)
             && self.may_pin()
-            && cx.pools.permissions(self.binding.pool()).is_blind()
-            && cx.may_address_move()
+            && cx.links.permissions(self.binding.pool()).is_blind()
+            && cx.server.may_move(&cx.io)
     }
 
     /// Every request that the proxy will not send comes here. It fails closed: what the client sent
@@ -510,7 +510,7 @@ impl Dispatcher {
     #[inline]
     pub(super) fn is_check_overdue(&mut self, cx: &mut Context) -> bool {
         self.wait == Wait::LoginCheck
-            && !cx.auth.is_holding_answers()
+            && !cx.checker.is_holding_answers()
             && self.binding.timeouts().is_overdue(cx)
     }
 
@@ -521,7 +521,7 @@ impl Dispatcher {
             && let Some(link) = self.replies().blocked_on()
             && !cx.links[link].shut_down(&mut cx.io)
         {
-            cx.pools.wake_at_next_change(self.binding.client());
+            cx.links.await_change(self.binding.client());
         }
         self.has_one_server
     }
@@ -534,7 +534,7 @@ impl Dispatcher {
             self.binding.close_lease(cx);
         }
         self.leave_feeds(cx);
-        cx.auth.forget(self.binding.client());
+        cx.checker.forget(self.binding.client());
     }
 
     /// Whether the head request needs a pin. A client is also pinned when it has ended its input, or another has

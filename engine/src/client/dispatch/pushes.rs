@@ -3,9 +3,10 @@
 use super::{Dispatcher, Head};
 use crate::connection::Connection;
 use crate::context::Context;
-use crate::feeds::{Answer, Ending, Message, Topic};
+use crate::feeds::{Ending, Message};
 use crate::io::Io;
-use crate::link::Piece;
+use crate::links::Piece;
+use crate::links::feed::{Answer, Topic};
 use crate::outcome::Wait;
 use crate::{LinkId, Topology};
 

@@ -2,13 +2,13 @@
 
 use super::{Dispatcher, Head};
 use crate::LinkId;
-use crate::auth::Answer;
 use crate::client::login::Verdict;
 use crate::client::naming;
 use crate::connection::Connection;
 use crate::context::Context;
-use crate::labels::Label;
-use crate::link::{Link, Piece, Purpose, Role, Taker};
+use crate::links::Label;
+use crate::links::checker::Answer;
+use crate::links::{Link, Piece, Purpose, Role, Taker};
 use crate::order::Note;
 use crate::outcome::{IN_DOUBT, Refusal, TIMED_OUT, Wait};
 use crate::resp::{error_line, is_error};

@@ -12,7 +12,7 @@ use std::{fmt, mem};
 use rdmux_protocol::session::{Change, Identity, Login};
 
 use crate::io::Io;
-use crate::link::{Link, Links, Role, Taker};
+use crate::links::{Link, Links, Role, Taker};
 use crate::outcome::Refusal;
 use crate::resp::{OK, PING, bulk_text, command, noauth};
 use crate::restriction::Restriction;
@@ -59,7 +59,7 @@ pub(crate) enum Silence {
 }
 
 #[derive(Debug, Default)]
-pub(crate) struct Auth {
+pub(crate) struct Checker {
     /// The questions that wait, oldest first, and who has asked each.
     queue: VecDeque<Question>,
     askers: HashMap<Question, VecDeque<ClientId>>,
@@ -67,7 +67,7 @@ pub(crate) struct Auth {
     waiting: HashSet<ClientId>,
     stage: Stage,
     answers: VecDeque<(ClientId, Answer)>,
-    checker: Option<LinkId>,
+    link: Option<LinkId>,
     backoff: Backoff,
     /// When the question that is on the checker was sent.
     asked_at: Time,
@@ -100,7 +100,7 @@ enum Stage {
     Asked(Question, VecDeque<ClientId>),
 }
 
-impl Auth {
+impl Checker {
     /// The answer comes from [`poll_answer`](Self::poll_answer).
     pub(crate) fn ask(&mut self, client: ClientId, question: Question) {
         self.waiting.insert(client);
@@ -163,17 +163,17 @@ impl Auth {
     ) {
         let (login, node) = (question.login(), io.topology.home());
         // Valkey's RDMA port has no TLS.
-        if self.checker.is_some_and(|id| io.streams.must_drain(id)) {
+        if self.link.is_some_and(|id| io.streams.must_drain(id)) {
             self.has_certificate_user = Some(false);
         }
         let needs_new_link =
             login.is_none() && (self.lacks_reset || self.has_certificate_user != Some(false));
         let is_unfit = |&mut id: &mut LinkId| links[id].node() != node || needs_new_link;
-        if let Some(old) = self.checker.take_if(is_unfit) {
+        if let Some(old) = self.link.take_if(is_unfit) {
             links.recycle(old, io);
         }
         let open = || links.open(Role::Checker, LinkKind::Checker, node, login.as_ref(), io);
-        let id = *self.checker.get_or_insert_with(open);
+        let id = *self.link.get_or_insert_with(open);
         self.asked_at = io.now;
         io.timers.set(Timer::Checker, io.now + SUSPECT_AFTER);
         let preface = match (&question, login) {
@@ -225,9 +225,7 @@ impl Auth {
                 .take_if(|_| io.now >= at + SETTLING)
                 .map(|_| Silence::Ended);
         }
-        let checker = self
-            .checker
-            .filter(|_| !matches!(self.stage, Stage::Idle))?;
+        let checker = self.link.filter(|_| !matches!(self.stage, Stage::Idle))?;
         io.timers.set(Timer::Checker, io.now + SUSPECT_AFTER);
         // A client's own request must not be sent twice, so a checker that holds one is replaced
         // only if other questions are waiting.
@@ -243,7 +241,7 @@ impl Auth {
             // port, so a new link would fare no better, and each close costs the server.
             _ if io.streams.must_drain(checker) => Silence::Confirmed,
             _ => {
-                self.move_checker(links, io);
+                self.relocate(links, io);
                 Silence::Confirmed
             }
         };
@@ -263,10 +261,10 @@ impl Auth {
         // Such an error says nothing about the login. The server has turned the link away, and is
         // about to close it.
         if TURNED_AWAY.iter().any(|start| reply.starts_with(start)) {
-            self.close_checker(links, io);
+            self.close(links, io);
             return self.handle_loss(Some(Refusal::turned_away(reply)), io);
         }
-        match (mem::take(&mut self.stage), self.checker) {
+        match (mem::take(&mut self.stage), self.link) {
             (Stage::Preparing(Preface::WhoAmI, question, askers), Some(id)) => {
                 self.has_certificate_user = names_another_user(reply);
                 let reset = (self.has_certificate_user == Some(false)).then_some(Preface::Reset);
@@ -285,7 +283,7 @@ impl Auth {
                 let refusals = [&b"-ERR unknown command"[..], b"-NOAUTH", b"-NOPERM"];
                 self.lacks_reset = refusals.iter().any(|start| reply.starts_with(start));
                 self.enqueue(question, askers);
-                self.close_checker(links, io);
+                self.close(links, io);
                 if !self.lacks_reset {
                     self.handle_loss(Some(Refusal::turned_away(reply)), io);
                 }
@@ -300,8 +298,8 @@ impl Auth {
                 }
                 self.answer(askers, &Ok(reply.into()));
                 // The checker is often the first to bring a password, and so gets the link that a lane needs.
-                if self.checker.is_some_and(|id| io.streams.is_misplaced(id)) {
-                    self.recycle_checker(links, io);
+                if self.link.is_some_and(|id| io.streams.is_misplaced(id)) {
+                    self.recycle(links, io);
                 }
             }
             (Stage::Idle, _) => {}
@@ -310,7 +308,7 @@ impl Auth {
 
     /// Deals with the end of the checker. `refusal` is why it could not be used, if that is known.
     pub(crate) fn handle_loss(&mut self, refusal: Option<Refusal>, io: &mut Io) {
-        self.checker = None;
+        self.link = None;
         self.has_certificate_user.take_if(|it| !*it);
         if let Some(refusal) = refusal {
             self.backoff.fail(io.now, &mut io.rng);
@@ -334,7 +332,7 @@ impl Auth {
         links: &mut Links,
         io: &mut Io,
     ) {
-        self.close_checker(links, io);
+        self.close(links, io);
         if let Stage::Preparing(_, question, askers) | Stage::Asked(question, askers) =
             mem::take(&mut self.stage)
         {
@@ -347,15 +345,15 @@ impl Auth {
     }
 
     /// Gives up the checker, which must be idle, so that its link can be put to another use.
-    pub(crate) fn recycle_checker(&mut self, links: &mut Links, io: &mut Io) {
-        if let Some(id) = self.checker.take() {
+    pub(super) fn recycle(&mut self, links: &mut Links, io: &mut Io) {
+        if let Some(id) = self.link.take() {
             links.recycle(id, io);
         }
     }
 
     /// Starts afresh on a new checker, since the server is now elsewhere.
-    pub(crate) fn move_checker(&mut self, links: &mut Links, io: &mut Io) {
-        self.close_checker(links, io);
+    pub(crate) fn relocate(&mut self, links: &mut Links, io: &mut Io) {
+        self.close(links, io);
         self.has_certificate_user.take_if(|it| !*it);
         self.reset_backoff();
         self.withdraw(None);
@@ -366,8 +364,8 @@ impl Auth {
         self.backoff = Backoff::default();
     }
 
-    fn close_checker(&mut self, links: &mut Links, io: &mut Io) {
-        if let Some(id) = self.checker.take() {
+    fn close(&mut self, links: &mut Links, io: &mut Io) {
+        if let Some(id) = self.link.take() {
             links.close(id, io);
         }
     }

@@ -2,7 +2,7 @@
 
 use rdmux_protocol::session::Identity;
 
-use super::Pools;
+use super::Links;
 use crate::ids::PoolId;
 use crate::io::Io;
 
@@ -20,9 +20,9 @@ pub(crate) struct Membership {
 
 impl Membership {
     /// Joins the pool of a connection that has yet to log in or select a database.
-    pub(crate) fn new(pools: &mut Pools, io: &mut Io) -> Self {
+    pub(crate) fn new(links: &mut Links, io: &mut Io) -> Self {
         Self {
-            own: pools.join(Identity::default(), io),
+            own: links.pools.join(Identity::default(), io),
             visited: None,
             is_lessee: false,
         }
@@ -44,41 +44,40 @@ impl Membership {
     }
 
     /// Makes the pool of this identity the client's own.
-    pub(crate) fn switch(&mut self, identity: Identity, pools: &mut Pools, io: &mut Io) {
-        let pool = pools.join(identity, io);
-        self.leave_own(pools);
+    pub(crate) fn switch(&mut self, identity: Identity, links: &mut Links, io: &mut Io) {
+        let pool = links.pools.join(identity, io);
+        self.leave_own(links);
         self.own = pool;
     }
 
-    pub(crate) fn visit(&mut self, identity: Identity, pools: &mut Pools, io: &mut Io) {
-        let pool = pools.join(identity, io);
-        self.end_visit(pools);
+    pub(crate) fn visit(&mut self, identity: Identity, links: &mut Links, io: &mut Io) {
+        let pool = links.pools.join(identity, io);
+        self.end_visit(links);
         self.visited = Some(pool);
     }
 
     #[inline]
-    pub(crate) fn end_visit(&mut self, pools: &mut Pools) {
+    pub(crate) fn end_visit(&mut self, links: &mut Links) {
         if let Some(pool) = self.visited.take() {
-            pools.leave(pool);
+            links.pools.leave(pool, false);
         }
     }
 
     /// Notes that the client has taken a lease from the [current](Self::current) pool.
-    pub(crate) fn note_lease(&mut self, pools: &mut Pools) {
+    pub(crate) fn note_lease(&mut self, links: &mut Links) {
         if self.visited.is_none() && !std::mem::replace(&mut self.is_lessee, true) {
-            pools.pools[self.own].lessees += 1;
+            links.pools[self.own].add_lessee();
         }
     }
 
-    pub(crate) fn leave(mut self, pools: &mut Pools) {
-        self.end_visit(pools);
-        self.leave_own(pools);
+    pub(crate) fn leave(mut self, links: &mut Links) {
+        self.end_visit(links);
+        self.leave_own(links);
     }
 
-    fn leave_own(&mut self, pools: &mut Pools) {
-        if std::mem::take(&mut self.is_lessee) {
-            pools.pools[self.own].lessees -= 1;
-        }
-        pools.leave(self.own);
+    fn leave_own(&mut self, links: &mut Links) {
+        links
+            .pools
+            .leave(self.own, std::mem::take(&mut self.is_lessee));
     }
 }

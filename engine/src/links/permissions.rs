@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use crate::Time;
-use crate::signature::Question;
+use crate::links::signature::Question;
 
 /// How long a user is assumed to be allowed `MULTI`, once a node has accepted it.
 const MULTI_ALLOWED_FOR: Duration = Duration::from_secs(1);

@@ -8,9 +8,9 @@
 
 use std::time::Duration;
 
-use super::Pools;
+use super::checker::Checker;
+use super::{Lane, Link, Links, Role};
 use crate::io::Io;
-use crate::link::{Lane, Link, Links, Role};
 use crate::timers::Timer;
 use crate::{LinkId, LinkKind, Time};
 
@@ -26,16 +26,7 @@ pub(super) struct Starved {
     since: Time,
 }
 
-/// What is to be done for a link that waits for room.
-#[derive(Debug)]
-pub(crate) enum Relief {
-    /// Give the checker up, and then [`Links::redial`] this link.
-    TakeChecker(LinkId),
-    /// It has waited for `--connect-timeout`, and fails for this reason.
-    Fail(LinkId, String),
-}
-
-impl Pools {
+impl Links {
     /// Has a link for which Valkey has no room wait for some.
     pub(crate) fn await_room(&mut self, link: LinkId, reason: String, io: &mut Io) {
         let since = io.now;
@@ -48,32 +39,35 @@ impl Pools {
         io.timers.set(Timer::Room, io.now);
     }
 
-    /// Finds room for the links that wait, the longest waiting first. Call it until it returns `None`.
-    pub(crate) fn poll_relief(&mut self, links: &mut Links, io: &mut Io) -> Option<Relief> {
-        self.starved.retain(|it| links.get(it.link).is_some());
-        self.starved.sort_by_key(|it| links[it.link].opened_at());
+    /// Finds room for the links that wait, the longest waiting first. Returns one that has waited for
+    /// `--connect-timeout`, and the reason for which it fails. Call it until it returns `None`.
+    pub(crate) fn poll_starved(
+        &mut self,
+        checker: &mut Checker,
+        io: &mut Io,
+    ) -> Option<(LinkId, String)> {
+        self.starved.retain(|it| self.table.get(it.link).is_some());
+        self.starved
+            .sort_by_key(|it| self.table.get(it.link).map(Link::opened_at));
         let mut place = 0;
         while let Some(&Starved {
             link: id, since, ..
         }) = self.starved.get(place)
         {
-            let victim = self.victim(&links[id], links, io).map(Link::id);
-            let is_free = |&it: &LinkId| links[it].is_idle() && links[it].active_at() < io.now;
+            let victim = self.victim(&self[id], io).map(Link::id);
+            let is_free = |&it: &LinkId| self[it].is_idle() && self[it].active_at() < io.now;
             match victim.filter(is_free) {
-                Some(victim) if links[victim].role() == Role::Checker => {
-                    self.starved.remove(place);
-                    return Some(Relief::TakeChecker(id));
-                }
-                Some(victim) => self.remove_idle(victim, links, io),
-                None if io.now >= links[id].opened_at() + io.settings.connect_timeout => {
-                    return Some(Relief::Fail(id, self.starved.remove(place).reason));
+                Some(victim) if self[victim].role() == Role::Checker => checker.recycle(self, io),
+                Some(victim) => drop(self.recycle(victim, io)),
+                None if io.now >= self[id].opened_at() + io.settings.connect_timeout => {
+                    return Some((id, self.starved.remove(place).reason));
                 }
                 None if io.now < since + RETRY => {
                     // A lane that is never idle must stop taking requests. Its clients then wait their turn.
                     if let Some(busy) = victim.filter(|&it| {
-                        matches!(links[it].role(), Role::Lane(..)) && !links[it].is_idle()
+                        matches!(self[it].role(), Role::Lane(..)) && !self[it].is_idle()
                     }) {
-                        self.retire(busy, links);
+                        self.retire(busy, io);
                     }
                     io.timers.set(Timer::Room, io.now + TICK);
                     place += 1;
@@ -82,13 +76,13 @@ impl Pools {
                 None => {}
             }
             self.starved.remove(place);
-            links.redial(id, io);
+            self.redial(id, io);
         }
         None
     }
 
     /// The RDMA link that is least needed, of those that `starved` may have.
-    fn victim<'a>(&self, starved: &Link, links: &'a Links, io: &Io) -> Option<&'a Link> {
+    fn victim(&self, starved: &Link, io: &Io) -> Option<&Link> {
         let rank = |link: &Link| match link.role() {
             _ if link.node() != starved.node()
                 || !link.is_set_up()
@@ -97,13 +91,13 @@ impl Pools {
                 None
             }
             Role::Spare(_) | Role::Retired => Some(0),
-            Role::Lane(pool, _) if self.pools[pool].members == 0 => Some(0),
+            Role::Lane(pool, _) if !self.pools[pool].has_members() => Some(0),
             Role::Lane(_, Lane::Script | Lane::Bulk) => Some(1),
             Role::Checker => Some(2),
             Role::Lane(_, Lane::Main(_)) => Some(3),
-            Role::Lease { .. } | Role::Feed(..) | Role::Pinned(_) | Role::Dedicated(_) => None,
+            Role::Lease { .. } | Role::Feed(..) | Role::Relay(_) => None,
         };
-        let ranked = || links.iter().filter_map(|it| Some((rank(it)?, it)));
+        let ranked = || self.iter().filter_map(|it| Some((rank(it)?, it)));
         // A client may hold its lease for ever, so the last link is left for the others to share.
         let is_last = starved.kind() == LinkKind::Side && ranked().count() < 2;
         let best = ranked().min_by_key(|(rank, it)| (!it.is_idle(), *rank, it.active_at()));
@@ -112,14 +106,11 @@ impl Pools {
 
     /// Takes one step in moving a lane between TCP and RDMA. A successor by RDMA is opened as a spare first,
     /// since the lane's login may no longer work.
-    pub(super) fn move_lane(&mut self, links: &mut Links, io: &mut Io) {
-        for id in links.ids() {
-            let link = &links[id];
-            if matches!(link.role(), Role::Lane(..))
-                && link.is_set_up()
-                && io.streams.is_misplaced(id)
-            {
-                return self.retire(id, links);
+    pub(super) fn move_lane(&mut self, io: &mut Io) {
+        for id in self.select(|it| matches!(it.role(), Role::Lane(..))) {
+            let link = &self[id];
+            if link.is_set_up() && io.streams.is_misplaced(id) {
+                return self.retire(id, io);
             }
             let (Role::Lane(pool, lane), true) =
                 (link.role(), link.is_overflow() && !link.is_stale(io))
@@ -127,19 +118,17 @@ impl Pools {
                 continue;
             };
             let (node, kind) = (link.node(), link.kind());
-            let is_alike = |&it: &LinkId| (links[it].node(), links[it].kind()) == (node, kind);
-            match self.pools[pool].spares.iter().copied().find(is_alike) {
-                Some(spare) if links[spare].is_set_up() && !links[spare].is_overflow() => {
-                    self.retire(id, links);
-                    self.retire(spare, links);
-                    self.appoint(spare, pool, lane, links, io);
-                    self.wake_waiters(io);
+            let is_alike = |&it: &LinkId| (self[it].node(), self[it].kind()) == (node, kind);
+            match self.pools[pool].spares().iter().copied().find(is_alike) {
+                Some(spare) if self[spare].is_set_up() && !self[spare].is_overflow() => {
+                    self.retire(id, io);
+                    self.appoint(spare, pool, lane, io);
                 }
                 None if io.streams.has_rdma_room(id)
-                    && links.side() < io.settings.max_side_links =>
+                    && self.side() < io.settings.max_side_links =>
                 {
-                    let spare = self.open(pool, Role::Spare(pool), kind, node, links, io);
-                    return self.pools[pool].spares.insert(0, spare);
+                    self.open_for(pool, Role::Spare(pool), kind, node, io);
+                    return;
                 }
                 _ => {}
             }

@@ -23,10 +23,8 @@ pub(crate) enum Role {
     /// It carries subscriptions: those of the client that owns it, or with no owner those of any client of its
     /// login. Its pushes are read, and so is what it says when it owes no reply.
     Feed(PoolId, Option<ClientId>),
-    /// It was a lease, and its client's bytes now pass over it unchanged.
-    Pinned(ClientId),
-    /// Its client's bytes have always passed over it unchanged.
-    Dedicated(ClientId),
+    /// One client's bytes pass over it unchanged: those of a pinned client, or of any in dedicated mode.
+    Relay(ClientId),
     /// Logins are checked on it.
     Checker,
 }
@@ -39,13 +37,23 @@ impl Role {
         }
     }
 
+    /// The one client that has it to itself.
+    pub(crate) fn owner(self) -> Option<ClientId> {
+        match self {
+            Self::Lease { client, .. } | Self::Feed(_, Some(client)) | Self::Relay(client) => {
+                Some(client)
+            }
+            _ => None,
+        }
+    }
+
     pub(crate) fn pool(self) -> Option<PoolId> {
         match self {
             Self::Lane(pool, _)
             | Self::Lease { pool, .. }
             | Self::Spare(pool)
             | Self::Feed(pool, _) => Some(pool),
-            Self::Retired | Self::Pinned(_) | Self::Dedicated(_) | Self::Checker => None,
+            Self::Retired | Self::Relay(_) | Self::Checker => None,
         }
     }
 }

@@ -1,7 +1,7 @@
 //! Telling whether two links reach the same server process.
 //!
 //! An address may come to lead to another server while links to the old one still work. So each new link
-//! asks two questions before a client may use it, and the answers are its *signature*:
+//! asks up to two questions before a client may use it, and the answers are its *signature*:
 //!
 //! - `INFO server` gives the `run_id`, which differs for each start of each server. It settles the matter.
 //! - Many users may not run `INFO`. `CLIENT INFO` gives the address at which the server was reached, which tells
@@ -15,8 +15,8 @@ use std::sync::Arc;
 use crate::Time;
 use crate::resp::{info_field, is_error};
 
-/// The questions that make up a signature.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// The questions that make up a signature, in the order in which they are asked.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd)]
 pub(crate) enum Question {
     RunId,
     Place,
@@ -95,6 +95,16 @@ struct Entry {
 }
 
 impl Signatures {
+    /// Gives a signature the place of its server, if another link on its route has learned that. Returns whether it has.
+    pub(crate) fn complete(&self, new: &mut Signature) -> bool {
+        let is_same = |it: &&Signature| {
+            new.has_run_id() && (&it.run_id, &it.route) == (&new.run_id, &new.route)
+        };
+        let known = self.0.iter().map(|it| &*it.signature).filter(is_same);
+        new.place = known.filter_map(|it| it.place.clone()).next();
+        new.place.is_some()
+    }
+
     /// Takes the signature of a link that has just been set up. `birth` is its client id and a time before it
     /// connected, if it is a new connection. Returns the signature for the link to keep, and those of a server
     /// that the address no longer leads to.

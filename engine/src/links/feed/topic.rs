@@ -4,17 +4,14 @@ use std::sync::Arc;
 
 use rdmux_protocol::resp::Arguments;
 
-use crate::resp::command;
-
-/// The channel of the invalidations that `CLIENT TRACKING` redirects to a subscriber.
-pub(crate) const INVALIDATIONS: &[u8] = b"__redis__:invalidate";
+use crate::resp::{INVALIDATIONS, command};
 
 /// How the channels of *events* start. A node of a cluster publishes an event to its own subscribers
 /// only, while what clients publish reaches every node.
 const EVENT_PREFIXES: [&[u8]; 3] = [b"__key", b"__subkey", INVALIDATIONS];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Kind {
+pub(crate) enum Kind {
     Channel,
     Pattern,
     Shard,
@@ -22,9 +19,9 @@ pub(super) enum Kind {
 
 /// One of the six commands that subscribe and unsubscribe. Its confirmations start with its name.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Verb {
-    pub(super) kind: Kind,
-    pub(super) is_joining: bool,
+pub(crate) struct Verb {
+    pub(crate) kind: Kind,
+    pub(crate) is_joining: bool,
 }
 
 impl Verb {
@@ -36,7 +33,7 @@ impl Verb {
     }
 
     /// Reads a request, if it is one of the six.
-    pub(super) fn of(request: &[u8]) -> Option<(Self, impl Iterator<Item = Topic>)> {
+    pub(crate) fn of(request: &[u8]) -> Option<(Self, impl Iterator<Item = Topic>)> {
         let mut arguments = Arguments::new(request);
         let verb = Self::named(arguments.next()?)?;
         Some((verb, arguments.map(move |it| Topic::new(verb.kind, it))))
@@ -53,14 +50,14 @@ impl Verb {
         }
     }
 
-    pub(super) fn request(self, topics: &[Topic]) -> Vec<u8> {
+    pub(crate) fn request(self, topics: &[Topic]) -> Vec<u8> {
         let mut arguments = vec![self.name().as_bytes()];
         arguments.extend(topics.iter().map(|topic| &*topic.name));
         command(&arguments)
     }
 
     /// The frame that tells a client of one topic, and of the `count` of subscriptions that it is left with.
-    pub(super) fn confirmation(
+    pub(crate) fn confirmation(
         self,
         topic: Option<&Topic>,
         count: usize,
@@ -84,18 +81,18 @@ impl Verb {
 /// A channel, a pattern or a shard channel.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Topic {
-    pub(super) kind: Kind,
-    pub(super) name: Arc<[u8]>,
+    pub(crate) kind: Kind,
+    pub(crate) name: Arc<[u8]>,
 }
 
 impl Topic {
-    pub(super) fn new(kind: Kind, name: &[u8]) -> Self {
+    pub(crate) fn new(kind: Kind, name: &[u8]) -> Self {
         let name = name.into();
         Self { kind, name }
     }
 
     /// Whether its messages can be events, so that it must be subscribed to on every primary of a cluster.
-    pub(super) fn has_events(&self) -> bool {
+    pub(crate) fn has_events(&self) -> bool {
         let literal = self.name.split(|byte| b"*?[\\".contains(byte)).next();
         let literal = literal.unwrap_or_default();
         match self.kind {

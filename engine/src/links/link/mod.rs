@@ -6,7 +6,6 @@ mod owed;
 mod role;
 mod run;
 mod setup;
-mod table;
 
 use std::io;
 use std::ops::Range;
@@ -22,14 +21,14 @@ use owed::{Owed, Reply};
 pub(crate) use owed::{Purpose, Taker};
 pub(crate) use role::{Lane, Role};
 pub(crate) use setup::Setup;
-pub(crate) use table::Links;
 
+use super::feed::Feed;
 use crate::io::Io;
-use crate::labels::{Label, Labels};
+use crate::links::labels::{Label, Labels};
+use crate::links::signature::{Question, Signature, Signatures};
 use crate::outcome::Refusal;
 use crate::resp::{EXEC, MULTI, command, error_text, hello_field};
 use crate::scripts::Loaded;
-use crate::signature::{Question, Signature};
 use crate::tally::Stamp;
 use crate::{ClientId, LinkId, LinkKind, NodeId, Time};
 
@@ -64,6 +63,10 @@ pub(crate) struct Link {
     is_read_only: bool,
     /// The server's client id for it, if the server has `HELLO`.
     server_id: Option<i64>,
+    /// Its subscriptions, while it is a feed.
+    feed: Option<Box<Feed>>,
+    /// The position in its output of the last script.
+    last_script: Option<u64>,
     labels: Labels,
     scripts: Loaded,
     output: Output,
@@ -87,7 +90,7 @@ enum Phase {
 }
 
 impl Link {
-    fn new(
+    pub(super) fn new(
         id: LinkId,
         role: Role,
         kind: LinkKind,
@@ -115,6 +118,8 @@ impl Link {
             is_reuse_forbidden: false,
             is_read_only: false,
             server_id: None,
+            feed: matches!(role, Role::Feed(..)).then(Box::default),
+            last_script: None,
             labels: Labels::default(),
             scripts: Loaded::default(),
             output: Output::new(id, io),
@@ -133,13 +138,13 @@ impl Link {
         self.is_overflow
     }
 
-    pub(crate) fn opened_at(&self) -> Time {
+    pub(super) fn opened_at(&self) -> Time {
         self.opened_at
     }
 
     /// Whether `RESET` would make it as good as new, as far as the link itself can tell. Only a relay knows
     /// what it has passed on.
-    fn is_recyclable(&self, io: &Io) -> bool {
+    pub(super) fn is_recyclable(&self, io: &Io) -> bool {
         !self.is_stale(io)
             && !self.has_requests_in_flight()
             && (self.backlog() == 0 || !self.is_connected())
@@ -161,6 +166,46 @@ impl Link {
     #[inline]
     pub(crate) fn role(&self) -> Role {
         self.role
+    }
+
+    pub(super) fn set_role(&mut self, role: Role) {
+        self.role = role;
+        if !matches!(role, Role::Spare(_)) {
+            self.lessee = role.lessee();
+        }
+        self.feed = matches!(role, Role::Feed(..)).then(|| self.feed.take().unwrap_or_default());
+    }
+
+    pub(super) fn login(&self) -> Option<&Login> {
+        self.login.as_ref()
+    }
+
+    pub(crate) fn feed(&self) -> Option<&Feed> {
+        self.feed.as_deref()
+    }
+
+    pub(crate) fn feed_mut(&mut self) -> Option<&mut Feed> {
+        self.feed.as_deref_mut()
+    }
+
+    /// Does something with its subscriptions, if it is a feed.
+    pub(crate) fn with_feed(&mut self, action: impl FnOnce(&mut Feed, &mut Self)) {
+        if let Some(mut feed) = self.feed.take() {
+            action(&mut feed, self);
+            self.feed = Some(feed);
+        }
+    }
+
+    /// Notes that its next request has a script.
+    pub(crate) fn note_script(&mut self) {
+        self.last_script = Some(self.output.end());
+    }
+
+    /// Whether a script on it has yet to be answered.
+    #[inline]
+    pub(crate) fn runs_script(&self) -> bool {
+        (self.last_script)
+            .is_some_and(|it| self.owed.get(0).is_some_and(|next| next.position <= it))
     }
 
     pub(crate) fn is_connected(&self) -> bool {
@@ -206,7 +251,7 @@ impl Link {
         self.is_reuse_forbidden = true;
     }
 
-    pub(crate) fn active_at(&self) -> Time {
+    pub(super) fn active_at(&self) -> Time {
         self.active_at
     }
 
@@ -215,20 +260,32 @@ impl Link {
     }
 
     /// What it has learned of its server, if it has yet to be [signed](Self::sign).
-    pub(crate) fn unsigned(&mut self) -> &mut Option<Box<Signature>> {
+    pub(super) fn unsigned(&mut self) -> &mut Option<Box<Signature>> {
         &mut self.unsigned
     }
 
     /// Asks the questions for its signature again, if the server was too busy to answer them.
-    pub(crate) fn ask_again(&mut self, questions: impl Iterator<Item = Question>, io: &mut Io) {
+    pub(super) fn ask_again(&mut self, first: Option<Question>, io: &mut Io) {
         self.unsigned = Some(Box::new(Signature::on(io.streams.route(self.id))));
-        for question in questions {
-            self.set_up(&command(&question.words()), Setup::Ask(question), io);
-        }
+        first.into_iter().for_each(|it| self.ask(it, io));
     }
 
-    pub(crate) fn sign(&mut self, signature: Arc<Signature>) {
+    pub(super) fn ask(&mut self, question: Question, io: &mut Io) {
+        self.set_up(&command(&question.words()), Setup::Ask(question), io);
+    }
+
+    /// Signs it once it has been set up, before any client has used it. Returns the signatures that this shows to be
+    /// those of a server that the address no longer leads to.
+    pub(super) fn sign(&mut self, known: &mut Signatures, io: &Io) -> Vec<Arc<Signature>> {
+        let Some(unsigned) = self.unsigned.take() else {
+            return Vec::new();
+        };
+        // A link to Valkey's RDMA port may be an old connection that has been recycled.
+        let id = self.server_id.filter(|_| !io.streams.must_drain(self.id));
+        let (signature, outdated) =
+            known.admit(*unsigned, id.map(|it| (it, self.opened_at)), io.now);
         self.signature = Some(signature);
+        outdated
     }
 
     /// Whether it can be the [anchor](crate::anchor) of a client that has used it.
@@ -326,21 +383,22 @@ impl Link {
         }
     }
 
-    /// Sends the commands that give a new link this identity. With `questions`, it is to be signed.
-    pub(crate) fn send_identity(
+    /// Sends the commands that give a new link this identity. With `signing`, it is to be signed, and first asks
+    /// that question if there is one.
+    pub(super) fn send_identity(
         &mut self,
         identity: &Identity,
-        questions: Option<impl Iterator<Item = Question>>,
+        signing: Option<Option<Question>>,
         io: &mut Io,
     ) {
-        self.unsigned = questions.is_some().then(Box::default);
-        for (request, step) in setup::requests(identity, questions.into_iter().flatten()) {
+        self.unsigned = signing.is_some().then(Box::default);
+        for (request, step) in setup::requests(identity, signing.flatten()) {
             self.set_up(&request, step, io);
         }
     }
 
     /// Sends the commands that take it from one identity to another.
-    pub(crate) fn switch(&mut self, from: &Identity, to: &Identity, io: &mut Io) {
+    pub(super) fn switch(&mut self, from: &Identity, to: &Identity, io: &mut Io) {
         for (request, step) in setup::changes(from, to) {
             self.set_up(&request, step, io);
         }
@@ -358,6 +416,10 @@ impl Link {
         }
     }
 
+    pub(super) fn name_as_lane(&mut self, io: &mut Io) {
+        self.relabel(Label::Name, io.settings.name.clone().as_bytes(), io);
+    }
+
     /// Notes a label that a client has given it.
     pub(crate) fn note_label(&mut self, label: Label, value: &[u8]) {
         self.labels.set(label, value);
@@ -372,7 +434,7 @@ impl Link {
     }
 
     /// Returns whether the link has become ready. After an error it must be closed.
-    pub(crate) fn handle_setup_reply(
+    pub(super) fn handle_setup_reply(
         &mut self,
         step: Setup,
         reply: &[u8],
@@ -454,9 +516,7 @@ impl Link {
         self.write(EXEC, io);
     }
 
-    /// If a node has refused a whole run, its commands get no replies. Returns the taker of the
-    /// next such command, and with the first the node's reason.
-    pub(crate) fn pop_refused(&mut self) -> Option<(Taker, Option<Vec<u8>>)> {
+    pub(super) fn pop_refused(&mut self) -> Option<(Taker, Option<Vec<u8>>)> {
         self.owed.pop_refused()
     }
 
@@ -496,7 +556,7 @@ impl Link {
 
     /// Returns whether the clients that wait for it may now go on: it was full and now has room, or it
     /// had a backlog that kept it from being shut down.
-    pub(crate) fn flush(&mut self, io: &mut Io) -> bool {
+    pub(super) fn flush(&mut self, io: &mut Io) -> bool {
         let has_made_room = self.output.flush(self.role, io);
         self.release_answered();
         has_made_room
@@ -578,7 +638,7 @@ impl Link {
 
     /// Takes a piece of a reply to the [framing](run) of a run of `count` commands. Returns whether
     /// `MULTI` was refused.
-    pub(crate) fn handle_framing(&mut self, count: u32, piece: Piece<'_>) -> Result<bool, String> {
+    pub(super) fn handle_framing(&mut self, count: u32, piece: Piece<'_>) -> Result<bool, String> {
         let reply = self.incoming.gather(piece, MAX_FRAMING);
         reply.map_or(Ok(false), |it| self.owed.handle_framing(count, &it))
     }

@@ -1,12 +1,21 @@
-//! One feed: who listens to each of its topics, and what it has been asked.
+//! A *feed*, which is a link that is subscribed to topics: who listens to each, and what it has been asked.
+//!
+//! A client's *own* feed has the client's identity. A *shared* feed serves every client of one login, and always
+//! speaks RESP2.
 
+mod topic;
+
+use std::borrow::Cow;
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 
-use super::topic::{Frame, Kind, Topic, Verb, is_event};
+use topic::{Frame, is_event};
+pub(crate) use topic::{Kind, Topic, Verb};
+
+use super::{Link, Piece};
 use crate::ClientId;
+use crate::budget::Unused;
 use crate::io::Io;
-use crate::link::Link;
 use crate::redirect::Redirect;
 use crate::slots::slot_of;
 
@@ -19,6 +28,10 @@ pub(crate) struct Feed {
     questions: VecDeque<Question>,
     /// It has been asked about a shard channel, so a [stray redirect](Self::handle_reply) may yet come.
     has_had_shard_channels: bool,
+    /// The frame that is arriving. It is gathered whole, since its client has other links too.
+    frame: Unused,
+    /// The frame is a large message that is going to the feed's owner in pieces.
+    is_passing: bool,
 }
 
 type Audience = BTreeMap<ClientId, Member>;
@@ -36,7 +49,7 @@ struct Member {
 
 /// Which of a topic's messages a client takes from one feed, so that it gets each once from a cluster.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Filter {
+pub(crate) enum Filter {
     All,
     Events,
     NoEvents,
@@ -44,7 +57,7 @@ pub(super) enum Filter {
 
 impl Filter {
     /// Whether any of the topic's messages could pass.
-    pub(super) fn suits(self, topic: &Topic) -> bool {
+    pub(crate) fn suits(self, topic: &Topic) -> bool {
         self != Self::Events || topic.has_events()
     }
 }
@@ -111,16 +124,19 @@ impl Feed {
     }
 
     /// Whether the server will say nothing more on it, provided that it is not in use.
-    pub(super) fn is_silent(&self) -> bool {
-        self.questions.is_empty() && !self.has_had_shard_channels
+    pub(crate) fn is_silent(&self) -> bool {
+        self.questions.is_empty()
+            && !self.has_had_shard_channels
+            && self.frame.is_empty()
+            && !self.is_passing
     }
 
-    pub(super) fn will_answer(&self, client: ClientId) -> bool {
+    pub(crate) fn will_answer(&self, client: ClientId) -> bool {
         self.questions.iter().any(|it| it.asker == Some(client))
     }
 
     /// The clients that listen to it or wait for it.
-    pub(super) fn users(&self) -> BTreeSet<ClientId> {
+    pub(crate) fn users(&self) -> BTreeSet<ClientId> {
         let audiences = self.audiences.iter().flat_map(BTreeMap::values);
         let askers = self.questions.iter().filter_map(|it| it.asker);
         (audiences.flat_map(Audience::keys).copied().chain(askers)).collect()
@@ -128,7 +144,7 @@ impl Feed {
 
     /// Notes that a client is about to subscribe, so that the feed stays open and the topic subscribed to.
     /// [`end_join`](Self::end_join) must follow.
-    pub(super) fn begin_join(&mut self, client: ClientId, topic: &Topic) {
+    pub(crate) fn begin_join(&mut self, client: ClientId, topic: &Topic) {
         let audience = self.audiences[topic.kind as usize].entry(topic.name.clone());
         let member = audience.or_default().entry(client).or_default();
         member.is_staying = true;
@@ -136,14 +152,14 @@ impl Feed {
     }
 
     /// Starts to give a client that has joined the topic's messages.
-    pub(super) fn admit(&mut self, client: ClientId, topic: &Topic, filter: Filter) {
+    pub(crate) fn admit(&mut self, client: ClientId, topic: &Topic, filter: Filter) {
         if let Some(member) = self.member(client, topic) {
             member.filter = Some(filter);
         }
     }
 
     /// Ends a request to subscribe, whether or not the client has been admitted.
-    pub(super) fn end_join(
+    pub(crate) fn end_join(
         &mut self,
         client: ClientId,
         topic: &Topic,
@@ -159,7 +175,7 @@ impl Feed {
     }
 
     /// Starts to unsubscribe a client. Its messages end where a later [`ping`](Self::ping) is answered.
-    pub(super) fn leave(&mut self, client: ClientId, topic: &Topic, link: &mut Link, io: &mut Io) {
+    pub(crate) fn leave(&mut self, client: ClientId, topic: &Topic, link: &mut Link, io: &mut Io) {
         match self.member(client, topic) {
             Some(member) if member.is_staying => member.is_staying = false,
             _ => return,
@@ -177,13 +193,13 @@ impl Feed {
         }
     }
 
-    pub(super) fn is_unconfirmed(&mut self, client: ClientId, topic: &Topic) -> bool {
+    pub(crate) fn is_unconfirmed(&mut self, client: ClientId, topic: &Topic) -> bool {
         (self.member(client, topic)).is_some_and(|it| it.filter.is_none())
     }
 
     /// Ends a client's messages of a topic at once. The client leaves the audience too, unless it has
     /// asked to subscribe again.
-    pub(super) fn remove(&mut self, client: ClientId, topic: &Topic, link: &mut Link, io: &mut Io) {
+    pub(crate) fn remove(&mut self, client: ClientId, topic: &Topic, link: &mut Link, io: &mut Io) {
         if let Some(member) = self.member(client, topic).filter(|it| it.joins > 0) {
             member.filter = None;
             return;
@@ -198,7 +214,7 @@ impl Feed {
         }
     }
 
-    pub(super) fn ping(&mut self, client: ClientId, request: &[u8], link: &mut Link, io: &mut Io) {
+    pub(crate) fn ping(&mut self, client: ClientId, request: &[u8], link: &mut Link, io: &mut Io) {
         link.write(request, io);
         self.questions.push_back(Question {
             asker: Some(client),
@@ -208,7 +224,7 @@ impl Feed {
     }
 
     /// Sends a request to subscribe or unsubscribe.
-    pub(super) fn ask(
+    pub(crate) fn ask(
         &mut self,
         asker: Option<ClientId>,
         verb: Verb,
@@ -241,10 +257,42 @@ impl Feed {
             .map(|(&client, _)| client)
     }
 
-    /// Whether the start of a frame shows it to be a message that the client gets.
-    pub(super) fn is_message_for(&self, start: &[u8], client: ClientId) -> bool {
-        Heading::of(&Frame::parse(start))
-            .is_some_and(|it| self.listeners(it).any(|to| to == client))
+    /// Offers the start of the arriving frame to `take`, if that is a message for this client. If it is taken, the
+    /// rest [passes by](Self::pass_by).
+    pub(crate) fn hand_over(&mut self, client: ClientId, take: impl FnOnce(&[u8]) -> bool) {
+        let heading = Heading::of(&Frame::parse(&self.frame));
+        if heading.is_some_and(|it| self.listeners(it).any(|to| to == client)) && take(&self.frame)
+        {
+            (self.frame, self.is_passing) = (Unused::default(), true);
+        }
+    }
+
+    /// Whether a piece belongs to a message that has been handed over.
+    pub(crate) fn pass_by(&mut self, piece: Piece<'_>) -> bool {
+        let is_passing = self.is_passing;
+        self.is_passing &= !piece.is_last;
+        is_passing
+    }
+
+    /// Returns a frame at its last piece. After an error the feed must be closed.
+    pub(crate) fn gather<'a>(
+        &mut self,
+        piece: Piece<'a>,
+        io: &Io,
+    ) -> Result<Option<Cow<'a, [u8]>>, String> {
+        if piece.is_first() && piece.is_last {
+            return Ok(Some(piece.bytes.into()));
+        } else if piece.length > io.settings.max_client_buffer {
+            return Err("a message is larger than --max-client-buffer".into());
+        }
+        let whole = Some(self.frame.followed_by(piece.bytes)).filter(|_| piece.is_last);
+        let frame = whole.map(<[u8]>::to_vec);
+        self.frame.keep_rest(
+            piece.bytes,
+            frame.as_ref().map_or(0, Vec::len),
+            io.budget.account(),
+        );
+        Ok(frame.map(Cow::Owned))
     }
 
     pub(crate) fn handle_frame<'a>(&mut self, frame: &'a [u8]) -> News<'a> {

@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use crate::signature::Signatures;
+use super::signature::Signatures;
+use crate::io::Io;
 use crate::{NodeId, Time};
 
 /// How soon, at first and at most, a server that keeps saying `READONLY`, or stays silent, is checked again.
@@ -33,8 +34,21 @@ impl Server {
         self.has_blind_users
     }
 
-    pub(crate) fn note_blind_user(&mut self) {
+    pub(super) fn note_blind_user(&mut self, io: &Io) {
         self.has_blind_users = true;
+        if self.may_move(io) {
+            tracing::warn!(
+                "a user may run neither INFO nor CLIENT INFO, so rdmux cannot tell whether two of its links reach the \
+                 same server. Each of its clients gets a link of its own. To share links, allow the user +info or \
+                 +client|info"
+            );
+        }
+    }
+
+    /// Whether its address may come to lead to another server while links to it still work. The sentinels name the
+    /// server themselves, and no load balancer stands in front of Valkey's RDMA port.
+    pub(crate) fn may_move(&self, io: &Io) -> bool {
+        io.settings.sentinel_service.is_none() && !self.has_scarce_links
     }
 
     /// Whether the link that was set up last reaches a Valkey.

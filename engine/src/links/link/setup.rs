@@ -3,9 +3,9 @@
 use rdmux_protocol::session::{Identity, Login};
 
 use crate::admission::PasswordCheck;
+use crate::links::signature::Question;
 use crate::outcome::Refusal;
 use crate::resp::{PING, command};
-use crate::signature::Question;
 
 /// A step in making a link ready.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -42,19 +42,16 @@ impl Setup {
 }
 
 /// The requests that give a new link this identity, in the order in which to send them.
-pub(super) fn requests(
-    identity: &Identity,
-    questions: impl Iterator<Item = Question>,
-) -> Vec<(Vec<u8>, Setup)> {
+pub(super) fn requests(identity: &Identity, question: Option<Question>) -> Vec<(Vec<u8>, Setup)> {
     // The login goes first, since some servers do not answer a failed AUTH that is behind another
     // command.
     let mut requests = changes(&Identity::default(), identity);
     if identity.login.is_none() {
         requests.insert(0, (PING.into(), Setup::Ping));
     }
-    let questions = questions.map(|it| (command(&it.words()), Setup::Ask(it)));
+    let question = question.map(|it| (command(&it.words()), Setup::Ask(it)));
     let greeting = (!identity.is_resp3).then(|| (command(&[b"HELLO", b"2"]), Setup::Greeting));
-    requests.splice(1..1, questions.chain(greeting));
+    requests.splice(1..1, question.into_iter().chain(greeting));
     requests
 }
 
