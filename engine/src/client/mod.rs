@@ -1,7 +1,7 @@
 //! A client, from its arrival to its close.
 //!
-//! Every client has a [`Connection`], which holds its life and its output. What is done with its
-//! requests depends on its [`Mode`].
+//! What is done with its requests depends on its [`Mode`]. Its [`Connection`], which holds its life and its output,
+//! passes from one mode to the next.
 
 mod dispatch;
 mod login;
@@ -21,7 +21,7 @@ use crate::feeds::Join;
 use crate::links::Signature;
 use crate::links::checker::Answer;
 use crate::links::main_lane;
-use crate::links::{Link, Piece, Purpose, Taker};
+use crate::links::{Link, Taker};
 use crate::outcome::{Refusal, Wait};
 use crate::relay::{Opening, Relay};
 use crate::{Admission, ClientId, ClientState, LinkId, Stream, Time};
@@ -32,7 +32,7 @@ const DRAIN_GRACE: Duration = Duration::from_secs(1);
 
 #[derive(Debug)]
 pub(crate) struct Client {
-    connection: Connection,
+    id: ClientId,
     arrived_at: Time,
     mode: Mode,
     /// Its subscriptions that have had to wait, until they are confirmed.
@@ -48,11 +48,11 @@ enum Mode {
     /// Its requests are dispatched one by one, mostly on shared links.
     Shared(Shared),
     /// It waits for a link of its own to open.
-    Opening(Opening),
+    Opening(Box<Opening>),
     /// Its bytes pass unchanged over a link of its own.
     Relayed(Box<Relay>),
     /// It has no link and no pool, and only its output is left.
-    Detached,
+    Detached(Connection),
 }
 
 impl Client {
@@ -61,77 +61,98 @@ impl Client {
         let mode = match (admission, cx.io.settings.mode) {
             (Admission::Refused(error), _) => {
                 connection.close_with_error(error, &mut cx.io);
-                Mode::Detached
+                Mode::Detached(connection)
             }
             (Admission::Unavailable, _) => {
                 connection.close_after_flush(&mut cx.io);
-                Mode::Detached
+                Mode::Detached(connection)
             }
-            (_, crate::Mode::Shared) => Mode::Shared(Shared::new(id, admission, cx)),
-            (_, crate::Mode::Dedicated) => Mode::Opening(Opening::new(id, admission, cx)),
+            (_, crate::Mode::Shared) => Mode::Shared(Shared::new(connection, admission, cx)),
+            (_, crate::Mode::Dedicated) => {
+                Mode::Opening(Box::new(Opening::new(connection, admission, cx)))
+            }
         };
         Self {
-            connection,
+            id,
             arrived_at: cx.io.now,
             mode,
             join: None,
         }
     }
 
-    pub(crate) fn id(&self) -> ClientId {
-        self.connection.id()
+    #[inline]
+    pub(crate) fn connection(&self) -> &Connection {
+        match &self.mode {
+            Mode::Shared(shared) => shared.dispatcher().connection(),
+            Mode::Opening(opening) => opening.connection(),
+            Mode::Relayed(relay) => relay.connection(),
+            Mode::Detached(connection) => connection,
+        }
+    }
+
+    pub(crate) fn connection_mut(&mut self) -> &mut Connection {
+        match &mut self.mode {
+            Mode::Shared(shared) => shared.dispatcher_mut().connection_mut(),
+            Mode::Opening(opening) => opening.connection_mut(),
+            Mode::Relayed(relay) => relay.connection_mut(),
+            Mode::Detached(connection) => connection,
+        }
+    }
+
+    /// The client's dispatcher, unless it is relayed, has yet to get a link of its own, or is closing.
+    #[inline]
+    pub(crate) fn dispatcher(&mut self) -> Option<&mut Dispatcher> {
+        match &mut self.mode {
+            Mode::Shared(shared) => {
+                Some(shared.dispatcher_mut()).filter(|it| !it.connection().is_closing())
+            }
+            _ => None,
+        }
     }
 
     /// Acts on an event of its own stream.
     #[inline]
     pub(crate) fn handle_ready(&mut self, scratch: &mut [u8], cx: &mut Context) {
-        let connection = &mut self.connection;
         match &mut self.mode {
-            Mode::Shared(shared) if !connection.is_closing() => {
-                if connection.unread() > 0 {
-                    cx.io.woken.push(connection.id());
+            Mode::Shared(shared) if !shared.dispatcher().connection().is_closing() => {
+                if shared.dispatcher().connection().unread() > 0 {
+                    cx.io.woken.push(self.id);
                 }
-                if let Err(MustPin) = shared.read(scratch, connection, cx) {
-                    self.pin(cx);
+                if let Err(MustPin) = shared.read(scratch, cx) {
+                    self.start_relay(None, cx);
                 }
                 self.track_join(cx);
             }
-            _ => cx.io.woken.push(connection.id()),
+            _ => cx.io.woken.push(self.id),
         }
     }
 
     /// Writes its output, and carries on with whatever was held up. Returns false once it has closed.
     #[inline]
     pub(crate) fn serve(&mut self, scratch: &mut [u8], cx: &mut Context) -> bool {
-        let is_amid_pipeline = self.parts().is_some_and(|(it, _)| it.is_amid_pipeline());
-        match self.mode {
-            Mode::Relayed(_) => {}
-            _ if is_amid_pipeline => self.connection.flush_soon(&mut cx.io),
-            _ => self.connection.flush(&mut cx.io),
+        if let Mode::Shared(shared) = &mut self.mode {
+            shared.dispatcher_mut().flush(&mut cx.io);
+            if self.buffered(cx) > cx.io.settings.max_client_buffer {
+                self.evict("--max-client-buffer", cx);
+            }
         }
-        if matches!(self.mode, Mode::Shared(_))
-            && self.buffered(cx) > cx.io.settings.max_client_buffer
-        {
-            self.evict("--max-client-buffer", cx);
+        if self.connection().is_closing() {
+            return self.finish_closing(scratch, cx);
         }
-        let connection = &mut self.connection;
         match &mut self.mode {
-            _ if connection.is_closing() => return self.finish_closing(scratch, cx),
             Mode::Shared(shared) => {
-                if let Err(MustPin) = shared.resume(connection, cx) {
-                    self.pin(cx);
+                if let Err(MustPin) = shared.resume(cx) {
+                    self.start_relay(None, cx);
                 }
             }
             Mode::Opening(opening) => {
-                if let Some(link) = opening.run(connection, scratch, cx) {
-                    let mut relay = Relay::dedicated(connection.id(), link, opening.is_remote());
-                    relay.forward(opening.input(), cx);
-                    self.mode = Mode::Relayed(Box::new(relay));
-                    cx.io.woken.push(self.id());
+                opening.connection_mut().flush(&mut cx.io);
+                if let Some(link) = opening.run(scratch, cx) {
+                    self.start_relay(Some(link), cx);
                 }
             }
-            Mode::Relayed(relay) => relay.run(connection, scratch, cx),
-            Mode::Detached => {}
+            Mode::Relayed(relay) => relay.run(scratch, cx),
+            Mode::Detached(_) => {}
         }
         self.track_join(cx);
         true
@@ -143,7 +164,7 @@ impl Client {
         let (held_up, is_subscribing) = match &self.mode {
             Mode::Shared(shared) => (shared.held_up_input(), shared.dispatcher().is_subscribing()),
             Mode::Relayed(relay) => (None, relay.is_subscribing()),
-            Mode::Opening(_) | Mode::Detached => (None, false),
+            Mode::Opening(_) | Mode::Detached(_) => (None, false),
         };
         match held_up {
             Some(input) if self.join.is_none() => {
@@ -153,67 +174,78 @@ impl Client {
             _ => {}
         }
         if let Some(join) = &mut self.join {
-            join.expire(self.connection.id(), &mut cx.io);
+            join.expire(self.id, &mut cx.io);
         }
     }
 
-    fn pin(&mut self, cx: &mut Context) {
-        if let Mode::Shared(shared) = std::mem::replace(&mut self.mode, Mode::Detached) {
-            match shared.into_relay(self.id(), cx) {
-                Some(relay) => self.mode = Mode::Relayed(Box::new(relay)),
-                None => self.connection.close_after_flush(&mut cx.io),
-            }
-        }
-        cx.io.woken.push(self.id());
+    /// Hands the client to a relay: on the link that has `opened` for it, or else on its lease.
+    fn start_relay(&mut self, opened: Option<LinkId>, cx: &mut Context) {
+        let relay = match (self.take_mode(cx), opened) {
+            (Mode::Shared(shared), _) => shared.into_relay(cx),
+            (Mode::Opening(opening), Some(link)) => Ok(opening.into_relay(link, cx)),
+            _ => unreachable!("no other mode leads to a relay"),
+        };
+        self.mode = relay
+            .map(Box::new)
+            .map(Mode::Relayed)
+            .unwrap_or_else(|mut connection| {
+                connection.close_after_flush(&mut cx.io);
+                Mode::Detached(*connection)
+            });
+        cx.io.woken.push(self.id);
+    }
+
+    /// Another mode must be put in its place.
+    fn take_mode(&mut self, cx: &Context) -> Mode {
+        std::mem::replace(
+            &mut self.mode,
+            Mode::Detached(Connection::new(self.id, &cx.io)),
+        )
     }
 
     /// Returns whether it still has output to write.
     fn finish_closing(&mut self, scratch: &mut [u8], cx: &mut Context) -> bool {
         self.detach(cx);
-        self.connection.flush(&mut cx.io);
+        let (stream, connection) = (Stream::Client(self.id), self.connection_mut());
+        connection.flush(&mut cx.io);
+        if connection.unread() == 0 {
+            connection.close(&mut cx.io);
+            return false;
+        }
         // The client may not read its replies until it has finished writing, so its input is read
         // and dropped.
-        if self.connection.unread() > 0
-            && let Ok(count @ 1..) = cx.io.streams.read(Stream::Client(self.id()), scratch)
-        {
+        if let Ok(count @ 1..) = cx.io.streams.read(stream, scratch) {
             cx.io.counters.request_bytes += count as u64;
-            cx.io.streams.requeue(Stream::Client(self.id()));
-        }
-        if self.connection.unread() == 0 {
-            self.connection.close(&mut cx.io);
-            return false;
+            cx.io.streams.requeue(stream);
         }
         true
     }
 
     fn detach(&mut self, cx: &mut Context) {
         self.join = None;
-        cx.aliases.resolve(self.id(), None, &mut cx.io);
-        match std::mem::replace(&mut self.mode, Mode::Detached) {
-            Mode::Shared(mut shared) => {
-                shared.abandon(cx);
-                shared.into_relay(self.id(), cx);
-            }
+        cx.aliases.resolve(self.id, None, &mut cx.io);
+        self.mode = Mode::Detached(match self.take_mode(cx) {
+            Mode::Shared(shared) => shared.close(cx),
             Mode::Opening(opening) => opening.close(cx),
             Mode::Relayed(relay) => relay.close(cx),
-            Mode::Detached => {}
-        }
+            Mode::Detached(connection) => connection,
+        });
     }
 
     /// The bytes that are held for it.
     #[inline]
     pub(crate) fn buffered(&self, cx: &Context) -> usize {
-        self.connection.unread()
+        self.connection().unread()
             + match &self.mode {
                 Mode::Shared(shared) => shared.held(),
                 Mode::Relayed(relay) => relay.held(cx),
-                Mode::Opening(_) | Mode::Detached => 0,
+                Mode::Opening(_) | Mode::Detached(_) => 0,
             }
     }
 
     /// Frees all that is held for it, and has it closed in this turn.
     pub(crate) fn evict(&mut self, flag: &str, cx: &mut Context) {
-        let replies = self.connection.unread();
+        let replies = self.connection().unread();
         let requests = self.buffered(cx) - replies;
         tracing::warn!(
             "closing a client that has {requests} bytes of requests and {replies} of replies \
@@ -221,23 +253,19 @@ impl Client {
         );
         // The client is told why only if it has no replies pending. Otherwise the error would land
         // among the replies that are being dropped.
-        if let Mode::Shared(shared) = &self.mode
-            && replies == 0
-            && shared.dispatcher().replies().is_empty()
-            && !self.connection.is_closing()
-        {
+        if replies == 0 && self.dispatcher().is_some_and(|it| it.replies().is_empty()) {
             let error = format!("ERR rdmux cannot buffer this request; see {flag}");
-            self.connection.close_with_error(&error, &mut cx.io);
-            self.connection.flush(&mut cx.io);
+            self.connection_mut().close_with_error(&error, &mut cx.io);
+            self.connection_mut().flush(&mut cx.io);
         }
-        self.connection.abort(&mut cx.io);
+        self.connection_mut().abort(&mut cx.io);
         self.detach(cx);
     }
 
     /// Has it closed as soon as that loses nothing, unless it has only just come.
     pub(crate) fn drain(&mut self, cx: &mut Context) {
-        if self.connection.life() == Life::Open && cx.io.now >= self.arrived_at + DRAIN_GRACE {
-            self.connection.advance(Life::Draining, &mut cx.io);
+        if self.connection().life() == Life::Open && cx.io.now >= self.arrived_at + DRAIN_GRACE {
+            self.connection_mut().advance(Life::Draining, &mut cx.io);
         }
     }
 
@@ -248,13 +276,10 @@ impl Client {
         is_left: impl Fn(Option<&Arc<Signature>>) -> bool,
         cx: &mut Context,
     ) -> bool {
-        let Some((dispatcher, connection)) = self.parts() else {
-            return false;
-        };
-        let anchor = dispatcher.binding().anchor();
-        let is_affected = anchor.has_used_server() && is_left(anchor.signature());
+        let anchor = self.dispatcher().map(|it| it.binding().anchor());
+        let is_affected = anchor.is_some_and(|it| it.has_used_server() && is_left(it.signature()));
         if is_affected {
-            connection.close_after_flush(&mut cx.io);
+            self.connection_mut().close_after_flush(&mut cx.io);
         }
         is_affected
     }
@@ -271,7 +296,7 @@ impl Client {
     /// it has not finished or has put behind a blocking one.
     pub(crate) fn evictable_bytes(&self, cx: &Context) -> usize {
         let Mode::Shared(shared) = &self.mode else {
-            return self.connection.unread();
+            return self.connection().unread();
         };
         let (dispatcher, input) = (shared.dispatcher(), shared.input_size());
         let is_own_doing = matches!(dispatcher.wait(), Wait::Request | Wait::Reader)
@@ -280,65 +305,13 @@ impl Client {
             true => shared.held(),
             false => input,
         };
-        let is_excused = !is_own_doing || cx.io.budget.excuses(self.id(), requests, cx.io.now);
-        self.connection.unread() + if is_excused { 0 } else { requests }
-    }
-
-    /// Returns whether the request has been answered, so that its late reply must go to nobody.
-    pub(crate) fn handle_timeout(
-        &mut self,
-        link: LinkId,
-        purpose: Purpose,
-        cx: &mut Context,
-    ) -> bool {
-        (self.parts())
-            .is_none_or(|(it, connection)| it.handle_timeout(link, purpose, connection, cx))
-    }
-
-    /// Whether a link whose next reply is for this client should be left unread for now.
-    pub(crate) fn pause_link(&mut self, link: LinkId, purpose: Purpose, cx: &mut Context) -> bool {
-        matches!(purpose, Purpose::Forward | Purpose::Job(_))
-            && (self.parts()).is_some_and(|(it, connection)| it.pause_link(link, connection, cx))
-    }
-
-    /// The client's connection, if the arriving reply for this purpose is passed to it unchanged,
-    /// and so can be spliced.
-    pub(crate) fn destination(&mut self, purpose: Purpose) -> Option<&mut Connection> {
-        let (dispatcher, connection) = self.parts()?;
-        dispatcher
-            .replies()
-            .passes_on(purpose)
-            .then_some(connection)
-    }
-
-    /// The client's dispatcher and its connection, unless it is relayed, has yet to get a link of
-    /// its own, or is closing.
-    #[inline]
-    pub(crate) fn parts(&mut self) -> Option<(&mut Dispatcher, &mut Connection)> {
-        match &mut self.mode {
-            Mode::Shared(shared) if !self.connection.is_closing() => {
-                Some((shared.dispatcher_mut(), &mut self.connection))
-            }
-            _ => None,
-        }
-    }
-
-    #[inline]
-    pub(crate) fn handle_piece(
-        &mut self,
-        link: LinkId,
-        purpose: Purpose,
-        piece: Piece<'_>,
-        cx: &mut Context,
-    ) {
-        if let Some((dispatcher, connection)) = self.parts() {
-            dispatcher.handle_piece(link, purpose, piece, connection, cx);
-        }
+        let is_excused = !is_own_doing || cx.io.budget.excuses(self.id, requests, cx.io.now);
+        self.connection().unread() + if is_excused { 0 } else { requests }
     }
 
     pub(crate) fn handle_answer(&mut self, answer: Answer, cx: &mut Context) {
-        if let Some((dispatcher, connection)) = self.parts() {
-            dispatcher.handle_answer(answer, connection, cx);
+        if let Some(dispatcher) = self.dispatcher() {
+            dispatcher.handle_answer(answer, cx);
         } else if let Mode::Relayed(relay) = &mut self.mode {
             relay.handle_answer(answer, cx);
         }
@@ -351,39 +324,26 @@ impl Client {
         refusal: Option<&Refusal>,
         cx: &mut Context,
     ) {
-        let connection = &mut self.connection;
         match &mut self.mode {
-            Mode::Shared(shared) => shared
-                .dispatcher_mut()
-                .handle_own_link_lost(link, connection, cx),
-            Mode::Opening(opening) => opening.handle_loss(refusal, connection, cx),
-            Mode::Relayed(_) | Mode::Detached => connection.close_after_flush(&mut cx.io),
+            Mode::Shared(shared) => shared.dispatcher_mut().handle_own_link_lost(link, cx),
+            Mode::Opening(opening) => opening.handle_loss(refusal, cx),
+            _ => self.connection_mut().close_after_flush(&mut cx.io),
         }
     }
 
     pub(crate) fn handle_login_refused(&mut self, reply: &[u8], cx: &mut Context) {
         if let Mode::Opening(opening) = &mut self.mode {
-            opening.handle_login_refused(reply, &mut self.connection, cx);
+            opening.handle_login_refused(reply, cx);
         }
-    }
-
-    pub(crate) fn handle_reply_lost(&mut self, link: &Link, taker: Taker, cx: &mut Context) {
-        if let Some((dispatcher, connection)) = self.parts() {
-            dispatcher.handle_reply_lost(link, taker, connection, cx);
-        }
-    }
-
-    pub(crate) fn connection(&mut self) -> &mut Connection {
-        &mut self.connection
     }
 
     pub(crate) fn state(&self, cx: &Context) -> ClientState {
-        let mut state = ClientState::new(self.id(), self.buffered(cx));
-        state.unread = self.connection.backlog();
+        let mut state = ClientState::new(self.id, self.buffered(cx));
+        state.unread = self.connection().backlog();
         match &self.mode {
             Mode::Shared(shared) => {
                 let (dispatcher, binding) = (shared.dispatcher(), shared.dispatcher().binding());
-                let (home, lane) = (cx.io.topology.home(), main_lane(self.id(), &cx.io));
+                let (home, lane) = (cx.io.topology.home(), main_lane(self.id, &cx.io));
                 state.link = (binding.current_lease().or(binding.replies().link()))
                     .or(cx.links.lane(binding.pool(), home, lane));
                 state.in_flight = dispatcher.replies().len();
@@ -393,19 +353,15 @@ impl Client {
                     dispatcher.is_authenticated(),
                 );
             }
-            Mode::Relayed(relay) => {
-                (state.link, state.in_flight) = (Some(relay.link()), relay.in_flight());
-                state.pinned_for = relay.pin_reason();
-                relay.describe(&mut state);
-            }
-            Mode::Opening(_) | Mode::Detached => {}
+            Mode::Relayed(relay) => relay.describe(&mut state),
+            Mode::Opening(_) | Mode::Detached(_) => {}
         }
         state
     }
 
     /// Checks, between turns, that something will wake it from what it waits for.
     pub(crate) fn audit(&self, cx: &Context) -> Result<(), String> {
-        let (Mode::Shared(shared), id) = (&self.mode, self.id()) else {
+        let (Mode::Shared(shared), id) = (&self.mode, self.id) else {
             return Ok(());
         };
         let dispatcher = shared.dispatcher();
@@ -425,7 +381,7 @@ impl Client {
         let will_wake = match dispatcher.wait() {
             _ if cx.io.woken.contains(id) => true,
             Wait::Request if dispatcher.replies().is_empty() => {
-                self.connection.life() < Life::InputEnded
+                self.connection().life() < Life::InputEnded
             }
             Wait::Request | Wait::Replies => has_reply_coming || has_waker,
             Wait::Turn => false,
@@ -433,7 +389,7 @@ impl Client {
             Wait::LoginCheck => cx.checker.will_answer(id),
             Wait::Confirmation => has_feed_answering,
             Wait::Link => cx.links.will_wake(id),
-            Wait::Reader => self.connection.unread() > 0,
+            Wait::Reader => self.connection().unread() > 0,
             Wait::Memory => cx.io.budget.will_wake(id),
             Wait::Pause => cx.io.timers.will_wake(id),
         };

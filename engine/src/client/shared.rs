@@ -12,7 +12,7 @@ use crate::connection::{Connection, Life};
 use crate::context::Context;
 use crate::outcome::{TIMED_OUT, Wait};
 use crate::relay::Relay;
-use crate::{Admission, ClientId, PinReason, Spliced, Stream};
+use crate::{Admission, PinReason, Spliced, Stream};
 
 /// How many reads a client gets before the others have their turn.
 const READS_PER_TURN: usize = 2;
@@ -30,11 +30,11 @@ pub(super) struct Shared {
 pub(super) struct MustPin;
 
 impl Shared {
-    pub(super) fn new(client: ClientId, admission: Admission, cx: &mut Context) -> Self {
+    pub(super) fn new(connection: Connection, admission: Admission, cx: &mut Context) -> Self {
         Self {
             input: Unused::default(),
             scanner: RequestScanner::default(),
-            dispatcher: Dispatcher::new(client, admission, cx),
+            dispatcher: Dispatcher::new(connection, admission, cx),
         }
     }
 
@@ -67,18 +67,13 @@ impl Shared {
     }
 
     #[inline]
-    pub(super) fn read(
-        &mut self,
-        scratch: &mut [u8],
-        connection: &mut Connection,
-        cx: &mut Context,
-    ) -> Result<(), MustPin> {
+    pub(super) fn read(&mut self, scratch: &mut [u8], cx: &mut Context) -> Result<(), MustPin> {
         for _ in 0..READS_PER_TURN {
-            if connection.life() >= Life::InputEnded {
+            if self.dispatcher.connection().life() >= Life::InputEnded {
                 return Ok(());
             }
-            if !self.may_read(connection, cx) {
-                connection.throttle();
+            if !self.may_read(cx) {
+                self.dispatcher.connection_mut().throttle();
                 return Ok(());
             }
             let rest = self.scanner.rest_of_value();
@@ -87,32 +82,39 @@ impl Shared {
                 .then(|| self.dispatcher.lease_for_splice(cx))
                 .flatten();
             let value = lease.map(|it| (it, rest));
-            let Some(Spliced { sent, kept }) = connection.read(value, scratch, &mut cx.io) else {
+            let Some(Spliced { sent, kept }) = self
+                .dispatcher
+                .connection_mut()
+                .read(value, scratch, &mut cx.io)
+            else {
                 return Ok(());
             };
             if sent > 0 {
                 self.scanner.skip(sent);
                 self.dispatcher.note_streamed(sent, cx);
             }
-            self.take_input(&scratch[..kept], connection, cx)?;
+            self.take_input(&scratch[..kept], cx)?;
         }
-        cx.io.streams.requeue(Stream::Client(connection.id()));
+        cx.io
+            .streams
+            .requeue(Stream::Client(self.dispatcher.connection().id()));
         Ok(())
     }
 
     #[inline]
-    fn may_read(&self, connection: &Connection, cx: &mut Context) -> bool {
+    fn may_read(&self, cx: &mut Context) -> bool {
         // A blocked client's close comes behind its input, and must unblock it. So it is read on,
         // as a server would read it.
         self.dispatcher.may_be_blocked()
-            || self.wants_input(connection, cx)
-                && cx
-                    .io
-                    .may_hold(connection.id(), self.held() + connection.unread())
+            || self.wants_input(cx)
+                && cx.io.may_hold(
+                    self.dispatcher.connection().id(),
+                    self.held() + self.dispatcher.connection().unread(),
+                )
     }
 
     #[inline]
-    fn wants_input(&self, connection: &Connection, cx: &Context) -> bool {
+    fn wants_input(&self, cx: &Context) -> bool {
         let limits = &cx.io.settings.thresholds;
         // Many libraries write a whole pipeline before they read. Such a client's replies back up,
         // and it would wait for ever if its input were held back too.
@@ -122,7 +124,7 @@ impl Shared {
         let has_room = self.input.len() < limits.read_ahead && !self.dispatcher.is_streaming()
             || wait == Wait::Request;
         self.dispatcher.awaits_reader()
-            || has_room && (connection.life() == Life::Open || self.is_midway())
+            || has_room && (self.dispatcher.connection().life() == Life::Open || self.is_midway())
     }
 
     /// Whether it has begun a transaction, or a large request, that it has yet to end.
@@ -132,61 +134,54 @@ impl Shared {
 
     /// Carries on with whatever was held up, when the client has been woken.
     #[inline]
-    pub(super) fn resume(
-        &mut self,
-        connection: &mut Connection,
-        cx: &mut Context,
-    ) -> Result<(), MustPin> {
-        self.dispatcher.resume(connection, cx);
+    pub(super) fn resume(&mut self, cx: &mut Context) -> Result<(), MustPin> {
+        self.dispatcher.resume(cx);
         if self.input.is_empty()
             && self.dispatcher.wait() == Wait::Request
-            && !cx.aliases.is_wanted(connection.id())
+            && !cx.aliases.is_wanted(self.dispatcher.connection().id())
         {
-            self.after_dispatch(connection, cx)?;
+            self.after_dispatch(cx)?;
         } else {
-            self.take_input(&[], connection, cx)?;
+            self.take_input(&[], cx)?;
         }
-        if connection.is_throttled() && self.may_read(connection, cx) {
-            connection.unthrottle(&mut cx.io);
+        if self.dispatcher.connection().is_throttled() && self.may_read(cx) {
+            self.dispatcher.connection_mut().unthrottle(&mut cx.io);
         }
         Ok(())
     }
 
-    fn take_input(
-        &mut self,
-        fresh: &[u8],
-        connection: &mut Connection,
-        cx: &mut Context,
-    ) -> Result<(), MustPin> {
+    fn take_input(&mut self, fresh: &[u8], cx: &mut Context) -> Result<(), MustPin> {
         let mut input = mem::take(&mut self.input);
-        let (used, progress) = self.dispatch_all(input.followed_by(fresh), connection, cx);
+        let (used, progress) = self.dispatch_all(input.followed_by(fresh), cx);
         input.keep_rest(fresh, used, cx.io.budget.account());
         self.input = input;
-        if self.held() + connection.unread() > cx.io.settings.max_client_buffer && !fresh.is_empty()
+        if self.held() + self.dispatcher.connection().unread() > cx.io.settings.max_client_buffer
+            && !fresh.is_empty()
         {
-            cx.io.woken.push(connection.id());
+            cx.io.woken.push(self.dispatcher.connection().id());
         }
         match progress {
             Progress::Pin => Err(MustPin),
-            _ => self.after_dispatch(connection, cx),
+            _ => self.after_dispatch(cx),
         }
     }
 
     /// Once dispatching has stopped, releases what the client no longer needs, and closes it if it
     /// has finished or timed out.
     #[inline]
-    fn after_dispatch(
-        &mut self,
-        connection: &mut Connection,
-        cx: &mut Context,
-    ) -> Result<(), MustPin> {
+    fn after_dispatch(&mut self, cx: &mut Context) -> Result<(), MustPin> {
         let dispatcher = &mut self.dispatcher;
         dispatcher.release_unused(cx);
-        if !self.input.is_empty() && !connection.is_closing() && dispatcher.is_check_overdue(cx) {
-            connection.close_with_error(TIMED_OUT, &mut cx.io);
+        if !self.input.is_empty()
+            && !dispatcher.connection().is_closing()
+            && dispatcher.is_check_overdue(cx)
+        {
+            dispatcher
+                .connection_mut()
+                .close_with_error(TIMED_OUT, &mut cx.io);
         }
         let is_starved = dispatcher.wait() == Wait::Request;
-        let is_finished = match connection.life() {
+        let is_finished = match dispatcher.connection().life() {
             Life::Open | Life::Closing => false,
             Life::InputEnded if dispatcher.may_be_blocked() => {
                 return if dispatcher.pass_on_half_close(cx) {
@@ -201,30 +196,27 @@ impl Shared {
             Life::Draining => is_starved && dispatcher.replies().is_empty() && !self.is_midway(),
         };
         if is_finished {
-            connection.close_after_flush(&mut cx.io);
+            self.dispatcher
+                .connection_mut()
+                .close_after_flush(&mut cx.io);
         }
         Ok(())
     }
 
     /// Returns how many of the bytes are done with, and why it stopped.
     #[inline]
-    fn dispatch_all(
-        &mut self,
-        bytes: &[u8],
-        connection: &mut Connection,
-        cx: &mut Context,
-    ) -> (usize, Progress) {
+    fn dispatch_all(&mut self, bytes: &[u8], cx: &mut Context) -> (usize, Progress) {
         let mut used = 0;
-        while !connection.is_closing() && !self.dispatcher.wait().is_exclusive() {
-            if cx.aliases.is_wanted(connection.id())
+        while !self.dispatcher.connection().is_closing() && !self.dispatcher.wait().is_exclusive() {
+            if cx.aliases.is_wanted(self.dispatcher.connection().id())
                 && let Some(progress) = self.dispatcher.pin_for_caller(cx)
             {
                 return (used, progress);
             }
             let rest = &bytes[used..];
             let (length, progress) = match self.dispatcher.is_streaming() {
-                true => self.stream(rest, connection, cx),
-                false => self.dispatch_head(rest, connection, cx),
+                true => self.stream(rest, cx),
+                false => self.dispatch_head(rest, cx),
             };
             match progress {
                 Progress::Done(following) => {
@@ -241,12 +233,7 @@ impl Shared {
 
     /// Returns the length of the head request, or zero if none of it is done with.
     #[inline]
-    fn dispatch_head(
-        &mut self,
-        bytes: &[u8],
-        connection: &mut Connection,
-        cx: &mut Context,
-    ) -> (usize, Progress) {
+    fn dispatch_head(&mut self, bytes: &[u8], cx: &mut Context) -> (usize, Progress) {
         let dispatcher = &mut self.dispatcher;
         let limits = match dispatcher.is_authenticated() {
             true => &cx.io.settings.request_limits,
@@ -262,13 +249,12 @@ impl Shared {
                 let (request, following) = bytes.split_at(length);
                 (
                     length,
-                    dispatcher.dispatch(Input::Whole(request, following), connection, cx),
+                    dispatcher.dispatch(Input::Whole(request, following), cx),
                 )
             }
-            Ok(Some(Request::Inline(length))) => (
-                length,
-                self.dispatch_inline(&bytes[..length], connection, cx),
-            ),
+            Ok(Some(Request::Inline(length))) => {
+                (length, self.dispatch_inline(&bytes[..length], cx))
+            }
             Ok(Some(Request::Empty(length))) => (length, Progress::Done(0)),
             // The request is incomplete. Even if its value's header shows it to be large, it takes
             // no lease until a fair part of it has come.
@@ -279,20 +265,12 @@ impl Shared {
             {
                 (0, dispatcher.hold(Wait::Request))
             }
-            Ok(_) => (0, dispatcher.dispatch(Input::Large(bytes), connection, cx)),
-            Err(error) => (
-                0,
-                self.refuse_malformed(&self.explain(error, cx), connection, cx),
-            ),
+            Ok(_) => (0, dispatcher.dispatch(Input::Large(bytes), cx)),
+            Err(error) => (0, self.refuse_malformed(&self.explain(error, cx), cx)),
         }
     }
 
-    fn dispatch_inline(
-        &mut self,
-        line: &[u8],
-        connection: &mut Connection,
-        cx: &mut Context,
-    ) -> Progress {
+    fn dispatch_inline(&mut self, line: &[u8], cx: &mut Context) -> Progress {
         let mut result = Ok(());
         let encode = |request: &mut _| result = encode_inline(line, request);
         let request = Buffer::written_by(encode, cx.io.budget.account());
@@ -300,23 +278,18 @@ impl Shared {
         match (result, self.dispatcher.is_authenticated()) {
             (Ok(()), _) if request.is_empty() => Progress::Done(0),
             (Ok(()), _) if !is_large || !self.dispatcher.may_stream() => {
-                (self.dispatcher).dispatch(Input::Whole(&request, &[]), connection, cx)
+                (self.dispatcher).dispatch(Input::Whole(&request, &[]), cx)
             }
             (Ok(()) | Err(InlineError::Ambiguous), true) => {
-                self.dispatcher.dispatch(Input::Ambiguous, connection, cx)
+                self.dispatcher.dispatch(Input::Ambiguous, cx)
             }
-            _ => self.refuse_malformed(&InlineError::UnbalancedQuotes.to_string(), connection, cx),
+            _ => self.refuse_malformed(&InlineError::UnbalancedQuotes.to_string(), cx),
         }
     }
 
     /// Passes on the next part of a large request, and returns its length.
-    fn stream(
-        &mut self,
-        bytes: &[u8],
-        connection: &mut Connection,
-        cx: &mut Context,
-    ) -> (usize, Progress) {
-        if !self.dispatcher.can_stream(connection, cx) {
+    fn stream(&mut self, bytes: &[u8], cx: &mut Context) -> (usize, Progress) {
+        if !self.dispatcher.can_stream(cx) {
             return (0, Progress::Wait);
         }
         let is_last = match self.scanner.scan(bytes, &cx.io.settings.request_limits) {
@@ -324,7 +297,9 @@ impl Shared {
             Err(error) => {
                 // Its other replies have all come, so the error is in order.
                 let error = format!("ERR Protocol error: {}", self.explain(error, cx));
-                connection.close_with_error(&error, &mut cx.io);
+                self.dispatcher
+                    .connection_mut()
+                    .close_with_error(&error, &mut cx.io);
                 return (0, Progress::Wait);
             }
         };
@@ -352,28 +327,28 @@ impl Shared {
         }
     }
 
-    fn refuse_malformed(
-        &mut self,
-        reason: &str,
-        connection: &mut Connection,
-        cx: &mut Context,
-    ) -> Progress {
+    fn refuse_malformed(&mut self, reason: &str, cx: &mut Context) -> Progress {
         if self.dispatcher.replies().is_empty() {
-            connection.close_with_error(&format!("ERR Protocol error: {reason}"), &mut cx.io);
+            self.dispatcher
+                .connection_mut()
+                .close_with_error(&format!("ERR Protocol error: {reason}"), &mut cx.io);
         }
         self.dispatcher.hold(Wait::Replies)
     }
 
-    /// Drops the input, and gives up the links, once nothing more of the client's is to run.
-    pub(super) fn abandon(&mut self, cx: &mut Context) {
-        self.input = Unused::default();
+    /// Gives up the links and the pools, once nothing more of the client's is to run.
+    pub(super) fn close(mut self, cx: &mut Context) -> Connection {
         self.dispatcher.abandon(cx);
+        self.dispatcher.into_handover(cx).0
     }
 
-    /// Leaves the pools. If the client has a lease, returns a relay that carries on over that link.
-    pub(super) fn into_relay(self, client: ClientId, cx: &mut Context) -> Option<Relay> {
+    /// Leaves the pools, and returns a relay that carries on over the client's lease. With none, it must be closed.
+    pub(super) fn into_relay(self, cx: &mut Context) -> Result<Relay, Box<Connection>> {
         let is_asked_for = self.dispatcher.is_pinning();
-        let (link, handover) = self.dispatcher.into_handover(cx)?;
+        let (connection, handover) = self.dispatcher.into_handover(cx);
+        let (client, Some(handover)) = (connection.id(), handover) else {
+            return Err(Box::new(connection));
+        };
         let reason = match is_asked_for {
             false if cx.aliases.is_wanted(client) => PinReason::ClientId,
             false => PinReason::HalfClose,
@@ -381,11 +356,10 @@ impl Shared {
             true => PinReason::of(&self.input),
         };
         cx.io.counters.pins[reason as usize] += 1;
-        cx.links.pin(link, client, &mut cx.io);
-        cx.aliases
-            .resolve(client, cx.links[link].server_id(), &mut cx.io);
-        let mut relay = Relay::pinned(client, link, reason, handover, cx);
+        cx.links.pin(handover.link, client, &mut cx.io);
+        (cx.aliases).resolve(client, cx.links[handover.link].server_id(), &mut cx.io);
+        let mut relay = Relay::new(connection, Some(reason), handover, cx);
         relay.forward(&self.input, cx);
-        Some(relay)
+        Ok(relay)
     }
 }

@@ -64,7 +64,7 @@ pub(super) fn time_out_requests(clients: &mut Clients, cx: &mut Context) {
             start = place + 1;
             if let Taker::Client(client, purpose) = taker
                 && clients
-                    .get_mut(client)
+                    .dispatcher(client)
                     .is_none_or(|it| it.handle_timeout(id, purpose, cx))
                 && let Some(link) = cx.links.get_mut(id)
             {

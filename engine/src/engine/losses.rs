@@ -99,7 +99,7 @@ pub(super) fn handle_end(id: LinkId, end: End, clients: &mut Clients, cx: &mut C
             false => link.lessee().into_iter().collect(),
         };
         for id in candidates {
-            if let Some((dispatcher, _)) = clients.parts(id) {
+            if let Some(dispatcher) = clients.dispatcher(id) {
                 dispatcher.handle_loss(&link, cx);
             }
         }
@@ -144,7 +144,7 @@ fn retry_reads(id: LinkId, clients: &mut Clients, cx: &mut Context) {
     let takers: Vec<_> = cx.links[id].takers().collect();
     for (place, taker) in takers.into_iter().enumerate() {
         if let Taker::Client(client, Purpose::Job(number)) = taker
-            && let Some((dispatcher, _)) = clients.parts(client)
+            && let Some(dispatcher) = clients.dispatcher(client)
             && dispatcher.retry_read(id, number, cx)
         {
             cx.links[id].disown(place, &mut cx.io);
@@ -157,7 +157,7 @@ fn tell_users(link: &Link, refusal: Option<Refusal>, clients: &mut Clients, cx: 
     // A subscriber learns of a gap in its messages by being closed.
     for user in link.feed().into_iter().flat_map(Feed::users) {
         if let Some(client) = clients.get_mut(user) {
-            client.connection().close_after_flush(&mut cx.io);
+            client.connection_mut().close_after_flush(&mut cx.io);
         }
     }
     match (
@@ -173,9 +173,9 @@ fn tell_users(link: &Link, refusal: Option<Refusal>, clients: &mut Clients, cx: 
     }
     for taker in link.takers() {
         if let Taker::Client(client, _) = taker
-            && let Some(client) = clients.get_mut(client)
+            && let Some(dispatcher) = clients.dispatcher(client)
         {
-            client.handle_reply_lost(link, taker, cx);
+            dispatcher.handle_reply_lost(link, taker, cx);
         }
     }
 }

@@ -17,25 +17,23 @@ pub(super) fn take_piece(
 ) -> Result<(), String> {
     let link = &mut cx.links[id];
     let (owner, rest) = (
-        link.role().owner().and_then(|it| clients.parts(it)),
+        link.role().owner().and_then(|it| clients.dispatcher(it)),
         link.incoming().rest_of_value(),
     );
     let Some(feed) = link.feed_mut() else {
         return Ok(());
     };
     if feed.pass_by(piece) {
-        if let Some((dispatcher, connection)) = owner {
-            dispatcher.continue_message(piece, connection, &mut cx.io);
+        if let Some(dispatcher) = owner {
+            dispatcher.continue_message(piece, &mut cx.io);
         }
         return Ok(());
     }
     let Some(frame) = feed.gather(piece, &cx.io)? else {
         // Each subscriber with a feed of its own gets its own copy, so a large message is not held whole.
-        if let Some((dispatcher, connection)) =
-            owner.filter(|_| rest >= cx.io.settings.thresholds.splice)
-        {
-            feed.hand_over(connection.id(), |start| {
-                dispatcher.begin_message(start, connection, &mut cx.io)
+        if let Some(dispatcher) = owner.filter(|_| rest >= cx.io.settings.thresholds.splice) {
+            feed.hand_over(dispatcher.connection().id(), |start| {
+                dispatcher.begin_message(start, &mut cx.io)
             });
         }
         return Ok(());
@@ -44,26 +42,26 @@ pub(super) fn take_piece(
         News::Message(heading) => {
             let mut message = Message::new(&frame);
             for listener in feed.listeners(heading) {
-                if let Some((dispatcher, connection)) = clients.parts(listener) {
-                    dispatcher.handle_message(&mut message, connection, &mut cx.io);
+                if let Some(dispatcher) = clients.dispatcher(listener) {
+                    dispatcher.handle_message(&mut message, &mut cx.io);
                 }
             }
         }
         News::Answer(asker, answer) => {
-            if let Some((dispatcher, connection)) = clients.parts(asker) {
-                dispatcher.handle_feed_answer(id, answer, &frame, connection, cx);
+            if let Some(dispatcher) = clients.dispatcher(asker) {
+                dispatcher.handle_feed_answer(id, answer, &frame, cx);
             }
         }
         News::Ended(topic, listeners) => {
             for listener in listeners {
-                if let Some((dispatcher, connection)) = clients.parts(listener) {
-                    dispatcher.handle_end_of_subscription(&topic, connection, cx);
+                if let Some(dispatcher) = clients.dispatcher(listener) {
+                    dispatcher.handle_end_of_subscription(&topic, cx);
                 }
             }
         }
         News::Push => {
-            if let Some((dispatcher, connection)) = owner {
-                dispatcher.handle_push(&frame, connection, cx);
+            if let Some(dispatcher) = owner {
+                dispatcher.handle_push(&frame, cx);
             }
         }
         News::Nothing => {}

@@ -10,7 +10,6 @@ mod topology;
 use std::time::Duration;
 
 use crate::client::{Client, Dispatcher};
-use crate::connection::Connection;
 use crate::context::Context;
 use crate::ids::Arena;
 use crate::io::Io;
@@ -55,9 +54,10 @@ pub struct Engine<S> {
 type Clients = Arena<ClientId, Client>;
 
 impl Clients {
-    /// A client's [parts](Client::parts), unless it has gone.
-    fn parts(&mut self, id: ClientId) -> Option<(&mut Dispatcher, &mut Connection)> {
-        self.get_mut(id)?.parts()
+    /// A client's [dispatcher](Client::dispatcher), unless it has gone.
+    #[inline]
+    fn dispatcher(&mut self, id: ClientId) -> Option<&mut Dispatcher> {
+        self.get_mut(id)?.dispatcher()
     }
 }
 
@@ -112,8 +112,9 @@ impl<S: Streams + 'static> Engine<S> {
         };
         limits::schedule_timeouts(cx);
         self.clients
-            .values()
-            .for_each(|it| cx.io.woken.push(it.id()));
+            .ids()
+            .into_iter()
+            .for_each(|it| cx.io.woken.push(it));
     }
 
     /// Takes a client whose stream is open. The engine first uses that stream after this has returned,
@@ -294,7 +295,7 @@ fn expire_timers(clients: &mut Clients, cx: &mut Context) {
             Timer::Budget => {}
             Timer::Gather => {
                 while let Some(id) = cx.io.gathering.pop() {
-                    let connection = clients.get_mut(id).map(Client::connection);
+                    let connection = clients.get_mut(id).map(Client::connection_mut);
                     if let Some(connection) = connection.filter(|it| it.unread() > 0) {
                         connection.flush(&mut cx.io);
                         cx.io.woken.push(id);

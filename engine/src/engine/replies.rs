@@ -37,13 +37,15 @@ pub(super) fn handle_ready(
     for _ in 0..READS_PER_TURN {
         let taker = cx.links[id]
             .answers()
-            .and_then(|(client, purpose)| Some((clients.get_mut(client)?, purpose)));
+            .filter(|it| matches!(it.1, Purpose::Forward | Purpose::Job(_)));
         // A paused lane is retired. That is never done to a main lane, which may be the only link
         // that its login can still have.
         let is_main = matches!(cx.links[id].role(), Role::Lane(_, Lane::Main(_)));
         if !is_main
             && !cx.io.streams.must_drain(id)
-            && taker.is_some_and(|(client, purpose)| client.pause_link(id, purpose, cx))
+            && taker
+                .and_then(|it| clients.dispatcher(it.0))
+                .is_some_and(|it| it.pause_link(id, cx))
         {
             if let Role::Lane(..) = cx.links[id].role() {
                 cx.links.retire(id, &mut cx.io);
@@ -55,8 +57,8 @@ pub(super) fn handle_ready(
             _ => None,
         };
         if (!cx.io.streams.must_drain(id) || cx.io.budget.is_under_pressure())
-            && let Some((dispatcher, connection)) = owner.and_then(|it| clients.parts(it))
-            && dispatcher.pause_feed(id, connection, cx)
+            && let Some(dispatcher) = owner.and_then(|it| clients.dispatcher(it))
+            && dispatcher.pause_feed(id, cx)
         {
             return;
         }
@@ -90,7 +92,13 @@ fn read(
     let (link, io) = (&mut cx.links[id], &mut cx.io);
     let is_large = link.incoming().rest_of_value() >= io.settings.thresholds.splice;
     let taker = link.answers().filter(|_| is_large);
-    let connection = taker.and_then(|(client, it)| clients.get_mut(client)?.destination(it));
+    let connection = taker.and_then(|(client, it)| {
+        let dispatcher = clients.dispatcher(client)?;
+        dispatcher
+            .replies()
+            .passes_on(it)
+            .then(|| dispatcher.connection_mut())
+    });
     let connection = connection.and_then(|it| it.prepare_splice(io).then_some(it));
     let spliced = link
         .incoming()
@@ -127,8 +135,8 @@ fn take_replies(
         if piece.bytes.starts_with(b"-") && piece.is_first() {
             handle_error(id, piece.bytes, cx);
         }
-        if let Some(client) = clients.get_mut(client) {
-            client.handle_piece(id, purpose, piece, cx);
+        if let Some(dispatcher) = clients.dispatcher(client) {
+            dispatcher.handle_piece(id, purpose, piece, cx);
         }
     }
     if let Some(link) = cx.links.get_mut(id) {
@@ -162,10 +170,10 @@ fn take_own_piece(
         Notice::Run(count) => {
             while let Some((taker, cause)) = cx.links.pop_refused(id, &mut cx.io) {
                 if let Taker::Client(client, Purpose::Job(number)) = taker
-                    && let Some((dispatcher, connection)) = clients.parts(client)
+                    && let Some(dispatcher) = clients.dispatcher(client)
                 {
                     let cause = cause.as_deref().filter(|_| count == 1);
-                    dispatcher.handle_refused_run(id, number, cause, connection, cx);
+                    dispatcher.handle_refused_run(id, number, cause, cx);
                 }
             }
         }

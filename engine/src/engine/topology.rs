@@ -66,8 +66,8 @@ fn follow_route(old: &Topology, succession: Succession, clients: &mut Clients, c
 
 fn follow_cluster(old: &Topology, clients: &mut Clients, cx: &mut Context) {
     let mut closed = 0;
-    for (dispatcher, connection) in clients.values_mut().filter_map(|it| it.parts()) {
-        closed += usize::from(dispatcher.follow_cluster(old, connection, cx));
+    for dispatcher in clients.values_mut().filter_map(|it| it.dispatcher()) {
+        closed += usize::from(dispatcher.follow_cluster(old, cx));
     }
     if closed > 0 {
         tracing::warn!(

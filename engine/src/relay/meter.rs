@@ -58,17 +58,8 @@ fn is_refusal(reply: &[u8]) -> bool {
 }
 
 impl Meter {
-    pub(super) fn new(stats: Stats) -> Self {
-        Self::resume(Session::default(), ReplyScanner::new(0), 0, stats)
-    }
-
-    /// For a link that is in use, and is between two requests.
-    pub(super) fn resume(
-        session: Session,
-        replies: ReplyScanner,
-        owed: usize,
-        stats: Stats,
-    ) -> Self {
+    /// For a link that is between two requests.
+    pub(super) fn new(session: Session, replies: ReplyScanner, owed: usize, stats: Stats) -> Self {
         Self {
             session,
             as_subscriber: None,
@@ -290,36 +281,27 @@ mod tests {
 
     fn meter() -> Meter {
         let client = Arena::<ClientId, ()>::default().insert_with(|_| ());
-        Meter::new(Stats::new(client, Vec::new(), 0, Time::default()))
+        let stats = Stats::new(client, Vec::new(), 0, Time::default());
+        Meter::new(Session::default(), ReplyScanner::new(0), 0, stats)
     }
 
     #[test]
-    fn a_confirmation_before_a_pipelined_reset_answers_nothing() {
-        let (mut meter, mut tally) = (meter(), Tally::default());
-        let metrics = &mut Metrics {
-            tally: &mut tally,
-            now: Time::default(),
-        };
-        meter.handle_requests(b"SUBSCRIBE c\r\nRESET\r\nSET k v\r\n", metrics);
-        meter.handle_replies(
-            b"*3\r\n$9\r\nsubscribe\r\n$1\r\nc\r\n:1\r\n+RESET\r\n",
-            metrics,
-        );
-        assert_eq!(meter.owed(), 1);
-        meter.handle_replies(b"+OK\r\n", metrics);
-        assert!(meter.is_settled());
-    }
-
-    #[test]
-    fn nor_does_one_before_a_pipelined_hello() {
-        let (mut meter, mut tally) = (meter(), Tally::default());
-        let metrics = &mut Metrics {
-            tally: &mut tally,
-            now: Time::default(),
-        };
-        meter.handle_requests(b"SUBSCRIBE c\r\nHELLO 3\r\n", metrics);
-        meter.handle_replies(b"*3\r\n$9\r\nsubscribe\r\n$1\r\nc\r\n:1\r\n", metrics);
-        assert_eq!(meter.owed(), 1);
+    fn a_confirmation_before_a_pipelined_change_of_protocol_answers_nothing() {
+        for change in ["RESET", "HELLO 3"] {
+            let (mut meter, tally, now) = (meter(), &mut Tally::default(), Time::default());
+            let metrics = &mut Metrics { tally, now };
+            meter.handle_requests(
+                format!("SUBSCRIBE c\r\n{change}\r\nSET k v\r\n").as_bytes(),
+                metrics,
+            );
+            meter.handle_replies(
+                b"*3\r\n$9\r\nsubscribe\r\n$1\r\nc\r\n:1\r\n+OK\r\n",
+                metrics,
+            );
+            assert_eq!(meter.owed(), 1);
+            meter.handle_replies(b"+OK\r\n", metrics);
+            assert!(meter.is_settled());
+        }
     }
 
     #[test]

@@ -21,7 +21,7 @@ use crate::links::checker::Answer;
 use crate::outcome::TIMED_OUT;
 use crate::splice::Splicer;
 use crate::writes::Cover;
-use crate::{ClientId, ClientState, LinkId, PinReason, Spliced, Stream, Time};
+use crate::{ClientState, LinkId, PinReason, Spliced, Stream, Time};
 
 /// How many reads one direction gets before other clients have their turn.
 const READS_PER_TURN: usize = 4;
@@ -30,7 +30,7 @@ const READS_PER_TURN: usize = 4;
 /// one read in each direction. The exception is a server that spins while it waits to send.
 #[derive(Debug)]
 pub(crate) struct Relay {
-    client: ClientId,
+    connection: Connection,
     link: LinkId,
     pin_reason: Option<PinReason>,
     meter: Meter,
@@ -43,9 +43,10 @@ pub(crate) struct Relay {
     stall_deadline: Option<Time>,
 }
 
-/// What a relay must know of a client that has been sharing links.
+/// What a relay must know of its client, and of the link that it takes over.
 #[derive(Debug)]
 pub(crate) struct Handover {
+    pub(crate) link: LinkId,
     pub(crate) session: Session,
     pub(crate) name: Vec<u8>,
     pub(crate) cover: Cover,
@@ -61,68 +62,43 @@ enum Halt {
 }
 
 impl Relay {
-    pub(crate) fn dedicated(client: ClientId, link: LinkId, is_remote: bool) -> Self {
+    /// Takes over a link, on which its client may await replies.
+    pub(crate) fn new(
+        connection: Connection,
+        pin_reason: Option<PinReason>,
+        from: Handover,
+        cx: &mut Context,
+    ) -> Self {
+        let (client, link) = (connection.id(), &mut cx.links[from.link]);
+        let (scanner, owed) = (link.incoming().scanner(), link.forget_replies());
+        let stats = Stats::new(client, from.name, owed, cx.io.now);
+        let needs_guard = from.cover < Cover::WaitAndWaitAof || from.is_remote;
+        cx.io.streams.requeue(Stream::Link(from.link));
         Self {
-            client,
-            link,
-            pin_reason: None,
-            meter: Meter::new(Stats::new(client, Vec::new(), 0, Time::default())),
+            connection,
+            link: from.link,
+            pin_reason,
+            meter: Meter::new(from.session, scanner, owed, stats),
             splicer: Splicer::default(),
-            guard: is_remote.then(|| Box::new(Guard::new(client, Cover::WaitAndWaitAof, true))),
+            guard: needs_guard.then(|| Box::new(Guard::new(client, from.cover, from.is_remote))),
             reply_deadline: None,
             stall_deadline: None,
         }
     }
 
-    /// Takes over a lease that has been in use.
-    pub(crate) fn pinned(
-        client: ClientId,
-        link: LinkId,
-        reason: PinReason,
-        handover: Handover,
-        cx: &mut Context,
-    ) -> Self {
-        let Handover {
-            session,
-            name,
-            cover,
-            is_remote,
-        } = handover;
-        let (scanner, owed) = (
-            cx.links[link].incoming().scanner(),
-            cx.links[link].forget_replies(),
-        );
-        cx.io.streams.requeue(Stream::Link(link));
-        Self {
-            pin_reason: Some(reason),
-            meter: Meter::resume(
-                session,
-                scanner,
-                owed,
-                Stats::new(client, name, owed, cx.io.now),
-            ),
-            guard: (cover < Cover::WaitAndWaitAof || is_remote)
-                .then(|| Box::new(Guard::new(client, cover, is_remote))),
-            ..Self::dedicated(client, link, false)
-        }
+    pub(crate) fn connection(&self) -> &Connection {
+        &self.connection
     }
 
-    pub(crate) fn link(&self) -> LinkId {
-        self.link
+    pub(crate) fn connection_mut(&mut self) -> &mut Connection {
+        &mut self.connection
     }
 
-    pub(crate) fn pin_reason(&self) -> Option<PinReason> {
-        self.pin_reason
-    }
-
-    /// Fills in the client's name, user and database, assuming that the server accepted each
-    /// request for them.
+    /// Fills in what it knows of the client, assuming that the server has accepted each request.
     pub(crate) fn describe(&self, state: &mut ClientState) {
+        (state.link, state.in_flight) = (Some(self.link), self.meter.owed());
+        state.pinned_for = self.pin_reason;
         state.describe(self.meter.session(), self.meter.name(), true);
-    }
-
-    pub(crate) fn in_flight(&self) -> usize {
-        self.meter.owed()
     }
 
     /// The bytes of the requests that wait to be written.
@@ -132,21 +108,19 @@ impl Relay {
     }
 
     /// Moves what can be moved, and has the client closed when there is no more to do.
-    pub(crate) fn run(
-        &mut self,
-        connection: &mut Connection,
-        scratch: &mut [u8],
-        cx: &mut Context,
-    ) {
-        let progress = |cx: &Context, connection: &Connection, link| {
-            let counters = &cx.io.counters;
-            let backlogs = (connection.unread(), cx.links[link].backlog());
-            (counters.request_bytes, counters.reply_bytes, backlogs)
+    pub(crate) fn run(&mut self, scratch: &mut [u8], cx: &mut Context) {
+        let progress = |relay: &Self, cx: &Context| {
+            let backlogs = (relay.connection.unread(), cx.links[relay.link].backlog());
+            (
+                cx.io.counters.request_bytes,
+                cx.io.counters.reply_bytes,
+                backlogs,
+            )
         };
-        let before = progress(cx, connection, self.link);
-        self.pump_requests(connection, scratch, cx);
-        let halt = self.pump_replies(connection, scratch, cx);
-        let has_moved = progress(cx, connection, self.link) != before;
+        let before = progress(self, cx);
+        self.pump_requests(scratch, cx);
+        let halt = self.pump_replies(scratch, cx);
+        let has_moved = progress(self, cx) != before;
 
         // Valkey's RDMA link cannot be used again once our half has ended. So if nothing can hold the last replies
         // up, they are simply waited for.
@@ -156,36 +130,32 @@ impl Relay {
             && !self.meter.awaits_confirmation()
             && !self.meter.is_miscounted()
             && !link.is_shut_down();
-        let is_input_over = connection.life() == Life::InputEnded && !self.is_held_up()
+        let is_input_over = self.connection.life() == Life::InputEnded && !self.is_held_up()
             || self.guard.as_ref().is_some_and(|it| it.has_ended());
         let has_ended = is_input_over && (is_kept || link.shut_down(&mut cx.io));
         let is_drained = link.backlog() == 0
-            && (connection.life() == Life::Draining && self.meter.is_settled()
+            && (self.connection.life() == Life::Draining && self.meter.is_settled()
                 || is_input_over && is_kept && self.meter.is_answered());
         if let Halt::Ended(_) = halt {
             link.forbid_reuse();
         }
         match halt {
-            Halt::Ended(Err(error)) if !is_reset(&error) => {
-                self.report_loss(&error, connection, cx)
+            Halt::Ended(Err(error)) if !is_reset(&error) => self.report_loss(&error, cx),
+            Halt::Ended(_) => self.connection.close_after_flush(&mut cx.io),
+            _ if is_drained || has_ended && self.connection.is_broken() => {
+                self.connection.close_after_flush(&mut cx.io)
             }
-            Halt::Ended(_) => connection.close_after_flush(&mut cx.io),
-            _ if is_drained || has_ended && connection.is_broken() => {
-                connection.close_after_flush(&mut cx.io)
-            }
-            Halt::Full if cx.io.streams.must_drain(self.link) => {
-                self.watch_stall(has_moved, connection, cx)
-            }
+            Halt::Full if cx.io.streams.must_drain(self.link) => self.watch_stall(has_moved, cx),
             Halt::Full => self.stall_deadline = None,
             Halt::Drained => {
                 self.stall_deadline = None;
-                self.watch_replies(connection, cx);
+                self.watch_replies(cx);
             }
         }
     }
 
     /// No reply can be dropped from bytes that pass unchanged, so a timeout closes the client.
-    fn watch_replies(&mut self, connection: &mut Connection, cx: &mut Context) {
+    fn watch_replies(&mut self, cx: &mut Context) {
         let Some(timeout) = cx
             .io
             .settings
@@ -196,12 +166,14 @@ impl Relay {
             return;
         };
         match *self.reply_deadline.get_or_insert(cx.io.now + timeout) {
-            deadline if cx.io.now < deadline => cx.io.timers.wake_at(connection.id(), deadline),
-            _ => connection.close_with_error(TIMED_OUT, &mut cx.io),
+            deadline if cx.io.now < deadline => {
+                cx.io.timers.wake_at(self.connection.id(), deadline)
+            }
+            _ => self.connection.close_with_error(TIMED_OUT, &mut cx.io),
         }
     }
 
-    fn pump_requests(&mut self, connection: &mut Connection, scratch: &mut [u8], cx: &mut Context) {
+    fn pump_requests(&mut self, scratch: &mut [u8], cx: &mut Context) {
         if self.is_held_up() {
             self.forward(&[], cx);
         }
@@ -209,9 +181,9 @@ impl Relay {
         for _ in 0..READS_PER_TURN {
             // A stopping process takes no new work, but reads on: a blocked command must not take an
             // element for a client whose close is waiting behind its input.
-            let is_discarding =
-                connection.life() == Life::Draining && !self.meter.session().is_in_transaction();
-            if connection.life() >= Life::InputEnded
+            let is_discarding = self.connection.life() == Life::Draining
+                && !self.meter.session().is_in_transaction();
+            if self.connection.life() >= Life::InputEnded
                 || cx.links[self.link].backlog() > 0
                 || self.is_held_up()
             {
@@ -222,7 +194,10 @@ impl Relay {
                 && self.guard.as_ref().is_none_or(|it| it.may_splice())
                 && !is_discarding
                 && cx.links[self.link].takes_requests(&cx.io);
-            match connection.read(may_splice.then_some((self.link, rest)), scratch, &mut cx.io) {
+            match self
+                .connection
+                .read(may_splice.then_some((self.link, rest)), scratch, &mut cx.io)
+            {
                 None => return,
                 Some(_) if is_discarding => {}
                 Some(Spliced { sent, kept }) => {
@@ -232,7 +207,7 @@ impl Relay {
                 }
             }
         }
-        cx.io.streams.requeue(Stream::Client(connection.id()));
+        cx.io.streams.requeue(Stream::Client(self.connection.id()));
     }
 
     /// Sends bytes of the client's.
@@ -241,7 +216,7 @@ impl Relay {
         // writes are covered needs no guard.
         if self.guard.is_none() && !cx.aliases.is_empty() && self.meter.is_between_requests() {
             self.guard = Some(Box::new(Guard::new(
-                self.client,
+                self.connection.id(),
                 Cover::WaitAndWaitAof,
                 false,
             )));
@@ -259,7 +234,7 @@ impl Relay {
     pub(crate) fn handle_answer(&mut self, answer: Answer, cx: &mut Context) {
         if let Some(guard) = &mut self.guard {
             guard.handle_answer(answer);
-            cx.io.woken.push(self.client);
+            cx.io.woken.push(self.connection.id());
         }
     }
 
@@ -272,37 +247,32 @@ impl Relay {
         self.guard.as_ref().is_some_and(|guard| guard.is_waiting())
     }
 
-    fn pump_replies(
-        &mut self,
-        connection: &mut Connection,
-        scratch: &mut [u8],
-        cx: &mut Context,
-    ) -> Halt {
+    fn pump_replies(&mut self, scratch: &mut [u8], cx: &mut Context) -> Halt {
         let (stream, io) = (Stream::Link(self.link), &mut cx.io);
         let limit = match io.streams.must_drain(self.link) && !io.budget.is_under_pressure() {
             true => io.settings.thresholds.unread,
             false => 0,
         };
-        connection.flush(io);
+        self.connection.flush(io);
         for _ in 0..READS_PER_TURN {
-            if connection.unread() > limit {
+            if self.connection.unread() > limit {
                 return Halt::Full;
             }
             let (room, rest) = (
-                io.read_room(connection.id(), scratch),
+                io.read_room(self.connection.id(), scratch),
                 self.meter.rest_of_reply(),
             );
-            let may_splice = rest >= io.settings.thresholds.splice && connection.is_clear();
+            let may_splice = rest >= io.settings.thresholds.splice && self.connection.is_clear();
             match self.splicer.read(
                 stream,
-                may_splice.then_some((Stream::Client(connection.id()), rest)),
+                may_splice.then_some((Stream::Client(self.connection.id()), rest)),
                 room,
                 io,
             ) {
                 Ok(Spliced { sent: 0, kept: 0 }) => return Halt::Ended(Ok(())),
                 Ok(Spliced { sent, kept }) => {
-                    connection.note_spliced(sent, io);
-                    connection.write_now(&scratch[..kept], io);
+                    self.connection.note_spliced(sent, io);
+                    self.connection.write_now(&scratch[..kept], io);
                     self.meter.skip(0, sent);
                     self.meter
                         .handle_replies(&scratch[..kept], &mut Metrics::of(io));
@@ -317,35 +287,36 @@ impl Relay {
         Halt::Drained
     }
 
-    fn watch_stall(&mut self, has_moved: bool, connection: &mut Connection, cx: &mut Context) {
+    fn watch_stall(&mut self, has_moved: bool, cx: &mut Context) {
         let (timeout, io) = (cx.io.settings.stall_timeout, &mut cx.io);
         self.stall_deadline.take_if(|_| has_moved);
         let deadline = *self.stall_deadline.get_or_insert(io.now + timeout);
         if io.now < deadline {
-            return io.timers.wake_at(connection.id(), deadline);
+            return io.timers.wake_at(self.connection.id(), deadline);
         }
         tracing::warn!(
             "closing a client that has read none of its {} MiB of replies for {timeout:?}, since \
              Valkey spins while it waits (see --stall-timeout)",
-            connection.unread() >> 20,
+            self.connection.unread() >> 20,
         );
-        connection.abort(io);
+        self.connection.abort(io);
     }
 
-    fn report_loss(&self, error: &io::Error, connection: &mut Connection, cx: &mut Context) {
+    fn report_loss(&mut self, error: &io::Error, cx: &mut Context) {
         let link = &cx.links[self.link];
         let message = format!("lost a link to {}: {error}", link.address());
         cx.io.counters.links_lost += 1;
-        connection.close_after_flush(&mut cx.io);
+        self.connection.close_after_flush(&mut cx.io);
         cx.io.report(link.node(), message);
     }
 
-    pub(crate) fn close(self, cx: &mut Context) {
-        cx.checker.forget(self.client);
+    pub(crate) fn close(self, cx: &mut Context) -> Connection {
+        cx.checker.forget(self.connection.id());
         match self.is_recyclable() {
             true => cx.links.recycle(self.link, &mut cx.io),
             false => cx.links.close(self.link, &mut cx.io),
         };
+        self.connection
     }
 
     /// Whether `RESET` would make the link as good as new. Others may know the id of one that was pinned for that.

@@ -4,7 +4,10 @@ use std::io::ErrorKind;
 
 use rdmux_protocol::command::Behaviour;
 use rdmux_protocol::resp::{Limits, Request, RequestScanner, encode_inline};
-use rdmux_protocol::session::{Change, Login};
+use rdmux_protocol::session::{Change, Login, Session};
+
+use super::{Handover, Relay};
+use crate::writes::Cover;
 
 use crate::admission::{PasswordCheck, refuse_remote_client};
 use crate::budget::Buffer;
@@ -12,7 +15,7 @@ use crate::connection::{Connection, Life};
 use crate::context::Context;
 use crate::outcome::Refusal;
 use crate::resp::{OK, PING, error_text, noauth};
-use crate::{Admission, ClientId, LinkId, Stream, Time};
+use crate::{Admission, LinkId, Stream, Time};
 
 /// The longest answer to the probe that is read.
 const MAX_ANSWER: usize = 1024;
@@ -22,6 +25,7 @@ const READ_SIZE: usize = 4096;
 
 #[derive(Debug)]
 pub(crate) struct Opening {
+    connection: Connection,
     /// `None` while the client's login is awaited. Valkey's RDMA links cannot be counted without one, so
     /// until it comes, the client gets the answers that the server gives before a login.
     link: Option<LinkId>,
@@ -34,9 +38,10 @@ pub(crate) struct Opening {
 }
 
 impl Opening {
-    pub(crate) fn new(client: ClientId, admission: Admission, cx: &mut Context) -> Self {
+    pub(crate) fn new(connection: Connection, admission: Admission, cx: &mut Context) -> Self {
         Self {
-            link: Some(cx.links.open_dedicated(client, None, &mut cx.io)),
+            link: Some(cx.links.open_dedicated(connection.id(), None, &mut cx.io)),
+            connection,
             admission,
             probe: None,
             input: Buffer::new(cx.io.budget.account()),
@@ -44,13 +49,26 @@ impl Opening {
         }
     }
 
-    pub(crate) fn is_remote(&self) -> bool {
-        self.admission != Admission::Local
+    pub(crate) fn connection(&self) -> &Connection {
+        &self.connection
     }
 
-    /// What the client has sent so far.
-    pub(crate) fn input(&self) -> &[u8] {
-        &self.input
+    pub(crate) fn connection_mut(&mut self) -> &mut Connection {
+        &mut self.connection
+    }
+
+    /// Takes the link that [`run`](Self::run) has returned.
+    pub(crate) fn into_relay(self, link: LinkId, cx: &mut Context) -> Relay {
+        let handover = Handover {
+            link,
+            session: Session::default(),
+            name: Vec::new(),
+            cover: Cover::WaitAndWaitAof,
+            is_remote: self.admission != Admission::Local,
+        };
+        let mut relay = Relay::new(self.connection, None, handover, cx);
+        relay.forward(&self.input, cx);
+        relay
     }
 
     pub(crate) fn has_link(&self) -> bool {
@@ -58,29 +76,25 @@ impl Opening {
     }
 
     /// Returns the link once the client may use it.
-    pub(crate) fn run(
-        &mut self,
-        connection: &mut Connection,
-        scratch: &mut [u8],
-        cx: &mut Context,
-    ) -> Option<LinkId> {
+    pub(crate) fn run(&mut self, scratch: &mut [u8], cx: &mut Context) -> Option<LinkId> {
         let Some(link) = self.link else {
-            let login = self.await_login(connection, scratch, cx)?;
-            self.link = Some(
-                cx.links
-                    .open_dedicated(connection.id(), Some(&login), &mut cx.io),
-            );
+            let login = self.await_login(scratch, cx)?;
+            self.link = Some(cx.links.open_dedicated(
+                self.connection.id(),
+                Some(&login),
+                &mut cx.io,
+            ));
             return None;
         };
         if !cx.links[link].is_connected() {
             return None;
         }
         if self.admission == Admission::IfPasswordIsDemanded
-            && let Err(error) = self.probe(link, connection.id(), scratch, cx)?
+            && let Err(error) = self.probe(link, scratch, cx)?
         {
             match error {
-                Some(error) => connection.close_with_error(&error, &mut cx.io),
-                None => connection.close_after_flush(&mut cx.io),
+                Some(error) => self.connection.close_with_error(&error, &mut cx.io),
+                None => self.connection.close_after_flush(&mut cx.io),
             }
             return None;
         }
@@ -88,39 +102,35 @@ impl Opening {
     }
 
     /// Answers the client's requests until one of them is a login.
-    fn await_login(
-        &mut self,
-        connection: &mut Connection,
-        scratch: &mut [u8],
-        cx: &mut Context,
-    ) -> Option<Login> {
-        while connection.unread() < READ_SIZE && !connection.is_closing() {
+    fn await_login(&mut self, scratch: &mut [u8], cx: &mut Context) -> Option<Login> {
+        while self.connection.unread() < READ_SIZE && !self.connection.is_closing() {
             let mut request = Vec::new();
             let scanned = self.scanner.scan(&self.input, &Limits::UNAUTHENTICATED);
             match scanned {
                 Ok(Some(Request::Array(length))) => request.extend(&self.input[..length]),
                 Ok(Some(Request::Inline(length))) => {
                     if let Err(error) = encode_inline(&self.input[..length], &mut request) {
-                        connection
+                        self.connection
                             .close_with_error(&format!("ERR Protocol error: {error}"), &mut cx.io);
                         return None;
                     }
                 }
                 Ok(Some(Request::Empty(_))) => {}
-                Ok(None) if connection.life() > Life::Open => {
-                    connection.close_after_flush(&mut cx.io)
+                Ok(None) if self.connection.life() > Life::Open => {
+                    self.connection.close_after_flush(&mut cx.io)
                 }
                 Ok(None) => {
                     let room = scratch.len().min(READ_SIZE);
-                    let count = connection
+                    let count = self
+                        .connection
                         .read(None, &mut scratch[..room], &mut cx.io)?
                         .kept;
                     self.input.extend(&scratch[..count]);
                     continue;
                 }
-                Err(error) => {
-                    connection.close_with_error(&format!("ERR Protocol error: {error}"), &mut cx.io)
-                }
+                Err(error) => self
+                    .connection
+                    .close_with_error(&format!("ERR Protocol error: {error}"), &mut cx.io),
             }
             match Change::of(&request) {
                 Some(
@@ -129,28 +139,29 @@ impl Opening {
                         login: Some(login), ..
                     },
                 ) => return Some(login),
-                _ if request.is_empty() => self.answer(b"", connection, cx),
-                Some(Change::Reset) => self.answer(b"+RESET\r\n", connection, cx),
+                _ if request.is_empty() => self.answer(b"", cx),
+                Some(Change::Reset) => self.answer(b"+RESET\r\n", cx),
                 _ if Behaviour::of(&request) == Behaviour::Quit => {
-                    self.answer(OK, connection, cx);
-                    connection.close_after_flush(&mut cx.io);
+                    self.answer(OK, cx);
+                    self.connection.close_after_flush(&mut cx.io);
                 }
-                _ => self.answer(noauth(&request), connection, cx),
+                _ => self.answer(noauth(&request), cx),
             }
         }
         None
     }
 
     /// Answers the first request of the input, if that is whole.
-    fn answer(&mut self, reply: &[u8], connection: &mut Connection, cx: &mut Context) {
+    fn answer(&mut self, reply: &[u8], cx: &mut Context) {
         if let Ok(Some(Request::Array(length) | Request::Inline(length) | Request::Empty(length))) =
             self.scanner.scan(&self.input, &Limits::UNAUTHENTICATED)
         {
             self.input.consume(length);
             self.scanner.reset();
-            connection.answer(Default::default(), reply, &mut cx.io);
+            self.connection
+                .answer(Default::default(), reply, &mut cx.io);
         }
-        cx.io.woken.push(connection.id());
+        cx.io.woken.push(self.connection.id());
     }
 
     /// Succeeds if the server demands a password, and returns `None` until that is known. The probe
@@ -159,7 +170,6 @@ impl Opening {
     fn probe(
         &mut self,
         id: LinkId,
-        client: ClientId,
         scratch: &mut [u8],
         cx: &mut Context,
     ) -> Option<Result<(), Option<String>>> {
@@ -174,7 +184,7 @@ impl Opening {
             match io.streams.read(Stream::Link(id), &mut scratch[..room]) {
                 Ok(count @ 1..) => answer.extend_from_slice(&scratch[..count]),
                 Err(error) if error.kind() == ErrorKind::WouldBlock && io.now < *deadline => {
-                    io.timers.wake_at(client, *deadline);
+                    io.timers.wake_at(self.connection.id(), *deadline);
                     return None;
                 }
                 _ => return Some(Err(None)),
@@ -188,44 +198,36 @@ impl Opening {
     }
 
     /// Takes the news that the link has not opened, since the server has refused its login or demands one.
-    pub(crate) fn handle_login_refused(
-        &mut self,
-        reply: &[u8],
-        connection: &mut Connection,
-        cx: &mut Context,
-    ) {
+    pub(crate) fn handle_login_refused(&mut self, reply: &[u8], cx: &mut Context) {
         self.link = None;
-        self.answer(reply, connection, cx);
+        self.answer(reply, cx);
     }
 
     /// With no `refusal`, the route has changed, and the client gets a link on the new one.
-    pub(crate) fn handle_loss(
-        &mut self,
-        refusal: Option<&Refusal>,
-        connection: &mut Connection,
-        cx: &mut Context,
-    ) {
+    pub(crate) fn handle_loss(&mut self, refusal: Option<&Refusal>, cx: &mut Context) {
         match refusal {
-            Some(Refusal::Unreachable(_)) => connection.close_after_flush(&mut cx.io),
+            Some(Refusal::Unreachable(_)) => self.connection.close_after_flush(&mut cx.io),
             Some(refusal) => {
-                connection.answer(Default::default(), &refusal.to_reply(), &mut cx.io);
-                connection.close_after_flush(&mut cx.io);
+                self.connection
+                    .answer(Default::default(), &refusal.to_reply(), &mut cx.io);
+                self.connection.close_after_flush(&mut cx.io);
             }
             None => {
-                self.link = self
-                    .input
-                    .is_empty()
-                    .then(|| cx.links.open_dedicated(connection.id(), None, &mut cx.io));
+                self.link = self.input.is_empty().then(|| {
+                    cx.links
+                        .open_dedicated(self.connection.id(), None, &mut cx.io)
+                });
                 self.probe = None;
-                cx.io.woken.push(connection.id());
+                cx.io.woken.push(self.connection.id());
             }
         }
     }
 
-    pub(crate) fn close(self, cx: &mut Context) {
+    pub(crate) fn close(self, cx: &mut Context) -> Connection {
         // The link has carried a probe at most.
         if let Some(link) = self.link {
             cx.links.recycle(link, &mut cx.io);
         }
+        self.connection
     }
 }

@@ -11,7 +11,6 @@ use crate::binding::Traffic;
 use crate::client::lookahead::{self, Lookahead};
 use crate::client::naming;
 use crate::commands::full_name;
-use crate::connection::Connection;
 use crate::context::Context;
 use crate::facade::{self, Facade};
 use crate::order::Note;
@@ -31,7 +30,6 @@ impl Dispatcher {
         behaviour: Behaviour,
         request: &[u8],
         following: &[u8],
-        connection: &mut Connection,
         cx: &mut Context,
     ) -> Outcome {
         let binding = &mut self.binding;
@@ -69,10 +67,10 @@ impl Dispatcher {
             Action::Urgent => self.send_urgent(request, cx),
             Action::Close => {
                 match behaviour {
-                    Behaviour::Quit => connection.reply(OK, &mut cx.io),
+                    Behaviour::Quit => self.connection.reply(OK, &mut cx.io),
                     _ => tracing::warn!("closing a client that sent an HTTP request"),
                 }
-                connection.close_after_flush(&mut cx.io);
+                self.connection.close_after_flush(&mut cx.io);
                 Ok(Step::Done)
             }
             Action::Feed => {
@@ -83,7 +81,14 @@ impl Dispatcher {
             }
             Action::Cluster(action) => {
                 let router = self.router.get_or_insert_default();
-                router.dispatch(action, behaviour, request, binding, connection, cx)
+                router.dispatch(
+                    action,
+                    behaviour,
+                    request,
+                    binding,
+                    &mut self.connection,
+                    cx,
+                )
             }
             Action::Refuse(reason) => Err(unsupported(request, reason)),
         }
@@ -218,11 +223,7 @@ impl Dispatcher {
     }
 
     /// Returns whether the lease has room for more of a large request.
-    pub(in crate::client) fn can_stream(
-        &mut self,
-        connection: &mut Connection,
-        cx: &mut Context,
-    ) -> bool {
+    pub(in crate::client) fn can_stream(&mut self, cx: &mut Context) -> bool {
         let (client, lease) = (self.binding.client(), self.binding.current_lease());
         self.wait = Wait::Link;
         if let Some(lease) = lease {
@@ -234,7 +235,7 @@ impl Dispatcher {
         } else {
             cx.links.await_change(client);
             if self.binding.timeouts().is_overdue(cx) {
-                connection.close_with_error(TIMED_OUT, &mut cx.io);
+                self.connection.close_with_error(TIMED_OUT, &mut cx.io);
             }
         }
         has_room

@@ -17,12 +17,13 @@ use crate::cluster::Router;
 use crate::connection::Connection;
 use crate::context::Context;
 use crate::feeds::{Publisher, Subscriber};
+use crate::io::Io;
 use crate::order::Replies;
 use crate::outcome::{Outcome, Refusal, Step, Stop, Wait};
 use crate::plan::{Action, Situation, plan, stands_alone};
 use crate::relay::Handover;
 use crate::restriction::Restriction;
-use crate::{Admission, ClientId, LinkId, ReadFrom, Time, replicas};
+use crate::{Admission, LinkId, ReadFrom, Time, replicas};
 
 /// During `CLIENT PAUSE`, writes wait on leases. They take none once there are this many side
 /// links, since every client may want one at once.
@@ -32,6 +33,7 @@ const PAUSED_LEASES: usize = 16;
 /// there until it has been sent or answered, and is dispatched again each time the client is woken.
 #[derive(Debug)]
 pub(crate) struct Dispatcher {
+    connection: Connection,
     binding: Binding,
     login: Login,
     /// One link can serve all of its requests, so that they can be streamed or relayed. In a cluster none can.
@@ -92,9 +94,10 @@ pub(super) enum Progress {
 }
 
 impl Dispatcher {
-    pub(super) fn new(client: ClientId, admission: Admission, cx: &mut Context) -> Self {
-        let binding = Binding::new(client, cx);
+    pub(super) fn new(connection: Connection, admission: Admission, cx: &mut Context) -> Self {
+        let binding = Binding::new(connection.id(), cx);
         Self {
+            connection,
             login: Login::admit(admission, &binding, cx),
             binding,
             has_one_server: !cx.io.topology.is_cluster(),
@@ -106,6 +109,16 @@ impl Dispatcher {
             is_remote: admission != Admission::Local,
             publisher: Publisher::default(),
         }
+    }
+
+    #[inline]
+    pub(crate) fn connection(&self) -> &Connection {
+        &self.connection
+    }
+
+    #[inline]
+    pub(crate) fn connection_mut(&mut self) -> &mut Connection {
+        &mut self.connection
     }
 
     #[inline]
@@ -158,7 +171,7 @@ impl Dispatcher {
     }
 
     #[inline]
-    pub(super) fn replies(&self) -> &Replies {
+    pub(crate) fn replies(&self) -> &Replies {
         self.binding.replies()
     }
 
@@ -168,10 +181,13 @@ impl Dispatcher {
         self.replies().blocked_on().is_some() && !self.is_streaming()
     }
 
-    /// Whether its latest replies should wait for others that will soon come.
+    /// Writes its output, unless the latest replies should wait for others that will soon come.
     #[inline]
-    pub(super) fn is_amid_pipeline(&mut self) -> bool {
-        self.binding.replies_mut().is_amid_pipeline()
+    pub(super) fn flush(&mut self, io: &mut Io) {
+        match self.binding.replies_mut().is_amid_pipeline() {
+            true => self.connection.flush_soon(io),
+            false => self.connection.flush(io),
+        }
     }
 
     /// Whether one of its jobs waits for a link, or for a pause to end.
@@ -181,16 +197,11 @@ impl Dispatcher {
     }
 
     #[inline]
-    pub(super) fn dispatch(
-        &mut self,
-        input: Input<'_>,
-        connection: &mut Connection,
-        cx: &mut Context,
-    ) -> Progress {
+    pub(super) fn dispatch(&mut self, input: Input<'_>, cx: &mut Context) -> Progress {
         loop {
             let (outcome, behaviour) = match self.head {
                 Head::Answered => (Ok(Step::Done), Behaviour::Read),
-                _ => self.decide(input, connection, cx),
+                _ => self.decide(input, cx),
             };
             let following = match self.binding.timeouts().in_time(outcome, cx) {
                 Ok(Step::Done) if self.is_streaming() => return Progress::Stream,
@@ -198,7 +209,12 @@ impl Dispatcher {
                 Ok(Step::DoneWith(following)) => following,
                 Ok(Step::Reply(reply)) => {
                     let stamp = self.binding.stamp();
-                    (self.binding.replies_mut()).answer(stamp, &reply, connection, &mut cx.io);
+                    (self.binding.replies_mut()).answer(
+                        stamp,
+                        &reply,
+                        &mut self.connection,
+                        &mut cx.io,
+                    );
                     0
                 }
                 Ok(Step::Pin) if self.head == Head::Pinning => return Progress::Pin,
@@ -233,7 +249,7 @@ impl Dispatcher {
                     return self.hold(Wait::Replies);
                 }
                 Err(Stop::Refused(refusal)) => {
-                    self.refuse(&refusal, behaviour, input, connection, cx);
+                    self.refuse(&refusal, behaviour, input, cx);
                     0
                 }
             };
@@ -270,16 +286,11 @@ impl Dispatcher {
     }
 
     #[inline]
-    fn decide(
-        &mut self,
-        input: Input<'_>,
-        connection: &mut Connection,
-        cx: &mut Context,
-    ) -> (Outcome, Behaviour) {
-        if let Err(wait) = self.check_anchor(connection, cx) {
+    fn decide(&mut self, input: Input<'_>, cx: &mut Context) -> (Outcome, Behaviour) {
+        if let Err(wait) = self.check_anchor(cx) {
             return (Err(wait.into()), Behaviour::Read);
         }
-        if connection.unread() >= backlog_limit(cx) {
+        if self.connection.unread() >= backlog_limit(cx) {
             return (Err(Wait::Reader.into()), Behaviour::Read);
         }
         let (in_flight, limits) = (self.replies().len(), &cx.io.settings.thresholds);
@@ -349,19 +360,19 @@ impl Dispatcher {
             // Nothing else may overtake the answers that a feed owes.
             _ if awaits_feed && action != Action::Feed => Err(Wait::Replies.into()),
             Action::Share => self.share(behaviour, request, cx),
-            action => self.carry_out(action, behaviour, request, following, connection, cx),
+            action => self.carry_out(action, behaviour, request, following, cx),
         };
         (outcome, behaviour)
     }
 
     /// Holds or closes the client, if the link that stood for its connection has been lost.
     #[inline]
-    fn check_anchor(&mut self, connection: &mut Connection, cx: &mut Context) -> Result<(), Wait> {
+    fn check_anchor(&mut self, cx: &mut Context) -> Result<(), Wait> {
         match self.binding.poll_fate(cx) {
             Fate::GoesOn => Ok(()),
             Fate::Waits(wait) => Err(wait),
             Fate::Ends => {
-                connection.close_after_flush(&mut cx.io);
+                self.connection.close_after_flush(&mut cx.io);
                 Err(Wait::Turn)
             }
         }
@@ -383,7 +394,6 @@ impl Dispatcher {
         refusal: &Refusal,
         behaviour: Behaviour,
         input: Input<'_>,
-        connection: &mut Connection,
         cx: &mut Context,
     ) {
         let change = match input {
@@ -391,7 +401,7 @@ impl Dispatcher {
             Input::Large(_) | Input::Ambiguous => None,
         };
         let is_survivable = match (refusal, change) {
-            (Refusal::Unreachable(_), _) => return connection.close_after_flush(&mut cx.io),
+            (Refusal::Unreachable(_), _) => return self.connection.close_after_flush(&mut cx.io),
             // The rest of a large request cannot be skipped.
             _ if matches!(input, Input::Large(_)) => false,
             // A transaction that lacks one of its commands must not commit.
@@ -419,43 +429,44 @@ impl Dispatcher {
             ) => true,
             _ => stands_alone(behaviour),
         };
-        connection.answer(self.binding.stamp(), &refusal.to_reply(), &mut cx.io);
+        self.connection
+            .answer(self.binding.stamp(), &refusal.to_reply(), &mut cx.io);
         if !is_survivable {
-            connection.close_after_flush(&mut cx.io);
+            self.connection.close_after_flush(&mut cx.io);
         }
     }
 
     /// Carries on with the client's jobs or its barrier, when it has been woken.
     #[inline]
-    pub(super) fn resume(&mut self, connection: &mut Connection, cx: &mut Context) {
+    pub(super) fn resume(&mut self, cx: &mut Context) {
         if !self.paused_links.is_empty() {
             let limit = self.unread_limit(cx);
-            (self.paused_links).resume_drained(limit, connection, self.binding.replies(), cx);
+            (self.paused_links).resume_drained(
+                limit,
+                &mut self.connection,
+                self.binding.replies(),
+                cx,
+            );
         }
-        if self.check_anchor(connection, cx).is_err() {
+        if self.check_anchor(cx).is_err() {
             return;
         }
         if self.wait == Wait::Answer && self.binding.bypass_barrier(cx) {
             self.wait = Wait::Turn;
         }
         if let Some(router) = &mut self.router {
-            router.send_waiting(&mut self.binding, connection, cx);
+            router.send_waiting(&mut self.binding, &mut self.connection, cx);
         }
     }
 
     /// Returns whether a link whose next reply is for this client should be left unread for now.
-    pub(super) fn pause_link(
-        &mut self,
-        link: LinkId,
-        connection: &mut Connection,
-        cx: &mut Context,
-    ) -> bool {
+    pub(crate) fn pause_link(&mut self, link: LinkId, cx: &mut Context) -> bool {
         let in_flight = self.replies().len();
         let overshoot = self.binding.window().overshoot(in_flight);
         (self.paused_links).pause_if_flooding(
             link,
             overshoot,
-            connection,
+            &mut self.connection,
             self.binding.replies(),
             cx,
         )
@@ -463,16 +474,11 @@ impl Dispatcher {
 
     /// Returns whether one of the client's own feeds should be left unread for now. The server then holds the
     /// messages, as it would for a direct connection.
-    pub(crate) fn pause_feed(
-        &mut self,
-        link: LinkId,
-        connection: &mut Connection,
-        cx: &mut Context,
-    ) -> bool {
-        let must_pause = connection.unread() >= self.unread_limit(cx);
+    pub(crate) fn pause_feed(&mut self, link: LinkId, cx: &mut Context) -> bool {
+        let must_pause = self.connection.unread() >= self.unread_limit(cx);
         self.paused_links.set(link, must_pause);
         if must_pause {
-            connection.unthrottle(&mut cx.io);
+            self.connection.unthrottle(&mut cx.io);
         }
         must_pause
     }
@@ -543,18 +549,19 @@ impl Dispatcher {
         self.head == Head::Pinning
     }
 
-    /// Leaves the client's pools. If it has a lease, returns that and what a relay needs to take over from here.
-    pub(super) fn into_handover(mut self, cx: &mut Context) -> Option<(LinkId, Handover)> {
+    /// Leaves the client's pools. If it has a lease, also returns what a relay needs to take over from here.
+    pub(super) fn into_handover(mut self, cx: &mut Context) -> (Connection, Option<Handover>) {
         self.leave_feeds(cx);
         let (lease, name) = (self.binding.take_lease(), self.binding.name().into());
-        let cover = lease.map(|it| self.binding.writes().cover_of(it, cx));
+        let lease = lease.map(|it| (it, self.binding.writes().cover_of(it, cx)));
         let session = self.binding.into_session(cx);
-        let handover = Handover {
+        let handover = lease.map(|(link, cover)| Handover {
+            link,
             session,
             name,
-            cover: cover?,
+            cover,
             is_remote: self.is_remote,
-        };
-        Some((lease?, handover))
+        });
+        (self.connection, handover)
     }
 }

@@ -21,17 +21,12 @@ impl Dispatcher {
     }
 
     /// Takes the news of a cluster's new layout. Returns whether the client has been closed for it.
-    pub(crate) fn follow_cluster(
-        &mut self,
-        old: &Topology,
-        connection: &mut Connection,
-        cx: &mut Context,
-    ) -> bool {
+    pub(crate) fn follow_cluster(&mut self, old: &Topology, cx: &mut Context) -> bool {
         let follows_events = (self.subscriber.as_ref()).is_some_and(|it| it.follows_events());
         let (new, pin) = (&cx.io.topology, self.binding.own_feeds().id());
         // A new primary would lack the state that the client has on the others.
         if (follows_events || pin.is_some()) && !old.live_primaries().eq(new.live_primaries()) {
-            connection.close_after_flush(&mut cx.io);
+            self.connection.close_after_flush(&mut cx.io);
             return true;
         }
         // A slot's new node does not know who has read from it. The old one has invalidated the keys that it
@@ -40,52 +35,42 @@ impl Dispatcher {
             && pin.is_some_and(|id| cx.io.settings.directory.gets_invalidations(id))
         {
             if self.binding.session().identity().is_resp3 {
-                self.handle_push(INVALIDATE_ALL, connection, cx);
+                self.handle_push(INVALIDATE_ALL, cx);
             } else if self.is_subscribed() {
-                self.handle_push(INVALIDATE_ALL_IN_RESP2, connection, cx);
+                self.handle_push(INVALIDATE_ALL_IN_RESP2, cx);
             }
         }
         false
     }
 
-    pub(crate) fn handle_message(
-        &self,
-        message: &mut Message<'_>,
-        connection: &mut Connection,
-        io: &mut Io,
-    ) {
-        if keeps_up(connection, io) {
-            message.give(self.binding.session().identity().is_resp3, connection, io);
+    pub(crate) fn handle_message(&mut self, message: &mut Message<'_>, io: &mut Io) {
+        if keeps_up(&mut self.connection, io) {
+            message.give(
+                self.binding.session().identity().is_resp3,
+                &mut self.connection,
+                io,
+            );
         }
     }
 
     /// Starts to pass on a large message whose `start` has come, unless something else is due to the client. Returns
     /// whether it has.
-    pub(crate) fn begin_message(
-        &mut self,
-        start: &[u8],
-        connection: &mut Connection,
-        io: &mut Io,
-    ) -> bool {
+    pub(crate) fn begin_message(&mut self, start: &[u8], io: &mut Io) -> bool {
         let is_free = self.replies().is_empty() && self.wait == Wait::Request;
         if is_free {
             self.binding.replies_mut().begin_message();
             let is_resp3 = self.binding.session().identity().is_resp3;
-            connection.pass_on(if is_resp3 { b">" } else { b"*" }, false, io);
-            connection.pass_on(&start[1..], false, io);
+            self.connection
+                .pass_on(if is_resp3 { b">" } else { b"*" }, false, io);
+            self.connection.pass_on(&start[1..], false, io);
         }
         is_free
     }
 
-    pub(crate) fn continue_message(
-        &mut self,
-        piece: Piece<'_>,
-        connection: &mut Connection,
-        io: &mut Io,
-    ) {
-        connection.pass_on(piece.bytes, piece.is_last, io);
+    pub(crate) fn continue_message(&mut self, piece: Piece<'_>, io: &mut Io) {
+        self.connection.pass_on(piece.bytes, piece.is_last, io);
         if piece.is_last {
-            self.binding.replies_mut().end(connection, io);
+            self.binding.replies_mut().end(&mut self.connection, io);
         }
     }
 
@@ -94,16 +79,11 @@ impl Dispatcher {
         self.replies().feed().is_some() || self.wait == Wait::Confirmation
     }
 
-    pub(crate) fn handle_push(
-        &mut self,
-        frame: &[u8],
-        connection: &mut Connection,
-        cx: &mut Context,
-    ) {
-        if keeps_up(connection, &mut cx.io) {
+    pub(crate) fn handle_push(&mut self, frame: &[u8], cx: &mut Context) {
+        if keeps_up(&mut self.connection, &mut cx.io) {
             self.binding
                 .replies_mut()
-                .notify(frame, connection, &mut cx.io);
+                .notify(frame, &mut self.connection, &mut cx.io);
         }
     }
 
@@ -112,28 +92,23 @@ impl Dispatcher {
         link: LinkId,
         answer: Answer,
         frame: &[u8],
-        connection: &mut Connection,
         cx: &mut Context,
     ) {
         let (subscriber, binding) = (self.subscriber.get_or_insert_default(), &mut self.binding);
-        if let Some(ending) = subscriber.handle_answer(link, answer, frame, binding, connection, cx)
+        if let Some(ending) =
+            subscriber.handle_answer(link, answer, frame, binding, &mut self.connection, cx)
         {
             self.wait = Wait::Turn;
             if ending == Ending::Answered {
                 self.head = Head::Answered;
             }
-            cx.io.woken.push(connection.id());
+            cx.io.woken.push(self.connection.id());
         }
     }
 
-    pub(crate) fn handle_end_of_subscription(
-        &mut self,
-        topic: &Topic,
-        connection: &mut Connection,
-        cx: &mut Context,
-    ) {
+    pub(crate) fn handle_end_of_subscription(&mut self, topic: &Topic, cx: &mut Context) {
         let subscriber = self.subscriber.get_or_insert_default();
-        subscriber.handle_end(topic, &self.binding, connection, cx);
+        subscriber.handle_end(topic, &self.binding, &mut self.connection, cx);
     }
 
     /// Ends the client's subscriptions, and closes its own feeds.

@@ -4,7 +4,6 @@ use super::{Dispatcher, Head};
 use crate::LinkId;
 use crate::client::login::Verdict;
 use crate::client::naming;
-use crate::connection::Connection;
 use crate::context::Context;
 use crate::links::Label;
 use crate::links::checker::Answer;
@@ -21,20 +20,19 @@ const MAX_PRIVATE_REPLY: usize = 1 << 20;
 
 impl Dispatcher {
     #[inline]
-    pub(in crate::client) fn handle_piece(
+    pub(crate) fn handle_piece(
         &mut self,
         link: LinkId,
         purpose: Purpose,
         piece: Piece<'_>,
-        connection: &mut Connection,
         cx: &mut Context,
     ) {
         if piece.is_too_deep {
             tracing::warn!("closing a client whose reply nests deeper than --max-nesting");
             let error = "ERR rdmux will not pass on a reply that nests deeper than --max-nesting";
             return match piece.is_first() && !matches!(purpose, Purpose::Job(_)) {
-                true => connection.close_with_error(error, &mut cx.io),
-                false => connection.close_after_flush(&mut cx.io),
+                true => self.connection.close_with_error(error, &mut cx.io),
+                false => self.connection.close_after_flush(&mut cx.io),
             };
         }
         self.binding.note_piece(piece, cx);
@@ -42,15 +40,23 @@ impl Dispatcher {
             Purpose::Forward => {
                 self.binding
                     .replies_mut()
-                    .forward(piece, connection, &mut cx.io);
-                return self.check_stream(piece, connection, cx);
+                    .forward(piece, &mut self.connection, &mut cx.io);
+                return self.check_stream(piece, cx);
             }
             Purpose::Job(number) => {
                 let router = self.router.get_or_insert_default();
-                return router.handle_piece(link, number, piece, &mut self.binding, connection, cx);
+                return router.handle_piece(
+                    link,
+                    number,
+                    piece,
+                    &mut self.binding,
+                    &mut self.connection,
+                    cx,
+                );
             }
             Purpose::Tracked => {
-                connection.pass_on(piece.bytes, piece.is_last, &mut cx.io);
+                self.connection
+                    .pass_on(piece.bytes, piece.is_last, &mut cx.io);
                 TRACKED_PREFIX
             }
             Purpose::Private => MAX_PRIVATE_REPLY,
@@ -58,31 +64,27 @@ impl Dispatcher {
         if let Some(reply) = cx.links[link].incoming().gather(piece, limit)
             && let Some(note) = self.binding.replies_mut().take_note()
         {
-            self.handle_note(note, &reply, connection, cx);
-            self.binding.replies_mut().deliver(connection, &mut cx.io);
-            cx.io.woken.push(connection.id());
+            self.handle_note(note, &reply, cx);
+            self.binding
+                .replies_mut()
+                .deliver(&mut self.connection, &mut cx.io);
+            cx.io.woken.push(self.connection.id());
         }
-        self.check_stream(piece, connection, cx);
+        self.check_stream(piece, cx);
     }
 
     /// If a large request is answered before all of it has been sent, the server has refused it.
     /// The rest of it would be read as commands, so it must reach no link.
     #[inline]
-    fn check_stream(&mut self, piece: Piece<'_>, connection: &mut Connection, cx: &mut Context) {
+    fn check_stream(&mut self, piece: Piece<'_>, cx: &mut Context) {
         if piece.is_last && self.is_streaming() {
             self.binding.close_lease(cx);
-            connection.close_after_flush(&mut cx.io);
+            self.connection.close_after_flush(&mut cx.io);
         }
     }
 
     /// Does what a request's note says. If the reply has been forwarded, `reply` is only its start.
-    fn handle_note(
-        &mut self,
-        note: Note,
-        reply: &[u8],
-        connection: &mut Connection,
-        cx: &mut Context,
-    ) {
+    fn handle_note(&mut self, note: Note, reply: &[u8], cx: &mut Context) {
         let binding = &mut self.binding;
         match (note, is_error(reply)) {
             (Note::Change(change), _) => binding.apply(&change, reply, cx),
@@ -90,7 +92,7 @@ impl Dispatcher {
                 let reply = &cx
                     .aliases
                     .rewrite_hello(binding.client(), reply, &mut cx.io);
-                connection.reply(reply, &mut cx.io);
+                self.connection.reply(reply, &mut cx.io);
                 binding.apply(&change, reply, cx);
                 if let Some(name) = name {
                     binding.set_label(Label::Name, &name, cx);
@@ -99,7 +101,7 @@ impl Dispatcher {
                 self.head = Head::Answered;
             }
             (Note::Switch(..), true) => {
-                connection.answer(binding.stamp(), reply, &mut cx.io);
+                self.connection.answer(binding.stamp(), reply, &mut cx.io);
                 self.head = Head::Answered;
             }
             (Note::Label(label, value), false) => binding.set_label(label, &value, cx),
@@ -110,8 +112,10 @@ impl Dispatcher {
                 binding.end_lease(cx);
                 self.head = Head::Answered;
             }
-            (Note::GetName, false) => connection.reply(&naming::own_name(binding), &mut cx.io),
-            (Note::GetName, true) => connection.answer(Stamp::default(), reply, &mut cx.io),
+            (Note::GetName, false) => self
+                .connection
+                .reply(&naming::own_name(binding), &mut cx.io),
+            (Note::GetName, true) => self.connection.answer(Stamp::default(), reply, &mut cx.io),
             (Note::Barrier(step), _) => binding.handle_barrier_reply(step, reply, cx),
             (Note::Acknowledged, _) => {
                 (self.router.get_or_insert_default()).handle_acknowledgement(reply, binding, cx)
@@ -133,11 +137,17 @@ impl Dispatcher {
         link: LinkId,
         number: u32,
         cause: Option<&[u8]>,
-        connection: &mut Connection,
         cx: &mut Context,
     ) {
         if let Some(router) = &mut self.router {
-            router.handle_refused_run(link, number, cause, &mut self.binding, connection, cx);
+            router.handle_refused_run(
+                link,
+                number,
+                cause,
+                &mut self.binding,
+                &mut self.connection,
+                cx,
+            );
             cx.io.woken.push(self.binding.client());
         }
     }
@@ -148,12 +158,7 @@ impl Dispatcher {
         (self.router.as_mut()).is_some_and(|it| it.retry_read(link, number, &mut self.binding, cx))
     }
 
-    pub(in crate::client) fn handle_answer(
-        &mut self,
-        answer: Answer,
-        connection: &mut Connection,
-        cx: &mut Context,
-    ) {
+    pub(in crate::client) fn handle_answer(&mut self, answer: Answer, cx: &mut Context) {
         if self.login.is_resetting() {
             self.leave_feeds(cx);
             self.router = None;
@@ -167,26 +172,30 @@ impl Dispatcher {
             Verdict::Pending => return,
             Verdict::Proceed => {}
             Verdict::Reply(reply) => {
-                connection.answer(self.binding.stamp(), &reply, &mut cx.io);
+                self.connection
+                    .answer(self.binding.stamp(), &reply, &mut cx.io);
                 self.head = Head::Answered;
             }
             Verdict::Close(error) => {
-                connection.answer(self.binding.stamp(), &error.unwrap_or_default(), &mut cx.io);
-                connection.close_after_flush(&mut cx.io);
+                self.connection.answer(
+                    self.binding.stamp(),
+                    &error.unwrap_or_default(),
+                    &mut cx.io,
+                );
+                self.connection.close_after_flush(&mut cx.io);
             }
         }
         self.wait = Wait::Turn;
         self.restart_timeout();
-        cx.io.woken.push(connection.id());
+        cx.io.woken.push(self.connection.id());
     }
 
     /// Answers a request that has passed `--request-timeout`. Returns whether it has, so that the late
     /// reply must go to nobody.
-    pub(in crate::client) fn handle_timeout(
+    pub(crate) fn handle_timeout(
         &mut self,
         link: LinkId,
         purpose: Purpose,
-        connection: &mut Connection,
         cx: &mut Context,
     ) -> bool {
         if self.may_be_blocked() || self.is_streaming() || self.paused_links.contains(link) {
@@ -196,21 +205,32 @@ impl Dispatcher {
         self.binding.timeouts().note_timeout(link);
         match (purpose, &mut self.router) {
             // The error would land inside a reply, so the client can only be left waiting or be closed.
-            _ if cx.links[link].is_answering(connection.id()) => {
+            _ if cx.links[link].is_answering(self.connection.id()) => {
                 let timeout = cx.io.settings.request_timeout.unwrap_or_default();
                 if !cx.links[link].has_been_quiet(timeout, cx.io.now) {
                     return false;
                 }
-                connection.close_after_flush(&mut cx.io);
+                self.connection.close_after_flush(&mut cx.io);
             }
             (Purpose::Job(number), Some(router)) => {
-                return router.fail_job(number, error, false, &mut self.binding, connection, cx);
+                return router.fail_job(
+                    number,
+                    error,
+                    false,
+                    &mut self.binding,
+                    &mut self.connection,
+                    cx,
+                );
             }
             (Purpose::Forward, _) if !self.binding.session().is_in_transaction() => {
-                (self.binding.replies_mut()).forward(Piece::whole(&error), connection, &mut cx.io);
+                (self.binding.replies_mut()).forward(
+                    Piece::whole(&error),
+                    &mut self.connection,
+                    &mut cx.io,
+                );
             }
             // The state of its connection is unknown from here on.
-            _ => connection.close_with_error(TIMED_OUT, &mut cx.io),
+            _ => self.connection.close_with_error(TIMED_OUT, &mut cx.io),
         }
         true
     }
@@ -224,12 +244,7 @@ impl Dispatcher {
     }
 
     /// Deals with the end of the client's lease or feed.
-    pub(in crate::client) fn handle_own_link_lost(
-        &mut self,
-        link: &Link,
-        connection: &mut Connection,
-        cx: &mut Context,
-    ) {
+    pub(in crate::client) fn handle_own_link_lost(&mut self, link: &Link, cx: &mut Context) {
         let is_fatal = match link.role() {
             Role::Feed(..) => {
                 self.binding.handle_feed_lost(link.id());
@@ -243,9 +258,9 @@ impl Dispatcher {
             }
         };
         if is_fatal {
-            connection.close_after_flush(&mut cx.io);
+            self.connection.close_after_flush(&mut cx.io);
         }
-        cx.io.woken.push(connection.id());
+        cx.io.woken.push(self.connection.id());
     }
 
     /// Deals with a reply that will never come.
@@ -253,13 +268,7 @@ impl Dispatcher {
     /// The command may have run, so it is neither sent again nor reported to have failed. The
     /// client is closed, as a direct connection would have been. In a cluster that would take its
     /// other slots down too, so there it gets an error that says that the command may have run.
-    pub(in crate::client) fn handle_reply_lost(
-        &mut self,
-        link: &Link,
-        taker: Taker,
-        connection: &mut Connection,
-        cx: &mut Context,
-    ) {
+    pub(crate) fn handle_reply_lost(&mut self, link: &Link, taker: Taker, cx: &mut Context) {
         match (taker, &mut self.router) {
             (Taker::Client(_, Purpose::Job(number)), Some(router)) => {
                 let error = error_line(&format!(
@@ -267,9 +276,16 @@ impl Dispatcher {
                     link.address()
                 ));
                 cx.io.counters.unserved_requests += 1;
-                router.fail_job(number, error, true, &mut self.binding, connection, cx);
+                router.fail_job(
+                    number,
+                    error,
+                    true,
+                    &mut self.binding,
+                    &mut self.connection,
+                    cx,
+                );
             }
-            _ => connection.close_after_flush(&mut cx.io),
+            _ => self.connection.close_after_flush(&mut cx.io),
         }
     }
 }
