@@ -1,12 +1,10 @@
 //! All that a client's requests work with, which is everything but the clients.
 
-use crate::Streams;
-use crate::aliases::Aliases;
-use crate::commands::Commands;
+use crate::driver::Streams;
 use crate::io::Io;
-use crate::links::Links;
-use crate::links::Server;
 use crate::links::checker::Checker;
+use crate::links::{Links, Server};
+use crate::routing::{Aliases, Commands};
 
 /// None of these parts touches a client. They name one by its id, and wake it through [`Io`].
 #[derive(Debug)]

@@ -19,61 +19,40 @@
 
 #![forbid(unsafe_code)]
 
-mod admission;
-mod aliases;
-mod anchor;
-mod barrier;
-mod binding;
-mod budget;
-mod client;
-mod cluster;
-mod commands;
-mod connection;
-mod context;
-mod counters;
-mod directory;
-mod engine;
-mod facade;
-mod feeds;
-mod ids;
-mod inspect;
-mod io;
-mod links;
-mod merge;
-mod order;
-mod outcome;
-mod plan;
-mod redirect;
-mod relay;
-mod replicas;
+// Each may use only those above it, which tests/layers.rs checks.
 mod resp;
-mod restriction;
-mod scratch;
-mod scripts;
-mod settings;
-mod slots;
-mod splice;
-mod streams;
-mod tally;
-mod timeouts;
-mod timers;
-mod topology;
-mod window;
-mod writes;
 
-pub use admission::{Admission, PasswordCheck};
-pub use counters::{Counters, Histogram, PinReason};
-pub use directory::Directory;
+mod driver;
+
+mod buffers;
+mod metrics;
+
+mod io;
+
+mod routing;
+
+mod links;
+
+mod context;
+mod replies;
+
+mod binding;
+
+mod cluster;
+mod pubsub;
+mod relay;
+
+mod client;
+
+mod engine;
+
+pub use driver::{
+    Admission, ClientId, Commons, Event, Health, LinkId, LinkKind, MAX_NODES, Mode, Node, NodeId,
+    OpenFailure, Owners, PasswordCheck, ReadFrom, SLOTS, Settings, Shards, Spliced, Stream,
+    Streams, Succession, Thresholds, Time, Topology,
+};
 pub use engine::Engine;
-pub use feeds::Joins;
-pub use ids::{ClientId, LinkId, NodeId};
-pub use inspect::{ClientState, LinkState, LinkUse};
-pub use io::Event;
-pub use replicas::ReadFrom;
-pub use scripts::Scripts;
-pub use settings::{Mode, Settings, Thresholds};
-pub use slots::Owners;
-pub use streams::{LinkKind, OpenFailure, Spliced, Stream, Streams};
-pub use tally::{CommandTotals, ERROR_KINDS, HotKey, LargeReply, Samples};
-pub use timers::Time;
-pub use topology::{Health, MAX_NODES, Node, SLOTS, Shards, Succession, Topology};
+pub use metrics::{
+    ClientState, CommandTotals, Counters, ERROR_KINDS, Histogram, HotKey, LargeReply, LinkState,
+    LinkUse, PinReason, Samples,
+};

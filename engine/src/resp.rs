@@ -1,7 +1,9 @@
 //! The few requests and replies that the engine makes itself.
 
 use rdmux_protocol::command::Behaviour;
-use rdmux_protocol::resp::{Arguments, Elements, encode_command, parse_integer};
+use rdmux_protocol::resp::{
+    Arguments, Elements, Limits, Request, RequestScanner, encode_command, parse_integer,
+};
 
 pub(crate) const OK: &[u8] = b"+OK\r\n";
 pub(crate) const MULTI: &[u8] = b"*1\r\n$5\r\nMULTI\r\n";
@@ -80,4 +82,28 @@ pub(crate) fn noauth(request: &[u8]) -> &'static [u8] {
         Behaviour::Exec => b"-EXECABORT Transaction discarded because of: NOAUTH Authentication required.\r\n",
         _ => b"-NOAUTH Authentication required.\r\n",
     }
+}
+
+/// The whole arrays that some input starts with.
+pub(crate) fn requests(mut input: &[u8]) -> impl Iterator<Item = &[u8]> {
+    std::iter::from_fn(
+        move || match RequestScanner::default().scan(input, &Limits::NONE) {
+            Ok(Some(Request::Array(length))) => input.split_off(..length),
+            _ => None,
+        },
+    )
+}
+
+/// Whether a word is one of these, in any case.
+pub(crate) fn is_any_of(word: &[u8], names: &[&str]) -> bool {
+    names
+        .iter()
+        .any(|it| word.eq_ignore_ascii_case(it.as_bytes()))
+}
+
+/// Whether a request's command is one of these.
+pub(crate) fn is_named(request: &[u8], names: &[&str]) -> bool {
+    Arguments::new(request)
+        .next()
+        .is_some_and(|it| is_any_of(it, names))
 }

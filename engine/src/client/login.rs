@@ -14,17 +14,16 @@ use rdmux_protocol::resp::Arguments;
 use rdmux_protocol::session::{Change, Identity};
 
 use super::naming;
-use crate::LinkId;
-use crate::admission::{Admission, PasswordCheck, refuse_remote_client};
 use crate::binding::{Binding, Traffic};
 use crate::context::Context;
-use crate::facade;
+use crate::driver::{Admission, LinkId, PasswordCheck, refuse_remote_client};
+use crate::io::{Outcome, Refusal, Step, Stop, Wait};
 use crate::links::Label;
 use crate::links::checker::Question;
-use crate::order::Note;
-use crate::outcome::{Outcome, Refusal, Step, Stop, Wait};
+use crate::replies::Note;
 use crate::resp::{OK, command, error_line};
-use crate::restriction::Restriction;
+use crate::routing::Restriction;
+use crate::routing::facade;
 
 /// The largest request that a server takes whole from a link with no login.
 const MAX_CHECKED: usize = 16 << 10;

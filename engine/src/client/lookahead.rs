@@ -1,10 +1,10 @@
 //! Finding a transaction that has arrived whole, and so can go on a lane.
 
 use rdmux_protocol::command::Behaviour;
-use rdmux_protocol::resp::{Limits, Request, RequestScanner};
+use rdmux_protocol::resp::{Request, RequestScanner};
 
 use crate::context::Context;
-use crate::restriction::Restriction;
+use crate::routing::Restriction;
 
 /// What follows a `MULTI` in a client's input.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -50,14 +50,4 @@ impl Lookahead {
             }
         }
     }
-}
-
-/// Each request of a transaction that has been found whole under these limits.
-pub(super) fn requests(mut transaction: &[u8], limits: Limits) -> impl Iterator<Item = &[u8]> {
-    std::iter::from_fn(
-        move || match RequestScanner::default().scan(transaction, &limits) {
-            Ok(Some(Request::Array(length))) => transaction.split_off(..length),
-            _ => None,
-        },
-    )
 }

@@ -15,16 +15,15 @@ use std::time::Duration;
 pub(crate) use dispatch::Dispatcher;
 use shared::{MustPin, Shared};
 
-use crate::connection::{Connection, Life};
 use crate::context::Context;
-use crate::feeds::Join;
-use crate::links::Signature;
+use crate::driver::joins::Join;
+use crate::driver::{Admission, ClientId, LinkId, Stream, Time};
+use crate::io::{Refusal, Wait};
 use crate::links::checker::Answer;
-use crate::links::main_lane;
-use crate::links::{Link, Taker};
-use crate::outcome::{Refusal, Wait};
+use crate::links::{Link, Signature, Taker, main_lane};
+use crate::metrics::ClientState;
 use crate::relay::{Opening, Relay};
-use crate::{Admission, ClientId, ClientState, LinkId, Stream, Time};
+use crate::replies::{Connection, Life};
 
 /// How long a new client has for its first requests when the process is stopping. It has had no
 /// warning, and many connect for a single command.
@@ -67,8 +66,10 @@ impl Client {
                 connection.close_after_flush(&mut cx.io);
                 Mode::Detached(connection)
             }
-            (_, crate::Mode::Shared) => Mode::Shared(Shared::new(connection, admission, cx)),
-            (_, crate::Mode::Dedicated) => {
+            (_, crate::driver::Mode::Shared) => {
+                Mode::Shared(Shared::new(connection, admission, cx))
+            }
+            (_, crate::driver::Mode::Dedicated) => {
                 Mode::Opening(Box::new(Opening::new(connection, admission, cx)))
             }
         };
@@ -168,13 +169,13 @@ impl Client {
         };
         match held_up {
             Some(input) if self.join.is_none() => {
-                self.join = cx.io.settings.joins.begin(input, cx.io.now)
+                self.join = cx.io.settings.commons.joins.begin(input, cx.io.now)
             }
             None if !is_subscribing => self.join = None,
             _ => {}
         }
-        if let Some(join) = &mut self.join {
-            join.expire(self.id, &mut cx.io);
+        if let Some(at) = self.join.as_mut().and_then(|it| it.expire(cx.io.now)) {
+            cx.io.timers.wake_at(self.id, at);
         }
     }
 

@@ -6,13 +6,12 @@
 use rdmux_protocol::command::Behaviour;
 use rdmux_protocol::resp::{Arguments, encode_bulk};
 
-use crate::LinkId;
 use crate::binding::{Binding, Traffic};
 use crate::context::Context;
-use crate::links::Taker;
-use crate::links::{Label, MAX_LABEL};
-use crate::order::Note;
-use crate::outcome::{Outcome, Step, Stop};
+use crate::driver::LinkId;
+use crate::io::{Outcome, Step, Stop};
+use crate::links::{Label, MAX_LABEL, Taker};
+use crate::replies::Note;
 
 pub(super) fn dispatch(
     behaviour: Behaviour,

@@ -7,12 +7,13 @@ use rdmux_protocol::resp::{
 };
 
 use super::dispatch::{Dispatcher, Input, Progress};
-use crate::budget::{Buffer, Unused};
-use crate::connection::{Connection, Life};
+use crate::buffers::{Buffer, Unused};
 use crate::context::Context;
-use crate::outcome::{TIMED_OUT, Wait};
+use crate::driver::{Admission, Spliced, Stream};
+use crate::io::{TIMED_OUT, Wait};
+use crate::metrics::PinReason;
 use crate::relay::Relay;
-use crate::{Admission, PinReason, Spliced, Stream};
+use crate::replies::{Connection, Life};
 
 /// How many reads a client gets before the others have their turn.
 const READS_PER_TURN: usize = 2;

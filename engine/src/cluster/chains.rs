@@ -10,8 +10,8 @@ use std::collections::hash_map::Entry;
 
 use rustc_hash::FxHashMap;
 
-use crate::LinkId;
-use crate::order::{KEPT_ROOM, KeyHash, Target};
+use crate::driver::LinkId;
+use crate::replies::{KEPT_ROOM, KeyHash, Target};
 
 /// Jobs are known here by their numbers, which count up and wrap.
 #[derive(Debug, Default)]
@@ -226,11 +226,14 @@ fn is_before(number: u32, other: u32) -> bool {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::ids::Id;
+    use crate::driver::Arena;
 
     #[test]
     fn no_command_overtakes_another_on_its_slot() {
-        let (link, slot) = (LinkId::from_parts(7, 1), Target::Slot(1));
+        let (link, slot) = (
+            Arena::<LinkId, ()>::default().insert_with(|_| ()),
+            Target::Slot(1),
+        );
         let [a, b] = [b"a", b"b"].map(|key| Some(KeyHash::of(key)));
         let (mut chains, first) = (Chains::default(), u32::MAX);
         chains.add_sent(slot, link, a);

@@ -4,57 +4,21 @@ use rdmux_protocol::command::Merge;
 use rdmux_protocol::resp::{Arguments, parse_integer};
 
 use super::split::addresses;
-use crate::NodeId;
 use crate::binding::Binding;
 use crate::context::Context;
-use crate::directory::{Directory, narrow};
-use crate::merge::Merger;
-use crate::order::{Target, Task};
-use crate::outcome::{Stop, unsupported};
+use crate::driver::NodeId;
+use crate::driver::directory::{Directory, narrow};
+use crate::io::{Stop, unsupported};
+use crate::replies::{Merger, Target, Task};
 use crate::resp::command;
+use crate::routing::ClientCommand;
 
 /// An id that no connection has. It stands for those of other nodes, so that each node still judges the request.
 const NOBODY: i64 = i64::MAX;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum ClientCommand {
-    /// `ID` or `INFO`.
-    Identify,
-    /// `NO-EVICT` or `NO-TOUCH`.
-    SetMode,
-    Tracking,
-    /// `GETREDIR` or `TRACKINGINFO`.
-    DescribeTracking,
-    Caching,
-    /// `CAPA`, which says what redirects the client can follow. It is sent none.
-    Capability,
-    List,
-    Kill,
-    Unblock,
-}
-
 type Parts = Vec<(Task, Vec<u8>)>;
 
 impl ClientCommand {
-    pub(crate) fn of(request: &[u8]) -> Option<Self> {
-        let mut words = Arguments::new(request);
-        words
-            .next()
-            .filter(|it| it.eq_ignore_ascii_case(b"client"))?;
-        Some(match &*words.next()?.to_ascii_lowercase() {
-            b"id" | b"info" => Self::Identify,
-            b"no-evict" | b"no-touch" => Self::SetMode,
-            b"tracking" => Self::Tracking,
-            b"getredir" | b"trackinginfo" => Self::DescribeTracking,
-            b"caching" => Self::Caching,
-            b"capa" => Self::Capability,
-            b"list" => Self::List,
-            b"kill" => Self::Kill,
-            b"unblock" => Self::Unblock,
-            _ => return None,
-        })
-    }
-
     /// Makes a job for each node that the request concerns, after pinning the client if it must be.
     pub(super) fn spread(
         self,
@@ -99,7 +63,7 @@ impl ClientCommand {
             feeds.track(target.filter(|_| is_on), &cx.io);
         }
         let part = |&node: &NodeId| {
-            let request = translate(&words, &ids, node, &cx.io.settings.directory);
+            let request = translate(&words, &ids, node, &cx.io.settings.commons.directory);
             let task = Task {
                 target: Target::Node(node),
                 needs_lease: request.len() > cx.io.settings.thresholds.shared_request,

@@ -17,26 +17,26 @@ use rdmux_protocol::command::{Behaviour, Merge};
 use rdmux_protocol::resp::Arguments;
 
 use chains::Chains;
-pub(crate) use clients::ClientCommand;
 use send::Attempt;
 use transaction::{Next, Transaction};
 use wait::Round;
 
 use crate::binding::Binding;
-use crate::budget::Buffer;
-use crate::connection::{Connection, Life};
+use crate::buffers::Buffer;
 use crate::context::Context;
-use crate::facade::{self, Facade};
-use crate::io::Io;
+use crate::driver::scripts::{Verb, lacks_script};
+use crate::driver::{LinkId, NodeId};
+use crate::io::{IN_DOUBT, Io, Outcome, Step, TIMED_OUT, Wait};
 use crate::links::{Link, Piece};
-use crate::merge::{Merger, ScanPlace};
-use crate::order::{JOB_OVERHEAD, Job, KeyHash, Kind, Loss, Part, Replies, Target, Task, Wrapping};
-use crate::outcome::{IN_DOUBT, Outcome, Step, TIMED_OUT, Wait};
-use crate::plan::{ClusterAction, Placement};
-use crate::redirect::{Hop, Redirect, Redirects, endless_redirects};
+use crate::replies::{
+    Connection, JOB_OVERHEAD, Job, KeyHash, Kind, Life, Loss, Merger, Part, Replies, ScanPlace,
+    Target, Task, Wrapping,
+};
 use crate::resp::{OK, error_line, error_text, is_error};
-use crate::scripts::{Verb, lacks_script};
-use crate::{LinkId, NodeId, replicas};
+use crate::routing::facade::{self, Facade};
+use crate::routing::{
+    ClientCommand, ClusterAction, Hop, Placement, Redirect, Redirects, endless_redirects, replicas,
+};
 
 const CROSS_SLOT: &str = "CROSSSLOT Keys in request don't hash to the same slot";
 
@@ -225,7 +225,13 @@ impl Router {
             }
             Placement::CrossSlot => return Some(error_line(CROSS_SLOT)),
             Placement::Facade => {
-                return Some(facade::cluster::reply(request, Facade::new(binding, io)).into());
+                return Some(
+                    facade::cluster::reply(
+                        request,
+                        Facade::new(binding.client(), binding.session(), io),
+                    )
+                    .into(),
+                );
             }
             Placement::Split(_, Merge::Same) if !io.settings.splits_writes => {
                 return Some(error_line(UNSPLIT));
@@ -340,7 +346,7 @@ impl Router {
             cx.links[link].scripts().forget();
         }
         if job.task().kind == Kind::ScriptFlush && job.reply() == OK {
-            cx.io.settings.scripts.flush();
+            cx.io.settings.commons.scripts.flush();
         }
         if job.task().is_ordinary() && !job.reply().starts_with(b"-") {
             if job.task().may_write {

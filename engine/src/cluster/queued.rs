@@ -5,11 +5,10 @@ use std::collections::BTreeMap;
 use rdmux_protocol::command::{Behaviour, Merge};
 
 use super::split;
-use crate::budget::{Account, Buffer};
-use crate::merge::Merger;
-use crate::order::{Kind, Target, Task};
-use crate::plan::Placement;
+use crate::buffers::{Account, Buffer};
+use crate::replies::{Kind, Merger, Target, Task};
 use crate::resp::{EXEC, MULTI};
+use crate::routing::Placement;
 
 #[derive(Debug, Default)]
 pub(super) struct Queued {

@@ -6,14 +6,14 @@ use rdmux_protocol::resp::Arguments;
 use super::chains::{Chains, Turn};
 use super::transaction::Transaction;
 use crate::binding::{Binding, Traffic};
-use crate::budget::Buffer;
+use crate::buffers::Buffer;
 use crate::context::Context;
+use crate::driver::{LinkId, NodeId, ReadFrom, Settings, Topology};
+use crate::io::{Refusal, Stop};
 use crate::links::{Purpose, Taker};
-use crate::order::{Job, Kind, Replies, Target, Task, Wrapping};
-use crate::outcome::{Refusal, Stop};
-use crate::redirect::{Hop, Redirects};
+use crate::replies::{Job, Kind, Replies, Target, Task, Wrapping};
 use crate::resp::{PING, command};
-use crate::{LinkId, NodeId, ReadFrom, Settings, Topology};
+use crate::routing::{Hop, Redirects};
 
 const OVERTAKEN: &[u8] =
     b"-TRYAGAIN rdmux has not run this command, since its slot moved and a later one ran first\r\n";

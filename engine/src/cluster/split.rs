@@ -3,10 +3,8 @@
 use rdmux_protocol::command::{Behaviour, Merge};
 use rdmux_protocol::resp::{Arguments, encode_bulk, encode_header};
 
-use crate::merge::Merger;
-use crate::order::Target;
-use crate::slots::slot_of;
-use crate::{Health, Node, Topology};
+use crate::driver::{Health, Node, Topology, slot_of};
+use crate::replies::{Merger, Target};
 
 /// One request for each slot, with its keys in their order. The keys are `step` arguments apart.
 pub(super) fn by_slot(

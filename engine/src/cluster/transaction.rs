@@ -12,17 +12,15 @@ use rdmux_protocol::session::Change;
 
 use super::queued::Queued;
 use super::{CROSS_SLOT, UNSPLIT};
-use crate::LinkId;
 use crate::binding::Binding;
 use crate::context::Context;
+use crate::driver::LinkId;
+use crate::driver::scripts::Verb;
+use crate::io::{Refusal, Stop, unsupported};
 use crate::links::Setup;
-use crate::merge::Merger;
-use crate::order::{Kind, Target, Task};
-use crate::outcome::{Refusal, Stop, unsupported};
-use crate::plan::Placement;
-use crate::redirect::Hop;
+use crate::replies::{Kind, Merger, Target, Task};
 use crate::resp::{EXEC, MULTI, OK, command, error_line, error_text, is_error, printable_name};
-use crate::scripts::Verb;
+use crate::routing::{Hop, Placement};
 
 const ABORTED: &[u8] = b"-EXECABORT Transaction discarded because of previous errors.\r\n";
 

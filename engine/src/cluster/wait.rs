@@ -1,7 +1,7 @@
 //! `WAIT` and `WAITAOF` in a cluster.
 //!
 //! A *round* asks each shard that the client has written to in turn, on the client's lease and behind a
-//! [barrier](crate::barrier). The reply is the lowest of their counts. A shard is left out once it has
+//! [barrier](crate::binding::barrier). The reply is the lowest of their counts. A shard is left out once it has
 //! acknowledged the client's writes as widely as is now asked, so a round usually has one shard.
 
 use std::time::Duration;
@@ -9,13 +9,12 @@ use std::time::Duration;
 use rdmux_protocol::command::Behaviour;
 use rdmux_protocol::resp::{Arguments, Elements, encode_header, parse_integer};
 
-use crate::binding::Binding;
+use crate::binding::{Binding, Counts, Cover, Writes};
 use crate::context::Context;
-use crate::order::Note;
-use crate::outcome::{Outcome, Step, Wait};
+use crate::driver::{Health, NodeId, Time};
+use crate::io::{Outcome, Step, Wait};
+use crate::replies::Note;
 use crate::resp::{command, error_line, number};
-use crate::writes::{Counts, Cover, Writes};
-use crate::{Health, NodeId, Time};
 
 /// When earlier shards have used up the timeout, a later one still gets this long to hear from its replicas.
 const MIN_SHARD_TIMEOUT: Duration = Duration::from_millis(50);

@@ -5,10 +5,10 @@ use std::time::Duration;
 use super::Clients;
 use crate::client::Client;
 use crate::context::Context;
+use crate::io::Timer;
 use crate::links::{Link, Taker};
-use crate::timers::Timer;
 
-/// Applies rules 2 and 3 of the [budget](crate::budget): wakes the clients that it has slowed, or
+/// Applies rules 2 and 3 of the [budget](crate::buffers): wakes the clients that it has slowed, or
 /// closes the client that holds the most by its own doing. Returns whether it has closed one.
 #[inline]
 pub(super) fn balance(clients: &mut Clients, cx: &mut Context) -> bool {

@@ -6,12 +6,11 @@ use std::time::Duration;
 use super::Clients;
 use super::replies::End;
 use crate::context::Context;
-use crate::links::Signature;
+use crate::driver::{LinkId, OpenFailure, ReadFrom};
+use crate::io::Refusal;
 use crate::links::feed::Feed;
-use crate::links::{Link, Purpose, Role, Taker};
-use crate::outcome::Refusal;
+use crate::links::{Link, Purpose, Role, Signature, Taker};
 use crate::resp::error_line;
-use crate::{LinkId, OpenFailure, ReadFrom};
 
 /// A server that has owed a reply for this long is suspected of being down. If its cluster suspects
 /// it too, it is taken to be down.

@@ -1,11 +1,11 @@
 //! Giving what a feed says to the clients that it concerns.
 
 use super::Clients;
-use crate::LinkId;
 use crate::context::Context;
-use crate::feeds::Message;
+use crate::driver::LinkId;
 use crate::links::Piece;
 use crate::links::feed::News;
+use crate::pubsub::Message;
 
 /// Takes a piece of a frame on a feed, and delivers the frame once it is whole. After an error the
 /// feed must be closed.

@@ -9,17 +9,17 @@ mod topology;
 
 use std::time::Duration;
 
+use crate::buffers::Scratch;
 use crate::client::{Client, Dispatcher};
 use crate::context::Context;
-use crate::ids::Arena;
-use crate::io::Io;
+use crate::driver::{
+    Admission, Arena, ClientId, Event, LinkId, LinkKind, OpenFailure, Settings, Stream, Streams,
+    Succession, Time, Topology,
+};
+use crate::io::{Io, Timer};
 use crate::links::Role;
-use crate::scratch::Scratch;
-use crate::timers::Timer;
-use crate::{
-    Admission, ClientId, ClientState, CommandTotals, Counters, ERROR_KINDS, Event, LinkId,
-    LinkKind, LinkState, LinkUse, OpenFailure, Samples, Settings, Stream, Streams, Succession,
-    Time, Topology,
+use crate::metrics::{
+    ClientState, CommandTotals, Counters, ERROR_KINDS, LinkState, LinkUse, Samples,
 };
 
 /// How often a stopping engine looks for clients that have become old enough to close.
@@ -105,9 +105,7 @@ impl<S: Streams + 'static> Engine<S> {
         let cx = &mut self.cx;
         cx.io.budget.set_limit(settings.max_total_buffer);
         cx.io.settings = Settings {
-            scripts: cx.io.settings.scripts.clone(),
-            directory: cx.io.settings.directory.clone(),
-            joins: cx.io.settings.joins.clone(),
+            commons: cx.io.settings.commons.clone(),
             ..settings
         };
         limits::schedule_timeouts(cx);

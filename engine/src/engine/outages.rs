@@ -6,11 +6,10 @@ use std::time::Duration;
 
 use super::Clients;
 use super::losses::{SILENCE, leave_server, lose_link};
-use crate::LinkId;
 use crate::context::Context;
-use crate::links::Signature;
+use crate::driver::LinkId;
 use crate::links::checker::Silence;
-use crate::links::{Lane, Link, Role, Setup, Taker};
+use crate::links::{Lane, Link, Role, Setup, Signature, Taker};
 use crate::resp::PING;
 
 /// Once a new checker has been answered, a link that has been silent for this long is taken to be

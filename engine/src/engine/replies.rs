@@ -4,8 +4,9 @@ use std::io::{self, ErrorKind};
 
 use super::{Clients, losses, messages, outages};
 use crate::context::Context;
+use crate::driver::{LinkId, Spliced, Stream};
 use crate::links::{Lane, Notice, Piece, Purpose, Role, Taker};
-use crate::{LinkId, Spliced, Stream, replicas};
+use crate::routing::replicas;
 
 /// How many reads a link gets before the other streams have their turn.
 const READS_PER_TURN: usize = 4;

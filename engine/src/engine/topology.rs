@@ -9,10 +9,9 @@ use super::Clients;
 use super::losses::{SILENCE, handle_end, leave_server, lose_link};
 use super::replies::End;
 use crate::context::Context;
+use crate::driver::{Health, LinkId, Node, Succession, Topology};
+use crate::io::{Refusal, Timer};
 use crate::links::{Link, Role, Signature};
-use crate::outcome::Refusal;
-use crate::timers::Timer;
-use crate::{Health, LinkId, Node, Succession, Topology};
 
 pub(super) fn follow(
     new: Topology,

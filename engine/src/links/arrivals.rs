@@ -5,9 +5,8 @@ use std::sync::Arc;
 
 use super::signature::Question;
 use super::{Links, Piece, Role, Server, Setup, Signature, Taker};
-use crate::LinkId;
-use crate::io::Io;
-use crate::outcome::Refusal;
+use crate::driver::LinkId;
+use crate::io::{Io, Refusal};
 use crate::resp::hello_field;
 
 /// How much is read of a reply to one of the engine's own requests.

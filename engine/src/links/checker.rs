@@ -11,13 +11,11 @@ use std::{fmt, mem};
 
 use rdmux_protocol::session::{Change, Identity, Login};
 
-use crate::io::Io;
-use crate::links::{Link, Links, Role, Taker};
-use crate::outcome::Refusal;
+use super::{Link, Links, Role, Taker};
+use crate::driver::{ClientId, LinkId, LinkKind, Time};
+use crate::io::{Backoff, Io, Refusal, Timer};
 use crate::resp::{OK, PING, bulk_text, command, noauth};
-use crate::restriction::Restriction;
-use crate::timers::{Backoff, Timer};
-use crate::{ClientId, LinkId, LinkKind, Time};
+use crate::routing::Restriction;
 
 /// How long the checker may be silent before the other links are pinged too.
 const SUSPECT_AFTER: Duration = Duration::from_millis(250);
@@ -38,7 +36,7 @@ pub(crate) enum Question {
     Login(Arc<[u8]>),
     /// What does a connection that has not logged in get for this client's request?
     Anonymous(ClientId, Arc<[u8]>),
-    /// Which commands does the server [keep for local clients](crate::restriction)? It is asked with this login.
+    /// Which commands does the server [keep for local clients](crate::routing::restriction)? It is asked with this login.
     Restrictions(Option<Login>),
 }
 

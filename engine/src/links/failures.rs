@@ -4,11 +4,8 @@
 //! that has passed. Failures are numbered for that purpose.
 
 use super::{Lane, Link, Links, Role};
-use crate::ids::PoolId;
-use crate::io::Io;
-use crate::outcome::Refusal;
-use crate::timers::Timer;
-use crate::{Health, LinkId, LinkKind, NodeId, Time, Topology};
+use crate::driver::{Health, LinkId, LinkKind, NodeId, PoolId, Time, Topology};
+use crate::io::{Io, Refusal, Timer};
 
 #[derive(Debug, Default)]
 pub(super) struct Failures {

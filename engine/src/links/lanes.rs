@@ -4,12 +4,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::{Demand, Lane, Link, Links, Role, Taker, Ticket};
-use crate::ids::PoolId;
-use crate::io::Io;
-use crate::outcome::{Refusal, Stop};
+use crate::driver::{ClientId, LinkId, LinkKind, NodeId, PoolId, Time};
+use crate::io::{Io, Refusal, Stop, Timer};
 use crate::resp::PING;
-use crate::timers::Timer;
-use crate::{ClientId, LinkId, LinkKind, NodeId, Time};
 
 /// The shortest `timeout` that a server can have is twice this.
 const FRESH: Duration = Duration::from_millis(500);

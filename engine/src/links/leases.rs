@@ -5,10 +5,8 @@ use std::time::Duration;
 use rdmux_protocol::session::Identity;
 
 use super::{Demand, Label, Link, Links, Need, Role, Ticket, main_lane};
-use crate::ids::PoolId;
-use crate::io::Io;
-use crate::outcome::{Refusal, Stop};
-use crate::{ClientId, LinkId, LinkKind, Time};
+use crate::driver::{ClientId, LinkId, LinkKind, PoolId, Time};
+use crate::io::{Io, Refusal, Stop};
 
 /// How many links with large rings carry large requests. With two, one is filled while the other's reply is
 /// on its way.

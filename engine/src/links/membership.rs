@@ -3,7 +3,7 @@
 use rdmux_protocol::session::Identity;
 
 use super::Links;
-use crate::ids::PoolId;
+use crate::driver::PoolId;
 use crate::io::Io;
 
 /// A client is always a member of its *own* pool, which is that of its identity. For one request it may

@@ -40,10 +40,8 @@ pub(crate) use server::Server;
 pub(crate) use signature::Signature;
 use table::Table;
 
-use crate::ids::{PoolId, WorkList};
-use crate::io::Io;
-use crate::outcome::{Refusal, Stop, Wait};
-use crate::{ClientId, LinkId, LinkKind, NodeId, Stream};
+use crate::driver::{ClientId, LinkId, LinkKind, NodeId, PoolId, Stream, WorkList};
+use crate::io::{Io, Refusal, Stop, Wait};
 
 #[derive(Debug, Default)]
 pub(crate) struct Links {

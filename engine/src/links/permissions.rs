@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::Time;
+use crate::driver::Time;
 use crate::links::signature::Question;
 
 /// How long a user is assumed to be allowed `MULTI`, once a node has accepted it.

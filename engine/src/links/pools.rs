@@ -9,10 +9,8 @@ use rdmux_protocol::session::{Identity, Login};
 use super::failures::Failure;
 use super::permissions::Permissions;
 use super::{Lane, Link, Role};
-use crate::ids::{Arena, PoolId};
-use crate::io::Io;
-use crate::timers::Backoff;
-use crate::{LinkId, NodeId, Time};
+use crate::driver::{Arena, LinkId, NodeId, PoolId, Time};
+use crate::io::{Backoff, Io};
 
 #[derive(Debug, Default)]
 pub(super) struct Pools {

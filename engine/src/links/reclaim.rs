@@ -4,9 +4,8 @@ use std::time::Duration;
 
 use super::lanes::is_kept_open;
 use super::{Lane, Link, Links, Role};
-use crate::LinkId;
-use crate::io::Io;
-use crate::timers::Timer;
+use crate::driver::LinkId;
+use crate::io::{Io, Timer};
 
 const INTERVAL: Duration = Duration::from_secs(1);
 

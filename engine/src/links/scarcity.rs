@@ -10,9 +10,8 @@ use std::time::Duration;
 
 use super::checker::Checker;
 use super::{Lane, Link, Links, Role};
-use crate::io::Io;
-use crate::timers::Timer;
-use crate::{LinkId, LinkKind, Time};
+use crate::driver::{LinkId, LinkKind, Time};
+use crate::io::{Io, Timer};
 
 /// How often a link that waits for room looks for one to take, and how often it asks the driver again even so.
 const TICK: Duration = Duration::from_millis(2);

@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use super::signature::Signatures;
+use crate::driver::{NodeId, Time};
 use crate::io::Io;
-use crate::{NodeId, Time};
 
 /// How soon, at first and at most, a server that keeps saying `READONLY`, or stays silent, is checked again.
 const FIRST_RECHECK: Duration = Duration::from_millis(250);

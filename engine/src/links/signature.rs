@@ -12,7 +12,7 @@
 
 use std::sync::Arc;
 
-use crate::Time;
+use crate::driver::Time;
 use crate::resp::{info_field, is_error};
 
 /// The questions that make up a signature, in the order in which they are asked.

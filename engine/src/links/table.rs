@@ -1,8 +1,7 @@
 //! Every link, and how many count against each limit.
 
 use super::{Link, Role};
-use crate::ids::Arena;
-use crate::{LinkId, LinkKind};
+use crate::driver::{Arena, LinkId, LinkKind};
 
 #[derive(Debug, Default)]
 pub(super) struct Table {

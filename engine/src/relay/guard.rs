@@ -1,8 +1,8 @@
 //! The requests that a relayed client's link must not get as they are.
 //!
-//! - A request that names an [alias](crate::aliases) waits until that can be replaced by a real id.
+//! - A request that names an [alias](crate::routing::aliases) waits until that can be replaced by a real id.
 //! - A `WAIT` must not vouch for writes that went on other links.
-//! - A remote client must not run what the server [keeps for local ones](crate::restriction).
+//! - A remote client must not run what the server [keeps for local ones](crate::routing::restriction).
 //!
 //! Replies on a relayed link cannot be counted, so the proxy can add none. To refuse a request, it sends in its
 //! place a command that the server refuses in its turn, and whose name gives the reason.
@@ -14,14 +14,13 @@ use rdmux_protocol::command::Behaviour;
 use rdmux_protocol::resp::{Arguments, Limits, Request, RequestScanner, encode_inline};
 use rdmux_protocol::session::Session;
 
-use crate::aliases::Translation;
-use crate::budget::Unused;
+use crate::binding::Cover;
+use crate::buffers::Unused;
 use crate::context::Context;
+use crate::driver::{ClientId, LinkId};
 use crate::links::checker::{Answer, Question};
 use crate::resp::command;
-use crate::restriction::{Restriction, is_one_of};
-use crate::writes::Cover;
-use crate::{ClientId, LinkId};
+use crate::routing::{Restriction, Translation, is_one_of};
 
 const UNCOVERED: &[u8] =
     b"rdmux cannot wait for writes made before this connection was pinned; reconnect";

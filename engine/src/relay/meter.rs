@@ -274,10 +274,9 @@ impl Meter {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::ids::Arena;
+    use crate::driver::{Arena, ClientId, Time};
+    use crate::metrics::Tally;
     use crate::resp::command;
-    use crate::tally::Tally;
-    use crate::{ClientId, Time};
 
     fn meter() -> Meter {
         let client = Arena::<ClientId, ()>::default().insert_with(|_| ());

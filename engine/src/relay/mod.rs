@@ -15,13 +15,13 @@ use meter::Meter;
 pub(crate) use opening::Opening;
 use stats::{Metrics, Stats};
 
-use crate::connection::{Connection, Life, is_reset};
+use crate::binding::Cover;
 use crate::context::Context;
+use crate::driver::{LinkId, Spliced, Stream, Time};
+use crate::io::{Splicer, TIMED_OUT};
 use crate::links::checker::Answer;
-use crate::outcome::TIMED_OUT;
-use crate::splice::Splicer;
-use crate::writes::Cover;
-use crate::{ClientState, LinkId, PinReason, Spliced, Stream, Time};
+use crate::metrics::{ClientState, PinReason};
+use crate::replies::{Connection, Life, is_reset};
 
 /// How many reads one direction gets before other clients have their turn.
 const READS_PER_TURN: usize = 4;

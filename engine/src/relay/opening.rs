@@ -7,15 +7,13 @@ use rdmux_protocol::resp::{Limits, Request, RequestScanner, encode_inline};
 use rdmux_protocol::session::{Change, Login, Session};
 
 use super::{Handover, Relay};
-use crate::writes::Cover;
-
-use crate::admission::{PasswordCheck, refuse_remote_client};
-use crate::budget::Buffer;
-use crate::connection::{Connection, Life};
+use crate::binding::Cover;
+use crate::buffers::Buffer;
 use crate::context::Context;
-use crate::outcome::Refusal;
+use crate::driver::{Admission, LinkId, PasswordCheck, Stream, Time, refuse_remote_client};
+use crate::io::Refusal;
+use crate::replies::{Connection, Life};
 use crate::resp::{OK, PING, error_text, noauth};
-use crate::{Admission, LinkId, Stream, Time};
 
 /// The longest answer to the probe that is read.
 const MAX_ANSWER: usize = 1024;

@@ -5,10 +5,10 @@ use std::collections::VecDeque;
 use rdmux_protocol::command::{Behaviour, Command};
 use rdmux_protocol::resp::Arguments;
 
+use crate::driver::{ClientId, Time};
 use crate::io::Io;
 use crate::links::MAX_LABEL;
-use crate::tally::{Stamp, Tally};
-use crate::{ClientId, Time};
+use crate::metrics::{Stamp, Tally};
 
 /// How many groups of requests are told apart. A relayed client may have any number in flight.
 const MAX_GROUPS: usize = 1024;

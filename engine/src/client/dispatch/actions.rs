@@ -7,18 +7,16 @@ use rdmux_protocol::resp::{Arguments, parse_integer};
 use rdmux_protocol::session::{Change, Identity};
 
 use super::{Dispatcher, Head, Progress};
-use crate::binding::Traffic;
-use crate::client::lookahead::{self, Lookahead};
+use crate::binding::{Cover, Traffic};
+use crate::client::lookahead::Lookahead;
 use crate::client::naming;
-use crate::commands::full_name;
 use crate::context::Context;
-use crate::facade::{self, Facade};
-use crate::order::Note;
-use crate::outcome::{Outcome, Refusal, Step, Stop, TIMED_OUT, Wait, unsupported};
-use crate::plan::{Action, NEEDS_PIN};
-use crate::resp::{OK, command, printable_name};
-use crate::writes::Cover;
-use crate::{LinkId, ReadFrom};
+use crate::driver::{LinkId, ReadFrom};
+use crate::io::{Outcome, Refusal, Step, Stop, TIMED_OUT, Wait, unsupported};
+use crate::replies::Note;
+use crate::resp::{OK, command, printable_name, requests};
+use crate::routing::facade::{self, Facade};
+use crate::routing::{Action, NEEDS_PIN, full_name};
 
 /// A client that has sent no more of a transaction for this long is taken to be waiting for replies.
 const MAX_TRANSACTION_GAP: Duration = Duration::from_millis(250);
@@ -38,7 +36,7 @@ impl Dispatcher {
             Action::Read => self.read_from_replica(request, cx),
             Action::Sentinel => {
                 let service = cx.io.settings.sentinel_service.as_deref();
-                let facade = Facade::new(binding, &cx.io);
+                let facade = Facade::new(binding.client(), binding.session(), &cx.io);
                 let reply = facade::sentinel::reply(request, service.unwrap_or_default(), facade);
                 Ok(Step::Reply(reply.into_bytes().into()))
             }
@@ -309,7 +307,7 @@ impl Dispatcher {
         };
         let link = self.ordinary_link(multi.len() + length, worst, cx)?;
         self.binding.send(link, multi, None, cx);
-        for request in lookahead::requests(&following[..length], cx.io.settings.request_limits) {
+        for request in requests(&following[..length]) {
             self.binding.end_request(&mut cx.io);
             (self.binding).begin_request(
                 Command::of(request),
@@ -390,7 +388,7 @@ impl Dispatcher {
     }
 
     /// Works towards pinning the client, because another client's request names its
-    /// [alias](crate::aliases). Returns `None` if the client's own requests must go on first, or it
+    /// [alias](crate::routing::aliases). Returns `None` if the client's own requests must go on first, or it
     /// cannot be pinned.
     pub(in crate::client) fn pin_for_caller(&mut self, cx: &mut Context) -> Option<Progress> {
         if self.may_be_blocked() && !self.is_subscribed() {

@@ -1,14 +1,13 @@
 //! Leaving a link unread while one client's replies come faster than it takes them.
 //!
-//! The [window](crate::window) usually keeps a client's replies in bounds, but it judges their size by
+//! The [window](crate::binding::window) usually keeps a client's replies in bounds, but it judges their size by
 //! earlier ones. When they turn out far larger, a link that owes nothing to any other client is
 //! *paused*, so that the server holds the replies as it would for a direct connection.
 
-use crate::connection::Connection;
 use crate::context::Context;
+use crate::driver::{LinkId, Stream};
 use crate::links::Taker;
-use crate::order::Replies;
-use crate::{LinkId, Stream};
+use crate::replies::{Connection, Replies};
 
 /// The links that are not being read until one client has had more of its replies.
 #[derive(Debug, Default)]

@@ -11,19 +11,16 @@ use rdmux_protocol::session::Change;
 use backpressure::{PausedLinks, backlog_limit};
 
 use super::login::Login;
-use crate::anchor::Fate;
-use crate::binding::Binding;
+use crate::binding::{Binding, Fate};
 use crate::cluster::Router;
-use crate::connection::Connection;
 use crate::context::Context;
-use crate::feeds::{Publisher, Subscriber};
-use crate::io::Io;
-use crate::order::Replies;
-use crate::outcome::{Outcome, Refusal, Step, Stop, Wait};
-use crate::plan::{Action, Situation, plan, stands_alone};
+use crate::driver::joins::{Publisher, TICK};
+use crate::driver::{Admission, LinkId, ReadFrom, Time};
+use crate::io::{Io, Outcome, Refusal, Step, Stop, Wait};
+use crate::pubsub::Subscriber;
 use crate::relay::Handover;
-use crate::restriction::Restriction;
-use crate::{Admission, LinkId, ReadFrom, Time, replicas};
+use crate::replies::{Connection, Replies};
+use crate::routing::{Action, Restriction, Situation, plan, replicas, stands_alone};
 
 /// During `CLIENT PAUSE`, writes wait on leases. They take none once there are this many side
 /// links, since every client may want one at once.
@@ -302,7 +299,10 @@ impl Dispatcher {
             Input::Large(start) => (start, &[][..]),
             Input::Ambiguous => return (self.prepare_pin(b"", cx), Behaviour::Pin),
         };
-        if (self.publisher).must_wait(request, self.binding.client(), &mut cx.io) {
+        if (self.publisher).must_wait(request, &cx.io.settings.commons.joins) {
+            cx.io
+                .timers
+                .wake_at(self.binding.client(), cx.io.now + TICK);
             return (Err(Wait::Pause.into()), Behaviour::Write);
         }
         let (command, behaviour) = match (
@@ -378,7 +378,7 @@ impl Dispatcher {
         }
     }
 
-    /// Whether the request must pin the client, since its user is [blind](crate::signature).
+    /// Whether the request must pin the client, since its user is [blind](crate::links::signature).
     fn needs_one_link(&self, behaviour: Behaviour, cx: &Context) -> bool {
         use Behaviour::*;
         !matches!(behaviour, Auth | Hello | Select | Reset | Quit | Http)

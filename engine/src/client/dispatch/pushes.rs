@@ -1,14 +1,13 @@
 //! Acting on what a client's feeds say.
 
 use super::{Dispatcher, Head};
-use crate::connection::Connection;
 use crate::context::Context;
-use crate::feeds::{Ending, Message};
-use crate::io::Io;
+use crate::driver::{LinkId, Topology};
+use crate::io::{Io, Wait};
 use crate::links::Piece;
 use crate::links::feed::{Answer, Topic};
-use crate::outcome::Wait;
-use crate::{LinkId, Topology};
+use crate::pubsub::{Ending, Message};
+use crate::replies::Connection;
 
 const INVALIDATE_ALL: &[u8] = b">2\r\n$10\r\ninvalidate\r\n_\r\n";
 const INVALIDATE_ALL_IN_RESP2: &[u8] =
@@ -32,7 +31,7 @@ impl Dispatcher {
         // A slot's new node does not know who has read from it. The old one has invalidated the keys that it
         // gave away, but not those that were read as missing.
         if old.fingerprint() != new.fingerprint()
-            && pin.is_some_and(|id| cx.io.settings.directory.gets_invalidations(id))
+            && pin.is_some_and(|id| cx.io.settings.commons.directory.gets_invalidations(id))
         {
             if self.binding.session().identity().is_resp3 {
                 self.handle_push(INVALIDATE_ALL, cx);

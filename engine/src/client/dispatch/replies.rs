@@ -1,17 +1,16 @@
 //! Acting on a client's replies, and on those that are late or lost.
 
 use super::{Dispatcher, Head};
-use crate::LinkId;
 use crate::client::login::Verdict;
 use crate::client::naming;
 use crate::context::Context;
-use crate::links::Label;
+use crate::driver::LinkId;
+use crate::io::{IN_DOUBT, Refusal, TIMED_OUT, Wait};
 use crate::links::checker::Answer;
-use crate::links::{Link, Piece, Purpose, Role, Taker};
-use crate::order::Note;
-use crate::outcome::{IN_DOUBT, Refusal, TIMED_OUT, Wait};
+use crate::links::{Label, Link, Piece, Purpose, Role, Taker};
+use crate::metrics::Stamp;
+use crate::replies::Note;
 use crate::resp::{error_line, is_error};
-use crate::tally::Stamp;
 
 /// How much of a forwarded reply is enough to tell whether its request succeeded.
 const TRACKED_PREFIX: usize = 16;

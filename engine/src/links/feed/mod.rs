@@ -13,11 +13,10 @@ use topic::{Frame, is_event};
 pub(crate) use topic::{Kind, Topic, Verb};
 
 use super::{Link, Piece};
-use crate::ClientId;
-use crate::budget::Unused;
+use crate::buffers::Unused;
+use crate::driver::{ClientId, slot_of};
 use crate::io::Io;
-use crate::redirect::Redirect;
-use crate::slots::slot_of;
+use crate::routing::Redirect;
 
 #[derive(Debug, Default)]
 pub(crate) struct Feed {

@@ -4,9 +4,8 @@ use std::borrow::Cow;
 
 use rdmux_protocol::resp::{ReplyError, ReplyScanner};
 
-use crate::io::Io;
-use crate::splice::Splicer;
-use crate::{ClientId, LinkId, Spliced, Stream};
+use crate::driver::{ClientId, LinkId, Spliced, Stream};
+use crate::io::{Io, Splicer};
 
 #[derive(Debug)]
 pub(crate) struct Incoming {

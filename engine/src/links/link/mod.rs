@@ -23,14 +23,13 @@ pub(crate) use role::{Lane, Role};
 pub(crate) use setup::Setup;
 
 use super::feed::Feed;
-use crate::io::Io;
-use crate::links::labels::{Label, Labels};
+use crate::driver::scripts::Loaded;
+use crate::driver::{ClientId, LinkId, LinkKind, NodeId, Time};
+use crate::io::{Io, Refusal};
 use crate::links::signature::{Question, Signature, Signatures};
-use crate::outcome::Refusal;
+use crate::links::{Label, Labels};
+use crate::metrics::Stamp;
 use crate::resp::{EXEC, MULTI, command, error_text, hello_field};
-use crate::scripts::Loaded;
-use crate::tally::Stamp;
-use crate::{ClientId, LinkId, LinkKind, NodeId, Time};
 
 /// After this long without a reply, a lane is taken to be stuck behind one command, such as a write
 /// during `CLIENT PAUSE`. The server would still answer another connection.
@@ -288,7 +287,7 @@ impl Link {
         outdated
     }
 
-    /// Whether it can be the [anchor](crate::anchor) of a client that has used it.
+    /// Whether it can be the [anchor](crate::binding::anchor) of a client that has used it.
     pub(crate) fn stands_for(&self, client: ClientId) -> bool {
         matches!(self.role, Role::Lane(..) | Role::Retired) || self.lessee == Some(client)
     }
@@ -481,7 +480,7 @@ impl Link {
 
     /// Loads the scripts that `requests` call by name, unless it has done so before.
     pub(crate) fn load_scripts(&mut self, requests: &[u8], io: &mut Io) {
-        for load in self.scripts.missing(requests, &io.settings.scripts) {
+        for load in self.scripts.missing(requests, &io.settings.commons.scripts) {
             self.send(&load, Taker::Script, io);
         }
     }

@@ -7,9 +7,9 @@ use std::io;
 use std::ops::Range;
 
 use super::Role;
-use crate::budget::Queue;
+use crate::buffers::Queue;
+use crate::driver::{LinkId, Stream};
 use crate::io::Io;
-use crate::{LinkId, Stream};
 
 #[derive(Debug)]
 pub(super) struct Output {

@@ -4,11 +4,10 @@ use std::collections::VecDeque;
 
 use super::run::{Framing, Run};
 use super::{Piece, Setup};
-use crate::io::Io;
-use crate::outcome::TIMED_OUT;
+use crate::driver::{ClientId, Time};
+use crate::io::{Io, TIMED_OUT};
+use crate::metrics::Stamp;
 use crate::resp::error_line;
-use crate::tally::Stamp;
-use crate::{ClientId, Time};
 
 /// Who takes a reply.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

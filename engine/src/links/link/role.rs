@@ -1,7 +1,6 @@
 //! What a link is used for.
 
-use crate::ClientId;
-use crate::ids::PoolId;
+use crate::driver::{ClientId, PoolId};
 
 /// What a link is for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

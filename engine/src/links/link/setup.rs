@@ -2,9 +2,9 @@
 
 use rdmux_protocol::session::{Identity, Login};
 
-use crate::admission::PasswordCheck;
+use crate::driver::PasswordCheck;
+use crate::io::Refusal;
 use crate::links::signature::Question;
-use crate::outcome::Refusal;
 use crate::resp::{PING, command};
 
 /// A step in making a link ready.
@@ -13,7 +13,7 @@ pub(crate) enum Setup {
     Login,
     /// `PING`, which shows that no login is needed.
     Ping,
-    /// A question for the link's [signature](crate::signature).
+    /// A question for the link's [signature](crate::links::signature).
     Ask(Question),
     /// A `HELLO` that changes nothing, and gives the link's id and the kind of server.
     Greeting,

@@ -1,0 +1,244 @@
+//! Lua scripts in a cluster. One server knows every script that it has seen, and `EVALSHA` relies on that. Each
+//! node of a cluster has a cache of its own, so the proxy keeps the texts, and loads one on a node just ahead
+//! of the first request that names it there.
+
+use std::collections::VecDeque;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use rdmux_protocol::resp::{Arguments, Elements};
+use rustc_hash::FxHashMap;
+
+use crate::resp::{command, requests};
+
+/// How many bytes of scripts each of the two caches holds.
+const CACHE_BYTES: usize = 16 << 20;
+/// What a script costs beyond its text.
+const OVERHEAD: usize = 160;
+/// How many scripts a link remembers having loaded.
+const MAX_LOADED: usize = 1024;
+
+/// A script's name: its SHA-1 digest, in lower-case hexadecimal.
+type Digest = [u8; 40];
+
+/// The scripts that clients have sent. Clones share them, so that a script sent to one worker is known to all.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Scripts(Arc<Mutex<Caches>>);
+
+/// There are two, so that a program that makes up a new script for each `EVAL` does not push out the scripts
+/// that others call by name.
+#[derive(Debug, Default)]
+struct Caches {
+    evaluated: Cache,
+    named: Cache,
+    latest_version: u64,
+}
+
+#[derive(Clone, Debug)]
+struct Script {
+    /// Its `SCRIPT LOAD` request.
+    load: Arc<[u8]>,
+    /// It grows whenever a client sends the text. That client then counts on every node to have the script, even if
+    /// they have been flushed behind the proxy's back.
+    version: u64,
+}
+
+/// Some scripts. The oldest make room for new ones.
+#[derive(Debug, Default)]
+struct Cache {
+    loads: FxHashMap<Digest, Script>,
+    order: VecDeque<Digest>,
+    bytes: usize,
+}
+
+impl Cache {
+    fn insert(&mut self, digest: Digest, script: impl FnOnce() -> Script) {
+        if self.loads.contains_key(&digest) {
+            return;
+        }
+        let script = script();
+        self.bytes += script.load.len() + OVERHEAD;
+        self.loads.insert(digest, script);
+        self.order.push_back(digest);
+        while self.bytes > CACHE_BYTES
+            && let Some(oldest) = self.order.pop_front().and_then(|it| self.loads.remove(&it))
+        {
+            self.bytes -= oldest.load.len() + OVERHEAD;
+        }
+    }
+}
+
+impl Scripts {
+    /// Keeps the script in a request, if there is one and it has at most `longest` bytes.
+    pub(crate) fn learn(&self, request: &[u8], longest: usize) {
+        let (verb, mut rest) = Verb::of(request);
+        let (Verb::Eval | Verb::Load, Some(text)) =
+            (verb, rest.next().filter(|it| it.len() <= longest))
+        else {
+            return;
+        };
+        let digest = sha1_smol::Sha1::from(text).digest().to_string();
+        let digest = parse_digest(digest.as_bytes()).expect("a digest has 40 digits");
+        let caches = &mut *self.caches();
+        caches.latest_version += 1;
+        let version = caches.latest_version;
+        for cache in [&mut caches.named, &mut caches.evaluated] {
+            (cache.loads.get_mut(&digest).into_iter()).for_each(|it| it.version = version);
+        }
+        let cache = match verb {
+            Verb::Load => &mut caches.named,
+            _ => &mut caches.evaluated,
+        };
+        cache.insert(digest, || Script {
+            load: command(&[b"SCRIPT", b"LOAD", text]).into(),
+            version,
+        });
+    }
+
+    /// Forgets them all, as a node has just done.
+    pub(crate) fn flush(&self) {
+        let caches = &mut *self.caches();
+        (caches.named, caches.evaluated) = Default::default();
+    }
+
+    fn get(&self, digest: &Digest) -> Option<Script> {
+        let mut caches = self.caches();
+        let script = (caches.named.loads.get(digest))
+            .or_else(|| caches.evaluated.loads.get(digest))?
+            .clone();
+        caches.named.insert(*digest, || script.clone());
+        Some(script)
+    }
+
+    fn caches(&self) -> MutexGuard<'_, Caches> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+/// The scripts that have been loaded over one link. A link ends when its node restarts, and this goes with it.
+#[derive(Debug, Default)]
+pub(crate) struct Loaded {
+    versions: FxHashMap<Digest, u64>,
+}
+
+impl Loaded {
+    /// The `SCRIPT LOAD` requests that must go ahead of `input`, which may be a whole transaction.
+    pub(crate) fn missing(&mut self, input: &[u8], scripts: &Scripts) -> Vec<Arc<[u8]>> {
+        if self.versions.len() >= MAX_LOADED {
+            self.forget();
+        }
+        let mut loads = Vec::new();
+        for digest in requests(input).flat_map(named_in) {
+            if let Some(Script { load, version }) = scripts.get(&digest)
+                && self.versions.insert(digest, version) != Some(version)
+            {
+                loads.push(load);
+            }
+        }
+        loads
+    }
+
+    /// Has every script loaded again, since the node's cache may have been flushed behind the proxy's back.
+    pub(crate) fn forget(&mut self) {
+        self.versions.clear();
+    }
+
+    /// Takes the node's reply to `SCRIPT LOAD`. After most errors the scripts are loaded again,
+    /// since a node that is busy or starting may accept them later. After `NOPERM` they are not,
+    /// since that would be refused every time.
+    pub(crate) fn handle_load_reply(&mut self, reply: &[u8]) {
+        if reply.starts_with(b"-") && !reply.starts_with(b"-NOPERM") {
+            self.forget();
+        }
+    }
+}
+
+/// Whether a reply, or one of a transaction's, says that the node lacks a script.
+pub(crate) fn lacks_script(reply: &[u8]) -> bool {
+    let mut replies = Elements::of(reply).into_iter().flatten().chain([reply]);
+    replies.any(|it| it.starts_with(b"-NOSCRIPT"))
+}
+
+/// What a request has to do with the cache of scripts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Verb {
+    Eval,
+    EvalSha,
+    Load,
+    Exists,
+    Flush,
+    Other,
+}
+
+impl Verb {
+    /// Also returns the arguments that follow the command's name.
+    pub(crate) fn of(request: &[u8]) -> (Self, Arguments<'_>) {
+        let mut words = Arguments::new(request);
+        let is = |word: &[u8], name: &str| word.eq_ignore_ascii_case(name.as_bytes());
+        let verb = match words.next().unwrap_or_default() {
+            name if is(name, "evalsha") || is(name, "evalsha_ro") => Self::EvalSha,
+            name if is(name, "eval") || is(name, "eval_ro") => Self::Eval,
+            name if is(name, "script") => match words.next().unwrap_or_default() {
+                name if is(name, "load") => Self::Load,
+                name if is(name, "exists") => Self::Exists,
+                name if is(name, "flush") => Self::Flush,
+                _ => Self::Other,
+            },
+            _ => Self::Other,
+        };
+        (verb, words)
+    }
+}
+
+/// The scripts that a request calls by name.
+fn named_in(request: &[u8]) -> impl Iterator<Item = Digest> {
+    let (verb, rest) = Verb::of(request);
+    let count = match verb {
+        Verb::EvalSha => 1,
+        Verb::Exists => usize::MAX,
+        _ => 0,
+    };
+    rest.take(count).filter_map(parse_digest)
+}
+
+fn parse_digest(word: &[u8]) -> Option<Digest> {
+    let digest = Digest::try_from(word).ok()?;
+    Some(digest.map(|it| it.to_ascii_lowercase()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const ONE: &[u8] = b"E0E1F9FABFC9D4800C877A703B823AC0578FF8DB";
+
+    fn eval(scripts: &Scripts, text: &[u8]) {
+        scripts.learn(&command(&[b"EVAL", text, b"0"]), usize::MAX);
+    }
+
+    #[test]
+    fn a_script_is_loaded_once_until_a_flush() {
+        let (scripts, mut loaded) = (Scripts::default(), Loaded::default());
+        let calls = [command(&[b"MULTI"]), command(&[b"EVALSHA", ONE, b"0"])].concat();
+        assert!(loaded.missing(&calls, &scripts).is_empty());
+        for _ in 0..2 {
+            eval(&scripts, b"return 1");
+            let load = command(&[b"SCRIPT", b"LOAD", b"return 1"]);
+            assert_eq!(loaded.missing(&calls, &scripts), [load.into()]);
+            assert!(loaded.missing(&calls, &scripts).is_empty());
+            scripts.flush();
+            assert!(loaded.missing(&calls, &scripts).is_empty());
+        }
+    }
+
+    #[test]
+    fn scripts_that_run_once_are_bounded_and_spare_those_called_by_name() {
+        let (scripts, call) = (Scripts::default(), command(&[b"EVALSHA", ONE, b"0"]));
+        eval(&scripts, b"return 1");
+        assert_eq!(Loaded::default().missing(&call, &scripts).len(), 1);
+        for filler in 0..20 {
+            eval(&scripts, &vec![filler; 1 << 20]);
+        }
+        assert_eq!(scripts.caches().evaluated.loads.len(), 15);
+        assert_eq!(Loaded::default().missing(&call, &scripts).len(), 1);
+    }
+}

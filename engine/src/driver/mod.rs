@@ -1,0 +1,24 @@
+//! What passes between the engine and its driver: ids, time, streams, settings and the topology.
+
+mod admission;
+mod commons;
+mod ids;
+mod settings;
+mod slots;
+mod streams;
+mod time;
+mod topology;
+
+pub(crate) use admission::refuse_remote_client;
+pub use admission::{Admission, PasswordCheck};
+pub use commons::Commons;
+pub(crate) use commons::{directory, joins, scripts};
+pub(crate) use ids::{Arena, PoolId, WorkList};
+pub use ids::{ClientId, LinkId, NodeId};
+pub use settings::{Mode, ReadFrom, Settings, Thresholds};
+pub use slots::Owners;
+pub(crate) use slots::slot_of;
+pub use streams::{Event, LinkKind, OpenFailure, Spliced, Stream, Streams};
+pub use time::Time;
+pub(crate) use topology::is_unnamed;
+pub use topology::{Health, MAX_NODES, Node, SLOTS, Shards, Succession, Topology};

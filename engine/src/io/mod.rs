@@ -1,0 +1,138 @@
+//! What every part of the engine works with: the streams, the time, and the lists of work to do.
+
+mod outcome;
+mod splice;
+mod timers;
+
+use std::collections::VecDeque;
+use std::io::{self, IoSlice, Write};
+
+pub(crate) use outcome::{
+    IN_DOUBT, Outcome, Refusal, Step, Stop, TIMED_OUT, Wait, may_have_run, unsupported,
+};
+pub(crate) use splice::Splicer;
+pub(crate) use timers::{Backoff, Timer, Timers};
+
+use crate::buffers::{Budget, Buffer, Queue};
+use crate::driver::{
+    ClientId, Event, LinkId, NodeId, Settings, Stream, Streams, Time, Topology, WorkList,
+};
+use crate::metrics::{Counters, Tally};
+
+/// A bundle of parts that each guard their own state. The streams come last so that the rest of the
+/// engine can take it as `Io<dyn Streams>`, and need not be generic.
+#[derive(Debug)]
+pub(crate) struct Io<S: ?Sized = dyn Streams> {
+    pub(crate) settings: Settings,
+    pub(crate) topology: Topology,
+    pub(crate) now: Time,
+    pub(crate) rng: fastrand::Rng,
+    pub(crate) budget: Budget,
+    pub(crate) timers: Timers,
+    pub(crate) counters: Counters,
+    pub(crate) tally: Tally,
+    /// The clients to serve, and the links to flush, before this turn ends.
+    pub(crate) woken: WorkList<ClientId>,
+    pub(crate) unflushed: WorkList<LinkId>,
+    /// The clients whose output is to be written at [`Timer::Gather`](crate::io::timers::Timer::Gather).
+    pub(crate) gathering: WorkList<ClientId>,
+    pub(crate) events: VecDeque<Event>,
+    pub(crate) streams: S,
+}
+
+impl<S> Io<S> {
+    pub(crate) fn new(settings: Settings, topology: Topology, streams: S, seed: u64) -> Self {
+        Self {
+            budget: Budget::new(settings.max_total_buffer),
+            settings,
+            topology,
+            now: Time::default(),
+            rng: fastrand::Rng::with_seed(seed),
+            timers: Timers::default(),
+            counters: Counters::default(),
+            tally: Tally::default(),
+            woken: WorkList::default(),
+            unflushed: WorkList::default(),
+            gathering: WorkList::default(),
+            events: VecDeque::new(),
+            streams,
+        }
+    }
+}
+
+impl Io {
+    /// Keeps the script in a request, if a lane could take it. One that is longer is known only where it ran.
+    pub(crate) fn learn_script(&self, request: &[u8]) {
+        let longest = self.settings.thresholds.shared_request;
+        self.settings.commons.scripts.learn(request, longest);
+    }
+
+    pub(crate) fn buffer(&self, bytes: &[u8]) -> Buffer {
+        Buffer::copy_of(bytes, self.budget.account())
+    }
+
+    /// Writes from a queue until it is empty or the stream would block. Returns how much went.
+    #[inline]
+    pub(crate) fn flush(&mut self, queue: &mut Queue, stream: Stream) -> io::Result<usize> {
+        queue.flush(&mut Sink(&mut self.streams, stream))
+    }
+
+    /// Writes a queue and then `bytes`, and queues what the stream does not take.
+    pub(crate) fn write_through(
+        &mut self,
+        queue: &mut Queue,
+        stream: Stream,
+        bytes: &[u8],
+    ) -> io::Result<()> {
+        self.flush(queue, stream)?;
+        queue.write_through(bytes, &mut Sink(&mut self.streams, stream))
+    }
+
+    /// Whether the budget lets a client come to hold `bytes`. If not, the client will be woken.
+    #[inline]
+    pub(crate) fn may_hold(&mut self, client: ClientId, bytes: usize) -> bool {
+        (self.budget).permits(client, bytes, self.now, &self.settings.thresholds)
+    }
+
+    /// As much of a buffer as the budget lets one read for a client fill.
+    #[inline]
+    pub(crate) fn read_room<'a>(&self, client: ClientId, buffer: &'a mut [u8]) -> &'a mut [u8] {
+        let most = self.budget.read_size(client, &self.settings.thresholds);
+        let size = buffer.len().min(most);
+        &mut buffer[..size]
+    }
+
+    /// Logs something that has gone wrong with a node or a link to it, and has `rdmux status` show it.
+    pub(crate) fn report(&mut self, node: NodeId, message: String) {
+        tracing::warn!("{message}");
+        self.events.push_back(Event::Trouble(node, message));
+    }
+
+    /// Has a node passed over for a while, where another will do.
+    pub(crate) fn note_failure(&mut self, node: NodeId) {
+        self.topology.note_failure(node);
+        self.events.push_back(Event::NodeFailed(node));
+    }
+
+    pub(crate) fn request_topology_refresh(&mut self) {
+        if self.events.back() != Some(&Event::RefreshTopology) {
+            self.events.push_back(Event::RefreshTopology);
+        }
+    }
+}
+
+struct Sink<'a>(&'a mut dyn Streams, Stream);
+
+impl Write for Sink<'_> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.write_vectored(&[IoSlice::new(bytes)])
+    }
+
+    fn write_vectored(&mut self, slices: &[IoSlice<'_>]) -> io::Result<usize> {
+        self.0.write(self.1, slices)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}

@@ -1,0 +1,22 @@
+//! Subscriptions of clients that are not pinned, which go on [feeds](crate::links::feed). The proxy writes each
+//! client's confirmations itself, since no one server knows the client's count.
+
+mod message;
+mod request;
+mod subscriber;
+
+pub(crate) use message::Message;
+pub(crate) use subscriber::{Ending, Subscriber};
+
+use crate::context::Context;
+use crate::driver::LinkId;
+use crate::io::Io;
+use crate::links::Link;
+use crate::links::feed::Feed;
+
+/// Does something with a feed and its link, unless it has ended.
+fn with_feed(id: LinkId, cx: &mut Context, action: impl FnOnce(&mut Feed, &mut Link, &mut Io)) {
+    if let Some(link) = cx.links.get_mut(id) {
+        link.with_feed(|feed, link| action(feed, link, &mut cx.io));
+    }
+}

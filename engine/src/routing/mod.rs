@@ -1,0 +1,17 @@
+//! What a request is and where it should go. Nothing here knows of links.
+
+mod aliases;
+mod commands;
+pub(crate) mod facade;
+mod plan;
+mod redirect;
+pub(crate) mod replicas;
+mod restriction;
+
+pub(crate) use aliases::{Aliases, Translation};
+pub(crate) use commands::{Commands, full_name};
+pub(crate) use plan::{
+    Action, ClientCommand, ClusterAction, NEEDS_PIN, Placement, Situation, plan, stands_alone,
+};
+pub(crate) use redirect::{Hop, Redirect, Redirects, endless_redirects};
+pub(crate) use restriction::{Restriction, is_one_of};
