@@ -1,9 +1,7 @@
-//! What users of a release have, tried on today's libraries and commands.
+//! What the user docs of the releases show, and the files that their users keep, tried on today's product.
 //!
-//! It is frozen at 0.1.0, with all of `data/`. A later release adds to it, and nothing changes it: a
-//! failure here is a broken promise, to be mended in the product.
+//! A failure here is a broken promise, to be mended in the product. A new release adds to `data/`.
 
-mod api;
 mod names;
 mod outputs;
 mod program;

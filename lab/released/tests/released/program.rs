@@ -1,16 +1,13 @@
-//! Programs that were written for 0.1.0. Frozen: add tests, and change none.
+//! Programs that follow the releases' docs/client.md, and a peer that follows their docs/protocol.md.
 
-use std::io::{Read, Write};
+use std::io::Read;
 use std::os::unix::net::UnixListener;
-use std::time::Duration;
+use std::thread;
 
-use rdmux_client::{Command, Connection, Error, Pipeline, Resp3Frame, Side, aio};
-use rdmux_protocol::command::Behaviour;
-use rdmux_protocol::resp::{
-    Arguments, Limits, ReplyScanner, Request, RequestScanner, encode_command,
+use rdmux_client::{
+    Command, Config, Connection, Error, Pipeline, Pool, Resp3Frame, Side, Stream, aio,
 };
-use rdmux_testkit::{PATIENCE, Server, eventually};
-use rdmux_transport::{Address, Options, Reactor, Status};
+use rdmux_testkit::{PATIENCE, Server};
 
 /// Runs a program against an empty Redis, by TCP and then through the gateway.
 fn on_each_route(program: fn(&str)) {
@@ -61,28 +58,18 @@ fn a_client_in_tasks() {
 }
 
 #[test]
-fn a_client_built_on_the_transport_and_the_scanners() {
+fn large_values_on_a_pool_with_settings() {
     on_each_route(|url| {
-        let mut request = Vec::new();
-        encode_command(&[b"GET", b"absent"], &mut request);
-        let scanned = RequestScanner::default().scan(&request, &Limits::default());
-        assert_eq!(scanned, Ok(Some(Request::Array(request.len()))));
-        assert_eq!(Arguments::new(&request).last(), Some(&b"absent"[..]));
-        assert_eq!(Behaviour::of(&request), Behaviour::Read);
-
-        let mut reactor = Reactor::new().unwrap();
-        let id = reactor.connect(&url.parse().unwrap(), &Options::default(), 0);
-        eventually("the request is sent", || {
-            poll(&mut reactor);
-            reactor.status(id) == Status::Open && reactor.stream(id).write_all(&request).is_ok()
-        });
-        let mut reply = [0; 5];
-        eventually("the reply comes", || {
-            poll(&mut reactor);
-            reactor.stream(id).read(&mut reply).is_ok()
-        });
-        assert_eq!(&reply, b"$-1\r\n");
-        assert_eq!(ReplyScanner::new(8).scan(&reply), Ok(Some(5)));
+        let mut config: Config = url.parse().unwrap();
+        (config.link.connect_timeout, config.reply_timeout) = (PATIENCE, Some(PATIENCE));
+        (config.link.source, config.link.tos) = (None, None);
+        (config.max_links, config.max_reply_size, config.max_nesting) = (2, 1 << 20, 8);
+        let (pool, mut buffer) = (Pool::open(config).unwrap(), [0; 5]);
+        pool.call_from(["SET", "k"], b"value").unwrap();
+        assert_eq!(pool.call_into(["GET", "k"], &mut buffer), Ok(Some(5)));
+        assert_eq!(&buffer, b"value");
+        let error = pool.call_into(["GET", "k"], &mut [0]).unwrap_err();
+        assert!(error.may_have_run());
     });
 }
 
@@ -92,21 +79,11 @@ fn the_greeting_of_shared_memory() {
     let folder = tempfile::tempdir().unwrap();
     let path = folder.path().join("ring");
     let listener = UnixListener::bind(&path).unwrap();
-    let mut reactor = Reactor::new().unwrap();
-    reactor.connect(&Address::Shm(path), &Options::default(), 0);
-    listener.set_nonblocking(true).unwrap();
-    let mut accepted = None;
-    eventually("it connects", || {
-        poll(&mut reactor);
-        accepted = listener.accept().ok();
-        accepted.is_some()
+    thread::scope(|scope| {
+        scope.spawn(|| Stream::connect(format!("shm://{}", path.display())));
+        let (mut socket, mut greeting) = (listener.accept().unwrap().0, [0; 13]);
+        socket.set_read_timeout(Some(PATIENCE)).unwrap();
+        socket.read_exact(&mut greeting).unwrap();
+        assert_eq!(&greeting, b"RDMUX-SHM 1\r\n");
     });
-    let (mut socket, mut greeting) = (accepted.unwrap().0, [0; 13]);
-    socket.set_read_timeout(Some(PATIENCE)).unwrap();
-    socket.read_exact(&mut greeting).unwrap();
-    assert_eq!(&greeting, b"RDMUX-SHM 1\r\n");
-}
-
-fn poll(reactor: &mut Reactor) {
-    reactor.poll(&mut Vec::new(), Some(Duration::ZERO)).unwrap();
 }

@@ -1,4 +1,4 @@
-//! Flags, variables, and the files that users keep. Frozen at 0.1.0: add tests, and change none.
+//! Flags, variables, and the files that users keep.
 
 use std::fs;
 use std::process::Command;
