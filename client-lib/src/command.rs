@@ -147,8 +147,10 @@ impl fmt::Debug for Pipeline {
 
 /// Takes the first request off a batch that is not empty.
 pub(crate) fn split_request<'a>(batch: &mut &'a [u8]) -> Result<&'a [u8]> {
-    let mut limits = Limits::default();
-    limits.value_size = batch.len();
+    let limits = Limits {
+        value_size: batch.len(),
+        ..Limits::default()
+    };
     let Ok(Some(Request::Array(length))) = RequestScanner::default().scan(batch, &limits) else {
         return Err(Error::Misuse(
             "a command must be an array with at least a name",

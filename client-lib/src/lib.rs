@@ -51,10 +51,7 @@ pub use config::{Config, IntoConfig, Protocol};
 pub use connection::Connection;
 pub use error::{Error, Side};
 pub use pool::Pool;
-pub use rdmux_transport::{
-    Address, Error as TransportError, Memlock, Options, RingSize, Shortage, ValkeyBudget,
-    valkey_budgets,
-};
+pub use rdmux_transport::{Address, Error as TransportError, Memlock, Options, RingSize, Shortage};
 #[cfg(feature = "tls")]
 pub use rdmux_transport::{TlsClient, TlsFiles};
 /// A reply. RESP2 replies take the same form, with either kind of nil as `Null`.

@@ -23,7 +23,6 @@ const END_OF_STREAM: u16 = EXTENSIONS;
 
 /// A control message.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub enum Message {
     /// From a client, asks which features the server has. From a server, answers.
     GetServerFeature(Features),

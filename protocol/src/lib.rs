@@ -1,4 +1,4 @@
-//! The decisions of rdmux's wire protocol, kept apart from its system calls.
+//! The decisions of rdmux's wire protocol, kept apart from its system calls. It is internal, and not a stable API.
 //!
 //! Nothing here owns a socket, a device or a clock. A driver reports what happened through the
 //! `handle_*` methods, asks what to do next through the `poll_*` methods, and passes the time in.

@@ -1,6 +1,5 @@
 /// A way in which the peer broke the protocol. The link cannot be used afterwards.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-#[non_exhaustive]
 pub enum Violation {
     /// A control message had this length instead of 32 bytes.
     #[error("it sent a control message of {0} bytes instead of 32")]

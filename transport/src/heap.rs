@@ -2,7 +2,6 @@
 
 /// Gives the allocator's free pages back to the system. Unasked, glibc gives back only those above
 /// the last block in use.
-#[doc(hidden)]
 pub fn trim_heap() {
     // SAFETY: It takes the allocator's locks, and touches no block that is in use.
     #[cfg(target_env = "gnu")]

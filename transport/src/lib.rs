@@ -1,5 +1,5 @@
 //! One non-blocking byte stream over RDMA, URMA, shared memory, TCP and Unix sockets, each with or
-//! without TLS.
+//! without TLS. It is internal, and not a stable API, except for what rdmux-client re-exports.
 //!
 //! A [`Reactor`] belongs to one thread, and owns that thread's streams and completion queues.
 //! It opens streams to an [`Address`], or adopts those that a [`Listener`] takes in.

@@ -51,7 +51,6 @@ pub(crate) enum Request {
 
 /// Who is connecting.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct Peer {
     /// Its address, unless it came through a socket file.
     pub address: Option<SocketAddr>,
@@ -153,7 +152,7 @@ impl Listener {
 
     /// Stops listening without unlinking the socket file, which is left to the process that has
     /// inherited the socket.
-    pub fn bequeath(mut self) {
+    pub fn close_keeping_file(mut self) {
         if let Kind::Path { file, .. } = &mut self.kind {
             file.identity = None;
         }

@@ -14,7 +14,6 @@ const CAPACITY: usize = 512 << 10;
 /// Where the bytes of a [`Stream::pass_to`](crate::Stream::pass_to) went. Both counts are zero at the
 /// end of the stream.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct Passed {
     /// How many the sink took.
     pub sent: usize,

@@ -32,7 +32,6 @@ pub use report::Analysis;
 
 /// Why a file could not be analysed at all.
 #[derive(Debug, thiserror::Error)]
-#[non_exhaustive]
 pub enum Error {
     /// Reading failed before the first packet.
     #[error(transparent)]

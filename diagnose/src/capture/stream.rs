@@ -156,7 +156,6 @@ impl Stream {
             Message::Keepalive => "Keepalive",
             Message::RegisterXferMemory(_) => "RegisterXferMemory",
             Message::EndOfStream => "EndOfStream",
-            _ => return None,
         };
         *self.own.messages.entry(name).or_default() += 1;
         match message {

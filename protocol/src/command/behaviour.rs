@@ -4,7 +4,6 @@ use super::Command;
 
 /// What a proxy must know of a command. Whether it is valid or permitted is left to the server.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub enum Behaviour {
     /// Gets one reply without waiting, and changes neither the connection nor any data.
     Read,
@@ -69,22 +68,5 @@ impl Behaviour {
     #[inline]
     pub fn of(request: &[u8]) -> Self {
         Command::of(request).behaviour()
-    }
-
-    /// Classifies a command that was `Unknown` by its flags alone, from the reply to `COMMAND INFO`
-    /// for that one command. Returns `None` if the server has no such command.
-    ///
-    /// Flags do not show every command that blocks or leaves state on its connection. To decide
-    /// whether a command may share a connection, use [`Table::learn`](super::Table::learn).
-    pub fn from_info(reply: &[u8]) -> Option<Self> {
-        // Flags are the only simple strings with these texts, in either version of RESP.
-        let has = |flag: &[u8]| reply.split(|&byte| byte == b'\n').any(|line| line == flag);
-        match reply {
-            b"*1\r\n$-1\r\n" | b"*1\r\n_\r\n" => None,
-            _ if has(b"+pubsub\r") => Some(Self::Pin),
-            _ if has(b"+blocking\r") || !reply.starts_with(b"*1\r\n*") => Some(Self::Block),
-            _ if has(b"+readonly\r") && !has(b"+write\r") => Some(Self::Read),
-            _ => Some(Self::Write),
-        }
     }
 }

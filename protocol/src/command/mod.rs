@@ -35,7 +35,6 @@ const STREAM_READ: u8 = 1 << 6;
 
 /// Which nodes of a cluster must run a command for the cluster to look like one server.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub enum Routing {
     /// The node that has its keys, or any node if it has no key.
     ByKey,
@@ -58,7 +57,6 @@ pub enum Routing {
 
 /// How to make one reply out of several nodes' replies.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub enum Merge {
     /// The replies are all the same, such as `OK`.
     Same,
@@ -131,19 +129,16 @@ impl Command {
         self.has(UNCOUNTED_REPLIES)
     }
 
-    /// The highest [`number`](Self::number). It is for rdmux's own use.
-    #[doc(hidden)]
+    /// The highest [`number`](Self::number).
     pub const MAX_NUMBER: usize = builtin::SLOTS;
 
-    /// A number that no other built-in command has, or 0 for the rest. It is for rdmux's own use.
-    #[doc(hidden)]
+    /// A number that no other built-in command has, or 0 for the rest.
     #[inline]
     pub fn number(&self) -> u16 {
         self.number
     }
 
-    /// The name of the command with this number, such as `client|list`. It is for rdmux's own use.
-    #[doc(hidden)]
+    /// The name of the command with this number, such as `client|list`.
     pub fn name_of(number: u16) -> Option<String> {
         builtin::name_of(number)
     }

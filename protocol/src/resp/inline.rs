@@ -4,7 +4,6 @@ use super::encode_header;
 
 /// Why a line cannot be made into an array.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-#[non_exhaustive]
 pub enum InlineError {
     /// A quote is never closed.
     #[error("unbalanced quotes in request")]

@@ -5,7 +5,6 @@ const USUAL_DEPTH: usize = 16;
 
 /// Why a stream of replies cannot be followed any further.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-#[non_exhaustive]
 pub enum ReplyError {
     /// An element starts with this byte.
     #[error("a reply has the unknown type {0:#04x}")]

@@ -12,7 +12,6 @@ const MAX_HEADER: usize = "*-9223372036854775808".len();
 
 /// What one request may hold.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct Limits {
     /// The most arguments, the command's name included.
     pub arguments: u32,
@@ -57,7 +56,6 @@ pub enum Request {
 
 /// Why a request is malformed. Each message is the server's for the same fault.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-#[non_exhaustive]
 pub enum RequestError {
     /// The array's length is not a number.
     #[error("invalid multibulk length")]

@@ -36,7 +36,6 @@ pub enum Role {
 
 /// The shape of one end's memory and queues.
 #[derive(Clone, Debug)]
-#[non_exhaustive]
 pub struct Config {
     /// Which end this is.
     pub role: Role,
@@ -124,7 +123,6 @@ pub enum Phase {
 
 /// The four stream positions. Each counts bytes since the link opened.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct Counters {
     /// Placed in the send ring.
     pub tx_offset: u64,

@@ -8,7 +8,6 @@ use crate::resp::{Arguments, encode_command, parse_integer};
 
 /// The change that a request makes to its connection, if the server accepts it.
 #[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub enum Change {
     /// `MULTI`
     Multi,
@@ -25,7 +24,6 @@ pub enum Change {
     /// `AUTH`
     Auth(Login),
     /// `HELLO` with a version.
-    #[non_exhaustive]
     Hello {
         /// Whether the version is 3.
         is_resp3: bool,
@@ -155,7 +153,6 @@ pub struct Subscription {
 
 /// What can be subscribed to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub enum SubscriptionKind {
     /// `SUBSCRIBE`
     Channel,

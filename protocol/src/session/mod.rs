@@ -56,7 +56,6 @@ pub struct Session {
 
 /// How a frame from the server relates to the oldest unanswered request.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub enum Arrival {
     /// It is the reply, or the last of the confirmations that stand for one.
     Reply,

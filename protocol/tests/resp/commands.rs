@@ -37,21 +37,3 @@ fn a_name_that_is_cut_short_could_be_any() {
         assert_eq!(Behaviour::of(start), Pin);
     }
 }
-
-#[test]
-fn the_servers_flags_classify_the_rest() {
-    let info = |flags: &str| {
-        format!("*1\r\n*10\r\n$3\r\nm.x\r\n:2\r\n~2\r\n+module\r\n+{flags}\r\n:1\r\n")
-    };
-    for (reply, expected) in [
-        ("*1\r\n_\r\n".into(), None),
-        ("*1\r\n$-1\r\n".into(), None),
-        ("-NOPERM no\r\n".into(), Some(Block)),
-        (info("blocking"), Some(Block)),
-        (info("pubsub"), Some(Pin)),
-        (info("readonly"), Some(Read)),
-        (info("fast"), Some(Write)),
-    ] {
-        assert_eq!(Behaviour::from_info(reply.as_bytes()), expected, "{reply}");
-    }
-}

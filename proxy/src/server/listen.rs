@@ -142,7 +142,7 @@ impl Drop for ListenSocket {
     fn drop(&mut self) {
         let is_shared = self.predecessor.is_some() || self.loans.taken() > 0;
         if let Some(listener) = self.listener.take().filter(|_| is_shared) {
-            listener.bequeath();
+            listener.close_keeping_file();
         }
     }
 }

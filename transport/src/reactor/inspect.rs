@@ -9,7 +9,6 @@ use super::{Io, Reactor, State, StreamId};
 
 /// What a reactor's links have done, in all.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct Statistics {
     /// Work requests posted to send queues.
     pub work_requests: u64,
@@ -21,7 +20,6 @@ pub struct Statistics {
 
 /// Where a link's ring stands.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct LinkState {
     /// The number of its queue pair, if a device carries it.
     pub queue_pair: Option<u32>,
@@ -29,8 +27,6 @@ pub struct LinkState {
     pub counters: Counters,
     /// What is left of the peer's current window, in bytes.
     pub window: u32,
-    /// Whether the peer is another rdmux.
-    pub is_extended: bool,
 }
 
 impl Reactor {
@@ -49,7 +45,6 @@ impl Reactor {
             queue_pair: self.fabrics.get(*kind).queue_number(id),
             counters: link.ring.counters(),
             window: link.ring.window().map_or(0, |window| window.length),
-            is_extended: link.ring.peer_is_extended(),
         })
     }
 
@@ -61,15 +56,13 @@ impl Reactor {
         }
     }
 
-    /// Whether a stream's peer is a program under `rdmux run` that uses shared memory. It is for rdmux's own use.
-    #[doc(hidden)]
+    /// Whether a stream's peer is a program under `rdmux run` that uses shared memory.
     pub fn is_upgraded(&self, id: StreamId) -> bool {
         let io = self.slots.get(id).map(|slot| &slot.io);
         matches!(io, Some(Io::Upgraded(it)) if !it.stream.is_ended())
     }
 
-    /// When the certificate of an encrypted stream's peer expires. It is for rdmux's own use.
-    #[doc(hidden)]
+    /// When the certificate of an encrypted stream's peer expires.
     pub fn peer_expires_at(&self, id: StreamId) -> Option<SystemTime> {
         self.slots.get(id)?.tls.as_ref()?.peer_expires_at()
     }

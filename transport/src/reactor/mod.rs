@@ -88,7 +88,6 @@ pub struct StreamId {
 
 /// A stream that is worth trying again.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct Event {
     /// The stream.
     pub stream: StreamId,
@@ -98,7 +97,6 @@ pub struct Event {
 
 /// How a stream's opening has gone. What happens to it later shows in its reads and writes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub enum Status<'a> {
     /// Reads and writes return `WouldBlock`.
     Connecting,
@@ -201,8 +199,7 @@ impl Reactor {
         matches!(self.slots.get(id), Some(Slot { io: Io::Link(_, link), .. }) if link.must_drain())
     }
 
-    /// Upgrades the accepted socket that an offer is for, if it is one of this reactor's. It is for rdmux's own use.
-    #[doc(hidden)]
+    /// Upgrades the accepted socket that an offer is for, if it is one of this reactor's.
     pub fn take_offer(&mut self, offer: &Offer) {
         upgrades::take_offer(&mut self.slots, offer);
     }

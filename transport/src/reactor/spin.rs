@@ -19,7 +19,6 @@ const SPIN_COOLDOWN: Duration = Duration::from_millis(20);
 
 /// How a [`Reactor`](super::Reactor) waits.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
 pub enum Polling {
     /// It sleeps whenever there is nothing to do.
     Event,

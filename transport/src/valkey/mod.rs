@@ -43,9 +43,8 @@ pub(crate) use application::{Applicant, Order, Report};
 pub(crate) use guard::Guard;
 pub use report::{Shortage, ValkeyBudget, valkey_budgets};
 
-/// Who wants a link, for the case that it goes to Valkey's RDMA port. It is for rdmux's own use.
+/// Who wants a link, for the case that it goes to Valkey's RDMA port.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct Claimant {
     /// What the link is for.
     pub usage: Usage,

@@ -10,7 +10,6 @@ use crate::Address;
 
 /// This process's use of one Valkey's RDMA port.
 #[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct ValkeyBudget {
     /// The RDMA port.
     pub address: SocketAddr,

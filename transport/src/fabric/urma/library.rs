@@ -93,7 +93,6 @@ unsafe impl Sync for Devices {}
 
 /// A UnifiedBus device.
 #[derive(Clone, Debug)]
-#[non_exhaustive]
 pub struct UrmaDevice {
     /// Its name.
     pub name: String,
