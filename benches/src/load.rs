@@ -11,14 +11,15 @@ pub(crate) const KEY: &str = "key:__rand_int__";
 
 /// Written as `get:SIZE:CLIENTS:PIPELINE[:PROXIES]`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
-pub(crate) struct Load {
+pub struct Load {
     pub(crate) command: &'static str,
     pub(crate) size: usize,
     /// For each proxy.
-    pub(crate) clients: usize,
-    pub(crate) pipeline: usize,
+    pub clients: usize,
+    /// How many requests a client sends at a time.
+    pub pipeline: usize,
     /// How many proxies there are, each with a benchmark of its own, as with sidecars.
-    pub(crate) proxies: usize,
+    pub proxies: usize,
 }
 
 impl Load {

@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::process::Command;
 
-use rdmux_testkit::{Process, Server, eventually};
+use rdmux_harness::{Process, Server, eventually};
 use serde_json::Value;
 
 fn bench(arguments: &[&str]) -> Command {

@@ -5,28 +5,29 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result};
-use rdmux_protocol::capacity::Memlock;
-use rdmux_testkit::{
+use rdmux_harness::{
     Cluster, Process, Rdmux, Server, eventually, free_port, redis_program, valkey_program,
 };
+use rdmux_protocol::capacity::Memlock;
 
 use crate::load::Load;
 
 /// The server.
 #[derive(Debug)]
-pub(super) struct Target {
+pub struct Target {
     /// Its `host:port`, for TCP and for RDMA.
-    pub(super) place: String,
+    pub place: String,
     /// Its limit on locked memory, which is declared to each route that uses RDMA.
     pub(super) memlock: Memlock,
     /// Its Unix socket, which it has only in the comparison on one host.
     pub(super) socket: Option<PathBuf>,
     /// If it is a node of a cluster, the places of the others.
-    pub(super) other_nodes: Vec<String>,
+    pub other_nodes: Vec<String>,
 }
 
 impl Target {
-    pub(super) fn of_server(server: &Server) -> Self {
+    /// One server, by TCP on loopback.
+    pub fn of_server(server: &Server) -> Self {
         Self {
             place: format!("127.0.0.1:{}", server.port),
             memlock: Memlock::default(),
@@ -35,7 +36,8 @@ impl Target {
         }
     }
 
-    pub(super) fn of_cluster(cluster: &Cluster) -> Self {
+    /// A cluster, by its first node.
+    pub fn of_cluster(cluster: &Cluster) -> Self {
         let others = cluster.nodes[1..].iter();
         Self {
             other_nodes: others.map(|node| Self::of_server(node).place).collect(),
@@ -44,8 +46,10 @@ impl Target {
     }
 }
 
+/// A way for the load to reach the server.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Arm {
+#[allow(missing_docs, reason = "`name` describes each")]
+pub enum Arm {
     Direct,
     Haproxy,
     Twemproxy,
@@ -69,7 +73,7 @@ pub(super) enum Arm {
 
 /// An arm whose processes are running.
 #[derive(Debug)]
-pub(super) struct Route {
+pub struct Route {
     pub(super) arm: Arm,
     /// Where each benchmark connects.
     pub(super) urls: Vec<String>,
@@ -79,20 +83,8 @@ pub(super) struct Route {
 }
 
 impl Route {
-    /// One proxy of the build `program`, by TCP. It never spins, so all of its time is work. The load is made as
-    /// for `arm`.
-    pub(super) fn without_spinning(program: &Path, arm: Arm, target: &Target) -> Result<Self> {
-        let upstream = format!("tcp://{}", target.place);
-        let role = match target.other_nodes.is_empty() {
-            true => "proxy --poll event",
-            false => "proxy --poll event --cluster",
-        };
-        let proxy = start_build(program, role, ":0", &upstream);
-        Self::of(arm, proxy.url, vec![proxy.process])
-    }
-
     /// The load is made as for `arm`, and goes to `url`.
-    pub(super) fn of(arm: Arm, url: String, proxies: Vec<Process>) -> Result<Self> {
+    pub fn of(arm: Arm, url: String, proxies: Vec<Process>) -> Result<Self> {
         Ok(Self {
             arm,
             urls: vec![url],
@@ -334,16 +326,17 @@ impl Arm {
 }
 
 /// The rdmux that was built beside this program.
-pub(super) fn own_build() -> Result<PathBuf> {
+pub fn own_build() -> Result<PathBuf> {
     Ok(std::env::current_exe()?.with_file_name("rdmux"))
 }
 
 /// Starts that rdmux, with its default settings.
-pub(super) fn rdmux(role: &str, listen: &str, upstream: &str) -> Result<Rdmux> {
+pub fn rdmux(role: &str, listen: &str, upstream: &str) -> Result<Rdmux> {
     Ok(start_build(&own_build()?, role, listen, upstream))
 }
 
-fn start_build(program: &Path, role: &str, listen: &str, upstream: &str) -> Rdmux {
+/// Starts any build of rdmux, and waits until it has reached its upstream. Flags may follow the role.
+pub fn start_build(program: &Path, role: &str, listen: &str, upstream: &str) -> Rdmux {
     let mut command = Command::new(program);
     let mut rdmux = Rdmux::start(command.args(role.split(' ')).args([
         "--listen",

@@ -4,9 +4,8 @@ use std::process::{Child, Command, Stdio};
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
-use indicatif::ProgressIterator;
 use rdmux_client::{Connection, Resp3Frame};
-use rdmux_testkit::{Process, eventually};
+use rdmux_harness::{Process, eventually};
 use serde::Serialize;
 
 use super::arm::{Arm, Route, Target};
@@ -15,12 +14,14 @@ use crate::load::{KEY, Load};
 
 /// Times are in microseconds, and processor times are for each request.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Sample {
-    pub(super) rate: f64,
+pub struct Sample {
+    /// Requests a second.
+    pub rate: f64,
     pub(super) p50: f64,
     pub(super) p99: f64,
     pub(super) server_cpu: f64,
-    pub(super) proxy_cpu: f64,
+    /// The proxies' processor time.
+    pub proxy_cpu: f64,
     pub(super) gateway_cpu: f64,
     pub(super) client_cpu: f64,
 }
@@ -38,7 +39,7 @@ pub(super) struct Counts {
 }
 
 /// Stores the value, warms the route up, and returns how many requests take about `seconds`.
-pub(super) fn calibrate(route: &Route, target: &Target, load: Load, seconds: f64) -> Result<usize> {
+pub fn calibrate(route: &Route, target: &Target, load: Load, seconds: f64) -> Result<usize> {
     if target.other_nodes.is_empty() {
         Connection::open(&target.place)?.call([b"SET", KEY.as_bytes(), &vec![b'x'; load.size]])?;
     }
@@ -64,12 +65,7 @@ pub(super) fn calibrate(route: &Route, target: &Target, load: Load, seconds: f64
 }
 
 /// `requests` is for each of the load's benchmarks.
-pub(super) fn sample(
-    route: &Route,
-    target: &Target,
-    load: Load,
-    requests: usize,
-) -> Result<Sample> {
+pub fn sample(route: &Route, target: &Target, load: Load, requests: usize) -> Result<Sample> {
     let places = target.other_nodes.iter().chain([&target.place]);
     let mut servers = places
         .map(Connection::open)
@@ -116,33 +112,6 @@ pub(super) fn sample(
         gateway_cpu: cpu(2),
         client_cpu: cpu(3),
     })
-}
-
-/// The proxy's processor time for each request, after a warm-up. A new route for each call keeps one process's luck
-/// with memory and cores out of the median.
-pub(super) fn proxy_nanoseconds(
-    route: &Route,
-    target: &Target,
-    load: Load,
-    requests: usize,
-) -> Result<f64> {
-    let warm_up = requests.div_ceil(10).max(load.clients * load.pipeline);
-    sample(route, target, load, warm_up)?;
-    Ok(sample(route, target, load, requests)?.proxy_cpu * 1e3)
-}
-
-/// Takes a figure for sides 0 and 1 in each round. Neither side always runs first.
-pub(super) fn in_turns(
-    rounds: u16,
-    mut figure: impl FnMut(usize) -> Result<f64>,
-) -> Result<[Spread; 2]> {
-    let mut figures = [Vec::new(), Vec::new()];
-    for round in (0..rounds).progress() {
-        for side in if round % 2 == 0 { [0, 1] } else { [1, 0] } {
-            figures[side].push(figure(side)?);
-        }
-    }
-    Ok(figures.map(Spread::of))
 }
 
 /// The processor time of the children that have ended, which during a run are the benchmarks. The kernel counts it

@@ -1,29 +1,20 @@
 //! Running each load over each route, in interleaved rounds.
 
-mod arm;
-mod builds;
+pub(crate) mod arm;
 mod chart;
-mod cluster;
-mod measure;
-mod report;
-mod subscribers;
-mod tls;
+pub(crate) mod measure;
+pub(crate) mod report;
 
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 use indicatif::{ProgressBar, ProgressStyle};
+use rdmux_harness::{Cluster, Server, rdma_host};
 use rdmux_protocol::capacity::{Memlock, USUAL_GRANT};
-use rdmux_testkit::{Cluster, Server, rdma_host};
 
 use crate::load::Load;
 use arm::{Arm, Target};
-pub(crate) use builds::{Builds, find_program};
-pub(crate) use cluster::ClusterCosts;
-pub(crate) use report::Spread;
 use report::{Report, Row, Section};
-pub(crate) use subscribers::Subscribers;
-pub(crate) use tls::TlsCosts;
 
 const HOST_LOADS: &str = "get:64:1:1 get:64:50:1 get:64:50:16 get:262144:8:1 set:64:50:1 set:1024:50:16 \
                           set:262144:8:1 get:4194304:8:1 set:4194304:8:1 get:64:1000:1 get:64:10000:1 get:64:2:1:20";
@@ -123,7 +114,7 @@ pub(crate) fn on_verbs(remote: Option<(String, Memlock)>, plan: &Plan) -> Result
 }
 
 /// Describes this host's RDMA devices, so that results from an emulated one cannot be taken for a real card's.
-pub(crate) fn describe_devices() -> Result<String> {
+pub fn describe_devices() -> Result<String> {
     if std::env::var_os("CARD_FABRIC").is_some() {
         return Ok("verbs on the software card, which is shared memory and no RDMA card".into());
     }

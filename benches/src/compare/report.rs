@@ -48,14 +48,16 @@ pub(super) struct Row {
 
 /// One figure over all rounds.
 #[derive(Clone, Copy, Debug, Serialize)]
-pub(crate) struct Spread {
-    pub(crate) median: f64,
+pub struct Spread {
+    /// The middle round's.
+    pub median: f64,
     pub(crate) least: f64,
     pub(crate) most: f64,
 }
 
 impl Spread {
-    pub(crate) fn of(mut values: Vec<f64>) -> Self {
+    /// Takes a value for each round, of which there must be one.
+    pub fn of(mut values: Vec<f64>) -> Self {
         values.sort_by(f64::total_cmp);
         let last = values.len() - 1;
         Self {

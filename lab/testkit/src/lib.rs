@@ -1,39 +1,15 @@
-//! Real servers and a plain RESP client, for rdmux's tests. Everything here panics on failure.
+//! All of rdmux-harness, and the helpers that only tests need. Everything here panics on failure.
 
 #![forbid(unsafe_code)]
 
 mod balancer;
-mod client;
-mod cluster;
 mod module;
-mod process;
-mod rdmux;
-mod server;
 
-use std::time::{Duration, Instant};
+use std::path::PathBuf;
 
 pub use balancer::Balancer;
-pub use client::{Client, bulk, encode};
-pub use cluster::Cluster;
 pub use module::Module;
-pub use process::{Process, run};
-pub use rdmux::{Rdmux, built};
-pub use server::{Server, redis_program, valkey_program, with_locked_memory};
-
-/// How long anything may take before a test fails. The emulated guest is slow.
-pub const PATIENCE: Duration = Duration::from_secs(90);
-
-/// Waits until `condition` holds.
-#[track_caller]
-pub fn eventually(what: &str, mut condition: impl FnMut() -> bool) {
-    let start = Instant::now();
-    while !condition() {
-        assert!(start.elapsed() < PATIENCE, "gave up waiting until {what}");
-        std::thread::sleep(
-            (start.elapsed() / 8).clamp(Duration::from_millis(1), Duration::from_millis(100)),
-        );
-    }
-}
+pub use rdmux_harness::*;
 
 /// Bytes that depend only on the length.
 pub fn noise(length: usize) -> Vec<u8> {
@@ -42,28 +18,14 @@ pub fn noise(length: usize) -> Vec<u8> {
     bytes
 }
 
-/// The address of this host's RDMA interface.
-pub fn rdma_host() -> String {
-    std::env::var("RDMA_ADDR").expect("RDMA_ADDR must name an address of an RDMA interface")
-}
-
-/// A loopback port that is free, and that the kernel will not hand to anyone by chance.
-pub fn free_port() -> u16 {
-    use std::sync::atomic::{AtomicU32, Ordering};
-    static NEXT: AtomicU32 = AtomicU32::new(0);
-    loop {
-        let number = std::process::id() * 997 + NEXT.fetch_add(1, Ordering::Relaxed);
-        let port = 11_000 + (number % 10_000) as u16;
-        if std::net::TcpListener::bind(("127.0.0.1", port)).is_ok() {
-            return port;
-        }
-    }
-}
-
-/// Lets this process open as many descriptors as its hard limit allows.
-pub fn raise_descriptor_limit() {
-    use rustix::process::{Resource, getrlimit, setrlimit};
-    let mut limit = getrlimit(Resource::Nofile);
-    limit.current = limit.maximum;
-    setrlimit(Resource::Nofile, limit).unwrap();
+/// Another package's command, which `cargo test --workspace` builds beside the running test.
+pub fn built(name: &str) -> PathBuf {
+    let test = std::env::current_exe().unwrap();
+    let path = test.ancestors().nth(2).unwrap().join(name);
+    assert!(
+        path.exists(),
+        "there is no {}; test with --workspace",
+        path.display()
+    );
+    path
 }

@@ -1,4 +1,4 @@
-//! No client takes another's share of memory or of links. `rdmux-bench neighbour` and `memory` time them.
+//! No client takes another's share of memory or of links. `rdmux-measure neighbour` and `memory` time them.
 
 use std::thread;
 

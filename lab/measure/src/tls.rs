@@ -1,12 +1,11 @@
-//! `rdmux-bench tls`: each route with TLS and without.
+//! `rdmux-measure tls`: each route with TLS and without.
 
 use anyhow::Result;
+use rdmux_bench::{Arm, Load, Route, Target, calibrate, rdmux, sample};
 use rdmux_certificates::{Authority, LOCAL};
 use rdmux_testkit::{Server, free_port};
 
-use super::arm::{Arm, Route, Target, rdmux};
-use super::measure;
-use crate::load::Load;
+use crate::turns::in_turns;
 
 #[derive(Debug, clap::Args)]
 pub(crate) struct TlsCosts {
@@ -99,9 +98,9 @@ impl TlsCosts {
         for &load in &self.load {
             println!("{load}: thousands of requests a second, as median (least–most)");
             for (hop, name) in HOPS {
-                let requests = measure::calibrate(&start(hop, 0)?, &target, load, self.seconds)?;
-                let [plain, tls] = measure::in_turns(self.rounds, |side| {
-                    Ok(measure::sample(&start(hop, side)?, &target, load, requests)?.rate / 1e3)
+                let requests = calibrate(&start(hop, 0)?, &target, load, self.seconds)?;
+                let [plain, tls] = in_turns(self.rounds, |side| {
+                    Ok(sample(&start(hop, side)?, &target, load, requests)?.rate / 1e3)
                 })?;
                 println!(
                     "  {name}: plain {plain:.1}, TLS {tls:.1}, ratio {:.2}",

@@ -1,4 +1,4 @@
-//! `rdmux-bench memory`: whether the proxy survives greedy loads with its address space capped.
+//! `rdmux-measure memory`: whether the proxy survives greedy loads with its address space capped.
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -14,7 +14,7 @@ use rdmux_testkit::{Cluster, Process, Rdmux, Server, encode, eventually, noise};
 
 use super::crowd::Crowd;
 use super::loads::{LOADS, Load};
-use crate::compare::find_program;
+use crate::find_program;
 
 /// The cap is this, and twice `--max-total-buffer`.
 const OVERHEAD: usize = 200 << 20;

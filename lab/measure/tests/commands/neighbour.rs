@@ -1,13 +1,12 @@
-//! `rdmux-bench neighbour`, against a real Redis.
-
-use std::process::Command;
+//! `rdmux-measure neighbour`.
 
 use rdmux_testkit::{built, run};
 
+use crate::measure;
+
 #[test]
 fn each_kind_of_greed_is_timed_directly_and_through_the_proxy() {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_rdmux-bench"));
-    command.args(["neighbour", "--size", "1000", "--time", "20ms"]);
+    let mut command = measure("neighbour --size 1000 --time 20ms");
     let output = String::from_utf8(run(command.arg(built("rdmux")), b"")).unwrap();
     for route in [" direct ", " rdmux "] {
         let rows: Vec<_> = output

@@ -1,4 +1,4 @@
-//! `rdmux-bench neighbour`: one client's GET times, beside another that pipelines large values.
+//! `rdmux-measure neighbour`: one client's GET times, beside another that pipelines large values.
 
 use std::io::{self, Read, Write};
 use std::net::{Shutdown, TcpStream};
@@ -14,7 +14,7 @@ use rdmux_diagnose::page::Table;
 use rdmux_diagnose::units;
 use rdmux_testkit::{Client, Rdmux, Server, bulk, encode, noise};
 
-use crate::compare::find_program;
+use crate::find_program;
 
 const PIPELINE: usize = 1000;
 

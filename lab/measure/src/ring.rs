@@ -6,9 +6,8 @@ use std::thread;
 use std::time::Instant;
 
 use anyhow::{Context, Result};
+use rdmux_bench::Spread;
 use rdmux_transport::{Listener, Options, Reactor, Stream, StreamId};
-
-use crate::compare::Spread;
 
 const ROUNDS: usize = 5;
 const TRIPS: usize = 50_000;

@@ -120,7 +120,7 @@ pub fn valkey_program(name: &str) -> Command {
 }
 
 fn valkey_folder() -> PathBuf {
-    let folder =
-        std::env::var_os("VALKEY_DIR").expect("VALKEY_DIR must be set; `lab/valkey` prints it");
+    let folder = std::env::var_os("VALKEY_DIR")
+        .expect("VALKEY_DIR must name a Valkey source tree that was built with RDMA");
     Path::new(&folder).canonicalize().unwrap()
 }

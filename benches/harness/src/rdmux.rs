@@ -1,6 +1,5 @@
 //! The `rdmux` command.
 
-use std::path::PathBuf;
 use std::process::Command;
 
 use crate::{Client, Process};
@@ -45,16 +44,4 @@ impl Rdmux {
             .unwrap();
         ["-h", host, "-p", port]
     }
-}
-
-/// Another package's command, which `cargo test --workspace` builds beside the running test.
-pub fn built(name: &str) -> PathBuf {
-    let test = std::env::current_exe().unwrap();
-    let path = test.ancestors().nth(2).unwrap().join(name);
-    assert!(
-        path.exists(),
-        "there is no {}; test with --workspace",
-        path.display()
-    );
-    path
 }

@@ -7,9 +7,10 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use hdrhistogram::Histogram;
+use rdmux_bench::describe_devices;
 use rdmux_testkit::{Client, Rdmux, Server, eventually, rdma_host};
 
-use crate::compare::{describe_devices, find_program};
+use crate::find_program;
 
 #[derive(Debug, clap::Args)]
 pub(crate) struct Opening {

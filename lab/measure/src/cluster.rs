@@ -1,15 +1,15 @@
-//! `rdmux-bench cluster`: what a cluster costs beyond one server.
+//! `rdmux-measure cluster`: what a cluster costs beyond one server.
 
 use std::io::{Read, Write};
 use std::thread;
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
+use rdmux_bench::{Arm, Load, Target, own_build, rdmux};
 use rdmux_testkit::{Client, Cluster, Server, encode};
 
-use super::arm::{Arm, Route, Target, own_build, rdmux};
-use super::{find_program, measure};
-use crate::load::Load;
+use crate::find_program;
+use crate::turns::{Turns, in_turns};
 
 const OK: &[u8] = b"+OK\r\n";
 
@@ -21,12 +21,8 @@ pub(crate) struct ClusterCosts {
     /// How many keys the pipeline on one hash tag sets
     #[arg(long, default_value = "100000")]
     keys: usize,
-    /// How many times to run each side of a comparison
-    #[arg(long, default_value = "10", value_parser = clap::value_parser!(u16).range(1..))]
-    rounds: u16,
-    /// About how many seconds one run of the load takes
-    #[arg(long, default_value = "1")]
-    seconds: f64,
+    #[command(flatten)]
+    turns: Turns,
 }
 
 impl ClusterCosts {
@@ -38,18 +34,12 @@ impl ClusterCosts {
 
     fn compare_processor_time(&self, cluster: &Cluster) -> Result<()> {
         let (load, program, server) = (self.load, find_program(&own_build()?)?, Server::redis(&[]));
-        ensure!(
-            load.proxies == 1,
-            "each side runs one proxy, so leave :PROXIES out of --load"
-        );
         let targets = [Target::of_server(&server), Target::of_cluster(cluster)];
+        let sides = targets.each_ref().map(|it| (program.as_path(), it));
         // Both sides get the same random keys.
-        let start =
-            |side: usize| Route::without_spinning(&program, Arm::ProxyCluster, &targets[side]);
-        let requests = measure::calibrate(&start(0)?, &targets[0], load, self.seconds)?;
-        let [one, three] = measure::in_turns(self.rounds, |side| {
-            measure::proxy_nanoseconds(&start(side)?, &targets[side], load, requests)
-        })?;
+        let [one, three] = self
+            .turns
+            .proxy_nanoseconds(sides, Arm::ProxyCluster, load)?;
         println!(
             "{load}, by TCP: the proxy's processor time in ns a request, as median (least–most)"
         );
@@ -65,7 +55,7 @@ impl ClusterCosts {
         let pipeline: Vec<_> = (0..self.keys).flat_map(set).collect();
         let node = cluster.nodes[0].url();
         let proxy = rdmux("proxy --cluster", ":0", &node)?;
-        let [direct, proxied] = measure::in_turns(self.rounds, |side| {
+        let [direct, proxied] = in_turns(self.turns.rounds, |side| {
             milliseconds([&node, &proxy.url][side], &pipeline, self.keys)
         })?;
         println!(

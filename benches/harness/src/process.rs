@@ -1,4 +1,4 @@
-//! Child processes that end with the test.
+//! Child processes that end with their owner.
 
 use std::fs::{self, File};
 use std::io::Write;
@@ -12,7 +12,7 @@ use tempfile::TempDir;
 use crate::eventually;
 
 /// A running program, with a folder of its own. It is killed on drop, and its output is shown if
-/// the test is failing.
+/// the thread is panicking.
 #[derive(Debug)]
 pub struct Process {
     child: Child,
@@ -35,7 +35,7 @@ impl Process {
             .stderr(log)
             .spawn()
             .unwrap_or_else(|error| {
-                panic!("cannot run {name}: {error}. `make test` installs what the tests need")
+                panic!("cannot run {name}: {error}. Install it; in a checkout, `make test` and `make bench` install what they need")
             });
         Self {
             child,

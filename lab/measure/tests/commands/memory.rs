@@ -1,17 +1,14 @@
-//! `rdmux-bench memory`, against a real Redis.
+//! `rdmux-measure memory`.
 
-use std::fs;
-use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
-use std::process::Command;
 
 use rdmux_testkit::{Process, built};
 
+use crate::{measure, write_script};
+
 /// Whether it succeeded, the cells that follow the load's name, and all that it printed.
 fn bench(program: &Path, flags: &[&str]) -> (bool, Vec<String>, String) {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_rdmux-bench"));
-    command.args(["memory", "--only", "users"]).args(flags);
-    let mut process = Process::spawn(command.arg(program));
+    let mut process = Process::spawn(measure("memory --only users").args(flags).arg(program));
     let (is_ok, output) = (process.wait().success(), process.output());
     let row = output
         .split_once("in turn")
@@ -34,9 +31,8 @@ fn a_proxy_that_survives_is_measured() {
 fn a_proxy_runs_under_the_cap_and_its_death_is_a_failure() {
     let folder = tempfile::tempdir().unwrap();
     let program = folder.path().join("dying");
-    let script = "#!/bin/sh\necho listening on tcp://127.0.0.1:0\necho \"cap $(ulimit -v)\"\n";
-    fs::write(&program, script).unwrap();
-    fs::set_permissions(&program, fs::Permissions::from_mode(0o700)).unwrap();
+    let script = "echo listening on tcp://127.0.0.1:0\necho \"cap $(ulimit -v)\"\n";
+    write_script(&program, script);
 
     let (is_ok, cells, output) = bench(&program, &["--scale", "2"]);
     assert!(

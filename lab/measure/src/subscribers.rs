@@ -1,11 +1,11 @@
-//! `rdmux-bench subscribers`: what a message to many subscribers costs the server, directly and with
+//! `rdmux-measure subscribers`: what a message to many subscribers costs the server, directly and with
 //! `--share-subscriptions`.
 
 use anyhow::{Result, ensure};
+use rdmux_bench::rdmux;
 use rdmux_testkit::{Client, Server, encode};
 
-use super::arm::rdmux;
-use super::measure;
+use crate::turns::in_turns;
 
 const CHANNELS: usize = 10;
 
@@ -31,7 +31,7 @@ impl Subscribers {
         let connections = servers
             .each_ref()
             .map(|it| it.client().info("connected_clients") - 1);
-        let [direct, shared] = measure::in_turns(self.rounds, |side| {
+        let [direct, shared] = in_turns(self.rounds, |side| {
             self.server_microseconds(&servers[side], &mut subscribers[side])
         })?;
         println!(

@@ -1,21 +1,19 @@
-//! `rdmux-bench cpu`, `cluster` and `subscribers`, against a real Redis.
+//! `rdmux-measure cpu`, `cluster` and `subscribers`.
 
 use std::fs;
-use std::os::unix::fs::PermissionsExt;
-use std::process::Command;
 
 use rdmux_testkit::{built, run};
+
+use crate::{measure, write_script};
 
 #[test]
 fn the_baseline_runs_in_each_round_and_the_ratio_is_to_it() {
     let folder = tempfile::tempdir().unwrap();
     let baseline = folder.path().join("baseline");
-    let script = "#!/bin/sh\necho \"$*\" >>\"$0.starts\"\nexec \"$REAL_BUILD\" \"$@\"\n";
-    fs::write(&baseline, script).unwrap();
-    fs::set_permissions(&baseline, fs::Permissions::from_mode(0o700)).unwrap();
+    let script = "echo \"$*\" >>\"$0.starts\"\nexec \"$REAL_BUILD\" \"$@\"\n";
+    write_script(&baseline, script);
 
-    let mut command = Command::new(env!("CARGO_BIN_EXE_rdmux-bench"));
-    command.args(["cpu", "--rounds", "2", "--seconds", "0.01"]);
+    let mut command = measure("cpu --rounds 2 --seconds 0.01");
     command.arg(&baseline).env("REAL_BUILD", built("rdmux"));
     let output = String::from_utf8(run(&mut command, b"")).unwrap();
 
@@ -37,8 +35,7 @@ fn the_cluster_and_subscriber_comparisons_give_their_ratios() {
         ("subscribers --rounds 1 --count 30 --messages 2", 1),
     ] {
         built("rdmux");
-        let mut command = Command::new(env!("CARGO_BIN_EXE_rdmux-bench"));
-        let output = String::from_utf8(run(command.args(arguments.split(' ')), b"")).unwrap();
+        let output = String::from_utf8(run(&mut measure(arguments), b"")).unwrap();
         let ratios = output
             .lines()
             .filter_map(|line| line.strip_prefix("ratio:"));
