@@ -4,16 +4,10 @@ use std::cell::Cell;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use rdmux_channel::text;
+use rdmux_channel::{Outlook, text};
 use rustix::thread::{CpuSet, sched_getaffinity, sched_yield};
 
 use crate::{clock, host};
-
-/// About what a sleep and a wake-up cost, so spinning for it at most doubles the price of waiting.
-const SPIN: Duration = Duration::from_micros(50);
-
-/// After a wait this long, the next is not expected to be short enough to spin through.
-const LONG_WAIT: Duration = Duration::from_micros(250);
 
 /// How long another thread, or rdmux, is given to finish a step. rdmux moves unread replies within half of this.
 const RETRY_TIMEOUT: Duration = Duration::from_millis(20);
@@ -21,7 +15,7 @@ const RETRY_TIMEOUT: Duration = Duration::from_millis(20);
 static HAS_PROCESSORS: AtomicBool = AtomicBool::new(false);
 
 thread_local! {
-    static WAS_BRIEF: Cell<bool> = const { Cell::new(false) };
+    static OUTLOOK: Cell<Outlook> = const { Cell::new(Outlook::Long) };
 }
 
 /// Finds out, once, whether spinning can help. With one processor, rdmux cannot run while the
@@ -75,14 +69,14 @@ pub(crate) fn retry_briefly<T>(mut attempt: impl FnMut() -> Option<T>) -> Option
 /// The spinning that one wait may do.
 pub(crate) struct Spin {
     began_at: Duration,
-    is_worthwhile: bool,
+    outlook: Outlook,
 }
 
 impl Spin {
     /// It spins only if the thread's last wait was brief, so an idle program never does.
     pub(crate) fn new() -> Self {
         Self {
-            is_worthwhile: WAS_BRIEF.get(),
+            outlook: OUTLOOK.get(),
             ..Self::eager()
         }
     }
@@ -91,7 +85,7 @@ impl Spin {
     pub(crate) fn eager() -> Self {
         Self {
             began_at: clock::now(),
-            is_worthwhile: true,
+            outlook: Outlook::Brief,
         }
     }
 
@@ -104,7 +98,7 @@ impl Spin {
     }
 
     pub(crate) fn is_on(&self) -> bool {
-        self.is_worthwhile && HAS_PROCESSORS.load(Ordering::Relaxed) && self.elapsed() < SPIN
+        HAS_PROCESSORS.load(Ordering::Relaxed) && self.outlook.spins(|| self.elapsed())
     }
 
     /// Lets any other thread have the processor, and returns whether to go on.
@@ -113,6 +107,6 @@ impl Spin {
     }
 
     pub(crate) fn end(self, has_found: bool) {
-        WAS_BRIEF.set(has_found && self.elapsed() < LONG_WAIT);
+        OUTLOOK.set(Outlook::after(has_found, || self.elapsed()));
     }
 }

@@ -54,6 +54,7 @@ pub use heap::trim_heap;
 pub use listener::{Incoming, Listener, Peer};
 pub use options::{Options, RingSize};
 pub use owner::{Owner, PerProcess};
+pub use rdmux_channel::Outlook;
 pub use rdmux_protocol::capacity::{Memlock, Usage};
 pub use reactor::{
     Event, LinkState, Polling, Reactor, Statistics, Status, Stream, StreamId, Waker,

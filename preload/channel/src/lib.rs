@@ -16,6 +16,7 @@ pub mod program;
 mod ring;
 mod segment;
 pub mod span;
+mod spin;
 pub mod text;
 mod witness;
 
@@ -24,6 +25,7 @@ pub use offer::{OFFER, Offer, Recipient, control_name};
 pub use peer::peer_user;
 pub use ring::{Reader, Ring, State};
 pub use segment::Segment;
+pub use spin::Outlook;
 
 /// A write of this size is worth putting in the ring even when one of its bytes must go by the socket, to wake the
 /// reader. A smaller one costs the socket no more than that byte does.

@@ -3,11 +3,7 @@
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
-/// About what a sleep and a wake-up cost, so spinning for it at most doubles the price of waiting.
-const SPIN: Duration = Duration::from_micros(50);
-
-/// After a wait this long, the next is not expected to be short enough to spin through.
-const LONG_WAIT: Duration = Duration::from_micros(250);
+use rdmux_channel::Outlook;
 
 /// With this few processors, a spinning thread crowds the client and the server onto the others.
 const FEW_PROCESSORS: usize = 4;
@@ -33,7 +29,7 @@ pub enum Polling {
 pub(super) struct Spinner {
     polling: Polling,
     began_at: Instant,
-    is_worthwhile: bool,
+    outlook: Outlook,
     cooldown_until: Option<Instant>,
 }
 
@@ -46,7 +42,7 @@ impl Spinner {
                 polling => polling,
             },
             began_at: Instant::now(),
-            is_worthwhile: false,
+            outlook: Outlook::Long,
             cooldown_until: None,
         }
     }
@@ -58,7 +54,7 @@ impl Spinner {
     pub(super) fn is_spinning(&self, now: Instant) -> bool {
         match self.polling {
             Polling::Event => false,
-            Polling::Adaptive => self.is_worthwhile && now < self.began_at + SPIN,
+            Polling::Adaptive => self.outlook.spins(|| now - self.began_at),
             Polling::Busy => true,
         }
     }
@@ -77,7 +73,7 @@ impl Spinner {
             self.cooldown_until = Some(now + SPIN_COOLDOWN);
         }
         let is_cooling_down = self.cooldown_until.is_some_and(|until| now < until);
-        self.is_worthwhile = ready > 0 && now < self.began_at + LONG_WAIT && !is_cooling_down;
+        self.outlook = Outlook::after(ready > 0 && !is_cooling_down, || now - self.began_at);
     }
 }
 
@@ -90,21 +86,4 @@ fn processors() -> usize {
         COUNT.store(count, Ordering::Relaxed);
     }
     COUNT.load(Ordering::Relaxed)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn it_spins_briefly_and_only_after_prompt_traffic() {
-        let (mut spinner, start) = (Spinner::new(Polling::Event), Instant::now());
-        spinner.polling = Polling::Adaptive;
-        for (ready, waited, spins) in [(1, SPIN, true), (0, SPIN, false), (1, LONG_WAIT, false)] {
-            spinner.begin(start);
-            spinner.end(ready, false, start + waited);
-            assert_eq!(spinner.is_spinning(start), spins);
-            assert!(!spinner.is_spinning(start + SPIN));
-        }
-    }
 }
