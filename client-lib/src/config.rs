@@ -163,12 +163,15 @@ impl Config {
     /// The link's settings, with the login that it will use. It is for rdmux's own use.
     #[doc(hidden)]
     pub fn link_options(&self) -> Options {
-        let (mut options, user) = (self.link.clone(), self.user.as_ref().map(String::as_bytes));
-        if user.is_some() || self.password.is_some() {
-            let password = self.password.as_deref().unwrap_or_default();
-            options.claimant.login = Some(Login::new(user, password.as_bytes()));
-        }
+        let mut options = self.link.clone();
+        options.claimant.login = self.login().or(options.claimant.login);
         options
+    }
+
+    pub(crate) fn login(&self) -> Option<Login> {
+        let [user, password] =
+            [&self.user, &self.password].map(|it| it.as_ref().map(String::as_bytes));
+        (user.or(password)).map(|_| Login::new(user, password.unwrap_or_default()))
     }
 
     fn set(&mut self, name: &str, value: String) -> Result<()> {

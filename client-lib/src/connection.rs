@@ -139,11 +139,7 @@ impl Connection {
 
     pub(crate) fn run<'a>(&mut self, mut exchange: Exchange<'a>) -> Result<Exchange<'a>> {
         let summary = self.session.summarize(exchange.batch())?;
-        let timeout = self
-            .session
-            .config
-            .reply_timeout
-            .filter(|_| !summary.may_block);
+        let timeout = self.session.timeout(&summary);
         let mut link = self.take_link()?;
         if let Err(error) = self.session.check_wait(&summary) {
             self.link = Some(link);

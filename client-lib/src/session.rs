@@ -1,6 +1,7 @@
 //! A connection's state as it outlives its links, and the pushes that wait to be read.
 
 use std::collections::VecDeque;
+use std::time::Duration;
 
 use bytes::Bytes;
 use rdmux_protocol::command::{self, Behaviour, Table};
@@ -101,11 +102,8 @@ impl Summary {
 
 impl Session {
     pub(crate) fn new(config: Config) -> Self {
-        let [user, password] =
-            [&config.user, &config.password].map(|it| it.as_ref().map(String::as_bytes));
         let mut identity = Identity::default();
-        identity.login =
-            (user.or(password)).map(|_| Login::new(user, password.unwrap_or_default()));
+        identity.login = config.login();
         identity.is_resp3 = config.protocol == Protocol::Resp3;
         identity.database = config.database;
         Self {
@@ -120,6 +118,11 @@ impl Session {
 
     pub(crate) fn summarize(&self, batch: &[u8]) -> Result<Summary> {
         Summary::of(batch, self.tracker.is_in_multi())
+    }
+
+    /// How long a batch's replies may take.
+    pub(crate) fn timeout(&self, summary: &Summary) -> Option<Duration> {
+        self.config.reply_timeout.filter(|_| !summary.may_block)
     }
 
     /// Call just before a batch is sent. A `WAIT` on a new link would report success without covering the old link's writes.

@@ -135,11 +135,7 @@ impl Connection {
 
     pub(super) async fn run<'a>(&mut self, mut exchange: Exchange<'a>) -> Result<Exchange<'a>> {
         let summary = self.session.summarize(exchange.batch())?;
-        let timeout = self
-            .session
-            .config
-            .reply_timeout
-            .filter(|_| !summary.may_block);
+        let timeout = self.session.timeout(&summary);
         if let Some(link) = &mut self.link {
             match link.check(&mut self.session).await {
                 Err(Error::Forked) => return Err(Error::Forked),
