@@ -1,13 +1,12 @@
 """Real servers, by each transport. `lab/test python` sets RDMUX, VALKEY_DIR and, for verbs, RDMA_ADDR."""
 
 import os
-import socket
 import subprocess
-import time
 from dataclasses import dataclass
 
 import pytest
 import redis
+from processes import Processes, free_port, require
 
 RDMA_ADDR = os.environ.get("RDMA_ADDR")
 PATIENCE = 120
@@ -19,16 +18,7 @@ if os.geteuid() == 0:
 
 
 def eventually(condition):
-    deadline = time.monotonic() + PATIENCE
-    while not condition():
-        assert time.monotonic() < deadline, "gave up waiting"
-        time.sleep(0.01)
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    require("a condition", condition, PATIENCE)
 
 
 @dataclass
@@ -42,20 +32,12 @@ class Route:
         eventually(lambda: self.direct.info("clients")["blocked_clients"] > 0)
 
 
-class Lab:
-    """Starts programs, and ends them."""
+class Lab(Processes):
+    """Starts servers and gateways."""
 
-    def __init__(self, folder):
-        self.folder = folder
-        self.processes = []
-
-    def start(self, command, ready):
-        log = self.folder / f"{len(self.processes)}.log"
-        with log.open("w") as output:
-            process = subprocess.Popen(
-                list(map(str, command)), stdout=output, stderr=output, cwd=self.folder
-            )
-        self.processes.append(process)
+    def serve(self, command, ready):
+        name = len(self._started)
+        process, log = self.start(name, command), self.folder / f"{name}.log"
         eventually(lambda: ready in log.read_text() or process.poll() is not None)
         assert process.poll() is None, log.read_text()
         return process
@@ -84,7 +66,7 @@ class Lab:
             ]
             url = f"rdma://{RDMA_ADDR}:{port}"
             command = [*USUAL_LIMIT, *command]
-        server = self.start([*command, *flags], "Ready to accept connections")
+        server = self.serve([*command, *flags], "Ready to accept connections")
         if transport == "shm":
             url = self.gateway(f"shm://{self.folder}/{port}", port)
         return Route(
@@ -95,7 +77,7 @@ class Lab:
         )
 
     def gateway(self, url, port, *flags):
-        self.start(
+        self.serve(
             [
                 os.environ["RDMUX"],
                 "gateway",
@@ -103,24 +85,22 @@ class Lab:
                 url,
                 "--upstream",
                 f":{port}",
-                *(["--allow", os.environ["RDMA_ADDR"]] if url.startswith("rdma") else []),
+                *(
+                    ["--allow", os.environ["RDMA_ADDR"]]
+                    if url.startswith("rdma")
+                    else []
+                ),
                 *flags,
             ],
             "listening on",
         )
         return url
 
-    def close(self):
-        for process in self.processes:
-            process.kill()
-            process.wait()
-
 
 @pytest.fixture(scope="session")
 def lab(tmp_path_factory):
-    lab = Lab(tmp_path_factory.mktemp("lab"))
-    yield lab
-    lab.close()
+    with Lab(tmp_path_factory.mktemp("lab")) as lab:
+        yield lab
 
 
 @pytest.fixture(scope="session", params=["rdma"] if RDMA_ADDR else ["tcp", "shm"])

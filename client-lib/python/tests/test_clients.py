@@ -12,7 +12,8 @@ import pytest
 import rdmux
 import redis
 import valkey
-from conftest import PATIENCE, RDMA_ADDR, eventually, free_port
+from conftest import PATIENCE, RDMA_ADDR, eventually
+from processes import free_port
 from redis._parsers import _HiredisParser, _RESP2Parser
 from redis.backoff import NoBackoff
 from redis.retry import Retry

@@ -12,7 +12,8 @@ import numpy
 import pytest
 import rdmux
 import redis
-from conftest import PATIENCE, eventually, free_port
+from conftest import PATIENCE, eventually
+from processes import free_port
 
 SIZES = [0, 1, 16383, 16384, 1_100_000]
 

@@ -51,10 +51,9 @@ def test_twenty_processes_start_at_once(lab, password):
         url = url.replace("://", f"://:{password}@")
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     workers = [
-        subprocess.Popen([sys.executable, "-c", WORKER, url, f"k{own}"], **pipes)
+        lab.start("worker", [sys.executable, "-c", WORKER, url, f"k{own}"], **pipes)
         for own in range(20)
     ]
-    lab.processes += workers
     assert [it.stdout.readline() for it in workers] == ["ready\n"] * 20
     for worker in workers:
         print(file=worker.stdin, flush=True)

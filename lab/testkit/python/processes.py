@@ -1,4 +1,4 @@
-"""The child processes of one run, their ports, and waiting on conditions."""
+"""Child processes, their ports, and waiting on conditions, for lab/outages and the Python package's tests."""
 
 import contextlib
 import itertools
@@ -33,18 +33,18 @@ def free_port():
 
 def wait_until(condition, seconds):
     """Returns whether the condition came true in time."""
-    deadline = time.monotonic() + seconds
-    while time.monotonic() < deadline:
+    start = time.monotonic()
+    while (waited := time.monotonic() - start) < seconds:
         with contextlib.suppress(redis.ConnectionError, ConnectionRefusedError):
             if condition():
                 return True
-        if interrupted.wait(0.05):
+        if interrupted.wait(min(max(waited / 8, 0.01), 0.05)):
             raise BrokenRun("interrupted")
     return False
 
 
-def require(what, condition):
-    if not wait_until(condition, 40):
+def require(what, condition, seconds=40):
+    if not wait_until(condition, seconds):
         raise BrokenRun(f"gave up waiting for {what}")
 
 
