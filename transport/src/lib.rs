@@ -1,5 +1,5 @@
 //! One non-blocking byte stream over RDMA, URMA, shared memory, TCP and Unix sockets, each with or
-//! without TLS.
+//! without TLS. It is internal, and not a stable API, except for what rdmux-client re-exports.
 //!
 //! A [`Reactor`] belongs to one thread, and owns that thread's streams and completion queues.
 //! It opens streams to an [`Address`], or adopts those that a [`Listener`] takes in.
@@ -54,6 +54,7 @@ pub use heap::trim_heap;
 pub use listener::{Incoming, Listener, Peer};
 pub use options::{Options, RingSize};
 pub use owner::{Owner, PerProcess};
+pub use rdmux_channel::Outlook;
 pub use rdmux_protocol::capacity::{Memlock, Usage};
 pub use reactor::{
     Event, LinkState, Polling, Reactor, Statistics, Status, Stream, StreamId, Waker,
