@@ -45,12 +45,13 @@ pub(crate) enum Fate {
 }
 
 impl Anchor {
+    pub(crate) fn is(&self, link: LinkId) -> bool {
+        self.last == Some(link)
+    }
+
     /// Returns whether the link has become the anchor.
     #[inline]
     pub(crate) fn note_use(&mut self, link: &Link, topology: &Topology) -> bool {
-        if self.last == Some(link.id()) {
-            return false;
-        }
         self.has_used_server = true;
         if topology.is_replica(link.node()) {
             return false;

@@ -198,7 +198,10 @@ impl Binding {
         if is_had {
             self.close_lease(cx);
             (self.lease, self.has_used_lease) = (Some(link), false);
-            (self.replies, self.barrier) = Default::default();
+            self.barrier = None;
+            while !self.replies.is_empty() {
+                self.replies.take_note();
+            }
             self.give_labels(link, cx);
         }
         is_had

@@ -30,7 +30,6 @@ impl OwnFeeds {
         (self.links.iter().copied()).find(|&id| links[id].node() == node)
     }
 
-    #[inline]
     pub(crate) fn id(&self) -> Option<i64> {
         self.id
     }
@@ -146,19 +145,16 @@ impl Binding {
         &self.feeds
     }
 
-    #[inline]
     pub(crate) fn own_feeds_mut(&mut self) -> &mut OwnFeeds {
         &mut self.feeds
     }
 
     /// Whether the client is pinned to a cluster, which means that it has a feed to every primary.
-    #[inline]
     pub(crate) fn is_pinned(&self) -> bool {
         self.feeds.id().is_some()
     }
 
     /// The feed that takes a pinned client's requests for a node, in place of lanes and leases.
-    #[inline]
     pub(super) fn pin_to(&self, node: NodeId, cx: &Context) -> Option<LinkId> {
         let is_pinned = self.is_pinned() && !self.is_visiting();
         is_pinned.then(|| self.feeds.to(node, &cx.links))?

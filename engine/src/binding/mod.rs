@@ -25,7 +25,7 @@ use crate::links::{
     Demand, Label, Labels, Lane, Link, Membership, Need, Piece, Role, Taker, Ticket, main_lane,
 };
 use crate::metrics::{Stamp, Tally};
-use crate::replies::{Note, Replies};
+use crate::replies::{Connection, Note, Replies};
 use crate::routing::replicas::{self, Readers};
 
 #[derive(Debug)]
@@ -60,7 +60,8 @@ pub(crate) struct Traffic {
 }
 
 impl Binding {
-    pub(crate) fn new(client: ClientId, cx: &mut Context) -> Self {
+    pub(crate) fn new(connection: Connection, cx: &mut Context) -> Self {
+        let client = connection.id();
         Self {
             client,
             session: Session::default(),
@@ -69,7 +70,7 @@ impl Binding {
             lease: None,
             has_used_lease: false,
             feeds: OwnFeeds::default(),
-            replies: Replies::default(),
+            replies: Replies::new(connection),
             writes: Writes::default(),
             barrier: None,
             window: Window::default(),
@@ -81,42 +82,38 @@ impl Binding {
         }
     }
 
-    #[inline]
     pub(crate) fn client(&self) -> ClientId {
         self.client
     }
 
-    #[inline]
     pub(crate) fn session(&self) -> &Session {
         &self.session
     }
 
-    #[inline]
     pub(crate) fn pool(&self) -> PoolId {
         self.membership.own()
     }
 
-    #[inline]
     pub(crate) fn replies(&self) -> &Replies {
         &self.replies
     }
 
-    #[inline]
     pub(crate) fn replies_mut(&mut self) -> &mut Replies {
         &mut self.replies
     }
 
-    #[inline]
+    pub(crate) fn connection(&mut self) -> &mut Connection {
+        self.replies.connection_mut()
+    }
+
     pub(crate) fn writes(&mut self) -> &mut Writes {
         &mut self.writes
     }
 
-    #[inline]
     pub(crate) fn current_lease(&self) -> Option<LinkId> {
         self.lease
     }
 
-    #[inline]
     pub(crate) fn window(&mut self) -> &mut Window {
         &mut self.window
     }
@@ -128,7 +125,8 @@ impl Binding {
     /// Notes that a request of the client's goes on this link, or that its login counts as having done so.
     #[inline]
     pub(crate) fn note_use(&mut self, link: LinkId, cx: &mut Context) {
-        if self.anchor.note_use(&cx.links[link], &cx.io.topology)
+        if !self.anchor.is(link)
+            && self.anchor.note_use(&cx.links[link], &cx.io.topology)
             && !matches!(
                 cx.links[link].role(),
                 Role::Lane(_, Lane::Main(_)) | Role::Feed(..)
@@ -152,7 +150,6 @@ impl Binding {
         }
     }
 
-    #[inline]
     pub(crate) fn poll_fate(&mut self, cx: &mut Context) -> Fate {
         (self.anchor).poll_fate(self.client, self.membership.own(), cx)
     }
@@ -194,20 +191,17 @@ impl Binding {
         self.membership.visited().is_some()
     }
 
-    #[inline]
     pub(crate) fn end_visit(&mut self, cx: &mut Context) {
         self.membership.end_visit(&mut cx.links);
     }
 
     /// Ends the wait for a link. The next wait gets the whole of `--request-timeout`, and is not
     /// refused for failures that came before it.
-    #[inline]
     pub(crate) fn end_wait(&mut self) {
         self.ticket = Ticket::default();
         self.timeouts.end_wait();
     }
 
-    #[inline]
     pub(crate) fn timeouts(&mut self) -> &mut Timeouts {
         &mut self.timeouts
     }
@@ -263,8 +257,12 @@ impl Binding {
                 Some(Lane::Script).filter(|&it| !link_of(it).is_some_and(|it| it.is_stalled(now)))
             }
             false if self.window.is_bulk() => Some(Lane::Bulk),
-            false => Some(Lane::Script)
-                .filter(|_| behind.is_none() && link_of(main).is_some_and(is_held_up)),
+            false if behind.is_some() => None,
+            false => match link_of(main) {
+                Some(link) if is_held_up(link) => Some(Lane::Script),
+                Some(link) if link.takes_requests(&cx.io) => return Ok(link.id()),
+                _ => None,
+            },
         };
         // The script and bulk lanes are optional. If one has lately failed to open, the main lane
         // serves.
@@ -470,7 +468,6 @@ impl Binding {
         (self.stamp).get_or_insert_with(|| tally.stamp(self.client, command, request, now));
     }
 
-    #[inline]
     pub(crate) fn stamp(&self) -> Stamp {
         self.stamp.unwrap_or_default()
     }
@@ -481,6 +478,11 @@ impl Binding {
         io.counters.requests += 1;
         io.tally
             .count_request(self.stamp.take().unwrap_or_default());
+    }
+
+    /// Gives the head request a reply of the proxy's own, in its turn.
+    pub(crate) fn answer(&mut self, reply: &[u8], io: &mut Io) {
+        self.replies.answer(self.stamp(), reply, io);
     }
 
     /// Counts a piece of a reply towards the window.
@@ -494,9 +496,9 @@ impl Binding {
     }
 
     /// Leaves its pools, and returns the session as it will be if the requests in flight succeed.
-    pub(crate) fn into_session(mut self, cx: &mut Context) -> Session {
+    pub(crate) fn into_parts(mut self, cx: &mut Context) -> (Connection, Session) {
         self.membership.leave(&mut cx.links);
         (self.replies.changes()).for_each(|change| self.session.assume_success(change));
-        self.session
+        (self.replies.into_connection(), self.session)
     }
 }

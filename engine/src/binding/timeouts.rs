@@ -23,7 +23,6 @@ impl Timeouts {
         }
     }
 
-    #[inline]
     pub(crate) fn end_wait(&mut self) {
         self.deadline = None;
     }

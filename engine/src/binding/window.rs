@@ -56,7 +56,6 @@ impl Window {
         in_flight.saturating_sub(2).saturating_mul(self.size)
     }
 
-    #[inline]
     pub(crate) fn is_bulk(&self) -> bool {
         self.bulk_credit > 0
     }
@@ -71,7 +70,6 @@ impl Window {
     }
 
     /// Counts a reply that is ending, before its size is noted.
-    #[inline]
     pub(crate) fn note_reply(&mut self) {
         self.requests += 1;
         self.size -= self.size / 8;

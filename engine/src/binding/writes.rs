@@ -39,7 +39,11 @@ pub(crate) struct Counts {
 
 /// The shards that a client has written to, in the order of their numbers.
 #[derive(Debug, Default)]
-pub(crate) struct Writes(Vec<Shard>);
+pub(crate) struct Writes {
+    shards: Vec<Shard>,
+    /// Another write on this link would change nothing.
+    usual: Option<LinkId>,
+}
 
 /// A client's writes on one shard.
 #[derive(Debug)]
@@ -60,15 +64,33 @@ pub(crate) struct Shard {
 }
 
 impl Writes {
-    #[inline]
     pub(crate) fn note(&mut self, link: LinkId, cx: &Context) {
+        if self.usual != Some(link) {
+            self.record(link, cx);
+        }
+    }
+
+    fn record(&mut self, link: LinkId, cx: &Context) {
         let node = cx.links[link].node();
         let number = cx.io.topology.shard_of(node);
-        let place = match self.0.binary_search_by_key(&number, |it| it.number) {
-            Ok(place) => place,
-            Err(place) => self.add_shard(place, number, node, link),
-        };
-        let shard = &mut self.0[place];
+        // The one server's losses and acknowledgements are not counted.
+        self.usual = Some(link).filter(|_| cx.io.topology.is_vital(node));
+        let place = self.shards.partition_point(|it| it.number < number);
+        if self.shards.get(place).is_none_or(|it| it.number != number) {
+            let shard = Shard {
+                number,
+                node,
+                covered_by: Some(link),
+                published_on: None,
+                scripted_on: None,
+                last: (link, 0),
+                has_gap: false,
+                acknowledged: Default::default(),
+            };
+            self.shards.reserve_exact(1);
+            self.shards.insert(place, shard);
+        }
+        let shard = &mut self.shards[place];
         if shard.last.0 != link {
             shard.has_gap =
                 shard.is_unacknowledged() && (shard.node != node || shard.is_cut_off(&cx.links));
@@ -80,35 +102,18 @@ impl Writes {
         shard.last = (link, cx.links.losses(node));
     }
 
-    #[cold]
-    fn add_shard(&mut self, place: usize, number: usize, node: NodeId, link: LinkId) -> usize {
-        let shard = Shard {
-            number,
-            node,
-            covered_by: Some(link),
-            published_on: None,
-            scripted_on: None,
-            last: (link, 0),
-            has_gap: false,
-            acknowledged: Default::default(),
-        };
-        self.0.reserve_exact(1);
-        self.0.insert(place, shard);
-        place
-    }
-
     /// The writes on a node's shard, if there are any.
     pub(crate) fn on(&mut self, node: NodeId, cx: &Context) -> Option<&mut Shard> {
         let number = cx.io.topology.shard_of(node);
-        self.0.iter_mut().find(|it| it.number == number)
+        self.shards.iter_mut().find(|it| it.number == number)
     }
 
     pub(crate) fn shards(&self) -> &[Shard] {
-        &self.0
+        &self.shards
     }
 
     pub(crate) fn retain(&mut self, is_kept: impl FnMut(&Shard) -> bool) {
-        self.0.retain(is_kept);
+        self.shards.retain(is_kept);
     }
 
     pub(crate) fn cover_of(&mut self, link: LinkId, cx: &Context) -> Cover {
@@ -139,6 +144,7 @@ impl Writes {
 
     /// Notes that a link has sent a barrier with this effect, or with `None` one for the sake of scripts.
     pub(crate) fn note_barrier(&mut self, link: LinkId, cover: Option<Cover>, cx: &Context) {
+        self.usual = None;
         match (self.on(cx.links[link].node(), cx), cover) {
             (Some(shard), Some(Cover::WaitAndWaitAof)) => shard.covered_by = Some(link),
             (Some(shard), Some(Cover::Wait)) => shard.published_on = Some(link),

@@ -40,7 +40,6 @@ pub(super) struct Charge {
 }
 
 impl Ledger {
-    #[inline]
     pub(super) fn used(&self) -> usize {
         self.used.get()
     }
@@ -55,18 +54,15 @@ impl Ledger {
         self.free.take();
     }
 
-    #[inline]
     pub(super) fn take_chunk(&self) -> Vec<u8> {
         (self.free.borrow_mut().chunks.pop()).unwrap_or_else(|| Vec::with_capacity(CHUNK))
     }
 
-    #[inline]
     pub(super) fn return_chunk(&self, chunk: Vec<u8>) {
         keep(chunk, &mut self.free.borrow_mut().chunks, FREE_CHUNKS);
     }
 
     /// Memory for a buffer that starts with this many bytes.
-    #[inline]
     pub(super) fn take_memory(&self, size: usize) -> Vec<u8> {
         let Free { small, large, .. } = &mut *self.free.borrow_mut();
         let free = if size < LEAST_LARGE { small } else { large };
@@ -97,20 +93,17 @@ impl Account {
         Self(Rc::new((Cell::new(0), Rc::clone(ledger))))
     }
 
-    #[inline]
     pub(crate) fn held(&self) -> usize {
         self.0.0.get()
     }
 }
 
 impl Charge {
-    #[inline]
     pub(super) fn new(account: &Account) -> Self {
         let account = account.clone();
         Self { account, bytes: 0 }
     }
 
-    #[inline]
     pub(super) fn ledger(&self) -> &Ledger {
         &self.account.0.1
     }
@@ -134,7 +127,6 @@ impl Charge {
 }
 
 impl Drop for Charge {
-    #[inline]
     fn drop(&mut self) {
         self.lower(self.bytes);
     }

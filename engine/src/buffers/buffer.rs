@@ -39,7 +39,6 @@ impl Buffer {
     }
 
     /// Counts bytes that its owner keeps beside it, until it is dropped.
-    #[inline]
     pub(crate) fn add_overhead(&mut self, bytes: usize) {
         self.charge.raise(bytes);
     }
@@ -73,7 +72,6 @@ impl Buffer {
 }
 
 impl Drop for Buffer {
-    #[inline]
     fn drop(&mut self) {
         self.clear();
     }
@@ -82,7 +80,6 @@ impl Drop for Buffer {
 impl Deref for Buffer {
     type Target = [u8];
 
-    #[inline]
     fn deref(&self) -> &[u8] {
         &self.memory[self.start..]
     }
@@ -118,7 +115,6 @@ impl Unused {
 impl Deref for Unused {
     type Target = [u8];
 
-    #[inline]
     fn deref(&self) -> &[u8] {
         self.0.as_deref().unwrap_or_default()
     }

@@ -63,7 +63,6 @@ impl Budget {
         self.limit = limit;
     }
 
-    #[inline]
     pub(crate) fn account(&self) -> &Account {
         &self.account
     }
@@ -73,17 +72,14 @@ impl Budget {
         Account::new(&self.ledger)
     }
 
-    #[inline]
     pub(crate) fn used(&self) -> usize {
         self.ledger.used()
     }
 
-    #[inline]
     pub(crate) fn is_exhausted(&self) -> bool {
         self.used() > self.limit
     }
 
-    #[inline]
     pub(crate) fn is_under_pressure(&self) -> bool {
         self.used() > self.limit / 2
     }
@@ -148,7 +144,6 @@ impl Budget {
         has_overdraft
     }
 
-    #[inline]
     pub(crate) fn overdraft_holder(&self) -> Option<ClientId> {
         self.overdraft.map(|(client, _)| client)
     }

@@ -60,24 +60,20 @@ impl Queue {
     }
 
     /// How many bytes are still to be written.
-    #[inline]
     pub(crate) fn len(&self) -> usize {
         self.length
     }
 
-    #[inline]
     pub(crate) fn is_empty(&self) -> bool {
         self.length == 0
     }
 
     /// The position that the next byte will have.
-    #[inline]
     pub(crate) fn end(&self) -> u64 {
         self.end
     }
 
     /// From now on, has bytes stay after they have been written.
-    #[inline]
     pub(crate) fn keep(&mut self) {
         self.keeps = true;
     }

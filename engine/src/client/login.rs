@@ -96,7 +96,6 @@ impl Login {
         }
     }
 
-    #[inline]
     pub(super) fn is_authenticated(&self) -> bool {
         self.is_authenticated
     }
@@ -121,7 +120,6 @@ impl Login {
     }
 
     /// Forgets what was learned for a request that is done with.
-    #[inline]
     pub(super) fn end_request(&mut self) {
         self.stage = Stage::Idle;
     }

@@ -39,24 +39,20 @@ impl Shared {
         }
     }
 
-    #[inline]
     pub(super) fn dispatcher(&self) -> &Dispatcher {
         &self.dispatcher
     }
 
-    #[inline]
     pub(super) fn dispatcher_mut(&mut self) -> &mut Dispatcher {
         &mut self.dispatcher
     }
 
     /// The bytes of the requests that wait, and in a cluster of their replies too.
-    #[inline]
     pub(super) fn held(&self) -> usize {
         self.input.len() + self.dispatcher.replies().held()
     }
 
     /// The requests that wait, if they do so for something that a direct connection would not need.
-    #[inline]
     pub(super) fn held_up_input(&self) -> Option<&[u8]> {
         let wait = self.dispatcher.wait();
         let is_held_up = matches!(wait, Wait::Link | Wait::LoginCheck | Wait::Answer);

@@ -57,13 +57,11 @@ pub(super) enum Turn {
 
 impl Chains {
     /// Whether a later request must stay in the client's input for now.
-    #[inline]
     pub(super) fn is_closed_to_more(&self) -> bool {
         self.has_ready() || !self.unchained.is_empty()
     }
 
     /// Whether a chain's turn has come, so that only a link or a pause can be holding it up.
-    #[inline]
     pub(super) fn has_ready(&self) -> bool {
         !self.ready.is_empty()
     }
@@ -84,7 +82,6 @@ impl Chains {
         self.ready.len()
     }
 
-    #[inline]
     fn may_chain(&self, target: Target) -> bool {
         use Target::{Home, Slot};
         matches!((self.latest, target), (Slot(_), Slot(_)) | (Home, Home))
@@ -204,7 +201,6 @@ impl Chains {
 }
 
 impl Chain {
-    #[inline]
     fn waiting(&self) -> impl Iterator<Item = u32> {
         self.backlog.iter().flat_map(|it| &it.waiting).copied()
     }

@@ -5,6 +5,7 @@
 //! would to one server. A relay's link would reach one node only, so a client that needs a pin gets
 //! a feed to each primary instead.
 
+mod answers;
 mod chains;
 mod clients;
 mod queued;
@@ -24,19 +25,14 @@ use wait::Round;
 use crate::binding::Binding;
 use crate::buffers::Buffer;
 use crate::context::Context;
-use crate::driver::scripts::{Verb, lacks_script};
-use crate::driver::{LinkId, NodeId};
-use crate::io::{IN_DOUBT, Io, Outcome, Step, TIMED_OUT, Wait};
-use crate::links::{Link, Piece};
+use crate::driver::scripts::Verb;
+use crate::io::{Io, Outcome, Step, Wait};
 use crate::replies::{
-    Connection, JOB_OVERHEAD, Job, KeyHash, Kind, Life, Loss, Merger, Part, Replies, ScanPlace,
-    Target, Task, Wrapping,
+    JOB_OVERHEAD, Job, KeyHash, Kind, Merger, Part, Replies, ScanPlace, Target, Task,
 };
-use crate::resp::{OK, error_line, error_text, is_error};
+use crate::resp::error_line;
 use crate::routing::facade::{self, Facade};
-use crate::routing::{
-    ClientCommand, ClusterAction, Hop, Placement, Redirect, Redirects, endless_redirects, replicas,
-};
+use crate::routing::{ClientCommand, ClusterAction, Placement};
 
 const CROSS_SLOT: &str = "CROSSSLOT Keys in request don't hash to the same slot";
 
@@ -55,7 +51,6 @@ pub(crate) struct Router {
 
 impl Router {
     /// Whether a job waits for a link, or for a pause to end.
-    #[inline]
     pub(crate) fn is_held_up(&self) -> bool {
         self.chains.has_ready()
     }
@@ -86,7 +81,6 @@ impl Router {
         }
     }
 
-    #[inline]
     pub(crate) fn end_request(&mut self) {
         self.round = None;
     }
@@ -98,7 +92,6 @@ impl Router {
         behaviour: Behaviour,
         request: &[u8],
         binding: &mut Binding,
-        connection: &mut Connection,
         cx: &mut Context,
     ) -> Outcome {
         if self.is_busy(binding.replies(), &cx.io) {
@@ -117,14 +110,16 @@ impl Router {
         }
         let may_use_replica = matches!(action, ClusterAction::Reads(_));
         let reply = match action {
-            ClusterAction::Jobs(placement @ (Placement::Slot(..) | Placement::Home))
-            | ClusterAction::Reads(placement @ Placement::Slot(..)) => {
+            ClusterAction::Jobs(placement) | ClusterAction::Reads(placement)
+                if placement.is_one_node() =>
+            {
                 let task = Task {
                     may_use_replica,
                     caching: self.caching.take(),
                     ..single_task(placement, behaviour, request, &cx.io)
                 };
                 if task.kind != Kind::Script
+                    && task.target != Target::Unknown
                     && send::at_once(task, request, &mut self.chains, binding, cx)
                 {
                     return Ok(Step::Done);
@@ -184,7 +179,7 @@ impl Router {
                 None
             }
         };
-        self.send_waiting(binding, connection, cx);
+        self.send_waiting(binding, cx);
         Ok(reply.map_or(Step::Done, |reply| Step::Reply(reply.into())))
     }
 
@@ -218,12 +213,6 @@ impl Router {
             ..Task::default()
         };
         let (parts, merger): (Vec<(Target, Vec<u8>)>, _) = match placement {
-            Placement::Slot(..) | Placement::Home | Placement::Unknown | Placement::OneNode => {
-                let task = single_task(placement, behaviour, request, io);
-                self.add_job(Task { caching, ..task }, request, None, binding, io);
-                return None;
-            }
-            Placement::CrossSlot => return Some(error_line(CROSS_SLOT)),
             Placement::Facade => {
                 return Some(
                     facade::cluster::reply(
@@ -245,6 +234,7 @@ impl Router {
                 }
                 None => return Some(b"-ERR invalid cursor\r\n".into()),
             },
+            _ => return Some(error_line(CROSS_SLOT)),
         };
         let parts = parts.into_iter().map(|(to, part)| (task(to, &part), part));
         self.add_parts(parts.collect(), merger, binding, io);
@@ -281,12 +271,7 @@ impl Router {
 
     /// Sends the jobs that can go.
     #[inline]
-    pub(crate) fn send_waiting(
-        &mut self,
-        binding: &mut Binding,
-        connection: &mut Connection,
-        cx: &mut Context,
-    ) {
+    pub(crate) fn send_waiting(&mut self, binding: &mut Binding, cx: &mut Context) {
         let mut awaits_lease = false;
         for _ in 0..self.chains.ready_count() {
             let Some(chain) = self.chains.pop_ready() else {
@@ -311,10 +296,10 @@ impl Router {
                     }
                     Attempt::Failed(reply) => {
                         cx.io.woken.push(binding.client());
-                        self.end_job(number, Some(reply), None, binding, connection, cx);
+                        self.end_job(number, Some(reply), None, binding, cx);
                     }
                 }
-                if connection.is_closing() {
+                if binding.connection().is_closing() {
                     return;
                 }
             }
@@ -322,296 +307,6 @@ impl Router {
                 binding.end_wait();
             }
         }
-    }
-
-    #[inline]
-    pub(crate) fn handle_piece(
-        &mut self,
-        link: LinkId,
-        number: u32,
-        piece: Piece<'_>,
-        binding: &mut Binding,
-        connection: &mut Connection,
-        cx: &mut Context,
-    ) {
-        cx.io.woken.push(binding.client());
-        if !binding
-            .replies_mut()
-            .take_piece(number, piece, connection, &mut cx.io)
-        {
-            return;
-        }
-        let job = &binding.replies()[number];
-        if job.task().has_script && lacks_script(job.reply()) {
-            cx.links[link].scripts().forget();
-        }
-        if job.task().kind == Kind::ScriptFlush && job.reply() == OK {
-            cx.io.settings.commons.scripts.flush();
-        }
-        if job.task().is_ordinary() && !job.reply().starts_with(b"-") {
-            if job.task().may_write {
-                binding.writes().note(link, cx);
-            }
-            return self.finish(number, None, binding.replies_mut(), connection, &mut cx.io);
-        }
-        let node = cx.links[link].node();
-        let reply = match self.follow_redirect(number, node, binding, cx) {
-            Ok(true) => {
-                let reply = binding.replies()[number].reply();
-                let is_link_closing = Redirect::parse(reply) == Some(Redirect::Demoted);
-                self.retry(number, &cx.links[link], binding.replies_mut());
-                if is_link_closing {
-                    binding.close_lease(cx);
-                }
-                return;
-            }
-            Ok(false) => {
-                // A script may have written before it failed.
-                let job = &binding.replies()[number];
-                if job.task().may_write && (job.task().has_script || !is_error(job.reply())) {
-                    binding.writes().note(link, cx);
-                }
-                None
-            }
-            Err(reply) => Some(reply),
-        };
-        let is_asking = (binding.replies()[number].redirects())
-            .and_then(Redirects::next_hop)
-            .is_some_and(|hop| hop.is_asking);
-        let hop = Some(Hop { node, is_asking });
-        self.end_job(number, reply, hop, binding, connection, cx);
-    }
-
-    /// Has a job sent again on its own, since the node has refused the run that it was in. `cause` is the node's
-    /// error, if the job was alone in that run.
-    pub(crate) fn handle_refused_run(
-        &mut self,
-        link: LinkId,
-        number: u32,
-        cause: Option<&[u8]>,
-        binding: &mut Binding,
-        connection: &mut Connection,
-        cx: &mut Context,
-    ) {
-        if binding.replies().loss(number).is_none() {
-            return;
-        }
-        match cause {
-            Some(redirect) if Redirect::parse(redirect).is_some() => {
-                binding.replies_mut()[number].set_wrapping(Wrapping::TurnedAway);
-                let piece = Piece::whole(redirect);
-                return self.handle_piece(link, number, piece, binding, connection, cx);
-            }
-            Some(_) => binding.replies_mut()[number].set_wrapping(Wrapping::MustBeBare),
-            None => {}
-        }
-        self.retry(number, &cx.links[link], binding.replies_mut());
-    }
-
-    pub(crate) fn retry_read(
-        &mut self,
-        link: LinkId,
-        number: u32,
-        binding: &mut Binding,
-        cx: &Context,
-    ) -> bool {
-        match binding.replies().loss(number) {
-            Some(Loss::Unanswered) if binding.replies()[number].task().may_use_replica => {
-                self.retry(number, &cx.links[link], binding.replies_mut());
-                true
-            }
-            _ => false,
-        }
-    }
-
-    /// Returns whether the job is to be sent again, which it is only if the node has not run it. The
-    /// error is the reply for one that has been turned away, and cannot go on.
-    fn follow_redirect(
-        &mut self,
-        number: u32,
-        from: NodeId,
-        binding: &mut Binding,
-        cx: &mut Context,
-    ) -> Result<bool, Vec<u8>> {
-        let (&Task { kind, target, .. }, now) = (binding.replies()[number].task(), cx.io.now);
-        let error = match (
-            binding.replies()[number].reply(),
-            binding.replies()[number].preamble_error(),
-        ) {
-            (reply, _) if !reply.starts_with(b"-") => return Ok(false),
-            (reply, Some(preamble_error)) if reply.starts_with(b"-EXECABORT") => {
-                preamble_error.to_vec()
-            }
-            // MULTI itself was refused, so the commands ran one by one.
-            (reply, Some(_)) if reply.starts_with(b"-ERR EXEC without") => return Ok(false),
-            (reply, _) => reply[..reply.len().min(1024)].to_vec(),
-        };
-        if error.starts_with(b"-CLUSTERDOWN") || error.starts_with(b"-READONLY") {
-            cx.io.request_topology_refresh();
-        }
-        cx.io.counters.unserved_requests += u64::from(error.starts_with(b"-CLUSTERDOWN"));
-        // The replica is passed over from now on, so the job cannot be retried for ever. Only a
-        // replica's error is believed, since a script could return the same one from any node.
-        if binding.replies()[number].task().may_use_replica
-            && cx.io.topology.is_replica(from)
-            && replicas::is_unfit(&error)
-        {
-            cx.io.note_failure(from);
-            return Ok(true);
-        }
-        let job = &binding.replies()[number];
-        let is_in_run = job.wrapping() == Wrapping::InRun
-            && cx.links.permissions(binding.pool()).may_send_runs(now);
-        let redirect = match (Redirect::parse(&error), target) {
-            (None, _) | (_, Target::Node(_)) => return Ok(false),
-            // A pinned client is closed with its link.
-            (Some(Redirect::Demoted), _) if kind != Kind::Blocking || binding.is_pinned() => {
-                return Ok(false);
-            }
-            (Some(redirect), _)
-                if kind != Kind::Script || job.wrapping() == Wrapping::TurnedAway =>
-            {
-                redirect
-            }
-            // The words are the script's own.
-            (_, Target::Home) => return Ok(false),
-            _ if is_in_run => return Ok(false),
-            // They may be. A script that has run is turned away by every other node, so one such hop is safe.
-            (
-                Some(
-                    redirect @ Redirect::To {
-                        slot, host, port, ..
-                    },
-                ),
-                Target::Slot(ours),
-            ) if slot == ours
-                && job.redirects().is_none()
-                && cx
-                    .io
-                    .topology
-                    .find(host, port, from)
-                    .is_some_and(|it| it != from) =>
-            {
-                redirect
-            }
-            _ => {
-                cx.io.request_topology_refresh();
-                return Err(error_line(&format!(
-                    "ERR rdmux cannot tell whether the node or the script said \"{}\", so the script \
-                     {IN_DOUBT}. It can tell if the user may run MULTI",
-                    error_text(&error)
-                )));
-            }
-        };
-        let next = redirect.learn(from, &mut cx.io);
-        self.transaction.handle_redirect(kind, binding)?;
-        let redirects = binding.replies_mut()[number].redirects_mut();
-        // A blocking command that was accepted and waited is now being redirected by a new move of
-        // its slot, so its count of redirects starts again.
-        redirects.take_if(|it| kind == Kind::Blocking && it.has_settled(now));
-        let redirects = redirects.get_or_insert_with(|| Redirects::new(now));
-        match redirects.follow(redirect, next, now) {
-            true => Ok(true),
-            false => Err(endless_redirects(&error)),
-        }
-    }
-
-    /// Ends a job, with the node's reply or with the proxy's `own`. `hop` is where it was answered.
-    fn end_job(
-        &mut self,
-        number: u32,
-        own: Option<Vec<u8>>,
-        hop: Option<Hop>,
-        binding: &mut Binding,
-        connection: &mut Connection,
-        cx: &mut Context,
-    ) {
-        // If no node has answered the check of `MULTI`, the client is closed. Its next commands
-        // would otherwise run outside their transaction.
-        let may_go_on = binding.replies()[number].task().kind != Kind::MultiCheck || own.is_none();
-        let end = || (self.transaction).handle_job_end(number, own.as_deref(), hop, binding, cx);
-        let amended = may_go_on.then(end).flatten();
-        self.finish(
-            number,
-            amended.or(own).as_deref(),
-            binding.replies_mut(),
-            connection,
-            &mut cx.io,
-        );
-        if !may_go_on {
-            connection.close_after_flush(&mut cx.io);
-        }
-    }
-
-    /// Has a job that its node has not run wait to be sent again. `link` is the one that it went on.
-    fn retry(&mut self, number: u32, link: &Link, replies: &mut Replies) {
-        let target = replies[number].task().target;
-        replies[number].retry(link);
-        self.chains.add_waiting(target, number);
-        self.chains.end(target, true, None);
-    }
-
-    /// Marks a job as done, and passes on the replies that are due. If it has not been sent, it must be the first of
-    /// its chain that waits.
-    #[inline]
-    fn finish(
-        &mut self,
-        number: u32,
-        own: Option<&[u8]>,
-        replies: &mut Replies,
-        connection: &mut Connection,
-        io: &mut Io,
-    ) {
-        let (target, was_sent) = (replies[number].task().target, !replies[number].is_waiting());
-        if !was_sent {
-            self.chains.take_waiting(target);
-        }
-        let has_run = replies.finish_job(number, own);
-        (self.chains).end(target, was_sent, has_run.then_some(number));
-        self.chains.shrink();
-        replies.deliver(connection, io);
-    }
-
-    /// Gives a job that was sent an error in place of its reply, since its link has ended or it has timed
-    /// out. It is never sent again. Returns false if the client has had part of the reply.
-    pub(crate) fn fail_job(
-        &mut self,
-        number: u32,
-        error: Vec<u8>,
-        is_link_lost: bool,
-        binding: &mut Binding,
-        connection: &mut Connection,
-        cx: &mut Context,
-    ) -> bool {
-        match binding.replies().loss(number) {
-            None => {}
-            Some(Loss::CutShort) if !is_link_lost => return false,
-            Some(Loss::CutShort) => connection.close_after_flush(&mut cx.io),
-            Some(Loss::Unanswered)
-                if binding.replies()[number].task().kind == Kind::Blocking
-                    && connection.life() == Life::InputEnded =>
-            {
-                connection.close_after_flush(&mut cx.io);
-            }
-            Some(Loss::Unanswered) => {
-                cx.io.woken.push(binding.client());
-                // The job may yet run and leave keys watched on the lease, which therefore must not
-                // be lent again.
-                if let (Kind::Watch | Kind::Exec { .. }, Some(lease)) = (
-                    binding.replies()[number].task().kind,
-                    binding.current_lease(),
-                ) && !is_link_lost
-                {
-                    cx.links[lease].forbid_reuse();
-                    if binding.is_pinned() {
-                        connection.close_with_error(TIMED_OUT, &mut cx.io);
-                        return true;
-                    }
-                }
-                self.end_job(number, Some(error), None, binding, connection, cx);
-            }
-        }
-        true
     }
 }
 

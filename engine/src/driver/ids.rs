@@ -36,7 +36,6 @@ macro_rules! ids {
                 Self { index, generation }
             }
 
-            #[inline]
             fn table_index(self) -> usize {
                 self.index()
             }
@@ -91,13 +90,11 @@ impl<I: Id, T> Arena<I, T> {
         Some(self.slots.remove(id.table_index()).1)
     }
 
-    #[inline]
     pub(crate) fn get(&self, id: I) -> Option<&T> {
         let (owner, value) = self.slots.get(id.table_index())?;
         (*owner == id).then_some(value)
     }
 
-    #[inline]
     pub(crate) fn get_mut(&mut self, id: I) -> Option<&mut T> {
         let (owner, value) = self.slots.get_mut(id.table_index())?;
         (*owner == id).then_some(value)
@@ -124,14 +121,12 @@ impl<I: Id, T> Arena<I, T> {
 impl<I: Id, T> Index<I> for Arena<I, T> {
     type Output = T;
 
-    #[inline]
     fn index(&self, id: I) -> &T {
         self.get(id).expect("the id is in use")
     }
 }
 
 impl<I: Id, T> IndexMut<I> for Arena<I, T> {
-    #[inline]
     fn index_mut(&mut self, id: I) -> &mut T {
         self.get_mut(id).expect("the id is in use")
     }
@@ -166,14 +161,12 @@ impl<I: Id> WorkList<I> {
         }
     }
 
-    #[inline]
     pub(crate) fn pop(&mut self) -> Option<I> {
         let id = self.queue.pop_front()?;
         self.members[id.table_index()].take_if(|member| *member == id);
         Some(id)
     }
 
-    #[inline]
     pub(crate) fn contains(&self, id: I) -> bool {
         self.members.get(id.table_index()) == Some(&Some(id))
     }

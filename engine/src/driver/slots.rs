@@ -7,12 +7,10 @@ use super::SLOTS;
 
 static CHECKSUM: Crc<u16, Table<16>> = Crc::<u16, Table<16>>::new(&CRC_16_XMODEM);
 
-#[inline]
 pub(crate) fn slot_of(key: &[u8]) -> u16 {
     CHECKSUM.checksum(hash_tag(key).unwrap_or(key)) % SLOTS as u16
 }
 
-#[inline]
 fn hash_tag(key: &[u8]) -> Option<&[u8]> {
     let rest = &key[memchr(b'{', key)? + 1..];
     Some(&rest[..memchr(b'}', rest)?]).filter(|tag| !tag.is_empty())
@@ -35,7 +33,6 @@ impl Owners {
         Self { ranges }
     }
 
-    #[inline]
     pub(crate) fn get(&self, slot: u16) -> Option<u16> {
         self.ranges[..self.count_up_to(slot)].last()?.1
     }
@@ -48,7 +45,6 @@ impl Owners {
     }
 
     /// How many ranges start at or before a slot.
-    #[inline]
     fn count_up_to(&self, slot: u16) -> usize {
         self.ranges.partition_point(|it| it.0 <= slot)
     }

@@ -15,7 +15,6 @@ impl Time {
         Duration::from_micros(self.micros_since(earlier))
     }
 
-    #[inline]
     pub(crate) fn micros_since(self, earlier: Self) -> u64 {
         self.micros.saturating_sub(earlier.micros)
     }
@@ -24,7 +23,6 @@ impl Time {
 impl Add<Duration> for Time {
     type Output = Self;
 
-    #[inline]
     fn add(self, duration: Duration) -> Self {
         let more = duration.as_micros().try_into().unwrap_or(u64::MAX);
         let micros = self.micros.saturating_add(more);

@@ -155,7 +155,6 @@ impl Topology {
     }
 
     /// A primary's replicas that are fit to read from.
-    #[inline]
     pub(crate) fn readers(&self, primary: NodeId) -> &[NodeId] {
         self.readers.get(primary.index()).map_or(&[], Vec::as_slice)
     }
@@ -164,13 +163,11 @@ impl Topology {
         self.node(node).is_some_and(|it| !it.is_primary)
     }
 
-    #[inline]
     pub(crate) fn is_cluster(&self) -> bool {
         self.shards.is_some()
     }
 
     /// A number for a node's *shard*, the keys that it serves. One server's routes and replicas all have the same.
-    #[inline]
     pub(crate) fn shard_of(&self, node: NodeId) -> usize {
         if self.is_cluster() { node.index() } else { 0 }
     }
@@ -189,7 +186,6 @@ impl Topology {
         !self.is_cluster() && !self.is_replica(node)
     }
 
-    #[inline]
     pub(crate) fn home(&self) -> NodeId {
         self.home
     }
@@ -223,7 +219,6 @@ impl Topology {
     }
 
     /// A slot that nobody serves goes to the home node, which says so.
-    #[inline]
     pub(crate) fn owner(&self, slot: u16) -> NodeId {
         let index = (self.shards.as_ref()).and_then(|shards| shards.owners.get(slot));
         let node = index.and_then(|index| self.nodes.get(usize::from(index))?.as_ref());

@@ -55,7 +55,6 @@ type Clients = Arena<ClientId, Client>;
 
 impl Clients {
     /// A client's [dispatcher](Client::dispatcher), unless it has gone.
-    #[inline]
     fn dispatcher(&mut self, id: ClientId) -> Option<&mut Dispatcher> {
         self.get_mut(id)?.dispatcher()
     }

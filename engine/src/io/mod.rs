@@ -72,7 +72,6 @@ impl Io {
     }
 
     /// Writes from a queue until it is empty or the stream would block. Returns how much went.
-    #[inline]
     pub(crate) fn flush(&mut self, queue: &mut Queue, stream: Stream) -> io::Result<usize> {
         queue.flush(&mut Sink(&mut self.streams, stream))
     }
@@ -89,13 +88,11 @@ impl Io {
     }
 
     /// Whether the budget lets a client come to hold `bytes`. If not, the client will be woken.
-    #[inline]
     pub(crate) fn may_hold(&mut self, client: ClientId, bytes: usize) -> bool {
         (self.budget).permits(client, bytes, self.now, &self.settings.thresholds)
     }
 
     /// As much of a buffer as the budget lets one read for a client fill.
-    #[inline]
     pub(crate) fn read_room<'a>(&self, client: ClientId, buffer: &'a mut [u8]) -> &'a mut [u8] {
         let most = self.budget.read_size(client, &self.settings.thresholds);
         let size = buffer.len().min(most);

@@ -59,7 +59,6 @@ pub(crate) enum Wait {
 
 impl Wait {
     /// Whether the next request must not be looked at again until the wait has been ended.
-    #[inline]
     pub(crate) fn is_exclusive(self) -> bool {
         matches!(self, Self::Answer | Self::LoginCheck | Self::Confirmation)
     }

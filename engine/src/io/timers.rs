@@ -125,7 +125,6 @@ impl Backoff {
     }
 
     /// When the back-off ends, if it has yet to.
-    #[inline]
     pub(crate) fn pending(&self, now: Time) -> Option<Time> {
         self.retry_at.filter(|&at| at > now)
     }

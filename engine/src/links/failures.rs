@@ -37,7 +37,6 @@ impl Failures {
         ticket.0.get_or_insert(self.count);
     }
 
-    #[inline]
     pub(super) fn losses(&self, node: NodeId) -> u32 {
         self.losses.get(node.index()).copied().unwrap_or(0)
     }

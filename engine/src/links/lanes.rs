@@ -27,7 +27,6 @@ pub(super) fn is_kept_open(node: NodeId, lane: Lane, io: &Io) -> bool {
 
 impl Links {
     /// The link of a lane, if it has one.
-    #[inline]
     pub(crate) fn lane(&self, pool: PoolId, node: NodeId, lane: Lane) -> Option<LinkId> {
         self.pools[pool].node(node)?.lane(lane)
     }

@@ -28,12 +28,10 @@ impl Membership {
         }
     }
 
-    #[inline]
     pub(crate) fn own(&self) -> PoolId {
         self.own
     }
 
-    #[inline]
     pub(crate) fn visited(&self) -> Option<PoolId> {
         self.visited
     }
@@ -56,7 +54,6 @@ impl Membership {
         self.visited = Some(pool);
     }
 
-    #[inline]
     pub(crate) fn end_visit(&mut self, links: &mut Links) {
         if let Some(pool) = self.visited.take() {
             links.pools.leave(pool, false);

@@ -250,7 +250,6 @@ impl Links {
     }
 
     /// How many links to a node have ended against our will, as they would if it had restarted. The count wraps.
-    #[inline]
     pub(crate) fn losses(&self, node: NodeId) -> u32 {
         self.failures.losses(node)
     }
@@ -264,12 +263,10 @@ impl Links {
         Some(self.pools.get_mut(pool)?.permissions_mut())
     }
 
-    #[inline]
     pub(crate) fn get(&self, id: LinkId) -> Option<&Link> {
         self.table.get(id)
     }
 
-    #[inline]
     pub(crate) fn get_mut(&mut self, id: LinkId) -> Option<&mut Link> {
         self.table.get_mut(id)
     }
@@ -290,14 +287,12 @@ impl Links {
 impl Index<LinkId> for Links {
     type Output = Link;
 
-    #[inline]
     fn index(&self, id: LinkId) -> &Link {
         self.get(id).expect("the link is open")
     }
 }
 
 impl IndexMut<LinkId> for Links {
-    #[inline]
     fn index_mut(&mut self, id: LinkId) -> &mut Link {
         self.get_mut(id).expect("the link is open")
     }

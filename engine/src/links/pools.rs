@@ -225,7 +225,6 @@ impl Pool {
 }
 
 impl NodeLinks {
-    #[inline]
     pub(super) fn lane(&self, lane: Lane) -> Option<LinkId> {
         self.lanes[place_of(lane)].0
     }
@@ -256,7 +255,6 @@ fn place_of(lane: Lane) -> usize {
 impl Index<PoolId> for Pools {
     type Output = Pool;
 
-    #[inline]
     fn index(&self, id: PoolId) -> &Pool {
         &self.pools[id]
     }

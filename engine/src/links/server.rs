@@ -29,7 +29,6 @@ impl Server {
         &mut self.signatures
     }
 
-    #[inline]
     pub(crate) fn has_blind_users(&self) -> bool {
         self.has_blind_users
     }
@@ -52,7 +51,6 @@ impl Server {
     }
 
     /// Whether the link that was set up last reaches a Valkey.
-    #[inline]
     pub(crate) fn is_valkey(&self) -> bool {
         self.is_valkey
     }
@@ -94,7 +92,6 @@ impl Server {
     }
 
     /// Whether a `CLIENT PAUSE` that came through this engine is in force.
-    #[inline]
     pub(crate) fn is_paused(&self, now: Time) -> bool {
         now < self.paused_until
     }

@@ -66,12 +66,10 @@ impl Table {
         self.links.values()
     }
 
-    #[inline]
     pub(super) fn get(&self, id: LinkId) -> Option<&Link> {
         self.links.get(id)
     }
 
-    #[inline]
     pub(super) fn get_mut(&mut self, id: LinkId) -> Option<&mut Link> {
         self.links.get_mut(id)
     }

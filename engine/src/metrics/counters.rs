@@ -46,7 +46,6 @@ impl Histogram {
         self.sum += other.sum;
     }
 
-    #[inline]
     pub(crate) fn record(&mut self, value: u64) {
         let bucket = u64::BITS - value.saturating_sub(1).leading_zeros();
         self.buckets[(bucket as usize).min(self.buckets.len() - 1)] += 1;

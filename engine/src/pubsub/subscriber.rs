@@ -17,7 +17,6 @@ use crate::context::Context;
 use crate::driver::{ClientId, LinkId, NodeId, slot_of};
 use crate::io::{Outcome, Refusal, Step, Stop, Wait, unsupported};
 use crate::links::feed::{Answer, Filter, Kind, Topic, Verb};
-use crate::replies::Connection;
 use crate::resp::{INVALIDATIONS, PING, error_line, printable_name};
 use crate::routing::{Redirect, Redirects, endless_redirects};
 
@@ -50,7 +49,6 @@ pub(crate) enum Ending {
 }
 
 impl Subscriber {
-    #[inline]
     pub(crate) fn is_subscribed(&self) -> bool {
         !self.topics.is_empty()
     }
@@ -237,7 +235,6 @@ impl Subscriber {
         answer: Answer,
         frame: &[u8],
         binding: &mut Binding,
-        connection: &mut Connection,
         cx: &mut Context,
     ) -> Option<Ending> {
         let (mut request, client) = (self.requests.pop_front()?, binding.client());
@@ -246,7 +243,8 @@ impl Subscriber {
             && request.is_last_feed(from)
         {
             self.admit(topic, request.feeds(), client, cx);
-            connection.reply(&self.confirmation(verb, Some(topic), binding), &mut cx.io);
+            let confirmation = self.confirmation(verb, Some(topic), binding);
+            binding.connection().reply(&confirmation, &mut cx.io);
         }
         let is_alone = binding.replies().feed().is_none();
         request.count(&answer, frame);
@@ -273,9 +271,9 @@ impl Subscriber {
                 self.requests.push_back(Request::fence(from, client, cx));
                 binding.replies_mut().expect_feed(from);
             }
-            connection.reply(&reply, &mut cx.io);
+            binding.connection().reply(&reply, &mut cx.io);
             binding.window().note_reply();
-            binding.replies_mut().end(connection, &mut cx.io);
+            binding.replies_mut().end(&mut cx.io);
             return None;
         }
         if let Some(redirect) =
@@ -288,7 +286,7 @@ impl Subscriber {
             }
             reply = endless_redirects(&reply);
         }
-        connection.reply(&reply, &mut cx.io);
+        binding.connection().reply(&reply, &mut cx.io);
         self.redirects = None;
         Some(Ending::Answered)
     }
@@ -323,17 +321,11 @@ impl Subscriber {
     }
 
     /// Tells the client that a server has ended one of its subscriptions.
-    pub(crate) fn handle_end(
-        &mut self,
-        topic: &Topic,
-        binding: &Binding,
-        connection: &mut Connection,
-        cx: &mut Context,
-    ) {
+    pub(crate) fn handle_end(&mut self, topic: &Topic, binding: &mut Binding, cx: &mut Context) {
         self.set_feeds(topic, Vec::new(), binding.client(), cx);
         let (kind, is_joining) = (topic.kind, false);
         let frame = self.confirmation(Verb { kind, is_joining }, Some(topic), binding);
-        connection.notify(&frame, &mut cx.io);
+        binding.connection().notify(&frame, &mut cx.io);
     }
 
     /// Has a topic come from these feeds and no others. With none, it is no longer subscribed to.

@@ -7,7 +7,9 @@ use rdmux_protocol::command::{Behaviour, Command, Table};
 use rdmux_protocol::resp::{Arguments, Boundary, ReplyScanner, RequestStream};
 use rdmux_protocol::session::{Change, Session};
 
-use super::stats::{Metrics, Stats};
+use super::stats::Stats;
+use crate::driver::Time;
+use crate::metrics::Tally;
 
 /// This much of a reply shows what it is, and is kept until the rest of it has come.
 const START: usize = 64;
@@ -82,12 +84,12 @@ impl Meter {
     }
 
     /// Returns how many requests end among the bytes.
-    pub(super) fn handle_requests(&mut self, fresh: &[u8], metrics: &mut Metrics<'_>) -> u64 {
+    pub(super) fn handle_requests(&mut self, fresh: &[u8], tally: &mut Tally, now: Time) -> u64 {
         let (mut requests, mut count) = (std::mem::take(&mut self.requests), 0);
         if !self.is_lost {
             requests.scan(fresh, |boundary| match boundary {
                 Boundary::Start(request) => {
-                    self.has_one_reply = self.handle_start(request, metrics)
+                    self.has_one_reply = self.handle_start(request, tally, now)
                 }
                 Boundary::End => {
                     count += 1;
@@ -102,11 +104,11 @@ impl Meter {
 
     /// Takes the start of an array, and says whether it gets exactly one reply.
     #[inline]
-    fn handle_start(&mut self, request: &[u8], metrics: &mut Metrics<'_>) -> bool {
+    fn handle_start(&mut self, request: &[u8], tally: &mut Tally, now: Time) -> bool {
         let command = Command::of(request);
         let is_answered = self.follow(command, request);
         self.stats
-            .note_request(command, request, is_answered, metrics);
+            .note_request(command, request, is_answered, tally, now);
         is_answered
     }
 
@@ -145,7 +147,7 @@ impl Meter {
         !is_subscription
     }
 
-    pub(super) fn handle_replies(&mut self, mut bytes: &[u8], metrics: &mut Metrics<'_>) {
+    pub(super) fn handle_replies(&mut self, mut bytes: &[u8], tally: &mut Tally, now: Time) {
         while !bytes.is_empty() && !self.is_lost {
             let Ok(end) = self.replies.scan(bytes) else {
                 self.is_lost = true;
@@ -167,7 +169,7 @@ impl Meter {
                 let answers = usize::from(!session.is_push(start));
                 let length = std::mem::take(&mut self.reply_length);
                 if answers > 0 {
-                    self.stats.note_reply(start, length, metrics);
+                    self.stats.note_reply(start, length, tally, now);
                 }
                 self.as_subscriber.take_if(|it| {
                     it.1 -= answers;
@@ -288,17 +290,18 @@ mod tests {
     fn a_confirmation_before_a_pipelined_change_of_protocol_answers_nothing() {
         for change in ["RESET", "HELLO 3"] {
             let (mut meter, tally, now) = (meter(), &mut Tally::default(), Time::default());
-            let metrics = &mut Metrics { tally, now };
             meter.handle_requests(
                 format!("SUBSCRIBE c\r\n{change}\r\nSET k v\r\n").as_bytes(),
-                metrics,
+                tally,
+                now,
             );
             meter.handle_replies(
                 b"*3\r\n$9\r\nsubscribe\r\n$1\r\nc\r\n:1\r\n+OK\r\n",
-                metrics,
+                tally,
+                now,
             );
             assert_eq!(meter.owed(), 1);
-            meter.handle_replies(b"+OK\r\n", metrics);
+            meter.handle_replies(b"+OK\r\n", tally, now);
             assert!(meter.is_settled());
         }
     }
@@ -314,20 +317,16 @@ mod tests {
         ];
         let replies = b"+OK\r\n*3\r\n$10\r\npsubscribe\r\n+x\r\n:1\r\n+PONG\r\n$1\r\nx\r\n";
         for size in 1..300 {
-            let (mut meter, mut tally) = (meter(), Tally::default());
-            let metrics = &mut Metrics {
-                tally: &mut tally,
-                now: Time::default(),
-            };
+            let (mut meter, tally, now) = (meter(), &mut Tally::default(), Time::default());
             let counts = requests.concat();
             let count: u64 = (counts
                 .chunks(size)
-                .map(|part| meter.handle_requests(part, metrics)))
+                .map(|part| meter.handle_requests(part, tally, now)))
             .sum();
             assert_eq!((count, meter.owed()), (5, 3), "in pieces of {size}");
             for part in replies.chunks(size) {
                 assert!(!meter.is_settled());
-                meter.handle_replies(part, metrics);
+                meter.handle_replies(part, tally, now);
             }
             assert!(meter.is_settled());
             let timed = tally.commands().filter(|it| it.1.latency.buckets[0] == 1);

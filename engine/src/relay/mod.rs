@@ -13,7 +13,7 @@ use rdmux_protocol::session::Session;
 use guard::Guard;
 use meter::Meter;
 pub(crate) use opening::Opening;
-use stats::{Metrics, Stats};
+use stats::Stats;
 
 use crate::binding::Cover;
 use crate::context::Context;
@@ -222,7 +222,7 @@ impl Relay {
             )));
         }
         let (link, io) = (&mut cx.links[self.link], &mut cx.io);
-        io.counters.requests += self.meter.handle_requests(bytes, &mut Metrics::of(io));
+        io.counters.requests += self.meter.handle_requests(bytes, &mut io.tally, io.now);
         let Some(guard) = &mut self.guard else {
             // A link that cannot be written to is about to end, which its next read reports.
             return drop(link.write_now(bytes, io));
@@ -275,7 +275,7 @@ impl Relay {
                     self.connection.write_now(&scratch[..kept], io);
                     self.meter.skip(0, sent);
                     self.meter
-                        .handle_replies(&scratch[..kept], &mut Metrics::of(io));
+                        .handle_replies(&scratch[..kept], &mut io.tally, io.now);
                     self.reply_deadline = None;
                     cx.links[self.link].note_activity(io.now);
                 }

@@ -6,7 +6,6 @@ use rdmux_protocol::command::{Behaviour, Command};
 use rdmux_protocol::resp::Arguments;
 
 use crate::driver::{ClientId, Time};
-use crate::io::Io;
 use crate::links::MAX_LABEL;
 use crate::metrics::{Stamp, Tally};
 
@@ -28,22 +27,6 @@ struct Group {
     stamp: Stamp,
     sent_at: Time,
     count: usize,
-}
-
-/// Where a relay's traffic is counted, and when it passes.
-#[derive(Debug)]
-pub(super) struct Metrics<'a> {
-    pub(super) tally: &'a mut Tally,
-    pub(super) now: Time,
-}
-
-impl<'a> Metrics<'a> {
-    pub(super) fn of(io: &'a mut Io) -> Self {
-        Self {
-            tally: &mut io.tally,
-            now: io.now,
-        }
-    }
 }
 
 impl Stats {
@@ -72,15 +55,11 @@ impl Stats {
         command: &Command,
         request: &[u8],
         is_answered: bool,
-        metrics: &mut Metrics<'_>,
+        tally: &mut Tally,
+        now: Time,
     ) {
-        let (stamp, sent_at) = (
-            metrics
-                .tally
-                .stamp(self.client, command, request, metrics.now),
-            metrics.now,
-        );
-        metrics.tally.count_request(stamp);
+        let (stamp, sent_at) = (tally.stamp(self.client, command, request, now), now);
+        tally.count_request(stamp);
         let is_full = self.groups.len() >= MAX_GROUPS;
         match self.groups.back_mut() {
             _ if !is_answered => {}
@@ -110,14 +89,14 @@ impl Stats {
 
     /// Takes the start and the length of a whole reply.
     #[inline]
-    pub(super) fn note_reply(&mut self, start: &[u8], length: usize, metrics: &mut Metrics<'_>) {
+    pub(super) fn note_reply(&mut self, start: &[u8], length: usize, tally: &mut Tally, now: Time) {
         if let Some(group) = self.groups.front_mut() {
-            metrics.tally.count_if_error(group.stamp, start);
-            (metrics.tally).count_reply(
+            tally.count_if_error(group.stamp, start);
+            tally.count_reply(
                 self.client,
                 group.stamp,
                 length,
-                metrics.now.micros_since(group.sent_at),
+                now.micros_since(group.sent_at),
             );
             group.count -= 1;
             if group.count == 0 {

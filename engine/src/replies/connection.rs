@@ -70,17 +70,14 @@ impl Connection {
         }
     }
 
-    #[inline]
     pub(crate) fn id(&self) -> ClientId {
         self.id
     }
 
-    #[inline]
     pub(crate) fn life(&self) -> Life {
         self.life
     }
 
-    #[inline]
     pub(crate) fn is_closing(&self) -> bool {
         self.life == Life::Closing
     }
@@ -90,7 +87,6 @@ impl Connection {
     }
 
     /// How many bytes of its replies wait to be written.
-    #[inline]
     pub(crate) fn unread(&self) -> usize {
         self.output.len()
     }
@@ -160,7 +156,6 @@ impl Connection {
         self.read_state = ReadState::Throttled;
     }
 
-    #[inline]
     pub(crate) fn is_throttled(&self) -> bool {
         self.read_state == ReadState::Throttled
     }
@@ -194,7 +189,6 @@ impl Connection {
 
     /// Adds a whole reply, and counts it in the metrics if it is an error. It is for replies that
     /// no link has counted.
-    #[inline]
     pub(crate) fn answer(&mut self, stamp: Stamp, reply: &[u8], io: &mut Io) {
         io.tally.count_if_error(stamp, reply);
         self.reply(reply, io);
@@ -248,7 +242,6 @@ impl Connection {
         }
     }
 
-    #[inline]
     pub(crate) fn flush(&mut self, io: &mut Io) {
         if io.flush(&mut self.output, Stream::Client(self.id)).is_err() {
             self.discard_output();

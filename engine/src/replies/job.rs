@@ -112,12 +112,10 @@ impl Job {
         self.extras.get_or_insert_default()
     }
 
-    #[inline]
     fn part(&self) -> Option<&Part> {
         self.extras.as_ref()?.part.as_ref()
     }
 
-    #[inline]
     pub(crate) fn task(&self) -> &Task {
         &self.task
     }
@@ -128,7 +126,6 @@ impl Job {
     }
 
     /// The node's last reply, unless that has gone straight to the client.
-    #[inline]
     pub(crate) fn reply(&self) -> &[u8] {
         if self.is_waiting() { &[] } else { &self.bytes }
     }
@@ -151,7 +148,6 @@ impl Job {
         self.extras.as_ref().is_some_and(|it| it.has_returned)
     }
 
-    #[inline]
     pub(crate) fn wrapping(&self) -> Wrapping {
         self.wrapping
     }
@@ -164,12 +160,10 @@ impl Job {
         self.task.pipeline_key().filter(|_| !self.has_returned())
     }
 
-    #[inline]
     pub(crate) fn is_waiting(&self) -> bool {
         matches!(self.state, State::Waiting)
     }
 
-    #[inline]
     pub(super) fn is_streaming(&self) -> bool {
         matches!(self.state, State::Streaming(_))
     }
@@ -198,12 +192,10 @@ impl Job {
         }
     }
 
-    #[inline]
     pub(super) fn ends_pipeline(&self) -> bool {
         self.ends_pipeline
     }
 
-    #[inline]
     pub(super) fn end_pipeline(&mut self) {
         self.ends_pipeline = true;
     }
@@ -233,7 +225,6 @@ impl Job {
         }
     }
 
-    #[inline]
     pub(super) fn count_ended_part(&mut self) {
         if let Some(Part::First(.., ended)) = self.extras.as_mut().and_then(|it| it.part.as_mut()) {
             *ended += 1;
@@ -249,7 +240,6 @@ impl Job {
         }
     }
 
-    #[inline]
     pub(super) fn stamp(&self) -> Stamp {
         self.stamp
     }

@@ -23,8 +23,9 @@ use crate::metrics::Stamp;
 pub(crate) const KEPT_ROOM: usize = 32;
 
 /// Entries are known by their *numbers*, which count up and wrap. Indexing by one that is not a job's panics.
-#[derive(Debug, Default)]
+#[derive(Debug)]
 pub(crate) struct Replies {
+    connection: Connection,
     len: usize,
     /// The link that owes replies, and how many it has been asked for and has given. Those counts wrap.
     link: Option<LinkId>,
@@ -38,7 +39,7 @@ pub(crate) struct Replies {
     /// Pushes, each with the number of the entry that it must follow.
     pushes: VecDeque<(u32, Buffer)>,
     account: Option<Account>,
-    /// The last job of a pipeline has been answered since [`is_amid_pipeline`](Self::is_amid_pipeline) was called.
+    /// The last job of a pipeline has been answered since [`flush`](Self::flush) was called.
     has_ended_pipeline: bool,
 }
 
@@ -66,19 +67,44 @@ impl Entry {
 }
 
 impl Replies {
+    pub(crate) fn new(connection: Connection) -> Self {
+        Self {
+            connection,
+            len: 0,
+            link: None,
+            asked: 0,
+            answered: 0,
+            blocked: 0,
+            entries: VecDeque::new(),
+            first: 0,
+            pushes: VecDeque::new(),
+            account: None,
+            has_ended_pipeline: false,
+        }
+    }
+
+    pub(crate) fn connection(&self) -> &Connection {
+        &self.connection
+    }
+
+    pub(crate) fn connection_mut(&mut self) -> &mut Connection {
+        &mut self.connection
+    }
+
+    pub(crate) fn into_connection(self) -> Connection {
+        self.connection
+    }
+
     /// How many replies are awaited. Each job counts as one, and so does a message that has begun.
-    #[inline]
     pub(crate) fn len(&self) -> usize {
         self.len
     }
 
-    #[inline]
     pub(crate) fn is_empty(&self) -> bool {
         self.len == 0
     }
 
     /// The link that owes replies, other than to jobs.
-    #[inline]
     pub(crate) fn link(&self) -> Option<LinkId> {
         self.link
     }
@@ -92,7 +118,6 @@ impl Replies {
         }
     }
 
-    #[inline]
     pub(crate) fn is_amid_message(&self) -> bool {
         matches!(self.entries.front(), Some(Entry::Message))
     }
@@ -107,12 +132,10 @@ impl Replies {
     }
 
     /// For what is held until it has been answered: jobs, a queued transaction, and replies that are not yet due.
-    #[inline]
     pub(crate) fn account(&mut self, io: &Io) -> &Account {
         self.account.get_or_insert_with(|| io.budget.open_account())
     }
 
-    #[inline]
     pub(crate) fn held(&self) -> usize {
         self.account.as_ref().map_or(0, Account::held)
     }
@@ -137,11 +160,11 @@ impl Replies {
 
     /// Passes on a piece of the link's next reply, which has no note.
     #[inline]
-    pub(crate) fn forward(&mut self, piece: Piece<'_>, connection: &mut Connection, io: &mut Io) {
-        connection.pass_on(piece.bytes, piece.is_last, io);
+    pub(crate) fn forward(&mut self, piece: Piece<'_>, io: &mut Io) {
+        self.connection.pass_on(piece.bytes, piece.is_last, io);
         if piece.is_last {
             self.count_answer();
-            self.deliver(connection, io);
+            self.deliver(io);
         }
     }
 
@@ -173,15 +196,9 @@ impl Replies {
     }
 
     /// Gives a reply of the proxy's own, in its turn.
-    pub(crate) fn answer(
-        &mut self,
-        stamp: Stamp,
-        reply: &[u8],
-        connection: &mut Connection,
-        io: &mut Io,
-    ) {
+    pub(crate) fn answer(&mut self, stamp: Stamp, reply: &[u8], io: &mut Io) {
         if self.is_empty() {
-            return connection.answer(stamp, reply, io);
+            return self.connection.answer(stamp, reply, io);
         }
         let mut reply = Buffer::copy_of(reply, self.account(io));
         reply.add_overhead(size_of::<Entry>());
@@ -199,17 +216,17 @@ impl Replies {
     }
 
     /// Ends the first entry, which is for a feed's answer or message.
-    pub(crate) fn end(&mut self, connection: &mut Connection, io: &mut Io) {
+    pub(crate) fn end(&mut self, io: &mut Io) {
         self.remove_first();
-        self.deliver(connection, io);
+        self.deliver(io);
     }
 
     /// Passes on a push, behind the replies that came before it. Were an invalidation to overtake the value
     /// that it is about, the client would cache that value for good.
-    pub(crate) fn notify(&mut self, push: &[u8], connection: &mut Connection, io: &mut Io) {
+    pub(crate) fn notify(&mut self, push: &[u8], io: &mut Io) {
         let has_come = |entry: &Entry| entry.job().is_some_and(|it| !it.reply().is_empty());
         match self.entries.iter().rposition(has_come) {
-            None => connection.notify(push, io),
+            None => self.connection.notify(push, io),
             Some(place) => {
                 let push = Buffer::copy_of(push, self.account(io));
                 self.pushes
@@ -219,24 +236,20 @@ impl Replies {
     }
 
     /// The number that the next entry will have.
-    #[inline]
     pub(crate) fn next_number(&self) -> u32 {
         self.first.wrapping_add(self.entries.len() as u32)
     }
 
-    #[inline]
     pub(crate) fn push_job(&mut self, job: Job) {
         debug_assert!(self.link.is_none() && self.feed().is_none());
         self.push(Entry::Job(job));
     }
 
-    #[inline]
     fn push(&mut self, entry: Entry) {
         self.len += 1;
         self.entries.push_back(entry);
     }
 
-    #[inline]
     pub(crate) fn last_job(&self) -> Option<&Job> {
         self.entries.back()?.job()
     }
@@ -250,19 +263,12 @@ impl Replies {
     ///
     /// The reply to the first job goes straight to the client, unless it has to be looked at.
     #[inline]
-    pub(crate) fn take_piece(
-        &mut self,
-        number: u32,
-        piece: Piece<'_>,
-        connection: &mut Connection,
-        io: &mut Io,
-    ) -> bool {
-        let (is_first, job) = (number == self.first, &mut self[number]);
-        if is_first && job.try_stream(piece) {
-            connection.pass_on(piece.bytes, piece.is_last, io);
+    pub(crate) fn take_piece(&mut self, number: u32, piece: Piece<'_>, io: &mut Io) -> bool {
+        if number == self.first && self[number].try_stream(piece) {
+            self.connection.pass_on(piece.bytes, piece.is_last, io);
             return piece.is_last;
         }
-        job.take_piece(piece)
+        self[number].take_piece(piece)
     }
 
     /// Whether the arriving reply for this purpose goes to the client unchanged, and so can be spliced.
@@ -285,26 +291,26 @@ impl Replies {
     }
 
     /// Passes on the replies that are due.
-    #[inline]
-    pub(crate) fn deliver(&mut self, connection: &mut Connection, io: &mut Io) {
+    pub(crate) fn deliver(&mut self, io: &mut Io) {
         if !self.entries.is_empty() {
-            self.deliver_entries(connection, io);
+            self.deliver_entries(io);
         }
     }
 
-    fn deliver_entries(&mut self, connection: &mut Connection, io: &mut Io) {
+    fn deliver_entries(&mut self, io: &mut Io) {
         while let Some(entry) = self.entries.front() {
             match entry {
                 &Entry::Local(ref reply, stamp, due) if due == self.answered => {
-                    connection.answer(stamp, reply, io);
+                    self.connection.answer(stamp, reply, io);
                 }
                 Entry::Job(job) if job.is_answered() => match job.merger() {
                     None if job.reply().is_empty() => {}
-                    None => connection.answer(job.stamp(), job.reply(), io),
+                    None => self.connection.answer(job.stamp(), job.reply(), io),
                     Some(merger) => {
                         let replies: Vec<_> = self.first_jobs().map(Job::reply).collect();
-                        connection.answer(job.stamp(), &merger.apply(&replies, &mut io.rng), io);
-                        (1..replies.len()).for_each(|_| self.remove_first());
+                        let (count, merged) = (replies.len(), merger.apply(&replies, &mut io.rng));
+                        self.connection.answer(job.stamp(), &merged, io);
+                        (1..count).for_each(|_| self.remove_first());
                     }
                 },
                 _ => return,
@@ -313,18 +319,16 @@ impl Replies {
             while let Some((number, push)) = self.pushes.front()
                 && self.place_of(*number) >= self.entries.len()
             {
-                connection.notify(push, io);
+                self.connection.notify(push, io);
                 self.pushes.pop_front();
             }
         }
         self.entries.shrink_to(KEPT_ROOM);
     }
 
-    #[inline]
     fn remove_first(&mut self) {
-        if let Some(Entry::Job(job)) = &self.entries.pop_front() {
-            self.has_ended_pipeline |= job.ends_pipeline();
-        }
+        self.has_ended_pipeline |= self.entries[0].job().is_some_and(Job::ends_pipeline);
+        self.entries.drain(..1);
         (self.len, self.first) = (self.len - 1, self.first.wrapping_add(1));
     }
 
@@ -344,27 +348,30 @@ impl Replies {
     }
 
     /// Notes that the requests which arrived together, a *pipeline*, have all been dispatched.
-    #[inline]
     pub(crate) fn end_pipeline(&mut self) {
         if let Some(Entry::Job(job)) = self.entries.back_mut() {
             job.end_pipeline();
         }
     }
 
-    /// Whether all the replies since the last call are to a pipeline whose other replies should soon come from
-    /// other nodes.
+    /// Writes the client's output, unless all the replies since the last call are to a pipeline whose other replies
+    /// should soon come from other nodes.
     #[inline]
-    pub(crate) fn is_amid_pipeline(&mut self) -> bool {
+    pub(crate) fn flush(&mut self, io: &mut Io) {
         let is_prompt = |job: &Job| job.task().is_ordinary() && !job.is_streaming();
-        !std::mem::take(&mut self.has_ended_pipeline)
+        let has_ended = std::mem::take(&mut self.has_ended_pipeline);
+        match !has_ended
             && self
                 .entries
                 .front()
                 .and_then(Entry::job)
                 .is_some_and(is_prompt)
+        {
+            true => self.connection.flush_soon(io),
+            false => self.connection.flush(io),
+        }
     }
 
-    #[inline]
     fn place_of(&self, number: u32) -> usize {
         number.wrapping_sub(self.first) as usize
     }
@@ -373,7 +380,6 @@ impl Replies {
 impl Index<u32> for Replies {
     type Output = Job;
 
-    #[inline]
     fn index(&self, number: u32) -> &Job {
         self.entries[self.place_of(number)]
             .job()

@@ -61,7 +61,6 @@ pub(crate) enum Kind {
 pub(crate) struct KeyHash(u64);
 
 impl KeyHash {
-    #[inline]
     pub(crate) fn of(key: &[u8]) -> Self {
         Self(FxBuildHasher.hash_one(key))
     }
@@ -69,7 +68,6 @@ impl KeyHash {
 
 impl Task {
     /// Whether it is one command that any lane can take.
-    #[inline]
     pub(crate) fn is_ordinary(&self) -> bool {
         matches!(self.kind, Kind::Plain | Kind::Script)
             && !self.needs_lease
@@ -77,7 +75,6 @@ impl Task {
     }
 
     /// Whether no later request may become a job until it has been answered.
-    #[inline]
     pub(crate) fn is_alone(&self) -> bool {
         self.needs_lease
             || self.kind == Kind::MultiCheck

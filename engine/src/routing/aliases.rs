@@ -42,7 +42,6 @@ pub(crate) enum Translation {
 }
 
 impl Aliases {
-    #[inline]
     pub(crate) fn is_empty(&self) -> bool {
         self.by_client.is_empty()
     }
@@ -101,7 +100,6 @@ impl Aliases {
     }
 
     /// Whether a request waits for this client to be pinned.
-    #[inline]
     pub(crate) fn is_wanted(&self, client: ClientId) -> bool {
         !self.callers.is_empty() && self.callers.contains_key(&client)
     }

@@ -147,6 +147,15 @@ pub(crate) enum Placement<'a> {
     OneNode,
 }
 
+impl Placement<'_> {
+    pub(crate) fn is_one_node(self) -> bool {
+        matches!(
+            self,
+            Self::Slot(..) | Self::Home | Self::Unknown | Self::OneNode
+        )
+    }
+}
+
 /// `behaviour` is the command's, as the operator and the server have amended it.
 #[inline]
 pub(crate) fn plan<'a>(

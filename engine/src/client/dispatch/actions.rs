@@ -65,10 +65,10 @@ impl Dispatcher {
             Action::Urgent => self.send_urgent(request, cx),
             Action::Close => {
                 match behaviour {
-                    Behaviour::Quit => self.connection.reply(OK, &mut cx.io),
+                    Behaviour::Quit => self.binding.connection().reply(OK, &mut cx.io),
                     _ => tracing::warn!("closing a client that sent an HTTP request"),
                 }
-                self.connection.close_after_flush(&mut cx.io);
+                self.binding.connection().close_after_flush(&mut cx.io);
                 Ok(Step::Done)
             }
             Action::Feed => {
@@ -79,14 +79,7 @@ impl Dispatcher {
             }
             Action::Cluster(action) => {
                 let router = self.router.get_or_insert_default();
-                router.dispatch(
-                    action,
-                    behaviour,
-                    request,
-                    binding,
-                    &mut self.connection,
-                    cx,
-                )
+                router.dispatch(action, behaviour, request, binding, cx)
             }
             Action::Refuse(reason) => Err(unsupported(request, reason)),
         }
@@ -233,7 +226,9 @@ impl Dispatcher {
         } else {
             cx.links.await_change(client);
             if self.binding.timeouts().is_overdue(cx) {
-                self.connection.close_with_error(TIMED_OUT, &mut cx.io);
+                self.binding
+                    .connection()
+                    .close_with_error(TIMED_OUT, &mut cx.io);
             }
         }
         has_room

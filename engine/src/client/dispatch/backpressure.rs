@@ -7,14 +7,13 @@
 use crate::context::Context;
 use crate::driver::{LinkId, Stream};
 use crate::links::Taker;
-use crate::replies::{Connection, Replies};
+use crate::replies::Replies;
 
 /// The links that are not being read until one client has had more of its replies.
 #[derive(Debug, Default)]
 pub(super) struct PausedLinks(Vec<LinkId>);
 
 impl PausedLinks {
-    #[inline]
     pub(super) fn is_empty(&self) -> bool {
         self.0.is_empty()
     }
@@ -34,38 +33,31 @@ impl PausedLinks {
         &mut self,
         link: LinkId,
         overshoot: usize,
-        connection: &mut Connection,
-        replies: &Replies,
+        replies: &mut Replies,
         cx: &mut Context,
     ) -> bool {
         let is_alone = || {
             cx.links[link].takers().all(|taker| match taker {
-                Taker::Client(to, _) => to == connection.id(),
+                Taker::Client(to, _) => to == replies.connection().id(),
                 taker => matches!(taker, Taker::Run(_) | Taker::Script | Taker::Nobody),
             })
         };
         let must_pause = overshoot >= backlog_limit(cx)
-            && is_flooding(link, backlog_limit(cx), connection, replies)
+            && is_flooding(link, backlog_limit(cx), replies)
             && is_alone();
         self.set(link, must_pause);
         if must_pause {
             // The client may read nothing until it has written the rest of its pipeline.
-            connection.unthrottle(&mut cx.io);
+            replies.connection_mut().unthrottle(&mut cx.io);
         }
         must_pause
     }
 
     /// Has those links read again whose replies the client now has room for.
     #[inline]
-    pub(super) fn resume_drained(
-        &mut self,
-        limit: usize,
-        connection: &Connection,
-        replies: &Replies,
-        cx: &mut Context,
-    ) {
+    pub(super) fn resume_drained(&mut self, limit: usize, replies: &Replies, cx: &mut Context) {
         self.0.retain(|&link| {
-            let stays_paused = is_flooding(link, limit, connection, replies);
+            let stays_paused = is_flooding(link, limit, replies);
             if !stays_paused {
                 resume(link, cx);
             }
@@ -81,7 +73,6 @@ impl PausedLinks {
 }
 
 /// How much of a client's replies may be unread before the proxy holds the rest back.
-#[inline]
 pub(super) fn backlog_limit(cx: &Context) -> usize {
     let limits = &cx.io.settings.thresholds;
     limits.unread.min(cx.io.budget.allowance(limits))
@@ -89,8 +80,9 @@ pub(super) fn backlog_limit(cx: &Context) -> usize {
 
 /// Whether a link's replies would only add to a backlog: of unread replies, or in a cluster of replies that
 /// wait for an earlier one from another link.
-fn is_flooding(link: LinkId, limit: usize, connection: &Connection, replies: &Replies) -> bool {
-    connection.unread() >= limit || replies.held() >= limit && replies.can_do_without(link)
+fn is_flooding(link: LinkId, limit: usize, replies: &Replies) -> bool {
+    replies.connection().unread() >= limit
+        || replies.held() >= limit && replies.can_do_without(link)
 }
 
 fn resume(id: LinkId, cx: &mut Context) {

@@ -30,7 +30,6 @@ const PAUSED_LEASES: usize = 16;
 /// there until it has been sent or answered, and is dispatched again each time the client is woken.
 #[derive(Debug)]
 pub(crate) struct Dispatcher {
-    connection: Connection,
     binding: Binding,
     login: Login,
     /// One link can serve all of its requests, so that they can be streamed or relayed. In a cluster none can.
@@ -92,9 +91,8 @@ pub(super) enum Progress {
 
 impl Dispatcher {
     pub(super) fn new(connection: Connection, admission: Admission, cx: &mut Context) -> Self {
-        let binding = Binding::new(connection.id(), cx);
+        let binding = Binding::new(connection, cx);
         Self {
-            connection,
             login: Login::admit(admission, &binding, cx),
             binding,
             has_one_server: !cx.io.topology.is_cluster(),
@@ -108,32 +106,26 @@ impl Dispatcher {
         }
     }
 
-    #[inline]
     pub(crate) fn connection(&self) -> &Connection {
-        &self.connection
+        self.replies().connection()
     }
 
-    #[inline]
     pub(crate) fn connection_mut(&mut self) -> &mut Connection {
-        &mut self.connection
+        self.binding.connection()
     }
 
-    #[inline]
     pub(super) fn binding(&self) -> &Binding {
         &self.binding
     }
 
-    #[inline]
     pub(super) fn wait(&self) -> Wait {
         self.wait
     }
 
-    #[inline]
     pub(super) fn is_authenticated(&self) -> bool {
         self.login.is_authenticated()
     }
 
-    #[inline]
     pub(super) fn is_streaming(&self) -> bool {
         self.head == Head::Streaming
     }
@@ -147,13 +139,11 @@ impl Dispatcher {
             && (!self.is_subscribed() || self.binding.session().identity().is_resp3)
     }
 
-    #[inline]
     fn may_pin(&self) -> bool {
         self.is_authenticated() && self.has_one_server && !self.is_subscribed()
     }
 
     /// Whether nothing more can be done until the client reads.
-    #[inline]
     pub(super) fn awaits_reader(&self) -> bool {
         self.wait == Wait::Reader || !self.paused_links.is_empty()
     }
@@ -167,28 +157,20 @@ impl Dispatcher {
         self.login.is_admitting()
     }
 
-    #[inline]
     pub(crate) fn replies(&self) -> &Replies {
         self.binding.replies()
     }
 
     /// Whether one of its requests may wait in the server for as long as it likes.
-    #[inline]
     pub(super) fn may_be_blocked(&self) -> bool {
         self.replies().blocked_on().is_some() && !self.is_streaming()
     }
 
-    /// Writes its output, unless the latest replies should wait for others that will soon come.
-    #[inline]
     pub(super) fn flush(&mut self, io: &mut Io) {
-        match self.binding.replies_mut().is_amid_pipeline() {
-            true => self.connection.flush_soon(io),
-            false => self.connection.flush(io),
-        }
+        self.binding.replies_mut().flush(io);
     }
 
     /// Whether one of its jobs waits for a link, or for a pause to end.
-    #[inline]
     fn has_held_up_job(&self) -> bool {
         self.router.as_ref().is_some_and(|it| it.is_held_up())
     }
@@ -205,13 +187,7 @@ impl Dispatcher {
                 Ok(Step::Done) => 0,
                 Ok(Step::DoneWith(following)) => following,
                 Ok(Step::Reply(reply)) => {
-                    let stamp = self.binding.stamp();
-                    (self.binding.replies_mut()).answer(
-                        stamp,
-                        &reply,
-                        &mut self.connection,
-                        &mut cx.io,
-                    );
+                    self.binding.answer(&reply, &mut cx.io);
                     0
                 }
                 Ok(Step::Pin) if self.head == Head::Pinning => return Progress::Pin,
@@ -255,7 +231,6 @@ impl Dispatcher {
         }
     }
 
-    #[inline]
     pub(super) fn hold(&mut self, wait: Wait) -> Progress {
         self.wait = wait;
         Progress::Wait
@@ -275,7 +250,6 @@ impl Dispatcher {
     }
 
     /// Gives the next wait for a link the whole of `--request-timeout`, unless jobs are still in an earlier one.
-    #[inline]
     fn restart_timeout(&mut self) {
         if !self.has_held_up_job() {
             self.binding.timeouts().end_wait();
@@ -287,7 +261,7 @@ impl Dispatcher {
         if let Err(wait) = self.check_anchor(cx) {
             return (Err(wait.into()), Behaviour::Read);
         }
-        if self.connection.unread() >= backlog_limit(cx) {
+        if self.connection().unread() >= backlog_limit(cx) {
             return (Err(Wait::Reader.into()), Behaviour::Read);
         }
         let (in_flight, limits) = (self.replies().len(), &cx.io.settings.thresholds);
@@ -372,7 +346,7 @@ impl Dispatcher {
             Fate::GoesOn => Ok(()),
             Fate::Waits(wait) => Err(wait),
             Fate::Ends => {
-                self.connection.close_after_flush(&mut cx.io);
+                self.binding.connection().close_after_flush(&mut cx.io);
                 Err(Wait::Turn)
             }
         }
@@ -401,7 +375,9 @@ impl Dispatcher {
             Input::Large(_) | Input::Ambiguous => None,
         };
         let is_survivable = match (refusal, change) {
-            (Refusal::Unreachable(_), _) => return self.connection.close_after_flush(&mut cx.io),
+            (Refusal::Unreachable(_), _) => {
+                return self.binding.connection().close_after_flush(&mut cx.io);
+            }
             // The rest of a large request cannot be skipped.
             _ if matches!(input, Input::Large(_)) => false,
             // A transaction that lacks one of its commands must not commit.
@@ -429,10 +405,9 @@ impl Dispatcher {
             ) => true,
             _ => stands_alone(behaviour),
         };
-        self.connection
-            .answer(self.binding.stamp(), &refusal.to_reply(), &mut cx.io);
+        self.binding.answer(&refusal.to_reply(), &mut cx.io);
         if !is_survivable {
-            self.connection.close_after_flush(&mut cx.io);
+            self.binding.connection().close_after_flush(&mut cx.io);
         }
     }
 
@@ -441,12 +416,7 @@ impl Dispatcher {
     pub(super) fn resume(&mut self, cx: &mut Context) {
         if !self.paused_links.is_empty() {
             let limit = self.unread_limit(cx);
-            (self.paused_links).resume_drained(
-                limit,
-                &mut self.connection,
-                self.binding.replies(),
-                cx,
-            );
+            (self.paused_links).resume_drained(limit, self.binding.replies(), cx);
         }
         if self.check_anchor(cx).is_err() {
             return;
@@ -455,7 +425,7 @@ impl Dispatcher {
             self.wait = Wait::Turn;
         }
         if let Some(router) = &mut self.router {
-            router.send_waiting(&mut self.binding, &mut self.connection, cx);
+            router.send_waiting(&mut self.binding, cx);
         }
     }
 
@@ -463,22 +433,16 @@ impl Dispatcher {
     pub(crate) fn pause_link(&mut self, link: LinkId, cx: &mut Context) -> bool {
         let in_flight = self.replies().len();
         let overshoot = self.binding.window().overshoot(in_flight);
-        (self.paused_links).pause_if_flooding(
-            link,
-            overshoot,
-            &mut self.connection,
-            self.binding.replies(),
-            cx,
-        )
+        (self.paused_links).pause_if_flooding(link, overshoot, self.binding.replies_mut(), cx)
     }
 
     /// Returns whether one of the client's own feeds should be left unread for now. The server then holds the
     /// messages, as it would for a direct connection.
     pub(crate) fn pause_feed(&mut self, link: LinkId, cx: &mut Context) -> bool {
-        let must_pause = self.connection.unread() >= self.unread_limit(cx);
+        let must_pause = self.connection().unread() >= self.unread_limit(cx);
         self.paused_links.set(link, must_pause);
         if must_pause {
-            self.connection.unthrottle(&mut cx.io);
+            self.binding.connection().unthrottle(&mut cx.io);
         }
         must_pause
     }
@@ -513,7 +477,6 @@ impl Dispatcher {
     }
 
     /// Whether the client has waited for the check of its login beyond `--request-timeout`.
-    #[inline]
     pub(super) fn is_check_overdue(&mut self, cx: &mut Context) -> bool {
         self.wait == Wait::LoginCheck
             && !cx.checker.is_holding_answers()
@@ -554,7 +517,7 @@ impl Dispatcher {
         self.leave_feeds(cx);
         let (lease, name) = (self.binding.take_lease(), self.binding.name().into());
         let lease = lease.map(|it| (it, self.binding.writes().cover_of(it, cx)));
-        let session = self.binding.into_session(cx);
+        let (connection, session) = self.binding.into_parts(cx);
         let handover = lease.map(|(link, cover)| Handover {
             link,
             session,
@@ -562,6 +525,6 @@ impl Dispatcher {
             cover,
             is_remote: self.is_remote,
         });
-        (self.connection, handover)
+        (connection, handover)
     }
 }

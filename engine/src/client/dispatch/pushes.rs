@@ -14,7 +14,6 @@ const INVALIDATE_ALL_IN_RESP2: &[u8] =
     b"*3\r\n$7\r\nmessage\r\n$20\r\n__redis__:invalidate\r\n$-1\r\n";
 
 impl Dispatcher {
-    #[inline]
     pub(in crate::client) fn is_subscribed(&self) -> bool {
         (self.subscriber.as_ref()).is_some_and(|it| it.is_subscribed())
     }
@@ -25,7 +24,7 @@ impl Dispatcher {
         let (new, pin) = (&cx.io.topology, self.binding.own_feeds().id());
         // A new primary would lack the state that the client has on the others.
         if (follows_events || pin.is_some()) && !old.live_primaries().eq(new.live_primaries()) {
-            self.connection.close_after_flush(&mut cx.io);
+            self.binding.connection().close_after_flush(&mut cx.io);
             return true;
         }
         // A slot's new node does not know who has read from it. The old one has invalidated the keys that it
@@ -43,10 +42,10 @@ impl Dispatcher {
     }
 
     pub(crate) fn handle_message(&mut self, message: &mut Message<'_>, io: &mut Io) {
-        if keeps_up(&mut self.connection, io) {
+        if keeps_up(self.binding.connection(), io) {
             message.give(
                 self.binding.session().identity().is_resp3,
-                &mut self.connection,
+                self.binding.connection(),
                 io,
             );
         }
@@ -59,17 +58,20 @@ impl Dispatcher {
         if is_free {
             self.binding.replies_mut().begin_message();
             let is_resp3 = self.binding.session().identity().is_resp3;
-            self.connection
+            self.binding
+                .connection()
                 .pass_on(if is_resp3 { b">" } else { b"*" }, false, io);
-            self.connection.pass_on(&start[1..], false, io);
+            self.binding.connection().pass_on(&start[1..], false, io);
         }
         is_free
     }
 
     pub(crate) fn continue_message(&mut self, piece: Piece<'_>, io: &mut Io) {
-        self.connection.pass_on(piece.bytes, piece.is_last, io);
+        self.binding
+            .connection()
+            .pass_on(piece.bytes, piece.is_last, io);
         if piece.is_last {
-            self.binding.replies_mut().end(&mut self.connection, io);
+            self.binding.replies_mut().end(io);
         }
     }
 
@@ -79,10 +81,8 @@ impl Dispatcher {
     }
 
     pub(crate) fn handle_push(&mut self, frame: &[u8], cx: &mut Context) {
-        if keeps_up(&mut self.connection, &mut cx.io) {
-            self.binding
-                .replies_mut()
-                .notify(frame, &mut self.connection, &mut cx.io);
+        if keeps_up(self.binding.connection(), &mut cx.io) {
+            self.binding.replies_mut().notify(frame, &mut cx.io);
         }
     }
 
@@ -94,20 +94,18 @@ impl Dispatcher {
         cx: &mut Context,
     ) {
         let (subscriber, binding) = (self.subscriber.get_or_insert_default(), &mut self.binding);
-        if let Some(ending) =
-            subscriber.handle_answer(link, answer, frame, binding, &mut self.connection, cx)
-        {
+        if let Some(ending) = subscriber.handle_answer(link, answer, frame, binding, cx) {
             self.wait = Wait::Turn;
             if ending == Ending::Answered {
                 self.head = Head::Answered;
             }
-            cx.io.woken.push(self.connection.id());
+            cx.io.woken.push(self.binding.client());
         }
     }
 
     pub(crate) fn handle_end_of_subscription(&mut self, topic: &Topic, cx: &mut Context) {
         let subscriber = self.subscriber.get_or_insert_default();
-        subscriber.handle_end(topic, &self.binding, &mut self.connection, cx);
+        subscriber.handle_end(topic, &mut self.binding, cx);
     }
 
     /// Ends the client's subscriptions, and closes its own feeds.

@@ -30,31 +30,26 @@ impl Dispatcher {
             tracing::warn!("closing a client whose reply nests deeper than --max-nesting");
             let error = "ERR rdmux will not pass on a reply that nests deeper than --max-nesting";
             return match piece.is_first() && !matches!(purpose, Purpose::Job(_)) {
-                true => self.connection.close_with_error(error, &mut cx.io),
-                false => self.connection.close_after_flush(&mut cx.io),
+                true => self
+                    .binding
+                    .connection()
+                    .close_with_error(error, &mut cx.io),
+                false => self.binding.connection().close_after_flush(&mut cx.io),
             };
         }
         self.binding.note_piece(piece, cx);
         let limit = match purpose {
             Purpose::Forward => {
-                self.binding
-                    .replies_mut()
-                    .forward(piece, &mut self.connection, &mut cx.io);
+                self.binding.replies_mut().forward(piece, &mut cx.io);
                 return self.check_stream(piece, cx);
             }
             Purpose::Job(number) => {
                 let router = self.router.get_or_insert_default();
-                return router.handle_piece(
-                    link,
-                    number,
-                    piece,
-                    &mut self.binding,
-                    &mut self.connection,
-                    cx,
-                );
+                return router.handle_piece(link, number, piece, &mut self.binding, cx);
             }
             Purpose::Tracked => {
-                self.connection
+                self.binding
+                    .connection()
                     .pass_on(piece.bytes, piece.is_last, &mut cx.io);
                 TRACKED_PREFIX
             }
@@ -64,10 +59,8 @@ impl Dispatcher {
             && let Some(note) = self.binding.replies_mut().take_note()
         {
             self.handle_note(note, &reply, cx);
-            self.binding
-                .replies_mut()
-                .deliver(&mut self.connection, &mut cx.io);
-            cx.io.woken.push(self.connection.id());
+            self.binding.replies_mut().deliver(&mut cx.io);
+            cx.io.woken.push(self.binding.client());
         }
         self.check_stream(piece, cx);
     }
@@ -78,7 +71,7 @@ impl Dispatcher {
     fn check_stream(&mut self, piece: Piece<'_>, cx: &mut Context) {
         if piece.is_last && self.is_streaming() {
             self.binding.close_lease(cx);
-            self.connection.close_after_flush(&mut cx.io);
+            self.binding.connection().close_after_flush(&mut cx.io);
         }
     }
 
@@ -91,7 +84,7 @@ impl Dispatcher {
                 let reply = &cx
                     .aliases
                     .rewrite_hello(binding.client(), reply, &mut cx.io);
-                self.connection.reply(reply, &mut cx.io);
+                binding.connection().reply(reply, &mut cx.io);
                 binding.apply(&change, reply, cx);
                 if let Some(name) = name {
                     binding.set_label(Label::Name, &name, cx);
@@ -100,7 +93,7 @@ impl Dispatcher {
                 self.head = Head::Answered;
             }
             (Note::Switch(..), true) => {
-                self.connection.answer(binding.stamp(), reply, &mut cx.io);
+                binding.answer(reply, &mut cx.io);
                 self.head = Head::Answered;
             }
             (Note::Label(label, value), false) => binding.set_label(label, &value, cx),
@@ -111,10 +104,15 @@ impl Dispatcher {
                 binding.end_lease(cx);
                 self.head = Head::Answered;
             }
-            (Note::GetName, false) => self
-                .connection
-                .reply(&naming::own_name(binding), &mut cx.io),
-            (Note::GetName, true) => self.connection.answer(Stamp::default(), reply, &mut cx.io),
+            (Note::GetName, false) => {
+                let name = naming::own_name(binding);
+                binding.connection().reply(&name, &mut cx.io);
+            }
+            (Note::GetName, true) => {
+                binding
+                    .connection()
+                    .answer(Stamp::default(), reply, &mut cx.io)
+            }
             (Note::Barrier(step), _) => binding.handle_barrier_reply(step, reply, cx),
             (Note::Acknowledged, _) => {
                 (self.router.get_or_insert_default()).handle_acknowledgement(reply, binding, cx)
@@ -139,14 +137,7 @@ impl Dispatcher {
         cx: &mut Context,
     ) {
         if let Some(router) = &mut self.router {
-            router.handle_refused_run(
-                link,
-                number,
-                cause,
-                &mut self.binding,
-                &mut self.connection,
-                cx,
-            );
+            router.handle_refused_run(link, number, cause, &mut self.binding, cx);
             cx.io.woken.push(self.binding.client());
         }
     }
@@ -171,22 +162,17 @@ impl Dispatcher {
             Verdict::Pending => return,
             Verdict::Proceed => {}
             Verdict::Reply(reply) => {
-                self.connection
-                    .answer(self.binding.stamp(), &reply, &mut cx.io);
+                self.binding.answer(&reply, &mut cx.io);
                 self.head = Head::Answered;
             }
             Verdict::Close(error) => {
-                self.connection.answer(
-                    self.binding.stamp(),
-                    &error.unwrap_or_default(),
-                    &mut cx.io,
-                );
-                self.connection.close_after_flush(&mut cx.io);
+                self.binding.answer(&error.unwrap_or_default(), &mut cx.io);
+                self.binding.connection().close_after_flush(&mut cx.io);
             }
         }
         self.wait = Wait::Turn;
         self.restart_timeout();
-        cx.io.woken.push(self.connection.id());
+        cx.io.woken.push(self.binding.client());
     }
 
     /// Answers a request that has passed `--request-timeout`. Returns whether it has, so that the late
@@ -204,32 +190,24 @@ impl Dispatcher {
         self.binding.timeouts().note_timeout(link);
         match (purpose, &mut self.router) {
             // The error would land inside a reply, so the client can only be left waiting or be closed.
-            _ if cx.links[link].is_answering(self.connection.id()) => {
+            _ if cx.links[link].is_answering(self.binding.client()) => {
                 let timeout = cx.io.settings.request_timeout.unwrap_or_default();
                 if !cx.links[link].has_been_quiet(timeout, cx.io.now) {
                     return false;
                 }
-                self.connection.close_after_flush(&mut cx.io);
+                self.binding.connection().close_after_flush(&mut cx.io);
             }
             (Purpose::Job(number), Some(router)) => {
-                return router.fail_job(
-                    number,
-                    error,
-                    false,
-                    &mut self.binding,
-                    &mut self.connection,
-                    cx,
-                );
+                return router.fail_job(number, error, false, &mut self.binding, cx);
             }
             (Purpose::Forward, _) if !self.binding.session().is_in_transaction() => {
-                (self.binding.replies_mut()).forward(
-                    Piece::whole(&error),
-                    &mut self.connection,
-                    &mut cx.io,
-                );
+                (self.binding.replies_mut()).forward(Piece::whole(&error), &mut cx.io);
             }
             // The state of its connection is unknown from here on.
-            _ => self.connection.close_with_error(TIMED_OUT, &mut cx.io),
+            _ => self
+                .binding
+                .connection()
+                .close_with_error(TIMED_OUT, &mut cx.io),
         }
         true
     }
@@ -257,9 +235,9 @@ impl Dispatcher {
             }
         };
         if is_fatal {
-            self.connection.close_after_flush(&mut cx.io);
+            self.binding.connection().close_after_flush(&mut cx.io);
         }
-        cx.io.woken.push(self.connection.id());
+        cx.io.woken.push(self.binding.client());
     }
 
     /// Deals with a reply that will never come.
@@ -275,16 +253,9 @@ impl Dispatcher {
                     link.address()
                 ));
                 cx.io.counters.unserved_requests += 1;
-                router.fail_job(
-                    number,
-                    error,
-                    true,
-                    &mut self.binding,
-                    &mut self.connection,
-                    cx,
-                );
+                router.fail_job(number, error, true, &mut self.binding, cx);
             }
-            _ => self.connection.close_after_flush(&mut cx.io),
+            _ => self.binding.connection().close_after_flush(&mut cx.io),
         }
     }
 }

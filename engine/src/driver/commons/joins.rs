@@ -127,7 +127,6 @@ impl Publisher {
             }
     }
 
-    #[inline]
     pub(crate) fn end_request(&mut self) {
         self.first_later = None;
     }

@@ -39,7 +39,6 @@ impl<'a> Piece<'a> {
         }
     }
 
-    #[inline]
     pub(crate) fn is_first(&self) -> bool {
         self.bytes.len() == self.length
     }
@@ -86,12 +85,10 @@ impl Incoming {
         })
     }
 
-    #[inline]
     pub(super) fn is_push(&self) -> bool {
         self.is_push
     }
 
-    #[inline]
     pub(super) fn is_in_push(&self) -> bool {
         self.is_push && self.is_under_way()
     }

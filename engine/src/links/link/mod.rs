@@ -12,8 +12,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
-use rdmux_protocol::resp::parse_integer;
-use rdmux_protocol::session::{Identity, Login};
+use rdmux_protocol::session::Login;
 
 pub(crate) use incoming::{Incoming, Piece};
 use output::Output;
@@ -25,11 +24,11 @@ pub(crate) use setup::Setup;
 use super::feed::Feed;
 use crate::driver::scripts::Loaded;
 use crate::driver::{ClientId, LinkId, LinkKind, NodeId, Time};
-use crate::io::{Io, Refusal};
-use crate::links::signature::{Question, Signature, Signatures};
+use crate::io::Io;
+use crate::links::signature::Signature;
 use crate::links::{Label, Labels};
 use crate::metrics::Stamp;
-use crate::resp::{EXEC, MULTI, command, error_text, hello_field};
+use crate::resp::{EXEC, MULTI, command, error_text};
 
 /// After this long without a reply, a lane is taken to be stuck behind one command, such as a write
 /// during `CLIENT PAUSE`. The server would still answer another connection.
@@ -153,7 +152,6 @@ impl Link {
         self.id
     }
 
-    #[inline]
     pub(crate) fn node(&self) -> NodeId {
         self.node
     }
@@ -162,7 +160,6 @@ impl Link {
         &self.address
     }
 
-    #[inline]
     pub(crate) fn role(&self) -> Role {
         self.role
     }
@@ -197,11 +194,10 @@ impl Link {
 
     /// Notes that its next request has a script.
     pub(crate) fn note_script(&mut self) {
-        self.last_script = Some(self.output.end());
+        self.last_script = Some(self.output.queue().end());
     }
 
     /// Whether a script on it has yet to be answered.
-    #[inline]
     pub(crate) fn runs_script(&self) -> bool {
         (self.last_script)
             .is_some_and(|it| self.owed.get(0).is_some_and(|next| next.position <= it))
@@ -212,12 +208,10 @@ impl Link {
     }
 
     /// Whether it has been set up, whatever has become of it since.
-    #[inline]
     pub(crate) fn is_set_up(&self) -> bool {
         matches!(self.phase, Phase::Ready | Phase::HalfClosed)
     }
 
-    #[inline]
     pub(crate) fn takes_requests(&self, io: &Io) -> bool {
         self.phase == Phase::Ready && !self.output.is_full(io)
     }
@@ -230,13 +224,11 @@ impl Link {
             || io.topology.node(self.node).is_none()
     }
 
-    #[inline]
     pub(crate) fn is_stalled(&self, now: Time) -> bool {
         self.phase == Phase::Ready && self.has_been_silent(STALL, now)
     }
 
     /// Whether it has owed a reply for this long, and sent nothing.
-    #[inline]
     pub(crate) fn has_been_silent(&self, duration: Duration, now: Time) -> bool {
         !self.owed.is_empty() && now > self.active_at + duration
     }
@@ -256,35 +248,6 @@ impl Link {
 
     pub(crate) fn signature(&self) -> Option<&Arc<Signature>> {
         self.signature.as_ref()
-    }
-
-    /// What it has learned of its server, if it has yet to be [signed](Self::sign).
-    pub(super) fn unsigned(&mut self) -> &mut Option<Box<Signature>> {
-        &mut self.unsigned
-    }
-
-    /// Asks the questions for its signature again, if the server was too busy to answer them.
-    pub(super) fn ask_again(&mut self, first: Option<Question>, io: &mut Io) {
-        self.unsigned = Some(Box::new(Signature::on(io.streams.route(self.id))));
-        first.into_iter().for_each(|it| self.ask(it, io));
-    }
-
-    pub(super) fn ask(&mut self, question: Question, io: &mut Io) {
-        self.set_up(&command(&question.words()), Setup::Ask(question), io);
-    }
-
-    /// Signs it once it has been set up, before any client has used it. Returns the signatures that this shows to be
-    /// those of a server that the address no longer leads to.
-    pub(super) fn sign(&mut self, known: &mut Signatures, io: &Io) -> Vec<Arc<Signature>> {
-        let Some(unsigned) = self.unsigned.take() else {
-            return Vec::new();
-        };
-        // A link to Valkey's RDMA port may be an old connection that has been recycled.
-        let id = self.server_id.filter(|_| !io.streams.must_drain(self.id));
-        let (signature, outdated) =
-            known.admit(*unsigned, id.map(|it| (it, self.opened_at)), io.now);
-        self.signature = Some(signature);
-        outdated
     }
 
     /// Whether it can be the [anchor](crate::binding::anchor) of a client that has used it.
@@ -370,39 +333,6 @@ impl Link {
         self.output.backlog()
     }
 
-    pub(crate) fn handle_connected(&mut self, io: &mut Io) {
-        if self.phase == Phase::Connecting {
-            self.is_overflow = io.streams.is_overflow(self.id);
-            io.counters.overflow_links += u64::from(self.is_overflow);
-            if let Some(unsigned) = &mut self.unsigned {
-                **unsigned = Signature::on(io.streams.route(self.id));
-            }
-            self.phase = Phase::SettingUp;
-            self.finish_setup();
-        }
-    }
-
-    /// Sends the commands that give a new link this identity. With `signing`, it is to be signed, and first asks
-    /// that question if there is one.
-    pub(super) fn send_identity(
-        &mut self,
-        identity: &Identity,
-        signing: Option<Option<Question>>,
-        io: &mut Io,
-    ) {
-        self.unsigned = signing.is_some().then(Box::default);
-        for (request, step) in setup::requests(identity, signing.flatten()) {
-            self.set_up(&request, step, io);
-        }
-    }
-
-    /// Sends the commands that take it from one identity to another.
-    pub(super) fn switch(&mut self, from: &Identity, to: &Identity, io: &mut Io) {
-        for (request, step) in setup::changes(from, to) {
-            self.set_up(&request, step, io);
-        }
-    }
-
     pub(crate) fn server_id(&self) -> Option<i64> {
         self.server_id
     }
@@ -424,38 +354,6 @@ impl Link {
         self.labels.set(label, value);
     }
 
-    /// Sends a request that must be answered before a client may use the link.
-    pub(crate) fn set_up(&mut self, request: &[u8], step: Setup, io: &mut Io) {
-        if self.phase == Phase::Ready {
-            self.phase = Phase::SettingUp;
-        }
-        self.send(request, Taker::Setup(step), io);
-    }
-
-    /// Returns whether the link has become ready. After an error it must be closed.
-    pub(super) fn handle_setup_reply(
-        &mut self,
-        step: Setup,
-        reply: &[u8],
-    ) -> Result<bool, Refusal> {
-        step.check(reply)?;
-        if matches!(step, Setup::State | Setup::Greeting) {
-            let id = hello_field(reply, b"id").and_then(parse_integer);
-            self.server_id = id.or(self.server_id);
-        }
-        Ok(self.finish_setup())
-    }
-
-    fn finish_setup(&mut self) -> bool {
-        let is_done = self.phase == Phase::SettingUp
-            && !self.takers().any(|taker| matches!(taker, Taker::Setup(_)));
-        if is_done {
-            self.phase = Phase::Ready;
-        }
-        is_done
-    }
-
-    #[inline]
     pub(crate) fn send(&mut self, request: &[u8], taker: Taker, io: &mut Io) {
         self.expect(taker, Stamp::default(), io.now);
         self.write(request, io);
@@ -474,7 +372,7 @@ impl Link {
             taker,
             stamp,
             sent_at: now,
-            position: self.output.end(),
+            position: self.output.queue().end(),
         });
     }
 
@@ -523,26 +421,24 @@ impl Link {
     /// until those have been taken, in case it is redirected. Returns its position in the output.
     #[inline]
     pub(crate) fn write_and_keep(&mut self, request: &[u8], io: &mut Io) -> u64 {
-        let position = self.output.end();
-        self.output.keep();
+        let position = self.output.queue().end();
+        self.output.queue_mut().keep();
         self.write(request, io);
         position
     }
 
     /// A copy of a request that it keeps.
     pub(crate) fn kept(&self, span: Range<u64>) -> Vec<u8> {
-        self.output.copy(span)
+        self.output.queue().copy(span)
     }
 
     /// Lets go of the requests whose replies have been taken.
-    #[inline]
     pub(crate) fn release_answered(&mut self) {
         let next = self.owed.get(0).map_or(u64::MAX, |it| it.position);
-        self.output.release(next);
+        self.output.queue_mut().release(next);
     }
 
     /// Adds to its output, which is flushed before the turn ends.
-    #[inline]
     pub(crate) fn write(&mut self, bytes: &[u8], io: &mut Io) {
         self.output.write(bytes, self.role, io);
     }
@@ -579,7 +475,6 @@ impl Link {
 
     /// Notes that it has had a reply, or has changed hands. Returns whether it had been silent for
     /// long enough to count as stalled.
-    #[inline]
     pub(crate) fn note_activity(&mut self, now: Time) -> bool {
         now > std::mem::replace(&mut self.active_at, now) + STALL
     }

@@ -4,7 +4,6 @@
 //! many at once. A large request, or a full batch, is written without waiting.
 
 use std::io;
-use std::ops::Range;
 
 use super::Role;
 use crate::buffers::Queue;
@@ -32,18 +31,15 @@ impl Output {
     }
 
     /// How many bytes wait to be written.
-    #[inline]
     pub(super) fn backlog(&self) -> usize {
         self.queue.len()
     }
 
-    #[inline]
     pub(super) fn is_full(&self, io: &Io) -> bool {
         self.backlog() >= io.settings.thresholds.full_link
     }
 
     /// Counts a client's request towards the batch.
-    #[inline]
     pub(super) fn count_request(&mut self) {
         self.batch += 1;
     }
@@ -86,24 +82,11 @@ impl Output {
         result.inspect_err(|_| self.queue.discard())
     }
 
-    /// The [position](Queue) that the next byte will have.
-    #[inline]
-    pub(super) fn end(&self) -> u64 {
-        self.queue.end()
+    pub(super) fn queue(&self) -> &Queue {
+        &self.queue
     }
 
-    /// From now on, keeps bytes that have been written until they are [`release`](Self::release)d.
-    #[inline]
-    pub(super) fn keep(&mut self) {
-        self.queue.keep();
-    }
-
-    pub(super) fn copy(&self, span: Range<u64>) -> Vec<u8> {
-        self.queue.copy(span)
-    }
-
-    #[inline]
-    pub(super) fn release(&mut self, position: u64) {
-        self.queue.release(position);
+    pub(super) fn queue_mut(&mut self) -> &mut Queue {
+        &mut self.queue
     }
 }

@@ -80,12 +80,10 @@ impl Reply {
 }
 
 impl Owed {
-    #[inline]
     pub(super) fn is_empty(&self) -> bool {
         self.replies.is_empty()
     }
 
-    #[inline]
     pub(super) fn get(&self, place: usize) -> Option<&Reply> {
         self.replies.get(place)
     }
@@ -98,12 +96,10 @@ impl Owed {
         self.late > 0
     }
 
-    #[inline]
     pub(super) fn push(&mut self, reply: Reply) {
         self.replies.push_back(reply);
     }
 
-    #[inline]
     pub(super) fn pop(&mut self) -> Option<Taker> {
         let taker = self.replies.pop_front()?.taker;
         self.late -= usize::from(matches!(taker, Taker::Late));
@@ -123,7 +119,6 @@ impl Owed {
     }
 
     /// Whether the next reply is to the `EXEC` of a run.
-    #[inline]
     pub(super) fn awaits_exec(&self) -> bool {
         matches!(self.run, Run::Queueing(0))
     }

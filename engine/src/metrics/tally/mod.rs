@@ -103,7 +103,6 @@ impl Tally {
         (self.sampler.as_mut()).map_or(0, |it| it.note_request(client, command, request, now))
     }
 
-    #[inline]
     pub(crate) fn count_request(&mut self, stamp: Stamp) {
         self.commands[usize::from(stamp.command)].requests += 1;
     }
