@@ -10,6 +10,7 @@ use rdmux_protocol::session::{Change, Session};
 use super::stats::Stats;
 use crate::driver::Time;
 use crate::metrics::Tally;
+use crate::resp::is_any_of;
 
 /// This much of a reply shows what it is, and is kept until the rest of it has come.
 const START: usize = 64;
@@ -18,16 +19,17 @@ const START: usize = 64;
 pub(super) struct Meter {
     /// Replies cannot always be matched to requests here, so each request is assumed to succeed.
     session: Session,
-    /// The session of a RESP2 subscriber, which says which arrays are pushes, and for how many more replies it does.
-    /// It outlasts a `HELLO`, which the server may refuse, and ends with the reply to a `RESET`.
-    as_subscriber: Option<Box<(Session, usize)>>,
+    /// The last confirmation came as an array, so messages do too. Only the replies can show that, since the server may
+    /// have refused a `HELLO`.
+    has_array_pushes: bool,
     requests: RequestStream,
     /// Whether the current request gets exactly one reply.
     has_one_reply: bool,
     /// About how many confirmations of subscribing and unsubscribing are still to come.
     unconfirmed: usize,
-    /// How many replies are due before the last of those. Any further one is a refusal, or comes behind them all.
-    owed_earlier: usize,
+    /// How many replies are due before the first and the last of those. Any further one is a refusal, or comes behind
+    /// them all.
+    owed_earlier: [usize; 2],
     /// A request may have left state that `RESET` does not clear.
     has_lasting_state: bool,
     /// More replies may be owed than `owed` says.
@@ -48,11 +50,6 @@ pub(super) struct Meter {
     is_lost: bool,
 }
 
-/// Whether the start of a push is that of a subscription's confirmation, and not of a message.
-fn is_confirmation(push: &[u8]) -> bool {
-    (Arguments::new(push).next()).is_some_and(|word| word.ends_with(b"subscribe"))
-}
-
 /// Whether the start of a reply could be that of the error for a subscription.
 fn is_refusal(reply: &[u8]) -> bool {
     let kinds: [&[u8]; 4] = [b"-NOAUTH", b"-NOPERM", b"-MOVED", b"-BUSY"];
@@ -64,11 +61,11 @@ impl Meter {
     pub(super) fn new(session: Session, replies: ReplyScanner, owed: usize, stats: Stats) -> Self {
         Self {
             session,
-            as_subscriber: None,
+            has_array_pushes: false,
             requests: RequestStream::default(),
             has_one_reply: false,
             unconfirmed: 0,
-            owed_earlier: 0,
+            owed_earlier: [0; 2],
             has_lasting_state: false,
             is_miscounted: false,
             replies,
@@ -129,19 +126,10 @@ impl Meter {
         let Some(change) = Change::of(request) else {
             return true;
         };
-        if matches!(change, Change::Reset | Change::Hello { .. })
-            && self.session.is_subscribed()
-            && !self.session.identity().is_resp3
-        {
-            self.as_subscriber = Some(Box::new((self.session.clone(), usize::MAX)));
-        }
-        if let (Change::Reset, Some(subscriber)) = (&change, &mut self.as_subscriber) {
-            subscriber.1 = subscriber.1.min(self.owed + 1);
-        }
         self.session.assume_success(&change);
         let is_subscription = matches!(change, Change::Subscription(_));
         if is_subscription {
-            self.owed_earlier = self.owed;
+            self.owed_earlier[usize::from(self.unconfirmed > 0)..].fill(self.owed);
             self.unconfirmed += Arguments::new(request).remaining().saturating_sub(1).max(1);
         }
         !is_subscription
@@ -162,28 +150,37 @@ impl Meter {
                 start = &self.reply_start;
             }
             if end.is_some() {
-                let session = self
-                    .as_subscriber
-                    .as_ref()
-                    .map_or(&self.session, |it| &it.0);
-                let answers = usize::from(!session.is_push(start));
+                let may_be_push = start[0] == b'>' || self.has_array_pushes || self.unconfirmed > 0;
+                let word = may_be_push
+                    .then(|| Arguments::new(start).next())
+                    .flatten()
+                    .unwrap_or_default();
+                let is_confirmation = word.ends_with(b"subscribe");
+                let is_push = match start[0] {
+                    b'*' if self.has_array_pushes => {
+                        is_confirmation || is_any_of(word, &["message", "pmessage", "smessage"])
+                    }
+                    b'*' => is_confirmation && self.unconfirmed > 0,
+                    first => first == b'>',
+                };
+                if is_push || start == b"+RESET\r\n" {
+                    self.has_array_pushes = start[0] == b'*';
+                }
+                let answers = usize::from(!is_push);
                 let length = std::mem::take(&mut self.reply_length);
                 if answers > 0 {
                     self.stats.note_reply(start, length, tally, now);
                 }
-                self.as_subscriber.take_if(|it| {
-                    it.1 -= answers;
-                    it.1 == 0
-                });
                 // It may be a subscription's refusal, which is then taken for another request's reply.
-                self.is_miscounted |= self.unconfirmed > 0 && self.owed > 0 && is_refusal(start);
-                self.unconfirmed = match (answers, self.owed_earlier) {
-                    (0, _) if is_confirmation(start) => self.unconfirmed.saturating_sub(1),
+                let is_doubtful = self.unconfirmed > 0 && self.owed_earlier[0] == 0;
+                self.is_miscounted |= is_doubtful && self.owed > 0 && is_refusal(start);
+                self.unconfirmed = match (answers, self.owed_earlier[1]) {
+                    (0, _) if is_confirmation => self.unconfirmed.saturating_sub(1),
                     (0, _) => self.unconfirmed,
                     (_, 0) => 0,
                     _ => self.unconfirmed,
                 };
-                self.owed_earlier = self.owed_earlier.saturating_sub(answers);
+                self.owed_earlier = self.owed_earlier.map(|it| it.saturating_sub(answers));
                 self.owed = self.owed.saturating_sub(answers);
                 self.blocked = self.blocked.saturating_sub(answers);
                 self.reply_start.clear();
@@ -287,16 +284,16 @@ mod tests {
     }
 
     #[test]
-    fn a_confirmation_before_a_pipelined_change_of_protocol_answers_nothing() {
+    fn a_confirmation_answers_nothing_whatever_protocol_has_been_asked_for() {
         for change in ["RESET", "HELLO 3"] {
             let (mut meter, tally, now) = (meter(), &mut Tally::default(), Time::default());
             meter.handle_requests(
-                format!("SUBSCRIBE c\r\n{change}\r\nSET k v\r\n").as_bytes(),
+                format!("HELLO 3\r\nSUBSCRIBE c\r\n{change}\r\nSET k v\r\n").as_bytes(),
                 tally,
                 now,
             );
             meter.handle_replies(
-                b"*3\r\n$9\r\nsubscribe\r\n$1\r\nc\r\n:1\r\n+OK\r\n",
+                b"-NOAUTH\r\n*3\r\n$9\r\nsubscribe\r\n$1\r\nc\r\n:1\r\n+OK\r\n",
                 tally,
                 now,
             );

@@ -115,7 +115,7 @@ impl Session {
             Some(Change::Subscription(subscription)) => Some(subscription),
             _ => None,
         };
-        if !self.is_push_among(frame, asked.is_some()) {
+        if !self.is_push(frame, asked.is_some()) {
             if let Some(change) = awaited {
                 self.handle_reply(change, frame);
             }
@@ -185,16 +185,10 @@ impl Session {
         }
     }
 
-    /// Whether a frame that starts with these bytes is a message, a confirmation or another push.
-    #[inline]
-    pub fn is_push(&self, start: &[u8]) -> bool {
-        self.is_push_among(start, false)
-    }
-
     /// RESP2 has no push type, so there a push is known by its first word. A subscriber can get no
     /// other array that starts with one of these words.
     #[inline]
-    fn is_push_among(&self, frame: &[u8], is_subscribing: bool) -> bool {
+    fn is_push(&self, frame: &[u8], is_subscribing: bool) -> bool {
         match frame.first() {
             Some(b'>') => true,
             Some(b'*') if !self.identity.is_resp3 && (is_subscribing || self.is_subscribed()) => {
