@@ -56,12 +56,13 @@ pub(super) enum Message {
 }
 
 impl Worker {
-    pub(super) fn new(
+    /// Returns what makes the worker, which must be called on its own thread since an engine cannot leave that.
+    pub(super) fn prepare(
         number: usize,
         routes: &Arc<Routes>,
         messages: Receiver<Message>,
         newcomers: Permits,
-    ) -> io::Result<(Self, Waker)> {
+    ) -> io::Result<(impl FnOnce() -> Self + use<>, Waker)> {
         let (generation, mut reactor) = (routes.generation(), Reactor::new()?);
         let (settings, destination) = (routes.settings(), routes.current());
         reactor.set_polling(settings.polling);
@@ -69,7 +70,8 @@ impl Worker {
         let (waker, started_at) = (reactor.waker(), reactor.now());
         let topology = destination.to_topology();
         let streams = ReactorStreams::new(reactor, Arc::clone(&settings), number, destination);
-        let worker = Self {
+        let routes = Arc::clone(routes);
+        let make = move || Self {
             number,
             engine: Engine::new(
                 settings.for_engine(number),
@@ -77,7 +79,7 @@ impl Worker {
                 streams,
                 fastrand::u64(..),
             ),
-            routes: Arc::clone(routes),
+            routes,
             generation,
             handshakes: Slab::new(),
             connections: 0,
@@ -88,7 +90,7 @@ impl Worker {
             started_at,
             is_drained: None,
         };
-        Ok((worker, waker))
+        Ok((make, waker))
     }
 
     pub(super) fn turn(&mut self) {

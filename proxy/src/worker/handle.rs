@@ -28,12 +28,15 @@ pub(crate) struct Handle {
 }
 
 impl Handle {
-    fn new(number: usize, routes: &Arc<Routes>) -> io::Result<(Worker, Self)> {
+    fn new(
+        number: usize,
+        routes: &Arc<Routes>,
+    ) -> io::Result<(impl FnOnce() -> Worker + use<>, Self)> {
         let (messages, receiver) = mpsc::channel();
         let (clients, newcomers, is_drained): (_, Permits, _) = Default::default();
-        let (worker, waker) = Worker::new(number, routes, receiver, newcomers.clone())?;
+        let (make, waker) = Worker::prepare(number, routes, receiver, newcomers.clone())?;
         Ok((
-            worker,
+            make,
             Self {
                 clients,
                 newcomers,
@@ -45,7 +48,7 @@ impl Handle {
     }
 
     pub(crate) fn spawn(number: usize, routes: &Arc<Routes>) -> io::Result<Self> {
-        let (mut worker, handle) = Self::new(number, routes)?;
+        let (make, handle) = Self::new(number, routes)?;
         let cpu = routes.settings().cpus.get(number).copied();
         let thread = thread::Builder::new().name(format!("rdmux-worker-{number}"));
         thread.spawn(move || {
@@ -56,6 +59,7 @@ impl Handle {
                     tracing::warn!("cannot bind a worker to CPU {cpu}: {error}. Check --cpus");
                 }
             }
+            let mut worker = make();
             loop {
                 worker.turn();
             }
@@ -170,7 +174,11 @@ mod tests {
     fn assert_no_allocation(routes: &[Arc<Routes>], listeners: &mut [Listener]) {
         let mut workers: Vec<_> = routes
             .iter()
-            .map(|it| Handle::new(0, it).unwrap())
+            .map(|it| {
+                Handle::new(0, it)
+                    .map(|(make, handle)| (make(), handle))
+                    .unwrap()
+            })
             .collect();
         let url = listeners[0].address().to_string();
         let (rounds, is_done) = (AtomicUsize::new(0), AtomicBool::new(false));
