@@ -1,6 +1,6 @@
 BUILT = $(or $(CARGO_TARGET_DIR),target)/release
 
-.PHONY: help build install deb demo demo-rdma test lint simulate soak outages image packaging bench bench-rdma
+.PHONY: help build install deb demo demo-rdma test test-all lint simulate soak outages image packaging bench bench-rdma
 
 help:
 	@echo 'make demo       Redis behind the proxy and the gateway, over shared memory'
@@ -8,7 +8,8 @@ help:
 	@echo 'make build      the programs, in target/release'
 	@echo 'make install    those, the unit, sample configs, completions and man pages, under PREFIX=/usr/local'
 	@echo 'make deb        the same as a Debian package'
-	@echo 'make test       the lints and every test, those in the guest included'
+	@echo 'make test       the lints, the tests on this host and the software card, and the main job on Soft-RoCE'
+	@echo 'make test-all   those, every test on Soft-RoCE, and the check for aarch64 and the oldest Rust'
 	@echo 'make lint       the lints alone'
 	@echo 'make simulate   a million simulated runs of the engine, with faults'
 	@echo 'make soak       20 minutes of churn and faults, watching memory and descriptors'
@@ -40,6 +41,9 @@ deb: build
 	deploy/deb $(BUILT)
 
 test: lint
+	lab/test host clients conformance+card main-job python
+
+test-all: lint
 	lab/portability
 	lab/test
 

@@ -5,7 +5,7 @@
 //! streams are ready. [`Engine`] gives the order of those calls.
 //!
 //! docs/architecture.md defines the kinds of link (lane, lease, spare, pin, feed and checker), and
-//! follows one request through the code. These words are used throughout as well:
+//! says where each kind of change goes. These words are used throughout as well:
 //!
 //! - The *home node* is the one server, or the primary of a cluster that takes what has no key.
 //! - A client's *head request* is the one at the front of its input.
