@@ -24,7 +24,7 @@ fn mutant() -> usize {
 """
 CARGO = ["--profile", "lab", "--locked", "--message-format", "json"]
 # A mutant that hangs or grows without bound has been caught.
-LIMITS = ["timeout", "120", "prlimit", f"--as={4 << 30}"]
+LIMITS = ["prlimit", "--cpu=90", "--core=0", f"--as={4 << 30}"]
 
 
 @dataclass(frozen=True)

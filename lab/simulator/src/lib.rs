@@ -14,7 +14,7 @@
 //! - A script that a client has sent is known on every node.
 //! - A link that others will use has no state, and a spare owes no reply.
 //! - Every waiting client has something that will wake it, and in the end is answered.
-//! - The buffers stay within the budget, and buffers and links return to zero. At a limit on buffers, a
+//! - Links and buffers stay within their limits, and return to zero. At a limit on buffers, a
 //!   client that has little outstanding is not closed.
 //! - One server that cannot be reached shows as a close, and never as an error. No client has writes run
 //!   on two servers or two starts of one, whatever its user may ask of them. No link outlives a reload to another.

@@ -409,7 +409,8 @@ impl Oracle {
             "EXECABORT rdmux has run this command in part",
         ]
         .iter()
-        .any(|it| text.contains(it));
+        .any(|it| text.contains(it))
+            && !text.contains("has no id");
         let (name, is_in_multi) = (request.name(), self.direct.is_in_multi());
         // After a rotation, only what needs a further link may fail, as a long inline command does. In a
         // cluster, or if replicas serve reads, any request may.

@@ -3,7 +3,10 @@
 use std::time::Duration;
 
 use fastrand::Rng;
-use rdmux_engine::{ClientId, Engine, Event, LinkUse, NodeId, Stream, Streams, Succession, Time};
+use rdmux_engine::{
+    ClientId, ClientState, Engine, Event, LinkState, LinkUse, Mode, NodeId, Stream, Streams,
+    Succession, Time,
+};
 
 use crate::cases::Case;
 use crate::client::{Client, Surroundings};
@@ -430,6 +433,7 @@ impl World {
             ports.check_memory()?;
         }
         self.check_links()?;
+        self.check_limits()?;
         self.check_waits()?;
         self.check_buffers()
     }
@@ -521,6 +525,36 @@ impl World {
             Some(lane) => Err(format!(
                 "shared link {} has been given state, or is blocked",
                 lane.id.index()
+            )),
+            None => Ok(()),
+        }
+    }
+
+    fn check_limits(&self) -> Result<(), String> {
+        let settings = &self.scenario.settings;
+        let count =
+            |is_counted: fn(&LinkState) -> bool| self.engine.links().filter(is_counted).count();
+        let lanes = count(|it| it.usage == LinkUse::Shared && !it.is_feed);
+        // A spare may pass the limit, to find out where the server's address leads, and then be lent or become a lane.
+        let side = count(|it| it.is_feed || matches!(it.usage, LinkUse::Leased | LinkUse::Pinned));
+        if self.tally.faults == 0
+            && self.scenario.rdma.is_none()
+            && (lanes > settings.max_shared_links || side > settings.max_side_links)
+        {
+            return Err(format!("{lanes} lanes and {side} side links pass a limit"));
+        }
+        let shares = |it: &ClientState| {
+            it.link.is_some() && it.pinned_for.is_none() && settings.mode == Mode::Shared
+        };
+        match self
+            .engine
+            .clients()
+            .filter(shares)
+            .find(|it| it.buffered > settings.max_client_buffer)
+        {
+            Some(client) => Err(format!(
+                "a client holds {} bytes, which passes its limit",
+                client.buffered
             )),
             None => Ok(()),
         }
