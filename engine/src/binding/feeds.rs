@@ -38,12 +38,8 @@ impl OwnFeeds {
     pub(crate) fn pin(&mut self, cx: &Context) -> Option<i64> {
         let links = self.links.iter().map(|&id| &cx.links[id]);
         let ids = links.map(|link| Some((link.node(), link.server_id()?)));
-        self.id = cx
-            .io
-            .settings
-            .commons
-            .directory
-            .add(ids.collect::<Option<_>>()?);
+        let directory = &cx.io.settings.commons.directory;
+        self.id = directory.add(ids.collect::<Option<_>>()?);
         self.id
     }
 
@@ -54,14 +50,6 @@ impl OwnFeeds {
     pub(crate) fn track(&mut self, target: Option<i64>, io: &Io) {
         let old = std::mem::replace(&mut self.tracking_target, target);
         io.settings.commons.directory.move_tracker(old, target);
-    }
-
-    pub(crate) fn add(&mut self, link: LinkId) {
-        self.links.push(link);
-    }
-
-    pub(crate) fn handle_loss(&mut self, link: LinkId) {
-        self.links.retain(|&it| it != link);
     }
 
     /// Has the feeds follow their client from one identity to another, with their subscriptions.
@@ -81,20 +69,6 @@ impl OwnFeeds {
             }
             is_in_use
         });
-    }
-
-    pub(crate) fn close(&mut self, cx: &mut Context) {
-        if let Some(id) = self.id.take() {
-            self.track(None, &cx.io);
-            cx.io.settings.commons.directory.remove(id);
-            // Others may know the client's id, and must not reach the links' next users by it.
-            self.links
-                .iter()
-                .for_each(|&link| cx.links[link].forbid_reuse());
-        }
-        self.links
-            .drain(..)
-            .for_each(|id| drop(cx.links.recycle(id, &mut cx.io)));
     }
 }
 
@@ -136,7 +110,7 @@ impl Binding {
             if self.feeds.links().is_empty() {
                 self.give_labels(id, cx);
             }
-            self.feeds.add(id);
+            self.feeds.links.push(id);
         }
         cx.links.when_ready(self.client, id, &cx.io)
     }
@@ -181,11 +155,22 @@ impl Binding {
 
     pub(crate) fn close_feeds(&mut self, cx: &mut Context) {
         self.lease.take_if(|it| self.feeds.links().contains(it));
-        self.feeds.close(cx);
+        if let Some(id) = self.feeds.id {
+            self.feeds.track(None, &cx.io);
+            cx.io.settings.commons.directory.remove(id);
+        }
+        let OwnFeeds { links, id, .. } = std::mem::take(&mut self.feeds);
+        for link in links {
+            match id {
+                // Others may know the client's id, and must not reach the links' next users by it.
+                Some(_) => cx.links.close(link, &mut cx.io),
+                None => cx.links.recycle(link, &mut cx.io),
+            };
+        }
     }
 
     pub(crate) fn handle_feed_lost(&mut self, link: LinkId) {
         self.lease.take_if(|it| *it == link);
-        self.feeds.handle_loss(link);
+        self.feeds.links.retain(|&it| it != link);
     }
 }

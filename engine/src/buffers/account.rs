@@ -72,7 +72,6 @@ impl Ledger {
     #[inline]
     pub(super) fn return_memory(&self, memory: Vec<u8>) {
         match memory.capacity() {
-            0 => {}
             size if size <= SMALL.1 => keep(memory, &mut self.free.borrow_mut().small, SMALL.0),
             size if size < LEAST_LARGE || size > LARGE.1 => {}
             _ => keep(memory, &mut self.free.borrow_mut().large, LARGE.0),

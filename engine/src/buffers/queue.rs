@@ -2,7 +2,7 @@
 //! buffer.
 
 use std::collections::VecDeque;
-use std::io::{self, ErrorKind, IoSlice, Write};
+use std::io::{self, ErrorKind, IoSlice};
 use std::ops::{Deref, Range};
 use std::rc::Rc;
 
@@ -129,51 +129,38 @@ impl Queue {
         self.chunks.push_back(Chunk::Shared(Rc::clone(bytes)));
     }
 
-    /// Writes `bytes` behind what is queued, and queues what the sink does not take.
+    /// Writes what is queued and then `bytes`, until the sink would block, and queues the rest.
     pub(crate) fn write_through(
         &mut self,
         mut bytes: &[u8],
-        sink: &mut impl Write,
+        mut sink: impl FnMut(&[IoSlice<'_>]) -> io::Result<usize>,
     ) -> io::Result<()> {
         if self.keeps {
-            self.push(bytes);
-            return self.flush(sink).map(drop);
+            self.push(std::mem::take(&mut bytes));
         }
-        while self.is_empty() && !bytes.is_empty() {
-            match sink.write(bytes) {
-                Ok(count) => bytes = &bytes[count..],
+        while !self.is_empty() || !bytes.is_empty() {
+            let (index, offset) = self.find_next();
+            let result = match self.chunks.len() - index {
+                _ if self.is_empty() => sink(&[IoSlice::new(bytes)]),
+                1 => sink(&[IoSlice::new(&self.chunks[index][offset..])]),
+                count => {
+                    let mut slices = [IoSlice::new(&self.chunks[index][offset..]); SLICES];
+                    for (slice, chunk) in slices[1..].iter_mut().zip(self.chunks.range(index + 1..))
+                    {
+                        *slice = IoSlice::new(chunk);
+                    }
+                    sink(&slices[..count.min(SLICES)])
+                }
+            };
+            match result {
+                Ok(count) if self.is_empty() => bytes = &bytes[count..],
+                Ok(count) => self.advance(count),
                 Err(error) if error.kind() == ErrorKind::WouldBlock => break,
                 Err(error) => return Err(error),
             }
         }
         self.push(bytes);
         Ok(())
-    }
-
-    /// Writes until the queue is empty or the sink would block, and says how much it took.
-    pub(crate) fn flush(&mut self, sink: &mut impl Write) -> io::Result<usize> {
-        let before = self.length;
-        while !self.is_empty() {
-            let (index, offset) = self.find_next();
-            let first = &self.chunks[index][offset..];
-            let result = match self.chunks.len() - index {
-                1 => sink.write(first),
-                count => {
-                    let mut slices = [IoSlice::new(first); SLICES];
-                    for (slice, chunk) in slices[1..].iter_mut().zip(self.chunks.range(index + 1..))
-                    {
-                        *slice = IoSlice::new(chunk);
-                    }
-                    sink.write_vectored(&slices[..count.min(SLICES)])
-                }
-            };
-            match result {
-                Ok(count) => self.advance(count),
-                Err(error) if error.kind() == ErrorKind::WouldBlock => break,
-                Err(error) => return Err(error),
-            }
-        }
-        Ok(before - self.length)
     }
 
     /// Takes all its bytes as written, since they never can be.
@@ -230,12 +217,8 @@ mod tests {
     /// Takes a random amount, or blocks.
     struct Fitful(fastrand::Rng, Vec<u8>);
 
-    impl Write for Fitful {
-        fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-            self.write_vectored(&[IoSlice::new(bytes)])
-        }
-
-        fn write_vectored(&mut self, slices: &[IoSlice<'_>]) -> io::Result<usize> {
+    impl Fitful {
+        fn write(&mut self, slices: &[IoSlice<'_>]) -> io::Result<usize> {
             if self.0.bool() {
                 return Err(ErrorKind::WouldBlock.into());
             }
@@ -243,10 +226,6 @@ mod tests {
             let bytes = slices.iter().flat_map(|slice| slice.iter());
             self.1.extend(bytes.take(self.0.usize(1..3 * CHUNK)));
             Ok(self.1.len() - before)
-        }
-
-        fn flush(&mut self) -> io::Result<()> {
-            Ok(())
         }
     }
 
@@ -265,9 +244,9 @@ mod tests {
                 if rng.bool() && size > 0 {
                     queue.push_shared(&Rc::new(Buffer::copy_of(&bytes, budget.account())));
                 } else {
-                    queue.write_through(&bytes, &mut sink).unwrap();
+                    queue.write_through(&bytes, |it| sink.write(it)).unwrap();
                 }
-                queue.flush(&mut sink).unwrap();
+                queue.write_through(&[], |it| sink.write(it)).unwrap();
                 queue.release(start);
                 assert!(!keeps || queue.copy(start..queue.end()) == bytes);
                 expected.extend(bytes);
@@ -275,7 +254,7 @@ mod tests {
                 assert_eq!(budget.is_exhausted(), keeps || !queue.is_empty());
             }
             while !queue.is_empty() {
-                queue.flush(&mut sink).unwrap();
+                queue.write_through(&[], |it| sink.write(it)).unwrap();
             }
             queue.release(queue.end());
             assert!(sink.1 == expected && !budget.is_exhausted());

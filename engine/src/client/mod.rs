@@ -236,12 +236,11 @@ impl Client {
     /// The bytes that are held for it.
     #[inline]
     pub(crate) fn buffered(&self, cx: &Context) -> usize {
-        self.connection().unread()
-            + match &self.mode {
-                Mode::Shared(shared) => shared.held(),
-                Mode::Relayed(relay) => relay.held(cx),
-                Mode::Opening(_) | Mode::Detached(_) => 0,
-            }
+        match &self.mode {
+            Mode::Shared(shared) => shared.buffered(),
+            Mode::Relayed(relay) => relay.connection().unread() + relay.held(cx),
+            _ => self.connection().unread(),
+        }
     }
 
     /// Frees all that is held for it, and has it closed in this turn.

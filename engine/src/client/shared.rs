@@ -10,7 +10,7 @@ use super::dispatch::{Dispatcher, Input, Progress};
 use crate::buffers::{Buffer, Unused};
 use crate::context::Context;
 use crate::driver::{Admission, Spliced, Stream};
-use crate::io::{TIMED_OUT, Wait};
+use crate::io::Wait;
 use crate::metrics::PinReason;
 use crate::relay::Relay;
 use crate::replies::{Connection, Life};
@@ -59,18 +59,28 @@ impl Shared {
         (is_held_up && !self.dispatcher.is_stranger()).then_some(&self.input)
     }
 
+    fn connection(&mut self) -> &mut Connection {
+        self.dispatcher.connection_mut()
+    }
+
+    /// All that is held for it, with the replies that it has yet to read.
+    pub(super) fn buffered(&self) -> usize {
+        self.held() + self.dispatcher.connection().unread()
+    }
+
     pub(super) fn input_size(&self) -> usize {
         self.input.len()
     }
 
     #[inline]
     pub(super) fn read(&mut self, scratch: &mut [u8], cx: &mut Context) -> Result<(), MustPin> {
+        let stream = Stream::Client(self.connection().id());
         for _ in 0..READS_PER_TURN {
             if self.dispatcher.connection().life() >= Life::InputEnded {
                 return Ok(());
             }
             if !self.may_read(cx) {
-                self.dispatcher.connection_mut().throttle();
+                self.connection().throttle();
                 return Ok(());
             }
             let rest = self.scanner.rest_of_value();
@@ -79,10 +89,7 @@ impl Shared {
                 .then(|| self.dispatcher.lease_for_splice(cx))
                 .flatten();
             let value = lease.map(|it| (it, rest));
-            let Some(Spliced { sent, kept }) = self
-                .dispatcher
-                .connection_mut()
-                .read(value, scratch, &mut cx.io)
+            let Some(Spliced { sent, kept }) = self.connection().read(value, scratch, &mut cx.io)
             else {
                 return Ok(());
             };
@@ -92,9 +99,7 @@ impl Shared {
             }
             self.take_input(&scratch[..kept], cx)?;
         }
-        cx.io
-            .streams
-            .requeue(Stream::Client(self.dispatcher.connection().id()));
+        cx.io.streams.requeue(stream);
         Ok(())
     }
 
@@ -104,10 +109,9 @@ impl Shared {
         // as a server would read it.
         self.dispatcher.may_be_blocked()
             || self.wants_input(cx)
-                && cx.io.may_hold(
-                    self.dispatcher.connection().id(),
-                    self.held() + self.dispatcher.connection().unread(),
-                )
+                && cx
+                    .io
+                    .may_hold(self.dispatcher.connection().id(), self.buffered())
     }
 
     #[inline]
@@ -142,7 +146,7 @@ impl Shared {
             self.take_input(&[], cx)?;
         }
         if self.dispatcher.connection().is_throttled() && self.may_read(cx) {
-            self.dispatcher.connection_mut().unthrottle(&mut cx.io);
+            self.connection().unthrottle(&mut cx.io);
         }
         Ok(())
     }
@@ -152,9 +156,7 @@ impl Shared {
         let (used, progress) = self.dispatch_all(input.followed_by(fresh), cx);
         input.keep_rest(fresh, used, cx.io.budget.account());
         self.input = input;
-        if self.held() + self.dispatcher.connection().unread() > cx.io.settings.max_client_buffer
-            && !fresh.is_empty()
-        {
+        if self.buffered() > cx.io.settings.max_client_buffer && !fresh.is_empty() {
             cx.io.woken.push(self.dispatcher.connection().id());
         }
         match progress {
@@ -169,23 +171,14 @@ impl Shared {
     fn after_dispatch(&mut self, cx: &mut Context) -> Result<(), MustPin> {
         let dispatcher = &mut self.dispatcher;
         dispatcher.release_unused(cx);
-        if !self.input.is_empty()
-            && !dispatcher.connection().is_closing()
-            && dispatcher.is_check_overdue(cx)
-        {
-            dispatcher
-                .connection_mut()
-                .close_with_error(TIMED_OUT, &mut cx.io);
+        if !self.input.is_empty() {
+            dispatcher.close_if_check_is_overdue(cx);
         }
         let is_starved = dispatcher.wait() == Wait::Request;
         let is_finished = match dispatcher.connection().life() {
             Life::Open | Life::Closing => false,
             Life::InputEnded if dispatcher.may_be_blocked() => {
-                return if dispatcher.pass_on_half_close(cx) {
-                    Err(MustPin)
-                } else {
-                    Ok(())
-                };
+                return dispatcher.pass_on_half_close(cx);
             }
             Life::InputEnded => {
                 is_starved && (dispatcher.replies().is_empty() || dispatcher.is_streaming())
@@ -193,9 +186,7 @@ impl Shared {
             Life::Draining => is_starved && dispatcher.replies().is_empty() && !self.is_midway(),
         };
         if is_finished {
-            self.dispatcher
-                .connection_mut()
-                .close_after_flush(&mut cx.io);
+            self.connection().close_after_flush(&mut cx.io);
         }
         Ok(())
     }
@@ -244,10 +235,8 @@ impl Shared {
         match self.scanner.scan(bytes, limits) {
             Ok(Some(Request::Array(length))) if length <= largest => {
                 let (request, following) = bytes.split_at(length);
-                (
-                    length,
-                    dispatcher.dispatch(Input::Whole(request, following), cx),
-                )
+                let input = Input::Whole(request, following);
+                (length, dispatcher.dispatch(input, cx))
             }
             Ok(Some(Request::Inline(length))) => {
                 (length, self.dispatch_inline(&bytes[..length], cx))
@@ -294,9 +283,7 @@ impl Shared {
             Err(error) => {
                 // Its other replies have all come, so the error is in order.
                 let error = format!("ERR Protocol error: {}", self.explain(error, cx));
-                self.dispatcher
-                    .connection_mut()
-                    .close_with_error(&error, &mut cx.io);
+                self.connection().close_with_error(&error, &mut cx.io);
                 return (0, Progress::Wait);
             }
         };
@@ -326,8 +313,7 @@ impl Shared {
 
     fn refuse_malformed(&mut self, reason: &str, cx: &mut Context) -> Progress {
         if self.dispatcher.replies().is_empty() {
-            self.dispatcher
-                .connection_mut()
+            self.connection()
                 .close_with_error(&format!("ERR Protocol error: {reason}"), &mut cx.io);
         }
         self.dispatcher.hold(Wait::Replies)

@@ -5,7 +5,7 @@ mod splice;
 mod timers;
 
 use std::collections::VecDeque;
-use std::io::{self, IoSlice, Write};
+use std::io;
 
 pub(crate) use outcome::{
     IN_DOUBT, Outcome, Refusal, Step, Stop, TIMED_OUT, Wait, may_have_run, unsupported,
@@ -71,20 +71,9 @@ impl Io {
         Buffer::copy_of(bytes, self.budget.account())
     }
 
-    /// Writes from a queue until it is empty or the stream would block. Returns how much went.
-    pub(crate) fn flush(&mut self, queue: &mut Queue, stream: Stream) -> io::Result<usize> {
-        queue.flush(&mut Sink(&mut self.streams, stream))
-    }
-
-    /// Writes a queue and then `bytes`, and queues what the stream does not take.
-    pub(crate) fn write_through(
-        &mut self,
-        queue: &mut Queue,
-        stream: Stream,
-        bytes: &[u8],
-    ) -> io::Result<()> {
-        self.flush(queue, stream)?;
-        queue.write_through(bytes, &mut Sink(&mut self.streams, stream))
+    /// Writes a queue and then `bytes` to a stream, and queues what that does not take.
+    pub(crate) fn write(&mut self, queue: &mut Queue, bytes: &[u8], to: Stream) -> io::Result<()> {
+        queue.write_through(bytes, |slices| self.streams.write(to, slices))
     }
 
     /// Whether the budget lets a client come to hold `bytes`. If not, the client will be woken.
@@ -115,21 +104,5 @@ impl Io {
         if self.events.back() != Some(&Event::RefreshTopology) {
             self.events.push_back(Event::RefreshTopology);
         }
-    }
-}
-
-struct Sink<'a>(&'a mut dyn Streams, Stream);
-
-impl Write for Sink<'_> {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.write_vectored(&[IoSlice::new(bytes)])
-    }
-
-    fn write_vectored(&mut self, slices: &[IoSlice<'_>]) -> io::Result<usize> {
-        self.0.write(self.1, slices)
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
     }
 }

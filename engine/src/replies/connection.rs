@@ -237,14 +237,14 @@ impl Connection {
             self.write_state = WriteState::Open;
         }
         let stream = Stream::Client(self.id);
-        if !self.is_broken() && io.write_through(&mut self.output, stream, bytes).is_err() {
+        if !self.is_broken() && io.write(&mut self.output, bytes, stream).is_err() {
             self.discard_output();
         }
     }
 
     pub(crate) fn flush(&mut self, io: &mut Io) {
-        if io.flush(&mut self.output, Stream::Client(self.id)).is_err() {
-            self.discard_output();
+        if !self.output.is_empty() {
+            self.write_now(&[], io);
         }
     }
 

@@ -11,12 +11,13 @@ use rdmux_protocol::session::Change;
 use backpressure::{PausedLinks, backlog_limit};
 
 use super::login::Login;
+use super::shared::MustPin;
 use crate::binding::{Binding, Fate};
 use crate::cluster::Router;
 use crate::context::Context;
 use crate::driver::joins::{Publisher, TICK};
 use crate::driver::{Admission, LinkId, ReadFrom, Time};
-use crate::io::{Io, Outcome, Refusal, Step, Stop, Wait};
+use crate::io::{Io, Outcome, Refusal, Step, Stop, TIMED_OUT, Wait};
 use crate::pubsub::Subscriber;
 use crate::relay::Handover;
 use crate::replies::{Connection, Replies};
@@ -476,23 +477,26 @@ impl Dispatcher {
         }
     }
 
-    /// Whether the client has waited for the check of its login beyond `--request-timeout`.
-    pub(super) fn is_check_overdue(&mut self, cx: &mut Context) -> bool {
-        self.wait == Wait::LoginCheck
-            && !cx.checker.is_holding_answers()
-            && self.binding.timeouts().is_overdue(cx)
+    /// Closes the client if it has waited for the check of its login beyond `--request-timeout`.
+    pub(super) fn close_if_check_is_overdue(&mut self, cx: &mut Context) {
+        let is_waiting = self.wait == Wait::LoginCheck && !cx.checker.is_holding_answers();
+        if is_waiting && !self.connection().is_closing() && self.binding.timeouts().is_overdue(cx) {
+            self.connection_mut()
+                .close_with_error(TIMED_OUT, &mut cx.io);
+        }
     }
 
     /// Tells the server that a blocked client has ended its input, since only the server knows
-    /// whether to answer it or to unblock it. Returns whether the client must be pinned for that.
-    pub(super) fn pass_on_half_close(&mut self, cx: &mut Context) -> bool {
-        if !self.has_one_server
-            && let Some(link) = self.replies().blocked_on()
+    /// whether to answer it or to unblock it.
+    pub(super) fn pass_on_half_close(&mut self, cx: &mut Context) -> Result<(), MustPin> {
+        if self.has_one_server {
+            return Err(MustPin);
+        } else if let Some(link) = self.replies().blocked_on()
             && !cx.links[link].shut_down(&mut cx.io)
         {
             cx.links.await_change(self.binding.client());
         }
-        self.has_one_server
+        Ok(())
     }
 
     /// Gives up the client's links and jobs, once none of its remaining requests is to run.

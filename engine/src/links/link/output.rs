@@ -78,7 +78,7 @@ impl Output {
 
     /// Writes the queue and then `bytes`, and queues what the stream does not take.
     pub(super) fn write_now(&mut self, bytes: &[u8], io: &mut Io) -> io::Result<()> {
-        let result = io.write_through(&mut self.queue, Stream::Link(self.link), bytes);
+        let result = io.write(&mut self.queue, bytes, Stream::Link(self.link));
         result.inspect_err(|_| self.queue.discard())
     }
 

@@ -95,7 +95,12 @@ fn it_warns_of_a_replica_and_of_a_login_that_may_not_run_info() {
     expect(&mut doctor(&server.url()), "role", "warning", "READONLY");
 
     let limited = || doctor(&format!("redis://app:hunter2@127.0.0.1:{}", server.port));
-    expect(&mut limited(), "version", "warning", "to notice a restart");
+    expect(
+        &mut limited(),
+        "version",
+        "warning",
+        "to tell servers apart",
+    );
     expect(&mut limited(), "role", "warning", "READONLY");
     expect(&mut limited(), "output-limit", "ok", "not checked");
 }

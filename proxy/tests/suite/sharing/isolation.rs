@@ -99,6 +99,22 @@ fn a_script_can_be_killed_and_a_pause_ended(route: &Route<'_>) {
 }
 
 #[test]
+#[ignore = "needs Valkey"]
+fn a_read_does_not_wait_behind_a_script_that_follows_its_clients_writes_on_valkey() {
+    let server = Server::start(
+        rdmux_testkit::valkey_program("server"),
+        &["--lua-time-limit", "10"],
+    );
+    let proxy = proxy(&server.url(), &[]);
+    let (mut a, mut b) = (served(&proxy), served(&proxy));
+    assert_eq!(a.call("SET k v"), OK);
+    a.write(&encode(&["EVAL", "while true do end", "0"]));
+    eventually("it is busy", || b.call("PING").starts_with("-BUSY"));
+    assert_eq!(b.call("SCRIPT KILL"), OK);
+    assert!(a.text().contains("SCRIPT KILL"));
+}
+
+#[test]
 fn a_slow_sender_holds_up_nobody() {
     over_shm(&[], |route| {
         let (mut slow, mut other) = (route.client(), route.client());
