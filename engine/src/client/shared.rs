@@ -156,7 +156,7 @@ impl Shared {
         let (used, progress) = self.dispatch_all(input.followed_by(fresh), cx);
         input.keep_rest(fresh, used, cx.io.budget.account());
         self.input = input;
-        if self.buffered() > cx.io.settings.max_client_buffer && !fresh.is_empty() {
+        if self.buffered() > cx.io.settings.max_client_buffer && fresh.len() + used > 0 {
             cx.io.woken.push(self.dispatcher.connection().id());
         }
         match progress {
