@@ -37,6 +37,8 @@ pub(crate) struct Account(Rc<(Cell<usize>, Rc<Ledger>)>);
 pub(super) struct Charge {
     account: Account,
     bytes: usize,
+    /// Further bytes of the account's, which another charge has put in the ledger.
+    elsewhere: usize,
 }
 
 impl Ledger {
@@ -100,7 +102,11 @@ impl Account {
 impl Charge {
     pub(super) fn new(account: &Account) -> Self {
         let account = account.clone();
-        Self { account, bytes: 0 }
+        Self {
+            account,
+            bytes: 0,
+            elsewhere: 0,
+        }
     }
 
     pub(super) fn ledger(&self) -> &Ledger {
@@ -123,10 +129,17 @@ impl Charge {
         held.set(held.get() - bytes);
         ledger.used.set(ledger.used() - bytes);
     }
+
+    pub(super) fn set_elsewhere(&mut self, bytes: usize) {
+        let held = &self.account.0.0;
+        held.set(held.get() - self.elsewhere + bytes);
+        self.elsewhere = bytes;
+    }
 }
 
 impl Drop for Charge {
     fn drop(&mut self) {
         self.lower(self.bytes);
+        self.set_elsewhere(0);
     }
 }

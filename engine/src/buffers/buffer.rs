@@ -43,6 +43,11 @@ impl Buffer {
         self.charge.raise(bytes);
     }
 
+    /// Says how many bytes a link keeps for its owner. They count against that owner, and only once in the total.
+    pub(crate) fn set_held_elsewhere(&mut self, bytes: usize) {
+        self.charge.set_elsewhere(bytes);
+    }
+
     #[inline]
     pub(crate) fn extend(&mut self, bytes: &[u8]) {
         if self.memory.capacity() == 0 {

@@ -175,8 +175,10 @@ impl Links {
     /// At `--max-side-links`, lets go of the spares. Returns whether there is room for one more side link.
     fn make_side_room(&mut self, io: &mut Io) -> bool {
         if self.side() >= io.settings.max_side_links {
-            for spare in self.select(|it| matches!(it.role(), Role::Spare(_))) {
-                self.recycle(spare, io);
+            for pool in self.pools.ids() {
+                for spare in self.pools[pool].spares().clone() {
+                    self.recycle(spare, io);
+                }
             }
         }
         self.side() < io.settings.max_side_links

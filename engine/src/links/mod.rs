@@ -208,9 +208,14 @@ impl Links {
 
     fn set_role(&mut self, id: LinkId, role: Role, io: &mut Io) {
         if let Some(link) = self.table.get(id).filter(|it| it.role() != role) {
+            // Nobody queues for an ordinary lease.
+            let is_lent = |role| matches!(role, Role::Lease { .. } | Role::Spare(_));
+            let is_routine = link.kind() != LinkKind::Bulk && is_lent(link.role()) && is_lent(role);
             self.pools.exit(link);
             self.pools.enter(self.table.set_role(id, role), io);
-            self.wake_waiters(io);
+            if !is_routine {
+                self.wake_waiters(io);
+            }
         }
     }
 

@@ -1,6 +1,6 @@
 //! Each identity's pool, and where its links are. Those places follow from the links' roles.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 use std::ops::{Index, IndexMut};
 use std::sync::Arc;
 
@@ -27,7 +27,7 @@ pub(super) struct Pool {
     /// By the index of each node that it has used.
     nodes: Vec<Option<NodeLinks>>,
     /// Links whose leases have ended, the latest last.
-    spares: Vec<LinkId>,
+    spares: VecDeque<LinkId>,
     permissions: Permissions,
 }
 
@@ -88,8 +88,8 @@ impl Pools {
                 self[pool].use_node(node, io).lanes[place_of(lane)].0 = Some(id)
             }
             // One that is still opening is the last to be lent.
-            Role::Spare(pool) if !link.is_connected() => self[pool].spares.insert(0, id),
-            Role::Spare(pool) => self[pool].spares.push(id),
+            Role::Spare(pool) if !link.is_connected() => self[pool].spares.push_front(id),
+            Role::Spare(pool) => self[pool].spares.push_back(id),
             Role::Feed(pool, owner) => {
                 self[pool].members += 1;
                 if owner.is_none() {
@@ -108,7 +108,14 @@ impl Pools {
         match (link.role(), pool.node_mut(link.node())) {
             (Role::Lane(_, lane), Some(links)) => links.lanes[place_of(lane)].0 = None,
             (Role::Feed(_, None), Some(links)) => links.feed = None,
-            (Role::Spare(_), _) => pool.spares.retain(|&it| it != link.id()),
+            (Role::Spare(_), _) => {
+                // The oldest expire and the latest are lent, so the search is short.
+                let place = match pool.spares.front() == Some(&link.id()) {
+                    true => Some(0),
+                    false => pool.spares.iter().rposition(|&it| it == link.id()),
+                };
+                pool.spares.remove(place.expect("a spare is in its pool"));
+            }
             _ => {}
         }
         pool.members -= usize::from(matches!(link.role(), Role::Feed(..)));
@@ -156,15 +163,16 @@ impl Pool {
         self.lessees += 1;
     }
 
-    pub(super) fn spares(&self) -> &[LinkId] {
+    pub(super) fn spares(&self) -> &VecDeque<LinkId> {
         &self.spares
     }
 
     /// The oldest spares, beyond one for each member that has had a lease. If the password is withdrawn, no new link
     /// can log in, and those are the only leases left.
-    pub(super) fn expendable_spares(&self) -> &[LinkId] {
+    pub(super) fn expendable_spares(&self) -> impl Iterator<Item = &LinkId> {
         let reserved = self.identity.login.as_ref().map_or(0, |_| self.lessees);
-        &self.spares[..self.spares.len().saturating_sub(reserved)]
+        self.spares
+            .range(..self.spares.len().saturating_sub(reserved))
     }
 
     pub(super) fn permissions(&self) -> &Permissions {

@@ -43,7 +43,7 @@ impl Links {
         let (count, mut spares) = (self.expendable_lanes().len().div_ceil(2), Vec::new());
         for pool in self.pools.ids().into_iter().map(|it| &self.pools[it]) {
             if count == 0 || !pool.has_members() {
-                spares.extend(&pool.spares()[..pool.spares().len().div_ceil(2)]);
+                spares.extend(pool.spares().range(..pool.spares().len().div_ceil(2)));
             }
         }
         for &spare in &spares {
@@ -67,7 +67,7 @@ impl Links {
         for id in self.pools.ids() {
             let is_idle =
                 |&&id: &&LinkId| self[id].has_been_idle(io.settings.spare_timeout, io.now);
-            unneeded.extend(self.pools[id].expendable_spares().iter().filter(is_idle));
+            unneeded.extend(self.pools[id].expendable_spares().filter(is_idle));
             let has_members = self.pools[id].has_members();
             for (node, lane, _, record) in self.pools[id].lanes() {
                 // Nothing reopens this lane in the background, so its last failure must not go on refusing requests.

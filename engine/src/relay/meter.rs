@@ -10,10 +10,18 @@ use rdmux_protocol::session::{Change, Session};
 use super::stats::Stats;
 use crate::driver::Time;
 use crate::metrics::Tally;
-use crate::resp::is_any_of;
 
 /// This much of a reply shows what it is, and is kept until the rest of it has come.
 const START: usize = 64;
+
+const CONFIRMATIONS: [&[u8]; 6] = [
+    b"subscribe",
+    b"psubscribe",
+    b"ssubscribe",
+    b"unsubscribe",
+    b"punsubscribe",
+    b"sunsubscribe",
+];
 
 #[derive(Debug)]
 pub(super) struct Meter {
@@ -155,15 +163,15 @@ impl Meter {
                     .then(|| Arguments::new(start).next())
                     .flatten()
                     .unwrap_or_default();
-                let is_confirmation = word.ends_with(b"subscribe");
+                let is_confirmation = CONFIRMATIONS.contains(&word);
                 let is_push = match start[0] {
                     b'*' if self.has_array_pushes => {
-                        is_confirmation || is_any_of(word, &["message", "pmessage", "smessage"])
+                        is_confirmation || matches!(word, b"message" | b"pmessage" | b"smessage")
                     }
                     b'*' => is_confirmation && self.unconfirmed > 0,
                     first => first == b'>',
                 };
-                if is_push || start == b"+RESET\r\n" {
+                if is_push || start[0] == b'%' || start == b"+RESET\r\n" {
                     self.has_array_pushes = start[0] == b'*';
                 }
                 let answers = usize::from(!is_push);
@@ -300,6 +308,30 @@ mod tests {
             assert_eq!(meter.owed(), 1);
             meter.handle_replies(b"+OK\r\n", tally, now);
             assert!(meter.is_settled());
+        }
+    }
+
+    #[test]
+    fn a_reply_that_only_resembles_a_push_is_counted() {
+        for (change, its_reply, word) in [
+            ("PING", "+PONG", "Message"),
+            ("PING", "+PONG", "can_unsubscribe"),
+            ("HELLO 3", "%0", "message"),
+        ] {
+            let (mut meter, tally, now) = (meter(), &mut Tally::default(), Time::default());
+            meter.handle_requests(b"UNSUBSCRIBE\r\n", tally, now);
+            meter.handle_replies(b"*3\r\n$11\r\nunsubscribe\r\n$-1\r\n:0\r\n", tally, now);
+            meter.handle_requests(
+                format!("{change}\r\nLRANGE k 0 0\r\n").as_bytes(),
+                tally,
+                now,
+            );
+            let replies = [
+                format!("{its_reply}\r\n").into(),
+                command(&[word.as_bytes()]),
+            ];
+            meter.handle_replies(&replies.concat(), tally, now);
+            assert!(meter.is_settled(), "{word}");
         }
     }
 

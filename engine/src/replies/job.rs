@@ -256,6 +256,7 @@ impl Job {
         link.expect(taker, self.stamp, io.now);
         self.state = State::Sent(link.id(), link.write_and_keep(request, io));
         self.length = request.len();
+        self.bytes.set_held_elsewhere(self.length);
     }
 
     /// Sends it, on its own or as part of a run.
@@ -279,6 +280,7 @@ impl Job {
         link.expect(taker, self.stamp, io.now);
         self.state = State::Sent(link.id(), link.write_and_keep(&self.bytes, io));
         self.bytes.clear();
+        self.bytes.set_held_elsewhere(self.length);
     }
 
     /// Returns whether a piece of the reply can go straight to the client. One that could be a redirect cannot.
@@ -316,6 +318,7 @@ impl Job {
     pub(crate) fn retry(&mut self, link: &Link) {
         if let State::Sent(_, start) = std::mem::replace(&mut self.state, State::Waiting) {
             self.bytes.clear();
+            self.bytes.set_held_elsewhere(0);
             self.bytes
                 .extend(&link.kept(start..start + self.length as u64));
         }
@@ -331,6 +334,7 @@ impl Job {
         }
         let was_sent = !self.is_waiting();
         self.state = State::Done;
+        self.bytes.set_held_elsewhere(0);
         was_sent && !self.bytes.starts_with(b"-")
     }
 }

@@ -2,7 +2,7 @@
 
 use std::thread;
 
-use rdmux_testkit::{Client, bulk, encode, eventually, noise};
+use rdmux_testkit::{Client, Server, bulk, encode, eventually, noise};
 
 use super::{Route, over_both, over_shm};
 use crate::rig::*;

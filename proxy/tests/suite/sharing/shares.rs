@@ -73,18 +73,27 @@ fn large_values_for_a_cluster_wait_their_turn() {
         cluster_proxy(&cluster, &["--max-total-buffer", "32MiB"]),
         vec![0; 4 << 20],
     );
-    thread::scope(|scope| {
-        for number in 0..80 {
-            let (mut client, value) = (proxy.client(), &value);
-            scope.spawn(move || {
-                assert_eq!(
-                    client.call_with(&[b"SET", &[number % 8], value]),
-                    OK.as_bytes()
-                )
-            });
+    // A paused node goes on reading, so the requests are then held by links rather than by clients.
+    for pause in [0, 1500] {
+        for node in &cluster.nodes {
+            assert_eq!(
+                node.client().call(&format!("CLIENT PAUSE {pause} WRITE")),
+                OK
+            );
         }
-    });
-    assert!(proxy.process.memory("VmHWM") < 96 * MIB);
+        thread::scope(|scope| {
+            for number in 0..80 {
+                let (mut client, value) = (proxy.client(), &value);
+                scope.spawn(move || {
+                    assert_eq!(
+                        client.call_with(&[b"SET", &[number % 8], value]),
+                        OK.as_bytes()
+                    )
+                });
+            }
+        });
+        assert!(proxy.process.memory("VmHWM") < 96 * MIB);
+    }
 }
 
 #[test]
