@@ -9,6 +9,9 @@ static int (*reply)(void *context, const char *text);
 static void *(*block)(void *context, void *on_reply, void *on_timeout, void *on_free, long long ms);
 static unsigned long long (*client_id)(void *context);
 static const char *(*text)(void *string, size_t *length);
+static void *(*open_key)(void *context, void *name, int mode);
+static int (*set_string)(void *key, void *value);
+static void (*close_key)(void *key);
 
 static int plain(void *context, void **arguments, int count) { return reply(context, "OK"); }
 
@@ -33,6 +36,17 @@ static int import(void *context, void **arguments, int count) {
     return reply(context, field);
 }
 
+/* SET key name value also stores the value. */
+static int store(void *context, void **arguments, int count) {
+    enum { WRITE = 2 };
+    if (count == 5) {
+        void *key = open_key(context, arguments[2], WRITE);
+        set_string(key, arguments[4]);
+        close_key(key);
+    }
+    return import(context, arguments, count);
+}
+
 int RedisModule_OnLoad(void *context, void **arguments, int count) {
     int (*find)(const char *name, void *function) = *(void **)context;
     void (*describe)(void *context, const char *name, int version, int api);
@@ -48,6 +62,9 @@ int RedisModule_OnLoad(void *context, void **arguments, int count) {
     find("RedisModule_BlockClient", &block);
     find("RedisModule_GetClientId", &client_id);
     find("RedisModule_StringPtrLen", &text);
+    find("RedisModule_OpenKey", &open_key);
+    find("RedisModule_StringSet", &set_string);
+    find("RedisModule_CloseKey", &close_key);
     describe(context, "m", 1, 1);
     return add(context, "m.plain", plain, "readonly", 0, 0, 0)
         || add(context, "m.hang", hang, "", 0, 0, 0)
@@ -59,5 +76,5 @@ int RedisModule_OnLoad(void *context, void **arguments, int count) {
         || add(context, "m.session", import, "write", 0, 0, 0)
         || add(context, "m.import", NULL, "", 0, 0, 0)
         || add_under(command(context, "m.import"), "prepare", import, "deny-oom", 0, 0, 0)
-        || add_under(command(context, "m.import"), "set", import, "write", 2, 2, 1);
+        || add_under(command(context, "m.import"), "set", store, "write", 2, 2, 1);
 }
