@@ -80,5 +80,5 @@ lint:
 	cargo clippy --workspace --all-targets --locked --no-default-features -- -D warnings
 	RUSTDOCFLAGS='-D warnings' cargo doc --workspace --no-deps --locked --all-features
 	folder=$$(lab/clients) && for job in check 'format --check'; do $$folder/venv/bin/ruff $$job --no-cache . || exit; done
-	folder=$$(lab/python) && cd client-lib/python && $$folder/bin/mypy --cache-dir /dev/null
+	folder=$$(lab/python) && $$folder/bin/mypy --strict --cache-dir /dev/null lab/simulator/mutants.py && cd client-lib/python && $$folder/bin/mypy --cache-dir /dev/null
 	shellcheck --external-sources $$(grep -rlE --exclude-dir=target '^#!.*sh$$|^# shellcheck' .ci deploy lab)

@@ -91,7 +91,13 @@ fn far_side() {
         &redis.url(),
         &[&allow[..], &["--tos", TOS]].concat(),
     );
-    let _guarded = gateway(&at("rdma", GUARDED_GATEWAY), &redis.url(), &[]);
+    // It has no --allow, which `gateway` would add.
+    let _guarded = Rdmux::start(&mut command(
+        "gateway",
+        &at("rdma", GUARDED_GATEWAY),
+        &redis.url(),
+        &[],
+    ));
     let pki = crate::tls::Pki::new();
     let _encrypted = gateway(
         &at("rdma+tls", ENCRYPTED_GATEWAY),
