@@ -8,7 +8,6 @@ mod timeouts;
 mod window;
 mod writes;
 
-use rdmux_protocol::command::Command;
 use rdmux_protocol::session::{Change, Identity, Session};
 
 pub(crate) use anchor::{Anchor, Fate};
@@ -19,12 +18,12 @@ use window::Window;
 pub(crate) use writes::{Counts, Cover, Writes};
 
 use crate::context::Context;
-use crate::driver::{ClientId, LinkId, LinkKind, NodeId, PoolId, Time};
+use crate::driver::{ClientId, LinkId, LinkKind, NodeId, PoolId};
 use crate::io::{Io, Refusal, Stop, Wait};
 use crate::links::{
     Demand, Label, Labels, Lane, Link, Membership, Need, Piece, Role, Taker, Ticket, main_lane,
 };
-use crate::metrics::{Stamp, Tally};
+use crate::metrics::Stamp;
 use crate::replies::{Connection, Note, Replies};
 use crate::routing::replicas::{self, Readers};
 
@@ -455,17 +454,10 @@ impl Binding {
         cx.links[link].write(request, &mut cx.io);
     }
 
-    /// Counts what is sent from now on under this command in the metrics. A request that is
-    /// dispatched again keeps its first stamp.
-    #[inline]
-    pub(crate) fn begin_request(
-        &mut self,
-        command: &Command,
-        request: &[u8],
-        now: Time,
-        tally: &mut Tally,
-    ) {
-        (self.stamp).get_or_insert_with(|| tally.stamp(self.client, command, request, now));
+    /// Counts what is sent from now on under the command that `make` stamps. A request that is dispatched again keeps
+    /// its first stamp.
+    pub(crate) fn begin_request(&mut self, make: impl FnOnce(ClientId) -> Stamp) {
+        self.stamp.get_or_insert_with(|| make(self.client));
     }
 
     pub(crate) fn stamp(&self) -> Stamp {

@@ -24,7 +24,7 @@ pub(crate) use buffer::{Buffer, Unused};
 pub(crate) use queue::Queue;
 pub(crate) use scratch::Scratch;
 
-use crate::driver::{ClientId, Thresholds, Time, WorkList};
+use crate::driver::{ClientId, Time, WorkList};
 
 /// How long the limit may be passed, and how long a client keeps the overdraft while others want it.
 const GRACE: Duration = Duration::from_secs(1);
@@ -39,6 +39,8 @@ pub(crate) struct Budget {
     /// For the buffers that need no account of their own.
     account: Account,
     limit: usize,
+    /// See [`Thresholds::min_evictable`](crate::Thresholds::min_evictable).
+    min_evictable: usize,
     /// Since when the limit has been passed.
     exceeded_at: Option<Time>,
     /// Who has the overdraft and since when, and who waits for it.
@@ -47,12 +49,13 @@ pub(crate) struct Budget {
 }
 
 impl Budget {
-    pub(crate) fn new(limit: usize) -> Self {
+    pub(crate) fn new(limit: usize, min_evictable: usize) -> Self {
         let ledger = Rc::default();
         Self {
             account: Account::new(&ledger),
             ledger,
             limit,
+            min_evictable,
             exceeded_at: None,
             overdraft: None,
             slowed: WorkList::default(),
@@ -96,45 +99,37 @@ impl Budget {
     /// How much a client may hold without the overdraft. Past the limit it shrinks, so that a crowd of
     /// clients cannot go far beyond.
     #[inline]
-    pub(crate) fn allowance(&self, limits: &Thresholds) -> usize {
+    pub(crate) fn allowance(&self) -> usize {
         match self.is_under_pressure() {
             false => usize::MAX,
-            true if self.is_exhausted() => limits.min_evictable / 16,
-            true => limits.min_evictable,
+            true if self.is_exhausted() => self.min_evictable / 16,
+            true => self.min_evictable,
         }
     }
 
     /// A client that holds no more than this is not closed. It is less if a crowd of such clients has taken the
     /// buffers far past the limit.
-    pub(crate) fn least_evictable(&self, limits: &Thresholds) -> usize {
-        match self.used().saturating_sub(self.limit) > self.limit / 2 + CROWD * limits.min_evictable
-        {
-            true => self.allowance(limits),
-            false => limits.min_evictable,
+    pub(crate) fn least_evictable(&self) -> usize {
+        match self.used().saturating_sub(self.limit) > self.limit / 2 + CROWD * self.min_evictable {
+            true => self.allowance(),
+            false => self.min_evictable,
         }
     }
 
     /// The most bytes for one read on a client's behalf.
     #[inline]
-    pub(crate) fn read_size(&self, client: ClientId, limits: &Thresholds) -> usize {
-        if self.overdraft_holder() == Some(client) {
-            usize::MAX
-        } else {
-            self.allowance(limits)
+    pub(crate) fn read_size(&self, client: ClientId) -> usize {
+        match self.overdraft_holder() == Some(client) {
+            true => usize::MAX,
+            false => self.allowance(),
         }
     }
 
     /// Whether a client may come to hold `bytes`. Beyond the allowance it takes the overdraft if
     /// that is free, and otherwise joins the queue for it.
     #[inline]
-    pub(crate) fn permits(
-        &mut self,
-        client: ClientId,
-        bytes: usize,
-        now: Time,
-        limits: &Thresholds,
-    ) -> bool {
-        if bytes <= self.allowance(limits) {
+    pub(crate) fn permits(&mut self, client: ClientId, bytes: usize, now: Time) -> bool {
+        if bytes <= self.allowance() {
             return true;
         }
         let has_overdraft = self.overdraft.get_or_insert((client, now)).0 == client;
@@ -186,10 +181,8 @@ impl Budget {
         }
         let is_overdue = self.exceeded_at.is_some_and(|at| now >= at + GRACE);
         let must_close = is_overdue || self.used().saturating_sub(self.limit) > self.limit / 2;
-        (
-            must_close,
-            (is_exhausted || !self.slowed.is_empty()).then(|| now + GRACE / 4),
-        )
+        let is_unsettled = is_exhausted || !self.slowed.is_empty();
+        (must_close, is_unsettled.then(|| now + GRACE / 4))
     }
 
     /// The most that has been in use since the last call.

@@ -233,7 +233,7 @@ mod tests {
     fn bytes_leave_in_order_are_kept_until_released_and_every_chunk_comes_back() {
         for keeps in [false, true] {
             let mut rng = fastrand::Rng::with_seed(1);
-            let budget = Budget::new(0);
+            let budget = Budget::new(0, 0);
             let mut queue = Queue::new(budget.account());
             let (mut sink, mut expected) = (Fitful(rng.fork(), Vec::new()), Vec::new());
             queue.keeps = keeps;

@@ -155,11 +155,8 @@ impl Login {
             }
             (Some(change @ Change::Select(_)), _) => switch(change, request, None, binding, cx),
             (None, Behaviour::Hello) if Arguments::new(request).remaining() == 1 => {
-                let version = if binding.session().identity().is_resp3 {
-                    b"3"
-                } else {
-                    b"2"
-                };
+                let is_resp3 = binding.session().identity().is_resp3;
+                let version = if is_resp3 { b"3" } else { b"2" };
                 let change = Change::of(&command(&[b"HELLO", version]));
                 change.map_or(Ok(Step::Pin), |it| switch(it, request, None, binding, cx))
             }
@@ -414,12 +411,8 @@ fn switch(
     binding.end_lease(cx);
     binding.visit(binding.session().identity().after(&change), cx);
     let link = binding.main_lane(cx)?;
-    binding.send(
-        link,
-        request,
-        Some(Note::Switch(change, name.map(Into::into))),
-        cx,
-    );
+    let note = Note::Switch(change, name.map(Into::into));
+    binding.send(link, request, Some(note), cx);
     if name.is_some() {
         naming::restore_name(link, cx);
     }

@@ -35,15 +35,12 @@ impl Lookahead {
             };
             used += length;
             let request = &rest[..length];
-            match (cx
-                .commands
-                .classify(request, &cx.io.settings, &cx.io.topology))
-            .1
-            {
+            let (_, behaviour) = (cx.commands).classify(request, &cx.io.settings, &cx.io.topology);
+            match behaviour {
                 _ if Restriction::of(request).is_some() => return Self::Unshareable,
                 Behaviour::Read => {}
                 Behaviour::Write if worst == Behaviour::Script => {}
-                behaviour @ (Behaviour::Write | Behaviour::Script) => worst = behaviour,
+                Behaviour::Write | Behaviour::Script => worst = behaviour,
                 // Even an EXEC that the server refuses ends the transaction.
                 Behaviour::Exec => return Self::Whole(used, worst),
                 _ => return Self::Unshareable,

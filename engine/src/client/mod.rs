@@ -186,22 +186,20 @@ impl Client {
             (Mode::Opening(opening), Some(link)) => Ok(opening.into_relay(link, cx)),
             _ => unreachable!("no other mode leads to a relay"),
         };
-        self.mode = relay
-            .map(Box::new)
-            .map(Mode::Relayed)
-            .unwrap_or_else(|mut connection| {
+        self.mode = match relay {
+            Ok(relay) => Mode::Relayed(Box::new(relay)),
+            Err(mut connection) => {
                 connection.close_after_flush(&mut cx.io);
                 Mode::Detached(*connection)
-            });
+            }
+        };
         cx.io.woken.push(self.id);
     }
 
     /// Another mode must be put in its place.
     fn take_mode(&mut self, cx: &Context) -> Mode {
-        std::mem::replace(
-            &mut self.mode,
-            Mode::Detached(Connection::new(self.id, &cx.io)),
-        )
+        let stand_in = Mode::Detached(Connection::new(self.id, &cx.io));
+        std::mem::replace(&mut self.mode, stand_in)
     }
 
     /// Returns whether it still has output to write.
@@ -347,11 +345,8 @@ impl Client {
                 state.link = (binding.current_lease().or(binding.replies().link()))
                     .or(cx.links.lane(binding.pool(), home, lane));
                 state.in_flight = dispatcher.replies().len();
-                state.describe(
-                    binding.session(),
-                    binding.name(),
-                    dispatcher.is_authenticated(),
-                );
+                let is_authenticated = dispatcher.is_authenticated();
+                state.describe(binding.session(), binding.name(), is_authenticated);
             }
             Mode::Relayed(relay) => relay.describe(&mut state),
             Mode::Opening(_) | Mode::Detached(_) => {}
@@ -365,15 +360,10 @@ impl Client {
             return Ok(());
         };
         let dispatcher = shared.dispatcher();
-        let is_owed = |link: &Link| {
-            link.takers()
-                .any(|it| matches!(it, Taker::Client(to, _) if to == id))
-        };
-        let has_feed_answering = cx
-            .links
-            .iter()
-            .filter_map(Link::feed)
-            .any(|it| it.will_answer(id));
+        let is_owed =
+            |link: &Link| (link.takers()).any(|it| matches!(it, Taker::Client(to, _) if to == id));
+        let mut feeds = cx.links.iter().filter_map(Link::feed);
+        let has_feed_answering = feeds.any(|it| it.will_answer(id));
         let has_reply_coming = cx.links.iter().any(is_owed)
             || has_feed_answering
             || dispatcher.replies().is_amid_message();
@@ -393,12 +383,7 @@ impl Client {
             Wait::Memory => cx.io.budget.will_wake(id),
             Wait::Pause => cx.io.timers.will_wake(id),
         };
-        match will_wake {
-            true => Ok(()),
-            false => Err(format!(
-                "nothing will wake {id:?} from {:?}",
-                dispatcher.wait()
-            )),
-        }
+        let wait = dispatcher.wait();
+        (will_wake.then_some(())).ok_or_else(|| format!("nothing will wake {id:?} from {wait:?}"))
     }
 }

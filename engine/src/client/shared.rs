@@ -85,10 +85,8 @@ impl Shared {
             }
             let rest = self.scanner.rest_of_value();
             let is_large = rest >= cx.io.settings.thresholds.splice && self.input.is_empty();
-            let lease = is_large
-                .then(|| self.dispatcher.lease_for_splice(cx))
-                .flatten();
-            let value = lease.map(|it| (it, rest));
+            let lease = is_large.then(|| self.dispatcher.lease_for_splice(cx));
+            let value = lease.flatten().map(|it| (it, rest));
             let Some(Spliced { sent, kept }) = self.connection().read(value, scratch, &mut cx.io)
             else {
                 return Ok(());
@@ -107,11 +105,9 @@ impl Shared {
     fn may_read(&self, cx: &mut Context) -> bool {
         // A blocked client's close comes behind its input, and must unblock it. So it is read on,
         // as a server would read it.
+        let client = self.dispatcher.connection().id();
         self.dispatcher.may_be_blocked()
-            || self.wants_input(cx)
-                && cx
-                    .io
-                    .may_hold(self.dispatcher.connection().id(), self.buffered())
+            || self.wants_input(cx) && cx.io.may_hold(client, self.buffered())
     }
 
     #[inline]

@@ -117,10 +117,8 @@ impl Router {
         cx: &mut Context,
     ) -> Result<bool, Vec<u8>> {
         let (&Task { kind, target, .. }, now) = (binding.replies()[number].task(), cx.io.now);
-        let error = match (
-            binding.replies()[number].reply(),
-            binding.replies()[number].preamble_error(),
-        ) {
+        let job = &binding.replies()[number];
+        let error = match (job.reply(), job.preamble_error()) {
             (reply, _) if !reply.starts_with(b"-") => return Ok(false),
             (reply, Some(preamble_error)) if reply.starts_with(b"-EXECABORT") => {
                 preamble_error.to_vec()
@@ -135,14 +133,13 @@ impl Router {
         cx.io.counters.unserved_requests += u64::from(error.starts_with(b"-CLUSTERDOWN"));
         // The replica is passed over from now on, so the job cannot be retried for ever. Only a
         // replica's error is believed, since a script could return the same one from any node.
-        if binding.replies()[number].task().may_use_replica
+        if job.task().may_use_replica
             && cx.io.topology.is_replica(from)
             && replicas::is_unfit(&error)
         {
             cx.io.note_failure(from);
             return Ok(true);
         }
-        let job = &binding.replies()[number];
         let is_in_run = job.wrapping() == Wrapping::InRun
             && cx.links.permissions(binding.pool()).may_send_runs(now);
         let redirect = match (Redirect::parse(&error), target) {
@@ -160,20 +157,8 @@ impl Router {
             (_, Target::Home) => return Ok(false),
             _ if is_in_run => return Ok(false),
             // They may be. A script that has run is turned away by every other node, so one such hop is safe.
-            (
-                Some(
-                    redirect @ Redirect::To {
-                        slot, host, port, ..
-                    },
-                ),
-                Target::Slot(ours),
-            ) if slot == ours
-                && job.redirects().is_none()
-                && cx
-                    .io
-                    .topology
-                    .find(host, port, from)
-                    .is_some_and(|it| it != from) =>
+            (Some(redirect), Target::Slot(slot))
+                if job.redirects().is_none() && redirect.leads_elsewhere(slot, from, &cx.io) =>
             {
                 redirect
             }
@@ -213,12 +198,8 @@ impl Router {
         let may_go_on = binding.replies()[number].task().kind != Kind::MultiCheck || own.is_none();
         let end = || (self.transaction).handle_job_end(number, own.as_deref(), hop, binding, cx);
         let amended = may_go_on.then(end).flatten();
-        self.finish(
-            number,
-            amended.or(own).as_deref(),
-            binding.replies_mut(),
-            &mut cx.io,
-        );
+        let own = amended.or(own);
+        self.finish(number, own.as_deref(), binding.replies_mut(), &mut cx.io);
         if !may_go_on {
             binding.connection().close_after_flush(&mut cx.io);
         }
@@ -270,10 +251,8 @@ impl Router {
                 cx.io.woken.push(binding.client());
                 // The job may yet run and leave keys watched on the lease, which therefore must not
                 // be lent again.
-                if let (Kind::Watch | Kind::Exec { .. }, Some(lease)) = (
-                    binding.replies()[number].task().kind,
-                    binding.current_lease(),
-                ) && !is_link_lost
+                if let Kind::Watch | Kind::Exec { .. } = binding.replies()[number].task().kind
+                    && let Some(lease) = binding.current_lease().filter(|_| !is_link_lost)
                 {
                     cx.links[lease].forbid_reuse();
                     if binding.is_pinned() {

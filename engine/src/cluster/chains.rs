@@ -3,7 +3,7 @@
 //! A redirect lets a later command overtake an earlier one: while a slot is moving, its node runs some
 //! commands and turns others away. So the unfinished jobs of one target form a *chain*, and the jobs of a
 //! chain are in flight together only if the node will turn them all away or none. That holds for commands on
-//! one and the same key, and for a [run](crate::link::Link::open_run).
+//! one and the same key, and for a [run](crate::links::Link::open_run).
 
 use std::collections::VecDeque;
 use std::collections::hash_map::Entry;

@@ -27,13 +27,8 @@ impl ClientCommand {
         cx: &mut Context,
     ) -> Result<(Parts, Merger), Stop> {
         let home = cx.io.topology.home();
-        let mut nodes: Vec<_> = cx
-            .io
-            .topology
-            .live_primaries()
-            .filter(|&it| it != home)
-            .collect();
-        nodes.insert(0, home);
+        let others = cx.io.topology.live_primaries().filter(|&it| it != home);
+        let mut nodes: Vec<_> = [home].into_iter().chain(others).collect();
         if matches!(self, Self::Identify | Self::SetMode | Self::Tracking) && !binding.is_pinned() {
             binding.feeds(nodes.iter().copied(), false, cx)?;
             let id = binding.own_feeds_mut().pin(cx);
@@ -47,12 +42,8 @@ impl ClientCommand {
         }
         let feeds = binding.own_feeds_mut();
         if matches!(self, Self::Identify | Self::DescribeTracking) {
-            nodes = vec![
-                feeds
-                    .links()
-                    .first()
-                    .map_or(home, |&it| cx.links[it].node()),
-            ];
+            let first = feeds.links().first();
+            nodes = vec![first.map_or(home, |&it| cx.links[it].node())];
         }
         let ids = self.ids(&words);
         if self == Self::Tracking {

@@ -108,11 +108,8 @@ impl Router {
         {
             return Err(Wait::Replies.into());
         }
-        let may_use_replica = matches!(action, ClusterAction::Reads(_));
         let reply = match action {
-            ClusterAction::Jobs(placement) | ClusterAction::Reads(placement)
-                if placement.is_one_node() =>
-            {
+            ClusterAction::Jobs(placement, may_use_replica) if placement.is_one_node() => {
                 let task = Task {
                     may_use_replica,
                     caching: self.caching.take(),
@@ -129,11 +126,7 @@ impl Router {
             }
             ClusterAction::Client(ClientCommand::Caching) => {
                 self.caching = clients::caching(request).filter(|_| binding.is_pinned());
-                let task = Task {
-                    kind: Kind::Caching,
-                    ..Task::default()
-                };
-                self.add_job(task, request, None, binding, &cx.io);
+                self.add_job(Task::of(Kind::Caching), request, None, binding, &cx.io);
                 None
             }
             ClusterAction::Client(command) => {
@@ -147,8 +140,7 @@ impl Router {
                 return round.dispatch(behaviour, request, binding, cx);
             }
             // Each key may become a job of its own.
-            ClusterAction::Jobs(Placement::Split(..))
-            | ClusterAction::Reads(Placement::Split(..))
+            ClusterAction::Jobs(Placement::Split(..), _)
                 if !cx.io.may_hold(
                     binding.client(),
                     Arguments::new(request).remaining() * JOB_OVERHEAD,
@@ -156,7 +148,7 @@ impl Router {
             {
                 return Err(Wait::Memory.into());
             }
-            ClusterAction::Jobs(placement) | ClusterAction::Reads(placement) => {
+            ClusterAction::Jobs(placement, may_use_replica) => {
                 self.make_jobs(placement, behaviour, may_use_replica, request, binding, cx)
             }
             ClusterAction::Transaction(placement) => {
@@ -214,13 +206,8 @@ impl Router {
         };
         let (parts, merger): (Vec<(Target, Vec<u8>)>, _) = match placement {
             Placement::Facade => {
-                return Some(
-                    facade::cluster::reply(
-                        request,
-                        Facade::new(binding.client(), binding.session(), io),
-                    )
-                    .into(),
-                );
+                let facade = Facade::new(binding.client(), binding.session(), io);
+                return Some(facade::cluster::reply(request, facade).into());
             }
             Placement::Split(_, Merge::Same) if !io.settings.splits_writes => {
                 return Some(error_line(UNSPLIT));

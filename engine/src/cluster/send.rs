@@ -60,12 +60,8 @@ pub(super) fn at_once(
     let (replies, io) = (binding.replies_mut(), &mut cx.io);
     link.set_read_only(is_replica, io);
     let mut job = Job::new(task, stamp, Buffer::new(replies.account(io)));
-    job.send_at_once(
-        request,
-        Taker::Client(client, Purpose::Job(replies.next_number())),
-        link,
-        io,
-    );
+    let taker = Taker::Client(client, Purpose::Job(replies.next_number()));
+    job.send_at_once(request, taker, link, io);
     replies.push_job(job);
     binding.end_wait();
     true
@@ -171,12 +167,8 @@ pub(super) fn waiting(
     for _ in 0..count {
         let number = chains.waiting(task.target).next().expect("it was counted");
         let key = jobs[number].pipeline_key().filter(|_| !is_run);
-        jobs[number].send(
-            is_run,
-            Taker::Client(client, Purpose::Job(number)),
-            link,
-            io,
-        );
+        let taker = Taker::Client(client, Purpose::Job(number));
+        jobs[number].send(is_run, taker, link, io);
         chains.take_waiting(task.target);
         chains.add_sent(task.target, link.id(), key);
     }

@@ -71,17 +71,11 @@ impl Transaction {
         use Behaviour::*;
         let (is_in_multi, change) = (binding.session().is_in_multi(), Change::of(request));
         let reply = |error: &str| Ok(Next::Reply(error_line(error).into()));
-        let arity = || {
-            format!(
-                "wrong number of arguments for '{}' command",
-                printable_name(request)
-            )
-        };
+        let name = || printable_name(request);
+        let arity = || format!("ERR wrong number of arguments for '{}' command", name());
         match (behaviour, change) {
-            (Multi | Discard | Watch | Unwatch, None) if is_in_multi => {
-                refuse(&format!("ERR {}", arity()))
-            }
-            (Multi | Discard | Watch | Unwatch, None) => reply(&format!("ERR {}", arity())),
+            (Multi | Discard | Watch | Unwatch, None) if is_in_multi => refuse(&arity()),
+            (Multi | Discard | Watch | Unwatch, None) => reply(&arity()),
             (Exec, _) if is_in_multi => Ok(self.commit(request, binding, cx)),
             // Only the node knows whether its `EXEC` takes arguments.
             (Exec, _) if !is_plain(request) => {
@@ -95,12 +89,10 @@ impl Transaction {
             (Exec, _) => reply("ERR EXEC without MULTI"),
             (Discard, _) => reply("ERR DISCARD without MULTI"),
             (Multi | Watch, _) if is_in_multi => match cx.io.topology.commands() {
-                Some(table) if table.is_refused_in_multi(request) => {
-                    let name = printable_name(request);
-                    refuse(&format!(
-                        "ERR Command '{name}' not allowed inside a transaction"
-                    ))
-                }
+                Some(table) if table.is_refused_in_multi(request) => refuse(&format!(
+                    "ERR Command '{}' not allowed inside a transaction",
+                    name()
+                )),
                 _ if behaviour == Multi => reply("ERR MULTI calls can not be nested"),
                 _ => reply("ERR WATCH inside MULTI is not allowed"),
             },
@@ -109,13 +101,10 @@ impl Transaction {
                 binding.apply(&Change::Multi, OK, cx);
                 Ok(Next::Reply(OK.into()))
             }
-            (Multi, _) => {
-                let task = Task {
-                    kind: Kind::MultiCheck,
-                    ..Task::default()
-                };
-                Ok(Next::Job(task, [MULTI, EXEC].concat()))
-            }
+            (Multi, _) => Ok(Next::Job(
+                Task::of(Kind::MultiCheck),
+                [MULTI, EXEC].concat(),
+            )),
             (Watch, _) => Ok(self.watch(placement, request, binding, cx)),
             _ => {
                 self.end(binding, cx);
@@ -191,12 +180,8 @@ impl Transaction {
                 return Err(unsupported(request, reason));
             }
         }
-        (self.queued).push(
-            request,
-            behaviour,
-            placement,
-            binding.replies_mut().account(&cx.io),
-        );
+        let account = binding.replies_mut().account(&cx.io);
+        self.queued.push(request, behaviour, placement, account);
         Ok(Next::Reply(b"+QUEUED\r\n".into()))
     }
 
@@ -239,19 +224,11 @@ impl Transaction {
         kind: Kind,
         binding: &Binding,
     ) -> Result<Option<Hop>, Vec<u8>> {
-        if !matches!(
-            kind,
-            Kind::Watch
-                | Kind::Exec {
-                    is_watched: true,
-                    ..
-                }
-        ) {
+        if kind != Kind::Watch && !matches!(kind, Kind::Exec { is_watched, .. } if is_watched) {
             return Ok(None);
         }
-        self.is_watch_broken |= self
-            .watch
-            .is_some_and(|it| binding.current_lease() != Some(it.lease));
+        let lease = binding.current_lease();
+        self.is_watch_broken |= self.watch.is_some_and(|it| lease != Some(it.lease));
         match kind {
             _ if !self.is_watch_broken => Ok(self.watch.map(|watch| watch.hop)),
             Kind::Watch => Err(OK.into()),
@@ -323,9 +300,8 @@ impl Transaction {
 
     /// Ends the transaction and the watch, in the session and on the lease.
     fn end(&mut self, binding: &mut Binding, cx: &mut Context) {
-        if let Some(watch) = self
-            .watch
-            .filter(|it| binding.current_lease() == Some(it.lease))
+        if let Some(watch) = self.watch
+            && binding.current_lease() == Some(watch.lease)
         {
             cx.links[watch.lease].set_up(&command(&[b"UNWATCH"]), Setup::State, &mut cx.io);
         }

@@ -101,12 +101,8 @@ impl Round {
         };
         let link = binding.covered_lease(Cover::needed_by(behaviour), node, cx)?;
         let question = self.question(cx.io.now);
-        binding.send(
-            link,
-            question.as_deref().unwrap_or(request),
-            Some(Note::Acknowledged),
-            cx,
-        );
+        let question = question.as_deref().unwrap_or(request);
+        binding.send(link, question, Some(Note::Acknowledged), cx);
         binding.replies_mut().mark_blocking();
         Err(Wait::Answer.into())
     }

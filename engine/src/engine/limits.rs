@@ -17,7 +17,7 @@ pub(super) fn balance(clients: &mut Clients, cx: &mut Context) -> bool {
     }
     let limits = cx.io.settings.thresholds;
     let has_done = |client: &mut Client| match client.buffered(cx) {
-        bytes if bytes <= cx.io.budget.allowance(&limits) => true,
+        bytes if bytes <= cx.io.budget.allowance() => true,
         // A client this small is never closed, so if it has stopped sending, it must give up the
         // overdraft or the others would wait for ever.
         bytes => bytes <= limits.min_evictable && client.connection().is_drained(),
@@ -30,7 +30,7 @@ pub(super) fn balance(clients: &mut Clients, cx: &mut Context) -> bool {
     if let Some(at) = next_review {
         cx.io.timers.set(Timer::Budget, at);
     }
-    let least = cx.io.budget.least_evictable(&limits);
+    let least = cx.io.budget.least_evictable();
     let candidates = clients.values_mut().take_while(|_| must_close);
     let largest = candidates
         .map(|client| (client.evictable_bytes(cx), client))
@@ -56,10 +56,8 @@ pub(super) fn time_out_requests(clients: &mut Clients, cx: &mut Context) {
     };
     for id in cx.links.select(Link::owes_clients) {
         let mut start = 0;
-        while let Some((place, taker)) = cx
-            .links
-            .get(id)
-            .and_then(|it| it.overdue(start, timeout, cx.io.now))
+        while let Some(link) = cx.links.get(id)
+            && let Some((place, taker)) = link.overdue(start, timeout, cx.io.now)
         {
             start = place + 1;
             if let Taker::Client(client, purpose) = taker

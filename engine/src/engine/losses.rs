@@ -30,11 +30,8 @@ pub(super) fn handle_open_failure(
         (OpenFailure::NoRoom(reason), _) if has_substitute => Refusal::NoRoom(error(reason)),
         (OpenFailure::NoRoom(reason), _) => return cx.links.await_room(id, reason, &mut cx.io),
         (OpenFailure::Login(reply), Role::Checker) => {
-            return (cx.checker).handle_login_refused(
-                &error_line(&reply),
-                &mut cx.links,
-                &mut cx.io,
-            );
+            let reply = error_line(&reply);
+            return (cx.checker).handle_login_refused(&reply, &mut cx.links, &mut cx.io);
         }
         (OpenFailure::Login(reply), Role::Relay(client)) => {
             cx.links.close(id, &mut cx.io);
@@ -159,10 +156,8 @@ fn tell_users(link: &Link, refusal: Option<Refusal>, clients: &mut Clients, cx: 
             client.connection_mut().close_after_flush(&mut cx.io);
         }
     }
-    match (
-        link.role(),
-        link.role().owner().and_then(|it| clients.get_mut(it)),
-    ) {
+    let owner = link.role().owner().and_then(|it| clients.get_mut(it));
+    match (link.role(), owner) {
         (_, Some(owner)) => owner.handle_own_link_lost(link, refusal.as_ref(), cx),
         (Role::Checker, _) if link.node() != cx.io.topology.home() => {
             cx.checker.relocate(&mut cx.links, &mut cx.io)

@@ -16,10 +16,8 @@ pub(super) fn take_piece(
     cx: &mut Context,
 ) -> Result<(), String> {
     let link = &mut cx.links[id];
-    let (owner, rest) = (
-        link.role().owner().and_then(|it| clients.dispatcher(it)),
-        link.incoming().rest_of_value(),
-    );
+    let owner = link.role().owner().and_then(|it| clients.dispatcher(it));
+    let rest = link.incoming().rest_of_value();
     let Some(feed) = link.feed_mut() else {
         return Ok(());
     };

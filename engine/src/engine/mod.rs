@@ -108,10 +108,9 @@ impl<S: Streams + 'static> Engine<S> {
             ..settings
         };
         limits::schedule_timeouts(cx);
-        self.clients
-            .ids()
-            .into_iter()
-            .for_each(|it| cx.io.woken.push(it));
+        for client in self.clients.ids() {
+            cx.io.woken.push(client);
+        }
     }
 
     /// Takes a client whose stream is open. The engine first uses that stream after this has returned,
@@ -153,12 +152,7 @@ impl<S: Streams + 'static> Engine<S> {
 
     /// Takes the news that an open stream may be readable or writable. A false alarm does no harm.
     pub fn handle_ready(&mut self, stream: Stream) {
-        let Self {
-            clients,
-            scratch,
-            cx,
-            ..
-        } = self;
+        let (clients, scratch, cx) = (&mut self.clients, &mut self.scratch, &mut self.cx);
         match stream {
             Stream::Link(link) => replies::handle_ready(link, scratch, clients, cx),
             Stream::Client(id) => {
@@ -177,12 +171,7 @@ impl<S: Streams + 'static> Engine<S> {
     /// Acts on the deadlines that have passed, flushes each link, writes the replies, and dispatches
     /// the requests that those have unblocked.
     pub fn finish_turn(&mut self) {
-        let Self {
-            clients,
-            scratch,
-            cx,
-            ..
-        } = self;
+        let (clients, scratch, cx) = (&mut self.clients, &mut self.scratch, &mut self.cx);
         expire_timers(clients, cx);
         serve(clients, scratch, cx);
         while limits::balance(clients, cx) {

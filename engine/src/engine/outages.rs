@@ -33,16 +33,11 @@ pub(super) fn handle_replacement(
     let is_outdated = |signature: Option<&Arc<Signature>>| {
         signature.is_some_and(|it| outdated.iter().any(|old| Arc::ptr_eq(it, old)))
     };
-    let count = leave_server(
-        is_outdated,
-        |link| is_outdated(link.signature()),
-        clients,
-        cx,
-    );
-    report(
-        &format!("has restarted or been replaced. Closing the {count} clients that were using it"),
-        cx,
-    );
+    let reaches = |link: &Link| is_outdated(link.signature());
+    let count = leave_server(is_outdated, reaches, clients, cx);
+    let what =
+        format!("has restarted or been replaced. Closing the {count} clients that were using it");
+    report(&what, cx);
     cx.checker.relocate(&mut cx.links, &mut cx.io);
 }
 
@@ -69,16 +64,12 @@ pub(super) fn handle_read_only(id: LinkId, cx: &mut Context) {
 pub(super) fn watch_lanes(clients: &mut Clients, cx: &mut Context) {
     cx.links.sign_late(&mut cx.io);
     let now = cx.io.now;
-    let is_silent = |link: &&Link| link.has_been_silent(SILENCE, now);
-    let silent = cx
-        .links
-        .iter()
-        .filter(is_silent)
-        .filter(|link| !cx.io.topology.is_replica(link.node()))
-        .find_map(|link| match link.role() {
-            Role::Lane(pool, Lane::Main(_) | Lane::Bulk) => Some(pool),
-            _ => None,
-        });
+    let is_silent = |link: &Link| link.has_been_silent(SILENCE, now);
+    let silent = cx.links.iter().find_map(|link| match link.role() {
+        _ if !is_silent(link) || cx.io.topology.is_replica(link.node()) => None,
+        Role::Lane(pool, Lane::Main(_) | Lane::Bulk) => Some(pool),
+        _ => None,
+    });
     // No load balancer stands in front of Valkey's RDMA port.
     let Some(pool) =
         silent.filter(|_| !cx.server.has_scarce_links() && cx.server.poll_recheck(now).is_some())
@@ -86,10 +77,8 @@ pub(super) fn watch_lanes(clients: &mut Clients, cx: &mut Context) {
         return;
     };
     // The spare from an earlier check may have reached the silent server too, and is closed.
-    for look in cx
-        .links
-        .select(|it| it.role() == Role::Spare(pool) && !it.is_set_up() && is_silent(&it))
-    {
+    let is_look = |it: &Link| it.role() == Role::Spare(pool) && !it.is_set_up() && is_silent(it);
+    for look in cx.links.select(is_look) {
         lose_link(look, None, clients, cx);
     }
     cx.links.recheck_server(pool, &mut cx.io);
@@ -128,10 +117,8 @@ fn handle_checker_recovered(clients: &mut Clients, cx: &mut Context) {
     if cx.server.has_scarce_links() {
         return;
     }
-    for id in cx
-        .links
-        .select(|it| it.has_been_silent(DEAD_SILENCE, cx.io.now))
-    {
+    let is_dead = |link: &Link| link.has_been_silent(DEAD_SILENCE, cx.io.now);
+    for id in cx.links.select(is_dead) {
         match cx.links.get(id) {
             Some(link) if matches!(link.role(), Role::Lane(..)) && link.owes_clients() => {
                 cx.links.retire(id, &mut cx.io);

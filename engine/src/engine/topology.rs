@@ -26,11 +26,8 @@ pub(super) fn follow(
         let kept: Vec<_> = cx.io.topology.nodes().map(|it| it.id).collect();
         leave_server(|_| true, |it| !kept.contains(&it.node()), clients, cx);
     }
-    if cx
-        .links
-        .iter()
-        .any(|it| it.role() == Role::Checker && it.node() != home)
-    {
+    let is_astray = |link: &Link| link.role() == Role::Checker && link.node() != home;
+    if cx.links.iter().any(is_astray) {
         cx.checker.relocate(&mut cx.links, &mut cx.io);
     } else if old.home() != home {
         cx.checker.reset_backoff();
@@ -50,15 +47,11 @@ fn follow_route(old: &Topology, succession: Succession, clients: &mut Clients, c
     }
     if succession == Succession::Rerouted {
         cx.server.note_failed_route(old.home());
-        cx.io.timers.set(
-            Timer::FailedRoute,
-            cx.io.now + cx.io.settings.connect_timeout,
-        );
+        let deadline = cx.io.now + cx.io.settings.connect_timeout;
+        cx.io.timers.set(Timer::FailedRoute, deadline);
     }
-    for id in cx
-        .links
-        .select(|it| cx.io.topology.node(it.node()).is_none())
-    {
+    let is_left = |link: &Link| cx.io.topology.node(link.node()).is_none();
+    for id in cx.links.select(is_left) {
         leave_route(id, clients, cx);
     }
 }
@@ -149,12 +142,8 @@ pub(super) fn leave_silent_replicas(clients: &mut Clients, cx: &mut Context) {
     };
     for id in cx.links.select(is_stuck) {
         if cx.links.get(id).is_some() {
-            handle_end(
-                id,
-                End::Failed("it has stopped answering".into()),
-                clients,
-                cx,
-            );
+            let end = End::Failed("it has stopped answering".into());
+            handle_end(id, end, clients, cx);
         }
     }
 }

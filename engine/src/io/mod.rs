@@ -13,7 +13,7 @@ pub(crate) use outcome::{
 pub(crate) use splice::Splicer;
 pub(crate) use timers::{Backoff, Timer, Timers};
 
-use crate::buffers::{Budget, Buffer, Queue};
+use crate::buffers::{Budget, Queue};
 use crate::driver::{
     ClientId, Event, LinkId, NodeId, Settings, Stream, Streams, Time, Topology, WorkList,
 };
@@ -43,7 +43,7 @@ pub(crate) struct Io<S: ?Sized = dyn Streams> {
 impl<S> Io<S> {
     pub(crate) fn new(settings: Settings, topology: Topology, streams: S, seed: u64) -> Self {
         Self {
-            budget: Budget::new(settings.max_total_buffer),
+            budget: Budget::new(settings.max_total_buffer, settings.thresholds.min_evictable),
             settings,
             topology,
             now: Time::default(),
@@ -67,10 +67,6 @@ impl Io {
         self.settings.commons.scripts.learn(request, longest);
     }
 
-    pub(crate) fn buffer(&self, bytes: &[u8]) -> Buffer {
-        Buffer::copy_of(bytes, self.budget.account())
-    }
-
     /// Writes a queue and then `bytes` to a stream, and queues what that does not take.
     pub(crate) fn write(&mut self, queue: &mut Queue, bytes: &[u8], to: Stream) -> io::Result<()> {
         queue.write_through(bytes, |slices| self.streams.write(to, slices))
@@ -78,13 +74,12 @@ impl Io {
 
     /// Whether the budget lets a client come to hold `bytes`. If not, the client will be woken.
     pub(crate) fn may_hold(&mut self, client: ClientId, bytes: usize) -> bool {
-        (self.budget).permits(client, bytes, self.now, &self.settings.thresholds)
+        self.budget.permits(client, bytes, self.now)
     }
 
     /// As much of a buffer as the budget lets one read for a client fill.
     pub(crate) fn read_room<'a>(&self, client: ClientId, buffer: &'a mut [u8]) -> &'a mut [u8] {
-        let most = self.budget.read_size(client, &self.settings.thresholds);
-        let size = buffer.len().min(most);
+        let size = buffer.len().min(self.budget.read_size(client));
         &mut buffer[..size]
     }
 

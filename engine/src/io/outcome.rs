@@ -46,7 +46,7 @@ pub(crate) enum Wait {
     /// The answer to a request that it has sent alone on its feeds, such as `SSUBSCRIBE`. A feed
     /// brings that.
     Confirmation,
-    /// A link that is open and has room. [`Pools`](crate::pools::Pools) wakes all such clients at
+    /// A link that is open and has room. [`Links`](crate::links::Links) wakes all such clients at
     /// any change.
     Link,
     /// Its own reading of its replies. Its stream becomes writable.

@@ -3,10 +3,12 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
+use strum::VariantArray;
+
 use crate::driver::{ClientId, Time};
 
 /// The deadlines that belong to no client.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, VariantArray)]
 pub(crate) enum Timer {
     /// Look for room for the links that wait for some.
     Room,
@@ -30,26 +32,11 @@ pub(crate) enum Timer {
     Gather,
 }
 
-impl Timer {
-    const ALL: [Self; 10] = [
-        Self::Room,
-        Self::Retry,
-        Self::Sweep,
-        Self::Shrink,
-        Self::Checker,
-        Self::FailedRoute,
-        Self::Timeouts,
-        Self::Budget,
-        Self::Drain,
-        Self::Gather,
-    ];
-}
-
 /// Each timer and each client has one deadline, the earliest that was asked for. Whoever needs a
 /// later one as well asks again when woken.
 #[derive(Debug, Default)]
 pub(crate) struct Timers {
-    by_kind: [Option<Time>; Timer::ALL.len()],
+    by_kind: [Option<Time>; Timer::VARIANTS.len()],
     by_client: BTreeMap<ClientId, Time>,
     by_time: BTreeSet<(Time, ClientId)>,
 }
@@ -89,11 +76,8 @@ impl Timers {
 
     /// Takes a timer that has expired.
     pub(crate) fn poll_timer(&mut self, now: Time) -> Option<Timer> {
-        (Timer::ALL.into_iter()).find(|&timer| {
-            self.by_kind[timer as usize]
-                .take_if(|at| *at <= now)
-                .is_some()
-        })
+        let expire = |at: &mut Option<Time>| at.take_if(|at| *at <= now).is_some();
+        Some(Timer::VARIANTS[self.by_kind.iter_mut().position(expire)?])
     }
 
     /// Takes a client whose deadline has passed.

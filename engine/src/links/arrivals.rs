@@ -47,18 +47,14 @@ impl Links {
     ) -> Result<Notice<'a>, String> {
         let link = &mut self[id];
         let is_read = matches!(taker, Taker::Setup(_) | Taker::Checker | Taker::Script);
-        match (
-            taker,
-            is_read
-                .then(|| link.incoming().gather(piece, MAX_OWN_REPLY))
-                .flatten(),
-        ) {
+        let reply = is_read.then(|| link.incoming().gather(piece, MAX_OWN_REPLY));
+        match (taker, reply.flatten()) {
             (Taker::Late, _) => self.wake_waiters(io),
             (Taker::Run(count), _) => {
-                let pool = link
-                    .handle_framing(count, piece)?
-                    .then(|| link.role().pool());
-                if let Some(permissions) = pool.flatten().and_then(|it| self.permissions_mut(it)) {
+                if link.handle_framing(count, piece)?
+                    && let Some(pool) = link.role().pool()
+                    && let Some(permissions) = self.permissions_mut(pool)
+                {
                     permissions.forbid_runs(io.now);
                 }
                 return Ok(Notice::Run(count));

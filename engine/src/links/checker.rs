@@ -11,7 +11,7 @@ use std::{fmt, mem};
 
 use rdmux_protocol::session::{Change, Identity, Login};
 
-use super::{Link, Links, Role, Taker};
+use super::{Links, Role, Taker};
 use crate::driver::{ClientId, LinkId, LinkKind, Time};
 use crate::io::{Backoff, Io, Refusal, Timer};
 use crate::resp::{OK, PING, bulk_text, command, noauth};
@@ -63,7 +63,8 @@ pub(crate) struct Checker {
     askers: HashMap<Question, VecDeque<ClientId>>,
     /// The clients that still want their answers. Others are skipped when they come up.
     waiting: HashSet<ClientId>,
-    stage: Stage,
+    /// The question that is on the checker.
+    inquiry: Option<Inquiry>,
     answers: VecDeque<(ClientId, Answer)>,
     link: Option<LinkId>,
     backoff: Backoff,
@@ -88,14 +89,20 @@ enum Preface {
     LogIn,
 }
 
-#[derive(Debug, Default)]
-enum Stage {
-    #[default]
-    Idle,
-    /// The next reply is to a request that goes before the question.
-    Preparing(Preface, Question, VecDeque<ClientId>),
-    /// The next reply is to the question.
-    Asked(Question, VecDeque<ClientId>),
+/// A question, and the clients that wait for its answer.
+#[derive(Debug)]
+struct Inquiry {
+    question: Question,
+    askers: VecDeque<ClientId>,
+    /// The next reply is to this request, or else to the question.
+    preface: Option<Preface>,
+}
+
+impl Inquiry {
+    /// Whether a client's own request has been sent. It may have run, so it must not be sent again.
+    fn is_unrepeatable(&self) -> bool {
+        matches!(self.question, Question::Anonymous(..)) && self.preface.is_none()
+    }
 }
 
 impl Checker {
@@ -136,29 +143,31 @@ impl Checker {
     /// Asks the next question, if the checker is free.
     #[inline]
     pub(crate) fn run(&mut self, links: &mut Links, io: &mut Io) {
-        while matches!(self.stage, Stage::Idle) && !self.queue.is_empty() {
+        while self.inquiry.is_none() && !self.queue.is_empty() {
             if let Some(at) = self.backoff.pending(io.now) {
                 return io.timers.set(Timer::Retry, at);
             }
-            let Some((question, mut askers)) = self.dequeue() else {
-                return;
-            };
+            let (question, mut askers) = self.dequeue().expect("the queue has one");
             while (askers.front()).is_some_and(|client| !self.waiting.contains(client)) {
                 askers.pop_front();
             }
             if !askers.is_empty() {
-                self.put(question, askers, links, io);
+                let preface = self.prepare(&question, links, io);
+                self.send(
+                    Inquiry {
+                        question,
+                        askers,
+                        preface,
+                    },
+                    links,
+                    io,
+                );
             }
         }
     }
 
-    fn put(
-        &mut self,
-        question: Question,
-        askers: VecDeque<ClientId>,
-        links: &mut Links,
-        io: &mut Io,
-    ) {
+    /// Gets a link that is fit for a question. Returns what must be sent on it first.
+    fn prepare(&mut self, question: &Question, links: &mut Links, io: &mut Io) -> Option<Preface> {
         let (login, node) = (question.login(), io.topology.home());
         // Valkey's RDMA port has no TLS.
         if self.link.is_some_and(|id| io.streams.must_drain(id)) {
@@ -171,64 +180,49 @@ impl Checker {
             links.recycle(old, io);
         }
         let open = || links.open(Role::Checker, LinkKind::Checker, node, login.as_ref(), io);
-        let id = *self.link.get_or_insert_with(open);
+        self.link.get_or_insert_with(open);
         self.asked_at = io.now;
         io.timers.set(Timer::Checker, io.now + SUSPECT_AFTER);
-        let preface = match (&question, login) {
+        match (question, login) {
             (Question::Restrictions(_), Some(_)) => Some(Preface::LogIn),
             (_, Some(_)) => None,
             _ if self.lacks_reset => None,
             _ if needs_new_link => Some(Preface::WhoAmI),
             _ => Some(Preface::Reset),
-        };
-        self.send(preface, question, askers, &mut links[id], io);
+        }
     }
 
     /// Sends a question, or what must go before it.
-    fn send(
-        &mut self,
-        preface: Option<Preface>,
-        question: Question,
-        askers: VecDeque<ClientId>,
-        checker: &mut Link,
-        io: &mut Io,
-    ) {
-        let request = match preface {
-            None => question.to_request(),
-            Some(Preface::WhoAmI) => command(&[b"ACL", b"WHOAMI"]),
-            Some(Preface::Reset) => command(&[b"RESET"]),
-            Some(Preface::LogIn) => question
-                .login()
-                .map(|it| it.to_request())
-                .unwrap_or_default(),
+    fn send(&mut self, inquiry: Inquiry, links: &mut Links, io: &mut Io) {
+        let (checker, question) = (
+            &mut links[self.link.expect("it is open")],
+            &inquiry.question,
+        );
+        let request = match (inquiry.preface, question.login()) {
+            (Some(Preface::WhoAmI), _) => command(&[b"ACL", b"WHOAMI"]),
+            (Some(Preface::Reset), _) => command(&[b"RESET"]),
+            (Some(Preface::LogIn), Some(login)) => login.to_request(),
+            _ => question.to_request(),
         };
         checker.send(&request, Taker::Checker, io);
         // Any other question must wait, since it would run if the RESET failed.
-        if preface == Some(Preface::Reset) && question == Question::Probe {
+        if inquiry.preface == Some(Preface::Reset) && *question == Question::Probe {
             checker.send(PING, Taker::Checker, io);
         }
-        self.stage = match preface {
-            Some(preface) => Stage::Preparing(preface, question, askers),
-            None => Stage::Asked(question, askers),
-        };
+        self.inquiry = Some(inquiry);
     }
 
     /// Replaces a checker that has been silent for too long. Returns the silence if it has changed.
     pub(crate) fn handle_deadline(&mut self, links: &mut Links, io: &mut Io) -> Option<Silence> {
         if let Some(Silence::Ending(at)) = self.silence {
-            io.timers
-                .set(Timer::Checker, (at + SETTLING).max(io.now + SETTLING / 2));
-            return self
-                .silence
-                .take_if(|_| io.now >= at + SETTLING)
-                .map(|_| Silence::Ended);
+            let end = at + SETTLING;
+            (io.timers).set(Timer::Checker, end.max(io.now + SETTLING / 2));
+            let ended = self.silence.take_if(|_| io.now >= end);
+            return ended.map(|_| Silence::Ended);
         }
-        let checker = self.link.filter(|_| !matches!(self.stage, Stage::Idle))?;
+        let (checker, inquiry) = self.link.zip(self.inquiry.as_ref())?;
         io.timers.set(Timer::Checker, io.now + SUSPECT_AFTER);
-        // A client's own request must not be sent twice, so a checker that holds one is replaced
-        // only if other questions are waiting.
-        let is_needed = !matches!(self.stage, Stage::Asked(Question::Anonymous(..), _))
-            || !self.queue.is_empty();
+        let is_needed = !inquiry.is_unrepeatable() || !self.queue.is_empty();
         let silence = match io.now.since(self.asked_at) {
             _ if !links[checker].is_connected() => return None,
             waited if waited < SUSPECT_AFTER => return None,
@@ -262,45 +256,44 @@ impl Checker {
             self.close(links, io);
             return self.handle_loss(Some(Refusal::turned_away(reply)), io);
         }
-        match (mem::take(&mut self.stage), self.link) {
-            (Stage::Preparing(Preface::WhoAmI, question, askers), Some(id)) => {
+        let Some(mut inquiry) = self.inquiry.take() else {
+            return;
+        };
+        match inquiry.preface.take() {
+            Some(Preface::WhoAmI) => {
                 self.has_certificate_user = names_another_user(reply);
-                let reset = (self.has_certificate_user == Some(false)).then_some(Preface::Reset);
-                self.send(reset, question, askers, &mut links[id], io);
+                inquiry.preface =
+                    (self.has_certificate_user == Some(false)).then_some(Preface::Reset);
+                self.send(inquiry, links, io);
             }
-            (Stage::Preparing(_, Question::Probe, askers), _) if reply == b"+RESET\r\n" => {
-                self.stage = Stage::Asked(Question::Probe, askers);
+            Some(_) if inquiry.question == Question::Probe && reply == b"+RESET\r\n" => {
+                self.inquiry = Some(inquiry)
             }
-            (Stage::Preparing(_, question, askers), Some(id)) if reply.starts_with(b"+") => {
-                self.send(None, question, askers, &mut links[id], io);
-            }
-            (Stage::Preparing(Preface::LogIn, _, askers), _) => {
-                self.answer(askers, &Ok(reply.into()));
-            }
-            (Stage::Preparing(_, question, askers), _) => {
+            Some(_) if reply.starts_with(b"+") => self.send(inquiry, links, io),
+            Some(Preface::LogIn) => self.answer(inquiry.askers, &Ok(reply.into())),
+            Some(Preface::Reset) => {
                 let refusals = [&b"-ERR unknown command"[..], b"-NOAUTH", b"-NOPERM"];
                 self.lacks_reset = refusals.iter().any(|start| reply.starts_with(start));
-                self.enqueue(question, askers);
+                self.enqueue(inquiry.question, inquiry.askers);
                 self.close(links, io);
                 if !self.lacks_reset {
                     self.handle_loss(Some(Refusal::turned_away(reply)), io);
                 }
             }
-            (Stage::Asked(question, mut askers), _) => {
+            None => {
                 (self.backoff, self.is_retrying) = (Backoff::default(), false);
                 // A failure is not shared: each client that gave the wrong login is checked in
                 // turn, so that the server counts and logs every attempt.
-                if matches!(question, Question::Login(_)) && reply != OK {
-                    let first = askers.pop_front().into_iter().collect();
-                    self.enqueue(question, mem::replace(&mut askers, first));
+                if matches!(inquiry.question, Question::Login(_)) && reply != OK {
+                    let first = inquiry.askers.pop_front().into_iter().collect();
+                    self.enqueue(inquiry.question, mem::replace(&mut inquiry.askers, first));
                 }
-                self.answer(askers, &Ok(reply.into()));
+                self.answer(inquiry.askers, &Ok(reply.into()));
                 // The checker is often the first to bring a password, and so gets the link that a lane needs.
                 if self.link.is_some_and(|id| io.streams.is_misplaced(id)) {
                     self.recycle(links, io);
                 }
             }
-            (Stage::Idle, _) => {}
         }
     }
 
@@ -314,7 +307,7 @@ impl Checker {
             while let Some((_, askers)) = self.dequeue() {
                 self.answer(askers, &Err(refusal.clone()));
             }
-        } else if !matches!(self.stage, Stage::Idle) {
+        } else if self.inquiry.is_some() {
             // The server may have closed it for idleness just as it was asked.
             let has_retried = mem::replace(&mut self.is_retrying, true);
             self.withdraw(has_retried.then(lost));
@@ -331,13 +324,11 @@ impl Checker {
         io: &mut Io,
     ) {
         self.close(links, io);
-        if let Stage::Preparing(_, question, askers) | Stage::Asked(question, askers) =
-            mem::take(&mut self.stage)
-        {
-            if let Question::Anonymous(_, request) = &question {
+        if let Some(inquiry) = &mut self.inquiry {
+            inquiry.preface = None;
+            if let Question::Anonymous(_, request) = &inquiry.question {
                 reply = noauth(request);
             }
-            self.stage = Stage::Asked(question, askers);
         }
         self.handle_reply(reply, links, io);
     }
@@ -369,20 +360,13 @@ impl Checker {
     }
 
     /// Takes back the question that is on the checker. Its askers get `error`, or with none the
-    /// question waits again. A client's own request that may have run is never repeated.
+    /// question waits again.
     fn withdraw(&mut self, error: Option<Refusal>) {
-        let (question, askers, error) = match mem::take(&mut self.stage) {
-            Stage::Idle => return,
-            Stage::Asked(question @ Question::Anonymous(..), askers) => {
-                (question, askers, error.or(Some(lost())))
+        if let Some(inquiry) = self.inquiry.take() {
+            match error.or_else(|| inquiry.is_unrepeatable().then(lost)) {
+                Some(error) => self.answer(inquiry.askers, &Err(error)),
+                None => self.enqueue(inquiry.question, inquiry.askers),
             }
-            Stage::Preparing(_, question, askers) | Stage::Asked(question, askers) => {
-                (question, askers, error)
-            }
-        };
-        match error {
-            Some(error) => self.answer(askers, &Err(error)),
-            None => self.enqueue(question, askers),
         }
     }
 
@@ -409,12 +393,8 @@ impl Checker {
 
 /// Whether a reply to `ACL WHOAMI` shows another user than the default one. A busy server does not say.
 fn names_another_user(reply: &[u8]) -> Option<bool> {
-    let refused = || {
-        reply
-            .strip_prefix(b"-NOPERM User ")?
-            .split(|&it| it == b' ')
-            .next()
-    };
+    let refusal = reply.strip_prefix(b"-NOPERM User ");
+    let refused = || refusal?.split(|&it| it == b' ').next();
     let user = bulk_text(reply).or_else(refused);
     (!reply.starts_with(b"-BUSY")).then(|| user.is_some_and(|it| it != b"default"))
 }

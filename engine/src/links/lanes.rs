@@ -42,11 +42,8 @@ impl Links {
         let Role::Lane(pool, lane) = link.role() else {
             return None;
         };
-        self.pools[pool]
-            .node(link.node())?
-            .record(lane)
-            .last_error
-            .clone()
+        let links = self.pools[pool].node(link.node())?;
+        links.record(lane).last_error.clone()
     }
 
     /// Opens a lane that is not ready, unless it is opening or backing off. Returns what the client
@@ -129,11 +126,8 @@ impl Links {
     pub(crate) fn keep_anchor(&mut self, id: PoolId, node: NodeId, io: &mut Io) {
         let is_wanted =
             io.topology.node(node).is_some() && self.table.shared() < io.settings.max_shared_links;
-        let Some(pool) = self
-            .pools
-            .get_mut(id)
-            .filter(|it| it.has_members() && is_wanted)
-        else {
+        let pool = self.pools.get_mut(id);
+        let Some(pool) = pool.filter(|it| it.has_members() && is_wanted) else {
             return;
         };
         let links = pool.use_node(node, io);
@@ -162,14 +156,9 @@ impl Links {
         let mut due = Vec::new();
         for id in self.pools.ids() {
             let has_members = self.pools[id].has_members();
-            for (node, lane, link, record) in self.pools[id].lanes().filter(|_| has_members) {
-                let is_hopeless = record
-                    .failure
-                    .as_ref()
-                    .is_some_and(|it| it.is_for_identity());
-                let is_lost = link.is_none() && record.backoff.has_failed();
+            for (node, lane, record) in self.pools[id].lanes().filter(|_| has_members) {
                 match record.backoff.pending(io.now) {
-                    _ if !is_lost || is_hopeless || !is_kept_open(node, lane, io) => {}
+                    _ if !record.is_worth_reopening() || !is_kept_open(node, lane, io) => {}
                     Some(at) => io.timers.set(Timer::Retry, at),
                     None => due.push((id, node, lane)),
                 }

@@ -32,11 +32,11 @@ impl LargeQueue {
     }
 }
 
-fn lease(pool: PoolId, client: ClientId) -> Role {
+fn lease(pool: PoolId, client: ClientId, is_kept: bool) -> Role {
     Role::Lease {
         pool,
         client,
-        is_kept: false,
+        is_kept,
     }
 }
 
@@ -57,22 +57,17 @@ impl Links {
         let is_large = |link: &Link| link.kind() == LinkKind::Bulk && link.node() == node;
         let leased = self.select(|it| is_large(it) && matches!(it.role(), Role::Lease { .. }));
         // A holder that is waiting for the server is not stalling the queue, so that counts as progress.
-        if leased.len() < LARGE_LINKS
-            || leased
-                .iter()
-                .any(|&it| !self[it].is_set_up() || self[it].backlog() > 0)
-        {
+        let is_served = |&it: &LinkId| !self[it].is_set_up() || self[it].backlog() > 0;
+        if leased.len() < LARGE_LINKS || leased.iter().any(is_served) {
             self.large.moved_at = io.now;
         }
         if leased.len() < LARGE_LINKS {
-            let role = lease(pool, demand.client);
+            let role = lease(pool, demand.client, false);
             let spare = self.take_spare(demand, LinkKind::Bulk, role, io);
             return Ok(Some(spare.unwrap_or_else(|| {
                 // A large spare of another pool is given up to make room.
-                if let Some(&other) = self
-                    .select(|it| is_large(it) && matches!(it.role(), Role::Spare(_)))
-                    .first()
-                {
+                let spares = self.select(|it| is_large(it) && matches!(it.role(), Role::Spare(_)));
+                if let Some(&other) = spares.first() {
                     self.recycle(other, io);
                 }
                 self.open_for(pool, role, LinkKind::Bulk, node, io)
@@ -142,7 +137,7 @@ impl Links {
         let role = match demand.need {
             Need::SharedFeed => Role::Feed(pool, None),
             Need::OwnFeed => Role::Feed(pool, Some(client)),
-            _ => lease(pool, client),
+            _ => lease(pool, client, false),
         };
         let open = match demand.need {
             Need::SharedFeed => self.pools[pool].use_node(node, io).feed(),
@@ -152,17 +147,9 @@ impl Links {
             return Ok(id);
         }
         let links = self.pools[pool].use_node(node, io);
-        let failure = links
-            .side_failure
-            .as_ref()
-            .and_then(|it| it.refusal_for(ticket));
-        let outage = || {
-            links
-                .record(main_lane(client, io))
-                .failure
-                .as_ref()?
-                .outage(io)
-        };
+        let failure = (links.side_failure.as_ref()).and_then(|it| it.refusal_for(ticket));
+        let main = links.record(main_lane(client, io));
+        let outage = || main.failure.as_ref()?.outage(io);
         if let Some(refusal) = failure.or_else(outage) {
             return Err(refusal.into());
         } else if !self.make_side_room(io) {
@@ -188,13 +175,8 @@ impl Links {
     /// the limit, so that an outage is still noticed.
     pub(crate) fn recheck_server(&mut self, pool: PoolId, io: &mut Io) {
         self.make_side_room(io);
-        self.open_for(
-            pool,
-            Role::Spare(pool),
-            LinkKind::Side,
-            io.topology.home(),
-            io,
-        );
+        let home = io.topology.home();
+        self.open_for(pool, Role::Spare(pool), LinkKind::Side, home, io);
     }
 
     /// Makes a lease of one of a pool's lanes or spares, if that is idle. Returns whether it has.
@@ -211,7 +193,7 @@ impl Links {
                 && !link.is_stale(io)
         });
         if is_free {
-            self.set_role(id, lease(pool, client), io);
+            self.set_role(id, lease(pool, client, false), io);
         }
         is_free
     }
@@ -227,16 +209,7 @@ impl Links {
             && self.may_keep(io)
             && self[id].kind() != LinkKind::Bulk
         {
-            let is_kept = true;
-            self.set_role(
-                id,
-                Role::Lease {
-                    pool,
-                    client,
-                    is_kept,
-                },
-                io,
-            );
+            self.set_role(id, lease(pool, client, true), io);
         }
     }
 
@@ -258,11 +231,8 @@ impl Links {
     /// Takes back a lease or a feed, which must have no state and owe its client nothing. It becomes a spare if it can.
     pub(crate) fn release(&mut self, id: LinkId, io: &mut Io) {
         let link = &self[id];
-        match link
-            .role()
-            .pool()
-            .filter(|_| !link.is_stale(io) && link.feed().is_none_or(|it| it.is_silent()))
-        {
+        let is_fit = !link.is_stale(io) && link.feed().is_none_or(|it| it.is_silent());
+        match link.role().pool().filter(|_| is_fit) {
             None => drop(self.recycle(id, io)),
             Some(pool) => {
                 self.set_role(id, Role::Spare(pool), io);

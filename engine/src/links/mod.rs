@@ -153,13 +153,8 @@ impl Links {
         login: Option<&Login>,
         io: &mut Io,
     ) -> LinkId {
-        self.open(
-            Role::Relay(client),
-            LinkKind::Dedicated,
-            io.topology.home(),
-            login,
-            io,
-        )
+        let home = io.topology.home();
+        self.open(Role::Relay(client), LinkKind::Dedicated, home, login, io)
     }
 
     /// Starts to open a link with a pool's identity.
@@ -174,11 +169,8 @@ impl Links {
         let identity = self.pools[pool].identity().clone();
         let id = self.open(role, kind, node, identity.login.as_ref(), io);
         let question = self.pools[pool].permissions().questions().next();
-        self[id].send_identity(
-            &identity,
-            io.topology.is_vital(node).then_some(question),
-            io,
-        );
+        let signing = io.topology.is_vital(node).then_some(question);
+        self[id].send_identity(&identity, signing, io);
         id
     }
 

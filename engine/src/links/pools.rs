@@ -36,15 +36,16 @@ pub(super) struct Pool {
 pub(super) struct NodeLinks {
     node: NodeId,
     /// The script lane, the bulk lane, and then the main lanes.
-    lanes: Vec<(Option<LinkId>, Record)>,
+    lanes: Vec<Record>,
     feed: Option<LinkId>,
     /// The last failure to open a lease or a feed.
     pub(super) side_failure: Option<Failure>,
 }
 
-/// How opening a lane has gone. It outlasts each link that serves as that lane.
+/// A lane, and how opening it has gone. It outlasts each link that serves as that lane.
 #[derive(Debug, Default)]
 pub(super) struct Record {
+    link: Option<LinkId>,
     pub(super) backoff: Backoff,
     pub(super) failure: Option<Failure>,
     /// Its link has ended without our closing it, and has not been replaced.
@@ -61,15 +62,13 @@ impl Pools {
         if let Some(login) = identity.login.as_mut().filter(|it| it.user().is_none()) {
             *login = Login::new(Some(b"default"), login.password());
         }
-        let id = *self
-            .by_identity
-            .entry(identity)
-            .or_insert_with_key(|identity| {
-                self.pools.insert_with(|_| Pool {
-                    identity: identity.clone(),
-                    ..Pool::default()
-                })
-            });
+        let entry = self.by_identity.entry(identity);
+        let id = *entry.or_insert_with_key(|identity| {
+            self.pools.insert_with(|_| Pool {
+                identity: identity.clone(),
+                ..Pool::default()
+            })
+        });
         self[id].members += 1;
         super::reclaim::schedule_sweep(io);
         id
@@ -85,7 +84,7 @@ impl Pools {
         let (id, node) = (link.id(), link.node());
         match link.role() {
             Role::Lane(pool, lane) => {
-                self[pool].use_node(node, io).lanes[place_of(lane)].0 = Some(id)
+                self[pool].use_node(node, io).record_mut(lane).link = Some(id)
             }
             // One that is still opening is the last to be lent.
             Role::Spare(pool) if !link.is_connected() => self[pool].spares.push_front(id),
@@ -106,7 +105,7 @@ impl Pools {
             return;
         };
         match (link.role(), pool.node_mut(link.node())) {
-            (Role::Lane(_, lane), Some(links)) => links.lanes[place_of(lane)].0 = None,
+            (Role::Lane(_, lane), Some(links)) => links.record_mut(lane).link = None,
             (Role::Feed(_, None), Some(links)) => links.feed = None,
             (Role::Spare(_), _) => {
                 // The oldest expire and the latest are lent, so the search is short.
@@ -128,7 +127,7 @@ impl Pools {
             let mut lanes = pool.nodes.iter().flatten().flat_map(|it| &it.lanes);
             if pool.members == 0
                 && pool.spares.is_empty()
-                && lanes.all(|it| it.0.is_none())
+                && lanes.all(|it| it.link.is_none())
                 && let Some(pool) = self.pools.remove(id)
             {
                 self.by_identity.remove(&pool.identity);
@@ -185,17 +184,13 @@ impl Pool {
 
     #[inline]
     pub(super) fn node(&self, node: NodeId) -> Option<&NodeLinks> {
-        self.nodes
-            .get(node.index())?
-            .as_ref()
-            .filter(|it| it.node == node)
+        let links = self.nodes.get(node.index())?.as_ref()?;
+        (links.node == node).then_some(links)
     }
 
     pub(super) fn node_mut(&mut self, node: NodeId) -> Option<&mut NodeLinks> {
-        self.nodes
-            .get_mut(node.index())?
-            .as_mut()
-            .filter(|it| it.node == node)
+        let links = self.nodes.get_mut(node.index())?.as_mut()?;
+        (links.node == node).then_some(links)
     }
 
     /// A node that has taken over an index starts afresh. Its predecessor's lanes have been retired.
@@ -214,35 +209,35 @@ impl Pool {
         })
     }
 
-    /// Each lane to each node, with its link if it has one.
-    pub(super) fn lanes(
-        &mut self,
-    ) -> impl Iterator<Item = (NodeId, Lane, Option<LinkId>, &mut Record)> {
-        self.nodes
-            .iter_mut()
-            .flatten()
-            .flat_map(|NodeLinks { node, lanes, .. }| {
-                let names = [Lane::Script, Lane::Bulk]
-                    .into_iter()
-                    .chain((0..).map(Lane::Main));
-                names
-                    .zip(lanes)
-                    .map(|(lane, (link, record))| (*node, lane, *link, record))
-            })
+    /// Each lane to each node.
+    pub(super) fn lanes(&mut self) -> impl Iterator<Item = (NodeId, Lane, &mut Record)> {
+        (self.nodes.iter_mut().flatten()).flat_map(|NodeLinks { node, lanes, .. }| {
+            let names = [Lane::Script, Lane::Bulk].into_iter();
+            let names = names.chain((0..).map(Lane::Main));
+            names.zip(lanes).map(|(lane, record)| (*node, lane, record))
+        })
+    }
+}
+
+impl Record {
+    /// Whether the lane has failed for a cause that may pass, and has no link.
+    pub(super) fn is_worth_reopening(&self) -> bool {
+        let is_hopeless = self.failure.as_ref().is_some_and(Failure::is_for_identity);
+        self.link.is_none() && self.backoff.has_failed() && !is_hopeless
     }
 }
 
 impl NodeLinks {
     pub(super) fn lane(&self, lane: Lane) -> Option<LinkId> {
-        self.lanes[place_of(lane)].0
+        self.record(lane).link
     }
 
     pub(super) fn record(&self, lane: Lane) -> &Record {
-        &self.lanes[place_of(lane)].1
+        &self.lanes[place_of(lane)]
     }
 
     pub(super) fn record_mut(&mut self, lane: Lane) -> &mut Record {
-        &mut self.lanes[place_of(lane)].1
+        &mut self.lanes[place_of(lane)]
     }
 
     /// The feed that the pool's clients share.

@@ -69,7 +69,7 @@ impl Links {
                 |&&id: &&LinkId| self[id].has_been_idle(io.settings.spare_timeout, io.now);
             unneeded.extend(self.pools[id].expendable_spares().filter(is_idle));
             let has_members = self.pools[id].has_members();
-            for (node, lane, _, record) in self.pools[id].lanes() {
+            for (node, lane, record) in self.pools[id].lanes() {
                 // Nothing reopens this lane in the background, so its last failure must not go on refusing requests.
                 if !(has_members && is_kept_open(node, lane, io))
                     && record.backoff.pending(io.now).is_none()

@@ -2,6 +2,7 @@
 
 use rdmux_protocol::resp::{Arguments, encode_inline};
 use rdmux_protocol::session::Change;
+use strum::{Display, VariantArray};
 
 /// Totals since the engine started.
 #[derive(Clone, Debug, Default)]
@@ -21,7 +22,7 @@ pub struct Counters {
     /// Links that went to the TCP port of a server whose RDMA connections are scarce.
     pub overflow_links: u64,
     /// Clients that were pinned, by [`PinReason`].
-    pub pins: [u64; PinReason::ALL.len()],
+    pub pins: [u64; PinReason::VARIANTS.len()],
     /// Microseconds from sending a request on a lane to having its whole reply.
     pub shared_latency: Histogram,
     /// The same on a lease.
@@ -53,10 +54,12 @@ impl Histogram {
     }
 }
 
-/// Why a client was given a link for good.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// Why a client was given a link for good. It displays as its label in the metrics.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Display, VariantArray)]
+#[strum(serialize_all = "snake_case")]
 pub enum PinReason {
     /// It subscribed.
+    #[strum(serialize = "pubsub")]
     PubSub,
     /// `MONITOR`
     Monitor,
@@ -77,26 +80,10 @@ pub enum PinReason {
 }
 
 impl PinReason {
-    /// Every reason.
-    pub const ALL: [Self; 9] = [
-        Self::PubSub,
-        Self::Monitor,
-        Self::Tracking,
-        Self::ClientId,
-        Self::ClientOption,
-        Self::Login,
-        Self::Transaction,
-        Self::HalfClose,
-        Self::Other,
-    ];
-
     /// From the request that `input` starts with.
     pub(crate) fn of(input: &[u8]) -> Self {
         let mut encoded = Vec::new();
-        let line = input
-            .split(|&byte| byte == b'\n')
-            .next()
-            .unwrap_or_default();
+        let line = &input[..memchr::memchr(b'\n', input).unwrap_or(input.len())];
         let is_inline = !input.starts_with(b"*") && encode_inline(line, &mut encoded).is_ok();
         let request = if is_inline { &encoded } else { input };
         let mut words =
@@ -110,21 +97,6 @@ impl PinReason {
             (b"client" | b"readonly", _) => Self::ClientOption,
             (b"auth" | b"hello" | b"reset", _) => Self::Login,
             _ => Self::Other,
-        }
-    }
-
-    /// Its label in the metrics.
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::PubSub => "pubsub",
-            Self::Monitor => "monitor",
-            Self::Tracking => "tracking",
-            Self::ClientId => "client_id",
-            Self::ClientOption => "client_option",
-            Self::Login => "login",
-            Self::Transaction => "transaction",
-            Self::HalfClose => "half_close",
-            Self::Other => "other",
         }
     }
 }

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use rdmux_protocol::session::Session;
+use strum::{Display, VariantArray};
 
 use super::PinReason;
 use crate::driver::{ClientId, LinkId, Time};
@@ -72,8 +73,9 @@ pub struct LinkState {
     pub last_error: Option<(Time, Arc<str>)>,
 }
 
-/// What a link is for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+/// What a link is for. It displays as its label in the metrics and in `rdmux status`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Display, VariantArray)]
+#[strum(serialize_all = "snake_case")]
 pub enum LinkUse {
     /// A lane, or a feed that many clients use.
     Shared,
@@ -87,28 +89,4 @@ pub enum LinkUse {
     Dedicated,
     /// The link on which logins are checked.
     Checker,
-}
-
-impl LinkUse {
-    /// Every use.
-    pub const ALL: [Self; 6] = [
-        Self::Shared,
-        Self::Leased,
-        Self::Spare,
-        Self::Pinned,
-        Self::Dedicated,
-        Self::Checker,
-    ];
-
-    /// Its label in the metrics and in `rdmux status`.
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Shared => "shared",
-            Self::Leased => "leased",
-            Self::Spare => "spare",
-            Self::Pinned => "pinned",
-            Self::Dedicated => "dedicated",
-            Self::Checker => "checker",
-        }
-    }
 }

@@ -30,14 +30,12 @@ impl<'a> Message<'a> {
             connection.notify(rest, io);
         } else {
             let make = || {
-                let mut version = io.buffer(mark);
+                let mut version = Buffer::copy_of(mark, io.budget.account());
                 version.extend(rest);
                 Rc::new(version)
             };
-            connection.notify_shared(
-                self.versions[usize::from(is_resp3)].get_or_insert_with(make),
-                io,
-            );
+            let version = self.versions[usize::from(is_resp3)].get_or_insert_with(make);
+            connection.notify_shared(version, io);
         }
     }
 }

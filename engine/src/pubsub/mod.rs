@@ -10,13 +10,11 @@ pub(crate) use subscriber::{Ending, Subscriber};
 
 use crate::context::Context;
 use crate::driver::LinkId;
-use crate::io::Io;
-use crate::links::Link;
 use crate::links::feed::Feed;
 
-/// Does something with a feed and its link, unless it has ended.
-fn with_feed(id: LinkId, cx: &mut Context, action: impl FnOnce(&mut Feed, &mut Link, &mut Io)) {
+/// Does something with a feed, unless it has ended.
+fn with_feed(id: LinkId, cx: &mut Context, action: impl FnOnce(&mut Feed)) {
     if let Some(link) = cx.links.get_mut(id) {
-        link.with_feed(|feed, link| action(feed, link, &mut cx.io));
+        link.with_feed(&mut cx.io, action);
     }
 }

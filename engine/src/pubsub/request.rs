@@ -3,8 +3,6 @@
 use super::with_feed;
 use crate::context::Context;
 use crate::driver::{ClientId, LinkId};
-use crate::io::Io;
-use crate::links::Link;
 use crate::links::feed::{Answer, Feed, Filter, Topic, Verb};
 use crate::resp::PING;
 
@@ -40,7 +38,7 @@ impl Request {
     /// been asked. It follows a refused subscription, whose topics the feed is leaving, since the client's
     /// next command may go on that feed.
     pub(super) fn fence(id: LinkId, client: ClientId, cx: &mut Context) -> Self {
-        with_feed(id, cx, |feed, link, io| feed.ping(client, PING, link, io));
+        with_feed(id, cx, |feed| feed.ping(client, PING));
         Self {
             reply: Some(Vec::new()),
             ..Self::pinged(None, Vec::new(), 1)
@@ -56,15 +54,12 @@ impl Request {
         client: ClientId,
         cx: &mut Context,
     ) -> Self {
+        let awaited = feeds.len();
         let request = Self {
-            verb: Some(verb),
-            topics,
-            awaited: feeds.len(),
             feeds,
-            reply: None,
-            is_withdrawn: false,
+            ..Self::pinged(Some(verb), topics, awaited)
         };
-        request.each_joined(cx, |feed, topic, _, _| feed.begin_join(client, topic));
+        request.each_joined(cx, |feed, topic| feed.begin_join(client, topic));
         request.ask_to_join(client, cx);
         request
     }
@@ -116,9 +111,7 @@ impl Request {
     /// Gives up the topics that have not been confirmed. Returns the first answer that was no
     /// confirmation, which is empty if there was none.
     pub(super) fn finish(self, client: ClientId, cx: &mut Context) -> Vec<u8> {
-        self.each_joined(cx, |feed, topic, link, io| {
-            feed.end_join(client, topic, link, io)
-        });
+        self.each_joined(cx, |feed, topic| feed.end_join(client, topic));
         self.reply.unwrap_or_default()
     }
 
@@ -137,36 +130,30 @@ impl Request {
         for &(id, filter) in feeds {
             let topics = self.topics.iter().filter(|it| filter.suits(it));
             let topics: Vec<_> = topics.cloned().collect();
-            with_feed(id, cx, |it, link, io| {
-                it.ask(Some(client), verb, &topics, link, io)
-            });
+            with_feed(id, cx, |it| it.ask(Some(client), verb, &topics));
         }
     }
 
     /// Starts to leave the topics that have not been confirmed. The client waits for that, since its next
     /// request may go on one of the feeds.
     fn withdraw(&mut self, client: ClientId, cx: &mut Context) {
-        self.each_joined(cx, |feed, topic, link, io| {
+        self.each_joined(cx, |feed, topic| {
             if feed.is_unconfirmed(client, topic) {
-                feed.leave(client, topic, link, io);
+                feed.leave(client, topic);
             }
         });
         for &(id, _) in &self.feeds {
-            with_feed(id, cx, |feed, link, io| feed.ping(client, PING, link, io));
+            with_feed(id, cx, |feed| feed.ping(client, PING));
         }
         (self.is_withdrawn, self.awaited) = (true, self.feeds.len());
     }
 
     /// Does something with each feed, for each of the topics that is joined on it.
-    fn each_joined(
-        &self,
-        cx: &mut Context,
-        action: impl Fn(&mut Feed, &Topic, &mut Link, &mut Io),
-    ) {
+    fn each_joined(&self, cx: &mut Context, action: impl Fn(&mut Feed, &Topic)) {
         for &(id, filter) in &self.feeds {
-            with_feed(id, cx, |feed, link, io| {
+            with_feed(id, cx, |feed| {
                 for topic in self.topics.iter().filter(|it| filter.suits(it)) {
-                    action(feed, topic, link, io);
+                    action(feed, topic);
                 }
             });
         }

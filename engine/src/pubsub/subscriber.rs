@@ -121,9 +121,7 @@ impl Subscriber {
     fn ping(&self, request: &[u8], client: ClientId, cx: &mut Context) -> Sent {
         let feeds: Vec<_> = self.topics.values().flatten().take(1).copied().collect();
         for &id in &feeds {
-            with_feed(id, cx, |feed, link, io| {
-                feed.ping(client, request, link, io)
-            });
+            with_feed(id, cx, |feed| feed.ping(client, request));
         }
         (Request::pinged(None, Vec::new(), feeds.len()), feeds)
     }
@@ -141,13 +139,14 @@ impl Subscriber {
         // all who shared it would get them.
         let may_share = !is_large && !topics.iter().any(|it| *it.name == *INVALIDATIONS);
         let pipeline = binding.replies().feed();
-        let (nodes, filters): (Vec<_>, Vec<_>) = self
-            .choose_nodes(verb.kind, &topics, cx)
-            .into_iter()
-            .unzip();
-        let feeds = binding.feeds(nodes, may_share, cx)?;
+        let nodes = self.choose_nodes(verb.kind, &topics, cx);
+        let feeds = binding.feeds(nodes.iter().map(|it| it.0), may_share, cx)?;
         keep_order(&feeds, pipeline)?;
-        let filtered = feeds.iter().copied().zip(filters).collect();
+        let filtered = feeds
+            .iter()
+            .zip(nodes)
+            .map(|(&id, it)| (id, it.1))
+            .collect();
         let request = Request::join(verb, topics, filtered, binding.client(), cx);
         Ok((request, feeds))
     }
@@ -163,12 +162,10 @@ impl Subscriber {
         if let (Kind::Shard, Some(first)) = (kind, topics.first()) {
             return vec![(topology.owner(slot_of(&first.name)), Filter::All)];
         }
-        let in_use = self
-            .node
-            .filter(|_| self.topics.len() > self.shard_channels || !self.requests.is_empty());
-        let main = *self
-            .node
-            .insert(in_use.map_or(topology.home(), |it| topology.route_to(it)));
+        let is_in_use = self.topics.len() > self.shard_channels || !self.requests.is_empty();
+        let in_use = self.node.filter(|_| is_in_use);
+        let main = in_use.map_or(topology.home(), |it| topology.route_to(it));
+        self.node = Some(main);
         let has_events = topics.iter().any(Topic::has_events);
         let others = topology
             .live_primaries()
@@ -203,11 +200,11 @@ impl Subscriber {
         keep_order(&feeds, pipeline)?;
         for topic in &topics {
             for &id in feeds_of(topic) {
-                with_feed(id, cx, |feed, link, io| feed.leave(client, topic, link, io));
+                with_feed(id, cx, |feed| feed.leave(client, topic));
             }
         }
         for &id in &feeds {
-            with_feed(id, cx, |feed, link, io| feed.ping(client, PING, link, io));
+            with_feed(id, cx, |feed| feed.ping(client, PING));
         }
         Ok((Request::pinged(Some(verb), topics, feeds.len()), feeds))
     }
@@ -255,9 +252,7 @@ impl Subscriber {
             // A client that is leaving gets no more from a feed that has answered. Another client may have that feed
             // subscribe again, and the messages would then resume after a gap.
             for topic in request.topics().iter().filter(|_| joining.is_none()) {
-                with_feed(from, cx, |feed, link, io| {
-                    feed.remove(client, topic, link, io)
-                });
+                with_feed(from, cx, |feed| feed.remove(client, topic));
             }
             self.requests.push_front(request);
             return None;
@@ -303,11 +298,7 @@ impl Subscriber {
         // A topic stays on the feeds that it has, since a change of feed would lose or repeat messages. It must
         // leave them only if its slot has moved.
         if let Some(held) = self.topics.get(topic) {
-            let shard = |id| {
-                cx.links
-                    .get(id)
-                    .map(|it| cx.io.topology.shard_of(it.node()))
-            };
+            let shard = |id| Some(cx.io.topology.shard_of(cx.links.get(id)?.node()));
             let has_moved = topic.kind == Kind::Shard
                 && feeds.clone().any(|&(id, _)| shard(id) != shard(held[0]));
             if !has_moved && feeds.clone().any(|(id, _)| !held.contains(id)) {
@@ -315,7 +306,7 @@ impl Subscriber {
             }
         }
         for &(id, filter) in feeds.clone() {
-            with_feed(id, cx, |feed, _, _| feed.admit(client, topic, filter));
+            with_feed(id, cx, |feed| feed.admit(client, topic, filter));
         }
         self.set_feeds(topic, feeds.map(|&(id, _)| id).collect(), client, cx);
     }
@@ -333,9 +324,7 @@ impl Subscriber {
         let (old, is_shard) = (self.topics.remove(topic), topic.kind == Kind::Shard);
         self.shard_channels -= usize::from(is_shard && old.is_some());
         for id in old.into_iter().flatten().filter(|it| !feeds.contains(it)) {
-            with_feed(id, cx, |feed, link, io| {
-                feed.remove(client, topic, link, io)
-            });
+            with_feed(id, cx, |feed| feed.remove(client, topic));
         }
         if !feeds.is_empty() {
             self.shard_channels += usize::from(is_shard);
@@ -358,9 +347,7 @@ impl Subscriber {
         }
         for (topic, feeds) in self.topics {
             for id in feeds {
-                with_feed(id, cx, |feed, link, io| {
-                    feed.remove(client, &topic, link, io)
-                });
+                with_feed(id, cx, |feed| feed.remove(client, &topic));
             }
         }
     }

@@ -76,10 +76,9 @@ impl Guard {
         Self {
             client,
             cover,
-            rights: if is_remote {
-                Rights::Unknown
-            } else {
-                Rights::All
+            rights: match is_remote {
+                true => Rights::Unknown,
+                false => Rights::All,
             },
             held: Unused::default(),
             scanner: RequestScanner::default(),

@@ -30,6 +30,8 @@ pub(super) struct Meter {
     /// The last confirmation came as an array, so messages do too. Only the replies can show that, since the server may
     /// have refused a `HELLO`.
     has_array_pushes: bool,
+    /// Whether the last confirmation left any subscription: to channels or patterns, and to shard channels.
+    is_subscribed: [bool; 2],
     requests: RequestStream,
     /// Whether the current request gets exactly one reply.
     has_one_reply: bool,
@@ -70,6 +72,7 @@ impl Meter {
         Self {
             session,
             has_array_pushes: false,
+            is_subscribed: [false; 2],
             requests: RequestStream::default(),
             has_one_reply: false,
             unconfirmed: 0,
@@ -159,18 +162,21 @@ impl Meter {
             }
             if end.is_some() {
                 let may_be_push = start[0] == b'>' || self.has_array_pushes || self.unconfirmed > 0;
-                let word = may_be_push
-                    .then(|| Arguments::new(start).next())
-                    .flatten()
-                    .unwrap_or_default();
+                let word = may_be_push.then(|| Arguments::new(start).next());
+                let word = word.flatten().unwrap_or_default();
                 let is_confirmation = CONFIRMATIONS.contains(&word);
                 let is_push = match start[0] {
-                    b'*' if self.has_array_pushes => {
-                        is_confirmation || matches!(word, b"message" | b"pmessage" | b"smessage")
+                    b'*' if self.has_array_pushes && word.ends_with(b"message") => {
+                        self.is_subscribed.contains(&true)
                     }
+                    b'*' if self.has_array_pushes => is_confirmation,
                     b'*' => is_confirmation && self.unconfirmed > 0,
                     first => first == b'>',
                 };
+                if is_push && is_confirmation {
+                    let is_shard = matches!(word, b"ssubscribe" | b"sunsubscribe");
+                    self.is_subscribed[usize::from(is_shard)] = !start.ends_with(b"\n:0\r\n");
+                }
                 if is_push || start[0] == b'%' || start == b"+RESET\r\n" {
                     self.has_array_pushes = start[0] == b'*';
                 }
@@ -198,23 +204,17 @@ impl Meter {
 
     /// How many bytes of the current request's value need not be seen.
     pub(super) fn rest_of_request(&self) -> usize {
-        if self.is_lost {
-            0
-        } else {
-            self.requests.rest_of_value()
+        match self.is_lost {
+            true => 0,
+            false => self.requests.rest_of_value(),
         }
     }
 
     /// The same for the current reply.
     pub(super) fn rest_of_reply(&self) -> usize {
-        let is_known = self.reply_start.len() == START && !self.is_lost;
-        if is_known {
-            self.replies
-                .rest_of_value()
-                .try_into()
-                .unwrap_or(usize::MAX)
-        } else {
-            0
+        match self.reply_start.len() == START && !self.is_lost {
+            true => self.replies.rest_of_value() as usize,
+            false => 0,
         }
     }
 
@@ -314,7 +314,7 @@ mod tests {
     #[test]
     fn a_reply_that_only_resembles_a_push_is_counted() {
         for (change, its_reply, word) in [
-            ("PING", "+PONG", "Message"),
+            ("PING", "+PONG", "message"),
             ("PING", "+PONG", "can_unsubscribe"),
             ("HELLO 3", "%0", "message"),
         ] {

@@ -110,12 +110,9 @@ impl Relay {
     /// Moves what can be moved, and has the client closed when there is no more to do.
     pub(crate) fn run(&mut self, scratch: &mut [u8], cx: &mut Context) {
         let progress = |relay: &Self, cx: &Context| {
-            let backlogs = (relay.connection.unread(), cx.links[relay.link].backlog());
-            (
-                cx.io.counters.request_bytes,
-                cx.io.counters.reply_bytes,
-                backlogs,
-            )
+            let (counters, link) = (&cx.io.counters, &cx.links[relay.link]);
+            let backlogs = (relay.connection.unread(), link.backlog());
+            (counters.request_bytes, counters.reply_bytes, backlogs)
         };
         let before = progress(self, cx);
         self.pump_requests(scratch, cx);
@@ -156,12 +153,8 @@ impl Relay {
 
     /// No reply can be dropped from bytes that pass unchanged, so a timeout closes the client.
     fn watch_replies(&mut self, cx: &mut Context) {
-        let Some(timeout) = cx
-            .io
-            .settings
-            .request_timeout
-            .filter(|_| self.meter.is_reply_due())
-        else {
+        let timeout = cx.io.settings.request_timeout;
+        let Some(timeout) = timeout.filter(|_| self.meter.is_reply_due()) else {
             self.reply_deadline = None;
             return;
         };
@@ -194,10 +187,8 @@ impl Relay {
                 && self.guard.as_ref().is_none_or(|it| it.may_splice())
                 && !is_discarding
                 && cx.links[self.link].takes_requests(&cx.io);
-            match self
-                .connection
-                .read(may_splice.then_some((self.link, rest)), scratch, &mut cx.io)
-            {
+            let value = may_splice.then_some((self.link, rest));
+            match self.connection.read(value, scratch, &mut cx.io) {
                 None => return,
                 Some(_) if is_discarding => {}
                 Some(Spliced { sent, kept }) => {
@@ -215,11 +206,8 @@ impl Relay {
         // A request can name an alias only once one has been given out. Until then, a local client whose
         // writes are covered needs no guard.
         if self.guard.is_none() && !cx.aliases.is_empty() && self.meter.is_between_requests() {
-            self.guard = Some(Box::new(Guard::new(
-                self.connection.id(),
-                Cover::WaitAndWaitAof,
-                false,
-            )));
+            let guard = Guard::new(self.connection.id(), Cover::WaitAndWaitAof, false);
+            self.guard = Some(Box::new(guard));
         }
         let (link, io) = (&mut cx.links[self.link], &mut cx.io);
         io.counters.requests += self.meter.handle_requests(bytes, &mut io.tally, io.now);
@@ -258,17 +246,10 @@ impl Relay {
             if self.connection.unread() > limit {
                 return Halt::Full;
             }
-            let (room, rest) = (
-                io.read_room(self.connection.id(), scratch),
-                self.meter.rest_of_reply(),
-            );
+            let (client, rest) = (self.connection.id(), self.meter.rest_of_reply());
             let may_splice = rest >= io.settings.thresholds.splice && self.connection.is_clear();
-            match self.splicer.read(
-                stream,
-                may_splice.then_some((Stream::Client(self.connection.id()), rest)),
-                room,
-                io,
-            ) {
+            let value = may_splice.then_some((Stream::Client(client), rest));
+            match (self.splicer).read(stream, value, io.read_room(client, scratch), io) {
                 Ok(Spliced { sent: 0, kept: 0 }) => return Halt::Ended(Ok(())),
                 Ok(Spliced { sent, kept }) => {
                     self.connection.note_spliced(sent, io);

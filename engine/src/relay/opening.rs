@@ -76,12 +76,8 @@ impl Opening {
     /// Returns the link once the client may use it.
     pub(crate) fn run(&mut self, scratch: &mut [u8], cx: &mut Context) -> Option<LinkId> {
         let Some(link) = self.link else {
-            let login = self.await_login(scratch, cx)?;
-            self.link = Some(cx.links.open_dedicated(
-                self.connection.id(),
-                Some(&login),
-                &mut cx.io,
-            ));
+            let (login, client) = (self.await_login(scratch, cx)?, self.connection.id());
+            self.link = Some(cx.links.open_dedicated(client, Some(&login), &mut cx.io));
             return None;
         };
         if !cx.links[link].is_connected() {
@@ -103,32 +99,31 @@ impl Opening {
     fn await_login(&mut self, scratch: &mut [u8], cx: &mut Context) -> Option<Login> {
         while self.connection.unread() < READ_SIZE && !self.connection.is_closing() {
             let mut request = Vec::new();
-            let scanned = self.scanner.scan(&self.input, &Limits::UNAUTHENTICATED);
-            match scanned {
-                Ok(Some(Request::Array(length))) => request.extend(&self.input[..length]),
-                Ok(Some(Request::Inline(length))) => {
-                    if let Err(error) = encode_inline(&self.input[..length], &mut request) {
-                        self.connection
-                            .close_with_error(&format!("ERR Protocol error: {error}"), &mut cx.io);
-                        return None;
-                    }
+            let result = match self.scanner.scan(&self.input, &Limits::UNAUTHENTICATED) {
+                Ok(Some(Request::Array(length))) => {
+                    request.extend(&self.input[..length]);
+                    Ok(())
                 }
-                Ok(Some(Request::Empty(_))) => {}
+                Ok(Some(Request::Inline(length))) => {
+                    encode_inline(&self.input[..length], &mut request).map_err(|it| it.to_string())
+                }
+                Ok(Some(Request::Empty(_))) => Ok(()),
                 Ok(None) if self.connection.life() > Life::Open => {
-                    self.connection.close_after_flush(&mut cx.io)
+                    self.connection.close_after_flush(&mut cx.io);
+                    break;
                 }
                 Ok(None) => {
                     let room = scratch.len().min(READ_SIZE);
-                    let count = self
-                        .connection
-                        .read(None, &mut scratch[..room], &mut cx.io)?
-                        .kept;
-                    self.input.extend(&scratch[..count]);
+                    let read = (self.connection).read(None, &mut scratch[..room], &mut cx.io)?;
+                    self.input.extend(&scratch[..read.kept]);
                     continue;
                 }
-                Err(error) => self
-                    .connection
-                    .close_with_error(&format!("ERR Protocol error: {error}"), &mut cx.io),
+                Err(error) => Err(error.to_string()),
+            };
+            if let Err(error) = result {
+                let error = format!("ERR Protocol error: {error}");
+                self.connection.close_with_error(&error, &mut cx.io);
+                break;
             }
             match Change::of(&request) {
                 Some(
@@ -211,10 +206,8 @@ impl Opening {
                 self.connection.close_after_flush(&mut cx.io);
             }
             None => {
-                self.link = self.input.is_empty().then(|| {
-                    cx.links
-                        .open_dedicated(self.connection.id(), None, &mut cx.io)
-                });
+                let open = || (cx.links).open_dedicated(self.connection.id(), None, &mut cx.io);
+                self.link = self.input.is_empty().then(open);
                 self.probe = None;
                 cx.io.woken.push(self.connection.id());
             }

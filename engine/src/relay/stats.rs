@@ -92,12 +92,8 @@ impl Stats {
     pub(super) fn note_reply(&mut self, start: &[u8], length: usize, tally: &mut Tally, now: Time) {
         if let Some(group) = self.groups.front_mut() {
             tally.count_if_error(group.stamp, start);
-            tally.count_reply(
-                self.client,
-                group.stamp,
-                length,
-                now.micros_since(group.sent_at),
-            );
+            let micros = now.micros_since(group.sent_at);
+            tally.count_reply(self.client, group.stamp, length, micros);
             group.count -= 1;
             if group.count == 0 {
                 self.groups.pop_front();

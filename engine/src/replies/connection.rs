@@ -125,12 +125,8 @@ impl Connection {
         io: &mut Io,
     ) -> Option<Spliced> {
         let value = value.map(|(link, rest)| (Stream::Link(link), rest));
-        match self.splicer.read(
-            Stream::Client(self.id),
-            value,
-            io.read_room(self.id, buffer),
-            io,
-        ) {
+        let room = io.read_room(self.id, buffer);
+        match self.splicer.read(Stream::Client(self.id), value, room, io) {
             Ok(Spliced { sent: 0, kept: 0 }) => self.advance(Life::InputEnded, io),
             Ok(spliced) => {
                 io.counters.request_bytes += (spliced.sent + spliced.kept) as u64;

@@ -250,6 +250,10 @@ impl Replies {
         self.entries.push_back(entry);
     }
 
+    fn first_job(&self) -> Option<&Job> {
+        self.entries.front()?.job()
+    }
+
     pub(crate) fn last_job(&self) -> Option<&Job> {
         self.entries.back()?.job()
     }
@@ -334,11 +338,7 @@ impl Replies {
 
     /// The jobs of the first request.
     fn first_jobs(&self) -> impl Iterator<Item = &Job> {
-        let parts = self
-            .entries
-            .front()
-            .and_then(Entry::job)
-            .map_or(0, Job::parts);
+        let parts = self.first_job().map_or(0, Job::parts);
         self.entries.range(..parts).filter_map(Entry::job)
     }
 
@@ -360,13 +360,7 @@ impl Replies {
     pub(crate) fn flush(&mut self, io: &mut Io) {
         let is_prompt = |job: &Job| job.task().is_ordinary() && !job.is_streaming();
         let has_ended = std::mem::take(&mut self.has_ended_pipeline);
-        match !has_ended
-            && self
-                .entries
-                .front()
-                .and_then(Entry::job)
-                .is_some_and(is_prompt)
-        {
+        match !has_ended && self.first_job().is_some_and(is_prompt) {
             true => self.connection.flush_soon(io),
             false => self.connection.flush(io),
         }

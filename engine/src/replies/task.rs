@@ -67,6 +67,13 @@ impl KeyHash {
 }
 
 impl Task {
+    /// A task for the home node.
+    pub(crate) fn of(kind: Kind) -> Self {
+        Self {
+            kind,
+            ..Self::default()
+        }
+    }
     /// Whether it is one command that any lane can take.
     pub(crate) fn is_ordinary(&self) -> bool {
         matches!(self.kind, Kind::Plain | Kind::Script)

@@ -76,10 +76,8 @@ pub(crate) enum Action<'a> {
 /// What a client's router does with a request in a cluster.
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) enum ClusterAction<'a> {
-    /// Make jobs of it.
-    Jobs(Placement<'a>),
-    /// Make jobs of it that replicas may serve.
-    Reads(Placement<'a>),
+    /// Make jobs of it, which replicas may serve if the flag says so.
+    Jobs(Placement<'a>, bool),
     /// It begins, belongs to or ends a transaction.
     Transaction(Placement<'a>),
     /// It is `WAIT` or `WAITAOF`.
@@ -214,10 +212,9 @@ pub(crate) fn plan<'a>(
 
 impl Situation<'_> {
     fn when_idle(self, action: Action<'_>) -> Action<'_> {
-        if self.awaits_replies {
-            Action::Defer
-        } else {
-            action
+        match self.awaits_replies {
+            true => Action::Defer,
+            false => action,
         }
     }
 }
@@ -282,19 +279,13 @@ fn plan_for_cluster<'a>(
         Placement::Home | Placement::OneNode => ClientCommand::of(request),
         _ => None,
     };
+    let transaction = Action::Cluster(ClusterAction::Transaction(placement));
+    let for_connection = || when_idle(plan_for_connection(situation, behaviour));
     match behaviour {
-        Quit | Http | Reset | Unknown | UnknownClient => {
-            when_idle(plan_for_connection(situation, behaviour))
-        }
-        _ if situation.session.is_in_multi() => {
-            Action::Cluster(ClusterAction::Transaction(placement))
-        }
-        Auth | Hello | Select | SetName | GetName | SetInfo => {
-            when_idle(plan_for_connection(situation, behaviour))
-        }
-        Multi | Exec | Discard | Watch | Unwatch => {
-            Action::Cluster(ClusterAction::Transaction(placement))
-        }
+        Quit | Http | Reset | Unknown | UnknownClient => for_connection(),
+        _ if situation.session.is_in_multi() => transaction,
+        Multi | Exec | Discard | Watch | Unwatch => transaction,
+        Auth | Hello | Select | SetName | GetName | SetInfo => for_connection(),
         Wait | WaitAof => when_idle(Action::Cluster(ClusterAction::Wait)),
         _ => match (client_command, placement) {
             (Some(command @ ClientCommand::Caching), _) => {
@@ -305,8 +296,7 @@ fn plan_for_cluster<'a>(
                 Action::Refuse("it is for one node. Connect to that node")
             }
             _ if behaviour == Pin && placement != Placement::Facade => Action::Refuse(NEEDS_PIN),
-            _ if situation.may_use_replica => Action::Cluster(ClusterAction::Reads(placement)),
-            _ => Action::Cluster(ClusterAction::Jobs(placement)),
+            _ => Action::Cluster(ClusterAction::Jobs(placement, situation.may_use_replica)),
         },
     }
 }
@@ -342,10 +332,9 @@ fn is_about_any_node(request: &[u8]) -> bool {
 fn place_by_keys<'a>(command: &Command, request: &'a [u8]) -> Placement<'a> {
     let mut keys = command.keys(request);
     let Some(first) = keys.next() else {
-        return if command.has_hidden_keys() {
-            Placement::Unknown
-        } else {
-            Placement::Home
+        return match command.has_hidden_keys() {
+            true => Placement::Unknown,
+            false => Placement::Home,
         };
     };
     let (slot, mut count, mut is_in_one_slot) = (slot_of(first), 1, true);

@@ -47,14 +47,17 @@ impl<'a> Redirect<'a> {
             .filter(|_| kind == "MOVED" || kind == "ASK")?;
         let (host, port) = place.rsplit_once(':')?;
         Some(Self::To {
-            slot: slot
-                .parse()
-                .ok()
-                .filter(|&slot| usize::from(slot) < SLOTS)?,
+            slot: slot.parse().ok().filter(|&it| it < SLOTS as u16)?,
             host,
             port: port.parse().ok()?,
             is_lasting: kind == "MOVED",
         })
+    }
+
+    /// Whether it sends this slot to a known node other than `from`.
+    pub(crate) fn leads_elsewhere(self, ours: u16, from: NodeId, io: &Io) -> bool {
+        matches!(self, Self::To { slot, host, port, .. }
+            if slot == ours && io.topology.find(host, port, from).is_some_and(|it| it != from))
     }
 
     /// Corrects the topology by a redirect from the node `from`. Returns where it leads.

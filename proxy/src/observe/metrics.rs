@@ -9,6 +9,7 @@ use rdmux_diagnose::counters::COUNTERS;
 use rdmux_engine::{Counters, ERROR_KINDS, Histogram, LinkUse, PinReason};
 use rdmux_transport::{ValkeyBudget, valkey_budgets};
 use rustix::process::{Resource, getrlimit};
+use strum::VariantArray;
 
 use super::Observer;
 use super::page::Page;
@@ -62,10 +63,10 @@ fn clients_and_links(page: &mut Page, observer: &Observer, reports: &[Report]) {
     page.gauge("links", "Links to the server, by transport and use.");
     for (transport, usage) in transports
         .iter()
-        .flat_map(|&t| LinkUse::ALL.map(|u| (t, u)))
+        .flat_map(|&t| LinkUse::VARIANTS.iter().map(move |&u| (t, u)))
     {
         let counts = (reports.iter()).filter_map(|r| r.link_counts.get(&(transport, usage)));
-        let labels = [("transport", transport), ("use", usage.name())];
+        let labels = [("transport", transport), ("use", &usage.to_string())];
         page.add(&labels, counts.sum::<u64>() as f64);
     }
 
@@ -73,9 +74,9 @@ fn clients_and_links(page: &mut Page, observer: &Observer, reports: &[Report]) {
         "pins_total",
         "Clients that were pinned to a link of their own, by reason.",
     );
-    for reason in PinReason::ALL {
+    for &reason in PinReason::VARIANTS {
         let count = total(reports, |report| report.counters.pins[reason as usize]);
-        page.add(&[("reason", reason.name())], count);
+        page.add(&[("reason", &reason.to_string())], count);
     }
 }
 

@@ -77,7 +77,7 @@ impl Snapshot {
             for ((transport, usage), count) in report.link_counts {
                 *snapshot
                     .links
-                    .entry(format!("{} {transport}", usage.name()))
+                    .entry(format!("{usage} {transport}"))
                     .or_default() += count;
             }
             for it in report.samples.hot_keys {

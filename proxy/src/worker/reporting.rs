@@ -92,7 +92,7 @@ impl Viewer<'_> {
     fn stream(&mut self, stream: StreamId, usage: LinkUse, address: &Address) -> LinkView {
         LinkView {
             id: self.name(stream),
-            usage: usage.name().into(),
+            usage: usage.to_string(),
             address: address.to_string(),
             ring: self.streams.reactor().inspect(stream).map(Into::into),
             last_error: None,
@@ -116,7 +116,7 @@ impl Viewer<'_> {
             in_flight: state.in_flight as u64,
             buffered_bytes: state.buffered as u64,
             unread_bytes: state.unread as u64,
-            pinned_for: state.pinned_for.map(|reason| reason.name().into()),
+            pinned_for: state.pinned_for.map(|reason| reason.to_string()),
         }
     }
 

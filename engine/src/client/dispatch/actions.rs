@@ -68,7 +68,7 @@ impl Dispatcher {
                     Behaviour::Quit => self.binding.connection().reply(OK, &mut cx.io),
                     _ => tracing::warn!("closing a client that sent an HTTP request"),
                 }
-                self.binding.connection().close_after_flush(&mut cx.io);
+                self.close(None, &mut cx.io);
                 Ok(Step::Done)
             }
             Action::Feed => {
@@ -109,14 +109,12 @@ impl Dispatcher {
         let has_script = behaviour == Behaviour::Script
             && (self.binding.writes()).may_use_script_lane(cx.io.topology.home(), cx);
         let may_write = matches!(behaviour, Behaviour::Write | Behaviour::Script);
-        let link = (self.binding).ordinary_link(
-            Traffic {
-                size,
-                has_script,
-                may_write,
-            },
-            cx,
-        )?;
+        let traffic = Traffic {
+            size,
+            has_script,
+            may_write,
+        };
+        let link = self.binding.ordinary_link(traffic, cx)?;
         if behaviour == Behaviour::Script {
             self.binding.await_script_cover(link, cx)?;
         }
@@ -128,14 +126,10 @@ impl Dispatcher {
 
     fn read_from_replica(&mut self, request: &[u8], cx: &mut Context) -> Outcome {
         let (primary, behind) = (cx.io.topology.home(), self.replies().link());
-        let node = behind.map(|it| cx.links[it].node());
         // A lease may reach the primary by another route.
-        let node = node.map(|it| {
-            if cx.io.topology.is_replica(it) {
-                it
-            } else {
-                primary
-            }
+        let node = behind.map(|it| match cx.links[it].node() {
+            replica if cx.io.topology.is_replica(replica) => replica,
+            _ => primary,
         });
         let traffic = Traffic {
             size: request.len(),
@@ -201,11 +195,9 @@ impl Dispatcher {
     }
 
     fn start_stream(&mut self, behaviour: Behaviour, cx: &mut Context) -> Outcome {
-        let note = (behaviour == Behaviour::Watch).then_some(Note::Change(Change::Watch));
-        if matches!(
-            behaviour,
-            Behaviour::Read | Behaviour::Write | Behaviour::Script
-        ) {
+        use Behaviour::*;
+        let note = (behaviour == Watch).then_some(Note::Change(Change::Watch));
+        if matches!(behaviour, Read | Write | Script) {
             self.binding.lease_for_large(cx)?;
         }
         self.lease_and_send(behaviour, &[], note, cx)?;
@@ -226,9 +218,7 @@ impl Dispatcher {
         } else {
             cx.links.await_change(client);
             if self.binding.timeouts().is_overdue(cx) {
-                self.binding
-                    .connection()
-                    .close_with_error(TIMED_OUT, &mut cx.io);
+                self.close(Some(TIMED_OUT), &mut cx.io);
             }
         }
         has_room
@@ -238,10 +228,7 @@ impl Dispatcher {
     pub(in crate::client) fn lease_for_splice(&self, cx: &Context) -> Option<LinkId> {
         let is_clear =
             |&id: &LinkId| cx.links[id].backlog() == 0 && cx.links[id].takes_requests(&cx.io);
-        self.binding
-            .current_lease()
-            .filter(|_| self.is_streaming())
-            .filter(is_clear)
+        (self.binding.current_lease()).filter(|it| self.is_streaming() && is_clear(it))
     }
 
     pub(in crate::client) fn note_streamed(&self, count: usize, cx: &mut Context) {
@@ -265,19 +252,13 @@ impl Dispatcher {
     /// Shares a transaction that has arrived whole. If no lease can be had for one that has not, the rest
     /// of it is waited for.
     fn transact(&mut self, multi: &[u8], following: &[u8], cx: &mut Context) -> Outcome {
+        let limits = cx.io.settings.thresholds;
         let room = match self.head {
             Head::Unleased(_) => usize::MAX,
-            _ => cx
-                .io
-                .settings
-                .thresholds
-                .shared_request
-                .saturating_sub(multi.len()),
+            _ => limits.shared_request.saturating_sub(multi.len()),
         };
-        let (length, worst) = match (
-            Lookahead::of(&following[..following.len().min(room)], cx),
-            &mut self.head,
-        ) {
+        let rest = Lookahead::of(&following[..following.len().min(room)], cx);
+        let (length, worst) = match (rest, &mut self.head) {
             (Lookahead::Whole(length, worst), _) => (length, worst),
             (Lookahead::Arriving, Head::Unleased(since)) => {
                 *since = cx.io.now;
@@ -286,15 +267,11 @@ impl Dispatcher {
             (Lookahead::Unfinished, &mut Head::Unleased(since))
                 if cx.io.now < since + MAX_TRANSACTION_GAP =>
             {
-                cx.io
-                    .timers
-                    .wake_at(self.binding.client(), since + MAX_TRANSACTION_GAP);
+                (cx.io.timers).wake_at(self.binding.client(), since + MAX_TRANSACTION_GAP);
                 return Err(Wait::Request.into());
             }
-            (rest, _) => {
-                if rest == Lookahead::Arriving
-                    && following.len() >= cx.io.settings.thresholds.write_through
-                {
+            _ => {
+                if rest == Lookahead::Arriving && following.len() >= limits.write_through {
                     self.binding.lease_for_large(cx)?;
                 }
                 return self.send_on_lease(Behaviour::Multi, multi, cx);
@@ -304,12 +281,8 @@ impl Dispatcher {
         self.binding.send(link, multi, None, cx);
         for request in requests(&following[..length]) {
             self.binding.end_request(&mut cx.io);
-            (self.binding).begin_request(
-                Command::of(request),
-                request,
-                cx.io.now,
-                &mut cx.io.tally,
-            );
+            let command = Command::of(request);
+            (self.binding).begin_request(|id| cx.io.tally.stamp(id, command, request, cx.io.now));
             self.binding.send(link, request, None, cx);
         }
         Ok(Step::DoneWith(length))

@@ -4,6 +4,7 @@
 //! earlier ones. When they turn out far larger, a link that owes nothing to any other client is
 //! *paused*, so that the server holds the replies as it would for a direct connection.
 
+use super::Dispatcher;
 use crate::context::Context;
 use crate::driver::{LinkId, Stream};
 use crate::links::Taker;
@@ -20,37 +21,6 @@ impl PausedLinks {
 
     pub(super) fn contains(&self, link: LinkId) -> bool {
         self.0.contains(&link)
-    }
-
-    pub(super) fn set(&mut self, link: LinkId, is_paused: bool) {
-        self.0.retain(|&it| it != link);
-        self.0.extend(is_paused.then_some(link));
-    }
-
-    /// Returns whether the link is now paused. `overshoot` is how many more bytes the client's window
-    /// expects than it would have admitted.
-    pub(super) fn pause_if_flooding(
-        &mut self,
-        link: LinkId,
-        overshoot: usize,
-        replies: &mut Replies,
-        cx: &mut Context,
-    ) -> bool {
-        let is_alone = || {
-            cx.links[link].takers().all(|taker| match taker {
-                Taker::Client(to, _) => to == replies.connection().id(),
-                taker => matches!(taker, Taker::Run(_) | Taker::Script | Taker::Nobody),
-            })
-        };
-        let must_pause = overshoot >= backlog_limit(cx)
-            && is_flooding(link, backlog_limit(cx), replies)
-            && is_alone();
-        self.set(link, must_pause);
-        if must_pause {
-            // The client may read nothing until it has written the rest of its pipeline.
-            replies.connection_mut().unthrottle(&mut cx.io);
-        }
-        must_pause
     }
 
     /// Has those links read again whose replies the client now has room for.
@@ -72,10 +42,52 @@ impl PausedLinks {
     }
 }
 
+impl Dispatcher {
+    /// Returns whether a link whose next reply is for this client should be left unread for now.
+    pub(crate) fn pause_link(&mut self, link: LinkId, cx: &mut Context) -> bool {
+        let (client, in_flight) = (self.binding.client(), self.replies().len());
+        let is_alone = || {
+            cx.links[link].takers().all(|taker| match taker {
+                Taker::Client(to, _) => to == client,
+                taker => matches!(taker, Taker::Run(_) | Taker::Script | Taker::Nobody),
+            })
+        };
+        let must_pause = self.binding.window().overshoot(in_flight) >= backlog_limit(cx)
+            && is_flooding(link, backlog_limit(cx), self.replies())
+            && is_alone();
+        self.set_paused(link, must_pause, cx)
+    }
+
+    /// Returns whether one of the client's own feeds should be left unread for now. The server then holds the
+    /// messages, as it would for a direct connection.
+    pub(crate) fn pause_feed(&mut self, link: LinkId, cx: &mut Context) -> bool {
+        let must_pause = self.connection().unread() >= self.unread_limit(cx);
+        self.set_paused(link, must_pause, cx)
+    }
+
+    fn set_paused(&mut self, link: LinkId, is_paused: bool, cx: &mut Context) -> bool {
+        self.paused_links.0.retain(|&it| it != link);
+        if is_paused {
+            self.paused_links.0.push(link);
+            // The client may read nothing until it has written the rest of its pipeline.
+            self.binding.connection().unthrottle(&mut cx.io);
+        }
+        is_paused
+    }
+
+    /// How much of the client's output may be unread before the links that add to it are paused.
+    #[inline]
+    pub(super) fn unread_limit(&self, cx: &Context) -> usize {
+        match self.replies().is_amid_message() {
+            true => 1,
+            false => backlog_limit(cx),
+        }
+    }
+}
+
 /// How much of a client's replies may be unread before the proxy holds the rest back.
 pub(super) fn backlog_limit(cx: &Context) -> usize {
-    let limits = &cx.io.settings.thresholds;
-    limits.unread.min(cx.io.budget.allowance(limits))
+    (cx.io.settings.thresholds.unread).min(cx.io.budget.allowance())
 }
 
 /// Whether a link's replies would only add to a backlog: of unread replies, or in a cluster of replies that

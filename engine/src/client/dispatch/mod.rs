@@ -16,7 +16,7 @@ use crate::binding::{Binding, Fate};
 use crate::cluster::Router;
 use crate::context::Context;
 use crate::driver::joins::{Publisher, TICK};
-use crate::driver::{Admission, LinkId, ReadFrom, Time};
+use crate::driver::{Admission, ReadFrom, Time};
 use crate::io::{Io, Outcome, Refusal, Step, Stop, TIMED_OUT, Wait};
 use crate::pubsub::Subscriber;
 use crate::relay::Handover;
@@ -115,6 +115,14 @@ impl Dispatcher {
         self.binding.connection()
     }
 
+    /// Has the client closed once the replies that have come are written, with this error as the last.
+    pub(super) fn close(&mut self, error: Option<&str>, io: &mut Io) {
+        match error {
+            Some(error) => self.connection_mut().close_with_error(error, io),
+            None => self.connection_mut().close_after_flush(io),
+        }
+    }
+
     pub(super) fn binding(&self) -> &Binding {
         &self.binding
     }
@@ -178,9 +186,10 @@ impl Dispatcher {
 
     #[inline]
     pub(super) fn dispatch(&mut self, input: Input<'_>, cx: &mut Context) -> Progress {
+        use Behaviour::{Multi, Read, Script, Write};
         loop {
             let (outcome, behaviour) = match self.head {
-                Head::Answered => (Ok(Step::Done), Behaviour::Read),
+                Head::Answered => (Ok(Step::Done), Read),
                 _ => self.decide(input, cx),
             };
             let following = match self.binding.timeouts().in_time(outcome, cx) {
@@ -204,13 +213,7 @@ impl Dispatcher {
                 Err(Stop::Wait(wait)) => return self.hold(wait),
                 Err(Stop::Refused(Refusal::Revoked))
                     if !matches!(self.head, Head::Unleased(_) | Head::Pinning)
-                        && matches!(
-                            behaviour,
-                            Behaviour::Read
-                                | Behaviour::Write
-                                | Behaviour::Script
-                                | Behaviour::Multi
-                        ) =>
+                        && matches!(behaviour, Read | Write | Script | Multi) =>
                 {
                     self.head = Head::Unleased(cx.io.now);
                     match input {
@@ -275,23 +278,17 @@ impl Dispatcher {
             Input::Ambiguous => return (self.prepare_pin(b"", cx), Behaviour::Pin),
         };
         if (self.publisher).must_wait(request, &cx.io.settings.commons.joins) {
-            cx.io
-                .timers
-                .wake_at(self.binding.client(), cx.io.now + TICK);
+            (cx.io.timers).wake_at(self.binding.client(), cx.io.now + TICK);
             return (Err(Wait::Pause.into()), Behaviour::Write);
         }
-        let (command, behaviour) = match (
-            cx.commands
-                .classify(request, &cx.io.settings, &cx.io.topology),
-            self.head,
-        ) {
-            ((command, Behaviour::Unknown | Behaviour::UnknownClient), Head::Described(it)) => {
-                (command, it)
-            }
-            (classified, _) => classified,
-        };
-        self.binding
-            .begin_request(command, request, cx.io.now, &mut cx.io.tally);
+        let (command, mut behaviour) =
+            (cx.commands).classify(request, &cx.io.settings, &cx.io.topology);
+        if let (Behaviour::Unknown | Behaviour::UnknownClient, Head::Described(it)) =
+            (behaviour, self.head)
+        {
+            behaviour = it;
+        }
+        (self.binding).begin_request(|id| cx.io.tally.stamp(id, command, request, cx.io.now));
         if self.login.forbids(behaviour) {
             return (Err(Refusal::Revoked.into()), behaviour);
         }
@@ -347,7 +344,7 @@ impl Dispatcher {
             Fate::GoesOn => Ok(()),
             Fate::Waits(wait) => Err(wait),
             Fate::Ends => {
-                self.binding.connection().close_after_flush(&mut cx.io);
+                self.close(None, &mut cx.io);
                 Err(Wait::Turn)
             }
         }
@@ -377,7 +374,7 @@ impl Dispatcher {
         };
         let is_survivable = match (refusal, change) {
             (Refusal::Unreachable(_), _) => {
-                return self.binding.connection().close_after_flush(&mut cx.io);
+                return self.close(None, &mut cx.io);
             }
             // The rest of a large request cannot be skipped.
             _ if matches!(input, Input::Large(_)) => false,
@@ -408,7 +405,7 @@ impl Dispatcher {
         };
         self.binding.answer(&refusal.to_reply(), &mut cx.io);
         if !is_survivable {
-            self.binding.connection().close_after_flush(&mut cx.io);
+            self.close(None, &mut cx.io);
         }
     }
 
@@ -427,34 +424,6 @@ impl Dispatcher {
         }
         if let Some(router) = &mut self.router {
             router.send_waiting(&mut self.binding, cx);
-        }
-    }
-
-    /// Returns whether a link whose next reply is for this client should be left unread for now.
-    pub(crate) fn pause_link(&mut self, link: LinkId, cx: &mut Context) -> bool {
-        let in_flight = self.replies().len();
-        let overshoot = self.binding.window().overshoot(in_flight);
-        (self.paused_links).pause_if_flooding(link, overshoot, self.binding.replies_mut(), cx)
-    }
-
-    /// Returns whether one of the client's own feeds should be left unread for now. The server then holds the
-    /// messages, as it would for a direct connection.
-    pub(crate) fn pause_feed(&mut self, link: LinkId, cx: &mut Context) -> bool {
-        let must_pause = self.connection().unread() >= self.unread_limit(cx);
-        self.paused_links.set(link, must_pause);
-        if must_pause {
-            self.binding.connection().unthrottle(&mut cx.io);
-        }
-        must_pause
-    }
-
-    /// How much of the client's output may be unread before the links that add to it are paused.
-    #[inline]
-    fn unread_limit(&self, cx: &Context) -> usize {
-        if self.replies().is_amid_message() {
-            1
-        } else {
-            backlog_limit(cx)
         }
     }
 
@@ -481,8 +450,7 @@ impl Dispatcher {
     pub(super) fn close_if_check_is_overdue(&mut self, cx: &mut Context) {
         let is_waiting = self.wait == Wait::LoginCheck && !cx.checker.is_holding_answers();
         if is_waiting && !self.connection().is_closing() && self.binding.timeouts().is_overdue(cx) {
-            self.connection_mut()
-                .close_with_error(TIMED_OUT, &mut cx.io);
+            self.close(Some(TIMED_OUT), &mut cx.io);
         }
     }
 

@@ -24,7 +24,7 @@ impl Dispatcher {
         let (new, pin) = (&cx.io.topology, self.binding.own_feeds().id());
         // A new primary would lack the state that the client has on the others.
         if (follows_events || pin.is_some()) && !old.live_primaries().eq(new.live_primaries()) {
-            self.binding.connection().close_after_flush(&mut cx.io);
+            self.close(None, &mut cx.io);
             return true;
         }
         // A slot's new node does not know who has read from it. The old one has invalidated the keys that it
@@ -43,11 +43,8 @@ impl Dispatcher {
 
     pub(crate) fn handle_message(&mut self, message: &mut Message<'_>, io: &mut Io) {
         if keeps_up(self.binding.connection(), io) {
-            message.give(
-                self.binding.session().identity().is_resp3,
-                self.binding.connection(),
-                io,
-            );
+            let is_resp3 = self.binding.session().identity().is_resp3;
+            message.give(is_resp3, self.binding.connection(), io);
         }
     }
 
@@ -58,9 +55,8 @@ impl Dispatcher {
         if is_free {
             self.binding.replies_mut().begin_message();
             let is_resp3 = self.binding.session().identity().is_resp3;
-            self.binding
-                .connection()
-                .pass_on(if is_resp3 { b">" } else { b"*" }, false, io);
+            let mark = if is_resp3 { b">" } else { b"*" };
+            self.binding.connection().pass_on(mark, false, io);
             self.binding.connection().pass_on(&start[1..], false, io);
         }
         is_free

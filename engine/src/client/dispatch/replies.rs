@@ -29,13 +29,8 @@ impl Dispatcher {
         if piece.is_too_deep {
             tracing::warn!("closing a client whose reply nests deeper than --max-nesting");
             let error = "ERR rdmux will not pass on a reply that nests deeper than --max-nesting";
-            return match piece.is_first() && !matches!(purpose, Purpose::Job(_)) {
-                true => self
-                    .binding
-                    .connection()
-                    .close_with_error(error, &mut cx.io),
-                false => self.binding.connection().close_after_flush(&mut cx.io),
-            };
+            let is_due = piece.is_first() && !matches!(purpose, Purpose::Job(_));
+            return self.close(is_due.then_some(error), &mut cx.io);
         }
         self.binding.note_piece(piece, cx);
         let limit = match purpose {
@@ -71,7 +66,7 @@ impl Dispatcher {
     fn check_stream(&mut self, piece: Piece<'_>, cx: &mut Context) {
         if piece.is_last && self.is_streaming() {
             self.binding.close_lease(cx);
-            self.binding.connection().close_after_flush(&mut cx.io);
+            self.close(None, &mut cx.io);
         }
     }
 
@@ -81,9 +76,7 @@ impl Dispatcher {
         match (note, is_error(reply)) {
             (Note::Change(change), _) => binding.apply(&change, reply, cx),
             (Note::Switch(change, name), false) => {
-                let reply = &cx
-                    .aliases
-                    .rewrite_hello(binding.client(), reply, &mut cx.io);
+                let reply = &(cx.aliases).rewrite_hello(binding.client(), reply, &mut cx.io);
                 binding.connection().reply(reply, &mut cx.io);
                 binding.apply(&change, reply, cx);
                 if let Some(name) = name {
@@ -167,7 +160,7 @@ impl Dispatcher {
             }
             Verdict::Close(error) => {
                 self.binding.answer(&error.unwrap_or_default(), &mut cx.io);
-                self.binding.connection().close_after_flush(&mut cx.io);
+                self.close(None, &mut cx.io);
             }
         }
         self.wait = Wait::Turn;
@@ -195,7 +188,7 @@ impl Dispatcher {
                 if !cx.links[link].has_been_quiet(timeout, cx.io.now) {
                     return false;
                 }
-                self.binding.connection().close_after_flush(&mut cx.io);
+                self.close(None, &mut cx.io);
             }
             (Purpose::Job(number), Some(router)) => {
                 return router.fail_job(number, error, false, &mut self.binding, cx);
@@ -204,10 +197,7 @@ impl Dispatcher {
                 (self.binding.replies_mut()).forward(Piece::whole(&error), &mut cx.io);
             }
             // The state of its connection is unknown from here on.
-            _ => self
-                .binding
-                .connection()
-                .close_with_error(TIMED_OUT, &mut cx.io),
+            _ => self.close(Some(TIMED_OUT), &mut cx.io),
         }
         true
     }
@@ -235,7 +225,7 @@ impl Dispatcher {
             }
         };
         if is_fatal {
-            self.binding.connection().close_after_flush(&mut cx.io);
+            self.close(None, &mut cx.io);
         }
         cx.io.woken.push(self.binding.client());
     }
@@ -255,7 +245,7 @@ impl Dispatcher {
                 cx.io.counters.unserved_requests += 1;
                 router.fail_job(number, error, true, &mut self.binding, cx);
             }
-            _ => self.binding.connection().close_after_flush(&mut cx.io),
+            _ => self.close(None, &mut cx.io),
         }
     }
 }

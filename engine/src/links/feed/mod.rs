@@ -9,10 +9,10 @@ use std::borrow::Cow;
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 
-use topic::{Frame, is_event};
+use topic::{Frame, Heading};
 pub(crate) use topic::{Kind, Topic, Verb};
 
-use super::{Link, Piece};
+use super::Piece;
 use crate::buffers::Unused;
 use crate::driver::{ClientId, slot_of};
 use crate::io::Io;
@@ -25,6 +25,8 @@ pub(crate) struct Feed {
     audiences: [BTreeMap<Arc<[u8]>, Audience>; 3],
     /// In the order in which the server will answer them.
     questions: VecDeque<Question>,
+    /// The requests that its link has yet to be given.
+    output: Vec<u8>,
     /// It has been asked about a shard channel, so a [stray redirect](Self::handle_reply) may yet come.
     has_had_shard_channels: bool,
     /// The frame that is arriving. It is gathered whole, since its client has other links too.
@@ -82,30 +84,6 @@ pub(crate) enum News<'a> {
     Nothing,
 }
 
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Heading<'a> {
-    kind: Kind,
-    name: &'a [u8],
-    is_event: bool,
-}
-
-impl<'a> Heading<'a> {
-    fn of(frame: &Frame<'a>) -> Option<Self> {
-        match *frame {
-            Frame::Message {
-                kind,
-                name,
-                channel,
-            } => Some(Self {
-                kind,
-                name,
-                is_event: is_event(channel),
-            }),
-            _ => None,
-        }
-    }
-}
-
 #[derive(Debug)]
 pub(crate) enum Answer {
     Confirmed {
@@ -158,23 +136,17 @@ impl Feed {
     }
 
     /// Ends a request to subscribe, whether or not the client has been admitted.
-    pub(crate) fn end_join(
-        &mut self,
-        client: ClientId,
-        topic: &Topic,
-        link: &mut Link,
-        io: &mut Io,
-    ) {
+    pub(crate) fn end_join(&mut self, client: ClientId, topic: &Topic) {
         if let Some(member) = self.member(client, topic) {
             member.joins -= 1;
             if member.filter.is_none() {
-                self.remove(client, topic, link, io);
+                self.remove(client, topic);
             }
         }
     }
 
     /// Starts to unsubscribe a client. Its messages end where a later [`ping`](Self::ping) is answered.
-    pub(crate) fn leave(&mut self, client: ClientId, topic: &Topic, link: &mut Link, io: &mut Io) {
+    pub(crate) fn leave(&mut self, client: ClientId, topic: &Topic) {
         match self.member(client, topic) {
             Some(member) if member.is_staying => member.is_staying = false,
             _ => return,
@@ -182,13 +154,7 @@ impl Feed {
         let audience = &self.audiences[topic.kind as usize][&topic.name];
         if !audience.values().any(|it| it.is_staying) {
             let (kind, is_joining) = (topic.kind, false);
-            self.ask(
-                None,
-                Verb { kind, is_joining },
-                std::slice::from_ref(topic),
-                link,
-                io,
-            );
+            self.ask(None, Verb { kind, is_joining }, std::slice::from_ref(topic));
         }
     }
 
@@ -198,12 +164,12 @@ impl Feed {
 
     /// Ends a client's messages of a topic at once. The client leaves the audience too, unless it has
     /// asked to subscribe again.
-    pub(crate) fn remove(&mut self, client: ClientId, topic: &Topic, link: &mut Link, io: &mut Io) {
+    pub(crate) fn remove(&mut self, client: ClientId, topic: &Topic) {
         if let Some(member) = self.member(client, topic).filter(|it| it.joins > 0) {
             member.filter = None;
             return;
         }
-        self.leave(client, topic, link, io);
+        self.leave(client, topic);
         let audiences = &mut self.audiences[topic.kind as usize];
         if let Some(audience) = audiences.get_mut(&topic.name) {
             audience.remove(&client);
@@ -213,8 +179,8 @@ impl Feed {
         }
     }
 
-    pub(crate) fn ping(&mut self, client: ClientId, request: &[u8], link: &mut Link, io: &mut Io) {
-        link.write(request, io);
+    pub(crate) fn ping(&mut self, client: ClientId, request: &[u8]) {
+        self.output.extend_from_slice(request);
         self.questions.push_back(Question {
             asker: Some(client),
             verb: None,
@@ -223,21 +189,18 @@ impl Feed {
     }
 
     /// Sends a request to subscribe or unsubscribe.
-    pub(crate) fn ask(
-        &mut self,
-        asker: Option<ClientId>,
-        verb: Verb,
-        topics: &[Topic],
-        link: &mut Link,
-        io: &mut Io,
-    ) {
+    pub(crate) fn ask(&mut self, asker: Option<ClientId>, verb: Verb, topics: &[Topic]) {
         self.has_had_shard_channels |= verb.kind == Kind::Shard;
-        link.write(&verb.request(topics), io);
+        self.output.extend(verb.request(topics));
         self.questions.push_back(Question {
             asker,
             verb: Some(verb),
             topics: topics.iter().cloned().collect(),
         });
+    }
+
+    pub(super) fn take_output(&mut self) -> Vec<u8> {
+        std::mem::take(&mut self.output)
     }
 
     fn member(&mut self, client: ClientId, topic: &Topic) -> Option<&mut Member> {
@@ -259,8 +222,9 @@ impl Feed {
     /// Offers the start of the arriving frame to `take`, if that is a message for this client. If it is taken, the
     /// rest [passes by](Self::pass_by).
     pub(crate) fn hand_over(&mut self, client: ClientId, take: impl FnOnce(&[u8]) -> bool) {
-        let heading = Heading::of(&Frame::parse(&self.frame));
-        if heading.is_some_and(|it| self.listeners(it).any(|to| to == client)) && take(&self.frame)
+        if let Frame::Message(heading) = Frame::parse(&self.frame)
+            && self.listeners(heading).any(|to| to == client)
+            && take(&self.frame)
         {
             (self.frame, self.is_passing) = (Unused::default(), true);
         }
@@ -286,19 +250,14 @@ impl Feed {
         }
         let whole = Some(self.frame.followed_by(piece.bytes)).filter(|_| piece.is_last);
         let frame = whole.map(<[u8]>::to_vec);
-        self.frame.keep_rest(
-            piece.bytes,
-            frame.as_ref().map_or(0, Vec::len),
-            io.budget.account(),
-        );
+        let used = frame.as_ref().map_or(0, Vec::len);
+        self.frame.keep_rest(piece.bytes, used, io.budget.account());
         Ok(frame.map(Cow::Owned))
     }
 
     pub(crate) fn handle_frame<'a>(&mut self, frame: &'a [u8]) -> News<'a> {
         match Frame::parse(frame) {
-            message @ Frame::Message { .. } => {
-                Heading::of(&message).map_or(News::Nothing, News::Message)
-            }
+            Frame::Message(heading) => News::Message(heading),
             Frame::Confirmation(verb, name) => self.handle_confirmation(verb, name),
             Frame::Push => News::Push,
             Frame::Reply => self.handle_reply(frame),

@@ -106,24 +106,28 @@ impl Topic {
 }
 
 /// Whether a channel is one that a server publishes to of itself, such as `__keyspace@0__:name`.
-pub(super) fn is_event(channel: &[u8]) -> bool {
+fn is_event(channel: &[u8]) -> bool {
     let starts = |prefix: &&[u8]| channel.starts_with(prefix);
     channel == INVALIDATIONS || EVENT_PREFIXES[..2].iter().any(starts) && channel.contains(&b'@')
 }
 
 /// A frame that has come on a feed. The start of a message is enough to read it.
-#[derive(Debug, PartialEq, Eq)]
+#[derive(Debug)]
 pub(super) enum Frame<'a> {
-    Message {
-        kind: Kind,
-        /// The topic that was subscribed to, which differs from the channel if it is a pattern.
-        name: &'a [u8],
-        channel: &'a [u8],
-    },
+    Message(Heading<'a>),
     Confirmation(Verb, &'a [u8]),
     /// Any other RESP3 push.
     Push,
     Reply,
+}
+
+/// What decides who gets a message.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Heading<'a> {
+    pub(super) kind: Kind,
+    /// The topic that was subscribed to, which differs from the channel if it is a pattern.
+    pub(super) name: &'a [u8],
+    pub(super) is_event: bool,
 }
 
 impl<'a> Frame<'a> {
@@ -144,11 +148,11 @@ impl<'a> Frame<'a> {
             b"pmessage" => (Kind::Pattern, words.next()?),
             _ => return Some(Self::Confirmation(Verb::named(word)?, name)),
         };
-        Some(Self::Message {
+        Some(Self::Message(Heading {
             kind,
             name,
-            channel,
-        })
+            is_event: is_event(channel),
+        }))
     }
 }
 

@@ -113,10 +113,7 @@ impl Incoming {
     /// How many bytes of the current string are still to come.
     #[inline]
     pub(crate) fn rest_of_value(&self) -> usize {
-        self.scanner
-            .rest_of_value()
-            .try_into()
-            .unwrap_or(usize::MAX)
+        usize::try_from(self.scanner.rest_of_value()).unwrap_or(usize::MAX)
     }
 
     /// Reads the link once. The rest of the current string is spliced to `client`, if there is one.

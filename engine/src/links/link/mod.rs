@@ -96,14 +96,11 @@ impl Link {
         login: Option<&Login>,
         io: &Io,
     ) -> Self {
+        let address = io.topology.node(node).map(|it| it.address.clone());
         Self {
             id,
             node,
-            address: io
-                .topology
-                .node(node)
-                .map(|it| it.address.clone())
-                .unwrap_or_default(),
+            address: address.unwrap_or_default(),
             role,
             kind,
             login: login.cloned(),
@@ -184,11 +181,11 @@ impl Link {
         self.feed.as_deref_mut()
     }
 
-    /// Does something with its subscriptions, if it is a feed.
-    pub(crate) fn with_feed(&mut self, action: impl FnOnce(&mut Feed, &mut Self)) {
-        if let Some(mut feed) = self.feed.take() {
-            action(&mut feed, self);
-            self.feed = Some(feed);
+    /// Changes its subscriptions, if it is a feed.
+    pub(crate) fn with_feed(&mut self, io: &mut Io, action: impl FnOnce(&mut Feed)) {
+        if let Some(feed) = &mut self.feed {
+            action(feed);
+            self.output.write(&feed.take_output(), self.role, io);
         }
     }
 
@@ -391,12 +388,8 @@ impl Link {
     #[inline]
     pub(crate) fn set_read_only(&mut self, is_read_only: bool, io: &mut Io) {
         if std::mem::replace(&mut self.is_read_only, is_read_only) != is_read_only {
-            let name: &[u8] = if is_read_only {
-                b"READONLY"
-            } else {
-                b"READWRITE"
-            };
-            self.send(&command(&[name]), Taker::Nobody, io);
+            let name = ["READWRITE", "READONLY"][usize::from(is_read_only)];
+            self.send(&command(&[name.as_bytes()]), Taker::Nobody, io);
         }
     }
 
@@ -512,18 +505,13 @@ impl Link {
             Some(owed) => owed,
             None if is_feed => return Ok((piece, None)),
             None => {
-                return Err(format!(
-                    "the server said, unasked, {}",
-                    error_text(piece.bytes)
-                ));
+                let text = error_text(piece.bytes);
+                return Err(format!("the server said, unasked, {text}"));
             }
         };
         let taker = owed.taker;
-        owed.count(
-            piece,
-            matches!(self.role, Role::Lease { .. } | Role::Feed(..)),
-            io,
-        );
+        let is_leased = is_feed || matches!(self.role, Role::Lease { .. });
+        owed.count(piece, is_leased, io);
         if piece.is_last && !matches!(taker, Taker::Run(_)) {
             self.owed.pop();
         }

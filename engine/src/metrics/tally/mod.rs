@@ -87,14 +87,14 @@ impl Tally {
         request: &[u8],
         now: Time,
     ) -> Stamp {
-        let mut stamp = Stamp {
+        let sample = self
+            .sampler
+            .is_some()
+            .then(|| self.sample(client, command, request, now));
+        Stamp {
             command: command.number(),
-            record: 0,
-        };
-        if self.sampler.is_some() {
-            stamp.record = self.sample(client, command, request, now);
+            record: sample.unwrap_or(0),
         }
-        stamp
     }
 
     #[cold]
@@ -159,14 +159,11 @@ fn command_name(number: u16) -> String {
 
 fn kind_of(error: &[u8]) -> usize {
     let word = match error.starts_with(b"ERR rdmux ") {
-        true => b"rdmux",
-        false => error
-            .split(u8::is_ascii_whitespace)
-            .next()
-            .unwrap_or_default(),
+        true => Some(&b"rdmux"[..]),
+        false => error.split(u8::is_ascii_whitespace).next(),
     };
-    ERROR_KINDS
+    let kind = ERROR_KINDS
         .iter()
-        .position(|it| it.as_bytes() == word)
-        .unwrap_or(0)
+        .position(|it| Some(it.as_bytes()) == word);
+    kind.unwrap_or(0)
 }

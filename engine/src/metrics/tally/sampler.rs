@@ -76,14 +76,7 @@ struct Period {
     /// The clients choose the keys, so the hash is one that they cannot predict.
     keys: HashMap<Vec<u8>, u64>,
     /// The largest is first.
-    replies: Vec<Reply>,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-struct Reply {
-    bytes: usize,
-    command: u16,
-    key: Option<Vec<u8>>,
+    replies: Vec<LargeReply>,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -118,17 +111,10 @@ impl Sampler {
         now: Time,
     ) -> u16 {
         self.turn_period(now);
-        let keys = || {
-            command
-                .keys(request)
-                .map(|key| &key[..key.len().min(KEY_LENGTH)])
-        };
+        let keys = || (command.keys(request)).map(|key| &key[..key.len().min(KEY_LENGTH)]);
         self.current.requests += 1;
-        let weight = if self.current.requests <= EXACT {
-            1
-        } else {
-            STRIDE
-        };
+        let is_exact = self.current.requests <= EXACT;
+        let weight = if is_exact { 1 } else { STRIDE };
         if self.rng.u64(..weight) == 0 {
             keys().for_each(|key| self.current.count(key, weight));
         }
@@ -137,10 +123,8 @@ impl Sampler {
             command: command.number(),
             record: self.last_record,
         };
-        let (record, key) = (
-            &mut self.records[usize::from(stamp.record) % RECORDS],
-            keys().next(),
-        );
+        let record = &mut self.records[usize::from(stamp.record) % RECORDS];
+        let key = keys().next();
         record.of = key.map(|_| (client, stamp));
         key.unwrap_or_default().clone_into(&mut record.key);
         stamp.record
@@ -154,11 +138,12 @@ impl Sampler {
         {
             let record = &self.records[usize::from(stamp.record) % RECORDS];
             let key = (record.of == Some((client, stamp))).then(|| record.key.clone());
+            let command = command_name(stamp.command);
             rank(
                 replies,
-                Reply {
+                LargeReply {
                     bytes,
-                    command: stamp.command,
+                    command,
                     key,
                 },
             );
@@ -175,11 +160,10 @@ impl Sampler {
         let mut counts: Vec<_> = counts.into_iter().collect();
         counts.sort_unstable_by(|a, b| b.1.cmp(&a.1).then(a.0.cmp(b.0)));
         let seconds = now.since(self.previous.start).as_secs_f64().max(1e-3);
-        let mut replies = self.previous.replies.clone();
-        self.current
-            .replies
-            .iter()
-            .for_each(|it| rank(&mut replies, it.clone()));
+        let mut large_replies = self.previous.replies.clone();
+        for reply in &self.current.replies {
+            rank(&mut large_replies, reply.clone());
+        }
         Samples {
             hot_keys: (counts.into_iter().take(LISTED))
                 .map(|(key, count)| HotKey {
@@ -187,19 +171,7 @@ impl Sampler {
                     rate: count as f64 / seconds,
                 })
                 .collect(),
-            large_replies: (replies.into_iter())
-                .map(
-                    |Reply {
-                         bytes,
-                         command,
-                         key,
-                     }| LargeReply {
-                        bytes,
-                        command: command_name(command),
-                        key,
-                    },
-                )
-                .collect(),
+            large_replies,
         }
     }
 
@@ -237,11 +209,9 @@ impl Period {
 }
 
 /// Keeps the largest reply for each command and key.
-fn rank(replies: &mut Vec<Reply>, new: Reply) {
-    match replies
-        .iter_mut()
-        .find(|it| it.command == new.command && it.key == new.key)
-    {
+fn rank(replies: &mut Vec<LargeReply>, new: LargeReply) {
+    let is_same = |it: &&mut LargeReply| it.command == new.command && it.key == new.key;
+    match replies.iter_mut().find(is_same) {
         Some(known) => known.bytes = known.bytes.max(new.bytes),
         None => replies.push(new),
     }
