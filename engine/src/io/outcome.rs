@@ -145,3 +145,8 @@ impl From<Refusal> for Stop {
         Self::Refused(refusal)
     }
 }
+
+#[test]
+fn a_command_that_timed_out_may_have_run() {
+    assert!(may_have_run(&error_line(TIMED_OUT)) && !may_have_run(b"-ERR no\r\n"));
+}

@@ -226,6 +226,7 @@ mod tests {
             assert_eq!(loaded.missing(&calls, &scripts), [load.into()]);
             assert!(loaded.missing(&calls, &scripts).is_empty());
             scripts.flush();
+            loaded.forget();
             assert!(loaded.missing(&calls, &scripts).is_empty());
         }
     }

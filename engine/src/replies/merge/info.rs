@@ -153,6 +153,12 @@ mod tests {
          db1:keys=1,expires=0,avg_ttl=0|",
     ];
 
+    #[test]
+    fn times_for_each_call_are_weighted() {
+        let sum = add_lists(&["calls=1,usec_per_call=1.0", "calls=3,usec_per_call=5.0"]);
+        assert_eq!(sum.unwrap(), "calls=4,usec_per_call=4.0");
+    }
+
     fn merged(nodes: &[&str], shards: usize) -> String {
         let replies = nodes.iter().map(|text| {
             let mut reply = Vec::new();

@@ -33,6 +33,8 @@ fn check_all(cluster: &Cluster) {
     let proxy = cluster_proxy(cluster, &["--threads", "2"]);
     clients_are_listed_unblocked_and_killed(&proxy, cluster);
     every_primary_invalidates(&proxy);
+    caching_is_for_one_command(&proxy);
+    a_mode_is_set_on_every_primary(&proxy, cluster);
     invalidations_are_redirected(&proxy);
     an_invalidation_waits_for_the_value_that_it_is_about(&proxy, cluster);
     a_pinned_clients_watch_holds(&proxy);
@@ -101,6 +103,22 @@ fn clients_are_listed_unblocked_and_killed(proxy: &Rdmux, cluster: &Cluster) {
     );
     assert_eq!(admin.call("RPUSH {a}jobs job"), ":1\r\n");
     assert!(worker.text().ends_with("job\r\n"));
+}
+
+/// The first primary judges `CLIENT CACHING`, and must not apply it to the next command that it gets.
+fn caching_is_for_one_command(proxy: &Rdmux) {
+    let mut chooser = tracker(proxy, "OPTIN");
+    chooser.call("CLIENT CACHING yes; GET {a}chosen; GET {b}other");
+    assert_eq!(proxy.client().call("SET {b}other v"), OK);
+    assert_eq!(chooser.call("EXISTS {b}other"), ":1\r\n");
+}
+
+fn a_mode_is_set_on_every_primary(proxy: &Rdmux, cluster: &Cluster) {
+    let mut client = proxy.client();
+    assert_eq!(client.call("CLIENT NO-EVICT ON"), OK);
+    for node in &cluster.nodes {
+        assert!(node.client().call("CLIENT LIST").contains(" flags=e "));
+    }
 }
 
 fn every_primary_invalidates(proxy: &Rdmux) {

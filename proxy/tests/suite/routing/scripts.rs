@@ -131,6 +131,20 @@ fn wait_takes_no_refusal_of_another_client_for_a_restart() {
 }
 
 #[test]
+fn wait_vouches_for_no_write_that_a_restart_may_have_lost() {
+    let cluster = Cluster::redis(0, &[]);
+    let proxy = cluster_proxy(&cluster, &[]);
+    let mut writer = served(&proxy);
+    assert_eq!(writer.call("SET {a} 1; GET {b}"), "+OK\r\n$-1\r\n");
+    cluster.nodes[2].client().call("CLIENT KILL TYPE normal");
+    eventually("the link is back", || {
+        proxy.client().call("DEL {a}x") == ":0\r\n"
+    });
+    let reply = writer.call("WAIT 0 0");
+    assert!(reply.starts_with("-ERR rdmux"), "{reply}");
+}
+
+#[test]
 #[ignore = "needs Valkey"]
 fn wait_covers_a_write_on_a_shared_link_on_valkey() {
     let cluster = Cluster::with_replicas(valkey, 3);

@@ -33,7 +33,8 @@ fn a_command_or_a_watch_that_the_proxy_refuses_stops_the_transaction() {
     let mut client = proxy.client();
     client.write(b"MULTI\r\nINCR {a}\r\nSET {a} \"x\"y\r\nEXEC\r\n");
     client.half_close();
-    assert!(client.rest().contains("-EXECABORT"));
+    let replies = client.rest();
+    assert!(replies.contains("cannot run this command") && replies.contains("-EXECABORT"));
 
     let mut holder = proxy.client();
     let replies = holder.call("WATCH {a}; WATCH {b}; MULTI; INCR {a}; EXEC; WATCH {c}");
@@ -43,6 +44,18 @@ fn a_command_or_a_watch_that_the_proxy_refuses_stops_the_transaction() {
     client.send("WATCH {a}; MULTI; INCR {a}; EXEC");
     client.half_close();
     assert!(client.rest().contains("--max-side-links"));
+    assert_eq!(direct.call("GET {a}"), "$-1\r\n");
+}
+
+#[test]
+fn a_watch_that_a_node_refuses_stops_the_transaction() {
+    let cluster = Cluster::redis(0, &["--cluster-require-full-coverage", "no"]);
+    let proxy = cluster_proxy(&cluster, &[]);
+    let (mut client, mut direct) = (served(&proxy), cluster.nodes[2].client());
+    assert_eq!(direct.call(&format!("CLUSTER DELSLOTS {}", SLOTS[2])), OK);
+    assert!(client.call("WATCH {a}").starts_with("-CLUSTERDOWN"));
+    assert_eq!(direct.call(&format!("CLUSTER ADDSLOTS {}", SLOTS[2])), OK);
+    client.call("MULTI; INCR {a}; EXEC");
     assert_eq!(direct.call("GET {a}"), "$-1\r\n");
 }
 

@@ -92,10 +92,15 @@ fn a_script_can_be_killed_and_a_pause_ended(route: &Route<'_>) {
     assert_eq!(b.call("CLIENT PAUSE 600000 WRITE"), OK);
     a.send("SET k v");
     eventually("the write waits", || direct.info("blocked_clients") == 1);
-    // A lane counts as stalled only after a moment, which this gives it.
-    assert_eq!(direct.call("DEBUG SLEEP 0.1"), OK);
+    let mut is_on_lane = |command: &str| {
+        let list = direct.call("CLIENT LIST");
+        (list.lines()).any(|it| it.contains(command) && it.contains(" name=rdmux"))
+    };
+    assert!(!is_on_lane(" cmd=set "));
     assert_eq!(b.call("GET k; CLIENT UNPAUSE"), "$-1\r\n+OK\r\n");
     assert_eq!(a.text(), OK);
+    assert_eq!(a.call("INCR n"), ":1\r\n");
+    assert!(is_on_lane(" cmd=incr "));
 }
 
 #[test]

@@ -195,6 +195,9 @@ fn a_client_keeps_its_rights_when_its_password_is_withdrawn() {
                 "{replies}"
             );
         }
+        let value = rdmux_testkit::noise(3 << 20);
+        assert_eq!(client.call_with(&[b"SET", b"big", &value]), OK.as_bytes());
+        assert!(direct.call_with(&[b"GET", b"big"]) == rdmux_testkit::bulk(value));
         assert_eq!(
             client.call("AUTH u new; WATCH k; MULTI; EXEC"),
             OK.repeat(3) + "*0\r\n"

@@ -304,3 +304,19 @@ fn a_blocked_client_is_seen_to_leave_behind_any_amount_of_input() {
         }
     });
 }
+
+#[test]
+fn a_watch_that_is_too_large_for_a_lane_holds() {
+    over_shm(&[], |route| {
+        let mut client = route.client();
+        assert_eq!(
+            client.call_with(&[b"WATCH", b"k", &vec![b'x'; 2 << 20]]),
+            OK.as_bytes()
+        );
+        assert_eq!(
+            route.client().call("WATCH other; UNWATCH; SET k v"),
+            OK.repeat(3)
+        );
+        assert_eq!(client.call("MULTI; EXEC"), "+OK\r\n*-1\r\n");
+    });
+}

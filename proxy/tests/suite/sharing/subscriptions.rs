@@ -364,3 +364,10 @@ fn a_message_does_not_overtake_a_subscription_that_waits_for_a_link() {
         assert!(lost <= 10, "{lost}");
     }
 }
+
+#[test]
+fn a_subscription_in_a_transaction_is_queued() {
+    super::over_shm(&["--share-subscriptions"], |route| {
+        route.check_same(&["MULTI", "SUBSCRIBE news", "DISCARD", "GET k"]);
+    });
+}
