@@ -12,8 +12,10 @@ pub(crate) const KEY: &str = "key:__rand_int__";
 /// Written as `get:SIZE:CLIENTS:PIPELINE[:PROXIES]`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 pub struct Load {
-    pub(crate) command: &'static str,
-    pub(crate) size: usize,
+    /// `get` or `set`.
+    pub command: &'static str,
+    /// Of a value, in bytes.
+    pub size: usize,
     /// For each proxy.
     pub clients: usize,
     /// How many requests a client sends at a time.
@@ -23,6 +25,13 @@ pub struct Load {
 }
 
 impl Load {
+    /// The arguments with which redis-benchmark or valkey-benchmark makes this many requests of it.
+    pub fn to_arguments(self, requests: usize) -> Vec<String> {
+        let (command, size, clients, depth) =
+            (self.command, self.size, self.clients, self.pipeline);
+        let words = format!("--csv -t {command} -d {size} -c {clients} -P {depth} -n {requests}");
+        words.split(' ').map(Into::into).collect()
+    }
     /// Every combination that keeps under 1 GiB in flight.
     pub(crate) fn grid() -> Vec<Self> {
         let mut loads = Vec::new();

@@ -19,6 +19,7 @@ pub struct Target {
     pub place: String,
     /// Its limit on locked memory, which is declared to each route that uses RDMA.
     pub(super) memlock: Memlock,
+    pub(super) is_valkey: bool,
     /// Its Unix socket, which it has only in the comparison on one host.
     pub(super) socket: Option<PathBuf>,
     /// If it is a node of a cluster, the places of the others.
@@ -31,6 +32,7 @@ impl Target {
         Self {
             place: format!("127.0.0.1:{}", server.port),
             memlock: Memlock::default(),
+            is_valkey: false,
             socket: None,
             other_nodes: Vec::new(),
         }
@@ -51,6 +53,7 @@ impl Target {
 #[allow(missing_docs, reason = "`name` describes each")]
 pub enum Arm {
     Direct,
+    DirectUnix,
     Haproxy,
     Twemproxy,
     ProxyTcp,
@@ -58,6 +61,7 @@ pub enum Arm {
     ProxyShm,
     ProxyRdma,
     /// Each arm whose name starts with `Run` is under `rdmux run`.
+    RunTcp,
     RunUnix,
     RunShm,
     RunRdma,
@@ -98,11 +102,13 @@ impl Route {
 impl Arm {
     pub(super) const ON_HOST: &[Self] = &[
         Self::Direct,
+        Self::DirectUnix,
         Self::Haproxy,
         Self::Twemproxy,
         Self::ProxyTcp,
         Self::ProxyShm,
         Self::ProxyUnix,
+        Self::RunTcp,
         Self::RunUnix,
         Self::RunShm,
         Self::RedisRs,
@@ -123,12 +129,14 @@ impl Arm {
     pub(super) fn name(self) -> &'static str {
         match self {
             Self::Direct => "direct, TCP",
+            Self::DirectUnix => "direct, Unix",
             Self::Haproxy => "HAProxy, TCP",
             Self::Twemproxy => "twemproxy, TCP",
             Self::ProxyTcp => "rdmux to TCP",
             Self::ProxyUnix => "rdmux from Unix to TCP",
             Self::ProxyShm => "rdmux to shm and gateway",
             Self::ProxyRdma => "rdmux to RDMA",
+            Self::RunTcp => "rdmux run to TCP",
             Self::RunUnix => "rdmux run to Unix",
             Self::RunShm => "rdmux run to shm and gateway",
             Self::RunRdma => "rdmux run to RDMA",
@@ -155,7 +163,7 @@ impl Arm {
         match self {
             Self::ClientTcp | Self::ClientShm => &[Self::RedisRs],
             Self::ProxyRdma | Self::RunRdma | Self::ClientRdma => &[Self::ValkeyRdma],
-            Self::RunUnix | Self::RunShm => &[Self::Direct],
+            Self::DirectUnix | Self::RunTcp | Self::RunUnix | Self::RunShm => &[Self::Direct],
             Self::ProxyTcp | Self::ProxyUnix | Self::ProxyShm => &[Self::Haproxy, Self::Twemproxy],
             Self::ProxyCluster | Self::RunCluster => &[Self::DirectCluster],
             _ => &[],
@@ -188,7 +196,7 @@ impl Arm {
             anyhow::Ok(format!("unix://{}", socket.display()))
         };
         let upstream = match self {
-            Self::RunUnix => unix()?,
+            Self::DirectUnix | Self::RunUnix => unix()?,
             Self::ClientRdma => {
                 format!("rdma://{}?valkey_memlock={}", target.place, target.memlock)
             }
@@ -217,7 +225,7 @@ impl Arm {
                     ":0",
                     &upstream,
                 )?),
-                Self::ProxyTcp | Self::ProxyShm | Self::RunUnix | Self::RunShm => {
+                Self::ProxyTcp | Self::ProxyShm | Self::RunTcp | Self::RunUnix | Self::RunShm => {
                     Some(rdmux("proxy", ":0", &upstream)?)
                 }
                 Self::ProxyCluster | Self::RunCluster => {
@@ -270,31 +278,36 @@ impl Arm {
         Ok(Rdmux { process, url })
     }
 
-    /// The program that makes the load.
-    pub(super) fn benchmark(self, url: &str, load: Load, requests: usize) -> Result<Command> {
-        let [size, clients, pipeline, requests] =
-            [load.size, load.clients, load.pipeline, requests].map(|n| n.to_string());
+    /// The program that makes the load. Against Valkey every route has valkey-benchmark, if that is at hand.
+    pub(super) fn benchmark(
+        self,
+        url: &str,
+        target: &Target,
+        load: Load,
+        requests: usize,
+    ) -> Result<Command> {
         if self.is_library() {
+            let Load {
+                size,
+                clients,
+                pipeline,
+                ..
+            } = load;
+            let load = format!("{}:{size}:{clients}:{pipeline}", load.command);
             let mut command = Command::new(std::env::current_exe()?);
-            command.args([
-                "library",
-                url,
-                &format!("{}:{size}:{clients}:{pipeline}", load.command),
-                &requests,
-            ]);
+            command.args(["library", url, &load, &requests.to_string()]);
             command.args((self == Self::RedisRs).then_some("--redis-rs"));
             return Ok(command);
         }
-        let mut command = match self {
-            Self::ValkeyRdma => valkey_program("benchmark"),
-            Self::RunUnix | Self::RunShm | Self::RunRdma | Self::RunCluster => {
-                let mut run = Command::new(own_build()?);
-                run.args(["run", "--"])
-                    .arg(redis_program("benchmark").get_program());
-                run
-            }
-            _ => redis_program("benchmark"),
+        let has_valkeys = target.is_valkey && std::env::var_os("VALKEY_DIR").is_some();
+        let mut command = match has_valkeys || self == Self::ValkeyRdma {
+            true => valkey_program("benchmark"),
+            false => redis_program("benchmark"),
         };
+        if self.name().starts_with("rdmux run") {
+            let benchmark = std::mem::replace(&mut command, Command::new(own_build()?));
+            command.args(["run", "--"]).arg(benchmark.get_program());
+        }
         let (scheme, place) = url.split_once("://").context("a URL has a scheme")?;
         match place.rsplit_once(':').filter(|_| scheme != "unix") {
             Some((host, port)) => command.args(["-h", host.trim_matches(['[', ']']), "-p", port]),
@@ -308,19 +321,7 @@ impl Arm {
         if Self::ON_CLUSTER.contains(&self) {
             command.args(["-r", "100000"]);
         }
-        command.args([
-            "--csv",
-            "-t",
-            load.command,
-            "-d",
-            &size,
-            "-c",
-            &clients,
-            "-P",
-            &pipeline,
-            "-n",
-            &requests,
-        ]);
+        command.args(load.to_arguments(requests));
         Ok(command)
     }
 }

@@ -87,7 +87,7 @@ pub fn sample(route: &Route, target: &Target, load: Load, requests: usize) -> Re
     let benchmarks = route
         .urls
         .iter()
-        .map(|url| spawn(route.arm.benchmark(url, load, requests)?));
+        .map(|url| spawn(route.arm.benchmark(url, target, load, requests)?));
     let results = benchmarks
         .collect::<Result<Vec<_>>>()?
         .into_iter()
@@ -138,7 +138,7 @@ pub(super) fn count(arm: Arm, target: &Target, load: Load, requests: usize) -> R
     let reads = info(&mut server, "total_reads_processed")?;
     // The benchmark waits for its input to close, so that the counting can start first.
     let (command, mut gated) = (
-        arm.benchmark(&route.urls[0], load, requests)?,
+        arm.benchmark(&route.urls[0], target, load, requests)?,
         Command::new("sh"),
     );
     gated

@@ -16,7 +16,7 @@ use crate::load::Load;
 use arm::{Arm, Target};
 use report::{Report, Row, Section};
 
-const HOST_LOADS: &str = "get:64:1:1 get:64:50:1 get:64:50:16 get:262144:8:1 set:64:50:1 set:1024:50:16 \
+const HOST_LOADS: &str = "get:64:1:1 get:64:50:1 get:64:50:16 get:16384:8:1 get:262144:8:1 set:64:50:1 set:1024:50:16 \
                           set:262144:8:1 get:4194304:8:1 set:4194304:8:1 get:64:1000:1 get:64:10000:1 get:64:2:1:20";
 const QUICK_LOADS: &str = "get:64:1:1 get:64:50:1 get:64:50:16 get:262144:8:1 set:262144:8:1 get:4194304:8:1 \
                            set:4194304:8:1";
@@ -56,7 +56,7 @@ pub(crate) fn on_host(plan: &Plan) -> Result<()> {
         "HAProxy",
         "twemproxy",
         "rdmux to shm",
-        "run to Unix",
+        "run to TCP",
     ])?;
     let server = Server::redis(&["--unixsocket", "redis.sock", "--maxclients", "12000"]);
     let target = Target {
@@ -106,6 +106,7 @@ pub(crate) fn on_verbs(remote: Option<(String, Memlock)>, plan: &Plan) -> Result
         &Target {
             place,
             memlock,
+            is_valkey: true,
             socket: None,
             other_nodes: Vec::new(),
         },

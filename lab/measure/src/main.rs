@@ -3,6 +3,7 @@
 #![forbid(unsafe_code)]
 
 mod cluster;
+mod counts;
 mod cpu;
 mod fairness;
 mod ring;
@@ -20,6 +21,8 @@ use clap::Parser;
 #[derive(Debug, Parser)]
 #[command(name = "rdmux-measure")]
 enum Cli {
+    /// Counts the instructions, copies, system calls, wake-ups and work requests of a request, in each process
+    Counts(counts::Counts),
     /// Compares the proxy's processor time for each request with that of another build of rdmux
     Cpu(cpu::Builds),
     /// Compares the proxy's cost in a cluster with its cost with one server, and times a pipeline on one hash tag
@@ -41,6 +44,7 @@ enum Cli {
 fn main() -> ExitCode {
     rdmux_testkit::raise_descriptor_limit();
     rdmux_bench::exit_code(match Cli::parse() {
+        Cli::Counts(counts) => counts.run(),
         Cli::Cpu(builds) => builds.run(),
         Cli::Cluster(costs) => costs.run(),
         Cli::Subscribers(subscribers) => subscribers.run(),
