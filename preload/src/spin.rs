@@ -15,7 +15,7 @@ const RETRY_TIMEOUT: Duration = Duration::from_millis(20);
 static HAS_PROCESSORS: AtomicBool = AtomicBool::new(false);
 
 thread_local! {
-    static OUTLOOK: Cell<Outlook> = const { Cell::new(Outlook::Long) };
+    static OUTLOOK: Cell<Outlook> = const { Cell::new(Outlook::LONG) };
 }
 
 /// Finds out, once, whether spinning can help. With one processor, rdmux cannot run while the
@@ -85,7 +85,7 @@ impl Spin {
     pub(crate) fn eager() -> Self {
         Self {
             began_at: clock::now(),
-            outlook: Outlook::Brief,
+            outlook: Outlook::BRIEF,
         }
     }
 
@@ -107,6 +107,6 @@ impl Spin {
     }
 
     pub(crate) fn end(self, has_found: bool) {
-        OUTLOOK.set(Outlook::after(has_found, || self.elapsed()));
+        OUTLOOK.set(self.outlook.after(has_found, || self.elapsed()));
     }
 }

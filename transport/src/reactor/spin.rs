@@ -42,7 +42,7 @@ impl Spinner {
                 polling => polling,
             },
             began_at: Instant::now(),
-            outlook: Outlook::Long,
+            outlook: Outlook::LONG,
             cooldown_until: None,
         }
     }
@@ -67,13 +67,18 @@ impl Spinner {
     }
 
     /// Decides whether the next poll will spin, given how many streams this one found ready. A
-    /// reactor with links ignores [`LARGE_BATCH`], since its spinning saves the peer a wake-up too.
+    /// reactor with links ignores [`LARGE_BATCH`] and its past spins, since its spinning saves the peer a wake-up too.
     pub(super) fn end(&mut self, ready: usize, has_links: bool, now: Instant) {
         if ready >= LARGE_BATCH && !has_links && processors() <= FEW_PROCESSORS {
             self.cooldown_until = Some(now + SPIN_COOLDOWN);
         }
         let is_cooling_down = self.cooldown_until.is_some_and(|until| now < until);
-        self.outlook = Outlook::after(ready > 0 && !is_cooling_down, || now - self.began_at);
+        let past = if has_links {
+            Outlook::BRIEF
+        } else {
+            self.outlook
+        };
+        self.outlook = past.after(ready > 0 && !is_cooling_down, || now - self.began_at);
     }
 }
 
