@@ -113,8 +113,17 @@ pub(crate) fn last_connection(fd: c_int) -> Option<Arc<Connection>> {
 /// The connection that has this descriptor.
 #[inline]
 pub(crate) fn connection(fd: c_int) -> Option<Arc<Connection>> {
+    connection_if(fd, Connection::is_open)
+}
+
+/// The same, by another test of whether it is open.
+#[inline]
+pub(crate) fn connection_if(
+    fd: c_int,
+    is_open: fn(&Connection) -> bool,
+) -> Option<Arc<Connection>> {
     let connection = last_connection(fd)?;
-    if connection.is_open() {
+    if is_open(&connection) {
         return Some(connection);
     }
     forget(fd);

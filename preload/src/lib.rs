@@ -49,6 +49,7 @@ mod wait;
 static START: extern "C" fn() = {
     extern "C" fn start() {
         real::keeping_errno(|| {
+            calls::open::find_all();
             real::find_all();
             verbose::start();
             environment::start();

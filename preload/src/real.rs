@@ -135,13 +135,14 @@ fn close_each_from(first: c_int) {
     }
 }
 
-struct Place {
+/// Where a real function is.
+pub(crate) struct Place {
     name: &'static CStr,
     address: AtomicPtr<c_void>,
 }
 
 impl Place {
-    const fn new(name: &'static str) -> Self {
+    pub(crate) const fn new(name: &'static str) -> Self {
         let Ok(name) = CStr::from_bytes_with_nul(name.as_bytes()) else {
             unreachable!()
         };
@@ -153,7 +154,7 @@ impl Place {
 
     /// Another library's start-up code may call before ours has run.
     #[inline]
-    fn address(&self) -> *mut c_void {
+    pub(crate) fn address(&self) -> *mut c_void {
         let mut address = self.address.load(Ordering::Relaxed);
         if address.is_null() {
             address = find_next(self.name);

@@ -11,7 +11,7 @@ use rdmux_channel::text;
 use rustix::fs::{self, Mode, OFlags};
 use rustix::io::Errno;
 
-use crate::connection::socket::{F_GETSIG, F_SETSIG, READ_OPTIONS};
+use crate::connection::socket::READ_OPTIONS;
 use crate::{environment, real};
 
 /// How many filters the process had when the library started.
@@ -34,8 +34,6 @@ const CALLS: &[(c_long, &[c_int])] = &[
     (SYS_fcntl, &[NONE, F_ADD_SEALS]),
     (SYS_fcntl, &[NONE, F_GET_SEALS]),
     (SYS_fcntl, &[NONE, F_GETFL]),
-    (SYS_fcntl, &[NONE, F_GETSIG]),
-    (SYS_fcntl, &[NONE, F_SETSIG]),
     (SYS_fgetxattr, &[NONE]),
     (SYS_fstat, &[NONE]),
     (SYS_fstatfs, &[NONE]),

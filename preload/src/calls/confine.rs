@@ -3,6 +3,7 @@
 use std::ffi::{CStr, c_char, c_int, c_long, c_uint};
 
 use super::descriptors::close_among;
+use crate::connection::note_opening;
 use crate::real::{self, uncancelled};
 use crate::{descriptors, host};
 
@@ -45,7 +46,12 @@ unsafe extern "C" fn syscall(
         },
         _ => {}
     }
-    original()
+    let result = original();
+    // Which calls may open a descriptor grows with each kernel. This one does not, and locks make it often.
+    if number != libc::SYS_futex {
+        note_opening();
+    }
+    result
 }
 
 fn prepare_for_prctl(option: c_int, value: c_long, filter: c_long) {

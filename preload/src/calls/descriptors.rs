@@ -111,10 +111,6 @@ unsafe extern "C" fn dup3(fd: c_int, new: c_int, flags: c_int) -> c_int {
 fn control(fd: c_int, command: c_int, call: impl FnOnce() -> c_int) -> c_int {
     match command {
         libc::F_DUPFD | libc::F_DUPFD_CLOEXEC => copy(fd, call),
-        socket::F_GETSIG | socket::F_SETSIG => {
-            fall_back(fd, "the program uses F_SETSIG or F_GETSIG");
-            call()
-        }
         _ => call(),
     }
 }

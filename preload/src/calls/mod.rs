@@ -3,6 +3,7 @@
 
 mod confine;
 mod descriptors;
+pub(crate) mod open;
 mod start;
 mod transfer;
 mod wait;

@@ -7,7 +7,7 @@ use libc::{iovec, mmsghdr, msghdr, sockaddr, socklen_t};
 use rdmux_channel::span::{self, Span};
 use rustix::net::{AddressFamily, getpeername};
 
-use crate::connection::{Receiver, Sender, borrow};
+use crate::connection::{Connection, Receiver, Sender, borrow, note_opening};
 use crate::{descriptors, host, real};
 
 /// The program's buffers, or `None` where the kernel has an answer that needs no bytes, such as `EINVAL`.
@@ -39,7 +39,7 @@ unsafe fn receive(
     flags: c_int,
     original: impl FnOnce() -> isize,
 ) -> (isize, bool) {
-    let Some(connection) = descriptors::connection(fd) else {
+    let Some(connection) = descriptors::connection_if(fd, Connection::may_read) else {
         return (original(), false);
     };
     if flags & !Receiver::FLAGS != 0 {
@@ -146,7 +146,7 @@ unsafe extern "C" fn recvfrom(
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn recvmsg(fd: c_int, message: *mut msghdr, flags: c_int) -> isize {
-    // SAFETY: The program's own call. If the library did the reading, the header is not null.
+    // SAFETY: The program's own call. If it succeeded, the header is not null.
     unsafe {
         let (count, is_ours) = receive(
             fd,
@@ -162,6 +162,9 @@ unsafe extern "C" fn recvmsg(fd: c_int, message: *mut msghdr, flags: c_int) -> i
                 &raw mut (*message).msg_namelen,
             );
             ((*message).msg_controllen, (*message).msg_flags) = (0, flags & libc::MSG_CMSG_CLOEXEC);
+        } else if count >= 0 && (*message).msg_controllen > 0 {
+            // Descriptors may have come with it.
+            note_opening();
         }
         count
     }

@@ -1,5 +1,6 @@
 //! A connection that the program has made, from its `connect` until it is known not to lead to rdmux.
 
+mod identity;
 mod last_byte;
 mod receive;
 mod send;
@@ -16,6 +17,8 @@ use rdmux_channel::{Reader, Recipient, Segment, State};
 use rustix::io::Errno;
 use rustix::net::{SocketType, sockopt};
 
+use identity::Identity;
+pub(crate) use identity::note_opening;
 pub(crate) use receive::Receiver;
 pub(crate) use send::Sender;
 
@@ -27,9 +30,7 @@ const ANSWER_TIMEOUT: Duration = Duration::from_millis(500);
 
 pub(crate) struct Connection {
     fd: c_int,
-    /// The kernel's name for the socket, which is never used again.
-    cookie: u64,
-    is_marked: AtomicBool,
+    pub(crate) identity: Identity,
     is_tcp: bool,
     segment: OnceLock<Segment>,
     has_offered: AtomicBool,
@@ -82,8 +83,7 @@ impl Connection {
         (sockopt::socket_type(borrow(fd)) == Ok(SocketType::STREAM)).then_some(())?;
         Some(Self {
             fd,
-            cookie: sockopt::socket_cookie(borrow(fd)).ok()?,
-            is_marked: AtomicBool::new(false),
+            identity: Identity::of(fd)?,
             is_tcp,
             segment: OnceLock::new(),
             has_offered: AtomicBool::new(false),
@@ -98,13 +98,15 @@ impl Connection {
         self.fd
     }
 
-    /// Whether its descriptor is still that socket. A program may close it by an instruction of its own, and
-    /// the number may since have gone to a file whose bytes must not reach a ring. Once the library has withdrawn it
-    /// cannot ask, but then puts nothing in a ring.
+    /// Whether its descriptor is still that socket.
     pub(crate) fn is_open(&self) -> bool {
-        !host::may_tend()
-            || self.is_marked.load(Ordering::Relaxed) && socket::is_marked(self.fd)
-            || sockopt::socket_cookie(borrow(self.fd)) == Ok(self.cookie)
+        self.identity.check()
+    }
+
+    /// As `is_open`, before a read. Trust goes only as far as the replies that are in the ring already.
+    pub(crate) fn may_read(&self) -> bool {
+        self.identity.note_use();
+        self.identity.is_trusted() && self.readable().is_some() || self.is_open()
     }
 
     pub(crate) fn upgraded(&self) -> Option<Upgraded<'_>> {
@@ -148,12 +150,7 @@ impl Connection {
             return;
         }
         match result {
-            Ok(()) => {
-                // Another thread may have closed the descriptor.
-                let is_marked = self.is_open() && socket::mark(self.fd);
-                self.is_marked.store(is_marked, Ordering::Relaxed);
-                verbose::say(self.fd, "upgraded to shared memory");
-            }
+            Ok(()) => verbose::say(self.fd, "upgraded to shared memory"),
             Err(error) => verbose::say(self.fd, format_args!("not upgraded: {error}")),
         }
     }
@@ -187,7 +184,6 @@ impl Connection {
     pub(crate) fn end(&self, reason: &str) {
         self.sender.forbid_ring();
         self.skip_upgrade(reason);
-        self.unmark();
         if let Some(segment) = self
             .segment
             .get()
@@ -195,14 +191,6 @@ impl Connection {
         {
             segment.end();
             verbose::say(self.fd, format_args!("back on its socket: {reason}"));
-        }
-    }
-
-    /// Removes the socket's [mark](socket::mark). Call this only while the connection is open,
-    /// since the descriptor may otherwise be another file's.
-    fn unmark(&self) {
-        if self.is_marked.swap(false, Ordering::Relaxed) && host::may_tend() {
-            socket::unmark(self.fd);
         }
     }
 

@@ -62,6 +62,7 @@ impl Sender {
         flags: c_int,
         original: impl FnOnce() -> isize,
     ) -> Result<usize> {
+        connection.identity.note_use();
         if let Some(error) = connection.held_error.take()
             && connection.is_open()
         {
@@ -108,17 +109,18 @@ impl Sender {
         if !is_wanted || state.is_ended {
             return false;
         }
-        let written = match connection.is_tcp {
+        let is_known = match connection.is_tcp {
             // A new socket with this number would have no bytes yet, so this also shows that it is the same one.
-            true => socket::tcp_bytes_written(upgraded.fd).filter(|&it| it > 0),
+            true => (connection.identity).check_by(|| {
+                self.sent() > 0 && socket::tcp_bytes_written(upgraded.fd) == Some(self.sent())
+            }),
             // A Unix socket counts only its unread bytes, so those must be none, and then rdmux's count is asked.
-            false if !connection.is_open() => None,
+            false if !connection.is_open() => false,
             false => match socket::is_all_read(upgraded.fd).then(|| ring.socket_taken()) {
                 None | Some(u64::MAX) => return false,
-                taken => taken,
+                taken => taken == Some(self.sent()),
             },
         };
-        let is_known = written == Some(self.sent());
         if !is_known {
             descriptors::fall_back(
                 upgraded.fd,

@@ -18,9 +18,6 @@ pub(crate) const READ_OPTIONS: [(c_int, c_int, c_int); 7] = [
     (IPPROTO_TCP, libc::TCP_INQ, 0),
 ];
 
-pub(crate) const F_SETSIG: c_int = 10;
-pub(crate) const F_GETSIG: c_int = 11;
-
 pub(crate) const UNUSUAL_OPTION: &str =
     "the program has set an option that changes its reads, such as SO_RCVLOWAT";
 
@@ -60,24 +57,4 @@ pub(super) fn is_all_read(fd: c_int) -> bool {
     // SAFETY: The kernel writes one integer, and none if it fails.
     unsafe { real::ioctl(fd, libc::TIOCOUTQ as _, (&raw mut unread).cast()) };
     unread == 0
-}
-
-/// Marks a socket as upgraded, and returns whether it has. Reading the mark costs half of what reading the socket's cookie
-/// does, and is done several times for each request. The mark names `SIGIO` as the signal for `O_ASYNC`, which is the one
-/// that is sent when none is named.
-pub(super) fn mark(fd: c_int) -> bool {
-    signal(fd, F_GETSIG, 0) == 0 && signal(fd, F_SETSIG, libc::SIGIO) == 0
-}
-
-pub(super) fn unmark(fd: c_int) {
-    signal(fd, F_SETSIG, 0);
-}
-
-pub(super) fn is_marked(fd: c_int) -> bool {
-    signal(fd, F_GETSIG, 0) == libc::SIGIO
-}
-
-fn signal(fd: c_int, command: c_int, number: c_int) -> c_int {
-    // SAFETY: These commands take no pointer.
-    real::keeping_errno(|| unsafe { real::fcntl(fd, command, number as usize) })
 }

@@ -180,6 +180,9 @@ impl State {
             else {
                 return false;
             };
+            if let (Phase::Check | Phase::Start, Some(connection)) = (phase, watch.connection()) {
+                connection.identity.end_report();
+            }
             watch.cover(epoll);
             let idle = idle_waits.unwrap_or(0)
                 + match phase {

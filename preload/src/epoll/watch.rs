@@ -44,7 +44,6 @@ pub(super) struct Watch {
     tagged: Option<u32>,
     /// Where the ring's bytes ended at the last edge-triggered event.
     reported: Option<(usize, usize)>,
-    last_events: u32,
 }
 
 impl Watch {
@@ -61,7 +60,8 @@ impl Watch {
     }
 
     fn is_open(&self) -> bool {
-        self.connection().is_some_and(|it| it.is_open())
+        self.connection()
+            .is_some_and(|it| it.identity.is_trusted() || it.is_open())
     }
 
     fn tail(&self) -> Option<(usize, usize)> {
@@ -212,10 +212,8 @@ impl Watch {
             (_, Some(wanted)) => self.tag(epoll, wanted.events),
         }
         let event = self.wanted.filter(|_| events != 0)?;
-        // A close by a raw system call removes the registration unseen. The kernel is asked about that only when an
-        // event is repeated, since a program that alternates between reading and writing has just made a call that asks.
-        let is_repeat = std::mem::replace(&mut self.last_events, events) == events;
-        if from_kernel == 0 && is_repeat && !self.is_open() {
+        let is_open = self.connection().is_some_and(|it| it.identity.report());
+        if from_kernel == 0 && !is_open {
             *self = Self::default();
             return None;
         }

@@ -223,6 +223,30 @@ static void reuse_the_number(void) {
     check(write(fd, "INCR n\r\n", 8) == 8 && pread(fd, bytes, 8, 0) == 8);
 }
 
+// The same, when an epoll has just reported a reply in the ring, or with the last two ways when none has.
+static void reuse_a_reported_number(void) {
+    for (int way = 0, ends[2]; way < 6; way++, reconnect()) {
+        int epoll = epoll_create1(0), file = open("file", O_RDWR | O_CREAT | O_TRUNC, 0600);
+        struct epoll_event event = {EPOLLIN};
+        check(pwrite(file, "mine", 4, 0) == 4 && !epoll_ctl(epoll, EPOLL_CTL_ADD, fd, &event));
+        for (int round = 0; round < 100; round++) {
+            if (round) expect(fd, "+PONG\r\n");
+            check(write(fd, "PING\r\n", 6) == 6);
+            check(way < 4 ? epoll_wait(epoll, &event, 1, -1) : poll(&(struct pollfd){fd, POLLIN}, 1, -1));
+        }
+        unseen(SYS_close, fd);
+        if (way == 0) check(open("file", O_RDWR) == fd);
+        if (way == 1) check(fileno(fopen("file", "r+")) == fd);
+        if (way == 2) check(syscall(SYS_dup3, file, fd, 0) == fd);
+        if (way == 3) check(!socketpair(AF_UNIX, SOCK_STREAM, 0, ends) && *ends == fd && write(ends[1], "mine", 4));
+        if (way == 4) check(unseen(SYS_dup3, file, fd, 0) == fd);
+        if (way == 5) check(unseen(SYS_openat, AT_FDCWD, "file", O_RDWR) == fd);
+        char bytes[8];
+        check(read(fd, bytes, 8) == 4 && !memcmp(bytes, "mine", 4));
+        check(write(fd, "INCR n\r\n", 8) == 8);
+    }
+}
+
 // Whoever gets the descriptor knows nothing of the rings, so a reply must come by the socket.
 static void pass_the_descriptor_on(void) {
     int ends[2];
@@ -335,7 +359,7 @@ int main(int arguments_count, char **arguments) {
         HABIT(reuse_the_number), HABIT(idle), HABIT(leave_a_reply_unread), HABIT(be_interrupted),
         HABIT(set_a_low_water_mark), HABIT(limit_file_sizes), HABIT(crowd_an_epoll), HABIT(pass_the_descriptor_on),
         HABIT(close_by_syscall), HABIT(write_from_a_handler), HABIT(meet_a_reset), HABIT(time_out),
-        HABIT(fork_and_close), HABIT(cancel_a_dialler),
+        HABIT(fork_and_close), HABIT(cancel_a_dialler), HABIT(reuse_a_reported_number),
     };
     check(arguments_count == 3);
     setlinebuf(stdout);

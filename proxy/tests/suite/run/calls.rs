@@ -51,6 +51,7 @@ fn awkward_habits_work() {
             ("read_and_write_at_once", ""),
             ("cancel_a_reader", ""),
             ("reuse_the_number", ""),
+            ("reuse_a_reported_number", ""),
             ("pass_the_descriptor_on", ""),
             ("exec_with_a_reply_due", ":1\r\n:2\r\n"),
         ] {
