@@ -152,20 +152,13 @@ impl Upgraded {
         self.flush()?;
         let (ring, total) = (self.segment.replies(), span::total(sources));
         let state = ring.state();
-        // How many bytes go on the socket, to wake the client.
-        let first = match state.reader {
-            _ if state.is_ended => None,
-            Reader::Polling => Some(0),
-            Reader::Asleep if total >= WORTH_SPLITTING && state.is_empty() => Some(1),
-            Reader::Asleep | Reader::Away => None,
-        };
-        if let Some(first) = first {
+        if let Some(first) = waking_bytes(state).filter(|&it| it == 0 || total >= WORTH_SPLITTING) {
             let count = span::copy(ring.room(state), span::skip(sources, first), total);
             if count == 0 && total > 0 {
                 self.is_full = true;
                 return Err(ErrorKind::WouldBlock.into());
             }
-            if self.commit(state, first, count) {
+            if self.commit(state, first, count, 0) {
                 sources
                     .iter()
                     .filter(|it| !it.is_empty())
@@ -184,40 +177,42 @@ impl Upgraded {
         self.socket.write(sources)
     }
 
-    /// Lets `fill` put bytes straight into the ring of a client that is polling. Returns how many it did. If the client has
-    /// stopped polling meanwhile, they go on the socket.
+    /// Lets `fill` put bytes straight into the client's ring, and returns how many it did. A sleeping client is woken by
+    /// the first of them. If the client has changed its promise meanwhile, they go on the socket.
     pub(crate) fn fill(
         &mut self,
         fill: impl FnOnce(Target<'_>) -> io::Result<usize>,
     ) -> Option<io::Result<usize>> {
         let ring = self.segment.replies();
         let state = ring.state();
-        let room = ring.room(state)[0];
-        if state.reader != Reader::Polling
-            || state.is_ended
-            || room.is_empty()
-            || !self.unsent.is_empty()
-        {
+        let (first, room) = (waking_bytes(state)?, ring.room(state)[0]);
+        if room.is_empty() || !self.unsent.is_empty() {
             return None;
         }
         Some(fill(room).inspect(|&count| {
-            if !self.commit(state, 0, count) {
-                self.reclaim(false);
-                self.segment.replies().room(state)[0]
-                    .take(count)
-                    .append_to(&mut self.unsent);
-                let _ = self.flush();
-            }
+            let first = first.min(count);
+            let for_socket = match count == 0 || self.commit(state, first, count, first) {
+                true => first,
+                false => {
+                    self.reclaim(false);
+                    count
+                }
+            };
+            let room = self.segment.replies().room(state)[0];
+            room.take(for_socket).append_to(&mut self.unsent);
+            let _ = self.flush();
         }))
     }
 
-    /// Whether [`fill`](Self::fill) will work again once the client has woken or has read.
-    pub(crate) fn will_have_room(&self) -> bool {
+    /// Whether [`fill`](Self::fill) will work again once the client has read.
+    pub(crate) fn is_full(&self) -> bool {
         let state = self.segment.replies().state();
-        !state.is_ended && (state.reader == Reader::Asleep || state.len() == Ring::SIZE)
+        !state.is_ended && state.len() == Ring::SIZE
     }
 
-    fn commit(&mut self, seen: State, first: usize, count: usize) -> bool {
+    /// Adds `count` bytes that have been copied to the ring, less the first `skipped` of those. Ahead of them, `first`
+    /// more must go on the socket.
+    fn commit(&mut self, seen: State, first: usize, count: usize, skipped: usize) -> bool {
         let ring = self.segment.replies();
         if seen.is_empty() {
             ring.set_socket_before(self.socket.sent() + first as u64);
@@ -226,7 +221,10 @@ impl Upgraded {
         if std::mem::take(&mut self.is_ack_due) && first == 0 {
             let _ = rustix::net::sockopt::set_tcp_quickack(self.socket.as_fd(), true);
         }
-        ring.commit(seen, count, |state| state.reader = Reader::Polling)
+        ring.commit(seen, count, |state| {
+            state.skip(skipped);
+            state.reader = Reader::Polling;
+        })
     }
 
     /// Writes the unsent replies to the socket. It succeeds only if all have gone.
@@ -316,5 +314,15 @@ impl Upgraded {
         let has_unread = !is_stale && !state.is_empty();
         self.swept.take_if(|_| !has_unread);
         has_unread
+    }
+}
+
+/// How many bytes of a reply must go on the socket, to wake the client, if the others may go in the ring.
+fn waking_bytes(replies: State) -> Option<usize> {
+    match replies.reader {
+        _ if replies.is_ended => None,
+        Reader::Polling => Some(0),
+        Reader::Asleep if replies.is_empty() => Some(1),
+        Reader::Asleep | Reader::Away => None,
     }
 }

@@ -92,6 +92,12 @@ impl State {
         self.length == 0
     }
 
+    /// Counts the first bytes as read.
+    pub fn skip(&mut self, count: usize) {
+        self.start = (self.start + count) % Ring::SIZE;
+        self.length = self.length.saturating_sub(count);
+    }
+
     /// A value that changes when bytes are read or taken back.
     pub fn head(self) -> (usize, usize) {
         (self.epoch, self.start)
@@ -181,8 +187,7 @@ impl<'a> Ring<'a> {
     pub fn consume(self, seen: State, count: usize) -> bool {
         let taken = self.update(|state| {
             let is_same = state.head() == seen.head() && count <= state.length;
-            state.start = (state.start + count) % Self::SIZE;
-            state.length = state.length.saturating_sub(count);
+            state.skip(count);
             // After a whole lap the start alone would not show it.
             state.epoch += usize::from(count == Self::SIZE);
             is_same

@@ -144,12 +144,12 @@ impl<'a> Stream<'a> {
 }
 
 impl Io {
-    /// Whether a write might find no room. A sleeping client's ring counts as full, until a write has woken it.
+    /// Whether a write might find no room.
     fn is_full(&self) -> bool {
         match self {
             Self::Socket(socket) => !socket.is_writable(),
             Self::Link(_, link) => link.room().is_empty(),
-            Self::Upgraded(listed) => listed.stream.will_have_room(),
+            Self::Upgraded(listed) => listed.stream.is_full(),
             _ => false,
         }
     }
