@@ -54,6 +54,10 @@ impl Output {
             self.queue.push(bytes);
         } else {
             self.write_batch(bytes, role, io);
+            // A ring would hold the batch until the turn ends, and the server would stand idle meanwhile.
+            if is_batch_full {
+                io.streams.flush();
+            }
         }
         io.unflushed.push(self.link);
     }
