@@ -41,8 +41,6 @@ pub(crate) struct Counts {
 #[derive(Debug, Default)]
 pub(crate) struct Writes {
     shards: Vec<Shard>,
-    /// Another write on this link would change nothing.
-    usual: Option<LinkId>,
 }
 
 /// A client's writes on one shard.
@@ -57,6 +55,8 @@ pub(crate) struct Shard {
     scripted_on: Option<LinkId>,
     /// The link of the last write, and how many links to the node had been lost by then.
     last: (LinkId, u32),
+    /// Nothing has been done about them since the last.
+    is_fresh: bool,
     /// The node may have restarted between two writes.
     has_gap: bool,
     /// What `WAIT` and `WAITAOF` have said since the last write.
@@ -64,8 +64,11 @@ pub(crate) struct Shard {
 }
 
 impl Writes {
+    #[inline]
     pub(crate) fn note(&mut self, link: LinkId, cx: &Context) {
-        if self.usual != Some(link) {
+        let is_noted =
+            |it: &Shard| it.last.0 == link && it.is_fresh && it.last.1 == cx.links.losses(it.node);
+        if !self.shards.iter().any(is_noted) {
             self.record(link, cx);
         }
     }
@@ -73,8 +76,6 @@ impl Writes {
     fn record(&mut self, link: LinkId, cx: &Context) {
         let node = cx.links[link].node();
         let number = cx.io.topology.shard_of(node);
-        // The one server's losses and acknowledgements are not counted.
-        self.usual = Some(link).filter(|_| cx.io.topology.is_vital(node));
         let place = self.shards.partition_point(|it| it.number < number);
         if self.shards.get(place).is_none_or(|it| it.number != number) {
             let shard = Shard {
@@ -84,6 +85,7 @@ impl Writes {
                 published_on: None,
                 scripted_on: None,
                 last: (link, 0),
+                is_fresh: true,
                 has_gap: false,
                 acknowledged: Default::default(),
             };
@@ -99,7 +101,7 @@ impl Writes {
         shard.covered_by.take_if(|it| *it != link);
         shard.scripted_on.take_if(|it| *it != link);
         (shard.published_on, shard.acknowledged) = Default::default();
-        shard.last = (link, cx.links.losses(node));
+        (shard.last, shard.is_fresh) = ((link, cx.links.losses(node)), true);
     }
 
     /// The writes on a node's shard, if there are any.
@@ -144,12 +146,15 @@ impl Writes {
 
     /// Notes that a link has sent a barrier with this effect, or with `None` one for the sake of scripts.
     pub(crate) fn note_barrier(&mut self, link: LinkId, cover: Option<Cover>, cx: &Context) {
-        self.usual = None;
-        match (self.on(cx.links[link].node(), cx), cover) {
-            (Some(shard), Some(Cover::WaitAndWaitAof)) => shard.covered_by = Some(link),
-            (Some(shard), Some(Cover::Wait)) => shard.published_on = Some(link),
-            (Some(shard), None) => shard.scripted_on = Some(link),
-            _ => {}
+        let Some(shard) = self.on(cx.links[link].node(), cx) else {
+            return;
+        };
+        shard.is_fresh = false;
+        match cover {
+            Some(Cover::WaitAndWaitAof) => shard.covered_by = Some(link),
+            Some(Cover::Wait) => shard.published_on = Some(link),
+            Some(Cover::Neither) => {}
+            None => shard.scripted_on = Some(link),
         }
     }
 }
@@ -169,7 +174,7 @@ impl Shard {
     }
 
     pub(crate) fn acknowledge(&mut self, is_aof: bool, counts: Counts) {
-        self.acknowledged[usize::from(is_aof)] = counts;
+        (self.acknowledged[usize::from(is_aof)], self.is_fresh) = (counts, false);
     }
 
     pub(crate) fn is_unacknowledged(&self) -> bool {

@@ -97,9 +97,19 @@ impl Queue {
     }
 
     #[inline]
-    pub(crate) fn push(&mut self, mut bytes: &[u8]) {
+    pub(crate) fn push(&mut self, bytes: &[u8]) {
         self.length += bytes.len();
         self.end += bytes.len() as u64;
+        match self.chunks.back_mut() {
+            Some(Chunk::Own(chunk)) if bytes.len() <= chunk.capacity() - chunk.len() => {
+                chunk.extend_from_slice(bytes)
+            }
+            _ => self.add_chunks(bytes),
+        }
+    }
+
+    #[inline(never)]
+    fn add_chunks(&mut self, mut bytes: &[u8]) {
         while !bytes.is_empty() {
             match self.chunks.back_mut() {
                 Some(Chunk::Own(chunk)) if chunk.len() < chunk.capacity() => {

@@ -93,15 +93,27 @@ impl Chains {
         self.unchained.push_back((target, number));
     }
 
-    /// The turn of a job that is later than all in the chains.
+    /// If it is the turn of a job that is later than all in the chains, has `choose` find it a link, and counts it as
+    /// sent there. `choose` is given the link that it must follow another job on.
     #[inline]
-    pub(super) fn turn_of_new(&self, target: Target, key: Option<KeyHash>) -> Turn {
-        match self.by_target.get(&target) {
-            _ if !self.may_chain(target) => Turn::Later,
-            None => Turn::Now,
-            Some(chain) if chain.waiting().next().is_some() => Turn::Later,
-            Some(chain) => chain.turn(key),
-        }
+    pub(super) fn send_new(
+        &mut self,
+        target: Target,
+        key: Option<KeyHash>,
+        choose: impl FnOnce(Option<LinkId>) -> Option<LinkId>,
+    ) -> Option<LinkId> {
+        self.may_chain(target).then_some(())?;
+        let entry = self.by_target.entry(target);
+        let link = choose(match &entry {
+            Entry::Vacant(_) => None,
+            Entry::Occupied(chain) => match chain.get().turn(key) {
+                Turn::Behind(link) if chain.get().waiting().next().is_none() => Some(link),
+                _ => return None,
+            },
+        })?;
+        entry.or_default().add_sent(link, key);
+        self.latest = target;
+        Some(link)
     }
 
     /// The turn of the first waiting job of a chain.
@@ -145,10 +157,11 @@ impl Chains {
     /// Counts a job that has been sent. Others on its `key` may follow it.
     #[inline]
     pub(super) fn add_sent(&mut self, target: Target, link: LinkId, key: Option<KeyHash>) {
-        let chain = self.by_target.entry(target).or_default();
+        self.by_target
+            .entry(target)
+            .or_default()
+            .add_sent(link, key);
         self.latest = target;
-        chain.in_flight += 1;
-        chain.leader = key.map(|key| (link, key));
     }
 
     /// Counts a job as neither waiting nor in flight any longer. `has_run` is its number if it has run.
@@ -201,6 +214,11 @@ impl Chains {
 }
 
 impl Chain {
+    #[inline]
+    fn add_sent(&mut self, link: LinkId, key: Option<KeyHash>) {
+        self.in_flight += 1;
+        self.leader = key.map(|key| (link, key));
+    }
     fn waiting(&self) -> impl Iterator<Item = u32> {
         self.backlog.iter().flat_map(|it| &it.waiting).copied()
     }
@@ -233,15 +251,15 @@ mod tests {
         let [a, b] = [b"a", b"b"].map(|key| Some(KeyHash::of(key)));
         let (mut chains, first) = (Chains::default(), u32::MAX);
         chains.add_sent(slot, link, a);
-        assert_eq!(chains.turn_of_new(Target::Slot(2), b), Turn::Now);
-        assert_eq!(chains.turn_of_new(slot, b), Turn::Later);
-        assert_eq!(chains.turn_of_new(slot, a), Turn::Behind(link));
-        chains.add_sent(slot, link, a);
+        let free = |behind: Option<_>| behind.xor(Some(link));
+        assert!(chains.send_new(Target::Slot(2), b, free).is_some());
+        assert_eq!(chains.send_new(slot, b, |_| Some(link)), None);
+        assert_eq!(chains.send_new(slot, a, |behind| behind), Some(link));
 
         // The first is turned away, and the second runs.
         chains.add_waiting(slot, first);
         chains.end(slot, true, None);
-        assert_eq!(chains.turn_of_new(slot, a), Turn::Later);
+        assert_eq!(chains.send_new(slot, a, |_| Some(link)), None);
         assert_eq!(chains.turn(slot, first, None), Turn::Later);
         chains.add_waiting(slot, 1);
         chains.end(slot, true, Some(0));

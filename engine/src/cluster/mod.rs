@@ -115,7 +115,8 @@ impl Router {
                     caching: self.caching.take(),
                     ..single_task(placement, behaviour, request, &cx.io)
                 };
-                if task.kind != Kind::Script
+                if task.kind == Kind::Plain
+                    && task.is_ordinary()
                     && task.target != Target::Unknown
                     && send::at_once(task, request, &mut self.chains, binding, cx)
                 {

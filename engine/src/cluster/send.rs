@@ -39,23 +39,22 @@ pub(super) fn at_once(
     binding: &mut Binding,
     cx: &mut Context,
 ) -> bool {
-    let behind = match chains.turn_of_new(task.target, task.pipeline_key()) {
-        Turn::Now if task.is_ordinary() => None,
-        Turn::Behind(link) if task.is_ordinary() => Some(link),
-        _ => return false,
-    };
     let traffic = Traffic {
         size: request.len(),
         has_script: false,
         may_write: task.may_write,
     };
     let node = usual_node(task.target, &cx.io.topology);
-    let Ok((link, is_replica)) = lane(node, task.may_use_replica, traffic, behind, binding, cx)
-    else {
+    let mut is_replica = false;
+    let choose = |behind| {
+        let link;
+        (link, is_replica) = lane(node, task.may_use_replica, traffic, behind, binding, cx).ok()?;
+        Some(link)
+    };
+    let Some(link) = chains.send_new(task.target, task.pipeline_key(), choose) else {
         return false;
     };
     binding.note_use(link, cx);
-    chains.add_sent(task.target, link, task.pipeline_key());
     let (client, stamp, link) = (binding.client(), binding.stamp(), &mut cx.links[link]);
     let (replies, io) = (binding.replies_mut(), &mut cx.io);
     link.set_read_only(is_replica, io);

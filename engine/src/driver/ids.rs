@@ -153,12 +153,17 @@ impl<I: Id> WorkList<I> {
     #[inline]
     pub(crate) fn push(&mut self, id: I) {
         if !self.contains(id) {
-            if self.members.len() <= id.table_index() {
-                self.members.resize(id.table_index() + 1, None);
-            }
-            self.members[id.table_index()] = Some(id);
-            self.queue.push_back(id);
+            self.add(id);
         }
+    }
+
+    #[inline(never)]
+    fn add(&mut self, id: I) {
+        if self.members.len() <= id.table_index() {
+            self.members.resize(id.table_index() + 1, None);
+        }
+        self.members[id.table_index()] = Some(id);
+        self.queue.push_back(id);
     }
 
     pub(crate) fn pop(&mut self) -> Option<I> {

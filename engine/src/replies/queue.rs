@@ -240,11 +240,13 @@ impl Replies {
         self.first.wrapping_add(self.entries.len() as u32)
     }
 
+    #[inline]
     pub(crate) fn push_job(&mut self, job: Job) {
         debug_assert!(self.link.is_none() && self.feed().is_none());
         self.push(Entry::Job(job));
     }
 
+    #[inline]
     fn push(&mut self, entry: Entry) {
         self.len += 1;
         self.entries.push_back(entry);
@@ -295,12 +297,14 @@ impl Replies {
     }
 
     /// Passes on the replies that are due.
+    #[inline]
     pub(crate) fn deliver(&mut self, io: &mut Io) {
         if !self.entries.is_empty() {
             self.deliver_entries(io);
         }
     }
 
+    #[inline(never)]
     fn deliver_entries(&mut self, io: &mut Io) {
         while let Some(entry) = self.entries.front() {
             match entry {
@@ -330,9 +334,11 @@ impl Replies {
         self.entries.shrink_to(KEPT_ROOM);
     }
 
+    #[inline]
     fn remove_first(&mut self) {
-        self.has_ended_pipeline |= self.entries[0].job().is_some_and(Job::ends_pipeline);
-        self.entries.drain(..1);
+        if let Some(Entry::Job(job)) = &self.entries.pop_front() {
+            self.has_ended_pipeline |= job.ends_pipeline();
+        }
         (self.len, self.first) = (self.len - 1, self.first.wrapping_add(1));
     }
 
@@ -374,6 +380,7 @@ impl Replies {
 impl Index<u32> for Replies {
     type Output = Job;
 
+    #[inline]
     fn index(&self, number: u32) -> &Job {
         self.entries[self.place_of(number)]
             .job()

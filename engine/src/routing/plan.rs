@@ -258,6 +258,7 @@ fn plan_for_connection(situation: Situation<'_>, behaviour: Behaviour) -> Action
     }
 }
 
+#[inline]
 fn plan_for_cluster<'a>(
     situation: Situation<'_>,
     command: &Command,
@@ -304,7 +305,10 @@ fn plan_for_cluster<'a>(
 #[inline]
 fn place<'a>(command: &Command, routing: Routing, request: &'a [u8]) -> Placement<'a> {
     match routing {
-        Routing::ByKey | Routing::EachKey(_) => place_by_keys(command, request),
+        Routing::ByKey | Routing::EachKey(_) => match command.sole_key(request) {
+            Some(key) => Placement::Slot(slot_of(key), Some(key)),
+            None => place_by_keys(command, request),
+        },
         Routing::BySlot => match Arguments::new(request).nth(2).and_then(parse_integer) {
             Some(slot) if (0..SLOTS as i64).contains(&slot) => Placement::Slot(slot as u16, None),
             _ => Placement::Home,
@@ -328,7 +332,6 @@ fn is_about_any_node(request: &[u8]) -> bool {
 
 /// Every key's slot is checked here, since a node may check only the first: Valkey's `MSETEX` would
 /// leave a key on the wrong node.
-#[inline]
 fn place_by_keys<'a>(command: &Command, request: &'a [u8]) -> Placement<'a> {
     let mut keys = command.keys(request);
     let Some(first) = keys.next() else {

@@ -56,6 +56,20 @@ impl KeySpec {
         self
     }
 
+    /// Whether the group is just the command's first argument.
+    #[inline]
+    pub(super) fn is_first_argument(&self) -> bool {
+        matches!(
+            self,
+            Self {
+                start: 1,
+                keyword: (_, 0),
+                extent: Extent::Fixed(0),
+                ..
+            }
+        )
+    }
+
     #[inline]
     pub(super) fn find<'a>(&self, request: &'a [u8]) -> impl Iterator<Item = &'a [u8]> + use<'a> {
         let mut arguments = Arguments::new(request);

@@ -13,6 +13,8 @@ pub use behaviour::Behaviour;
 use keys::KeySpec;
 pub use table::Table;
 
+use crate::resp::Arguments;
+
 /// One entry of the table. Whether a request is valid or permitted is left to the server.
 #[derive(Clone, Copy, Debug)]
 pub struct Command {
@@ -111,6 +113,21 @@ impl Command {
     pub fn keys<'a>(&self, request: &'a [u8]) -> impl Iterator<Item = &'a [u8]> {
         let specs = self.key_specs.iter().map_while(Option::as_ref);
         specs.flat_map(move |spec| spec.find(request))
+    }
+
+    /// The request's key, if this command has just one and that comes first, as most have. It is cheaper than
+    /// [`keys`](Self::keys).
+    #[inline]
+    pub fn sole_key<'a>(&self, request: &'a [u8]) -> Option<&'a [u8]> {
+        match &self.key_specs {
+            [Some(spec), None, _]
+                if spec.is_first_argument() && !self.has(HIDDEN_KEYS | CHANNELS) =>
+            {
+                let mut arguments = Arguments::new(request);
+                arguments.next().and(arguments.next())
+            }
+            _ => None,
+        }
     }
 
     /// Whether it may use keys that [`keys`](Self::keys) does not find, as `SORT` may.

@@ -1,5 +1,7 @@
 //! Replies in RESP2 and RESP3.
 
+use super::request::length_line;
+
 /// How deep the scanner can go before it first allocates.
 const USUAL_DEPTH: usize = 16;
 
@@ -70,6 +72,16 @@ impl ReplyScanner {
     /// that reply, and has not looked at the others. Otherwise it has taken them all.
     #[inline]
     pub fn scan(&mut self, bytes: &[u8]) -> Result<Option<usize>, ReplyError> {
+        if self.is_between_replies()
+            && let Some(rest) = after_usual_reply(bytes)
+        {
+            self.is_too_deep = false;
+            return Ok(Some(bytes.len() - rest.len()));
+        }
+        self.scan_by_steps(bytes)
+    }
+
+    fn scan_by_steps(&mut self, bytes: &[u8]) -> Result<Option<usize>, ReplyError> {
         let mut rest = bytes;
         while let [byte, after @ ..] = rest {
             let has_ended = match self.state {
@@ -212,6 +224,15 @@ impl ReplyScanner {
         };
         self.missing == 0
     }
+}
+
+/// What follows an `OK` or a string, if the bytes start with a whole one.
+#[inline]
+fn after_usual_reply(bytes: &[u8]) -> Option<&[u8]> {
+    bytes.strip_prefix(b"+OK\r\n").or_else(|| {
+        let (size, value) = length_line(b'$', bytes)?;
+        value.get(size..)?.strip_prefix(b"\r\n")
+    })
 }
 
 impl State {

@@ -112,6 +112,20 @@ impl RequestScanner {
         buffer: &[u8],
         limits: &Limits,
     ) -> Result<Option<Request>, RequestError> {
+        if let State::Start = self.state
+            && let Some(length) = whole_array(buffer, limits)
+        {
+            (self.position, self.state) = (length, State::Complete(Request::Array));
+            return Ok(Some(Request::Array(length)));
+        }
+        self.scan_by_steps(buffer, limits)
+    }
+
+    fn scan_by_steps(
+        &mut self,
+        buffer: &[u8],
+        limits: &Limits,
+    ) -> Result<Option<Request>, RequestError> {
         loop {
             let rest = &buffer[self.position..];
             let (length, state) = match (self.state, rest.first()) {
@@ -197,17 +211,46 @@ impl RequestScanner {
     }
 }
 
-/// The number in a line such as `$5\r\n`, and the line's length.
+/// The length of the usual request: a valid array of one or more values, which has all arrived.
 #[inline]
+fn whole_array(bytes: &[u8], limits: &Limits) -> Option<usize> {
+    let (count, mut rest) = length_line(b'*', bytes)?;
+    if count == 0 || count > limits.arguments as usize {
+        return None;
+    }
+    for _ in 0..count {
+        let (size, value) = length_line(b'$', rest).filter(|it| it.0 <= limits.value_size)?;
+        rest = value.get(size..)?.strip_prefix(b"\r\n")?;
+    }
+    Some(bytes.len() - rest.len())
+}
+
+/// The length on a valid line of this kind, and what follows the line.
+#[inline]
+pub(super) fn length_line(kind: u8, bytes: &[u8]) -> Option<(usize, &[u8])> {
+    match *bytes {
+        [first, ..] if first != kind => None,
+        [_, ones @ b'0'..=b'9', b'\r', b'\n', ref rest @ ..] => Some(((ones - b'0').into(), rest)),
+        [
+            _,
+            tens @ b'1'..=b'9',
+            ones @ b'0'..=b'9',
+            b'\r',
+            b'\n',
+            ref rest @ ..,
+        ] => Some((((tens - b'0') * 10 + (ones - b'0')).into(), rest)),
+        _ => long_length_line(bytes),
+    }
+}
+
+fn long_length_line(bytes: &[u8]) -> Option<(usize, &[u8])> {
+    let (number, length) = header(bytes, RequestError::BulkLength).ok()??;
+    Some((number.try_into().ok()?, &bytes[length..]))
+}
+
+/// The number in a line such as `$5\r\n`, and the line's length.
 fn header(bytes: &[u8], invalid: RequestError) -> Result<Option<(i64, usize)>, RequestError> {
     // Nearly every length has one or two digits.
-    match *bytes {
-        [_, ones @ b'0'..=b'9', b'\r', b'\n', ..] => return Ok(Some(((ones - b'0').into(), 4))),
-        [_, tens @ b'1'..=b'9', ones @ b'0'..=b'9', b'\r', b'\n', ..] => {
-            return Ok(Some((((tens - b'0') * 10 + (ones - b'0')).into(), 5)));
-        }
-        _ => {}
-    }
     let Some(end) = bytes
         .iter()
         .take(MAX_HEADER + 1)
@@ -238,27 +281,18 @@ impl<'a> Arguments<'a> {
     /// Reads bytes that a [`RequestScanner`] has accepted, or the bulk strings that start a push.
     #[inline]
     pub fn new(request: &'a [u8]) -> Self {
-        let mut arguments = Self {
-            rest: request,
-            remaining: 0,
+        let kind = if request.starts_with(b">") {
+            b'>'
+        } else {
+            b'*'
         };
-        arguments.remaining = arguments.take_header().unwrap_or(0);
-        arguments
+        let (remaining, rest) = length_line(kind, request).unwrap_or_default();
+        Self { rest, remaining }
     }
 
     /// How many the array still declares.
     pub fn remaining(&self) -> usize {
         self.remaining
-    }
-
-    #[inline]
-    fn take_header(&mut self) -> Option<usize> {
-        if !matches!(self.rest, [b'*' | b'>' | b'$', ..]) {
-            return None;
-        }
-        let (number, length) = header(self.rest, RequestError::BulkLength).ok()??;
-        self.rest = &self.rest[length..];
-        number.try_into().ok()
     }
 }
 
@@ -268,8 +302,8 @@ impl<'a> Iterator for Arguments<'a> {
     #[inline]
     fn next(&mut self) -> Option<&'a [u8]> {
         let remaining = std::mem::take(&mut self.remaining).checked_sub(1)?;
-        let size = self.take_header()?;
-        let (value, rest) = self.rest.split_at_checked(size)?;
+        let (size, rest) = length_line(b'$', self.rest)?;
+        let (value, rest) = rest.split_at_checked(size)?;
         self.rest = rest.get(2..)?;
         self.remaining = remaining;
         Some(value)

@@ -16,7 +16,7 @@ use crate::io::{Outcome, Refusal, Step, Stop, TIMED_OUT, Wait, unsupported};
 use crate::replies::Note;
 use crate::resp::{OK, command, printable_name, requests};
 use crate::routing::facade::{self, Facade};
-use crate::routing::{Action, NEEDS_PIN, full_name};
+use crate::routing::{Action, ClusterAction, NEEDS_PIN, full_name};
 
 /// A client that has sent no more of a transaction for this long is taken to be waiting for replies.
 const MAX_TRANSACTION_GAP: Duration = Duration::from_millis(250);
@@ -77,10 +77,7 @@ impl Dispatcher {
                 binding.window().note_size(request.len(), limits);
                 (self.subscriber.get_or_insert_default()).dispatch(request, binding, cx)
             }
-            Action::Cluster(action) => {
-                let router = self.router.get_or_insert_default();
-                router.dispatch(action, behaviour, request, binding, cx)
-            }
+            Action::Cluster(action) => self.route(action, behaviour, request, cx),
             Action::Refuse(reason) => Err(unsupported(request, reason)),
         }
     }
@@ -96,6 +93,23 @@ impl Dispatcher {
         let link = self.ordinary_link(request.len(), behaviour, cx)?;
         self.binding.send(link, request, None, cx);
         Ok(Step::Done)
+    }
+
+    #[inline]
+    pub(super) fn route(
+        &mut self,
+        action: ClusterAction<'_>,
+        behaviour: Behaviour,
+        request: &[u8],
+        cx: &mut Context,
+    ) -> Outcome {
+        (self.router.get_or_insert_default()).dispatch(
+            action,
+            behaviour,
+            request,
+            &mut self.binding,
+            cx,
+        )
     }
 
     /// The link for a request or a whole transaction, which must then be sent on it.

@@ -332,6 +332,7 @@ impl Dispatcher {
             // Nothing else may overtake the answers that a feed owes.
             _ if awaits_feed && action != Action::Feed => Err(Wait::Replies.into()),
             Action::Share => self.share(behaviour, request, cx),
+            Action::Cluster(action) => self.route(action, behaviour, request, cx),
             action => self.carry_out(action, behaviour, request, following, cx),
         };
         (outcome, behaviour)
