@@ -18,8 +18,8 @@ use crate::binding::{Binding, Traffic};
 use crate::context::Context;
 use crate::driver::{Admission, LinkId, PasswordCheck, refuse_remote_client};
 use crate::io::{Outcome, Refusal, Step, Stop, Wait};
-use crate::links::Label;
 use crate::links::checker::Question;
+use crate::links::{Label, Signature};
 use crate::replies::Note;
 use crate::resp::{OK, command, error_line};
 use crate::routing::Restriction;
@@ -65,9 +65,12 @@ enum Stage {
     ForSentinel,
     Accepted,
     /// That login has worked and its lane is open, and the probe for a client on trial must show that it was needed.
-    Confirming(LinkId),
-    Confirmed(LinkId),
+    Confirming(Witness),
+    Confirmed(Witness),
 }
+
+/// The lane that was open when a probe was sent, and its signature if that has a run id.
+type Witness = (LinkId, Option<Arc<Signature>>);
 
 /// What the checker's answer means for the client.
 #[derive(Debug)]
@@ -245,14 +248,43 @@ impl Login {
             Err(Stop::Refused(Refusal::Server(_))) => return Ok(None),
             result => result?,
         };
-        // The probe comes last, so that a server that starts after it ends the client by ending that lane.
-        if self.is_on_trial && !matches!(self.stage, Stage::Confirmed(it) if it == lane) {
-            return self.ask(Question::Probe, Stage::Confirming(lane), binding, cx);
+        if self.is_on_trial {
+            self.confirm(lane, binding, cx)?;
         }
         self.is_on_trial = false;
         let signatures = binding.anchor().signature().zip(cx.links[lane].signature());
         let is_doubtful = signatures.is_some_and(|(old, new)| !old.is_comparable(new));
         Ok((!is_doubtful || !self.is_authenticated || !cx.server.may_move(&cx.io)).then_some(lane))
+    }
+
+    /// Succeeds once a probe has shown that the lane's server demands a password. The probe comes last, so that a server
+    /// that starts after it ends the client by ending that lane.
+    ///
+    /// Where RDMA links are scarce, the checker takes the lane's place. Another probe would do so again, so the next
+    /// lane must show that it has the same server.
+    fn confirm(&mut self, lane: LinkId, binding: &Binding, cx: &mut Context) -> Result<(), Stop> {
+        let signature = cx.links[lane]
+            .signature()
+            .filter(|it| it.has_run_id())
+            .cloned();
+        match &self.stage {
+            Stage::Confirmed((old, known))
+                if *old == lane || known.is_some() && *known == signature =>
+            {
+                Ok(())
+            }
+            Stage::Confirmed(_) if signature.is_none() && cx.io.streams.must_drain(lane) => {
+                let error = "ERR rdmux has no room at Valkey to check this login. Give it more RDMA links or a TCP port, \
+                             or allow the user +info";
+                Err(Refusal::NoRoom(error.into()).into())
+            }
+            _ => self.ask(
+                Question::Probe,
+                Stage::Confirming((lane, signature)),
+                binding,
+                cx,
+            ),
+        }
     }
 
     /// Succeeds once the server has accepted this `AUTH`.
@@ -342,7 +374,7 @@ impl Login {
                 self.is_authenticated = !is_demanded;
                 return Verdict::Reply(b"+RESET\r\n"[..].into());
             }
-            Stage::Confirming(lane) => self.stage = Stage::Confirmed(lane),
+            Stage::Confirming(it) => self.stage = Stage::Confirmed(it),
             Stage::Checking { .. } if *reply == *OK => self.stage = Stage::Accepted,
             // The password has just been removed, so the command has run on the checker.
             Stage::Asking if !reply.starts_with(b"-") => return Verdict::Close(None),

@@ -10,7 +10,7 @@ use rdmux_engine::{Mode, ReadFrom};
 
 use crate::scenario::Scenario;
 use crate::servers::Fault;
-use crate::{attempt, trace};
+use crate::{attempt, trace, valkey};
 
 /// One rare case.
 #[derive(Debug)]
@@ -32,6 +32,8 @@ enum Need {
     Stop,
     Timeout,
     Rings,
+    /// The server demands a password, and has room for two RDMA links and no TCP port.
+    Scarcity,
     SharedFeeds,
     /// `--max-total-buffer` can be reached.
     LittleMemory,
@@ -68,6 +70,14 @@ impl Case {
         let settings = &mut scenario.settings;
         settings.request_timeout = has(Need::Timeout).then_some(Duration::from_millis(100));
         settings.share_subscriptions = has(Need::SharedFeeds);
+        if has(Need::Scarcity) {
+            scenario.script.demands_password = true;
+            scenario.rdma = Some(valkey::Setting {
+                memlock: Default::default(),
+                has_tcp: false,
+                has_side_upstream: false,
+            });
+        }
         if has(Need::LittleMemory) {
             settings.max_total_buffer = 9000;
         }
@@ -268,6 +278,21 @@ pub static CASES: &[Case] = &[
         scripts: &["PING"; 5],
         needs: &[Need::Timeout, STALL],
         signs: &["as Checker", "as Checker", "turn at 12.", "gets +PONG"],
+    },
+    Case {
+        name: "a remote login for which the checker and the lane take turns",
+        scripts: &[
+            "AUTH $p; SUBSCRIBE news; PING; PING; PING; UNSUBSCRIBE",
+            "AUTH app $p; PING",
+            "AUTH lost $p; PING",
+        ],
+        needs: &[Need::Scarcity],
+        signs: &[
+            "is IfPasswordIsDemanded",
+            "as Side",
+            "as Checker: NoRoom",
+            "as MainLane: NoRoom",
+        ],
     },
     Case {
         name: "a blocked client whose primary is demoted",
