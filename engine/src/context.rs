@@ -1,5 +1,6 @@
 //! All that a client's requests work with, which is everything but the clients.
 
+use crate::cache::Cache;
 use crate::driver::Streams;
 use crate::io::Io;
 use crate::links::checker::Checker;
@@ -11,6 +12,7 @@ use crate::routing::{Aliases, Commands};
 pub(crate) struct Context<S: ?Sized = dyn Streams> {
     pub(crate) links: Links,
     pub(crate) checker: Checker,
+    pub(crate) cache: Cache,
     pub(crate) aliases: Aliases,
     pub(crate) commands: Commands,
     pub(crate) server: Server,

@@ -33,6 +33,8 @@ mod routing;
 
 mod links;
 
+mod cache;
+
 mod context;
 mod replies;
 
@@ -40,12 +42,12 @@ mod binding;
 
 mod cluster;
 mod pubsub;
-mod relay;
 
 mod client;
 
 mod engine;
 
+pub use cache::{cache_objection, cache_refusal};
 pub use driver::{
     Admission, ClientId, Commons, Event, Health, LinkId, LinkKind, MAX_NODES, Mode, Node, NodeId,
     OpenFailure, Owners, PasswordCheck, ReadFrom, SLOTS, Settings, Shards, Spliced, Stream,

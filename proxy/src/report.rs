@@ -26,6 +26,7 @@ pub(crate) struct Report {
     pub(crate) connections: u64,
     pub(crate) statistics: Statistics,
     pub(crate) buffered: usize,
+    pub(crate) cached: usize,
     /// How many clients use shared memory under `rdmux run`.
     pub(crate) upgraded: u64,
     /// By transport.
@@ -48,8 +49,34 @@ pub(crate) struct Status {
     pub(crate) valkey_budgets: Vec<BudgetView>,
     /// The first and last slot of each range that a cluster is not serving.
     pub(crate) unserved_slots: Vec<(u16, u16)>,
+    pub(crate) cache: Option<CacheView>,
     pub(crate) links: Vec<LinkView>,
     pub(crate) clients: Vec<ClientView>,
+}
+
+/// The counts are totals since the process started.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub(crate) struct CacheView {
+    pub(crate) limit_bytes: u64,
+    pub(crate) used_bytes: u64,
+    pub(crate) hits: u64,
+    pub(crate) misses: u64,
+    pub(crate) saved_bytes: u64,
+}
+
+impl CacheView {
+    /// Returns `None` if `--cache`, which is `size`, is off.
+    pub(crate) fn of(reports: &[Report], size: usize) -> Option<Self> {
+        let total = |figure: fn(&Report) -> u64| reports.iter().map(figure).sum();
+        (size > 0).then(|| Self {
+            limit_bytes: size as u64,
+            used_bytes: total(|it| it.cached as u64),
+            hits: total(|it| it.counters.cache_hits),
+            misses: total(|it| it.counters.cache_misses),
+            saved_bytes: total(|it| it.counters.cache_saved_bytes),
+        })
+    }
 }
 
 #[derive(Debug, Default, Serialize, Deserialize)]

@@ -102,6 +102,9 @@ pub(crate) struct SharingSettings {
     /// How many of each worker's clients keep a link of their own for the sake of their names.
     pub(crate) named_links: usize,
     pub(crate) share_subscriptions: bool,
+    /// For all workers together, or zero.
+    pub(crate) cache_size: usize,
+    pub(crate) cache_staleness: Duration,
     pub(crate) commons: engine::Commons,
     pub(crate) spare_timeout: Duration,
     /// Commands that the operator has classified.
@@ -153,6 +156,8 @@ impl Settings {
             request_timeout: self.request_timeout,
             spare_timeout: sharing.spare_timeout,
             stall_timeout: self.stall_timeout,
+            cache_size: sharing.cache_size / self.threads,
+            cache_staleness: sharing.cache_staleness,
             thresholds: Thresholds::default(),
         }
     }

@@ -8,7 +8,7 @@ use rdmux_diagnose::units::{printable, show_size};
 use rdmux_transport::Address;
 
 use crate::control::{self, Question};
-use crate::report::{RingView, Status};
+use crate::report::{CacheView, RingView, Status};
 
 const RING_HEADINGS: &str = "|Queue pair|tx.offset|tx.posted|rx.offset|rx.pos";
 
@@ -61,7 +61,8 @@ fn print(status: &Status, output: &mut impl Write) -> io::Result<()> {
     let tables = [upstreams(status)]
         .into_iter()
         .chain(budgets(status))
-        .chain(sentinels(status));
+        .chain(sentinels(status))
+        .chain(status.cache.map(cache));
     for table in tables.chain([links(status), clients(status)]) {
         table.write(output)?;
         writeln!(output)?;
@@ -118,6 +119,18 @@ fn sentinels(status: &Status) -> Option<Table> {
         ]);
     }
     (!status.sentinels.is_empty()).then_some(table)
+}
+
+fn cache(cache: CacheView) -> Table {
+    let mut table = Table::new("Cache|Used|Hits|Misses|Saved");
+    table.push(vec![
+        show_size(cache.limit_bytes as f64),
+        show_size(cache.used_bytes as f64),
+        cache.hits.to_string(),
+        cache.misses.to_string(),
+        show_size(cache.saved_bytes as f64),
+    ]);
+    table
 }
 
 fn links(status: &Status) -> Table {

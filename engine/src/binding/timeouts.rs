@@ -54,6 +54,10 @@ impl Timeouts {
         }
     }
 
+    pub(crate) fn may_have_late_replies(&self) -> bool {
+        !self.late_on.is_empty()
+    }
+
     pub(crate) fn note_timeout(&mut self, link: LinkId) {
         if !self.late_on.contains(&link) {
             self.late_on.push(link);

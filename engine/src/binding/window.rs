@@ -56,6 +56,10 @@ impl Window {
         in_flight.saturating_sub(2).saturating_mul(self.size)
     }
 
+    pub(crate) fn expected_size(&self) -> usize {
+        self.size
+    }
+
     pub(crate) fn is_bulk(&self) -> bool {
         self.bulk_credit > 0
     }

@@ -19,6 +19,8 @@ pub(super) struct Ledger {
     used: Cell<usize>,
     peak: Cell<usize>,
     free: RefCell<Free>,
+    /// It keeps no memory for reuse.
+    is_apart: bool,
 }
 
 #[derive(Debug, Default)]
@@ -74,6 +76,7 @@ impl Ledger {
     #[inline]
     pub(super) fn return_memory(&self, memory: Vec<u8>) {
         match memory.capacity() {
+            _ if self.is_apart => {}
             size if size <= SMALL.1 => keep(memory, &mut self.free.borrow_mut().small, SMALL.0),
             size if size < LEAST_LARGE || size > LARGE.1 => {}
             _ => keep(memory, &mut self.free.borrow_mut().large, LARGE.0),
@@ -92,6 +95,14 @@ fn keep(mut memory: Vec<u8>, free: &mut Vec<Vec<u8>>, most: usize) {
 impl Account {
     pub(super) fn new(ledger: &Rc<Ledger>) -> Self {
         Self(Rc::new((Cell::new(0), Rc::clone(ledger))))
+    }
+
+    /// For memory that has a limit of its own, and is no part of the budget.
+    pub(crate) fn apart() -> Self {
+        Self::new(&Rc::new(Ledger {
+            is_apart: true,
+            ..Ledger::default()
+        }))
     }
 
     pub(crate) fn held(&self) -> usize {

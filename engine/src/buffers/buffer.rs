@@ -29,6 +29,15 @@ impl Buffer {
         buffer
     }
 
+    /// A buffer that takes no more memory than its bytes.
+    pub(crate) fn exact(mut bytes: Vec<u8>, account: &Account) -> Self {
+        let mut buffer = Self::new(account);
+        bytes.shrink_to_fit();
+        buffer.charge.raise(bytes.len());
+        buffer.memory = bytes;
+        buffer
+    }
+
     /// A buffer of what `write` puts in an empty vector.
     pub(crate) fn written_by(write: impl FnOnce(&mut Vec<u8>), account: &Account) -> Self {
         let mut buffer = Self::new(account);

@@ -7,6 +7,7 @@ mod dispatch;
 mod login;
 mod lookahead;
 mod naming;
+mod relay;
 mod shared;
 
 use std::sync::Arc;
@@ -15,6 +16,7 @@ use std::time::Duration;
 pub(crate) use dispatch::Dispatcher;
 use shared::{MustPin, Shared};
 
+use crate::client::relay::{Opening, Relay};
 use crate::context::Context;
 use crate::driver::joins::Join;
 use crate::driver::{Admission, ClientId, LinkId, Stream, Time};
@@ -22,7 +24,6 @@ use crate::io::{Refusal, Wait};
 use crate::links::checker::Answer;
 use crate::links::{Link, Signature, Taker, main_lane};
 use crate::metrics::ClientState;
-use crate::relay::{Opening, Relay};
 use crate::replies::{Connection, Life};
 
 /// How long a new client has for its first requests when the process is stopping. It has had no
@@ -378,6 +379,7 @@ impl Client {
             Wait::Answer => has_reply_coming,
             Wait::LoginCheck => cx.checker.will_answer(id),
             Wait::Confirmation => has_feed_answering,
+            Wait::Cache => cx.cache.will_wake(id),
             Wait::Link => cx.links.will_wake(id),
             Wait::Reader => self.connection().unread() > 0,
             Wait::Memory => cx.io.budget.will_wake(id),

@@ -8,11 +8,11 @@ use rdmux_protocol::resp::{
 
 use super::dispatch::{Dispatcher, Input, Progress};
 use crate::buffers::{Buffer, Unused};
+use crate::client::relay::Relay;
 use crate::context::Context;
 use crate::driver::{Admission, Spliced, Stream};
 use crate::io::Wait;
 use crate::metrics::PinReason;
-use crate::relay::Relay;
 use crate::replies::{Connection, Life};
 
 /// How many reads a client gets before the others have their turn.
@@ -148,6 +148,7 @@ impl Shared {
     }
 
     fn take_input(&mut self, fresh: &[u8], cx: &mut Context) -> Result<(), MustPin> {
+        self.dispatcher.note_input(fresh.len());
         let mut input = mem::take(&mut self.input);
         let (used, progress) = self.dispatch_all(input.followed_by(fresh), cx);
         input.keep_rest(fresh, used, cx.io.budget.account());

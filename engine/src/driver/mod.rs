@@ -12,7 +12,7 @@ mod topology;
 pub(crate) use admission::refuse_remote_client;
 pub use admission::{Admission, PasswordCheck};
 pub use commons::Commons;
-pub(crate) use commons::{directory, joins, scripts};
+pub(crate) use commons::{directory, joins, scripts, unreported};
 pub(crate) use ids::{Arena, PoolId, WorkList};
 pub use ids::{ClientId, LinkId, NodeId};
 pub use settings::{Mode, ReadFrom, Settings, Thresholds};

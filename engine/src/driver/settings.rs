@@ -75,6 +75,10 @@ pub struct Settings {
     pub spare_timeout: Duration,
     /// `--stall-timeout`
     pub stall_timeout: Duration,
+    /// `--cache`, or zero.
+    pub cache_size: usize,
+    /// `--cache-staleness`
+    pub cache_staleness: Duration,
     /// Limits that no flag sets.
     pub thresholds: Thresholds,
 }

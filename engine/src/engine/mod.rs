@@ -10,6 +10,7 @@ mod topology;
 use std::time::Duration;
 
 use crate::buffers::Scratch;
+use crate::cache::Cache;
 use crate::client::{Client, Dispatcher};
 use crate::context::Context;
 use crate::driver::{
@@ -70,6 +71,7 @@ impl<S: Streams + 'static> Engine<S> {
             cx: Context {
                 links: Default::default(),
                 checker: Default::default(),
+                cache: Cache::new(settings.cache_size, seed),
                 aliases: Default::default(),
                 commands: Default::default(),
                 server: Default::default(),
@@ -103,6 +105,7 @@ impl<S: Streams + 'static> Engine<S> {
     pub fn reconfigure(&mut self, settings: Settings) {
         let cx = &mut self.cx;
         cx.io.budget.set_limit(settings.max_total_buffer);
+        cx.cache.resize(settings.cache_size, &mut cx.io);
         cx.io.settings = Settings {
             commons: cx.io.settings.commons.clone(),
             ..settings
@@ -220,6 +223,11 @@ impl<S: Streams + 'static> Engine<S> {
         self.cx.io.budget.used()
     }
 
+    /// How many bytes its cache takes.
+    pub fn cached(&self) -> usize {
+        self.cx.cache.used()
+    }
+
     /// How each client stands.
     pub fn clients(&self) -> impl Iterator<Item = ClientState> {
         self.clients.values().map(|client| client.state(&self.cx))
@@ -274,6 +282,7 @@ fn expire_timers(clients: &mut Clients, cx: &mut Context) {
                 cx.io.budget.shrink();
                 cx.io.events.push_back(Event::TrimHeap);
             }
+            Timer::Cache => cx.cache.tick(&cx.links, &mut cx.io),
             Timer::Checker => outages::watch_checker(clients, cx),
             Timer::FailedRoute => outages::abandon_failed_route(clients, cx),
             Timer::Timeouts => limits::time_out_requests(clients, cx),
@@ -312,6 +321,7 @@ fn serve(clients: &mut Clients, scratch: &mut [u8], cx: &mut Context) {
         // The checker is asked only now, so that all the clients that arrived in this turn share
         // one question.
         cx.checker.run(&mut cx.links, &mut cx.io);
+        cx.cache.run(&mut cx.links, &mut cx.io);
         if cx.io.woken.is_empty() && cx.io.unflushed.is_empty() {
             return;
         }

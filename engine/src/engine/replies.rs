@@ -128,6 +128,10 @@ fn take_replies(
                 messages::take_piece(id, piece, clients, cx).map_err(End::Failed)?;
                 continue;
             }
+            Some(Taker::Cache) => {
+                cx.cache.take_piece(id, piece, &mut cx.links, &mut cx.io);
+                continue;
+            }
             Some(taker) => {
                 take_own_piece(id, taker, piece, clients, cx).map_err(End::Failed)?;
                 continue;

@@ -46,6 +46,8 @@ pub(crate) enum Wait {
     /// The answer to a request that it has sent alone on its feeds, such as `SSUBSCRIBE`. A feed
     /// brings that.
     Confirmation,
+    /// A round of the [`Cache`](crate::cache::Cache), which wakes it when that ends or is late.
+    Cache,
     /// A link that is open and has room. [`Links`](crate::links::Links) wakes all such clients at
     /// any change.
     Link,

@@ -30,6 +30,8 @@ pub(crate) enum Timer {
     Drain,
     /// Replies have waited long enough for the rest of their pipeline, and are written.
     Gather,
+    /// Entries of the cache may be too old, or a round may be late.
+    Cache,
 }
 
 /// Each timer and each client has one deadline, the earliest that was asked for. Whoever needs a

@@ -72,6 +72,22 @@ impl Links {
         (attempt.err().or(outage)).map_or_else(|| self.await_change(demand.client), Stop::Refused)
     }
 
+    /// A pool's cache lane to a node, which may have yet to open. Nobody waits for one, so it is opened only if that
+    /// takes no other link's place.
+    pub(crate) fn cache_lane(&mut self, pool: PoolId, node: NodeId, io: &mut Io) -> Option<LinkId> {
+        io.topology.node(node)?;
+        let links = self.pools[pool].use_node(node, io);
+        let record = links.record(Lane::Cache);
+        if links.lane(Lane::Cache).is_none()
+            && record.failure.is_none()
+            && record.backoff.pending(io.now).is_none()
+            && self.table.shared() < io.settings.max_shared_links / 2
+        {
+            self.open_lane(pool, node, Lane::Cache, io).ok()?;
+        }
+        self.lane(pool, node, Lane::Cache)
+    }
+
     /// Turns a spare into a main lane. It is for a login that the server no longer accepts, whose
     /// open links still work.
     pub(super) fn promote_spare(
@@ -104,7 +120,7 @@ impl Links {
         }
         let kind = match lane {
             Lane::Main(_) => LinkKind::MainLane,
-            Lane::Script => LinkKind::ExtraLane,
+            Lane::Script | Lane::Cache => LinkKind::ExtraLane,
             Lane::Bulk => LinkKind::Bulk,
         };
         let id = self.open_for(pool, Role::Lane(pool, lane), kind, node, io);

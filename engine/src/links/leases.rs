@@ -190,6 +190,7 @@ impl Links {
         let is_free = self.get(id).is_some_and(|link| {
             matches!(link.role(), Role::Lane(of, _) | Role::Spare(of) if of == pool)
                 && link.is_idle()
+                && !link.has_tracked()
                 && !link.is_stale(io)
         });
         if is_free {

@@ -23,7 +23,7 @@ mod table;
 
 use std::ops::{Index, IndexMut};
 
-use rdmux_protocol::session::Login;
+use rdmux_protocol::session::{Identity, Login};
 
 pub(crate) use arrivals::Notice;
 use failures::Failures;
@@ -249,6 +249,10 @@ impl Links {
     /// How many links to a node have ended against our will, as they would if it had restarted. The count wraps.
     pub(crate) fn losses(&self, node: NodeId) -> u32 {
         self.failures.losses(node)
+    }
+
+    pub(crate) fn identity(&self, pool: PoolId) -> &Identity {
+        self.pools[pool].identity()
     }
 
     pub(crate) fn permissions(&self, pool: PoolId) -> &Permissions {

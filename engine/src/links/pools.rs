@@ -35,7 +35,7 @@ pub(super) struct Pool {
 #[derive(Debug)]
 pub(super) struct NodeLinks {
     node: NodeId,
-    /// The script lane, the bulk lane, and then the main lanes.
+    /// The script lane, the bulk lane, the cache lane, and then the main lanes.
     lanes: Vec<Record>,
     feed: Option<LinkId>,
     /// The last failure to open a lease or a feed.
@@ -201,7 +201,7 @@ impl Pool {
         entry.take_if(|it| it.node != node);
         entry.get_or_insert_with(|| NodeLinks {
             node,
-            lanes: (0..2 + io.settings.main_lanes)
+            lanes: (0..3 + io.settings.main_lanes)
                 .map(|_| Default::default())
                 .collect(),
             feed: None,
@@ -212,7 +212,7 @@ impl Pool {
     /// Each lane to each node.
     pub(super) fn lanes(&mut self) -> impl Iterator<Item = (NodeId, Lane, &mut Record)> {
         (self.nodes.iter_mut().flatten()).flat_map(|NodeLinks { node, lanes, .. }| {
-            let names = [Lane::Script, Lane::Bulk].into_iter();
+            let names = [Lane::Script, Lane::Bulk, Lane::Cache].into_iter();
             let names = names.chain((0..).map(Lane::Main));
             names.zip(lanes).map(|(lane, record)| (*node, lane, record))
         })
@@ -251,7 +251,8 @@ fn place_of(lane: Lane) -> usize {
     match lane {
         Lane::Script => 0,
         Lane::Bulk => 1,
-        Lane::Main(number) => 2 + usize::from(number),
+        Lane::Cache => 2,
+        Lane::Main(number) => 3 + usize::from(number),
     }
 }
 

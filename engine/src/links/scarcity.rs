@@ -91,7 +91,7 @@ impl Links {
             }
             Role::Spare(_) | Role::Retired => Some(0),
             Role::Lane(pool, _) if !self.pools[pool].has_members() => Some(0),
-            Role::Lane(_, Lane::Script | Lane::Bulk) => Some(1),
+            Role::Lane(_, Lane::Script | Lane::Bulk | Lane::Cache) => Some(1),
             Role::Checker => Some(2),
             Role::Lane(_, Lane::Main(_)) => Some(3),
             Role::Lease { .. } | Role::Feed(..) | Role::Relay(_) => None,

@@ -21,6 +21,12 @@ pub struct Counters {
     pub reconnects: u64,
     /// Links that went to the TCP port of a server whose RDMA connections are scarce.
     pub overflow_links: u64,
+    /// Reads that the cache has answered, other than those that it has fetched for.
+    pub cache_hits: u64,
+    /// Reads of a kind that is cached, which the server has answered.
+    pub cache_misses: u64,
+    /// The bytes of the hits' replies.
+    pub cache_saved_bytes: u64,
     /// Clients that were pinned, by [`PinReason`].
     pub pins: [u64; PinReason::VARIANTS.len()],
     /// Microseconds from sending a request on a lane to having its whole reply.

@@ -9,6 +9,7 @@
 
 use std::collections::VecDeque;
 use std::ops::{Index, IndexMut};
+use std::rc::Rc;
 
 use rdmux_protocol::session::Change;
 
@@ -203,6 +204,14 @@ impl Replies {
         let mut reply = Buffer::copy_of(reply, self.account(io));
         reply.add_overhead(size_of::<Entry>());
         self.push(Entry::Local(reply, stamp, self.asked));
+    }
+
+    /// The same for a reply that other clients get too. A large one is not copied, unless it must wait its turn.
+    pub(crate) fn answer_shared(&mut self, reply: &Rc<Buffer>, io: &mut Io) {
+        match self.is_empty() && reply.len() >= io.settings.thresholds.write_through {
+            true => self.connection.notify_shared(reply, io),
+            false => self.answer(Stamp::default(), reply, io),
+        }
     }
 
     /// Awaits one more answer from a feed. [`end`](Self::end) must follow when that has been passed on.

@@ -2,6 +2,7 @@
 
 #![forbid(unsafe_code)]
 
+mod cache;
 mod cluster;
 mod counts;
 mod cpu;
@@ -29,6 +30,10 @@ enum Cli {
     Cluster(cluster::ClusterCosts),
     /// Compares the server's cost for a message to many subscribers, directly and with --share-subscriptions
     Subscribers(subscribers::Subscribers),
+    /// Compares the rate with --cache and without, for one hot key and for a million keys
+    Cache(cache::CacheGains),
+    #[command(hide = true)]
+    Mix(cache::Mix),
     /// Compares each route's rate with TLS and without
     Tls(tls::TlsCosts),
     /// Times one client's GETs beside another that pipelines large values, directly and through rdmux
@@ -48,6 +53,8 @@ fn main() -> ExitCode {
         Cli::Cpu(builds) => builds.run(),
         Cli::Cluster(costs) => costs.run(),
         Cli::Subscribers(subscribers) => subscribers.run(),
+        Cli::Cache(gains) => gains.run(),
+        Cli::Mix(mix) => mix.run(),
         Cli::Tls(costs) => costs.run(),
         Cli::Neighbour(neighbour) => neighbour.run(),
         Cli::Memory(memory) => memory.run(),

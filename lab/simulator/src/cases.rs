@@ -35,6 +35,7 @@ enum Need {
     /// The server demands a password, and has room for two RDMA links and no TCP port.
     Scarcity,
     SharedFeeds,
+    Cache,
     /// `--max-total-buffer` can be reached.
     LittleMemory,
     /// A few values that are unread fill a client's stream, and its buffer in the proxy.
@@ -59,6 +60,7 @@ impl Case {
                 && it.rdma.is_some() == has(Need::Rings)
                 && it.settings.mode == Mode::Shared
                 && it.settings.read_from == ReadFrom::Primary
+                && !it.has_cache()
                 && it.settings.thresholds.shared_request < 1000
                 && !(it.script.demands_password
                     || it.is_short_of_links()
@@ -67,6 +69,9 @@ impl Case {
                 break it;
             }
         };
+        if has(Need::Cache) {
+            scenario.add_cache(rng);
+        }
         let settings = &mut scenario.settings;
         settings.request_timeout = has(Need::Timeout).then_some(Duration::from_millis(100));
         settings.share_subscriptions = has(Need::SharedFeeds);
@@ -292,6 +297,33 @@ pub static CASES: &[Case] = &[
             "as Side",
             "as Checker: NoRoom",
             "as MainLane: NoRoom",
+        ],
+    },
+    Case {
+        name: "a cached key whose node loses its slot",
+        scripts: &["PING"; 2],
+        needs: &[
+            Need::Cache,
+            Need::Cluster,
+            Need::Fault(Fault::Demote),
+            Need::Fault(Fault::MoveSlot),
+        ],
+        signs: &["fault: Demote", "writes link&EXISTS", "reads link&MOVED"],
+    },
+    Case {
+        name: "a cache lane that is lost or hangs",
+        scripts: &["PING"; 2],
+        needs: &[
+            Need::Cache,
+            Need::Fault(Fault::Reroute),
+            Need::Fault(Fault::Kill),
+            STALL,
+        ],
+        signs: &[
+            "writes link&PTTL",
+            "fault: Stall",
+            "writes link&TRACKING",
+            "writes link&PTTL",
         ],
     },
     Case {

@@ -22,6 +22,8 @@ pub(crate) struct Client {
     depth: usize,
     /// It writes all that it has begun to before it reads, as many libraries do.
     writes_first: bool,
+    /// It sends nothing while it awaits a reply, and then a whole pipeline.
+    sends_batches: bool,
     ending: Ending,
     state: State,
     /// How many requests it has begun to send, and the bytes of those that the stream has not taken.
@@ -75,6 +77,7 @@ impl Client {
             oracle: Oracle::new(scenario, admission),
             depth: [1, 3, usize::MAX][rng.usize(..3)],
             writes_first: rng.u8(..4) == 0,
+            sends_batches: scenario.has_cache() && rng.u8(..4) > 0,
             ending: match rng.u8(..8) {
                 0 => Ending::HalfClose,
                 1..4 if case.is_some() => Ending::HalfClose,
@@ -223,7 +226,9 @@ impl Client {
             _ => self.script.len(),
         };
         let (before, batch) = (self.sent, rng.usize(1..12));
+        let is_held = self.sends_batches && self.oracle.settled() < self.sent;
         while self.state == State::Active
+            && !is_held
             && self.sent < last.min(before + batch)
             && self.sent.saturating_sub(self.oracle.settled()) < self.depth
         {

@@ -3,9 +3,11 @@
 //! The server numbers all writes in the order in which it runs them, those that go round the proxy too. A number is
 //! an *offset*. A client's requests are linearizable if each can be given an offset that lies between its sending and
 //! its reply, at which the keys that it read had the values that it got, and that is not before that of the client's
-//! previous request. A cluster orders only the requests of one slot.
+//! previous request. A cluster orders only the requests of one slot. With `--cache-staleness`, a read counts as sent
+//! that much earlier.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use crate::model::{Model, SHARED, bulk, reply_length, slot_of};
 use crate::trace::show;
@@ -13,6 +15,7 @@ use crate::trace::show;
 #[derive(Debug)]
 pub(crate) struct History {
     is_cluster: bool,
+    staleness: Duration,
     /// For each request, the server's offset when it was sent.
     sent_at: Vec<u64>,
     /// By slot, or under 0 with one server: the lowest offset that the requests so far can have ended at.
@@ -23,9 +26,10 @@ pub(crate) struct History {
 }
 
 impl History {
-    pub(crate) fn new(is_cluster: bool) -> Self {
+    pub(crate) fn new(is_cluster: bool, staleness: Duration) -> Self {
         Self {
             is_cluster,
+            staleness,
             sent_at: Vec::new(),
             reached: BTreeMap::new(),
             before: BTreeMap::new(),
@@ -39,7 +43,7 @@ impl History {
     }
 
     pub(crate) fn note_sent(&mut self, server: &Model) {
-        self.sent_at.push(server.offset());
+        self.sent_at.push(server.offset_before(self.staleness));
     }
 
     /// Starts on the reply to another request.
@@ -83,24 +87,21 @@ impl History {
         server: &Model,
     ) -> Result<(), String> {
         let (chain, name) = (self.chain(key), key.escape_ascii());
-        let versions = server.versions(database, key);
-        let (written, later) = match versions.iter().position(|(value, _)| bulk(value) == got) {
-            Some(place) => (versions[place].1, versions.get(place + 1)),
-            None if matches!(got, b"$-1\r\n" | b"_\r\n") => (0, versions.first()),
-            None => {
-                return Err(format!(
-                    "read {} from {name}, which it never held",
-                    show(got)
-                ));
-            }
-        };
         let earliest = self.sent_at[request].max(self.before.get(&chain).copied().unwrap_or(0));
-        if let Some((value, _)) = later.filter(|&&(_, overwritten)| overwritten <= earliest) {
-            let (got, value) = (show(got), show(value));
+        let versions = [&[(None, 0)], server.versions(database, key)].concat();
+        // The first of these is what the key held at the earliest.
+        let current = &versions[versions.partition_point(|it| it.1 <= earliest) - 1..];
+        let is_got = |value: &Option<Vec<u8>>| {
+            value
+                .as_ref()
+                .map_or(matches!(got, b"$-1\r\n" | b"_\r\n"), |it| bulk(it) == got)
+        };
+        let Some(&(_, written)) = current.iter().find(|it| is_got(&it.0)) else {
+            let (got, value) = (show(got), show(current[0].0.as_deref().unwrap_or(b"nil")));
             return Err(format!(
-                "read {got} from {name}, after that had become {value}"
+                "read {got} from {name}, which it has not held since it became {value}"
             ));
-        }
+        };
         let reached = self.reached.entry(chain).or_default();
         *reached = written.max(earliest).max(*reached);
         self.reads += 1;

@@ -7,7 +7,8 @@
 //! - Each client's replies are those of a direct connection, in order, or an error that says that a
 //!   request has not run, or the client has been closed. Only a limit, or a fault that could have touched the client
 //!   and has yet to pass, excuses such an error or a close.
-//! - Reads and writes of shared keys are linearizable, also against a writer that goes round the proxy.
+//! - Reads and writes of shared keys are linearizable, also against a writer that goes round the proxy, and against
+//!   expiries and flushes when the cache is on. With `--cache-staleness`, a read is no older than that.
 //! - No write runs twice, out of order, on the wrong node or under another identity.
 //! - A transaction commits all that the client queued, or nothing, and none of it runs outside.
 //! - A subscriber gets the messages of its own channels only, in order and with no gap.

@@ -99,7 +99,7 @@ impl Oracle {
             due: VecDeque::new(),
             expected: BTreeMap::new(),
             actual: BTreeMap::new(),
-            history: History::new(scenario.is_cluster),
+            history: History::new(scenario.is_cluster, scenario.settings.cache_staleness),
             touched: None,
             is_rotated: false,
             unreplicated: 0,

@@ -38,11 +38,14 @@ const PADDING: usize = 1500;
 pub(crate) const MIN_EVICTABLE: usize = 256;
 
 impl Scenario {
-    /// Half of all scenarios have extras.
+    /// Half of all scenarios have extras, and a sixth of those that can have the cache do.
     pub(crate) fn draw(rng: &mut Rng) -> Self {
         let mut scenario = Self::plain(rng);
         if rng.bool() {
             scenario.add_extras(rng);
+        }
+        if scenario.settings.mode == Mode::Shared && !scenario.has_replica() && rng.u8(..6) == 0 {
+            scenario.add_cache(rng);
         }
         scenario
     }
@@ -88,6 +91,8 @@ impl Scenario {
                 .then(|| Duration::from_millis(100 << rng.u8(..4))),
             spare_timeout: Duration::from_secs(rng.u64(1..=2)),
             stall_timeout: Duration::from_secs(100),
+            cache_size: 0,
+            cache_staleness: Duration::ZERO,
             thresholds: thresholds(is_cluster, rng),
         };
         let possible = Fault::COMMON
@@ -114,6 +119,7 @@ impl Scenario {
                 // The oracle cannot tell why a login that is spelled in such a way has failed.
                 has_misspellings: !faults.contains(&Fault::Rotate),
                 has_extra_habits: false,
+                rereads: false,
             },
             is_cluster,
             clients: rng.usize(1..=5),
@@ -152,6 +158,16 @@ impl Scenario {
             self.settings.read_from = [ReadFrom::PreferReplica, ReadFrom::Replica][rng.usize(..2)];
             self.faults.extend(rng.bool().then_some(Fault::Load));
         }
+    }
+
+    pub(crate) fn add_cache(&mut self, rng: &mut Rng) {
+        self.script.rereads = true;
+        self.settings.cache_size = [4000, 1 << 20, 1 << 20][rng.usize(..3)];
+        self.settings.cache_staleness = Duration::from_millis([0, 0, 2, 20][rng.usize(..4)]);
+    }
+
+    pub(crate) fn has_cache(&self) -> bool {
+        self.settings.cache_size > 0
     }
 
     pub(crate) fn has_replica(&self) -> bool {

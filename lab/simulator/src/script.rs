@@ -39,6 +39,8 @@ pub struct Setting {
     /// Whether it may also call scripts by name, listen for keyspace events, be a user without `MULTI`, and try
     /// what the server keeps for local clients.
     pub has_extra_habits: bool,
+    /// Whether it often reads the same few keys many times, as a cache needs.
+    pub rereads: bool,
 }
 
 /// The keys that scripts read, with their databases and values.
@@ -66,9 +68,15 @@ pub fn generate(client: usize, setting: Setting, rng: &mut Rng) -> Vec<Request> 
         .map(|_| writer.rng.u8(..kinds))
         .collect();
     writer.greet();
+    if setting.rereads {
+        writer.reread();
+    }
     for _ in 0..writer.rng.usize(1..10) {
         let habit = habits[writer.rng.usize(..habits.len())];
         writer.act(habit);
+        if setting.rereads && writer.rng.u8(..4) == 0 {
+            writer.reread();
+        }
     }
     match writer.rng.u8(..20) {
         0 => writer.add("QUIT"),
@@ -81,7 +89,7 @@ pub fn generate(client: usize, setting: Setting, rng: &mut Rng) -> Vec<Request> 
     writer.requests
 }
 
-/// Makes a script of these requests, which are in the form that [`Writer::add`] takes.
+/// Makes a script of these requests, which are in the form that [`Writer::add`] takes. Any rereading follows them.
 pub(crate) fn spell(client: usize, lines: &str, setting: Setting, rng: &mut Rng) -> Vec<Request> {
     let mut writer = Writer {
         client,
@@ -90,6 +98,9 @@ pub(crate) fn spell(client: usize, lines: &str, setting: Setting, rng: &mut Rng)
         requests: Vec::new(),
     };
     writer.add(lines);
+    if setting.rereads {
+        (0..4).for_each(|_| writer.reread());
+    }
     writer.requests
 }
 
@@ -211,6 +222,22 @@ impl Writer<'_> {
             23..=27 => self.listen(),
             28 => self.add_one_of(&["DEBUG LOG $v", "DEBUG LOG $l", "MULTI; DEBUG LOG $v; EXEC"]),
             _ => self.add_data_command("$t"),
+        }
+    }
+
+    fn reread(&mut self) {
+        let tag = self.tag();
+        for _ in 0..self.rng.usize(..50) {
+            let line = match self.rng.u8(..16) {
+                0 => "SET $tk $v",
+                1 => "GET $tlarge",
+                2 => "GET $tnone",
+                3 => "GET $k",
+                4 | 5 => "GET $tj",
+                6 | 7 => "MGET $tj $tk",
+                _ => "GET $tk",
+            };
+            self.add(&line.replace("$t", tag));
         }
     }
 

@@ -120,6 +120,7 @@ pub(crate) struct Servers {
     has_rings: bool,
     has_replica: bool,
     has_events: bool,
+    has_cache: bool,
     published: Sequences,
     nodes: [Condition; NODES],
     /// The number of the route to the one server.
@@ -154,6 +155,7 @@ impl Servers {
             has_rings: scenario.rdma.is_some(),
             has_replica: scenario.has_replica(),
             has_events: scenario.script.has_extra_habits,
+            has_cache: scenario.has_cache(),
             published: Sequences::default(),
             nodes: Default::default(),
             route: 0,
@@ -349,6 +351,7 @@ impl Servers {
                 succession = Some(match fault {
                     Fault::Failover => {
                         self.model.replace(rng.usize(..40));
+                        self.links.values_mut().for_each(Connection::stop_tracking);
                         Succession::Replaced
                     }
                     _ if rng.bool() => Succession::Rerouted,
@@ -532,8 +535,24 @@ impl Servers {
             1 => self.model.set(0, format!("{tag}w").as_bytes(), b"changed"),
             2 => self.model.acknowledge(),
             6 | 7 => {
-                let value = format!("outsider{}", self.model.offset());
-                (self.model).set(0, format!("{tag}k").as_bytes(), value.as_bytes());
+                let (key, value) = (
+                    format!("{tag}k"),
+                    format!("outsider{}", self.model.offset()),
+                );
+                self.model.set(0, key.as_bytes(), value.as_bytes());
+                if self.has_cache && rng.bool() {
+                    self.model
+                        .expire_in(key.as_bytes(), Duration::from_millis(1 << rng.u8(..6)));
+                }
+            }
+            5 if self.has_cache && rng.u8(..3) == 0 => {
+                let node = if self.model.slots().is_some() {
+                    rng.usize(..NODES)
+                } else {
+                    0
+                };
+                event!("node {node} is flushed");
+                self.model.flush(node);
             }
             kind => {
                 let (channel, size) = (

@@ -15,6 +15,8 @@ pub struct Tally {
     pub writes: u64,
     /// Reads of shared keys that were checked.
     pub reads: u64,
+    /// Reads that the cache answered.
+    pub hits: u64,
     /// Clients that a fault touched, and that were held to the full standard again after it.
     pub recoveries: u64,
     /// Faults that struck.
@@ -39,6 +41,7 @@ impl Tally {
         self.requests += other.requests;
         self.writes += other.writes;
         self.reads += other.reads;
+        self.hits += other.hits;
         self.recoveries += other.recoveries;
         self.faults += other.faults;
         self.kills += other.kills;
@@ -57,6 +60,7 @@ impl fmt::Display for Tally {
             requests,
             writes,
             reads,
+            hits,
             recoveries,
             faults,
             kills,
@@ -67,7 +71,7 @@ impl fmt::Display for Tally {
         } = self;
         write!(
             f,
-            "{seeds} seeds passed: {turns} turns, {requests} requests, {writes} writes, {reads} shared reads, {faults} faults, {recoveries} recoveries, \
+            "{seeds} seeds passed: {turns} turns, {requests} requests, {writes} writes, {reads} shared reads, {hits} cache hits, {faults} faults, {recoveries} recoveries, \
              {kills} clients killed, {pins} pins, {messages} messages, {replica_reads} reads from replicas, {reuses} RDMA links reused"
         )
     }

@@ -122,6 +122,7 @@ impl World {
         self.tally.replica_reads = self.servers.model().replica_reads();
         let counters = self.engine.counters();
         (self.tally.requests, self.tally.pins) = (counters.requests, counters.pins.iter().sum());
+        self.tally.hits = counters.cache_hits;
         Ok(self.tally)
     }
 
@@ -131,6 +132,7 @@ impl World {
             if is_done(self) {
                 return Ok(());
             }
+            self.servers.model().advance(self.now);
             let has_acted = self.step_clients()? | self.step_servers()?;
             if has_acted {
                 self.disturb();
@@ -267,11 +269,16 @@ impl World {
             self.stop();
             // Only clients that are more than a second old are closed.
             self.now = self.now + Duration::from_secs(1);
+            self.servers.model().advance(self.now);
         }
         // A kill that comes alone waits for a client whose end can be checked.
         let is_lone_kill = self.scenario.faults == [Fault::KillUser(0)];
         let is_due = match is_lone_kill {
             true => self.clients.iter().any(|(it, _)| it.is_idle_as(0)),
+            // The cache takes a while to warm up.
+            false if self.scenario.has_cache() => {
+                self.engine.counters().cache_hits > 0 && self.rng.u8(..40) == 0
+            }
             false => self.rng.u8(..12) == 0,
         };
         if self.strikes_left > 0 && is_due {
@@ -505,7 +512,11 @@ impl World {
                     .wire(Stream::Link(link.id))
                     .is_quiet();
             if link.is_busy
-                || is_settled && self.servers.link(link.id).is_some_and(|it| it.has_state())
+                || is_settled
+                    && self
+                        .servers
+                        .link(link.id)
+                        .is_some_and(|it| it.has_state() || it.is_tracking())
             {
                 return Err(format!(
                     "spare link {} has state, or owes a reply",
@@ -536,8 +547,10 @@ impl World {
             |is_counted: fn(&LinkState) -> bool| self.engine.links().filter(is_counted).count();
         let lanes = count(|it| it.usage == LinkUse::Shared && !it.is_feed);
         // A spare may pass the limit, to find out where the server's address leads, and then be lent or become a lane.
+        // The clock's jump at a stop is cause for that too.
         let side = count(|it| it.is_feed || matches!(it.usage, LinkUse::Leased | LinkUse::Pinned));
         if self.tally.faults == 0
+            && !self.is_stopping
             && self.scenario.rdma.is_none()
             && (lanes > settings.max_shared_links || side > settings.max_side_links)
         {
@@ -565,8 +578,12 @@ impl World {
     fn check_buffers(&self) -> Result<(), String> {
         let (settings, buffered) = (&self.scenario.settings, self.engine.buffered());
         let each = self.engine.clients().map(|client| client.buffered);
-        // The budget counts a message once, however many subscribers hold it.
+        if self.engine.cached() > settings.cache_size {
+            return Err(format!("the cache takes {} bytes", self.engine.cached()));
+        }
+        // The budget counts a message once, however many subscribers hold it, and a reply from the cache not at all.
         let held = match settings.share_subscriptions {
+            _ if self.scenario.has_cache() => 0,
             true => each.max().unwrap_or(0),
             false => each.sum(),
         };

@@ -85,6 +85,7 @@ fn check_one_server(flavour: Flavour, program: fn(&str) -> std::process::Command
             padding: 100,
             has_misspellings: false,
             has_extra_habits: true,
+            rereads: false,
         };
         let mut rng = Rng::with_seed(1);
         for number in 0..250 {

@@ -12,6 +12,7 @@ fn the_invariants_hold() {
     assert!(
         total.writes > 3 * total.seeds
             && total.reads > total.seeds
+            && total.hits > total.seeds / 2
             && total.recoveries > total.seeds / 50
             && total.faults > total.seeds
             && total.kills > total.seeds / 100

@@ -5,7 +5,7 @@ use super::keys::Extent::{AllBut, Counted, Fixed, Part};
 use super::keys::KeySpec;
 use super::{
     CHANNELS, CONTAINER, Command, HIDDEN_KEYS, Merge, READ_ONLY, Routing, STREAM_READ,
-    UNCOUNTED_REPLIES,
+    UNCOUNTED_REPLIES, UNREPORTED,
 };
 use crate::resp::Arguments;
 use Routing::{AllNodes, BySlot, ClusterView, EachKey, OneNode, Primaries, Scan};
@@ -90,12 +90,13 @@ const COMMANDS: &[(Command, &str)] = &[
     (geo_store(6), "georadius"),
     (geo_store(5), "georadiusbymember"),
     (WRITE.with_keys(GROUP_STREAMS).flagged(STREAM_READ), "xreadgroup"),
-    (WRITE, "publish swapdb"),
+    (WRITE, "publish"),
+    (WRITE.flagged(UNREPORTED), "swapdb"),
     (WRITE.routed(Primaries(Merge::Same)),
         "flushall flushdb function|delete function|flush function|load function|restore"),
     (WRITE.routed(OneNode), "cluster|flushslot"),
     (WRITE.routed(OneNode).flagged(HIDDEN_KEYS), "migrate"),
-    (WRITE.routed(OneNode).flagged(CONTAINER), "debug"),
+    (WRITE.routed(OneNode).flagged(CONTAINER | UNREPORTED), "debug"),
     (WRITE.flagged(CONTAINER), "function"),
 
     (BLOCK.with_keys(KeySpec::at(1, AllBut(1))), "blpop brpop bzpopmax bzpopmin"),
@@ -127,8 +128,9 @@ const COMMANDS: &[(Command, &str)] = &[
     (QUERY.routed(Primaries(Merge::SumByName)), "pubsub|numsub pubsub|shardnumsub"),
     (QUERY.routed(Primaries(Merge::Union)), "pubsub|channels pubsub|shardchannels"),
     (QUERY.routed(Primaries(Merge::Min)), "script|exists"),
+    (QUERY.routed(AllNodes(Merge::Same)).flagged(UNREPORTED), "acl|deluser acl|load acl|setuser"),
     (QUERY.routed(AllNodes(Merge::Same)),
-        "acl|deluser acl|load acl|save acl|setuser config|resetstat config|rewrite config|set \
+        "acl|save config|resetstat config|rewrite config|set \
          script|flush"),
     (QUERY.routed(AllNodes(Merge::AnySuccess)), "script|load"),
 

@@ -34,6 +34,7 @@ const NO_MULTI: u8 = 1 << 4;
 const CONTAINER: u8 = 1 << 5;
 /// It blocks only when it is given the `BLOCK` option.
 const STREAM_READ: u8 = 1 << 6;
+const UNREPORTED: u8 = 1 << 7;
 
 /// Which nodes of a cluster must run a command for the cluster to look like one server.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -144,6 +145,12 @@ impl Command {
     /// Whether it stops replies from matching requests for good, as `MONITOR` and `CLIENT REPLY` do.
     pub fn breaks_reply_order(&self) -> bool {
         self.has(UNCOUNTED_REPLIES)
+    }
+
+    /// Whether it can change what a read gives, with no invalidation for the clients that track its keys.
+    #[inline]
+    pub fn is_unreported(&self) -> bool {
+        self.has(UNREPORTED)
     }
 
     /// The highest [`number`](Self::number).

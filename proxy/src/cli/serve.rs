@@ -317,6 +317,13 @@ impl Serve {
         if mode == Mode::Dedicated && self.sharing.share_subscriptions {
             bail!("--share-subscriptions needs --mode shared");
         }
+        if self.sharing.cache > 0 {
+            ensure!(mode == Mode::Shared, "--cache needs --mode shared");
+            ensure!(
+                read_from == ReadFrom::Primary,
+                "--cache answers as the primary would, so it cannot go with --read-from. Use one of the two"
+            );
+        }
         let is_cluster = matches!(discovery, Some(Discovery::Cluster));
         if is_cluster && mode == Mode::Dedicated {
             bail!("--cluster needs --mode shared, since a dedicated link reaches one node");

@@ -22,7 +22,7 @@ pub(super) struct Share {
     links: u16,
 
     /// How many clients that have set a name keep a link of their own in each thread, so that CLIENT LIST, CLIENT KILL
-    /// and SLOWLOG show that name [default: 4, or 0 with --side-upstream]
+    /// and SLOWLOG show that name [default: 4, or 0 with --side-upstream or --cache]
     #[arg(long, value_name = "N")]
     named_links: Option<usize>,
 
@@ -30,6 +30,15 @@ pub(super) struct Share {
     /// every subscriber. PUBLISH and PUBSUB NUMSUB then count rdmux's links, and not its clients
     #[arg(long, value_parser = clap::builder::BoolishValueParser::new())]
     pub(super) share_subscriptions: bool,
+
+    /// Keep up to this much of the replies to frequent reads, and answer those reads without fetching the value again.
+    /// 0 turns the cache off
+    #[arg(long, value_name = "SIZE", default_value = "0", value_parser = values::size_or_zero)]
+    pub(super) cache: usize,
+
+    /// How old a reply from the cache may be. At 0 the server confirms each one, so none is ever stale
+    #[arg(long, value_name = "TIME", default_value = "0", value_parser = values::delay)]
+    cache_staleness: Duration,
 
     /// How long a link that nobody needs stays open
     #[arg(long, value_name = "TIME", default_value = "10s", value_parser = values::duration)]
@@ -85,10 +94,14 @@ impl Share {
         earlier: Option<&Settings>,
     ) -> SharingSettings {
         // A named client sends everything over its own link. With --side-upstream that link is usually TCP, and traffic
-        // must not leave RDMA unless the operator asks for that.
+        // must not leave RDMA unless the operator asks for that. Nor does such a client use the cache.
         let named_links = self
             .named_links
-            .unwrap_or(if has_side_upstream { 0 } else { 4 });
+            .unwrap_or(if has_side_upstream || self.cache > 0 {
+                0
+            } else {
+                4
+            });
         let mut limits = Limits::default();
         (limits.arguments, limits.value_size) = (self.max_arguments, self.max_value_size);
         let pins = self
@@ -110,6 +123,8 @@ impl Share {
             links: self.links.into(),
             named_links,
             share_subscriptions: self.share_subscriptions,
+            cache_size: self.cache,
+            cache_staleness: self.cache_staleness,
             commons: Default::default(),
             spare_timeout: self.spare_timeout,
             overrides: pins.chain(leases).chain(shares).collect(),

@@ -10,6 +10,10 @@ pub(super) fn ring_size(text: &str) -> Result<RingSize, String> {
     RingSize::new(size(text)? as u64).ok_or_else(|| "a ring holds from 4KiB to 64MiB".into())
 }
 
+pub(super) fn size_or_zero(text: &str) -> Result<usize, String> {
+    if text == "0" { Ok(0) } else { size(text) }
+}
+
 pub(super) fn count(text: &str) -> Result<usize, String> {
     (text.parse().ok().filter(|&count| count > 0))
         .ok_or_else(|| "write a whole number above zero".into())

@@ -1,7 +1,8 @@
 //! Checks for a server that answers, but whose settings or role would make clients fail behind rdmux.
 
-use rdmux_client::{Connection, Resp3Frame};
+use rdmux_client::{Connection, Error, Resp3Frame};
 use rdmux_diagnose::Finding;
+use rdmux_engine::{cache_objection, cache_refusal};
 
 use crate::discovery::{RoleCheck, field};
 use crate::settings::{Mode, Settings};
@@ -12,6 +13,9 @@ pub(super) fn check(mut connection: Connection, settings: &Settings) -> Vec<Find
     let mut findings = Vec::new();
     if settings.mode == Mode::Shared {
         findings.push(check_output_limit(&mut connection));
+    }
+    if settings.sharing.cache_size > 0 {
+        findings.push(check_cache(&mut connection));
     }
     // A replica is a good seed for a cluster, and the sentinels' choice has been checked already.
     if settings.discovery.is_none() {
@@ -43,6 +47,46 @@ fn check_output_limit(connection: &mut Connection) -> Finding {
             ))
         }
     }
+}
+
+fn check_cache(connection: &mut Connection) -> Finding {
+    match cache_obstacle(connection) {
+        None => Finding::ok("cache", "the server supports it for this login"),
+        Some(reason) => Finding::ok("cache", format!("reads are not cached, since {reason}"))
+            .warn("Reads go to the server meanwhile. If that is to stay so, leave out --cache"),
+    }
+}
+
+/// Tries what a cache lane asks of the server.
+fn cache_obstacle(connection: &mut Connection) -> Option<String> {
+    let hello = match connection.call(["HELLO"]) {
+        Ok(hello) => hello,
+        Err(error) => return Some(cache_refusal("HELLO", &error.to_string())),
+    };
+    let text = |name| field(Some(&hello), name).and_then(Resp3Frame::as_str);
+    let (server, version) = (
+        text("server").unwrap_or_default(),
+        text("version").unwrap_or_default(),
+    );
+    cache_objection(server, version, text("dragonfly_version").is_some()).or_else(|| {
+        [
+            "PTTL key",
+            "EXISTS key",
+            "CLIENT TRACKING ON",
+            "CLIENT TRACKING OFF",
+        ]
+        .into_iter()
+        .find_map(|request| {
+            let Err(Error::Server(error)) =
+                connection.call(&request.split(' ').collect::<Vec<_>>()[..])
+            else {
+                return None;
+            };
+            // The key may be on another node, or be one that this user may not read.
+            let is_of_key = request.ends_with("key") && !error.ends_with("command");
+            (!is_of_key).then(|| cache_refusal(request.trim_end_matches(" key"), &error))
+        })
+    })
 }
 
 fn check_role(connection: Connection) -> Option<Finding> {

@@ -83,7 +83,7 @@ fn clients_and_links(page: &mut Page, observer: &Observer, reports: &[Report]) {
 fn traffic(page: &mut Page, reports: &[Report]) {
     type Figure = fn(&Report) -> u64;
     #[rustfmt::skip]
-    let counters: [(_, _, Figure); 10] = [
+    let counters: [(_, _, Figure); 13] = [
         ("connections_total", "Clients taken in, refused ones included.", |r| r.connections),
         ("requests_total", "Requests taken from clients.", |r| r.counters.requests),
         ("request_bytes_total", "Bytes read from clients.", |r| r.counters.request_bytes),
@@ -92,6 +92,9 @@ fn traffic(page: &mut Page, reports: &[Report]) {
         ("links_lost_total", "Shared links that ended unasked, and relayed links that failed.", |r| r.counters.links_lost),
         ("reconnects_total", "Shared links that were opened again after a loss.", |r| r.counters.reconnects),
         ("overflow_links_total", "Links that went to Valkey's TCP port, to spare its RDMA connections.", |r| r.counters.overflow_links),
+        ("cache_hits_total", "Reads that the cache answered.", |r| r.counters.cache_hits),
+        ("cache_misses_total", "Reads of a kind that is cached, which the server answered.", |r| r.counters.cache_misses),
+        ("cache_saved_bytes_total", "Bytes of replies that the cache spared the server.", |r| r.counters.cache_saved_bytes),
         ("work_requests_total", "Work requests posted to rings.", |r| r.statistics.work_requests),
         ("completions_total", "Completions taken from rings.", |r| r.statistics.completions),
     ];
@@ -245,6 +248,8 @@ fn settings(page: &mut Page, observer: &Observer) {
         .add(&[], settings.max_clients as f64);
     page.gauge("buffered_limit_bytes", "The value of --max-total-buffer.")
         .add(&[], settings.max_total_buffer as f64);
+    page.gauge("cache_limit_bytes", "The value of --cache.")
+        .add(&[], settings.sharing.cache_size as f64);
     let help = "When each of rdmux's own certificates expires, by the flag that names it.";
     page.gauge("certificate_expiry_timestamp_seconds", help);
     for (flag, time) in settings.certificates() {
@@ -261,6 +266,8 @@ fn memory(page: &mut Page, reports: &[Report]) {
         "Requests and replies that wait in the process.",
     ))
     .add(&[], total(reports, |report| report.buffered as u64));
+    page.gauge("cache_bytes", "Memory that the cache takes.")
+        .add(&[], total(reports, |report| report.cached as u64));
     let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
     for (field, name, help) in [
         ("VmPin:", "pinned_bytes", "Memory that is locked for RDMA."),

@@ -14,7 +14,7 @@ use std::time::{Duration, Instant};
 use rdmux_engine::Admission;
 use rdmux_transport::{Incoming, valkey_budgets};
 
-use crate::report::{Detail, Report, Status};
+use crate::report::{CacheView, Detail, Report, Status};
 use crate::routes::Routes;
 use crate::worker::Handle;
 
@@ -70,6 +70,7 @@ impl Observer {
     }
 
     pub(crate) fn status(&self) -> Option<Status> {
+        let reports = self.reports(Detail::Everything)?;
         let mut status = Status {
             version: env!("CARGO_PKG_VERSION").into(),
             pid: std::process::id(),
@@ -80,10 +81,11 @@ impl Observer {
             unserved_slots: (self.routes.unserved_slots().into_iter().flatten())
                 .map(|it| it.into_inner())
                 .collect(),
+            cache: CacheView::of(&reports, self.routes.settings().sharing.cache_size),
             links: Vec::new(),
             clients: Vec::new(),
         };
-        for report in self.reports(Detail::Everything)? {
+        for report in reports {
             status.links.extend(report.links);
             status.clients.extend(report.clients);
         }

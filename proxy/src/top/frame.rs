@@ -7,8 +7,9 @@ use rdmux_diagnose::page::Table;
 use rdmux_diagnose::units::{printable, show_number, show_size, show_time};
 
 use super::snapshot::{CommandView, Snapshot};
+use crate::report::CacheView;
 
-/// How many lines a frame has besides the rows of its tables.
+/// How many lines a frame has besides the rows of its tables and the cache's line.
 pub(super) const FIXED_LINES: usize = 12;
 
 /// Two snapshots, and the time between them.
@@ -39,6 +40,8 @@ impl Frame {
                 self.client_rows(),
             ),
         ];
+        let cache = self.cache();
+        let rows = rows.saturating_sub(cache.iter().len());
         // The longest gives up a row, until they fit.
         while tables.iter().map(|it| it.1.len().max(1)).sum::<usize>() > rows.max(tables.len()) {
             tables
@@ -49,6 +52,7 @@ impl Frame {
         let mut lines: Vec<_> = self
             .summary(&commands)
             .iter()
+            .chain(&cache)
             .map(|it| printable(it))
             .collect();
         for (headings, rows) in tables {
@@ -112,6 +116,20 @@ impl Frame {
             ),
             format!("Servers  {}", servers.collect::<Vec<_>>().join(", ")),
         ]
+    }
+
+    fn cache(&self) -> Option<String> {
+        let (before, now) = (self.before.cache.unwrap_or_default(), self.after.cache?);
+        let rate =
+            |figure: fn(CacheView) -> u64| self.rate(figure(now).saturating_sub(figure(before)));
+        Some(format!(
+            "Cache    {} hits/s, {} misses/s, {}/s saved; {} of {} used",
+            show_number(rate(|it| it.hits)),
+            show_number(rate(|it| it.misses)),
+            show_size(rate(|it| it.saved_bytes)),
+            show_size(now.used_bytes as f64),
+            show_size(now.limit_bytes as f64)
+        ))
     }
 
     /// What each command's totals have grown by.

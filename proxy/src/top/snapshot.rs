@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use crate::observe::Observer;
-use crate::report::{self, ClientView, Detail, Report, UpstreamView};
+use crate::report::{self, CacheView, ClientView, Detail, Report, UpstreamView};
 
 /// Counts are totals since the process started. Fields may be added, and a missing one is read as empty.
 #[derive(Debug, Default, Serialize, Deserialize)]
@@ -19,6 +19,7 @@ pub(crate) struct Snapshot {
     pub(super) reply_bytes: u64,
     pub(super) buffered_bytes: u64,
     pub(super) links_lost: u64,
+    pub(super) cache: Option<CacheView>,
     /// By use and transport, such as `shared rdma`.
     pub(super) links: BTreeMap<String, u64>,
     pub(super) upstreams: Vec<UpstreamView>,
@@ -60,6 +61,7 @@ impl Snapshot {
             reply_bytes: total(|it| it.counters.reply_bytes),
             buffered_bytes: total(|it| it.buffered as u64),
             links_lost: total(|it| it.counters.links_lost),
+            cache: CacheView::of(&reports, observer.routes.settings().sharing.cache_size),
             upstreams: observer.routes.describe(),
             ..Self::default()
         };

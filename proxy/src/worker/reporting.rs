@@ -24,6 +24,7 @@ pub(super) fn report(
         commands: engine.commands().collect(),
         errors: engine.errors(),
         buffered: engine.buffered(),
+        cached: engine.cached(),
         statistics: engine.streams_mut().reactor().statistics(),
         ..Report::default()
     };

@@ -3,6 +3,7 @@
 //! The tests in `verbs` need an RDMA device, and those in `two_hosts` need the lab's pair of
 //! guests. They are ignored unless asked for: see lab/README.md.
 
+mod cache;
 mod captures;
 #[cfg(feature = "verbs")]
 mod card_only;

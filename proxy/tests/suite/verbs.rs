@@ -65,6 +65,21 @@ fn redis_tools_reach_valkey_under_rdmux_run() {
 
 #[test]
 #[ignore = "needs an RDMA device"]
+fn the_cache_is_exact_at_valkeys_port_and_through_the_gateway() {
+    let (valkey, redis) = (Server::valkey(&[]), Server::redis(&[]));
+    let gateway = rdma_gateway(&redis, &[]);
+    for (url, server) in [(&valkey.rdma_url(), &valkey), (&gateway.url, &redis)] {
+        let proxy = crate::cache::caching_proxy(url, &[]);
+        crate::cache::check_exact(&proxy, server, 60);
+        assert_eq!(
+            crate::operations::metric(&proxy, "overflow_links_total"),
+            0.0
+        );
+    }
+}
+
+#[test]
+#[ignore = "needs an RDMA device"]
 fn valkeys_tools_reach_redis() {
     let redis = Server::redis(&[]);
     let gateway = rdma_gateway(&redis, &[]);

@@ -2,6 +2,7 @@
 
 mod actions;
 mod backpressure;
+mod cached;
 mod pushes;
 mod replies;
 
@@ -13,15 +14,17 @@ use backpressure::{PausedLinks, backlog_limit};
 use super::login::Login;
 use super::shared::MustPin;
 use crate::binding::{Binding, Fate};
+use crate::cache::{Read, Reader};
+use crate::client::relay::Handover;
 use crate::cluster::Router;
 use crate::context::Context;
 use crate::driver::joins::{Publisher, TICK};
+use crate::driver::unreported::Suspension;
 use crate::driver::{Admission, ReadFrom, Time};
 use crate::io::{Io, Outcome, Refusal, Step, Stop, TIMED_OUT, Wait};
 use crate::pubsub::Subscriber;
-use crate::relay::Handover;
 use crate::replies::{Connection, Replies};
-use crate::routing::{Action, Restriction, Situation, plan, replicas, stands_alone};
+use crate::routing::{Action, ClusterAction, Restriction, Situation, plan, replicas, stands_alone};
 
 /// During `CLIENT PAUSE`, writes wait on leases. They take none once there are this many side
 /// links, since every client may want one at once.
@@ -44,6 +47,8 @@ pub(crate) struct Dispatcher {
     paused_links: PausedLinks,
     is_remote: bool,
     publisher: Publisher,
+    reader: Reader,
+    suspension: Option<Suspension>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -104,6 +109,8 @@ impl Dispatcher {
             paused_links: PausedLinks::default(),
             is_remote: admission != Admission::Local,
             publisher: Publisher::default(),
+            reader: Reader::default(),
+            suspension: None,
         }
     }
 
@@ -175,7 +182,13 @@ impl Dispatcher {
         self.replies().blocked_on().is_some() && !self.is_streaming()
     }
 
+    #[inline]
+    pub(super) fn note_input(&mut self, bytes: usize) {
+        self.reader.note_input(bytes);
+    }
+
     pub(super) fn flush(&mut self, io: &mut Io) {
+        self.resume_cache();
         self.binding.replies_mut().flush(io);
     }
 
@@ -246,6 +259,7 @@ impl Dispatcher {
         self.head = Head::New;
         self.login.end_request();
         self.publisher.end_request();
+        self.reader.end_request();
         if let Some(router) = &mut self.router {
             router.end_request();
         }
@@ -289,6 +303,7 @@ impl Dispatcher {
             behaviour = it;
         }
         (self.binding).begin_request(|id| cx.io.tally.stamp(id, command, request, cx.io.now));
+        self.suspend_cache_for(command, &cx.io);
         if self.login.forbids(behaviour) {
             return (Err(Refusal::Revoked.into()), behaviour);
         }
@@ -328,6 +343,17 @@ impl Dispatcher {
             }
             _ => plan(situation, command, behaviour, request, &cx.io.topology),
         };
+        if cx.cache.is_on()
+            && behaviour == Behaviour::Read
+            && let Some(read) = Read::of(command, request)
+            && matches!(
+                action,
+                Action::Share | Action::Cluster(ClusterAction::Jobs(_, false))
+            )
+            && let Some(outcome) = self.consult_cache(read, following, cx)
+        {
+            return (outcome, behaviour);
+        }
         let outcome = match action {
             // Nothing else may overtake the answers that a feed owes.
             _ if awaits_feed && action != Action::Feed => Err(Wait::Replies.into()),

@@ -3,6 +3,7 @@
 pub(crate) mod directory;
 pub(crate) mod joins;
 pub(crate) mod scripts;
+pub(crate) mod unreported;
 
 /// What the engines of one process share. Clones refer to the same.
 #[derive(Clone, Debug, Default)]
@@ -10,4 +11,5 @@ pub struct Commons {
     pub(crate) scripts: scripts::Scripts,
     pub(crate) directory: directory::Directory,
     pub(crate) joins: joins::Joins,
+    pub(crate) unreported: unreported::Unreported,
 }

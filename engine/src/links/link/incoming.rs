@@ -85,7 +85,7 @@ impl Incoming {
         })
     }
 
-    pub(super) fn is_push(&self) -> bool {
+    pub(crate) fn is_push(&self) -> bool {
         self.is_push
     }
 

@@ -59,6 +59,8 @@ pub(crate) struct Link {
     is_reuse_forbidden: bool,
     /// It has said `READONLY`, so that a replica of a cluster serves its reads.
     is_read_only: bool,
+    /// It is or has been a cache lane.
+    has_tracked: bool,
     /// The server's client id for it, if the server has `HELLO`.
     server_id: Option<i64>,
     /// Its subscriptions, while it is a feed.
@@ -112,6 +114,7 @@ impl Link {
             lessee: role.lessee(),
             is_reuse_forbidden: false,
             is_read_only: false,
+            has_tracked: matches!(role, Role::Lane(_, Lane::Cache)),
             server_id: None,
             feed: matches!(role, Role::Feed(..)).then(Box::default),
             last_script: None,
@@ -161,8 +164,13 @@ impl Link {
         self.role
     }
 
+    pub(super) fn has_tracked(&self) -> bool {
+        self.has_tracked
+    }
+
     pub(super) fn set_role(&mut self, role: Role) {
         self.role = role;
+        self.has_tracked |= matches!(role, Role::Lane(_, Lane::Cache));
         if !matches!(role, Role::Spare(_)) {
             self.lessee = role.lessee();
         }
@@ -500,7 +508,13 @@ impl Link {
         let is_feed = matches!(self.role, Role::Feed(..));
         let owed = match self.owed.get(0) {
             _ if self.incoming.is_push() => {
-                return Ok((piece, (!is_feed).then_some(Taker::Nobody)));
+                // A lane that is retired halfway through a push must still give the cache the rest of it.
+                let taker = if self.has_tracked {
+                    Taker::Cache
+                } else {
+                    Taker::Nobody
+                };
+                return Ok((piece, (!is_feed).then_some(taker)));
             }
             Some(owed) => owed,
             None if is_feed => return Ok((piece, None)),

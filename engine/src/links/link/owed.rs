@@ -15,6 +15,7 @@ pub(crate) enum Taker {
     Client(ClientId, Purpose),
     Setup(Setup),
     Checker,
+    Cache,
     /// The link, which has loaded a script ahead of a client's request.
     Script,
     /// It stands for all the framing of a [run](super::run) of this many commands.

@@ -65,5 +65,7 @@ pub(crate) enum Lane {
     Script,
     /// For clients that move large values.
     Bulk,
+    /// For the [cache](crate::cache) alone.
+    Cache,
     Main(u16),
 }

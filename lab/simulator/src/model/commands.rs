@@ -6,7 +6,7 @@ use super::resp::{Words, array, bulk, integer, line, number};
 use super::table::{Entry, describe};
 use super::{
     Connection, DATABASES, Flavour, Model, PASSWORD, REPLICA, SHARED, Session, USERS, Write,
-    WriteContext,
+    WriteContext, is_shared,
 };
 
 impl Model {
@@ -25,6 +25,22 @@ impl Model {
             "echo" => return bulk(&words[1]),
             "get" => return self.get(connection, &words[1]),
             "mget" => return array(words[1..].iter().map(|key| self.get(connection, key))),
+            "exists" => {
+                let keys: Vec<_> = words[1..]
+                    .iter()
+                    .map(|it| self.look_up(connection, it))
+                    .collect();
+                return integer(keys.iter().filter_map(|it| self.keyspace.value(it)).count());
+            }
+            "pttl" => {
+                let key = self.look_up(connection, &words[1]);
+                return match (self.keyspace.value(&key), self.keyspace.expiry(&key)) {
+                    (None, _) => integer(-2),
+                    (_, None) => integer(-1),
+                    (_, Some(at)) => integer(at.since(self.now).as_micros().div_ceil(1000)),
+                };
+            }
+            "client|tracking" => self.start_tracking(connection),
             "set" => self.write(connection, &words[1], &words[2], false),
             "mset" => {
                 (words[1..].chunks(2)).for_each(|it| self.write(connection, &it[0], &it[1], false))
@@ -51,7 +67,9 @@ impl Model {
             }
             "del" => {
                 let key = (session.database, words[1].clone());
-                return integer(u8::from(self.strings.remove(&key).is_some()));
+                let existed = self.keyspace.value(&key).is_some();
+                self.keyspace.write(key, (None, self.offset));
+                return integer(u8::from(existed));
             }
             "m.import|prepare" => connection.fieldset.clone_from(&words[3]),
             "m.import|set" => {
@@ -118,19 +136,19 @@ impl Model {
         ok
     }
 
-    fn get(&mut self, connection: &Connection, key: &[u8]) -> Vec<u8> {
+    fn get(&mut self, connection: &mut Connection, key: &[u8]) -> Vec<u8> {
+        let name = self.look_up(connection, key);
         let (session, node) = (&connection.session, self.node_read_by(connection, key));
         self.replica_reads += u64::from(node != connection.node);
         let is_here = (self.slots.as_ref()).is_none_or(|it| it.is_on(node, session.database, key));
-        if self.hides_shared_keys && matches!(key, [.., b'}', b'k' | b'j']) {
+        if self.hides_shared_keys && is_shared(key) {
             return line(&format!(
                 "{SHARED}{}{}",
                 session.database,
                 key.escape_ascii()
             ));
         }
-        let found = (self.versions(session.database, key).last()).filter(|_| is_here);
-        found.map_or_else(|| session.nil('$'), |(value, _)| bulk(value))
+        (self.keyspace.value(&name).filter(|_| is_here)).map_or_else(|| session.nil('$'), bulk)
     }
 
     fn write(&mut self, connection: &mut Connection, key: &[u8], value: &[u8], has_fieldset: bool) {
@@ -162,6 +180,7 @@ impl Model {
             run_id: connection.run_id,
             is_behind_password: connection.is_behind_password,
             is_misplaced: connection.run_id == u32::MAX
+                || connection.is_tracking()
                 || node == REPLICA && self.slots.is_none()
                 || !is_imported
                     && self

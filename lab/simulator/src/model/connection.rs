@@ -2,6 +2,7 @@
 
 use super::resp::{Words, bulk, line};
 use super::table::Entry;
+use super::tracking::Tracking;
 
 /// The server's side of one connection.
 #[derive(Debug, Default)]
@@ -43,6 +44,7 @@ pub(super) struct Session {
     pub(super) is_asking: bool,
     pub(super) reads_replica: bool,
     pub(super) skips_reply: bool,
+    pub(super) tracking: Option<Tracking>,
 }
 
 impl Session {
@@ -149,6 +151,15 @@ impl Connection {
 
     pub(crate) fn skips_reply(&self) -> bool {
         self.session.skips_reply
+    }
+
+    pub(crate) fn is_tracking(&self) -> bool {
+        self.session.tracking.is_some()
+    }
+
+    /// Has it hear of no more changes, as when its server has been left behind by another.
+    pub(crate) fn stop_tracking(&mut self) {
+        self.session.tracking = None;
     }
 
     pub(crate) fn is_watching(&self) -> bool {

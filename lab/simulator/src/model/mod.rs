@@ -3,14 +3,19 @@
 
 mod commands;
 mod connection;
+mod keyspace;
 mod resp;
 mod slots;
 mod table;
+mod tracking;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
+use rdmux_engine::Time;
+
 pub use connection::Connection;
 use connection::Session;
+use keyspace::{Keyspace, Version};
 pub use resp::{Words, encode, reply_length};
 pub(crate) use resp::{bulk, number};
 use resp::{line, parse_request};
@@ -27,7 +32,7 @@ pub const USERS: [(&str, &str); 7] = [
     ("default", ""),
     ("app", ""),
     ("mute", "command|info"),
-    ("fixed", "select"),
+    ("fixed", "select client|tracking"),
     ("lost", "info"),
     ("blind", "info client|info"),
     ("solo", "multi"),
@@ -59,8 +64,12 @@ pub struct Model {
     flavour: Flavour,
     demands_password: bool,
     slots: Option<Slots>,
-    /// By database and key: every value that it has had.
-    strings: BTreeMap<(usize, Vec<u8>), Vec<Version>>,
+    keyspace: Keyspace,
+    /// By node, the offset of its last flush.
+    flushes: BTreeMap<usize, u64>,
+    now: Time,
+    /// Each time at which there were writes, and the offset after them.
+    timeline: Vec<(Time, u64)>,
     hides_shared_keys: bool,
     /// The lists, which are all in database 0.
     queues: BTreeMap<Vec<u8>, VecDeque<Vec<u8>>>,
@@ -80,8 +89,10 @@ pub struct Model {
     replica_reads: u64,
 }
 
-/// A value of a key, and the offset of the write that gave it.
-type Version = (Vec<u8>, u64);
+/// Whether every client writes this key.
+fn is_shared(key: &[u8]) -> bool {
+    matches!(key, [.., b'}', b'k' | b'j'])
+}
 
 /// A write that has run, and everything about its connection that could change what it means.
 #[derive(Clone, Debug)]
@@ -132,7 +143,10 @@ impl Model {
             flavour,
             demands_password,
             slots: None,
-            strings: BTreeMap::new(),
+            keyspace: Keyspace::default(),
+            flushes: BTreeMap::new(),
+            now: Time::default(),
+            timeline: Vec::new(),
             hides_shared_keys: false,
             queues: BTreeMap::new(),
             offset: 0,
@@ -178,10 +192,11 @@ impl Model {
     /// Writes a key, as a client that does not go through the proxy.
     pub fn set(&mut self, database: usize, key: &[u8], value: &[u8]) {
         self.offset += 1;
-        let versions = self.strings.entry((database, key.into())).or_default();
-        versions.push((value.into(), self.offset));
+        let is_new = self.keyspace.value(&(database, key.into())).is_none();
+        self.keyspace
+            .write((database, key.into()), (Some(value.into()), self.offset));
         // A new key of a slot that is on the move is made on its importer.
-        if versions.len() == 1 {
+        if is_new {
             self.migrate(database, key);
         }
     }
@@ -193,7 +208,7 @@ impl Model {
 
     /// Oldest first.
     pub(crate) fn versions(&self, database: usize, key: &[u8]) -> &[Version] {
-        (self.strings.get(&(database, key.into()))).map_or(&[], Vec::as_slice)
+        self.keyspace.versions(&(database, key.into()))
     }
 
     pub(crate) fn offset(&self) -> u64 {
@@ -273,7 +288,7 @@ impl Model {
     }
 
     pub(crate) fn keys(&self) -> Vec<(usize, Vec<u8>)> {
-        self.strings.keys().cloned().collect()
+        self.keyspace.keys().cloned().collect()
     }
 
     /// The writes that have run since the last call.
@@ -286,6 +301,7 @@ impl Model {
         if connection.is_closed {
             return false;
         }
+        self.invalidate(connection);
         if connection.blocked.is_some() {
             return self.unblock(connection);
         }
@@ -425,7 +441,10 @@ impl Model {
         // A channel stays with the slot's owner until the move ends.
         let exists = |key: &[u8]| {
             entry.has("pubsub")
-                || self.strings.contains_key(&(session.database, key.into()))
+                || self
+                    .keyspace
+                    .value(&(session.database, key.into()))
+                    .is_some()
                 || self.queues.get(key).is_some_and(|queue| !queue.is_empty())
         };
         let is_read = match &session.queued {

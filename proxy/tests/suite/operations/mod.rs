@@ -5,7 +5,7 @@ mod doctor;
 pub(crate) mod fallback;
 mod login_files;
 mod metrics;
-mod reload;
+pub(crate) mod reload;
 mod restart;
 mod soak;
 mod status;

@@ -16,13 +16,13 @@ use crate::routing::sentinel::service;
 use crate::tls::Pki;
 
 /// A proxy that has all its settings from a file.
-struct Configured {
-    proxy: Rdmux,
+pub(crate) struct Configured {
+    pub(crate) proxy: Rdmux,
     folder: tempfile::TempDir,
 }
 
 impl Configured {
-    fn new(settings: &str) -> Self {
+    pub(crate) fn new(settings: &str) -> Self {
         let folder = tempfile::tempdir().unwrap();
         let path = folder.path().join("rdmux.toml");
         fs::write(folder.path().join("login"), "control\nfirst\n").unwrap();
@@ -45,7 +45,7 @@ impl Configured {
     }
 
     /// Returns what was logged meanwhile.
-    fn reload(&self, settings: &str) -> String {
+    pub(crate) fn reload(&self, settings: &str) -> String {
         let (count, logged) = (
             metric(&self.proxy, "reloads_total"),
             self.proxy.process.output().len(),

@@ -210,7 +210,9 @@ impl Relay {
             self.guard = Some(Box::new(guard));
         }
         let (link, io) = (&mut cx.links[self.link], &mut cx.io);
-        io.counters.requests += self.meter.handle_requests(bytes, &mut io.tally, io.now);
+        io.counters.requests +=
+            self.meter
+                .handle_requests(bytes, &io.settings.commons, &mut io.tally, io.now);
         let Some(guard) = &mut self.guard else {
             // A link that cannot be written to is about to end, which its next read reports.
             return drop(link.write_now(bytes, io));

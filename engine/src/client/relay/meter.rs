@@ -8,7 +8,8 @@ use rdmux_protocol::resp::{Arguments, Boundary, ReplyScanner, RequestStream};
 use rdmux_protocol::session::{Change, Session};
 
 use super::stats::Stats;
-use crate::driver::Time;
+use crate::driver::unreported::Suspension;
+use crate::driver::{Commons, Time};
 use crate::metrics::Tally;
 
 /// This much of a reply shows what it is, and is kept until the rest of it has come.
@@ -58,6 +59,7 @@ pub(super) struct Meter {
     /// The bytes in one direction are not RESP, as on a replica's connection, so counting has
     /// stopped.
     is_lost: bool,
+    suspension: Option<Suspension>,
 }
 
 /// Whether the start of a reply could be that of the error for a subscription.
@@ -88,16 +90,23 @@ impl Meter {
             blocked: owed,
             is_uncounted: false,
             is_lost: false,
+            suspension: None,
         }
     }
 
     /// Returns how many requests end among the bytes.
-    pub(super) fn handle_requests(&mut self, fresh: &[u8], tally: &mut Tally, now: Time) -> u64 {
+    pub(super) fn handle_requests(
+        &mut self,
+        fresh: &[u8],
+        commons: &Commons,
+        tally: &mut Tally,
+        now: Time,
+    ) -> u64 {
         let (mut requests, mut count) = (std::mem::take(&mut self.requests), 0);
         if !self.is_lost {
             requests.scan(fresh, |boundary| match boundary {
                 Boundary::Start(request) => {
-                    self.has_one_reply = self.handle_start(request, tally, now)
+                    self.has_one_reply = self.handle_start(request, commons, tally, now)
                 }
                 Boundary::End => {
                     count += 1;
@@ -112,8 +121,17 @@ impl Meter {
 
     /// Takes the start of an array, and says whether it gets exactly one reply.
     #[inline]
-    fn handle_start(&mut self, request: &[u8], tally: &mut Tally, now: Time) -> bool {
+    fn handle_start(
+        &mut self,
+        request: &[u8],
+        commons: &Commons,
+        tally: &mut Tally,
+        now: Time,
+    ) -> bool {
         let command = Command::of(request);
+        if command.is_unreported() {
+            self.suspension = Some(commons.unreported.begin());
+        }
         let is_answered = self.follow(command, request);
         self.stats
             .note_request(command, request, is_answered, tally, now);
@@ -198,6 +216,8 @@ impl Meter {
                 self.owed = self.owed.saturating_sub(answers);
                 self.blocked = self.blocked.saturating_sub(answers);
                 self.reply_start.clear();
+                self.suspension
+                    .take_if(|_| self.owed == 0 && !self.session.is_in_multi());
             }
         }
     }
@@ -297,6 +317,7 @@ mod tests {
             let (mut meter, tally, now) = (meter(), &mut Tally::default(), Time::default());
             meter.handle_requests(
                 format!("HELLO 3\r\nSUBSCRIBE c\r\n{change}\r\nSET k v\r\n").as_bytes(),
+                &Commons::default(),
                 tally,
                 now,
             );
@@ -319,10 +340,11 @@ mod tests {
             ("HELLO 3", "%0", "message"),
         ] {
             let (mut meter, tally, now) = (meter(), &mut Tally::default(), Time::default());
-            meter.handle_requests(b"UNSUBSCRIBE\r\n", tally, now);
+            meter.handle_requests(b"UNSUBSCRIBE\r\n", &Commons::default(), tally, now);
             meter.handle_replies(b"*3\r\n$11\r\nunsubscribe\r\n$-1\r\n:0\r\n", tally, now);
             meter.handle_requests(
                 format!("{change}\r\nLRANGE k 0 0\r\n").as_bytes(),
+                &Commons::default(),
                 tally,
                 now,
             );
@@ -350,7 +372,7 @@ mod tests {
             let counts = requests.concat();
             let count: u64 = (counts
                 .chunks(size)
-                .map(|part| meter.handle_requests(part, tally, now)))
+                .map(|part| meter.handle_requests(part, &Commons::default(), tally, now)))
             .sum();
             assert_eq!((count, meter.owed()), (5, 3), "in pieces of {size}");
             for part in replies.chunks(size) {
