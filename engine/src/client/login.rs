@@ -376,7 +376,7 @@ impl Login {
             }
             Stage::Confirming(it) => self.stage = Stage::Confirmed(it),
             Stage::Checking { .. } if *reply == *OK => self.stage = Stage::Accepted,
-            // The password has just been removed, so the command has run on the checker.
+            // The password has just been removed, so the command may have run on the checker.
             Stage::Asking if !reply.starts_with(b"-") => return Verdict::Close(None),
             Stage::Checking { is_sentinels: true } => self.stage = Stage::ForSentinel,
             Stage::Checking { .. } | Stage::Asking => return Verdict::Reply(reply),

@@ -12,7 +12,7 @@ use std::{fmt, mem};
 use rdmux_protocol::session::{Change, Identity, Login};
 
 use super::{Links, Role, Taker};
-use crate::driver::{ClientId, LinkId, LinkKind, Time};
+use crate::driver::{ClientId, LinkId, LinkKind, PasswordCheck, Time};
 use crate::io::{Backoff, Io, Refusal, Timer};
 use crate::resp::{OK, PING, bulk_text, command, noauth};
 use crate::routing::Restriction;
@@ -87,6 +87,9 @@ enum Preface {
     /// `RESET`, which logs it out.
     Reset,
     LogIn,
+    /// `PING`, which must show that this link needs a password. The server may have restarted without one since the
+    /// client's probe, and would run the client's request.
+    Ping,
 }
 
 /// A question, and the clients that wait for its answer.
@@ -186,7 +189,7 @@ impl Checker {
         match (question, login) {
             (Question::Restrictions(_), Some(_)) => Some(Preface::LogIn),
             (_, Some(_)) => None,
-            _ if self.lacks_reset => None,
+            _ if self.lacks_reset => question.last_preface(),
             _ if needs_new_link => Some(Preface::WhoAmI),
             _ => Some(Preface::Reset),
         }
@@ -201,6 +204,7 @@ impl Checker {
         let request = match (inquiry.preface, question.login()) {
             (Some(Preface::WhoAmI), _) => command(&[b"ACL", b"WHOAMI"]),
             (Some(Preface::Reset), _) => command(&[b"RESET"]),
+            (Some(Preface::Ping), _) => PING.into(),
             (Some(Preface::LogIn), Some(login)) => login.to_request(),
             _ => question.to_request(),
         };
@@ -262,15 +266,22 @@ impl Checker {
         match inquiry.preface.take() {
             Some(Preface::WhoAmI) => {
                 self.has_certificate_user = names_another_user(reply);
-                inquiry.preface =
-                    (self.has_certificate_user == Some(false)).then_some(Preface::Reset);
+                inquiry.preface = (self.has_certificate_user == Some(false))
+                    .then_some(Preface::Reset)
+                    .or(inquiry.question.last_preface());
                 self.send(inquiry, links, io);
             }
             Some(_) if inquiry.question == Question::Probe && reply == b"+RESET\r\n" => {
                 self.inquiry = Some(inquiry)
             }
-            Some(_) if reply.starts_with(b"+") => self.send(inquiry, links, io),
-            Some(Preface::LogIn) => self.answer(inquiry.askers, &Ok(reply.into())),
+            Some(Preface::Ping) if PasswordCheck::of(reply) == PasswordCheck::Demanded => {
+                self.send(inquiry, links, io)
+            }
+            Some(Preface::Reset | Preface::LogIn) if reply.starts_with(b"+") => {
+                inquiry.preface = inquiry.question.last_preface();
+                self.send(inquiry, links, io)
+            }
+            Some(Preface::LogIn | Preface::Ping) => self.answer(inquiry.askers, &Ok(reply.into())),
             Some(Preface::Reset) => {
                 let refusals = [&b"-ERR unknown command"[..], b"-NOAUTH", b"-NOPERM"];
                 self.lacks_reset = refusals.iter().any(|start| reply.starts_with(start));
@@ -410,6 +421,10 @@ impl Question {
             Self::Restrictions(login) => login.clone(),
             Self::Probe | Self::Anonymous(..) => None,
         }
+    }
+
+    fn last_preface(&self) -> Option<Preface> {
+        matches!(self, Self::Anonymous(..)).then_some(Preface::Ping)
     }
 
     fn to_request(&self) -> Vec<u8> {

@@ -32,7 +32,8 @@ enum Need {
     Stop,
     Timeout,
     Rings,
-    /// The server demands a password, and has room for two RDMA links and no TCP port.
+    Password,
+    /// Valkey has room for two RDMA links, and no TCP port.
     Scarcity,
     SharedFeeds,
     Cache,
@@ -75,8 +76,8 @@ impl Case {
         let settings = &mut scenario.settings;
         settings.request_timeout = has(Need::Timeout).then_some(Duration::from_millis(100));
         settings.share_subscriptions = has(Need::SharedFeeds);
+        scenario.script.demands_password = has(Need::Password);
         if has(Need::Scarcity) {
-            scenario.script.demands_password = true;
             scenario.rdma = Some(valkey::Setting {
                 memlock: Default::default(),
                 has_tcp: false,
@@ -291,13 +292,19 @@ pub static CASES: &[Case] = &[
             "AUTH app $p; PING",
             "AUTH lost $p; PING",
         ],
-        needs: &[Need::Scarcity],
+        needs: &[Need::Password, Need::Scarcity],
         signs: &[
             "is IfPasswordIsDemanded",
             "as Side",
             "as Checker: NoRoom",
             "as MainLane: NoRoom",
         ],
+    },
+    Case {
+        name: "a write before the login, as the server restarts with no password",
+        scripts: &["SET $k $v; SET $k $v; SET $k $v"; 5],
+        needs: &[Need::Password, Need::Fault(Fault::Unlock)],
+        signs: &["reads link&NOAUTH", "fault: Unlock", "reads link&PONG"],
     },
     Case {
         name: "a cached key whose node loses its slot",

@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use rdmux_engine::{
-    ClientId, ClientState, Engine, Event, LinkState, LinkUse, Mode, NodeId, Stream, Streams,
-    Succession, Time,
+    Admission, ClientId, ClientState, Engine, Event, LinkState, LinkUse, Mode, NodeId, Stream,
+    Streams, Succession, Time,
 };
 
 use crate::cases::Case;
@@ -342,7 +342,14 @@ impl World {
                     && scenario.settings.request_timeout.is_none()
                     && !scenario.script.demands_password =>
             {
-                Vec::new()
+                let is_on_trial =
+                    |it: &mut Client| it.oracle().admission() == Admission::IfPasswordIsDemanded;
+                let clients = self.clients.iter_mut().enumerate();
+                clients
+                    .filter_map(|(number, it)| {
+                        is_on_trial(&mut it.0).then_some(Scope::Client(number))
+                    })
+                    .collect()
             }
             (Fault::Rotate, Some(user)) => {
                 let mut scopes = Vec::new();
