@@ -5,7 +5,7 @@ use std::time::Duration;
 use fastrand::Rng;
 use rdmux_engine::{Admission, Time};
 
-use crate::model::reply_length;
+use crate::model::{Model, reply_length};
 use crate::network::Wire;
 use crate::oracle::{Circumstances, Oracle};
 use crate::scenario::{MIN_EVICTABLE, Scenario};
@@ -290,8 +290,12 @@ impl Client {
             .any(|it| matches!(it.name(), "BLPOP" | "M.FOLLOW"));
         let is_finished = self.state == State::HalfClosed
             && (may_be_blocked || self.oracle.settled() == self.script.len());
+        // For a user who may ask nothing of its server, only a later link's low id shows that it has restarted.
+        let is_blind = self.script.iter().any(|it| it.text.contains("blind"));
         if self.oracle.is_troubled(surroundings.circumstances)
-            || surroundings.circumstances.is_short_of_memory && self.may_hoard()
+            || is_blind && surroundings.circumstances.has_had_fault
+            || surroundings.circumstances.is_short_of_memory
+                && self.may_hoard(surroundings.circumstances.server)
             || surroundings.is_backlog_short && self.has_subscribed()
             || self.oracle.is_closed()
             || self.oracle.is_lost()
@@ -316,9 +320,17 @@ impl Client {
     }
 
     /// Whether the proxy may have had much to hold for it. If not, it is a bystander at a memory limit.
-    fn may_hoard(&self) -> bool {
+    fn may_hoard(&self, server: &Model) -> bool {
         let waiting = &self.script[self.oracle.settled().min(self.sent)..self.sent];
-        let has_much_coming = |it: &Request| it.text.contains("large") || it.text.contains("HELLO");
+        let has_much_coming = |it: &Request| {
+            it.text.contains("large")
+                || it.text.contains("HELLO")
+                || it.name().ends_with("GET")
+                    && it
+                        .text
+                        .split(' ')
+                        .any(|key| server.longest_value(key.as_bytes()) > MIN_EVICTABLE / 2)
+        };
         self.has_subscribed()
             || self.script[..self.sent]
                 .iter()

@@ -211,6 +211,15 @@ impl Model {
         self.keyspace.versions(&(database, key.into()))
     }
 
+    /// The length of the longest value that a key has had in any database.
+    pub(crate) fn longest_value(&self, key: &[u8]) -> usize {
+        let versions = (0..DATABASES).flat_map(|it| self.versions(it, key));
+        versions
+            .filter_map(|it| Some(it.0.as_ref()?.len()))
+            .max()
+            .unwrap_or(0)
+    }
+
     pub(crate) fn offset(&self) -> u64 {
         self.offset
     }
