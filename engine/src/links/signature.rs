@@ -114,6 +114,14 @@ impl Signatures {
         birth: Option<(i64, Time)>,
         now: Time,
     ) -> (Arc<Signature>, Vec<Arc<Signature>>) {
+        // A fall below the ids of links that have all gone says nothing against those that come now.
+        for entry in self
+            .0
+            .iter_mut()
+            .filter(|it| Arc::strong_count(&it.signature) == 1)
+        {
+            entry.newest = None;
+        }
         let is_outdated = |entry: &mut Entry| {
             let has_id_fallen = (birth.zip(entry.newest))
                 .is_some_and(|((id, opened_at), (highest, at))| at < opened_at && id <= highest);

@@ -74,7 +74,7 @@ impl Client {
         };
         let client = Self {
             number,
-            oracle: Oracle::new(scenario, admission),
+            oracle: Oracle::new(scenario, admission, &script),
             depth: [1, 3, usize::MAX][rng.usize(..3)],
             writes_first: rng.u8(..4) == 0,
             sends_batches: scenario.has_cache() && rng.u8(..4) > 0,
@@ -290,10 +290,7 @@ impl Client {
             .any(|it| matches!(it.name(), "BLPOP" | "M.FOLLOW"));
         let is_finished = self.state == State::HalfClosed
             && (may_be_blocked || self.oracle.settled() == self.script.len());
-        // For a user who may ask nothing of its server, only a later link's low id shows that it has restarted.
-        let is_blind = self.script.iter().any(|it| it.text.contains("blind"));
         if self.oracle.is_troubled(surroundings.circumstances)
-            || is_blind && surroundings.circumstances.has_had_fault
             || surroundings.circumstances.is_short_of_memory
                 && self.may_hoard(surroundings.circumstances.server)
             || surroundings.is_backlog_short && self.has_subscribed()

@@ -22,6 +22,8 @@ pub(crate) struct Oracle {
     admission: Admission,
     /// The server has killed the client's connections, so neither this request nor any later one may run.
     killed_before: Option<usize>,
+    /// After a `RESET` it has no link to keep, and then logs in as a user who may not ask which server a link reaches.
+    may_change_server: bool,
     is_cluster: bool,
     splits_writes: bool,
     /// One of its transactions has been aborted directly.
@@ -80,12 +82,14 @@ pub(crate) struct Circumstances<'a> {
 }
 
 impl Oracle {
-    pub(crate) fn new(scenario: &Scenario, admission: Admission) -> Self {
+    pub(crate) fn new(scenario: &Scenario, admission: Admission, script: &[Request]) -> Self {
         let mut server = scenario.server();
         server.hide_shared_keys();
         Self {
             admission,
             killed_before: None,
+            may_change_server: (script.iter().skip_while(|it| it.name() != "RESET"))
+                .any(|it| it.text.contains("blind")),
             is_cluster: scenario.is_cluster,
             splits_writes: scenario.is_cluster && scenario.settings.splits_writes,
             has_aborted: false,
@@ -242,7 +246,7 @@ impl Oracle {
         }
         // Its scripts and its state went with the first, and it can tell only by being closed.
         let is_elsewhere = |earlier: &Write| earlier.run_id != write.run_id;
-        if self.actual.values().any(is_elsewhere) {
+        if !self.may_change_server && self.actual.values().any(is_elsewhere) {
             return Err(format!(
                 "{} ran on another server than the writes before it",
                 write.tag
