@@ -13,6 +13,9 @@ use crate::script::{self, Request};
 use crate::trace::{event, show};
 use crate::troubles::{REST, Scope};
 
+/// What the proxy holds for the shortest request. It rewrites an inline one, and in a cluster keeps a record of each.
+const LEAST_HELD: usize = 32;
+
 #[derive(Debug)]
 pub(crate) struct Client {
     number: usize,
@@ -333,7 +336,11 @@ impl Client {
                 .iter()
                 .any(|it| it.name() == "MULTI")
             || waiting.iter().any(has_much_coming)
-            || waiting.iter().map(|it| it.bytes.len()).sum::<usize>() > MIN_EVICTABLE / 2
+            || waiting
+                .iter()
+                .map(|it| it.bytes.len().max(LEAST_HELD))
+                .sum::<usize>()
+                > MIN_EVICTABLE / 2
     }
 
     /// Whether it has sent a login as this user after it may have got feeds of its own in a cluster. The feeds log in

@@ -426,7 +426,8 @@ impl Oracle {
         let needs_login = self.is_rotated
             && (text.starts_with("-NOAUTH") || text.contains("--request-timeout"))
             && (!is_ordinary
-                || self.is_cluster
+ // Its lane may have been lost, and cannot be opened again.
+ || self.touched.is_some() && !self.is_troubled(now) || self.is_cluster
                 || self.has_replica
                 || is_blind
                 || request.bytes[0] != b'*');

@@ -66,10 +66,10 @@ fn redis_tools_reach_valkey_under_rdmux_run() {
 #[test]
 #[ignore = "needs an RDMA device"]
 fn the_cache_is_exact_at_valkeys_port_and_through_the_gateway() {
-    let (valkey, redis) = (Server::valkey(&[]), Server::redis(&[]));
+    let (valkey, redis) = (Server::valkey_unlimited(&[]), Server::redis(&[]));
     let gateway = rdma_gateway(&redis, &[]);
     for (url, server) in [(&valkey.rdma_url(), &valkey), (&gateway.url, &redis)] {
-        let proxy = crate::cache::caching_proxy(url, &[]);
+        let proxy = crate::cache::caching_proxy(url, &["--valkey-memlock", "unlimited"]);
         crate::cache::check_exact(&proxy, server, 60);
         assert_eq!(
             crate::operations::metric(&proxy, "overflow_links_total"),

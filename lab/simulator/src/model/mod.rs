@@ -353,6 +353,10 @@ impl Model {
                 line(&error)
             }
             (Some(error), ..) | (_, Some(error), _) => {
+                // A real node has ended the subscriptions of a slot that it has lost.
+                if name == "sunsubscribe" && error.starts_with("-MOVED") {
+                    session.subscriptions[1].clear();
+                }
                 session.is_doomed = session.queued.is_some();
                 line(&error)
             }
