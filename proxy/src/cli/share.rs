@@ -22,7 +22,7 @@ pub(super) struct Share {
     links: u16,
 
     /// How many clients that have set a name keep a link of their own in each thread, so that CLIENT LIST, CLIENT KILL
-    /// and SLOWLOG show that name [default: 4, or 0 with --side-upstream or --cache]
+    /// and SLOWLOG show that name [default: 4, or 0 with --side-upstream]
     #[arg(long, value_name = "N")]
     named_links: Option<usize>,
 
@@ -94,14 +94,10 @@ impl Share {
         earlier: Option<&Settings>,
     ) -> SharingSettings {
         // A named client sends everything over its own link. With --side-upstream that link is usually TCP, and traffic
-        // must not leave RDMA unless the operator asks for that. Nor does such a client use the cache.
+        // must not leave RDMA unless the operator asks for that.
         let named_links = self
             .named_links
-            .unwrap_or(if has_side_upstream || self.cache > 0 {
-                0
-            } else {
-                4
-            });
+            .unwrap_or(if has_side_upstream { 0 } else { 4 });
         let mut limits = Limits::default();
         (limits.arguments, limits.value_size) = (self.max_arguments, self.max_value_size);
         let pins = self
