@@ -67,6 +67,10 @@ impl Anchor {
         self.last = None;
     }
 
+    pub(crate) fn is_lost(&self) -> bool {
+        self.loss.is_some()
+    }
+
     pub(crate) fn has_used_server(&self) -> bool {
         self.has_used_server
     }

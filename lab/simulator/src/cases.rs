@@ -307,6 +307,20 @@ pub static CASES: &[Case] = &[
         signs: &["reads link&NOAUTH", "fault: Unlock", "reads link&PONG"],
     },
     Case {
+        name: "a killed client that another names",
+        scripts: &[
+            "HELLO 3; SET $k $v; SET $k $v; SET $k $v; SET $k $v",
+            "AUTH app $p; PING; PING; PING; CLIENT UNBLOCK $i; CLIENT UNBLOCK $i",
+        ],
+        needs: &[Need::Fault(Fault::KillUser(0))],
+        signs: &[
+            "fault: KillUser",
+            "reads link&END",
+            "reads client&UNBLOCK",
+            "closes client",
+        ],
+    },
+    Case {
         name: "a cached key whose node loses its slot",
         scripts: &["PING"; 2],
         needs: &[

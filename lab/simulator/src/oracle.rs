@@ -444,7 +444,8 @@ impl Oracle {
         if text.contains("may have been lost") {
             self.unreplicated = 0;
         }
-        if text.contains("--request-timeout") && !self.is_cluster && (!is_ordinary || is_in_multi) {
+        let is_sent_alone = !self.is_cluster || request.text == "EXEC x";
+        if text.contains("--request-timeout") && is_sent_alone && (!is_ordinary || is_in_multi) {
             self.is_lost = true;
             return Ok(());
         }

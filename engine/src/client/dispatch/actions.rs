@@ -379,7 +379,9 @@ impl Dispatcher {
         } else if self.head != Head::New {
             return None;
         }
-        let outcome = self.may_pin().then(|| self.prepare_pin(b"", cx));
+        // A new link would let a client outlive the kill that has ended its anchor.
+        let may_pin = self.may_pin() && !self.binding.anchor().is_lost();
+        let outcome = may_pin.then(|| self.prepare_pin(b"", cx));
         self.head = Head::New;
         match outcome {
             Some(Ok(_)) => return Some(Progress::Pin),
