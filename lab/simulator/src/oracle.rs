@@ -14,7 +14,7 @@ use crate::model::{
 };
 use crate::scenario::Scenario;
 use crate::script::Request;
-use crate::servers::UNREACHABLE;
+use crate::servers::{Fault, UNREACHABLE};
 use crate::trace::show;
 
 #[derive(Debug)]
@@ -24,6 +24,8 @@ pub(crate) struct Oracle {
     killed_before: Option<usize>,
     /// After a `RESET` it has no link to keep, and then logs in as a user who may not ask which server a link reaches.
     may_change_server: bool,
+    /// A node may lose the shard channel's slot. The model then goes on sending its messages, where a real node stops.
+    may_lose_shard: bool,
     is_cluster: bool,
     splits_writes: bool,
     /// One of its transactions has been aborted directly.
@@ -90,6 +92,7 @@ impl Oracle {
             killed_before: None,
             may_change_server: (script.iter().skip_while(|it| it.name() != "RESET"))
                 .any(|it| it.text.contains("blind")),
+            may_lose_shard: scenario.faults.contains(&Fault::Demote),
             is_cluster: scenario.is_cluster,
             splits_writes: scenario.is_cluster && scenario.settings.splits_writes,
             has_aborted: false,
@@ -287,6 +290,8 @@ impl Oracle {
             self.must_close = true;
             let is_on_trial = self.admission == Admission::IfPasswordIsDemanded;
             return excuse(is_on_trial && !self.server.demands_password(), frame);
+        } else if rest.starts_with(&bulk("smessage")) && self.may_lose_shard && now.has_had_fault {
+            return Ok(());
         } else if rest.starts_with(&bulk("message")) || rest.starts_with(&bulk("smessage")) {
             self.messages += 1;
             return self.heard.check(frame, &self.direct);
@@ -325,7 +330,9 @@ impl Oracle {
                 self.server.set_script_known(!is_unknown);
             }
             if is_proxys {
-                self.may_close = request.bytes.len() > self.shared_request || self.is_troubled(now);
+                self.may_close = request.bytes.len() > self.shared_request
+                    || self.is_troubled(now)
+                    || self.is_rotated && has("--request-timeout");
                 return self.handle_refusal(frame, request, now);
             }
             // Somebody else may have changed a watched key, or it may have moved.
