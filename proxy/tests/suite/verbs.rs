@@ -80,6 +80,14 @@ fn the_cache_is_exact_at_valkeys_port_and_through_the_gateway() {
 
 #[test]
 #[ignore = "needs an RDMA device"]
+fn the_cache_is_exact_within_valkeys_usual_limit() {
+    let valkey = Server::valkey(&[]);
+    let proxy = crate::cache::caching_proxy(&valkey.rdma_url(), &[]);
+    crate::cache::check_exact(&proxy, &valkey, 60);
+}
+
+#[test]
+#[ignore = "needs an RDMA device"]
 fn valkeys_tools_reach_redis() {
     let redis = Server::redis(&[]);
     let gateway = rdma_gateway(&redis, &[]);
