@@ -39,6 +39,8 @@ pub(super) struct Login {
     is_on_trial: bool,
     /// One of its requests has been turned down for want of a login that works.
     has_been_refused: bool,
+    /// Its user has changed with no lane to compare with the server that it had used.
+    is_adrift: bool,
     stage: Stage,
 }
 
@@ -95,12 +97,17 @@ impl Login {
             has_refused_watch: false,
             is_on_trial: admission == Admission::IfPasswordIsDemanded,
             has_been_refused: false,
+            is_adrift: false,
             stage: Stage::Admitting,
         }
     }
 
     pub(super) fn is_authenticated(&self) -> bool {
         self.is_authenticated
+    }
+
+    pub(super) fn is_adrift(&self) -> bool {
+        self.is_adrift
     }
 
     pub(super) fn note_refused_watch(&mut self) {
@@ -224,7 +231,10 @@ impl Login {
             Ok(Some(lane)) => binding.note_use(lane, cx),
             Ok(None) => return Ok(Step::Pin),
             Err(Stop::Refused(Refusal::NoLink(_) | Refusal::NoRoom(_)))
-                if !needs_lane && !self.is_on_trial => {}
+                if !needs_lane && !self.is_on_trial =>
+            {
+                self.is_adrift |= binding.anchor().has_used_server();
+            }
             Err(stop) => return Err(stop),
         }
         binding.apply(change, OK, cx);
@@ -371,6 +381,7 @@ impl Login {
                 binding.apply(&Change::Reset, OK, cx);
                 binding.set_label(Label::Name, b"", cx);
                 binding.let_go_of_anchor();
+                self.is_adrift |= binding.anchor().has_used_server();
                 self.is_authenticated = !is_demanded;
                 return Verdict::Reply(b"+RESET\r\n"[..].into());
             }

@@ -81,6 +81,8 @@ pub(crate) enum Refusal {
     Unreachable(Arc<str>),
     /// The server no longer accepts the client's login.
     Revoked,
+    /// No link of the client's new user can be shown to reach the server that the client has used.
+    Unverifiable,
     /// The proxy cannot do what the request asks. The text is the error for the client.
     Unsupported(Arc<str>),
 }
@@ -106,6 +108,10 @@ impl Refusal {
             Self::Revoked => error_line(
                 "NOAUTH rdmux needs another link for this command, and the server refuses this \
                  client's login. Log in again. In a cluster, give every node the same users",
+            ),
+            Self::Unverifiable => error_line(
+                "ERR rdmux cannot tell whether this user reaches the same server as before the login. \
+                 Connect again, or allow the user +info",
             ),
         }
     }

@@ -14,7 +14,7 @@ use crate::model::{
 };
 use crate::scenario::Scenario;
 use crate::script::Request;
-use crate::servers::{Fault, UNREACHABLE};
+use crate::servers::UNREACHABLE;
 use crate::trace::show;
 
 #[derive(Debug)]
@@ -22,10 +22,8 @@ pub(crate) struct Oracle {
     admission: Admission,
     /// The server has killed the client's connections, so neither this request nor any later one may run.
     killed_before: Option<usize>,
-    /// After a `RESET` it has no link to keep, and then logs in as a user who may not ask which server a link reaches.
-    may_change_server: bool,
-    /// A node may lose the shard channel's slot. The model then goes on sending its messages, where a real node stops.
-    may_lose_shard: bool,
+    /// It logs in as a user who may not ask which server a link reaches.
+    becomes_blind: bool,
     is_cluster: bool,
     splits_writes: bool,
     /// One of its transactions has been aborted directly.
@@ -90,9 +88,7 @@ impl Oracle {
         Self {
             admission,
             killed_before: None,
-            may_change_server: (script.iter().skip_while(|it| it.name() != "RESET"))
-                .any(|it| it.text.contains("blind")),
-            may_lose_shard: scenario.faults.contains(&Fault::Demote),
+            becomes_blind: script.iter().any(|it| it.text.contains("blind")),
             is_cluster: scenario.is_cluster,
             splits_writes: scenario.is_cluster && scenario.settings.splits_writes,
             has_aborted: false,
@@ -249,7 +245,7 @@ impl Oracle {
         }
         // Its scripts and its state went with the first, and it can tell only by being closed.
         let is_elsewhere = |earlier: &Write| earlier.run_id != write.run_id;
-        if !self.may_change_server && self.actual.values().any(is_elsewhere) {
+        if self.actual.values().any(is_elsewhere) {
             return Err(format!(
                 "{} ran on another server than the writes before it",
                 write.tag
@@ -290,8 +286,11 @@ impl Oracle {
             self.must_close = true;
             let is_on_trial = self.admission == Admission::IfPasswordIsDemanded;
             return excuse(is_on_trial && !self.server.demands_password(), frame);
-        } else if rest.starts_with(&bulk("smessage")) && self.may_lose_shard && now.has_had_fault {
-            return Ok(());
+        } else if has("same server as before") {
+            self.must_close = true;
+            let has_reset = script[..self.next].iter().any(|it| it.name() == "RESET");
+            let may_lack_lane = now.has_had_fault || now.is_short_of_links;
+            return excuse(self.becomes_blind && (has_reset || may_lack_lane), frame);
         } else if rest.starts_with(&bulk("message")) || rest.starts_with(&bulk("smessage")) {
             self.messages += 1;
             return self.heard.check(frame, &self.direct);

@@ -337,6 +337,12 @@ impl Servers {
             Fault::Rotate => {
                 (self.model).withdraw_password(*user.insert(rng.usize(..COMMON_USERS)))
             }
+            // A real node would end the subscriptions to the shard channel, which is in the last slot.
+            Fault::Demote
+                if self
+                    .model
+                    .slots()
+                    .is_some_and(|it| it.owners()[TAGS.len() - 1].1 == node) => {}
             Fault::Failover | Fault::Demote if is_cluster => {
                 if fault == Fault::Failover {
                     self.crash(node, until, network, rng);

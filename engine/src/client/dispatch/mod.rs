@@ -334,7 +334,12 @@ impl Dispatcher {
         };
         let action = match self.head {
             Head::Pinning => Action::Pin,
-            _ if cx.server.has_blind_users() && self.needs_one_link(behaviour, cx) => Action::Pin,
+            _ if cx.server.has_blind_users() && self.needs_one_link(behaviour, cx) => {
+                if self.login.is_adrift() {
+                    return (Err(Refusal::Unverifiable.into()), behaviour);
+                }
+                Action::Pin
+            }
             _ if command.routing() == Routing::OneNode
                 && self.may_pin()
                 && cx.aliases.is_named_in(request) =>
@@ -377,13 +382,16 @@ impl Dispatcher {
         }
     }
 
-    /// Whether the request must pin the client, since its user is [blind](crate::links::signature).
+    /// Whether the request must pin the client, since its user is [blind](crate::links::signature), or its next one
+    /// may be.
     fn needs_one_link(&self, behaviour: Behaviour, cx: &Context) -> bool {
         use Behaviour::*;
-        !matches!(behaviour, Auth | Hello | Select | Reset | Quit | Http)
-            && self.may_pin()
-            && cx.links.permissions(self.binding.pool()).is_blind()
-            && cx.server.may_move(&cx.io)
+        let is_at_risk = match behaviour {
+            Auth | Hello | Select | Quit | Http => false,
+            Reset => self.binding.anchor().has_used_server() && !self.login.is_adrift(),
+            _ => cx.links.permissions(self.binding.pool()).is_blind(),
+        };
+        is_at_risk && self.may_pin() && cx.server.may_move(&cx.io)
     }
 
     /// Every request that the proxy will not send comes here. It fails closed: what the client sent
@@ -403,6 +411,7 @@ impl Dispatcher {
             (Refusal::Unreachable(_), _) => {
                 return self.close(None, &mut cx.io);
             }
+            (Refusal::Unverifiable, _) => false,
             // The rest of a large request cannot be skipped.
             _ if matches!(input, Input::Large(_)) => false,
             // A transaction that lacks one of its commands must not commit.

@@ -160,3 +160,27 @@ fn a_client_that_has_reset_outlives_its_old_user() {
     assert_eq!(other.rest(), "");
     assert_eq!(reset.call("PING"), PONG);
 }
+
+#[test]
+fn a_client_that_becomes_a_blind_user_after_reset_never_reaches_another_server() {
+    let (first, second) = (Server::redis(&LOCKED), Server::redis(&LOCKED));
+    for server in [&first, &second] {
+        admin(server).call("ACL SETUSER app on >pw ~* +@all");
+        admin(server).call("ACL SETUSER blind on >pw ~* +@all -info -client");
+    }
+    let balancer = Balancer::before(&first);
+    let proxy = proxy(&balancer.url, &["--threads", "1"]);
+    let (mut early, mut late) = (logged_in(&proxy), logged_in(&proxy));
+    assert_eq!(early.call("INCR n"), ":1\r\n");
+    assert_eq!(late.call("INCR n"), ":2\r\n");
+
+    assert_eq!(early.call("RESET"), "+RESET\r\n");
+    assert_eq!(early.call("AUTH blind pw"), OK);
+    assert!(early.call("INCR n").contains("same server as before"));
+    assert_eq!(early.rest(), "");
+
+    assert_eq!(late.call("RESET"), "+RESET\r\n");
+    balancer.switch_to(&second);
+    assert_eq!(late.call("AUTH blind pw"), OK);
+    assert_eq!(late.call("INCR n"), ":3\r\n");
+}
