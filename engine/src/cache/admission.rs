@@ -1,8 +1,9 @@
 //! Deciding which reads are worth fetching into the cache.
 //!
 //! A read is admitted when it comes for the second time within an entry's life, and only while the cache is in
-//! *credit*. Hits earn credit, and fills spend it. A miss earns a very little, so a load that the cache cannot help
-//! goes on being tried at a rate that hardly slows it.
+//! *credit*. Hits earn credit. Fills spend it, and so does a round beside misses, which could have taken its reads
+//! along. A miss earns a very little, so a load that the cache cannot help goes on being tried at a rate that hardly
+//! slows it.
 
 use std::time::Duration;
 
@@ -13,6 +14,8 @@ use crate::driver::Time;
 const HIT: i64 = 64;
 /// What each request that the cache sends costs the server, with the key's tracking and its invalidation.
 const REQUEST: i64 = 3 * HIT / 2;
+/// What a further write and read cost at both ends of a link.
+const ROUND: i64 = 12 * HIT;
 /// A value of this size costs as much to send as a request does to serve.
 const BYTES: usize = 4096;
 /// The credit at the start, and the most.
@@ -23,6 +26,8 @@ pub(super) struct Admission {
     /// By the low bits of a read's hash. Its length is a power of two.
     sightings: Vec<Sighting>,
     credit: i64,
+    /// A read has gone to the server since the last round.
+    has_missed: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -39,6 +44,7 @@ impl Admission {
         Self {
             sightings: vec![Sighting::default(); slots],
             credit: MOST,
+            has_missed: false,
         }
     }
 
@@ -58,6 +64,7 @@ impl Admission {
         if seen.hash != hash || seen.at < now {
             *seen = Sighting { hash, at: now };
         }
+        self.has_missed = true;
         self.earn(1);
     }
 
@@ -70,12 +77,19 @@ impl Admission {
         };
     }
 
-    pub(super) fn note_hit(&mut self, bytes: usize) {
-        self.earn(HIT * (1 + bytes / BYTES) as i64);
+    /// Whether a cached reply of this size is worth waiting for a round.
+    pub(super) fn is_worth_a_round(&self, bytes: usize) -> bool {
+        self.credit > 0 || worth(bytes) >= ROUND
     }
 
-    pub(super) fn note_requests(&mut self, count: usize) {
-        self.earn(-REQUEST * count as i64);
+    pub(super) fn note_hit(&mut self, bytes: usize) {
+        self.earn(worth(bytes));
+    }
+
+    /// Notes a round that has this many requests for entries.
+    pub(super) fn note_round(&mut self, requests: usize) {
+        let is_extra = std::mem::take(&mut self.has_missed);
+        self.earn(-REQUEST * requests as i64 - ROUND * i64::from(is_extra));
     }
 
     /// Notes a read that has waited for the cache, and has had to go to the server after all.
@@ -86,4 +100,8 @@ impl Admission {
     fn earn(&mut self, credit: i64) {
         self.credit = (self.credit + credit).clamp(-MOST, MOST);
     }
+}
+
+fn worth(bytes: usize) -> i64 {
+    HIT * (1 + bytes / BYTES) as i64
 }

@@ -322,7 +322,11 @@ impl Cache {
             return None;
         };
         let prospect = match tracker.find(hash, read, &self.store, io.now) {
-            Some(entry) => (entry.reply().map_or(0, |it| it.len()), tracker.is_sharded()),
+            Some(entry) => {
+                let size = entry.reply().map(|it| it.len());
+                (size.is_none_or(|it| self.admission.is_worth_a_round(it)))
+                    .then_some((size.unwrap_or(0), tracker.is_sharded()))?
+            }
             None => (is_admitted(self) && tracker.can_fill(read)).then_some((0, true))?,
         };
         (tracker.is_prompt(io) && links[tracker.link()].takes_requests(io)).then_some(prospect)
@@ -408,7 +412,7 @@ impl Cache {
                 Self::tracker_of(&mut self.trackers, id).zip(links.get_mut(id))
             {
                 self.admission
-                    .note_requests(tracker.send_round(&mut self.store, link, io));
+                    .note_round(tracker.send_round(&mut self.store, link, io));
             }
         }
         self.round += 1;
