@@ -57,7 +57,11 @@ impl Anchor {
             return false;
         }
         (self.last, self.node) = (Some(link.id()), Some(link.node()));
-        if let Some(signature) = link.signature() {
+        // A blind user's link says nothing, so the last word on the server stands.
+        if let Some(signature) = link
+            .signature()
+            .filter(|it| !it.is_blank() || self.signature.is_none())
+        {
             self.signature = Some(Arc::clone(signature));
         }
         true

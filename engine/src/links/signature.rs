@@ -68,6 +68,10 @@ impl Signature {
         self.run_id.is_some()
     }
 
+    pub(crate) fn is_blank(&self) -> bool {
+        self.run_id.is_none() && self.place.is_none()
+    }
+
     /// Whether the two would show it if their servers differed.
     pub(crate) fn is_comparable(&self, other: &Self) -> bool {
         self.run_id.is_some() && other.run_id.is_some()

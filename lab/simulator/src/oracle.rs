@@ -266,7 +266,12 @@ impl Oracle {
     ) -> Result<(), String> {
         let has =
             |text: &str| frame.starts_with(b"-") && String::from_utf8_lossy(frame).contains(text);
-        if has(UNREACHABLE) && !self.is_cluster {
+        // Only the primary's being down closes a client.
+        let may_be_replicas = self.has_replica
+            && script
+                .get(self.next)
+                .is_some_and(|it| it.name().ends_with("GET"));
+        if has(UNREACHABLE) && !self.is_cluster && !may_be_replicas {
             return Err(format!(
                 "got {}, where a library must see a close",
                 show(frame)

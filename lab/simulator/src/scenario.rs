@@ -117,7 +117,8 @@ impl Scenario {
                 demands_password: rng.u8(..3) == 0,
                 padding: PADDING,
                 // The oracle cannot tell why a login that is spelled in such a way has failed.
-                has_misspellings: !faults.contains(&Fault::Rotate),
+                has_misspellings: !faults.contains(&Fault::Rotate)
+                    && !faults.contains(&Fault::Unlock),
                 has_extra_habits: false,
                 rereads: false,
             },

@@ -34,6 +34,14 @@ fn the_invariants_hold_in_rare_cases_and_each_is_met() {
     assert_eq!(missed, []);
 }
 
+/// A client that resets and becomes a blind user, and a `WATCH` that times out while its client is held after a loss.
+#[test]
+fn seeds_that_reach_rare_orders_of_events_pass() {
+    for seed in [638_558, 813_618, 935_190] {
+        run(seed).unwrap_or_else(|failure| panic!("{failure}"));
+    }
+}
+
 #[test]
 fn a_seed_gives_the_same_run_each_time() {
     for seed in 0..50 {

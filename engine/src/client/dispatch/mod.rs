@@ -277,14 +277,23 @@ impl Dispatcher {
     #[inline]
     fn decide(&mut self, input: Input<'_>, cx: &mut Context) -> (Outcome, Behaviour) {
         if let Err(wait) = self.check_anchor(cx) {
-            return (Err(wait.into()), Behaviour::Read);
+            // This wait can time out, and what may follow the refusal depends on the request.
+            let behaviour = match input {
+                Input::Whole(request, _) => {
+                    (cx.commands)
+                        .classify(request, &cx.io.settings, &cx.io.topology)
+                        .1
+                }
+                Input::Large(_) | Input::Ambiguous => Behaviour::Unknown,
+            };
+            return (Err(wait.into()), behaviour);
         }
         if self.connection().unread() >= backlog_limit(cx) {
-            return (Err(Wait::Reader.into()), Behaviour::Read);
+            return (Err(Wait::Reader.into()), Behaviour::Unknown);
         }
         let (in_flight, limits) = (self.replies().len(), &cx.io.settings.thresholds);
         if self.replies().is_amid_message() || !self.binding.window().admit(in_flight, limits) {
-            return (Err(Wait::Replies.into()), Behaviour::Read);
+            return (Err(Wait::Replies.into()), Behaviour::Unknown);
         }
         let (request, following) = match input {
             Input::Whole(request, following) => (request, following),
@@ -293,7 +302,7 @@ impl Dispatcher {
         };
         if (self.publisher).must_wait(request, &cx.io.settings.commons.joins) {
             (cx.io.timers).wake_at(self.binding.client(), cx.io.now + TICK);
-            return (Err(Wait::Pause.into()), Behaviour::Write);
+            return (Err(Wait::Pause.into()), Behaviour::Unknown);
         }
         let (command, mut behaviour) =
             (cx.commands).classify(request, &cx.io.settings, &cx.io.topology);
