@@ -6,6 +6,7 @@
 #![forbid(unsafe_code)]
 
 pub mod capacity;
+pub mod cluster;
 pub mod command;
 pub mod control;
 pub mod resp;

@@ -9,7 +9,9 @@ use crate::io::{IN_DOUBT, Io, TIMED_OUT};
 use crate::links::{Link, Piece};
 use crate::replies::{Kind, Life, Loss, Replies, Target, Task, Wrapping};
 use crate::resp::{OK, error_line, error_text, is_error};
-use crate::routing::{Hop, Redirect, Redirects, endless_redirects, replicas};
+use crate::routing::{
+    Hop, Redirect, Redirects, endless_redirects, leads_elsewhere, learn_from, replicas,
+};
 
 impl Router {
     #[inline]
@@ -158,7 +160,7 @@ impl Router {
             _ if is_in_run => return Ok(false),
             // They may be. A script that has run is turned away by every other node, so one such hop is safe.
             (Some(redirect), Target::Slot(slot))
-                if job.redirects().is_none() && redirect.leads_elsewhere(slot, from, &cx.io) =>
+                if job.redirects().is_none() && leads_elsewhere(redirect, slot, from, &cx.io) =>
             {
                 redirect
             }
@@ -171,7 +173,7 @@ impl Router {
                 )));
             }
         };
-        let next = redirect.learn(from, &mut cx.io);
+        let next = learn_from(redirect, from, &mut cx.io);
         self.transaction.handle_redirect(kind, binding)?;
         let redirects = binding.replies_mut()[number].redirects_mut();
         // A blocking command that was accepted and waited is now being redirected by a new move of

@@ -2,12 +2,10 @@
 
 use std::sync::Arc;
 
+use rdmux_protocol::cluster::{Owners, is_unnamed};
 use rdmux_protocol::command::Table;
 
-use super::{NodeId, Owners};
-
-/// How many hash slots a cluster has.
-pub const SLOTS: usize = 16384;
+use super::NodeId;
 
 /// The most nodes that a cluster may have. Redis advises against more.
 pub const MAX_NODES: usize = 1024;
@@ -284,13 +282,10 @@ impl Topology {
     }
 }
 
-/// Whether a redirect gives no host, as with `cluster-preferred-endpoint-type unknown-endpoint`.
-pub(crate) fn is_unnamed(host: &str) -> bool {
-    matches!(host, "" | "?")
-}
-
 #[cfg(test)]
 mod tests {
+    use rdmux_protocol::cluster::SLOTS;
+
     use super::*;
 
     fn node(index: usize, names: &[&str], port: u16) -> Node {

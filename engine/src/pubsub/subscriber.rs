@@ -18,7 +18,7 @@ use crate::driver::{ClientId, LinkId, NodeId, slot_of};
 use crate::io::{Outcome, Refusal, Step, Stop, Wait, unsupported};
 use crate::links::feed::{Answer, Filter, Kind, Topic, Verb};
 use crate::resp::{INVALIDATIONS, PING, error_line, printable_name};
-use crate::routing::{Redirect, Redirects, endless_redirects};
+use crate::routing::{Redirect, Redirects, endless_redirects, learn_from};
 
 const ALLOWED: &str =
     "only (P|S)SUBSCRIBE / (P|S)UNSUBSCRIBE / PING / QUIT / RESET are allowed in this context";
@@ -274,7 +274,10 @@ impl Subscriber {
         if let Some(redirect) =
             Redirect::parse(&reply).filter(|_| joining.is_some() && cx.io.topology.is_cluster())
         {
-            let (now, next) = (cx.io.now, redirect.learn(cx.links[from].node(), &mut cx.io));
+            let (now, next) = (
+                cx.io.now,
+                learn_from(redirect, cx.links[from].node(), &mut cx.io),
+            );
             let redirects = self.redirects.get_or_insert_with(|| Redirects::new(now));
             if redirects.follow(redirect, next, now) {
                 return Some(Ending::Redirected);

@@ -13,5 +13,6 @@ pub(crate) use commands::{Commands, full_name};
 pub(crate) use plan::{
     Action, ClientCommand, ClusterAction, NEEDS_PIN, Placement, Situation, plan, stands_alone,
 };
-pub(crate) use redirect::{Hop, Redirect, Redirects, endless_redirects};
+pub(crate) use rdmux_protocol::cluster::Redirect;
+pub(crate) use redirect::{Hop, Redirects, endless_redirects, leads_elsewhere, learn_from};
 pub(crate) use restriction::{Restriction, is_one_of};

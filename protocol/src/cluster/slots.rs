@@ -3,11 +3,14 @@
 use crc::{CRC_16_XMODEM, Crc, Table};
 use memchr::memchr;
 
-use super::SLOTS;
+/// How many hash slots a cluster has.
+pub const SLOTS: usize = 16384;
 
 static CHECKSUM: Crc<u16, Table<16>> = Crc::<u16, Table<16>>::new(&CRC_16_XMODEM);
 
-pub(crate) fn slot_of(key: &[u8]) -> u16 {
+/// The slot that a key is in.
+#[inline]
+pub fn slot_of(key: &[u8]) -> u16 {
     CHECKSUM.checksum(hash_tag(key).unwrap_or(key)) % SLOTS as u16
 }
 
@@ -33,11 +36,14 @@ impl Owners {
         Self { ranges }
     }
 
-    pub(crate) fn get(&self, slot: u16) -> Option<u16> {
+    /// The owner of a slot, if it has one.
+    #[inline]
+    pub fn get(&self, slot: u16) -> Option<u16> {
         self.ranges[..self.count_up_to(slot)].last()?.1
     }
 
-    pub(crate) fn set(&mut self, slot: u16, owner: u16) {
+    /// Gives a slot to another owner.
+    pub fn set(&mut self, slot: u16, owner: u16) {
         let next = (slot + 1, self.get(slot + 1));
         let replaced = self.ranges.partition_point(|it| it.0 < slot)..self.count_up_to(next.0);
         self.ranges.splice(replaced, [(slot, Some(owner)), next]);
