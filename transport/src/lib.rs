@@ -61,5 +61,5 @@ pub use reactor::{
 };
 pub use splice::Passed;
 #[cfg(feature = "tls")]
-pub use tls::{TlsClient, TlsFiles, TlsServer};
+pub use tls::{TlsChecks, TlsClient, TlsFiles, TlsPolicy, TlsServer};
 pub use valkey::{Claimant, Shortage, ValkeyBudget, valkey_budgets};

@@ -102,12 +102,26 @@ fn certificates(path: &Path) -> Result<Certificates, Error> {
     }
 }
 
-/// The text, without the marks and indents that editors and templates add.
+pub(super) fn in_text(text: &str) -> Result<Certificates, Error> {
+    let found =
+        CertificateDer::pem_slice_iter(tidy(text).as_bytes()).collect::<Result<Vec<_>, _>>();
+    let cure = "the authorities that were given hold no whole certificate. Give PEM text with a line such as BEGIN CERTIFICATE";
+    found
+        .ok()
+        .filter(|it| !it.is_empty())
+        .ok_or(Error::Tls(cure.into()))
+}
+
 fn read(path: &Path) -> Result<String, Error> {
     let bytes = fs::read(path)
         .map_err(|error| Error::Tls(format!("cannot read {}: {error}", path.display())))?;
-    let text = String::from_utf8_lossy(&bytes).replace('\u{feff}', "");
-    Ok(text.lines().map(str::trim).collect::<Vec<_>>().join("\n"))
+    Ok(tidy(&String::from_utf8_lossy(&bytes)))
+}
+
+/// The text, without the marks and indents that editors and templates add.
+fn tidy(text: &str) -> String {
+    let text = text.replace('\u{feff}', "");
+    text.lines().map(str::trim).collect::<Vec<_>>().join("\n")
 }
 
 fn fault(path: &Path, what: &str) -> Error {

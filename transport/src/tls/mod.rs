@@ -23,6 +23,7 @@ use crate::{Address, Error, Options};
 pub use files::TlsFiles;
 use session::Rustls;
 use verifier::ServerVerifier;
+pub use verifier::TlsChecks;
 
 /// The settings of the end that connects. Clones share them, and only clones are equal.
 ///
@@ -49,18 +50,51 @@ pub struct TlsServer {
     expires_at: Option<SystemTime>,
 }
 
+/// The choices that redis-py offers its users, and so the Python package does.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct TlsPolicy {
+    /// Further authorities, as PEM text.
+    pub authorities: Option<String>,
+    /// What is asked of the server's certificate.
+    pub checks: TlsChecks,
+    /// TLS 1.2 is refused.
+    pub needs_tls13: bool,
+}
+
 impl TlsClient {
     /// Reads the files. With no `ca`, it trusts the system's root certificates.
     pub fn load(files: &TlsFiles) -> Result<Self, Error> {
+        Self::load_with(files, &TlsPolicy::default())
+    }
+
+    /// It is for rdmux's own use.
+    #[doc(hidden)]
+    pub fn load_with(files: &TlsFiles, policy: &TlsPolicy) -> Result<Self, Error> {
         let provider = provider();
-        let trusted = files.authorities()?.map_or_else(files::system_roots, Ok)?;
-        let verifier = ServerVerifier::new(trusted, &provider).map_err(unusable)?;
+        let mut trusted = files.authorities()?.unwrap_or_default();
+        trusted.extend(
+            policy
+                .authorities
+                .as_deref()
+                .map(files::in_text)
+                .transpose()?
+                .into_iter()
+                .flatten(),
+        );
+        if trusted.is_empty() && policy.checks != TlsChecks::None {
+            trusted = files::system_roots()?;
+        }
+        let verifier = ServerVerifier::new(trusted, policy.checks, Arc::clone(&provider));
+        let versions = match policy.needs_tls13 {
+            true => &[&rustls::version::TLS13][..],
+            false => rustls::DEFAULT_VERSIONS,
+        };
         let identity = files.identity(&provider)?;
         let expires_at = identity
             .as_ref()
             .and_then(|it| verifier::expires_at(&it.cert));
         let builder = ClientConfig::builder_with_provider(provider)
-            .with_safe_default_protocol_versions()
+            .with_protocol_versions(versions)
             .map_err(unusable)?
             .dangerous()
             .with_custom_certificate_verifier(Arc::new(verifier));

@@ -4,20 +4,34 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
-use rustls::client::{VerifierBuilderError, WebPkiServerVerifier, verify_server_name};
-use rustls::crypto::CryptoProvider;
+use rustls::client::{verify_server_cert_signed_by_trust_anchor, verify_server_name};
+use rustls::crypto::{CryptoProvider, verify_tls12_signature, verify_tls13_signature};
 use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
 use rustls::{DigitallySignedStruct, Error, RootCertStore, SignatureScheme};
 
 use super::explain::cause;
 use super::files::Certificates;
 
+/// What is asked of a server's certificate.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum TlsChecks {
+    /// A trusted authority has signed it, and it has the server's name.
+    #[default]
+    All,
+    /// A trusted authority has signed it.
+    Authority,
+    /// Nothing, so that anybody could pose as the server.
+    None,
+}
+
 /// The usual checks, with one addition that OpenSSL has too: a server may show a trusted certificate itself.
 ///
 /// `openssl req -x509` marks a self-signed certificate as an authority's, which webpki does not let a server use.
 #[derive(Debug)]
 pub(super) struct ServerVerifier {
-    usual: Arc<WebPkiServerVerifier>,
+    provider: Arc<CryptoProvider>,
+    checks: TlsChecks,
+    roots: Arc<RootCertStore>,
     trusted: Certificates,
 }
 
@@ -45,12 +59,16 @@ pub(super) fn expires_at(chain: &[CertificateDer<'_>]) -> Option<SystemTime> {
 impl ServerVerifier {
     pub(super) fn new(
         trusted: Certificates,
-        provider: &Arc<CryptoProvider>,
-    ) -> Result<Self, VerifierBuilderError> {
-        let usual =
-            WebPkiServerVerifier::builder_with_provider(roots(&trusted), Arc::clone(provider))
-                .build()?;
-        Ok(Self { usual, trusted })
+        checks: TlsChecks,
+        provider: Arc<CryptoProvider>,
+    ) -> Self {
+        let roots = roots(&trusted);
+        Self {
+            provider,
+            checks,
+            roots,
+            trusted,
+        }
     }
 }
 
@@ -60,23 +78,33 @@ impl ServerCertVerifier for ServerVerifier {
         shown: &CertificateDer<'_>,
         intermediates: &[CertificateDer<'_>],
         name: &ServerName<'_>,
-        ocsp: &[u8],
+        _ocsp: &[u8],
         now: UnixTime,
     ) -> Result<ServerCertVerified, Error> {
-        match self
-            .usual
-            .verify_server_cert(shown, intermediates, name, ocsp, now)
-        {
+        if self.checks == TlsChecks::None {
+            return Ok(ServerCertVerified::assertion());
+        }
+        let (parsed, algorithms) = (
+            shown.try_into()?,
+            self.provider.signature_verification_algorithms.all,
+        );
+        match verify_server_cert_signed_by_trust_anchor(
+            &parsed,
+            &self.roots,
+            intermediates,
+            now,
+            algorithms,
+        ) {
             // webpki gives this error only for a certificate whose dates are good.
             Err(Error::InvalidCertificate(error))
                 if cause(&error) == Some(&webpki::Error::CaUsedAsEndEntity)
-                    && self.trusted.contains(shown) =>
-            {
-                verify_server_name(&shown.try_into()?, name)
-                    .map(|()| ServerCertVerified::assertion())
-            }
-            verdict => verdict,
+                    && self.trusted.contains(shown) => {}
+            verdict => verdict?,
         }
+        if self.checks == TlsChecks::All {
+            verify_server_name(&parsed, name)?;
+        }
+        Ok(ServerCertVerified::assertion())
     }
 
     fn verify_tls12_signature(
@@ -85,7 +113,12 @@ impl ServerCertVerifier for ServerVerifier {
         shown: &CertificateDer<'_>,
         signature: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, Error> {
-        self.usual.verify_tls12_signature(message, shown, signature)
+        verify_tls12_signature(
+            message,
+            shown,
+            signature,
+            &self.provider.signature_verification_algorithms,
+        )
     }
 
     fn verify_tls13_signature(
@@ -94,10 +127,17 @@ impl ServerCertVerifier for ServerVerifier {
         shown: &CertificateDer<'_>,
         signature: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, Error> {
-        self.usual.verify_tls13_signature(message, shown, signature)
+        verify_tls13_signature(
+            message,
+            shown,
+            signature,
+            &self.provider.signature_verification_algorithms,
+        )
     }
 
     fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
-        self.usual.supported_verify_schemes()
+        self.provider
+            .signature_verification_algorithms
+            .supported_schemes()
     }
 }
