@@ -10,6 +10,7 @@ use crate::inbox::Inbox;
 use crate::session::Session;
 use crate::stream::deadline;
 use crate::transfer::{Upload, frames, split_buffers};
+use crate::wire::Wire;
 use crate::{Command, Config, Error, Frame, IntoConfig, Pipeline, Result, Stream};
 
 /// A link that has been idle this long is looked at before it is used. If it has ended meanwhile,
@@ -132,7 +133,6 @@ impl Connection {
         Ok(self.run(Exchange::new(batch))?.replies)
     }
 
-    #[cfg(feature = "redis")]
     pub(crate) fn has_link(&self) -> bool {
         self.link.is_some()
     }
@@ -147,6 +147,21 @@ impl Connection {
         }
         let result = link.run(&mut exchange, &mut self.session, timeout);
         self.keep_if_ok(link, result).map(|()| exchange)
+    }
+
+    /// Lends its link to a job that leaves no state there. The link is dropped if the job fails.
+    pub(crate) fn lend(
+        &mut self,
+        job: impl FnOnce(&mut Wire, &mut Inbox) -> Result<()>,
+    ) -> Result<()> {
+        let mut link = self.take_link()?;
+        let result = link.stream.lock().and_then(|mut wire| {
+            job(&mut wire, &mut link.inbox)?;
+            wire.reactor().flush();
+            link.used_at = wire.reactor().now();
+            Ok(())
+        });
+        self.keep_if_ok(link, result)
     }
 
     fn take_link(&mut self) -> Result<Link> {

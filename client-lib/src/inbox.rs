@@ -100,6 +100,48 @@ impl Inbox {
         (self.scanned == 0).then_some((end + 3, size))
     }
 
+    /// Drops the header of a [`Start::Value`]. The caller must then read or skip the value, and the line end after it.
+    pub(crate) fn begin_value(&mut self) {
+        self.drop_front(self.header().map_or(0, |(length, _)| length));
+    }
+
+    /// Reads part of a value that has been begun. Returns zero if the stream would block.
+    pub(crate) fn read_value(
+        &mut self,
+        stream: &mut impl Read,
+        target: &mut [u8],
+    ) -> Result<usize> {
+        if self.filled == 0 && target.len() >= MIN_READ {
+            return read(stream, target);
+        }
+        let count = self.available(stream)?.min(target.len());
+        target[..count].copy_from_slice(&self.buffer[..count]);
+        self.drop_front(count);
+        Ok(count)
+    }
+
+    /// Like [`read_value`](Self::read_value), but drops up to `most` bytes.
+    pub(crate) fn skip_value(&mut self, stream: &mut impl Read, most: usize) -> Result<usize> {
+        let count = self.available(stream)?.min(most);
+        self.drop_front(count);
+        Ok(count)
+    }
+
+    fn available(&mut self, stream: &mut impl Read) -> Result<usize> {
+        if self.filled == 0 {
+            self.fill(stream)?;
+        }
+        Ok(self.filled)
+    }
+
+    fn drop_front(&mut self, count: usize) {
+        self.filled -= count;
+        // An empty buffer keeps its room.
+        if self.filled > 0 {
+            self.buffer.advance(count);
+        }
+    }
+
     /// Moves what has come of a [`Start::Value`] into `target`, which is its size, and says how much
     /// that was. The caller reads the rest itself. The reply is left looking like an empty string.
     pub(crate) fn take_value(&mut self, target: &mut [u8]) -> usize {
@@ -109,9 +151,7 @@ impl Inbox {
         };
         let count = target.len().min(self.filled - start);
         target[..count].copy_from_slice(&self.buffer[start..start + count]);
-        let dropped = start + count - EMPTY.len();
-        self.buffer.advance(dropped);
-        self.filled -= dropped;
+        self.drop_front(start + count - EMPTY.len());
         self.buffer[..EMPTY.len()].copy_from_slice(EMPTY);
         count
     }

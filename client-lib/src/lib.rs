@@ -28,6 +28,7 @@
 #[cfg(feature = "tokio")]
 pub mod aio;
 mod background;
+mod bulk;
 #[cfg(feature = "cluster")]
 pub mod cluster;
 mod command;
@@ -67,6 +68,7 @@ pub use stream::Stream;
 #[doc(hidden)]
 pub mod internal {
     pub use crate::background::keep_alive;
+    pub use crate::bulk::{Answer, Batch, Engine, Failure, Request, Source, Target};
     pub use crate::wire::Wire;
 }
 

@@ -39,6 +39,7 @@ struct Links {
     idle: Vec<Connection>,
     /// How many are in use, or being opened.
     busy: usize,
+    opening: usize,
     /// The threads that want one, in order.
     queue: VecDeque<ThreadId>,
     short_until: Option<Instant>,
@@ -47,17 +48,19 @@ struct Links {
 impl Pool {
     /// Opens the first link, and logs in.
     pub fn open(config: impl IntoConfig) -> Result<Self> {
-        let config = config.into_config()?;
-        let idle = vec![Connection::open(&config)?];
-        Ok(Self(Arc::new(Shared {
+        let pool = Self::new(config.into_config()?);
+        pool.lend(|_| Ok(()))?;
+        Ok(pool)
+    }
+
+    /// Makes one with no link yet.
+    pub(crate) fn new(config: Config) -> Self {
+        Self(Arc::new(Shared {
             config,
-            links: Mutex::new(Links {
-                idle,
-                ..Links::default()
-            }),
+            links: Mutex::default(),
             changed: Condvar::new(),
             owner: Owner::current(),
-        })))
+        }))
     }
 
     /// Sends a command and waits for its reply. An error reply is [`Error::Server`].
@@ -114,10 +117,25 @@ impl Pool {
     fn run<'a>(&self, exchange: Exchange<'a>) -> Result<Exchange<'a>> {
         refuse_if_forked(self.0.owner)?;
         Summary::of_shared(exchange.batch())?;
+        self.lend(|connection| connection.run(exchange))
+    }
+
+    pub(crate) fn lend<T>(&self, job: impl FnOnce(&mut Connection) -> Result<T>) -> Result<T> {
         let mut connection = self.0.take()?;
-        let result = connection.run(exchange);
-        self.0.release(|links| links.idle.push(connection));
+        let result = job(&mut connection);
+        let has_overflowed = connection.overflow_address().is_some();
+        self.0.release(|links| match connection.has_link() {
+            // The last is used first, and a link that has overflowed to TCP is the slower.
+            true if has_overflowed => links.idle.insert(0, connection),
+            true => links.idle.push(connection),
+            false => {}
+        });
         result
+    }
+
+    pub(crate) fn close_idle(&self) {
+        let idle = std::mem::take(&mut self.0.links().idle);
+        drop(idle);
     }
 }
 
@@ -125,16 +143,26 @@ impl Shared {
     fn take(&self) -> Result<Connection> {
         let deadline = deadline(self.config.reply_timeout);
         loop {
-            let error = match self
-                .await_turn(deadline)?
-                .map_or_else(|| Connection::open(&self.config), Ok)
-            {
+            if let Some(connection) = self.await_turn(deadline)? {
+                return Ok(connection);
+            }
+            let opened = Connection::open(&self.config);
+            self.links().opening -= 1;
+            let error = match opened {
                 Ok(connection) => return Ok(connection),
                 Err(error) => error,
             };
             let mut may_wait = false;
             self.release(|links| {
-                may_wait = error.is_shortage() && links.busy + links.idle.len() > 0;
+                // A link that is open may serve, and one that is opening may be what has caused a shortage.
+                let others = links.busy + links.idle.len();
+                may_wait = error != Error::Interrupted
+                    && others
+                        > if error.is_shortage() {
+                            0
+                        } else {
+                            links.opening
+                        };
                 links.short_until = may_wait.then(|| Instant::now() + SHORTAGE_PAUSE);
             });
             if !may_wait {
@@ -155,6 +183,7 @@ impl Shared {
                 && (may_open || links.busy == 0 || !links.idle.is_empty())
             {
                 links.busy += 1;
+                links.opening += usize::from(links.idle.is_empty());
                 break Ok(links.idle.pop());
             }
             let left = deadline.map_or(Duration::MAX, |it| it.saturating_duration_since(now));

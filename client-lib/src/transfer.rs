@@ -8,7 +8,7 @@ use crate::exchange::Exchange;
 use crate::{Command, Frame, Pipeline, Result};
 
 /// A smaller value is copied in with its command, which costs less than a write of its own.
-const LARGE: usize = 16 << 10;
+pub(crate) const LARGE: usize = 16 << 10;
 
 /// Commands that each end in a value which stays the caller's.
 #[derive(Debug, Default)]

@@ -12,14 +12,16 @@ use crate::errors;
 
 /// While it lives, the object can be neither freed nor resized. PyO3's own type asks for the elements' format,
 /// which NumPy lacks for some types, such as bfloat16.
-pub(crate) struct Buffer<'py> {
+pub(crate) struct Buffer {
     /// It is boxed because it may point into itself.
     view: Box<ffi::Py_buffer>,
-    _attached: Python<'py>,
 }
 
-impl<'py> Buffer<'py> {
-    pub(crate) fn borrow(object: &Bound<'py, PyAny>) -> PyResult<Self> {
+// SAFETY: Any thread may use the memory of a view, and the drop attaches to release it.
+unsafe impl Send for Buffer {}
+
+impl Buffer {
+    pub(crate) fn borrow(object: &Bound<'_, PyAny>) -> PyResult<Self> {
         let (py, mut view) = (object.py(), Box::new(MaybeUninit::uninit()));
         // SAFETY: The thread is attached, and the call fills the view unless it fails.
         let view = unsafe {
@@ -39,19 +41,16 @@ impl<'py> Buffer<'py> {
             }
             view.assume_init()
         };
-        Ok(Self {
-            view,
-            _attached: py,
-        })
+        Ok(Self { view })
     }
 
     /// Borrows buffers that can all be written to at once.
-    pub(crate) fn borrow_all_mut(
+    pub(crate) fn borrow_all_mut<'a, 'py: 'a>(
         py: Python<'py>,
-        objects: &[Bound<'py, PyAny>],
-    ) -> PyResult<Writable<'py>> {
+        objects: impl IntoIterator<Item = &'a Bound<'py, PyAny>>,
+    ) -> PyResult<Vec<Writable>> {
         let buffers = objects
-            .iter()
+            .into_iter()
             .map(Self::borrow)
             .collect::<PyResult<Vec<_>>>()?;
         if buffers.iter().any(|it| it.view.readonly != 0) {
@@ -62,7 +61,7 @@ impl<'py> Buffer<'py> {
         }
         let mut spans: Vec<_> = buffers
             .iter()
-            .map(|it| it.bytes().as_ptr_range())
+            .map(|it| it.as_ref().as_ptr_range())
             .filter(|it| !it.is_empty())
             .collect();
         spans.sort_by_key(|it| it.start);
@@ -72,10 +71,12 @@ impl<'py> Buffer<'py> {
                 "two of the buffers overlap. Give each key memory of its own",
             ));
         }
-        Ok(Writable(buffers))
+        Ok(buffers.into_iter().map(Writable).collect())
     }
+}
 
-    pub(crate) fn bytes(&self) -> &[u8] {
+impl AsRef<[u8]> for Buffer {
+    fn as_ref(&self) -> &[u8] {
         match self.view.len {
             0 => &[],
             // SAFETY: The exporter keeps this many contiguous bytes there. As with a socket's methods, the program
@@ -85,23 +86,22 @@ impl<'py> Buffer<'py> {
     }
 }
 
-impl Drop for Buffer<'_> {
+impl Drop for Buffer {
     fn drop(&mut self) {
-        // SAFETY: The view was filled, and cannot leave the attached thread.
-        unsafe { ffi::PyBuffer_Release(&raw mut *self.view) }
+        // SAFETY: The view was filled, and the thread is attached.
+        Python::try_attach(|_| unsafe { ffi::PyBuffer_Release(&raw mut *self.view) });
     }
 }
 
-/// Buffers that are writable, and do not overlap.
-pub(crate) struct Writable<'py>(Vec<Buffer<'py>>);
+/// A buffer that is writable, and overlaps none that was borrowed with it.
+pub(crate) struct Writable(Buffer);
 
-impl Writable<'_> {
-    pub(crate) fn slices(&mut self) -> Vec<&mut [u8]> {
-        let slices = self.0.iter_mut().map(|it| match it.view.len {
+impl AsMut<[u8]> for Writable {
+    fn as_mut(&mut self) -> &mut [u8] {
+        match self.0.view.len {
             0 => &mut [],
-            // SAFETY: As for `Buffer::bytes`, and each is writable and apart from the others.
-            length => unsafe { slice::from_raw_parts_mut(it.view.buf.cast(), length as usize) },
-        });
-        slices.collect()
+            // SAFETY: As for a `Buffer`, and it is writable and apart from the others.
+            length => unsafe { slice::from_raw_parts_mut(self.0.view.buf.cast(), length as usize) },
+        }
     }
 }

@@ -6,6 +6,7 @@ use std::time::Duration;
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use rdmux_client::{Config, Options, RingSize, TlsClient, TlsFiles};
+use rdmux_transport::{TlsChecks, TlsPolicy};
 
 use crate::errors;
 
@@ -18,7 +19,7 @@ pub(crate) struct Settings(Options);
 impl Settings {
     #[new]
     #[expect(clippy::too_many_arguments, reason = "they are Python's keywords")]
-    #[pyo3(signature = (*, ring_size=None, source=None, tos=None, valkey_memlock=None, side_address=None, ssl_ca_certs=None, ssl_certfile=None, ssl_keyfile=None, ssl_server_name=None))]
+    #[pyo3(signature = (*, ring_size=None, source=None, tos=None, valkey_memlock=None, side_address=None, ssl_ca_certs=None, ssl_certfile=None, ssl_keyfile=None, ssl_server_name=None, authorities=None, checks_authority=true, checks_name=true, needs_tls13=false))]
     fn new(
         ring_size: Option<u64>,
         source: Option<&str>,
@@ -29,6 +30,10 @@ impl Settings {
         ssl_certfile: Option<PathBuf>,
         ssl_keyfile: Option<PathBuf>,
         ssl_server_name: Option<&str>,
+        authorities: Option<String>,
+        checks_authority: bool,
+        checks_name: bool,
+        needs_tls13: bool,
     ) -> PyResult<Self> {
         let (mut options, mut files) = (Options::default(), TlsFiles::default());
         if let Some(bytes) = ring_size {
@@ -47,11 +52,25 @@ impl Settings {
         options.side_address = (side_address.map(str::parse).transpose())
             .map_err(|error| invalid(format!("side_address: {error}")))?;
         (files.ca, files.certificate, files.key) = (ssl_ca_certs, ssl_certfile, ssl_keyfile);
-        if files != TlsFiles::default() || ssl_server_name.is_some() {
-            let client = TlsClient::load(&files).and_then(|client| match ssl_server_name {
-                Some(name) => client.with_server_name(name),
-                None => Ok(client),
-            });
+        let checks = match (checks_authority, checks_name) {
+            (true, true) => TlsChecks::All,
+            (true, false) => TlsChecks::Authority,
+            (false, _) => TlsChecks::None,
+        };
+        let policy = TlsPolicy {
+            authorities,
+            checks,
+            needs_tls13,
+        };
+        if files != TlsFiles::default()
+            || policy != TlsPolicy::default()
+            || ssl_server_name.is_some()
+        {
+            let client =
+                TlsClient::load_with(&files, &policy).and_then(|client| match ssl_server_name {
+                    Some(name) => client.with_server_name(name),
+                    None => Ok(client),
+                });
             options.tls_client = Some(client.map_err(invalid)?);
         }
         Ok(Self(options))

@@ -88,8 +88,8 @@ impl Stream {
         buffer: Bound<'_, PyAny>,
         timeout: Option<f64>,
     ) -> PyResult<usize> {
-        let mut buffer = Buffer::borrow_all_mut(py, &[buffer])?;
-        let room = buffer.slices().pop().unwrap_or_default();
+        let mut buffer = Buffer::borrow_all_mut(py, [&buffer])?;
+        let room = buffer[0].as_mut();
         self.retry(py, timeout, |wire| wire.read(room))
     }
 
@@ -101,7 +101,7 @@ impl Stream {
         timeout: Option<f64>,
     ) -> PyResult<usize> {
         let buffer = Buffer::borrow(&buffer)?;
-        let bytes = buffer.bytes();
+        let bytes = buffer.as_ref();
         self.retry(py, timeout, |wire| wire.write(bytes))
     }
 
@@ -113,7 +113,7 @@ impl Stream {
         timeout: Option<f64>,
     ) -> PyResult<()> {
         let buffer = Buffer::borrow(&buffer)?;
-        let mut rest = buffer.bytes();
+        let mut rest = buffer.as_ref();
         self.retry(py, timeout, |wire| {
             while !rest.is_empty() {
                 rest = &rest[wire.write(rest)?..];

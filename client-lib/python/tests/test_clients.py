@@ -3,6 +3,7 @@
 import asyncio
 import queue
 import random
+import ssl
 import subprocess
 import sys
 import threading
@@ -144,7 +145,9 @@ def test_a_server_that_is_down_and_a_bad_url_are_explained():
     for bad, message in [
         ("http://:secret@db", "must start with"),
         ("shm://", "no path"),
-        ("rediss://db?ssl_cert_reqs=none", "always checked"),
+        ("rediss://db?ssl_cert_reqs=maybe", "must be"),
+        ("rediss://db?ssl_password=secret", "passphrase"),
+        ("redis://db?ssl=true", "scheme turns TLS on"),
     ]:
         with pytest.raises(ValueError, match=message):
             rdmux.redis_from_url(bad)
@@ -182,26 +185,29 @@ def test_tls(lab, route, transport):
     with pytest.raises(redis.ConnectionError, match="ssl_ca_certs"):
         rdmux.redis_from_url(url, **PATIENT).ping()
 
+    # The certificate is trusted only if it is given, and does not have the URL's host as a name.
+    pem = files["ssl_ca_certs"].read_text()
+    folder = lab.folder / "authorities"
+    folder.mkdir(exist_ok=True)
+    (folder / "0a1b2c3d.0").write_text(pem)
+    any_name = {"ssl_check_hostname": False}
+    unset = {"ssl": True, "ssl_ciphers": None, "ssl_validate_ocsp": False}
+    for options in [
+        {"ssl_cert_reqs": "none"},
+        {"ssl_cert_reqs": None} | unset,
+        {"ssl_ca_data": pem, "ssl_cert_reqs": ssl.CERT_REQUIRED} | any_name,
+        {"ssl_ca_data": ssl.PEM_cert_to_DER_cert(pem)} | any_name,
+        {"ssl_ca_path": folder, "ssl_min_version": ssl.TLSVersion.TLSv1_3} | any_name,
+    ]:
+        with rdmux.redis_from_url(url, **options, **PATIENT) as client:
+            assert client.ping()
+    for options in [any_name, {"ssl_ca_data": pem}, {"ssl_cert_reqs": "optional"}]:
+        with pytest.raises(redis.ConnectionError, match="certificate"):
+            rdmux.redis_from_url(url, **options, **PATIENT).ping()
 
-def test_each_cluster_client_reaches_every_node_by_our_streams(lab, transport):
-    if transport == "shm":
-        pytest.skip("a cluster's nodes have hosts and ports")
-    host, buses = RDMA_ADDR or "127.0.0.1", [free_port(), free_port()]
-    flags = ["--cluster-enabled", "yes", "--cluster-announce-ip", host]
-    nodes = [
-        lab.route(
-            transport, *flags, "--cluster-port", bus, "--cluster-config-file", bus
-        )
-        for bus in buses
-    ]
-    for node, first in zip(nodes, [0, 8192]):
-        node.direct.execute_command("CLUSTER ADDSLOTSRANGE", first, first + 8191)
-    nodes[0].direct.execute_command("CLUSTER MEET", host, nodes[1].port, buses[1])
-    eventually(
-        lambda: all(
-            node.direct.cluster("INFO")["cluster_state"] == "ok" for node in nodes
-        )
-    )
+
+def test_each_cluster_client_reaches_every_node_by_our_streams(make_cluster):
+    nodes = make_cluster(2)
 
     # The slots of "a" and "b" are on different nodes.
     for count, from_url in enumerate(

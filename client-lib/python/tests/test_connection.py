@@ -1,5 +1,6 @@
-"""`rdmux.connect`."""
+"""`rdmux.connect` and `rdmux.async_connect`, on one server."""
 
+import asyncio
 import os
 import pickle
 import random
@@ -19,10 +20,8 @@ SIZES = [0, 1, 16383, 16384, 1_100_000]
 
 
 @pytest.fixture
-def connection(route):
-    with rdmux.connect(
-        route.url, ring_size=128 << 10, connect_timeout=PATIENCE
-    ) as connection:
+def connection(route, connect):
+    with connect(route.url, ring_size=128 << 10) as connection:
         yield connection
 
 
@@ -112,6 +111,85 @@ def test_a_bad_buffer_is_explained_and_the_connection_goes_on(route, connection)
     assert small == bytes(10)
 
 
+def test_each_key_of_a_batch_has_its_own_outcome(route, connection):
+    value = random.Random(1).randbytes(300_000)
+    route.direct.mset({"fits": value, "long": value + b"!"})
+    route.direct.rpush("list", "x")
+    buffers = [bytearray(len(value)) for _ in range(5)]
+    keys = ["long", "fits", "list", "none", "fits"]
+    long, fits, wrong, none, again = connection.batch_get_into(keys, buffers, raise_on_error=False)
+    assert (long.size, fits, none, again) == (300_001, 300_000, None, 300_000)
+    assert isinstance(wrong, redis.ResponseError)
+    assert [it == value if any(it) else None for it in buffers] == [None, True, None, None, True]
+    # A buffer that is still borrowed cannot be resized.
+    buffers[1].clear()
+
+
+def test_a_batch_of_many_small_values(connection):
+    keys = [str(number) for number in range(3000)]
+    connection.batch_set_from(keys, [key.encode() for key in keys])
+    buffers = [bytearray(len(key)) for key in keys]
+    assert connection.batch_get_into(keys, buffers) == [*map(len, keys)]
+    assert [it.decode() for it in buffers] == keys
+
+
+def test_a_value_that_the_server_refuses_midway_fails_alone(route, connection):
+    route.direct.config_set("proto-max-bulk-len", 1 << 20)
+    values = [bytes(3 << 20), b"v"]
+    large, small = connection.batch_set_from(["a", "b"], values, raise_on_error=False)
+    assert isinstance(large, redis.RedisError) and small is True
+    assert connection.batch_exists(["a", "b"]) == [False, True]
+
+
+def test_a_batch_makes_do_with_its_link_when_no_other_can_log_in(route, connect):
+    route.direct.execute_command("ACL SETUSER app on >old ~* +@all")
+    with connect(route.url.replace("://", "://app:old@")) as connection:
+        route.direct.execute_command("ACL SETUSER app resetpass >new")
+        assert connection.batch_set_from([*"abcd"], [bytes(1 << 20)] * 4) == [True] * 4
+
+
+def test_a_cancelled_call_never_touches_its_buffers(route):
+    size = 1 << 20
+    keys = [str(number) for number in range(8)]
+    route.direct.mset(dict.fromkeys(keys, b"v" * size))
+
+    async def main():
+        connection = await rdmux.async_connect(route.url, connect_timeout=PATIENCE)
+        buffers = [bytearray(size) for _ in keys]
+        reading = asyncio.create_task(connection.batch_get_into(keys, buffers))
+        while not any(it[0] for it in buffers):
+            await asyncio.sleep(0)
+        reading.cancel()
+        await asyncio.wait([reading])
+        before = [bytes(it) for it in buffers]
+        others = [bytearray(size) for _ in keys]
+        assert await connection.batch_get_into(keys, others) == [size] * 8
+        assert buffers == before and others == [b"v" * size] * 8
+
+        # The server takes only the start of this value before the caller reuses its memory.
+        value = bytearray(b"w" * (32 << 20))
+        route.server.send_signal(signal.SIGSTOP)
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(connection.set_from("0", value), 0.2)
+        value.clear()
+        route.server.send_signal(signal.SIGCONT)
+        assert await connection.get_into("0", others[0]) == size
+
+    asyncio.run(main())
+
+
+def test_a_crowd_of_tasks_needs_few_descriptors(route):
+    async def main():
+        async with await rdmux.async_connect(route.url, connect_timeout=PATIENCE) as connection:
+            before = len(os.listdir("/proc/self/fd"))
+            calls = asyncio.gather(*(connection.exists("k") for _ in range(2000)))
+            await asyncio.sleep(0)
+            assert len(os.listdir("/proc/self/fd")) < before + 100
+            assert await calls == [False] * 2000
+
+    asyncio.run(main())
+
+
 def test_failures_are_redis_pys(route, connection):
     route.direct.execute_command("ACL SETUSER reader on >right ~* +get")
     login = route.url.replace("://", "://reader:{}@")
@@ -145,8 +223,8 @@ def test_failures_are_redis_pys(route, connection):
         connection.exists("k")
 
 
-def test_a_late_reply_reaches_no_buffer(route):
-    connection = rdmux.connect(route.url, timeout=2, connect_timeout=PATIENCE)
+def test_a_late_reply_reaches_no_buffer(route, connect):
+    connection = connect(route.url, timeout=2)
     route.direct.mset({"first": "1", "second": "2"})
     first, second = bytearray(1), bytearray(1)
     route.server.send_signal(signal.SIGSTOP)
@@ -186,7 +264,8 @@ def test_a_lost_link_fails_its_call_once_and_is_replaced(route, connection):
     assert not connection.exists("k")
 
 
-def test_a_forked_child_opens_links_of_its_own(route, connection):
+def test_a_forked_child_opens_links_of_its_own(route):
+    connection = rdmux.connect(route.url, connect_timeout=PATIENCE)
     client = rdmux.redis_from_url(route.url, socket_connect_timeout=PATIENCE)
     connection.set_from("k", b"parent")
     assert client.incr("n") == 1

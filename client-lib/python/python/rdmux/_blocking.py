@@ -5,8 +5,8 @@ import socket
 from typing import Any
 
 from . import _native
-from ._connection import Buffer
 from ._dialer import CLOSE_PATIENCE, Dialer, refusals_as_in
+from ._engine import Buffer
 
 _NEVER_READABLE = os.eventfd(0)
 _ALWAYS_READABLE = os.eventfd(1)

@@ -10,6 +10,7 @@ from urllib.parse import quote
 from redis.connection import parse_url
 
 from . import _native
+from ._settings import take_settings
 
 _SCHEMES = {
     f"{scheme}{tls}": is_path
@@ -91,26 +92,5 @@ def parse(url: str, options: dict[str, Any]) -> tuple[Dialer, dict[str, Any]]:
             f"the URL has no path. Write it as in {scheme}:///run/rdmux.sock"
         )
 
-    ours: dict[str, Any] = {"ring_size": _RING_SIZE}
-    for name in list(options):
-        if name in ("ring_size", "tos"):
-            ours[name] = int(options.pop(name))
-        elif name in (
-            "source",
-            "valkey_memlock",
-            "side_address",
-            "ssl_ca_certs",
-            "ssl_certfile",
-            "ssl_keyfile",
-            "ssl_server_name",
-        ):
-            ours[name] = options.pop(name)
-        elif name.startswith("ssl") and (name, options.pop(name)) not in [
-            ("ssl_cert_reqs", "required"),
-            ("ssl_check_hostname", True),
-        ]:
-            raise ValueError(
-                f"{name} is not supported. The URL's scheme turns TLS on, and the server's certificate is always "
-                "checked. See ssl_ca_certs and ssl_server_name"
-            )
-    return Dialer(scheme, path, _native.Settings(**ours)), options
+    options.setdefault("ring_size", _RING_SIZE)
+    return Dialer(scheme, path, take_settings(url, options)), options

@@ -1,7 +1,7 @@
 from os import PathLike
-from typing import final
+from typing import Any, final
 
-from ._connection import Buffer
+from ._engine import Buffer, Kind
 
 @final
 class Settings:
@@ -17,10 +17,14 @@ class Settings:
         ssl_certfile: str | PathLike[str] | None = None,
         ssl_keyfile: str | PathLike[str] | None = None,
         ssl_server_name: str | None = None,
+        authorities: str | None = None,
+        checks_authority: bool = True,
+        checks_name: bool = True,
+        needs_tls13: bool = False,
     ) -> Settings: ...
 
 @final
-class Pool:
+class Engine:
     def __new__(
         cls,
         url: str,
@@ -28,10 +32,29 @@ class Pool:
         links: int,
         connect_timeout: float | None,
         timeout: float | None,
-    ) -> Pool: ...
-    def fetch(self, keys: list[bytes], buffers: list[Buffer]) -> list[int | None]: ...
-    def store(self, commands: list[list[bytes]], buffers: list[Buffer]) -> None: ...
-    def count(self, commands: list[list[bytes]]) -> list[int]: ...
+    ) -> Engine: ...
+    def submit(
+        self,
+        kind: Kind,
+        keys: list[bytes],
+        values: list[list[Buffer]],
+        seconds: int | None,
+        doorbell: Doorbell | None,
+    ) -> Batch: ...
+
+@final
+class Batch:
+    @property
+    def number(self) -> int: ...
+    def wait(self) -> None: ...
+    def cancel(self) -> None: ...
+    def outcomes(self) -> list[Any]: ...
+
+@final
+class Doorbell:
+    def __new__(cls) -> Doorbell: ...
+    def fileno(self) -> int: ...
+    def take(self) -> list[int]: ...
 
 @final
 class Stream:

@@ -1,11 +1,8 @@
-"""A remote-storage plugin for LMCache. docs/python.md has its settings."""
+"""A remote-storage plugin for LMCache's in-process mode. docs/python.md has its settings."""
 
 import asyncio
 import builtins
-from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import closing
-from typing import Any, TypeVar
+from typing import Any
 
 from lmcache.inprocess.v1.storage_backend.connector.base_connector import (
     RemoteConnector,
@@ -13,11 +10,10 @@ from lmcache.inprocess.v1.storage_backend.connector.base_connector import (
 from lmcache.utils import CacheEngineKey
 from lmcache.v1.memory_management import MemoryObj
 
-from . import connect, redis_from_url
+from ._chunks import ChunkStore, as_misses, leading_hits
+from ._engine import Call, Kind, call, settle
 
 _PREFIX = "remote_storage_plugin.rdmux."
-
-_Result = TypeVar("_Result")
 
 
 class Connector(RemoteConnector):
@@ -35,43 +31,33 @@ class Connector(RemoteConnector):
         }
         for name in ["module_path", "class_name"]:
             settings.pop(name, None)
-        if "url" not in settings:
-            raise ValueError(
-                f"extra_config needs {_PREFIX}url, such as rdma://192.0.2.1"
-            )
         # Only bytes are stored, so each chunk must have the model's own shape.
         if config.use_layerwise or config.remote_serde not in (None, "naive"):
             raise ValueError(
                 "the rdmux plugin needs use_layerwise: false and remote_serde: naive"
             )
-        self._settings = {
-            "links": 4,
-            "timeout": config.blocking_timeout_secs,
-        } | settings
         self._memory = local_cpu_backend
-        self._connection = connect(**self._settings)
-        self._threads = ThreadPoolExecutor(self._settings["links"], "rdmux")
+        self._store = ChunkStore(**{"timeout": config.blocking_timeout_secs} | settings)
 
     async def exists(self, key: CacheEngineKey) -> bool:
-        return await self._run(self.exists_sync, key)
+        return await self.batched_async_contains("", [key]) == 1
 
     def exists_sync(self, key: CacheEngineKey) -> bool:
-        return self._connection.exists(key.to_string())
+        return self.batched_contains([key]) == 1
 
     def remove_sync(self, key: CacheEngineKey) -> bool:
-        return self._connection.delete(key.to_string())
+        return bool(settle(self._store.run(_call("delete", [key])))[0])
 
     def support_batched_contains(self) -> bool:
         return True
 
     def batched_contains(self, keys: list[CacheEngineKey]) -> int:
-        found = self._connection.batch_exists(key.to_string() for key in keys)
-        return [*found, False].index(False)
+        return leading_hits(self._store.run(_call("exists", keys)))
 
     async def batched_async_contains(
         self, lookup_id: str, keys: list[CacheEngineKey], pin: bool = False
     ) -> int:
-        return await self._run(self.batched_contains, keys)
+        return leading_hits(await self._store.run_async(_call("exists", keys)))
 
     async def get(self, key: CacheEngineKey) -> MemoryObj | None:
         return (await self.batched_get([key]))[0]
@@ -80,24 +66,29 @@ class Connector(RemoteConnector):
         return True
 
     async def batched_get(self, keys: list[CacheEngineKey]) -> list[MemoryObj | None]:
-        reads = [self._threads.submit(self._read, key) for key in keys]
+        chunks: dict[int, MemoryObj] = {}
+        hits: dict[int, MemoryObj] = {}
         try:
-            return await asyncio.gather(*map(asyncio.wrap_future, reads))
-        except BaseException:
-            # A thread cannot be stopped, so its chunk is freed only when it has finished.
-            for read in reads:
-                read.cancel()
-                read.add_done_callback(_free)
-            raise
+            for index in range(len(keys)):
+                # Waiting for memory would hold up the loop, and with it the stores that would free some.
+                chunk = self._memory.allocate(
+                    self.meta_shapes, self.meta_dtypes, self.meta_fmt, busy_loop=False
+                )
+                if chunk is not None:
+                    chunks[index] = chunk
+            request = _call("get", [keys[it] for it in chunks], [*chunks.values()])
+            sizes = as_misses(await self._store.run_async(request), None)
+            for index, size in zip([*chunks], sizes):
+                # A prompt's last chunk may have fewer tokens.
+                if size and size % self.single_token_size == 0:
+                    hits[index] = self.reshape_partial_chunk(chunks.pop(index), size)
+        finally:
+            for chunk in chunks.values():
+                chunk.ref_count_down()
+        return [hits.get(index) for index in range(len(keys))]
 
     async def put(self, key: CacheEngineKey, memory_obj: MemoryObj) -> None:
-        # LMCache lets the chunk go if this is cancelled, while the thread may still be sending it.
-        memory_obj.ref_count_up()
-        write = self._threads.submit(
-            self._connection.set_from, key.to_string(), memory_obj.byte_array
-        )
-        write.add_done_callback(lambda _: memory_obj.ref_count_down())
-        await asyncio.wrap_future(write)
+        await self.batched_put([key], [memory_obj])
 
     def support_batched_put(self) -> bool:
         return True
@@ -105,42 +96,23 @@ class Connector(RemoteConnector):
     async def batched_put(
         self, keys: list[CacheEngineKey], memory_objs: list[MemoryObj]
     ) -> None:
-        await asyncio.gather(*map(self.put, keys, memory_objs))
+        request = _call("set", keys, memory_objs, self._store.ex)
+        settle(await self._store.run_async(request))
 
     async def close(self) -> None:
-        await asyncio.to_thread(self._threads.shutdown)
-        self._connection.close()
+        self._store.close()
 
     async def list(self) -> builtins.list[str]:
-        ours = ["links", "timeout", "connect_timeout"]
-        settings = {
-            name: value for name, value in self._settings.items() if name not in ours
-        }
-        with closing(redis_from_url(**settings, decode_responses=True)) as client:
-            return await self._run(lambda _: [*client.scan_iter()], None)
-
-    async def _run(self, job: Callable[[Any], _Result], argument: Any) -> _Result:
-        return await asyncio.wrap_future(self._threads.submit(job, argument))
-
-    def _read(self, key: CacheEngineKey) -> MemoryObj | None:
-        chunk = self._memory.allocate(self.meta_shapes, self.meta_dtypes, self.meta_fmt)
-        if chunk is None:
-            return None
-        try:
-            size = self._connection.get_into(key.to_string(), chunk.byte_array)
-            if size is not None:
-                return self.reshape_partial_chunk(chunk, size)
-        except BaseException:
-            chunk.ref_count_down()
-            raise
-        chunk.ref_count_down()
-        return None
+        return await asyncio.to_thread(
+            lambda: [key.decode(errors="replace") for key in self._store.scan("*")]
+        )
 
 
-def _free(read: Future[MemoryObj | None]) -> None:
-    if (
-        not read.cancelled()
-        and read.exception() is None
-        and (chunk := read.result()) is not None
-    ):
-        chunk.ref_count_down()
+def _call(
+    kind: Kind,
+    keys: list[CacheEngineKey],
+    chunks: list[MemoryObj] | None = None,
+    ex: int | None = None,
+) -> Call:
+    buffers = [chunk.byte_array for chunk in chunks or []]
+    return call(kind, [key.to_string() for key in keys], buffers, ex)
