@@ -28,8 +28,8 @@ const ROCE_HEADERS: u32 = 96;
 /// Trouble with a port is only a warning if another is fit, since cards often have one unplugged.
 pub fn check_devices(host: &Host) -> Vec<Finding> {
     let devices = host.devices();
-    let mut findings = vec![check_providers(host, &devices)];
     if devices.is_empty() {
+        let mut findings = vec![check_providers(host, &[])];
         let interface = host.main_interface().unwrap_or("IFACE".into());
         findings.push(
             Finding::ok("device", "there is no RDMA device").fail(format!(
@@ -41,9 +41,27 @@ pub fn check_devices(host: &Host) -> Vec<Finding> {
         );
         return findings;
     }
-    findings.push(check_node(host, Some("rdma_cm"), "rdma_ucm"));
+    // A container sees all the host's devices, and has the files of only those that it has been given.
+    let is_given = |it: &&Device| {
+        (it.node.as_ref()).is_some_and(|node| host.path("dev/infiniband").join(node).exists())
+    };
+    let (given, others): (Vec<_>, Vec<_>) = devices.iter().partition(is_given);
+    let usable = if given.is_empty() { &others } else { &given };
+    let mut findings = vec![
+        check_providers(host, usable),
+        check_node(host, Some("rdma_cm"), "rdma_ucm"),
+    ];
+    for device in others.iter().filter(|_| !given.is_empty()) {
+        findings.push(Finding::ok(
+            "device",
+            format!(
+                "{} has no file in /dev/infiniband, so it is not for use here",
+                device.name
+            ),
+        ));
+    }
     let mut ports = Vec::new();
-    for device in &devices {
+    for device in usable {
         findings.push(check_node(host, device.node.as_deref(), "ib_uverbs"));
         ports.extend(device.ports.iter().map(|port| check_port(device, port)));
     }
@@ -58,7 +76,7 @@ pub fn check_devices(host: &Host) -> Vec<Finding> {
     findings
 }
 
-fn check_providers(host: &Host, devices: &[Device]) -> Finding {
+fn check_providers(host: &Host, devices: &[&Device]) -> Finding {
     let installed = host.providers();
     if installed.is_empty() {
         return Finding::ok("providers", "libibverbs has no provider library").fail(INSTALL);
@@ -207,11 +225,49 @@ mod tests {
     }
 
     #[test]
+    fn devices_that_a_container_has_not_been_given_are_no_trouble() {
+        let others = [
+            (
+                "sys/class/infiniband/mlx5_1/ports/1/state",
+                Some("4: ACTIVE"),
+            ),
+            ("sys/class/infiniband_verbs/uverbs1/ibdev", Some("mlx5_1")),
+            (
+                "sys/class/infiniband/bnxt_re0/ports/1/state",
+                Some("1: DOWN"),
+            ),
+        ];
+        assert_eq!(trouble(&others), []);
+    }
+
+    /// The loopback interface stands in for the partition's, since its address is real.
+    #[test]
+    fn an_address_on_an_infiniband_partition_counts() {
+        let infiniband = [
+            ("PORT/link_layer", Some("InfiniBand")),
+            ("PORT/gid_attrs", None),
+            ("PORT/../../device/net/ib0/dev_port", Some("0")),
+            ("sys/class/net/ib0/mtu", Some("2044")),
+        ];
+        assert_eq!(trouble(&infiniband)[0].level, Level::Failure);
+        for partition in [
+            ("PORT/../../device/net/lo/dev_port", Some("0")),
+            ("sys/class/net/lo/parent", Some("ib0")),
+        ] {
+            assert_eq!(trouble(&[&infiniband[..], &[partition]].concat()), []);
+        }
+    }
+
+    #[test]
     fn an_efa_is_not_told_to_get_an_address() {
-        let findings = trouble(&[(
-            "sys/class/infiniband/efa_0/ports/1/state",
-            Some("4: ACTIVE"),
-        )]);
+        let findings = trouble(&[
+            (
+                "sys/class/infiniband/efa_0/ports/1/state",
+                Some("4: ACTIVE"),
+            ),
+            ("sys/class/infiniband_verbs/uverbs1/ibdev", Some("efa_0")),
+            ("dev/infiniband/uverbs1", Some("")),
+        ]);
         let cures: Vec<_> = findings
             .iter()
             .filter_map(|it| it.cure.as_deref())

@@ -103,17 +103,29 @@ impl Host {
             .filter_map(gid)
             .collect();
         let link_layer = text("link_layer");
-        let interface = (gids.iter())
-            .find_map(|gid| read(&folder.join("gid_attrs/ndevs").join(&gid.index)))
-            .or_else(|| read(&device.join("parent")))
-            .or_else(|| card_interface(device, &number));
+        let mut interfaces: Vec<_> = (gids.iter())
+            .filter_map(|gid| read(&folder.join("gid_attrs/ndevs").join(&gid.index)))
+            .chain(read(&device.join("parent")))
+            .chain(card_interfaces(device, &number))
+            .collect();
+        // Each partition of an InfiniBand fabric has an interface of its own, such as `ib0.8001`.
+        let all = self.path("sys/class/net");
+        let is_partition = |name: &String| {
+            read(&all.join(name).join("parent")).is_some_and(|it| interfaces.contains(&it))
+        };
+        let partitions: Vec<_> = list(&all).into_iter().filter(is_partition).collect();
+        interfaces.extend(partitions);
+        let has_address = |name: &&String| !addresses_of(name).is_empty();
+        let interface = (interfaces.iter().find(has_address))
+            .or(interfaces.first())
+            .cloned();
 
         // On InfiniBand and iWARP, a GID is no IP address.
         let mut addresses: Vec<IpAddr> = (gids.iter())
             .filter(|gid| link_layer == "Ethernet" && gid.kind.contains("RoCE"))
             .map(|gid| gid.value.to_canonical())
-            .chain(interface.iter().flat_map(|name| addresses_of(name)))
-            .filter(|ip| !matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local()))
+            .filter(is_routable)
+            .chain(interfaces.iter().flat_map(|name| addresses_of(name)))
             .collect();
         addresses.sort();
         addresses.dedup();
@@ -161,20 +173,30 @@ impl Host {
     }
 }
 
-fn card_interface(device: &Path, port: &str) -> Option<String> {
-    let (folder, from_zero) = (
-        device.join("device/net"),
-        port.parse::<u32>().ok()?.checked_sub(1),
-    );
-    list(&folder).into_iter().find(|name| {
-        read(&folder.join(name).join("dev_port")).and_then(|n| n.parse().ok()) == from_zero
-    })
+fn card_interfaces(device: &Path, port: &str) -> Vec<String> {
+    let (folder, port) = (device.join("device/net"), port.parse::<u32>().ok());
+    let port_of = |name: &String| {
+        read(&folder.join(name).join("dev_port"))?
+            .parse::<u32>()
+            .ok()?
+            .checked_add(1)
+    };
+    list(&folder)
+        .into_iter()
+        .filter(|name| port_of(name) == port)
+        .collect()
+}
+
+fn is_routable(address: &IpAddr) -> bool {
+    !matches!(address, IpAddr::V6(it) if it.is_unicast_link_local())
 }
 
 fn addresses_of(interface: &str) -> Vec<IpAddr> {
     let all = if_addrs::get_if_addrs().unwrap_or_default();
     let own = all.iter().filter(|entry| entry.name == interface);
-    own.map(if_addrs::Interface::ip).collect()
+    own.map(if_addrs::Interface::ip)
+        .filter(is_routable)
+        .collect()
 }
 
 pub(crate) fn read(path: &Path) -> Option<String> {
