@@ -59,6 +59,12 @@ impl Stream {
         self.lock().ok()?.overflow_address()
     }
 
+    /// When the server's certificate expires. It is for rdmux's own use.
+    #[doc(hidden)]
+    pub fn peer_expires_at(&self) -> Option<std::time::SystemTime> {
+        self.lock().ok()?.peer_expires_at()
+    }
+
     /// Ends our half of the stream. Replies to what was written can still be read.
     pub fn shutdown(&mut self) -> io::Result<()> {
         self.lock()?.shutdown();

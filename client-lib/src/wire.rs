@@ -137,6 +137,11 @@ impl Wire {
         self.reactor().overflow_address(id).cloned()
     }
 
+    pub(crate) fn peer_expires_at(&mut self) -> Option<std::time::SystemTime> {
+        let id = self.id;
+        self.reactor().peer_expires_at(id)
+    }
+
     pub(crate) fn shutdown(&mut self) {
         let id = self.id;
         self.reactor().shutdown(id);

@@ -50,11 +50,11 @@ mod engine;
 pub use cache::{cache_objection, cache_refusal};
 pub use driver::{
     Admission, ClientId, Commons, Event, Health, LinkId, LinkKind, MAX_NODES, Mode, Node, NodeId,
-    OpenFailure, Owners, PasswordCheck, ReadFrom, SLOTS, Settings, Shards, Spliced, Stream,
-    Streams, Succession, Thresholds, Time, Topology,
+    OpenFailure, Owners, PasswordCheck, ReadFrom, SLOTS, SentScript, Settings, Shards, Spliced,
+    Stream, Streams, Succession, Thresholds, Time, Topology,
 };
 pub use engine::Engine;
 pub use metrics::{
     ClientState, CommandTotals, Counters, ERROR_KINDS, Histogram, HotKey, LargeReply, LinkState,
-    LinkUse, PinReason, Samples,
+    LinkUse, PinReason, Samples, SlowReply,
 };

@@ -1,9 +1,11 @@
-//! The control socket beside each listener, for `rdmux status`, `rdmux top`, `rdmux run` and `--take-over`.
+//! The control socket beside each listener, for `rdmux status`, `top`, `pause`, `resume` and `run`, and for `--take-over`.
 //!
 //! It is an abstract Unix socket named after the listener's address, so it needs no file and no
 //! setting. Each end checks the other's user. Releases talk to each other over it:
 //!
 //! - To `s`, the answer is the status as JSON, and then a close. To `p`, it is what `rdmux top` shows.
+//! - `h`, with a number of milliseconds as eight little-endian bytes, starts a pause, and `r` ends it. To those and to
+//!   `w`, the answer is the pause's progress.
 //! - `u` starts an [`Offer`](rdmux_channel::Offer) of shared memory, which any user may make for a connection of their own.
 //! - To `t`, the answer is one byte, with the control socket's descriptor and then the listener's,
 //!   which RDMA lacks. A `g` then says that the successor is serving. The close that follows says
@@ -14,6 +16,7 @@ use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -26,6 +29,7 @@ use rustix::process::{Uid, geteuid};
 use serde::de::DeserializeOwned;
 
 use crate::observe::Observer;
+use crate::pause;
 use crate::top::Snapshot;
 
 const PREFIX: &str = "rdmux/";
@@ -37,8 +41,23 @@ const MAX_STATUS: u64 = 256 << 20;
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Question {
-    Status = b's' as isize,
-    Top = b'p' as isize,
+    Status,
+    Top,
+    Pause(Duration),
+    Progress,
+    Resume,
+}
+
+impl Question {
+    fn to_bytes(self) -> Vec<u8> {
+        match self {
+            Self::Status => b"s".into(),
+            Self::Top => b"p".into(),
+            Self::Pause(time) => [&b"h"[..], &(time.as_millis() as u64).to_le_bytes()].concat(),
+            Self::Progress => b"w".into(),
+            Self::Resume => b"r".into(),
+        }
+    }
 }
 
 /// The process that `--take-over` replaces. It has sent copies of its sockets, and still listens on them.
@@ -116,7 +135,7 @@ fn user_of(peer: &UnixStream) -> io::Result<Uid> {
 }
 
 /// The listener that a control socket is named after.
-pub(crate) fn address_in(name: &str) -> &str {
+fn address_in(name: &str) -> &str {
     name.strip_prefix(PREFIX).unwrap_or(name)
 }
 
@@ -159,6 +178,25 @@ pub(crate) fn ask_all<T: DeserializeOwned>(
     Ok(found)
 }
 
+/// Like [`ask_all`], but there must be only one process.
+pub(crate) fn ask_one<T: DeserializeOwned>(
+    address: Option<&Address>,
+    question: Question,
+    identify: fn(&T) -> (String, u32),
+) -> Result<(String, T)> {
+    let mut found = ask_all(address, question, identify)?;
+    let addresses: Vec<_> = found
+        .iter()
+        .map(|it| address_in(&it.0).escape_debug().to_string())
+        .collect();
+    ensure!(
+        found.len() == 1,
+        "several rdmux processes are listening here. Name one: {}",
+        addresses.join(", ")
+    );
+    Ok(found.remove(0))
+}
+
 /// Returns `None` if there is no such socket.
 pub(crate) fn ask<T: DeserializeOwned>(name: &str, question: Question) -> Result<Option<T>> {
     let Some(mut stream) = connect(name)? else {
@@ -170,8 +208,12 @@ pub(crate) fn ask<T: DeserializeOwned>(name: &str, question: Question) -> Result
         "it belongs to user {}. Run this as that user, or as root",
         owner.as_raw()
     );
+    if let Question::Resume = question {
+        // It may first wait for a reload, and for the server to take the scripts.
+        stream.set_read_timeout(Some(6 * TIMEOUT))?;
+    }
     let mut answer = Vec::new();
-    (stream.write_all(&[question as u8]))
+    (stream.write_all(&question.to_bytes()))
         .and_then(|()| stream.take(MAX_STATUS).read_to_end(&mut answer))
         .context("it does not answer")?;
     serde_json::from_slice(&answer)
@@ -209,7 +251,7 @@ impl Predecessor {
             }
             ensure!(
                 !sockets.is_empty(),
-                "the process that listens there sent no socket, perhaps because it is out of file descriptors. Try again"
+                "the process that listens there sent no socket, since it is paused or out of file descriptors. Try again"
             );
             return Ok(Some((Self(stream), address, sockets)));
         }
@@ -228,7 +270,7 @@ impl Predecessor {
 pub(crate) fn serve(
     mut stream: UnixStream,
     sockets: Vec<OwnedFd>,
-    observer: &Observer,
+    observer: &Arc<Observer>,
     lend: impl FnOnce(),
 ) -> io::Result<Option<UnixStream>> {
     let (caller, mut byte) = (user_of(&stream)?, [0]);
@@ -239,11 +281,20 @@ pub(crate) fn serve(
     stream.set_read_timeout(Some(TIMEOUT))?;
     stream.set_write_timeout(Some(TIMEOUT))?;
     stream.read_exact(&mut byte)?;
-    if byte != *b"t" {
+    // A successor would not be paused.
+    if byte != *b"t" || observer.pause.time_left().is_some() {
         drop(sockets);
         let answer = match &byte {
             b"s" => observer.status().map(|it| serde_json::to_vec(&it)),
             b"p" => Snapshot::take(observer).map(|it| serde_json::to_vec(&it)),
+            b"h" => {
+                let mut millis = [0; 8];
+                stream.read_exact(&mut millis)?;
+                let time = Duration::from_millis(u64::from_le_bytes(millis));
+                pause::start(observer, time)?.map(|it| serde_json::to_vec(&it))
+            }
+            b"w" => pause::progress(observer).map(|it| serde_json::to_vec(&it)),
+            b"r" => pause::resume(observer).map(|it| serde_json::to_vec(&it)),
             _ => None,
         };
         stream.write_all(&answer.transpose()?.unwrap_or_default())?;

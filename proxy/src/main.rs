@@ -12,6 +12,7 @@ mod login;
 mod mapping;
 mod memlock;
 mod observe;
+mod pause;
 mod permit;
 mod report;
 mod routes;

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use rdmux_engine::{CommandTotals, Counters, ERROR_KINDS, LinkUse, Samples};
+use rdmux_engine::{CommandTotals, Counters, ERROR_KINDS, LinkUse, Samples, SlowReply};
 use rdmux_transport::{LinkState, Statistics, ValkeyBudget};
 use serde::{Deserialize, Serialize};
 
@@ -27,6 +27,8 @@ pub(crate) struct Report {
     pub(crate) statistics: Statistics,
     pub(crate) buffered: usize,
     pub(crate) cached: usize,
+    /// How many clients a pause would have to wait for.
+    pub(crate) busy: usize,
     /// How many clients use shared memory under `rdmux run`.
     pub(crate) upgraded: u64,
     /// By transport.
@@ -44,6 +46,8 @@ pub(crate) struct Status {
     pub(crate) version: String,
     pub(crate) pid: u32,
     pub(crate) name: String,
+    /// `None` if it is not paused.
+    pub(crate) pause_seconds_left: Option<f64>,
     pub(crate) upstreams: Vec<UpstreamView>,
     pub(crate) sentinels: Vec<SentinelView>,
     pub(crate) valkey_budgets: Vec<BudgetView>,
@@ -88,6 +92,9 @@ pub(crate) struct UpstreamView {
     /// `None` if it is not being probed.
     pub(crate) up: Option<bool>,
     pub(crate) same_server: Option<bool>,
+    pub(crate) connect_failures: u64,
+    /// When the certificate that it last showed expires, in seconds since 1970.
+    pub(crate) certificate_expires_at: Option<u64>,
     pub(crate) last_error: Option<Arc<str>>,
 }
 
@@ -150,6 +157,27 @@ pub(crate) struct ClientView {
     /// Of the replies that it has yet to read.
     pub(crate) unread_bytes: u64,
     pub(crate) pinned_for: Option<String>,
+    /// Only `rdmux top` is told.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) slowest_reply: Option<SlowReplyView>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub(crate) struct SlowReplyView {
+    pub(crate) command: String,
+    pub(crate) is_script: bool,
+    pub(crate) micros: u64,
+}
+
+impl From<&SlowReply> for SlowReplyView {
+    fn from(reply: &SlowReply) -> Self {
+        Self {
+            command: reply.command.clone(),
+            is_script: reply.is_script,
+            micros: reply.time.as_micros() as u64,
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]

@@ -34,6 +34,12 @@ fn print(status: &Status, output: &mut impl Write) -> io::Result<()> {
         status.name, status.version, status.pid
     );
     writeln!(output, "{}\n", printable(&title))?;
+    if let Some(left) = status.pause_seconds_left {
+        writeln!(
+            output,
+            "It is paused, and resumes by itself in {left:.1} s\n"
+        )?;
+    }
     if !status.unserved_slots.is_empty() {
         let ranges = status.unserved_slots.iter();
         let ranges: Vec<_> = ranges

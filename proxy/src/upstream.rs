@@ -31,6 +31,8 @@ struct History {
     has_only_overflowed: bool,
     last_error: Option<Arc<str>>,
     failed_at: Option<Instant>,
+    connect_failures: u64,
+    certificate_expires_at: Option<SystemTime>,
     /// Whether a thread is checking this replica, and what that has found.
     is_checked: bool,
     fitness: Fitness,
@@ -100,9 +102,25 @@ impl Upstream {
     pub(crate) fn report_failure(&self, error: &Error) {
         let message = format!("cannot connect to {}: {error}", self.address);
         self.note_error(&message);
+        self.history().connect_failures += 1;
         if self.record_attempt(Err(error.clone())) && !self.is_nowhere() {
             tracing::error!("{message}");
         }
+    }
+
+    pub(crate) fn connect_failures(&self) -> u64 {
+        self.history().connect_failures
+    }
+
+    /// Takes the expiry of the certificate that a new link has been shown, if there was one.
+    pub(crate) fn note_certificate(&self, expires_at: Option<SystemTime>) {
+        if expires_at.is_some() {
+            self.history().certificate_expires_at = expires_at;
+        }
+    }
+
+    pub(crate) fn certificate_expires_at(&self) -> Option<SystemTime> {
+        self.history().certificate_expires_at
     }
 
     pub(crate) fn note_failure(&self) {

@@ -141,7 +141,7 @@ impl Loss {
             return Fate::GoesOn;
         } else if cx.io.now < self.at + SETTLING {
             cx.io.timers.wake_at(client, self.at + SETTLING);
-            return Fate::Waits(Wait::Pause);
+            return Fate::Waits(Wait::Delay);
         }
         let demand = Demand {
             client,

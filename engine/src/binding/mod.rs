@@ -142,6 +142,15 @@ impl Binding {
         self.anchor.let_go();
     }
 
+    /// Makes it as a new client is, whom neither the end of a link nor a change of server concerns.
+    pub(crate) fn forget_server(&mut self) {
+        self.anchor = Anchor::default();
+    }
+
+    pub(crate) fn has_written(&self) -> bool {
+        !self.writes.shards().is_empty()
+    }
+
     /// Takes the news that a link has ended against our will, and holds the client if that was its anchor.
     pub(crate) fn handle_loss(&mut self, lost: &Link, cx: &mut Context) {
         if (self.anchor).handle_loss(lost, self.client, self.membership.own(), cx) {

@@ -47,6 +47,8 @@ pub(super) struct Login {
 /// What the checker is being asked, or has said, for the client's next request.
 enum Stage {
     Idle,
+    /// A new client has come during a pause, and its probe is for whichever server is in use after that.
+    Postponed,
     /// The probe for a new client.
     Admitting,
     /// The probe for a `RESET`.
@@ -88,18 +90,40 @@ pub(super) enum Verdict {
 }
 
 impl Login {
-    /// A link that was opened before a password was set keeps its rights. So a client gets to use
-    /// one only after a probe, made since it connected, shows that no password is needed.
-    pub(super) fn admit(admission: Admission, binding: &Binding, cx: &mut Context) -> Self {
-        cx.checker.ask(binding.client(), Question::Probe);
+    pub(super) fn new(admission: Admission) -> Self {
         Self {
             is_authenticated: false,
             has_refused_watch: false,
             is_on_trial: admission == Admission::IfPasswordIsDemanded,
             has_been_refused: false,
             is_adrift: false,
-            stage: Stage::Admitting,
+            stage: Stage::Postponed,
         }
+    }
+
+    /// Returns what a new client must wait for, or `None` if it is not new.
+    ///
+    /// A link that was opened before a password was set keeps its rights. So a client gets to use
+    /// one only after a probe, made since it connected, shows that no password is needed.
+    pub(super) fn admit(&mut self, binding: &Binding, cx: &mut Context) -> Option<Wait> {
+        match self.stage {
+            Stage::Postponed if cx.io.is_paused => Some(Wait::Resume),
+            Stage::Postponed => {
+                cx.checker.ask(binding.client(), Question::Probe);
+                self.stage = Stage::Admitting;
+                Some(Wait::LoginCheck)
+            }
+            _ => None,
+        }
+    }
+
+    /// Whether nothing has been asked or learned for the client's next request.
+    pub(super) fn is_idle(&self) -> bool {
+        matches!(self.stage, Stage::Idle | Stage::Postponed)
+    }
+
+    pub(super) fn forget_server(&mut self) {
+        self.is_adrift = false;
     }
 
     pub(super) fn is_authenticated(&self) -> bool {
@@ -391,7 +415,11 @@ impl Login {
             Stage::Asking if !reply.starts_with(b"-") => return Verdict::Close(None),
             Stage::Checking { is_sentinels: true } => self.stage = Stage::ForSentinel,
             Stage::Checking { .. } | Stage::Asking => return Verdict::Reply(reply),
-            Stage::Idle | Stage::Accepted | Stage::Confirmed(_) | Stage::ForSentinel => {}
+            Stage::Idle
+            | Stage::Postponed
+            | Stage::Accepted
+            | Stage::Confirmed(_)
+            | Stage::ForSentinel => {}
         }
         Verdict::Proceed
     }
@@ -401,7 +429,7 @@ impl Login {
     }
 
     pub(super) fn is_admitting(&self) -> bool {
-        matches!(self.stage, Stage::Admitting)
+        matches!(self.stage, Stage::Postponed | Stage::Admitting)
     }
 
     pub(super) fn is_resetting(&self) -> bool {

@@ -153,7 +153,11 @@ impl Client {
                     self.start_relay(Some(link), cx);
                 }
             }
-            Mode::Relayed(relay) => relay.run(scratch, cx),
+            Mode::Relayed(relay) => {
+                if relay.run(scratch, cx).is_err() {
+                    self.handle_relay_end(cx);
+                }
+            }
             Mode::Detached(_) => {}
         }
         self.track_join(cx);
@@ -275,7 +279,10 @@ impl Client {
         is_left: impl Fn(Option<&Arc<Signature>>) -> bool,
         cx: &mut Context,
     ) -> bool {
-        let anchor = self.dispatcher().map(|it| it.binding().anchor());
+        let anchor = self.dispatcher().map(|it| {
+            it.let_go_if_paused(&cx.io);
+            it.binding().anchor()
+        });
         let is_affected = anchor.is_some_and(|it| it.has_used_server() && is_left(it.signature()));
         if is_affected {
             self.connection_mut().close_after_flush(&mut cx.io);
@@ -287,7 +294,7 @@ impl Client {
     pub(crate) fn is_admitting(&self) -> bool {
         match &self.mode {
             Mode::Shared(shared) => shared.dispatcher().is_admitting(),
-            mode => matches!(mode, Mode::Opening(it) if it.has_link()),
+            mode => matches!(mode, Mode::Opening(it) if it.has_link() || it.is_postponed()),
         }
     }
 
@@ -326,7 +333,36 @@ impl Client {
         match &mut self.mode {
             Mode::Shared(shared) => shared.dispatcher_mut().handle_own_link_lost(link, cx),
             Mode::Opening(opening) => opening.handle_loss(refusal, cx),
+            _ => self.handle_relay_end(cx),
+        }
+    }
+
+    /// A client whose link has ended is closed, unless a pause lets it have another.
+    fn handle_relay_end(&mut self, cx: &mut Context) {
+        let successor = match &self.mode {
+            Mode::Relayed(relay) if cx.io.is_paused => relay.successor(cx),
+            _ => None,
+        };
+        self.mode = match (self.take_mode(cx), successor) {
+            (Mode::Relayed(relay), Some(successor)) => {
+                Mode::Opening(Box::new(Opening::succeed(relay.close(cx), successor, cx)))
+            }
+            (mode, _) => mode,
+        };
+        match self.mode {
+            Mode::Opening(_) => cx.io.woken.push(self.id),
             _ => self.connection_mut().close_after_flush(&mut cx.io),
+        }
+    }
+
+    /// Whether a pause has yet to bring it to rest.
+    pub(crate) fn is_busy(&self, cx: &Context) -> bool {
+        match &self.mode {
+            _ if self.connection().is_closing() => false,
+            Mode::Shared(shared) => shared.dispatcher().is_busy(cx),
+            Mode::Relayed(relay) => relay.is_busy(cx),
+            Mode::Opening(opening) => opening.has_link(),
+            Mode::Detached(_) => false,
         }
     }
 
@@ -376,6 +412,7 @@ impl Client {
             }
             Wait::Request | Wait::Replies => has_reply_coming || has_waker,
             Wait::Turn => false,
+            Wait::Resume => cx.io.is_paused,
             Wait::Answer => has_reply_coming,
             Wait::LoginCheck => cx.checker.will_answer(id),
             Wait::Confirmation => has_feed_answering,
@@ -383,7 +420,7 @@ impl Client {
             Wait::Link => cx.links.will_wake(id),
             Wait::Reader => self.connection().unread() > 0,
             Wait::Memory => cx.io.budget.will_wake(id),
-            Wait::Pause => cx.io.timers.will_wake(id),
+            Wait::Delay => cx.io.timers.will_wake(id),
         };
         let wait = dispatcher.wait();
         (will_wake.then_some(())).ok_or_else(|| format!("nothing will wake {id:?} from {wait:?}"))

@@ -11,6 +11,7 @@ mod topology;
 pub(crate) use admission::refuse_remote_client;
 pub use admission::{Admission, PasswordCheck};
 pub use commons::Commons;
+pub use commons::scripts::SentScript;
 pub(crate) use commons::{directory, joins, scripts, unreported};
 pub(crate) use ids::{Arena, PoolId, WorkList};
 pub use ids::{ClientId, LinkId, NodeId};

@@ -18,7 +18,7 @@ use crate::driver::{
     Succession, Time, Topology,
 };
 use crate::io::{Io, Timer};
-use crate::links::Role;
+use crate::links::{Lane, Link, Role};
 use crate::metrics::{
     ClientState, CommandTotals, Counters, ERROR_KINDS, LinkState, LinkUse, Samples,
 };
@@ -38,7 +38,8 @@ const CALM: Duration = Duration::from_millis(400);
 /// 1. [`start_turn`](Self::start_turn), with the time.
 /// 2. Any of [`set_topology`](Self::set_topology), [`reconfigure`](Self::reconfigure),
 ///    [`add_client`](Self::add_client),
-///    [`handle_open`](Self::handle_open), [`handle_ready`](Self::handle_ready) and
+///    [`handle_open`](Self::handle_open), [`handle_ready`](Self::handle_ready),
+///    [`set_paused`](Self::set_paused) and
 ///    [`drain`](Self::drain), for what has happened.
 /// 3. [`finish_turn`](Self::finish_turn), and then [`poll_event`](Self::poll_event) until it is empty.
 ///
@@ -101,15 +102,12 @@ impl<S: Streams + 'static> Engine<S> {
     }
 
     /// Takes new limits, timeouts and a new control login. The mode, the number of main lanes and whatever else
-    /// decides where a request goes must be as they were, and what the engines share is kept.
+    /// decides where a request goes must be as they were, and so must what the engines share.
     pub fn reconfigure(&mut self, settings: Settings) {
         let cx = &mut self.cx;
         cx.io.budget.set_limit(settings.max_total_buffer);
         cx.cache.resize(settings.cache_size, &mut cx.io);
-        cx.io.settings = Settings {
-            commons: cx.io.settings.commons.clone(),
-            ..settings
-        };
+        cx.io.settings = settings;
         limits::schedule_timeouts(cx);
         for client in self.clients.ids() {
             cx.io.woken.push(client);
@@ -163,6 +161,38 @@ impl<S: Streams + 'static> Engine<S> {
                     client.handle_ready(scratch, cx);
                 }
             }
+        }
+    }
+
+    /// Starts or ends a *pause*, which holds clients' new requests and lets those that are under way end. A client that
+    /// has come to rest with no state at the server outlasts the end of its links, and a change of server.
+    pub fn set_paused(&mut self, is_paused: bool) {
+        self.cx.io.is_paused = is_paused;
+        if !is_paused {
+            // The server may have been down meanwhile.
+            self.cx.links.forget_failures(|_| true);
+            self.cx.checker.reset_backoff();
+        }
+        for client in self.clients.ids() {
+            self.cx.io.woken.push(client);
+        }
+    }
+
+    /// How many clients have yet to come to rest, or else how many lanes still carry the requests of clients that have
+    /// gone or timed out.
+    pub fn busy(&self) -> usize {
+        let is_busy = |link: &&Link| match link.role() {
+            Role::Lane(_, lane) => lane != Lane::Cache && link.has_requests_in_flight(),
+            role => role == Role::Retired && link.has_requests_in_flight(),
+        };
+        match self
+            .clients
+            .values()
+            .filter(|it| it.is_busy(&self.cx))
+            .count()
+        {
+            0 => self.cx.links.iter().filter(is_busy).count(),
+            clients => clients,
         }
     }
 

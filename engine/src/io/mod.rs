@@ -4,16 +4,21 @@ mod outcome;
 mod splice;
 mod timers;
 
+use std::cell::RefCell;
 use std::collections::VecDeque;
 use std::io;
 
+use rdmux_protocol::session::Session;
+
 pub(crate) use outcome::{
-    IN_DOUBT, Outcome, Refusal, Step, Stop, TIMED_OUT, Wait, may_have_run, unsupported,
+    BLOCKED_AFTER, IN_DOUBT, Outcome, Refusal, Step, Stop, TIMED_OUT, Wait, may_have_run,
+    unsupported,
 };
 pub(crate) use splice::Splicer;
 pub(crate) use timers::{Backoff, Timer, Timers};
 
 use crate::buffers::{Budget, Queue};
+use crate::driver::scripts::Seen;
 use crate::driver::{
     ClientId, Event, LinkId, NodeId, Settings, Stream, Streams, Time, Topology, WorkList,
 };
@@ -26,6 +31,9 @@ pub(crate) struct Io<S: ?Sized = dyn Streams> {
     pub(crate) settings: Settings,
     pub(crate) topology: Topology,
     pub(crate) now: Time,
+    /// Whether clients' requests are being held, by [`Engine::set_paused`](crate::Engine::set_paused).
+    pub(crate) is_paused: bool,
+    seen_scripts: RefCell<Seen>,
     pub(crate) rng: fastrand::Rng,
     pub(crate) budget: Budget,
     pub(crate) timers: Timers,
@@ -47,6 +55,8 @@ impl<S> Io<S> {
             settings,
             topology,
             now: Time::default(),
+            is_paused: false,
+            seen_scripts: RefCell::default(),
             rng: fastrand::Rng::with_seed(seed),
             timers: Timers::default(),
             counters: Counters::default(),
@@ -64,7 +74,19 @@ impl Io {
     /// Keeps the script in a request, if a lane could take it. One that is longer is known only where it ran.
     pub(crate) fn learn_script(&self, request: &[u8]) {
         let longest = self.settings.thresholds.shared_request;
-        self.settings.commons.scripts.learn(request, longest);
+        self.settings.commons.scripts.learn(request, longest, None);
+    }
+
+    /// Does the same with one server, which needs no script loaded until another takes its place.
+    #[cold]
+    pub(crate) fn note_script(&self, request: &[u8], session: &Session) {
+        let (login, longest) = (
+            session.identity().login.as_ref(),
+            self.settings.thresholds.shared_request,
+        );
+        if self.seen_scripts.borrow_mut().is_new(request, login) {
+            self.settings.commons.scripts.learn(request, longest, login);
+        }
     }
 
     /// Writes a queue and then `bytes` to a stream, and queues what that does not take.

@@ -55,14 +55,19 @@ pub(crate) enum Wait {
     Reader,
     /// Room in the buffers. The [`Budget`](crate::buffers::Budget) wakes it in its turn.
     Memory,
-    /// The end of a pause between redirects. It has a deadline.
-    Pause,
+    /// The end of a delay, such as that between redirects. It has a deadline.
+    Delay,
+    /// The end of the engine's pause, which wakes every client.
+    Resume,
 }
 
 impl Wait {
     /// Whether the next request must not be looked at again until the wait has been ended.
     pub(crate) fn is_exclusive(self) -> bool {
-        matches!(self, Self::Answer | Self::LoginCheck | Self::Confirmation)
+        matches!(
+            self,
+            Self::Answer | Self::LoginCheck | Self::Confirmation | Self::Resume
+        )
     }
 }
 
@@ -116,6 +121,9 @@ impl Refusal {
         }
     }
 }
+
+/// A request that may block, and has had no reply for this long, is taken to have blocked.
+pub(crate) const BLOCKED_AFTER: std::time::Duration = std::time::Duration::from_millis(100);
 
 /// The error for a request that has passed `--request-timeout`.
 pub(crate) const TIMED_OUT: &str =

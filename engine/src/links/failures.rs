@@ -168,11 +168,16 @@ impl Links {
                 })
             })
         };
+        self.forget_failures(has_changed);
+        self.wake_waiters(io);
+    }
+
+    /// Has the lanes to these nodes tried again as soon as they are wanted.
+    pub(crate) fn forget_failures(&mut self, of: impl Fn(NodeId) -> bool) {
         for id in self.pools.ids() {
-            for (.., record) in self.pools[id].lanes().filter(|it| has_changed(it.0)) {
+            for (.., record) in self.pools[id].lanes().filter(|it| of(it.0)) {
                 (record.backoff, record.failure) = Default::default();
             }
         }
-        self.wake_waiters(io);
     }
 }

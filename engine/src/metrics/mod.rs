@@ -7,5 +7,5 @@ mod tally;
 pub use counters::{Counters, Histogram, PinReason};
 pub use inspect::{ClientState, LinkState, LinkUse};
 pub use tally::{CommandTotals, ERROR_KINDS};
-pub use tally::{HotKey, LargeReply, Samples};
+pub use tally::{HotKey, LargeReply, Samples, SlowReply};
 pub(crate) use tally::{Stamp, Tally};

@@ -68,7 +68,7 @@ impl Subscriber {
     ) -> Outcome {
         if let Some(at) = self.redirects.as_ref().and_then(|it| it.pause(cx.io.now)) {
             cx.io.timers.wake_at(binding.client(), at);
-            return Err(Wait::Pause.into());
+            return Err(Wait::Delay.into());
         }
         let is_large = request.len() > cx.io.settings.thresholds.shared_request;
         let parsed = Verb::of(request).map(|(verb, topics)| (verb, topics.collect::<Vec<_>>()));

@@ -123,6 +123,20 @@ impl Client {
         }
     }
 
+    /// Whether it has begun to send nothing that could leave it with state at the server, or with a dedicated link
+    /// whose state the proxy is unsure of.
+    pub(crate) fn is_stateless(&self, is_dedicated: bool) -> bool {
+        self.script
+            .iter()
+            .take(self.sent + 1)
+            .all(|it| match it.name() {
+                "GET" | "SET" | "MGET" | "MSET" | "ECHO" | "PING" | "EVAL" | "EVALSHA"
+                | "SCRIPT" => true,
+                "MULTI" | "EXEC" | "DISCARD" | "AUTH" | "HELLO" | "SELECT" => !is_dedicated,
+                _ => false,
+            })
+    }
+
     pub(crate) fn touch(&mut self) {
         self.oracle.touch(self.sent);
     }

@@ -17,14 +17,16 @@
 //! - Every waiting client has something that will wake it, and in the end is answered.
 //! - Links and buffers stay within their limits, and return to zero. At a limit on buffers, a
 //!   client that has little outstanding is not closed.
-//! - One server that cannot be reached shows as a close, and never as an error. No client has writes run
-//!   on two servers or two starts of one, whatever its user may ask of them. No link outlives a reload to another.
+//! - One server that cannot be reached shows as a close, and never as an error. Except across a pause, no
+//!   client has writes run on two servers or two starts of one, whatever its user may ask of them. No link outlives a reload to another.
 //! - No client gains a right. One that the server has killed runs nothing more. A remote one runs nothing that is
 //!   kept for local clients, and without `--allow` nothing on a server that has no password.
 //! - No new client waits while a new connection would be served, and no request on a lane outlives
 //!   `--request-timeout`.
 //! - Valkey's RDMA links fit in its locked memory. A link is recycled only if `RESET` would make it as good as new, and
 //!   with no fault, only a client that leaves something unfinished costs Valkey a link.
+//! - Once a pause has found nothing in flight, no client's write runs until it ends. A client with no state at the server
+//!   is neither refused nor closed if the server is then replaced or restarted.
 //! - After a password has been withdrawn, ordinary commands go on, and any other is served or is told to
 //!   log in again.
 
@@ -37,6 +39,7 @@ mod messages;
 pub mod model;
 mod network;
 mod oracle;
+mod pauses;
 mod scenario;
 pub mod script;
 mod servers;

@@ -42,6 +42,8 @@ pub(crate) struct Oracle {
     /// By tag: the writes that ran directly, and those that ran through the proxy.
     expected: BTreeMap<String, WriteContext>,
     actual: BTreeMap<String, Write>,
+    /// The server that its last write ran on, unless there has been a pause since.
+    run_id: Option<u32>,
     history: History,
     /// How many requests the client had sent when a [trouble](crate::troubles) last touched it.
     touched: Option<usize>,
@@ -103,6 +105,7 @@ impl Oracle {
             expected: BTreeMap::new(),
             actual: BTreeMap::new(),
             history: History::new(scenario.is_cluster, scenario.settings.cache_staleness),
+            run_id: None,
             touched: None,
             is_rotated: false,
             unreplicated: 0,
@@ -176,6 +179,11 @@ impl Oracle {
         self.killed_before = None;
     }
 
+    /// A pause hides the end of links, and may lead to another server.
+    pub(crate) fn handle_pause(&mut self) {
+        (self.killed_before, self.run_id) = (None, None);
+    }
+
     pub(crate) fn take_id(&mut self) -> Option<usize> {
         self.id.take()
     }
@@ -244,8 +252,7 @@ impl Oracle {
             return Err(format!("{} ran after its client was killed", write.tag));
         }
         // Its scripts and its state went with the first, and it can tell only by being closed.
-        let is_elsewhere = |earlier: &Write| earlier.run_id != write.run_id;
-        if self.actual.values().any(is_elsewhere) {
+        if (self.run_id.replace(write.run_id)).is_some_and(|it| it != write.run_id) {
             return Err(format!(
                 "{} ran on another server than the writes before it",
                 write.tag

@@ -23,6 +23,8 @@ pub struct Tally {
     pub faults: u64,
     /// Clients that a kill had to close.
     pub kills: u64,
+    /// Clients that had to outlast a change of server in a pause.
+    pub moves: u64,
     /// Clients that were pinned.
     pub pins: u64,
     /// Published messages that clients got, and that were checked.
@@ -45,6 +47,7 @@ impl Tally {
         self.recoveries += other.recoveries;
         self.faults += other.faults;
         self.kills += other.kills;
+        self.moves += other.moves;
         self.pins += other.pins;
         self.messages += other.messages;
         self.replica_reads += other.replica_reads;
@@ -64,6 +67,7 @@ impl fmt::Display for Tally {
             recoveries,
             faults,
             kills,
+            moves,
             pins,
             messages,
             replica_reads,
@@ -72,7 +76,7 @@ impl fmt::Display for Tally {
         write!(
             f,
             "{seeds} seeds passed: {turns} turns, {requests} requests, {writes} writes, {reads} shared reads, {hits} cache hits, {faults} faults, {recoveries} recoveries, \
-             {kills} clients killed, {pins} pins, {messages} messages, {replica_reads} reads from replicas, {reuses} RDMA links reused"
+             {kills} clients killed, {moves} moved in pauses, {pins} pins, {messages} messages, {replica_reads} reads from replicas, {reuses} RDMA links reused"
         )
     }
 }

@@ -13,6 +13,7 @@ use crate::client::{Client, Surroundings};
 use crate::model::number;
 use crate::network::Network;
 use crate::oracle::Circumstances;
+use crate::pauses::Pauses;
 use crate::scenario::Scenario;
 use crate::servers::{Fault, Servers, Strike};
 use crate::tally::Tally;
@@ -44,6 +45,7 @@ pub(crate) struct World {
     clients: Vec<(Client, Option<ClientId>)>,
     strikes_left: usize,
     troubles: Troubles,
+    pauses: Pauses,
     /// The last id that any client has had from `HELLO`.
     latest_id: Option<usize>,
     is_stopping: bool,
@@ -74,6 +76,7 @@ impl World {
                 .collect(),
             strikes_left: scenario.strikes,
             troubles: Troubles::default(),
+            pauses: Pauses::new(seed),
             latest_id: None,
             is_stopping: false,
             refresh: None,
@@ -168,7 +171,11 @@ impl World {
     }
 
     fn is_engine_due(&self) -> bool {
-        let deadlines = [self.engine.deadline(), self.refresh.map(|(at, _)| at)];
+        let deadlines = [
+            self.engine.deadline(),
+            self.refresh.map(|(at, _)| at),
+            self.pauses.ends_at(),
+        ];
         deadlines.into_iter().flatten().any(|at| at <= self.now)
             || self.engine.streams().has_ready()
             || self.engine.streams().has_dialled()
@@ -184,6 +191,7 @@ impl World {
             self.engine.deadline(),
             self.refresh.map(|(at, _)| at),
             self.servers.deadline(self.now),
+            self.pauses.ends_at(),
         ];
         clients
             .chain(others)
@@ -251,10 +259,60 @@ impl World {
                 .split_once('.')
                 .and_then(|(it, _)| number(it.as_bytes()))
             {
+                if self.pauses.is_quiet() && self.is_held(number) {
+                    return Err(format!("{} ran in a pause", write.tag));
+                }
                 self.clients[number].0.oracle().handle_write(write)?;
             }
         }
         Ok(has_acted)
+    }
+
+    /// Whether the engine has this client, and has been able to count its replies.
+    fn is_held(&self, number: usize) -> bool {
+        let (client, id) = &self.clients[number];
+        let is_counted =
+            |it: ClientState| Some(it.id) == *id && it.link.is_some() && it.pinned_for.is_none();
+        self.tally.faults == 0
+            && (self.scenario.settings.mode == Mode::Shared || client.is_stateless(false))
+            && self.engine.clients().any(is_counted)
+    }
+
+    /// Has the operator act, once a pause has found nothing in flight.
+    fn follow_pause(&mut self) {
+        if self.pauses.ends_at().is_none() || self.pauses.is_quiet() || self.engine.busy() > 0 {
+            return;
+        }
+        event!("nothing is in flight");
+        let is_plain =
+            !self.scenario.is_cluster && !self.scenario.has_replica() && self.refresh.is_none();
+        let Some(change) = self.pauses.handle_quiet().filter(|_| is_plain) else {
+            return;
+        };
+        self.tally.faults += 1;
+        let strike =
+            (self.servers).strike(change, self.engine.streams_mut(), self.now, &mut self.rng);
+        self.refresh = strike.succession.map(|it| (self.now, it));
+        self.pauses.extend(strike.until + Duration::from_millis(10));
+        let is_dedicated = self.scenario.settings.mode == Mode::Dedicated;
+        for (number, (client, id)) in self.clients.iter().enumerate() {
+            let state = self.engine.clients().find(|it| Some(it.id) == *id);
+            match state.map(|it| it.pinned_for.is_none() && client.is_stateless(is_dedicated)) {
+                Some(true) => self.tally.moves += 1,
+                Some(false) => {
+                    self.troubles
+                        .add(Scope::Client(number), strike.links.clone(), strike.until)
+                }
+                None => {}
+            }
+        }
+    }
+
+    fn set_paused(&mut self, is_paused: bool) {
+        event!("paused: {is_paused}");
+        self.engine.set_paused(is_paused);
+        self.newcomers_since = None;
+        (self.clients.iter_mut()).for_each(|it| it.0.oracle().handle_pause());
     }
 
     /// Faults are timed by the rounds in which something happens, so that they strike amid traffic.
@@ -264,6 +322,9 @@ impl World {
             if let Some(ports) = self.engine.streams_mut().ports() {
                 ports.bustle(self.rng.usize(..2), self.rng.bool());
             }
+        }
+        if self.has_live_clients() && self.pauses.poll_start(self.now) {
+            self.set_paused(true);
         }
         if self.scenario.stops && !self.is_stopping && self.rng.u8(..40) == 0 {
             self.stop();
@@ -292,6 +353,7 @@ impl World {
         let is_calm = self.tally.faults == 0
             && !self.scenario.is_short_of_links()
             && !self.is_stopping
+            && self.pauses.ends_at().is_none()
             && self.engine.links().all(|it| !it.is_setting_up);
         for (client, id) in &mut self.clients {
             client.oracle().forget_kill();
@@ -421,6 +483,9 @@ impl World {
                 self.request_refresh(1000);
             }
         }
+        if self.pauses.poll_end(self.now) {
+            self.set_paused(false);
+        }
         let mut ready = self.engine.streams_mut().take_ready();
         for (link, outcome) in
             self.servers
@@ -440,6 +505,7 @@ impl World {
             }
         }
         self.engine.audit()?;
+        self.follow_pause();
         if self.engine.buffered() > self.scenario.settings.max_total_buffer / 2 {
             event!("the buffers are short");
         }
@@ -457,7 +523,11 @@ impl World {
     fn check_waits(&mut self) -> Result<(), String> {
         // With no TCP port, a new client may have to wait for room at Valkey.
         let may_lack_room = self.scenario.rdma.is_some_and(|it| it.is_short());
-        if self.engine.newcomers() == 0 || self.scenario.is_cluster || may_lack_room {
+        if self.engine.newcomers() == 0
+            || self.pauses.ends_at().is_some()
+            || self.scenario.is_cluster
+            || may_lack_room
+        {
             self.newcomers_since = None;
         } else if self.now
             > (*self.newcomers_since.get_or_insert(self.now)).max(self.servers.well_since())

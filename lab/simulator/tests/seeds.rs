@@ -16,6 +16,7 @@ fn the_invariants_hold() {
             && total.recoveries > total.seeds / 50
             && total.faults > total.seeds
             && total.kills > total.seeds / 100
+            && total.moves > total.seeds / 50
             && total.pins > total.seeds / 10
             && total.messages > total.seeds / 20
             && total.reuses > total.seeds / 20

@@ -4,7 +4,7 @@ use super::Behaviour::*;
 use super::keys::Extent::{AllBut, Counted, Fixed, Part};
 use super::keys::KeySpec;
 use super::{
-    CHANNELS, CONTAINER, Command, HIDDEN_KEYS, Merge, READ_ONLY, Routing, STREAM_READ,
+    CHANNELS, CONTAINER, Command, HIDDEN_KEYS, Merge, READ_ONLY, Routing, SCRIPT_TEXT, STREAM_READ,
     UNCOUNTED_REPLIES, UNREPORTED,
 };
 use crate::resp::Arguments;
@@ -105,8 +105,10 @@ const COMMANDS: &[(Command, &str)] = &[
     (BLOCK.with_keys(STREAMS).flagged(READ_ONLY), "xread|block"),
     (BLOCK.with_keys(GROUP_STREAMS), "xreadgroup|block"),
 
-    (SCRIPT, "eval evalsha fcall"),
-    (SCRIPT.flagged(READ_ONLY), "eval_ro evalsha_ro fcall_ro"),
+    (SCRIPT, "evalsha fcall"),
+    (SCRIPT.flagged(SCRIPT_TEXT), "eval"),
+    (SCRIPT.flagged(SCRIPT_TEXT | READ_ONLY), "eval_ro"),
+    (SCRIPT.flagged(READ_ONLY), "evalsha_ro fcall_ro"),
 
     // With tracking off, the first three only say so.
     (QUERY,
@@ -132,7 +134,7 @@ const COMMANDS: &[(Command, &str)] = &[
     (QUERY.routed(AllNodes(Merge::Same)),
         "acl|save config|resetstat config|rewrite config|set \
          script|flush"),
-    (QUERY.routed(AllNodes(Merge::AnySuccess)), "script|load"),
+    (QUERY.routed(AllNodes(Merge::AnySuccess)).flagged(SCRIPT_TEXT), "script|load"),
 
     (APART.routed(OneNode), "client|kill client|list cluster|setslot failover"),
     (URGENT.routed(Primaries(Merge::AnySuccess)), "function|kill script|kill"),

@@ -21,20 +21,21 @@ pub struct Command {
     behaviour: Behaviour,
     routing: Routing,
     key_specs: [Option<KeySpec>; keys::MAX_SPECS],
-    flags: u8,
+    flags: u16,
     number: u16,
 }
 
-const READ_ONLY: u8 = 1;
-const HIDDEN_KEYS: u8 = 1 << 1;
-const CHANNELS: u8 = 1 << 2;
-const UNCOUNTED_REPLIES: u8 = 1 << 3;
-const NO_MULTI: u8 = 1 << 4;
+const READ_ONLY: u16 = 1;
+const HIDDEN_KEYS: u16 = 1 << 1;
+const CHANNELS: u16 = 1 << 2;
+const UNCOUNTED_REPLIES: u16 = 1 << 3;
+const NO_MULTI: u16 = 1 << 4;
 /// Its first argument names a subcommand, which may have an entry of its own.
-const CONTAINER: u8 = 1 << 5;
+const CONTAINER: u16 = 1 << 5;
 /// It blocks only when it is given the `BLOCK` option.
-const STREAM_READ: u8 = 1 << 6;
-const UNREPORTED: u8 = 1 << 7;
+const STREAM_READ: u16 = 1 << 6;
+const UNREPORTED: u16 = 1 << 7;
+const SCRIPT_TEXT: u16 = 1 << 8;
 
 /// Which nodes of a cluster must run a command for the cluster to look like one server.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -109,6 +110,12 @@ impl Command {
         self.has(READ_ONLY)
     }
 
+    /// Whether it gives the server a script's text, by whose digest later requests may call that.
+    #[inline]
+    pub fn has_script_text(&self) -> bool {
+        self.has(SCRIPT_TEXT)
+    }
+
     /// The keys of a whole request for this command, or its shard channels.
     #[inline]
     pub fn keys<'a>(&self, request: &'a [u8]) -> impl Iterator<Item = &'a [u8]> {
@@ -168,7 +175,7 @@ impl Command {
     }
 
     #[inline]
-    fn has(&self, flag: u8) -> bool {
+    fn has(&self, flag: u16) -> bool {
         self.flags & flag != 0
     }
 
@@ -194,7 +201,7 @@ impl Command {
         self.flagged(HIDDEN_KEYS)
     }
 
-    const fn flagged(mut self, flag: u8) -> Self {
+    const fn flagged(mut self, flag: u16) -> Self {
         self.flags |= flag;
         self
     }

@@ -23,6 +23,8 @@ pub struct RequestStream {
 pub enum Boundary<'a> {
     /// A request starts with these bytes of an array, which are enough to name its command.
     Start(&'a [u8]),
+    /// The next bytes of a request that has not come in one piece, from its first on.
+    Piece(&'a [u8]),
     /// The request that started last has ended.
     End,
 }
@@ -50,9 +52,10 @@ impl RequestStream {
         while !rest.is_empty() && !self.is_lost {
             let length = match self.scanner.scan(rest, &Limits::NONE) {
                 Ok(Some(Request::Array(length))) => {
-                    if !std::mem::take(&mut self.is_under_way) {
-                        report(Boundary::Start(&rest[..length]));
-                    }
+                    report(match std::mem::take(&mut self.is_under_way) {
+                        true => Boundary::Piece(&rest[..length]),
+                        false => Boundary::Start(&rest[..length]),
+                    });
                     report(Boundary::End);
                     length
                 }
@@ -73,7 +76,9 @@ impl RequestStream {
                         if !std::mem::replace(&mut self.is_under_way, true) {
                             report(Boundary::Start(rest));
                         }
-                        rest = &rest[self.scanner.release()..];
+                        let piece;
+                        (piece, rest) = rest.split_at(self.scanner.release());
+                        report(Boundary::Piece(piece));
                     }
                     return self.held.extend_from_slice(rest);
                 }

@@ -21,10 +21,10 @@ use std::time::Duration;
 
 use anyhow::Result;
 use clap::error::{ContextKind, ContextValue};
-use clap::{ArgMatches, CommandFactory, FromArgMatches, Parser};
+use clap::{Arg, ArgMatches, CommandFactory, FromArgMatches, Parser};
 use rdmux_transport::Address;
 
-use crate::{doctor, logging, server, status, top};
+use crate::{doctor, logging, pause, server, status, top};
 use reload::SettingsReader;
 use serve::{Role, Serve};
 
@@ -51,6 +51,31 @@ const PROXY: &str = "
 
 const GATEWAY: &str = "
   rdmux gateway --listen rdma://192.0.2.1 --upstream :6379 --allow 192.0.2.0/24";
+
+const SWITCH_OVER: &str = "
+  rdmux pause
+  # Promote the replica, name it as upstream in the config file, and send rdmux SIGHUP.
+  rdmux resume";
+
+/// The flags that `-h` shows, which are those that most users need.
+const PROXY_FLAGS: [&str; 13] = [
+    "listen",
+    "upstream",
+    "config",
+    "check",
+    "threads",
+    "metrics",
+    "control_login",
+    "cache",
+    "cache_staleness",
+    "cluster",
+    "sentinel",
+    "valkey_memlock",
+    "upstream_ca",
+];
+const GATEWAY_FLAGS: [&str; 9] = [
+    "listen", "upstream", "config", "check", "threads", "metrics", "allow", "tls_cert", "tls_key",
+];
 
 const RUN: &str = "
   rdmux run -- redis-benchmark -t get
@@ -81,10 +106,16 @@ const DOCTOR_FLAGS: [&str; 12] = [
 #[command(version, after_help = format!("{ADDRESSES}\n\nExamples:{PROXY}{GATEWAY}{DOCTOR}"))]
 enum Cli {
     /// Runs beside Redis clients, and takes their traffic to Valkey or to a gateway
-    #[command(after_help = format!("{ADDRESSES}\n\n{WORDS}\n\nExamples:{PROXY}"))]
+    #[command(
+after_help = format!("Examples:{PROXY}\n\n--help lists every flag, and the forms of addresses."),
+after_long_help = format!("{ADDRESSES}\n\n{WORDS}\n\nExamples:{PROXY}"),
+)]
     Proxy(Serve),
     /// Runs beside a stock Redis, and gives it an RDMA port
-    #[command(after_help = format!("{ADDRESSES}\n\n{WORDS}\n\nExamples:{GATEWAY}"))]
+    #[command(
+after_help = format!("Examples:{GATEWAY}\n\n--help lists every flag, and the forms of addresses."),
+after_long_help = format!("{ADDRESSES}\n\n{WORDS}\n\nExamples:{GATEWAY}"),
+)]
     Gateway(Serve),
     /// Runs a program, whose connections to an rdmux on this host then use shared memory
     #[command(after_help = format!("Examples:{RUN}"))]
@@ -121,6 +152,26 @@ enum Cli {
         /// Print this many frames as plain text, and stop. Output to a pipe is plain too
         #[arg(long, value_name = "N", value_parser = values::count)]
         count: Option<usize>,
+        /// Print each frame as one line of JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// Has a running proxy or gateway hold new requests, and returns when nothing is in flight
+    #[command(after_help = format!("Example:{SWITCH_OVER}"))]
+    Pause {
+        /// Where it listens [default: the only one on this host]
+        #[arg(value_parser = urls::ADDRESS)]
+        url: Option<Address>,
+        /// How long until the pause ends by itself
+        #[arg(long, value_name = "TIME", default_value = "30s", value_parser = values::duration)]
+        timeout: Duration,
+    },
+    /// Ends a pause. Clients go on with the server that is now in use
+    #[command(after_help = format!("Example:{SWITCH_OVER}"))]
+    Resume {
+        /// Where it listens [default: the only one on this host]
+        #[arg(value_parser = urls::ADDRESS)]
+        url: Option<Address>,
     },
     /// Shows the rates of the RDMA devices' congestion and retry counters
     Watch(watch::Watch),
@@ -150,7 +201,10 @@ pub(crate) fn run() -> Result<ExitCode> {
             url,
             interval,
             count,
-        } => top::run(url.as_ref(), interval, count)?,
+            json,
+        } => top::run(url.as_ref(), interval, count, json)?,
+        Cli::Pause { url, timeout } => pause::command::pause(url.as_ref(), timeout)?,
+        Cli::Resume { url } => pause::command::resume(url.as_ref())?,
         Cli::Run(run) => return run.run(),
         Cli::Watch(watch) => watch.run()?,
         Cli::Analyze(analyze) => analyze.run()?,
@@ -202,6 +256,9 @@ fn parse(arguments: &[OsString]) -> Result<ArgMatches> {
             arg.hide(!is_shown).help_heading(None)
         })
     });
+    for (name, shown) in [("proxy", &PROXY_FLAGS[..]), ("gateway", &GATEWAY_FLAGS)] {
+        command = command.mut_subcommand(name, |it| it.mut_args(|arg| for_short_help(arg, shown)));
+    }
     let matches = command.clone().try_get_matches_from(arguments);
     let matches = matches.unwrap_or_else(|error| with_tls_advice(error, arguments).exit());
     if let Some((name @ ("proxy" | "gateway" | "doctor"), flags)) = matches.subcommand() {
@@ -210,6 +267,16 @@ fn parse(arguments: &[OsString]) -> Result<ArgMatches> {
         command = command.mut_subcommand(name, |_| subcommand);
     }
     Ok(command.get_matches_from(arguments))
+}
+
+/// Has `-h` show only these flags, in one group, and only the first sentence about each.
+fn for_short_help(arg: Arg, shown: &[&str]) -> Arg {
+    if !shown.contains(&arg.get_id().as_str()) {
+        return arg.hide_short_help(true);
+    }
+    let whole = arg.get_help().map(ToString::to_string).unwrap_or_default();
+    let first = whole.split_once(". ").map_or(&*whole, |it| it.0).to_owned();
+    arg.help(first).long_help(whole).help_heading(None)
 }
 
 /// Replaces clap's guess at an unknown flag, if that is one of Redis's TLS options and the subcommand has TLS flags.

@@ -46,7 +46,7 @@ pub(super) struct Serve {
     #[arg(long, value_name = "URL", num_args = 1.., value_parser = urls::ADDRESSES)]
     listen: Vec<Vec<Address>>,
 
-    /// The server. Repeat it to give other addresses of that server, to try in order if one fails. A login in the URL
+    /// The server, such as rdma://192.0.2.1. Repeat it to give other addresses of that server, to try in order if one fails. A login in the URL
     /// serves as --control-login; clients still log in for themselves
     #[arg(long, value_name = "URL", num_args = 1.., value_parser = urls::SERVERS)]
     upstream: Vec<Vec<urls::Server>>,
@@ -92,8 +92,8 @@ pub(super) struct Serve {
     )]
     pub(super) log_format: Format,
 
-    /// The login for rdmux's own requests to the server, such as health checks: a file with a user on its first line
-    /// and a password on its second, or a password alone
+    /// The login for rdmux's own requests, such as health checks. The file has a user on its first line and a
+    /// password on its second, or a password alone
     #[arg(long, value_name = "FILE", help_heading = "Operation")]
     control_login: Option<PathBuf>,
 

@@ -31,8 +31,8 @@ pub(super) struct Share {
     #[arg(long, value_parser = clap::builder::BoolishValueParser::new())]
     pub(super) share_subscriptions: bool,
 
-    /// Keep up to this much of the replies to frequent reads, and answer those reads without fetching the value again.
-    /// 0 turns the cache off
+    /// The size of the read cache. It keeps the replies to frequent reads, and answers those without fetching the
+    /// value again. 0 turns it off
     #[arg(long, value_name = "SIZE", default_value = "0", value_parser = values::size_or_zero)]
     pub(super) cache: usize,
 
@@ -121,7 +121,9 @@ impl Share {
             share_subscriptions: self.share_subscriptions,
             cache_size: self.cache,
             cache_staleness: self.cache_staleness,
-            commons: Default::default(),
+            commons: earlier
+                .map(|it| it.sharing.commons.clone())
+                .unwrap_or_default(),
             spare_timeout: self.spare_timeout,
             overrides: pins.chain(leases).chain(shares).collect(),
             limits,

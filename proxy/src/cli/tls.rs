@@ -21,7 +21,7 @@ pub(super) struct Tls {
     #[arg(long, value_name = "FILE")]
     tls_client_ca: Option<PathBuf>,
 
-    /// The certificate authorities that may have signed an encrypted upstream's certificate [default: the system's]
+    /// The authorities to trust for an encrypted upstream [default: the system's]
     #[arg(long, value_name = "FILE")]
     upstream_ca: Option<PathBuf>,
 

@@ -1,6 +1,7 @@
 //! The threads that find the servers and watch them, and publish what they learn to [`Routes`].
 
 mod ballot;
+mod certificates;
 mod cluster;
 mod dedup;
 mod frames;
@@ -35,6 +36,9 @@ impl Watchers {
         let settings = routes.settings();
         if let Some(Discovery::Cluster) = settings.discovery {
             spawn("cluster", routes, cluster::run)?;
+        }
+        if settings.metrics.is_some() {
+            spawn("certificates", routes, certificates::run)?;
         }
         let sentinels = settings
             .service()

@@ -1,7 +1,6 @@
 //! The Prometheus page. Its names are promised to users, and docs/monitoring.md lists them.
 
 use std::collections::BTreeSet;
-use std::sync::atomic::Ordering;
 use std::time::SystemTime;
 
 use rdmux_diagnose::Host;
@@ -182,6 +181,22 @@ fn upstreams(page: &mut Page, observer: &Observer) {
     for view in &views {
         page.add(&[("upstream", &view.address)], view.active.into());
     }
+    page.counter(
+        "connect_failures_total",
+        "Attempts to connect to the upstream that failed.",
+    );
+    for view in &views {
+        page.add(&[("upstream", &view.address)], view.connect_failures as f64);
+    }
+    page.gauge(
+        "upstream_certificate_expiry_timestamp_seconds",
+        "When the certificate that the upstream last showed expires.",
+    );
+    for view in &views {
+        if let Some(time) = view.certificate_expires_at {
+            page.add(&[("upstream", &view.address)], time as f64);
+        }
+    }
     let unserved = observer.routes.unserved_slots().unwrap_or_default();
     let count: usize = unserved.iter().map(|range| range.len()).sum();
     (page.gauge(
@@ -239,10 +254,12 @@ fn valkey(page: &mut Page) {
 
 fn settings(page: &mut Page, observer: &Observer) {
     page.counter("reloads_total", "Reloads that were tried.")
-        .add(&[], observer.reloads.load(Ordering::Acquire) as f64);
-    let has_failed = observer.has_reload_failed.load(Ordering::Relaxed);
+        .add(&[], observer.reloads() as f64);
+
     page.gauge("reload_failed", "1 if the last reload was refused.")
-        .add(&[], has_failed.into());
+        .add(&[], observer.has_reload_failed().into());
+    page.gauge("paused", "1 while `rdmux pause` holds requests.")
+        .add(&[], observer.pause.time_left().is_some().into());
     let settings = observer.routes.settings();
     page.gauge("clients_limit", "The value of --max-clients.")
         .add(&[], settings.max_clients as f64);

@@ -14,6 +14,7 @@ use std::time::{Duration, Instant};
 use rdmux_engine::Admission;
 use rdmux_transport::{Incoming, valkey_budgets};
 
+use crate::pause::Pause;
 use crate::report::{CacheView, Detail, Report, Status};
 use crate::routes::Routes;
 use crate::worker::Handle;
@@ -26,7 +27,10 @@ const REPORT_TIMEOUT: Duration = Duration::from_secs(3);
 pub(crate) struct Observer {
     pub(crate) routes: Arc<Routes>,
     pub(crate) workers: Vec<Handle>,
+    pub(crate) pause: Pause,
     is_stopping: AtomicBool,
+    /// How many reloads have been asked for, and how many have been tried.
+    reloads_asked: AtomicU64,
     reloads: AtomicU64,
     has_reload_failed: AtomicBool,
 }
@@ -44,6 +48,8 @@ impl Observer {
             routes,
             workers,
             is_stopping: false.into(),
+            pause: Pause::default(),
+            reloads_asked: 0.into(),
             reloads: 0.into(),
             has_reload_failed: false.into(),
         }
@@ -51,6 +57,30 @@ impl Observer {
 
     pub(crate) fn note_stopping(&self) {
         self.is_stopping.store(true, Ordering::Relaxed);
+    }
+
+    pub(crate) fn note_reload_asked(&self) {
+        self.reloads_asked.fetch_add(1, Ordering::Relaxed);
+    }
+
+    pub(crate) fn reloads(&self) -> u64 {
+        self.reloads.load(Ordering::Acquire)
+    }
+
+    pub(crate) fn has_reload_failed(&self) -> bool {
+        self.has_reload_failed.load(Ordering::Relaxed)
+    }
+
+    /// Returns whether every reload that has been asked for has been tried within this time.
+    pub(crate) fn await_reloads(&self, patience: Duration) -> bool {
+        let started_at = Instant::now();
+        while self.reloads() < self.reloads_asked.load(Ordering::Relaxed) {
+            if started_at.elapsed() > patience {
+                return false;
+            }
+            std::thread::sleep(Duration::from_millis(2));
+        }
+        true
     }
 
     pub(crate) fn count_reload(&self, is_taken: bool) {
@@ -75,6 +105,7 @@ impl Observer {
             version: env!("CARGO_PKG_VERSION").into(),
             pid: std::process::id(),
             name: self.routes.settings().sharing.name.clone(),
+            pause_seconds_left: self.pause.time_left().map(|it| it.as_secs_f64()),
             upstreams: self.routes.describe(),
             sentinels: self.routes.describe_sentinels(),
             valkey_budgets: valkey_budgets().into_iter().map(Into::into).collect(),

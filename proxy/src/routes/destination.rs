@@ -72,14 +72,18 @@ impl Destination {
 
     /// Whether links may go to this address.
     pub(crate) fn has(&self, address: &Address) -> bool {
+        self.upstreams().any(|it| it.address == *address)
+    }
+
+    /// The servers that links may go to.
+    pub(crate) fn upstreams(&self) -> impl Iterator<Item = &Arc<Upstream>> {
         let nodes = self
             .cluster
             .iter()
             .flat_map(|it| it.nodes().map(|(_, node)| &node.upstream));
-        let mut upstreams = nodes
+        nodes
             .chain([&self.main])
-            .chain(self.replicas.iter().flatten());
-        upstreams.any(|it| it.address == *address)
+            .chain(self.replicas.iter().flatten())
     }
 
     /// Returns whether that is a change.

@@ -114,7 +114,7 @@ impl Routes {
                     "new requests go to {new}, and no longer to {old}. Both reach the same server, so no client is closed"
                 ),
                 false => format!(
-                    "the server is now {new}, and no longer {old}. Nothing shows that they are the same, so the clients of the old one are closed"
+                    "the server is now {new}, and no longer {old}. Nothing shows that they are the same, so the clients of the old one are closed, except those that a pause holds"
                 ),
             };
             state.destination.replacements += u64::from(!is_same);
@@ -393,6 +393,10 @@ impl Routes {
             active,
             up,
             same_server,
+            connect_failures: upstream.connect_failures(),
+            certificate_expires_at: upstream
+                .certificate_expires_at()
+                .and_then(|it| Some(it.duration_since(std::time::UNIX_EPOCH).ok()?.as_secs())),
             last_error: upstream.last_error(),
         };
         let probed = |index| state.settings.has_probes().then(|| state.is_up(index));

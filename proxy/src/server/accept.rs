@@ -127,7 +127,11 @@ impl Acceptor {
         let (workers, settings) = (&self.observer.workers, self.observer.routes.settings());
         let clients: usize = workers.iter().map(|worker| worker.clients()).sum();
         let admission = match clients.checked_sub(settings.max_clients) {
-            None if !self.observer.routes.is_located() => Admission::Unavailable,
+            None if !self.observer.routes.is_located()
+                && self.observer.pause.time_left().is_none() =>
+            {
+                Admission::Unavailable
+            }
             None if is_short_of_descriptors() => Admission::Refused(NO_DESCRIPTORS),
             None => {
                 let destination = self.observer.routes.current();

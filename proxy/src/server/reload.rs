@@ -35,7 +35,7 @@ pub(crate) type SettingsSource =
 
 /// Asks for a reload.
 #[derive(Debug)]
-pub(super) struct Reloader(SyncSender<()>);
+pub(super) struct Reloader(SyncSender<()>, Arc<Observer>);
 
 impl Reloader {
     pub(super) fn start(
@@ -54,12 +54,14 @@ impl Reloader {
         };
         let thread = thread::Builder::new().name("rdmux-reload".into());
         thread.spawn(move || job.run(source, &requests))?;
-        Ok(Self(sender))
+        Ok(Self(sender, Arc::clone(observer)))
     }
 
     pub(super) fn request(&self) {
         // If one is waiting already, it will read the same files.
-        let _ = self.0.try_send(());
+        if self.0.try_send(()).is_ok() {
+            self.1.note_reload_asked();
+        }
     }
 }
 

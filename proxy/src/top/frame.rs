@@ -23,11 +23,7 @@ pub(super) struct Frame {
 impl Frame {
     /// The four tables have `rows` rows between them, if there are so many.
     pub(super) fn lines(&self, rows: usize) -> Vec<String> {
-        let mut commands: Vec<_> = self
-            .commands()
-            .filter(|it| it.1.requests + it.1.replies() > 0)
-            .collect();
-        commands.sort_by_key(|it| Reverse(it.1.requests));
+        let commands = self.used_commands();
         let mut tables = [
             (
                 "Command|Requests/s|Errors/s|Mean|99% within",
@@ -36,7 +32,7 @@ impl Frame {
             ("Requests/s|Hottest key", self.key_rows()),
             ("Largest reply|Command|Key", self.reply_rows()),
             (
-                "Unread|In flight|Slowest client|From|User|Name",
+                "Unread|In flight|Slowest reply|Slowest client|From|User|Name",
                 self.client_rows(),
             ),
         ];
@@ -132,6 +128,16 @@ impl Frame {
         ))
     }
 
+    /// The busiest is first.
+    pub(super) fn used_commands(&self) -> Vec<(&str, CommandView)> {
+        let mut commands: Vec<_> = self
+            .commands()
+            .filter(|it| it.1.requests + it.1.replies() > 0)
+            .collect();
+        commands.sort_by_key(|it| Reverse(it.1.requests));
+        commands
+    }
+
     /// What each command's totals have grown by.
     fn commands(&self) -> impl Iterator<Item = (&str, CommandView)> {
         self.after.commands.iter().map(|(name, now)| {
@@ -192,6 +198,11 @@ impl Frame {
                 vec![
                     show_size(it.unread_bytes as f64),
                     it.in_flight.to_string(),
+                    cell(
+                        &it.slowest_reply.as_ref().map(|it| {
+                            format!("{} {}", show_time(it.micros as f64 / 1e6), it.command)
+                        }),
+                    ),
                     format!("id {}", it.id),
                     it.address.clone().unwrap_or(it.transport.clone()),
                     cell(&it.user),
@@ -201,18 +212,18 @@ impl Frame {
             .collect()
     }
 
-    fn rate(&self, count: u64) -> f64 {
+    pub(super) fn rate(&self, count: u64) -> f64 {
         count as f64 / self.span.as_secs_f64()
     }
 }
 
 impl CommandView {
-    fn replies(&self) -> u64 {
+    pub(super) fn replies(&self) -> u64 {
         self.latency.iter().sum()
     }
 
     /// The power of two of microseconds within which 99% of the replies came.
-    fn p99_bound(&self) -> f64 {
+    pub(super) fn p99_bound(&self) -> f64 {
         let mut left = self.replies() - self.replies() / 100;
         let is_reached = |count: &u64| {
             left = left.saturating_sub(*count);

@@ -1,6 +1,7 @@
 //! `rdmux top`: a live view of one running process.
 
 mod frame;
+mod json;
 mod screen;
 mod snapshot;
 
@@ -8,7 +9,7 @@ use std::io::{self, IsTerminal, Write};
 use std::thread;
 use std::time::{Duration, Instant, SystemTime};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result};
 use rdmux_transport::Address;
 
 use crate::control::{self, Question};
@@ -27,23 +28,14 @@ pub(crate) fn run(
     address: Option<&Address>,
     interval: Duration,
     count: Option<usize>,
+    as_json: bool,
 ) -> Result<()> {
-    let mut found =
-        control::ask_all::<Snapshot>(address, Question::Top, |it| (it.name.clone(), it.pid))?;
-    if found.len() > 1 {
-        let addresses: Vec<_> = found
-            .iter()
-            .map(|it| control::address_in(&it.0).escape_debug().to_string())
-            .collect();
-        bail!(
-            "several rdmux processes are listening here. Name one: {}",
-            addresses.join(", ")
-        );
-    }
-    let (socket, mut before) = found.remove(0);
+    let (socket, mut before) =
+        control::ask_one::<Snapshot>(address, Question::Top, |it| (it.name.clone(), it.pid))?;
     let ask =
         || control::ask::<Snapshot>(&socket, Question::Top)?.context("the process has stopped");
-    let is_live = count.is_none() && io::stdout().is_terminal() && io::stdin().is_terminal();
+    let is_live =
+        count.is_none() && !as_json && io::stdout().is_terminal() && io::stdin().is_terminal();
     let mut screen = is_live.then(Screen::open).transpose()?;
     let mut asked_at = Instant::now();
     for _ in 0..count.unwrap_or(usize::MAX) {
@@ -68,6 +60,7 @@ pub(crate) fn run(
         };
         match &mut screen {
             Some(screen) => screen.show(&frame)?,
+            None if as_json => writeln!(io::stdout(), "{}", json::of(&frame))?,
             None => {
                 let time = humantime::format_rfc3339_seconds(SystemTime::now());
                 writeln!(

@@ -102,9 +102,15 @@ impl Snapshot {
             });
         snapshot.large_replies.extend(replies);
         snapshot.large_replies.sort_by_key(|it| Reverse(it.bytes));
-        snapshot
-            .slow_clients
-            .sort_by_key(|it| Reverse(it.unread_bytes));
+        snapshot.slow_clients.sort_by_key(|it| {
+            // Every client waits while a script runs, so those that run slow ones are the cause.
+            let slowest = it.slowest_reply.as_ref();
+            Reverse((
+                slowest.is_some_and(|it| it.is_script),
+                it.unread_bytes,
+                slowest.map(|it| it.micros),
+            ))
+        });
         Some(snapshot)
     }
 }

@@ -51,6 +51,8 @@ pub(super) enum Message {
     Upgrade(Arc<Offer>),
     /// Say how things stand.
     Report(Detail, Sender<Report>),
+    /// Start or end a pause.
+    SetPaused(bool),
     /// Close each client as soon as that loses nothing, and set the flag when all is delivered.
     Drain(Arc<AtomicBool>),
 }
@@ -170,6 +172,7 @@ impl Worker {
                     }
                     _ => {
                         upstream.report_success(self.reactor().overflow_address(event.stream));
+                        upstream.note_certificate(self.reactor().peer_expires_at(event.stream));
                         if let Some(Owner::Link(link)) = self.engine.streams_mut().owner(event) {
                             link.is_open = true;
                         }
@@ -242,6 +245,11 @@ impl Worker {
             }
             Message::Upgrade(offer) => self.reactor().take_offer(&offer),
             Message::Report(detail, sender) => self.questions.push((detail, sender)),
+            Message::SetPaused(is_paused) => {
+                // A change of server must come within the pause.
+                self.apply_changes();
+                self.engine.set_paused(is_paused);
+            }
             Message::Drain(is_drained) => {
                 self.is_drained = Some(is_drained);
                 self.engine.drain();

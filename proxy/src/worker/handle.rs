@@ -108,6 +108,10 @@ impl Handle {
         receiver
     }
 
+    pub(crate) fn set_paused(&self, is_paused: bool) {
+        self.send(Message::SetPaused(is_paused));
+    }
+
     /// Has the worker close each client as soon as that loses nothing.
     pub(crate) fn drain(&self) {
         self.send(Message::Drain(Arc::clone(&self.is_drained)));

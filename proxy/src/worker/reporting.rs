@@ -11,7 +11,7 @@ use crate::report::{ClientView, Detail, LinkView, Report};
 use crate::upstream::timestamped;
 
 /// How many of its slow clients a worker names to `rdmux top`.
-const SLOW_CLIENTS: usize = 32;
+const SLOW_CLIENTS: usize = 64;
 
 pub(super) fn report(
     engine: &mut Engine<ReactorStreams>,
@@ -25,6 +25,7 @@ pub(super) fn report(
         errors: engine.errors(),
         buffered: engine.buffered(),
         cached: engine.cached(),
+        busy: engine.busy(),
         statistics: engine.streams_mut().reactor().statistics(),
         ..Report::default()
     };
@@ -63,12 +64,30 @@ pub(super) fn report(
             );
         }
         Detail::Top => {
-            clients.retain(|it| it.unread > 0);
-            clients.sort_by_key(|it| Reverse(it.unread));
+            let is_slow = |client: &ClientState| {
+                report
+                    .samples
+                    .slow_replies
+                    .iter()
+                    .any(|it| it.client == client.id)
+            };
+            clients.retain(|it| it.unread > 0 || is_slow(it));
+            clients.sort_by_key(|it| Reverse((is_slow(it), it.unread)));
             clients.truncate(SLOW_CLIENTS);
         }
     }
-    report.clients = clients.into_iter().map(|it| viewer.client(it)).collect();
+    let view = |state: ClientState| {
+        let slowest = report
+            .samples
+            .slow_replies
+            .iter()
+            .find(|it| it.client == state.id);
+        ClientView {
+            slowest_reply: slowest.map(Into::into),
+            ..viewer.client(state)
+        }
+    };
+    report.clients = clients.into_iter().map(view).collect();
     report
 }
 
@@ -118,6 +137,7 @@ impl Viewer<'_> {
             buffered_bytes: state.buffered as u64,
             unread_bytes: state.unread as u64,
             pinned_for: state.pinned_for.map(|reason| reason.to_string()),
+            slowest_reply: None,
         }
     }
 

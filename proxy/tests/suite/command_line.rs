@@ -91,3 +91,20 @@ fn shm_pointed_at_a_redis_socket_is_told_so() {
     let url = format!("shm://{}/s", server.process.folder().display());
     check_unreachable(&proxy(&url, &[]), "Use shm:// at both ends");
 }
+
+#[test]
+fn short_help_fits_a_screen_and_long_help_has_the_rest() {
+    for role in ["proxy", "gateway"] {
+        let [short, long] = ["-h", "--help"]
+            .map(|it| crate::operations::outcome(&mut crate::operations::rdmux(&[role, it])).1);
+        assert!(
+            short.lines().count() <= 50 && short.contains("--upstream"),
+            "{short}"
+        );
+        assert!(
+            !short.contains("--ring-size")
+                && long.contains("--ring-size")
+                && long.contains("Limits:")
+        );
+    }
+}

@@ -6,7 +6,7 @@ use rdmux_certificates::{Authority, Identity, LOCAL};
 use rdmux_client::{Config, Connection, Resp3Frame, TlsClient, TlsFiles};
 use rdmux_testkit::{Cluster, Process, Rdmux, Server, eventually, free_port, redis_program, run};
 
-use crate::operations::{outcome, rdmux, status};
+use crate::operations::{metric, outcome, rdmux, status};
 use crate::rig::*;
 
 /// An authority, and a certificate that serves either end on this host.
@@ -35,7 +35,7 @@ impl Pki {
         ]
     }
 
-    fn upstream_flags(&self) -> [&str; 6] {
+    pub(crate) fn upstream_flags(&self) -> [&str; 6] {
         [
             "--upstream-ca",
             &self.ca,
@@ -86,7 +86,7 @@ impl Pki {
     }
 
     /// A Redis with a TLS port beside its plain one, and the URL of that port.
-    fn redis(&self, shown: &Identity, flags: &[&str]) -> (Server, String) {
+    pub(crate) fn redis(&self, shown: &Identity, flags: &[&str]) -> (Server, String) {
         let port = free_port().to_string();
         let server =
             Server::redis(&[&self.redis_flags(shown)[..], &["--tls-port", &port], flags].concat());
@@ -352,4 +352,31 @@ fn a_certificates_user_is_kept_until_reset_on_valkey() {
             }
         }
     }
+}
+
+#[test]
+fn the_metrics_show_when_a_servers_certificate_expires_and_that_links_then_fail() {
+    let pki = Pki::new();
+    let (server, url) = pki.redis(&pki.own, &[]);
+    let proxy = proxy(
+        &url,
+        &[&pki.upstream_flags()[..], &["--metrics", ":0"]].concat(),
+    );
+    let series = |name| metric(&proxy, &format!("{name}{{upstream=\"{url}\"}}"));
+    let mut client = served(&proxy);
+    let left = series("upstream_certificate_expiry_timestamp_seconds")
+        - std::time::UNIX_EPOCH.elapsed().unwrap().as_secs_f64();
+    assert_eq!((left / 86_400.0).round(), 30.0);
+    assert_eq!(series("connect_failures_total"), 0.0);
+
+    let Identity { certificate, key } = pki.authority.issue("old", LOCAL, -1);
+    assert_eq!(
+        server.client().call(&format!(
+            "CONFIG SET tls-cert-file {certificate} tls-key-file {key}"
+        )),
+        OK
+    );
+    client.send("BLPOP needs-a-link 0");
+    assert_eq!(client.rest(), "");
+    assert!(series("connect_failures_total") > 0.0);
 }

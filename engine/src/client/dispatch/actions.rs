@@ -296,7 +296,7 @@ impl Dispatcher {
         for request in requests(&following[..length]) {
             self.binding.end_request(&mut cx.io);
             let command = Command::of(request);
-            self.suspend_cache_for(command, &cx.io);
+            self.note_command(command, request, &cx.io);
             (self.binding).begin_request(|id| cx.io.tally.stamp(id, command, request, cx.io.now));
             self.binding.send(link, request, None, cx);
         }

@@ -3,10 +3,11 @@
 mod actions;
 mod backpressure;
 mod cached;
+mod pause;
 mod pushes;
 mod replies;
 
-use rdmux_protocol::command::{Behaviour, Routing};
+use rdmux_protocol::command::{Behaviour, Command, Routing};
 use rdmux_protocol::session::Change;
 
 use backpressure::{PausedLinks, backlog_limit};
@@ -98,14 +99,15 @@ pub(super) enum Progress {
 impl Dispatcher {
     pub(super) fn new(connection: Connection, admission: Admission, cx: &mut Context) -> Self {
         let binding = Binding::new(connection, cx);
+        let mut login = Login::new(admission);
         Self {
-            login: Login::admit(admission, &binding, cx),
+            wait: login.admit(&binding, cx).unwrap_or(Wait::Request),
+            login,
             binding,
             has_one_server: !cx.io.topology.is_cluster(),
             router: None,
             subscriber: None,
             head: Head::New,
-            wait: Wait::LoginCheck,
             paused_links: PausedLinks::default(),
             is_remote: admission != Admission::Local,
             publisher: Publisher::default(),
@@ -219,7 +221,7 @@ impl Dispatcher {
                     continue;
                 }
                 Ok(Step::Replan) => continue,
-                Err(Stop::Wait(wait @ (Wait::Reader | Wait::Replies))) => {
+                Err(Stop::Wait(wait @ (Wait::Reader | Wait::Replies | Wait::Resume))) => {
                     self.restart_timeout();
                     return self.hold(wait);
                 }
@@ -288,6 +290,9 @@ impl Dispatcher {
             };
             return (Err(wait.into()), behaviour);
         }
+        if cx.io.is_paused && self.must_hold(input) {
+            return (Err(Wait::Resume.into()), Behaviour::Unknown);
+        }
         if self.connection().unread() >= backlog_limit(cx) {
             return (Err(Wait::Reader.into()), Behaviour::Unknown);
         }
@@ -302,7 +307,7 @@ impl Dispatcher {
         };
         if (self.publisher).must_wait(request, &cx.io.settings.commons.joins) {
             (cx.io.timers).wake_at(self.binding.client(), cx.io.now + TICK);
-            return (Err(Wait::Pause.into()), Behaviour::Unknown);
+            return (Err(Wait::Delay.into()), Behaviour::Unknown);
         }
         let (command, mut behaviour) =
             (cx.commands).classify(request, &cx.io.settings, &cx.io.topology);
@@ -312,7 +317,7 @@ impl Dispatcher {
             behaviour = it;
         }
         (self.binding).begin_request(|id| cx.io.tally.stamp(id, command, request, cx.io.now));
-        self.suspend_cache_for(command, &cx.io);
+        self.note_command(command, request, &cx.io);
         if self.login.forbids(behaviour) {
             return (Err(Refusal::Revoked.into()), behaviour);
         }
@@ -376,6 +381,15 @@ impl Dispatcher {
             action => self.carry_out(action, behaviour, request, following, cx),
         };
         (outcome, behaviour)
+    }
+
+    /// Notes what a request, which is about to go, means for other clients and later servers.
+    #[inline]
+    fn note_command(&mut self, command: &Command, request: &[u8], io: &Io) {
+        self.suspend_cache_for(command, io);
+        if command.has_script_text() && self.has_one_server && self.is_authenticated() {
+            io.note_script(request, self.binding.session());
+        }
     }
 
     /// Holds or closes the client, if the link that stood for its connection has been lost.
@@ -464,6 +478,9 @@ impl Dispatcher {
         if self.check_anchor(cx).is_err() {
             return;
         }
+        if self.wait == Wait::Resume {
+            self.wait = self.login.admit(&self.binding, cx).unwrap_or(Wait::Turn);
+        }
         if self.wait == Wait::Answer && self.binding.bypass_barrier(cx) {
             self.wait = Wait::Turn;
         }
@@ -483,7 +500,8 @@ impl Dispatcher {
         ) {
             self.binding.own_feeds_mut().release_unused(cx);
         }
-        if self.wait == Wait::Request && !self.has_held_up_job() {
+
+        if matches!(self.wait, Wait::Request | Wait::Resume) && !self.has_held_up_job() {
             self.binding.end_wait();
             if self.replies().is_empty() {
                 self.binding.release_lease(cx);
@@ -541,6 +559,7 @@ impl Dispatcher {
             name,
             cover,
             is_remote: self.is_remote,
+            admission: None,
         });
         (connection, handover)
     }

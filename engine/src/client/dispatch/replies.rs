@@ -206,6 +206,7 @@ impl Dispatcher {
     /// closes a subscriber.
     pub(crate) fn handle_loss(&mut self, lost: &Link, cx: &mut Context) {
         if !self.is_subscribed() && !self.binding.is_pinned() {
+            self.let_go_if_paused(&cx.io);
             self.binding.handle_loss(lost, cx);
         }
     }

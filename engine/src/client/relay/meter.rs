@@ -7,6 +7,7 @@ use rdmux_protocol::command::{Behaviour, Command, Table};
 use rdmux_protocol::resp::{Arguments, Boundary, ReplyScanner, RequestStream};
 use rdmux_protocol::session::{Change, Session};
 
+use super::scripts::ScriptTap;
 use super::stats::Stats;
 use crate::driver::unreported::Suspension;
 use crate::driver::{Commons, Time};
@@ -60,6 +61,11 @@ pub(super) struct Meter {
     /// stopped.
     is_lost: bool,
     suspension: Option<Suspension>,
+    scripts: ScriptTap,
+    /// How many of the owed replies come up to and include that of the last request that changes the session.
+    unsettled: usize,
+    /// One of those has been an error, so the session may not be what is assumed.
+    is_session_doubtful: bool,
 }
 
 /// Whether the start of a reply could be that of the error for a subscription.
@@ -91,6 +97,9 @@ impl Meter {
             is_uncounted: false,
             is_lost: false,
             suspension: None,
+            scripts: ScriptTap::default(),
+            unsettled: 0,
+            is_session_doubtful: false,
         }
     }
 
@@ -108,7 +117,9 @@ impl Meter {
                 Boundary::Start(request) => {
                     self.has_one_reply = self.handle_start(request, commons, tally, now)
                 }
+                Boundary::Piece(piece) => self.scripts.handle_piece(piece),
                 Boundary::End => {
+                    self.scripts.handle_end();
                     count += 1;
                     self.owed += usize::from(self.has_one_reply);
                 }
@@ -131,6 +142,9 @@ impl Meter {
         let command = Command::of(request);
         if command.is_unreported() {
             self.suspension = Some(commons.unreported.begin());
+        }
+        if command.has_script_text() {
+            self.scripts.handle_start(request);
         }
         let is_answered = self.follow(command, request);
         self.stats
@@ -156,6 +170,9 @@ impl Meter {
             return true;
         };
         self.session.assume_success(&change);
+        if !matches!(change, Change::Exec) {
+            self.unsettled = self.owed + 1;
+        }
         let is_subscription = matches!(change, Change::Subscription(_));
         if is_subscription {
             self.owed_earlier[usize::from(self.unconfirmed > 0)..].fill(self.owed);
@@ -215,6 +232,8 @@ impl Meter {
                 self.owed_earlier = self.owed_earlier.map(|it| it.saturating_sub(answers));
                 self.owed = self.owed.saturating_sub(answers);
                 self.blocked = self.blocked.saturating_sub(answers);
+                self.is_session_doubtful |= self.unsettled > 0 && start[0] == b'-';
+                self.unsettled = self.unsettled.saturating_sub(answers);
                 self.reply_start.clear();
                 self.suspension
                     .take_if(|_| self.owed == 0 && !self.session.is_in_multi());
@@ -224,7 +243,7 @@ impl Meter {
 
     /// How many bytes of the current request's value need not be seen.
     pub(super) fn rest_of_request(&self) -> usize {
-        match self.is_lost {
+        match self.is_lost || self.scripts.is_copying() {
             true => 0,
             false => self.requests.rest_of_value(),
         }
@@ -248,6 +267,30 @@ impl Meter {
     /// Whether the client's next byte starts a request.
     pub(super) fn is_between_requests(&self) -> bool {
         self.requests.is_between_requests() && !self.is_lost
+    }
+
+    pub(super) fn is_amid_request(&self) -> bool {
+        !self.requests.is_between_requests() && !self.is_lost
+    }
+
+    /// Whether a reply is known to be owed, other than that of one request which has blocked on a link that `is_silent`.
+    pub(super) fn awaits_prompt_reply(&self, is_silent: bool) -> bool {
+        self.owed > usize::from(self.blocked > 0 && is_silent)
+            && !self.is_uncounted
+            && !self.is_lost
+    }
+
+    /// Whether a new link with the session's identity would be as good as this one.
+    pub(super) fn is_replaceable(&self) -> bool {
+        self.is_settled()
+            && self.is_recyclable()
+            && !self.session.has_state()
+            && !(self.is_session_doubtful || self.is_uncounted || self.is_miscounted)
+    }
+
+    /// The next request with a script that has passed, cut off after that.
+    pub(super) fn poll_script(&mut self) -> Option<Vec<u8>> {
+        self.scripts.poll()
     }
 
     pub(super) fn owed(&self) -> usize {

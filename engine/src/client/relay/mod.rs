@@ -4,6 +4,8 @@
 mod guard;
 mod meter;
 mod opening;
+mod replay;
+mod scripts;
 mod stats;
 
 use std::io::{self, ErrorKind};
@@ -13,12 +15,13 @@ use rdmux_protocol::session::Session;
 use guard::Guard;
 use meter::Meter;
 pub(crate) use opening::Opening;
+use replay::Successor;
 use stats::Stats;
 
 use crate::binding::Cover;
 use crate::context::Context;
-use crate::driver::{LinkId, Spliced, Stream, Time};
-use crate::io::{Splicer, TIMED_OUT};
+use crate::driver::{Admission, LinkId, Spliced, Stream, Time};
+use crate::io::{BLOCKED_AFTER, Splicer, TIMED_OUT};
 use crate::links::checker::Answer;
 use crate::metrics::{ClientState, PinReason};
 use crate::replies::{Connection, Life, is_reset};
@@ -33,10 +36,12 @@ pub(crate) struct Relay {
     connection: Connection,
     link: LinkId,
     pin_reason: Option<PinReason>,
+    admission: Option<Admission>,
     meter: Meter,
     /// For the replies.
     splicer: Splicer,
     guard: Option<Box<Guard>>,
+    forwarded_at: Time,
     /// When the oldest reply that is owed passes `--request-timeout`.
     reply_deadline: Option<Time>,
     /// When to give up on a client that is keeping the server spinning.
@@ -51,7 +56,13 @@ pub(crate) struct Handover {
     pub(crate) name: Vec<u8>,
     pub(crate) cover: Cover,
     pub(crate) is_remote: bool,
+    /// How it was let in, if its link is dedicated. It must be let in again for another.
+    pub(crate) admission: Option<Admission>,
 }
+
+/// The server has closed the relay's link, or the link has failed.
+#[derive(Debug)]
+pub(crate) struct LinkEnded;
 
 /// Why no more replies were read.
 #[derive(Debug)]
@@ -78,9 +89,11 @@ impl Relay {
             connection,
             link: from.link,
             pin_reason,
+            admission: from.admission,
             meter: Meter::new(from.session, scanner, owed, stats),
             splicer: Splicer::default(),
             guard: needs_guard.then(|| Box::new(Guard::new(client, from.cover, from.is_remote))),
+            forwarded_at: cx.io.now,
             reply_deadline: None,
             stall_deadline: None,
         }
@@ -108,7 +121,7 @@ impl Relay {
     }
 
     /// Moves what can be moved, and has the client closed when there is no more to do.
-    pub(crate) fn run(&mut self, scratch: &mut [u8], cx: &mut Context) {
+    pub(crate) fn run(&mut self, scratch: &mut [u8], cx: &mut Context) -> Result<(), LinkEnded> {
         let progress = |relay: &Self, cx: &Context| {
             let (counters, link) = (&cx.io.counters, &cx.links[relay.link]);
             let backlogs = (relay.connection.unread(), link.backlog());
@@ -137,8 +150,12 @@ impl Relay {
             link.forbid_reuse();
         }
         match halt {
-            Halt::Ended(Err(error)) if !is_reset(&error) => self.report_loss(&error, cx),
-            Halt::Ended(_) => self.connection.close_after_flush(&mut cx.io),
+            Halt::Ended(end) => {
+                if let Some(error) = end.err().filter(|it| !is_reset(it)) {
+                    self.report_loss(&error, cx);
+                }
+                return Err(LinkEnded);
+            }
             _ if is_drained || has_ended && self.connection.is_broken() => {
                 self.connection.close_after_flush(&mut cx.io)
             }
@@ -149,6 +166,33 @@ impl Relay {
                 self.watch_replies(cx);
             }
         }
+        Ok(())
+    }
+
+    /// Whether a pause must let it go on sending.
+    fn is_midway(&self) -> bool {
+        self.meter.is_amid_request() || self.meter.session().is_in_multi()
+    }
+
+    /// Whether a pause has yet to bring it to rest. One request that has blocked does not count, since it may never end.
+    pub(crate) fn is_busy(&self, cx: &Context) -> bool {
+        let is_silent = cx.io.now >= self.forwarded_at + BLOCKED_AFTER;
+        self.is_midway()
+            || self.held(cx) > 0
+            || self.is_held_up()
+            || self.meter.awaits_prompt_reply(is_silent)
+    }
+
+    /// What a new link would need in order to take this one's place, if one could.
+    pub(crate) fn successor(&self, cx: &Context) -> Option<Successor> {
+        let is_free = !self.is_busy(cx)
+            && self.meter.is_replaceable()
+            && self.connection.life() == Life::Open;
+        Some(Successor {
+            admission: self.admission.filter(|_| is_free)?,
+            identity: self.meter.session().identity().clone(),
+            name: self.meter.name().into(),
+        })
     }
 
     /// No reply can be dropped from bytes that pass unchanged, so a timeout closes the client.
@@ -179,13 +223,22 @@ impl Relay {
             if self.connection.life() >= Life::InputEnded
                 || cx.links[self.link].backlog() > 0
                 || self.is_held_up()
+                || cx.io.is_paused && !self.is_midway()
             {
                 return;
             }
             let rest = self.meter.rest_of_request();
+            // A pause must not take the start of the next request, so outside a value it reads byte by byte.
+            let room = if cx.io.is_paused {
+                rest.clamp(1, scratch.len())
+            } else {
+                scratch.len()
+            };
+            let scratch = &mut scratch[..room];
             let may_splice = rest >= cx.io.settings.thresholds.splice
                 && self.guard.as_ref().is_none_or(|it| it.may_splice())
                 && !is_discarding
+                && !cx.io.is_paused
                 && cx.links[self.link].takes_requests(&cx.io);
             let value = may_splice.then_some((self.link, rest));
             match self.connection.read(value, scratch, &mut cx.io) {
@@ -209,10 +262,14 @@ impl Relay {
             let guard = Guard::new(self.connection.id(), Cover::WaitAndWaitAof, false);
             self.guard = Some(Box::new(guard));
         }
+        self.forwarded_at = cx.io.now;
         let (link, io) = (&mut cx.links[self.link], &mut cx.io);
         io.counters.requests +=
             self.meter
                 .handle_requests(bytes, &io.settings.commons, &mut io.tally, io.now);
+        while let Some(script) = self.meter.poll_script() {
+            io.note_script(&script, self.meter.session());
+        }
         let Some(guard) = &mut self.guard else {
             // A link that cannot be written to is about to end, which its next read reports.
             return drop(link.write_now(bytes, io));
@@ -285,11 +342,10 @@ impl Relay {
         self.connection.abort(io);
     }
 
-    fn report_loss(&mut self, error: &io::Error, cx: &mut Context) {
+    fn report_loss(&self, error: &io::Error, cx: &mut Context) {
         let link = &cx.links[self.link];
         let message = format!("lost a link to {}: {error}", link.address());
         cx.io.counters.links_lost += 1;
-        self.connection.close_after_flush(&mut cx.io);
         cx.io.report(link.node(), message);
     }
 

@@ -6,6 +6,7 @@ use rdmux_protocol::command::Behaviour;
 use rdmux_protocol::resp::{Limits, Request, RequestScanner, encode_inline};
 use rdmux_protocol::session::{Change, Login, Session};
 
+use super::replay::{Replay, Successor};
 use super::{Handover, Relay};
 use crate::binding::Cover;
 use crate::buffers::Buffer;
@@ -33,18 +34,40 @@ pub(crate) struct Opening {
     /// What has been read from the client and not answered. Once the link is being opened, it starts with the login.
     input: Buffer,
     scanner: RequestScanner,
+    /// The link is to be opened when the pause ends.
+    is_postponed: bool,
+    /// If the client has had a link before.
+    successor: Option<Successor>,
+    replay: Option<Replay>,
 }
 
 impl Opening {
     pub(crate) fn new(connection: Connection, admission: Admission, cx: &mut Context) -> Self {
         Self {
-            link: Some(cx.links.open_dedicated(connection.id(), None, &mut cx.io)),
+            link: (!cx.io.is_paused)
+                .then(|| cx.links.open_dedicated(connection.id(), None, &mut cx.io)),
+            is_postponed: cx.io.is_paused,
+            successor: None,
+            replay: None,
             connection,
             admission,
             probe: None,
             input: Buffer::new(cx.io.budget.account()),
             scanner: RequestScanner::default(),
         }
+    }
+
+    /// For a client whose link has ended during a pause.
+    pub(crate) fn succeed(connection: Connection, successor: Successor, cx: &mut Context) -> Self {
+        let opening = Self::new(connection, successor.admission, cx);
+        Self {
+            successor: Some(successor),
+            ..opening
+        }
+    }
+
+    pub(crate) fn is_postponed(&self) -> bool {
+        self.is_postponed
     }
 
     pub(crate) fn connection(&self) -> &Connection {
@@ -57,13 +80,18 @@ impl Opening {
 
     /// Takes the link that [`run`](Self::run) has returned.
     pub(crate) fn into_relay(self, link: LinkId, cx: &mut Context) -> Relay {
-        let handover = Handover {
+        let mut handover = Handover {
             link,
             session: Session::default(),
             name: Vec::new(),
             cover: Cover::WaitAndWaitAof,
             is_remote: self.admission != Admission::Local,
+            admission: Some(self.admission),
         };
+        if let Some(successor) = self.successor {
+            (handover.session, handover.name) = (Session::new(successor.identity), successor.name);
+            handover.cover = Cover::Neither;
+        }
         let mut relay = Relay::new(self.connection, None, handover, cx);
         relay.forward(&self.input, cx);
         relay
@@ -75,7 +103,21 @@ impl Opening {
 
     /// Returns the link once the client may use it.
     pub(crate) fn run(&mut self, scratch: &mut [u8], cx: &mut Context) -> Option<LinkId> {
+        if self.is_postponed && !cx.io.is_paused {
+            let login = self
+                .successor
+                .as_ref()
+                .and_then(|it| it.identity.login.as_ref());
+            self.link = Some(
+                cx.links
+                    .open_dedicated(self.connection.id(), login, &mut cx.io),
+            );
+            self.is_postponed = false;
+        }
         let Some(link) = self.link else {
+            if cx.io.is_paused {
+                return None;
+            }
             let (login, client) = (self.await_login(scratch, cx)?, self.connection.id());
             self.link = Some(cx.links.open_dedicated(client, Some(&login), &mut cx.io));
             return None;
@@ -90,6 +132,15 @@ impl Opening {
                 Some(error) => self.connection.close_with_error(&error, &mut cx.io),
                 None => self.connection.close_after_flush(&mut cx.io),
             }
+            return None;
+        }
+        if let Some(successor) = &self.successor
+            && !(self
+                .replay
+                .get_or_insert_with(|| Replay::start(successor, link, cx)))
+            .run(link, self.connection.id(), scratch, cx)?
+        {
+            self.connection.close_after_flush(&mut cx.io);
             return None;
         }
         Some(link)
@@ -193,29 +244,35 @@ impl Opening {
     /// Takes the news that the link has not opened, since the server has refused its login or demands one.
     pub(crate) fn handle_login_refused(&mut self, reply: &[u8], cx: &mut Context) {
         self.link = None;
-        self.answer(reply, cx);
+        match self.successor {
+            Some(_) => self.connection.close_after_flush(&mut cx.io),
+            None => self.answer(reply, cx),
+        }
     }
 
     /// With no `refusal`, the route has changed, and the client gets a link on the new one.
     pub(crate) fn handle_loss(&mut self, refusal: Option<&Refusal>, cx: &mut Context) {
         match refusal {
-            Some(Refusal::Unreachable(_)) => self.connection.close_after_flush(&mut cx.io),
+            Some(refusal)
+                if matches!(refusal, Refusal::Unreachable(_)) || self.successor.is_some() =>
+            {
+                self.connection.close_after_flush(&mut cx.io)
+            }
             Some(refusal) => {
                 self.connection
                     .answer(Default::default(), &refusal.to_reply(), &mut cx.io);
                 self.connection.close_after_flush(&mut cx.io);
             }
             None => {
-                let open = || (cx.links).open_dedicated(self.connection.id(), None, &mut cx.io);
-                self.link = self.input.is_empty().then(open);
-                self.probe = None;
+                (self.link, self.probe, self.replay) = (None, None, None);
+                self.is_postponed = self.input.is_empty();
                 cx.io.woken.push(self.connection.id());
             }
         }
     }
 
     pub(crate) fn close(self, cx: &mut Context) -> Connection {
-        // The link has carried a probe at most.
+        // The link has carried nothing that `RESET` does not undo.
         if let Some(link) = self.link {
             cx.links.recycle(link, &mut cx.io);
         }

@@ -13,3 +13,10 @@ pub struct Commons {
     pub(crate) joins: joins::Joins,
     pub(crate) unreported: unreported::Unreported,
 }
+
+impl Commons {
+    /// The scripts that clients may call by name, once for each login that has sent them.
+    pub fn sent_scripts(&self) -> Vec<scripts::SentScript> {
+        self.scripts.sent()
+    }
+}

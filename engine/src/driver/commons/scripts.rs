@@ -1,12 +1,14 @@
-//! Lua scripts in a cluster. One server knows every script that it has seen, and `EVALSHA` relies on that. Each
-//! node of a cluster has a cache of its own, so the proxy keeps the texts, and loads one on a node just ahead
-//! of the first request that names it there.
+//! The texts of Lua scripts. One server knows every script that it has seen, and `EVALSHA` relies on that. Each
+//! node of a cluster has a cache of its own, so the proxy loads a script on a node just ahead of the first request
+//! that names it there. A server that takes over in a pause is given them all.
 
 use std::collections::VecDeque;
+use std::hash::BuildHasher;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use rdmux_protocol::resp::{Arguments, Elements};
-use rustc_hash::FxHashMap;
+use rdmux_protocol::session::Login;
+use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
 
 use crate::resp::{command, requests};
 
@@ -16,6 +18,11 @@ const CACHE_BYTES: usize = 16 << 20;
 const OVERHEAD: usize = 160;
 /// How many scripts a link remembers having loaded.
 const MAX_LOADED: usize = 1024;
+
+/// How many of the scripts that have come by `EVAL` a server keeps, from Redis 7.4 on.
+const MAX_EVALUATED: usize = 500;
+/// How many of a script's senders are remembered.
+const MAX_SENDERS: usize = 4;
 
 /// A script's name: its SHA-1 digest, in lower-case hexadecimal.
 type Digest = [u8; 40];
@@ -40,6 +47,19 @@ struct Script {
     /// It grows whenever a client sends the text. That client then counts on every node to have the script, even if
     /// they have been flushed behind the proxy's back.
     version: u64,
+    /// The logins that it has lately come with.
+    senders: Vec<Option<Login>>,
+}
+
+/// A script that a client has sent.
+#[derive(Clone, Debug)]
+pub struct SentScript {
+    /// Its name.
+    pub digest: Digest,
+    /// Its text.
+    pub text: Vec<u8>,
+    /// The login of that client. The server has not judged the script, so it must be loaded with no other.
+    pub login: Option<Login>,
 }
 
 /// Some scripts. The oldest make room for new ones.
@@ -69,7 +89,7 @@ impl Cache {
 
 impl Scripts {
     /// Keeps the script in a request, if there is one and it has at most `longest` bytes.
-    pub(crate) fn learn(&self, request: &[u8], longest: usize) {
+    pub(crate) fn learn(&self, request: &[u8], longest: usize, login: Option<&Login>) {
         let (verb, mut rest) = Verb::of(request);
         let (Verb::Eval | Verb::Load, Some(text)) =
             (verb, rest.next().filter(|it| it.len() <= longest))
@@ -81,9 +101,7 @@ impl Scripts {
         let caches = &mut *self.caches();
         caches.latest_version += 1;
         let version = caches.latest_version;
-        for cache in [&mut caches.named, &mut caches.evaluated] {
-            (cache.loads.get_mut(&digest).into_iter()).for_each(|it| it.version = version);
-        }
+
         let cache = match verb {
             Verb::Load => &mut caches.named,
             _ => &mut caches.evaluated,
@@ -91,7 +109,32 @@ impl Scripts {
         cache.insert(digest, || Script {
             load: command(&[b"SCRIPT", b"LOAD", text]).into(),
             version,
+            senders: Vec::new(),
         });
+        let copies = [&mut caches.named, &mut caches.evaluated].map(|it| it.loads.get_mut(&digest));
+        for script in copies.into_iter().flatten() {
+            script.version = version;
+            script.senders.retain(|it| it.as_ref() != login);
+            script.senders.truncate(MAX_SENDERS - 1);
+            script.senders.insert(0, login.cloned());
+        }
+    }
+
+    /// Those that a server which had been sent them all would still have.
+    pub(crate) fn sent(&self) -> Vec<SentScript> {
+        let caches = self.caches();
+        let latest = caches.evaluated.order.iter().rev().take(MAX_EVALUATED);
+        let evaluated = latest.filter_map(|it| caches.evaluated.loads.get_key_value(it));
+        let mut sent = Vec::new();
+        for (&digest, script) in caches.named.loads.iter().chain(evaluated) {
+            let text = Arguments::new(&script.load).nth(2).unwrap_or_default();
+            sent.extend(script.senders.iter().map(|login| SentScript {
+                digest,
+                text: text.into(),
+                login: login.clone(),
+            }));
+        }
+        sent
     }
 
     /// Forgets them all, as a node has just done.
@@ -114,6 +157,20 @@ impl Scripts {
     }
 }
 
+/// What one engine has lately passed on to [`Scripts`]. A script that comes again then takes no digest and no lock.
+#[derive(Debug, Default)]
+pub(crate) struct Seen(FxHashSet<u64>);
+
+impl Seen {
+    pub(crate) fn is_new(&mut self, request: &[u8], login: Option<&Login>) -> bool {
+        if self.0.len() >= MAX_EVALUATED {
+            self.0.clear();
+        }
+        let (verb, mut rest) = Verb::of(request);
+        (self.0).insert(FxBuildHasher.hash_one((verb == Verb::Load, rest.next(), login)))
+    }
+}
+
 /// The scripts that have been loaded over one link. A link ends when its node restarts, and this goes with it.
 #[derive(Debug, Default)]
 pub(crate) struct Loaded {
@@ -128,7 +185,7 @@ impl Loaded {
         }
         let mut loads = Vec::new();
         for digest in requests(input).flat_map(named_in) {
-            if let Some(Script { load, version }) = scripts.get(&digest)
+            if let Some(Script { load, version, .. }) = scripts.get(&digest)
                 && self.versions.insert(digest, version) != Some(version)
             {
                 loads.push(load);
@@ -212,7 +269,7 @@ mod tests {
     const ONE: &[u8] = b"E0E1F9FABFC9D4800C877A703B823AC0578FF8DB";
 
     fn eval(scripts: &Scripts, text: &[u8]) {
-        scripts.learn(&command(&[b"EVAL", text, b"0"]), usize::MAX);
+        scripts.learn(&command(&[b"EVAL", text, b"0"]), usize::MAX, None);
     }
 
     #[test]

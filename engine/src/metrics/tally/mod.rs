@@ -2,17 +2,22 @@
 
 mod sampler;
 
+use std::time::Duration;
+
 use rdmux_protocol::command::Command;
 
 use super::Histogram;
 use crate::driver::{ClientId, Time};
+use crate::resp::command;
 use sampler::Sampler;
-pub use sampler::{HotKey, LargeReply, Samples};
+pub use sampler::{HotKey, LargeReply, Samples, SlowReply};
 
-/// The first words of the errors that are counted apart. `rdmux` stands for the proxy's own `ERR rdmux ...`, and
+/// The first words of the errors that are counted apart. `rdmux` stands for the proxy's own `ERR rdmux ...`,
+/// `handshake` for the refusal of an offer that libraries make on every connection and can do without, and
 /// `other` for the rest, since a script can make up any number of words.
-pub const ERROR_KINDS: [&str; 26] = [
+pub const ERROR_KINDS: [&str; 27] = [
     "other",
+    "handshake",
     "rdmux",
     "ERR",
     "ASK",
@@ -64,6 +69,8 @@ pub(crate) struct Tally {
     /// By each command's number.
     commands: Box<[CommandTotals]>,
     errors: [u64; ERROR_KINDS.len()],
+    /// The numbers of the commands whose errors are of the kind `handshake`.
+    offers: [u16; 3],
     sampler: Option<Box<Sampler>>,
 }
 
@@ -72,6 +79,8 @@ impl Default for Tally {
         Self {
             commands: vec![CommandTotals::default(); Command::MAX_NUMBER + 1].into(),
             errors: Default::default(),
+            offers: [&b"SETINFO"[..], b"MAINT_NOTIFICATIONS", b"CAPA"]
+                .map(|it| Command::of(&command(&[b"CLIENT", it])).number()),
             sampler: None,
         }
     }
@@ -120,7 +129,7 @@ impl Tally {
             .latency
             .record(micros);
         if let Some(sampler) = &mut self.sampler {
-            sampler.note_reply(client, stamp, length);
+            sampler.note_reply(client, stamp, length, Duration::from_micros(micros));
         }
     }
 
@@ -129,7 +138,7 @@ impl Tally {
     pub(crate) fn count_if_error(&mut self, stamp: Stamp, reply: &[u8]) {
         if let [b'-', error @ ..] = reply {
             self.commands[usize::from(stamp.command)].errors += 1;
-            self.errors[kind_of(error)] += 1;
+            self.errors[kind_of(error, self.offers.contains(&stamp.command))] += 1;
         }
     }
 
@@ -157,9 +166,10 @@ fn command_name(number: u16) -> String {
     Command::name_of(number).unwrap_or_else(|| "other".into())
 }
 
-fn kind_of(error: &[u8]) -> usize {
+fn kind_of(error: &[u8], is_offer: bool) -> usize {
     let word = match error.starts_with(b"ERR rdmux ") {
         true => Some(&b"rdmux"[..]),
+        false if is_offer => Some(&b"handshake"[..]),
         false => error.split(u8::is_ascii_whitespace).next(),
     };
     let kind = ERROR_KINDS

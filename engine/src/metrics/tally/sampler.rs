@@ -1,9 +1,9 @@
-//! Finding the hottest keys and the largest replies of the last few seconds, in bounded memory.
+//! Finding the hottest keys and the largest and slowest replies of the last few seconds, in bounded memory.
 
 use std::collections::HashMap;
 use std::time::Duration;
 
-use rdmux_protocol::command::Command;
+use rdmux_protocol::command::{Behaviour, Command};
 
 use super::{Stamp, command_name};
 use crate::driver::{ClientId, Time};
@@ -30,6 +30,9 @@ const LISTED: usize = 32;
 /// How many requests are remembered, so that a large reply can be traced to its key.
 const RECORDS: usize = 1 << 14;
 
+/// A faster reply is not listed as slow.
+const SLOW: Duration = Duration::from_millis(10);
+
 /// What a worker's clients have lately asked for.
 #[derive(Clone, Debug, Default)]
 pub struct Samples {
@@ -37,6 +40,28 @@ pub struct Samples {
     pub hot_keys: Vec<HotKey>,
     /// The largest is first.
     pub large_replies: Vec<LargeReply>,
+    /// At most one for each client.
+    pub slow_replies: Vec<SlowReply>,
+}
+
+/// A reply that took long, to a command that does not block.
+#[derive(Clone, Debug)]
+pub struct SlowReply {
+    /// Who asked.
+    pub client: ClientId,
+    /// The command's name.
+    pub command: String,
+    /// Whether that runs a script.
+    pub is_script: bool,
+    /// From the sending of the request.
+    pub time: Duration,
+}
+
+impl SlowReply {
+    /// Every client waits while a script runs, so a script is listed before any other command.
+    fn rank(&self) -> (bool, Duration) {
+        (self.is_script, self.time)
+    }
 }
 
 /// A key that many requests name.
@@ -77,12 +102,13 @@ struct Period {
     keys: HashMap<Vec<u8>, u64>,
     /// The largest is first.
     replies: Vec<LargeReply>,
+    slow_replies: Vec<SlowReply>,
 }
 
 #[derive(Clone, Debug, Default)]
 struct KeyRecord {
-    /// `None` if the request has no key.
-    of: Option<(ClientId, Stamp)>,
+    of: Option<(ClientId, Stamp, Behaviour)>,
+    has_key: bool,
     key: Vec<u8>,
 }
 
@@ -125,19 +151,41 @@ impl Sampler {
         };
         let record = &mut self.records[usize::from(stamp.record) % RECORDS];
         let key = keys().next();
-        record.of = key.map(|_| (client, stamp));
+        (record.of, record.has_key) = (Some((client, stamp, command.behaviour())), key.is_some());
         key.unwrap_or_default().clone_into(&mut record.key);
         stamp.record
     }
 
-    pub(super) fn note_reply(&mut self, client: ClientId, stamp: Stamp, bytes: usize) {
+    pub(super) fn note_reply(
+        &mut self,
+        client: ClientId,
+        stamp: Stamp,
+        bytes: usize,
+        time: Duration,
+    ) {
+        use Behaviour::*;
+        let record = &self.records[usize::from(stamp.record) % RECORDS];
+        let behaviour = (record.of)
+            .filter(|it| (it.0, it.1) == (client, stamp))
+            .map(|it| it.2);
+        if time >= SLOW && behaviour.is_some_and(|it| !matches!(it, Block | Wait | WaitAof)) {
+            let (command, is_script) = (command_name(stamp.command), behaviour == Some(Script));
+            rank_slow(
+                &mut self.current.slow_replies,
+                SlowReply {
+                    client,
+                    command,
+                    is_script,
+                    time,
+                },
+            );
+        }
         let replies = &mut self.current.replies;
         if replies
             .get(LISTED - 1)
             .is_none_or(|least| bytes > least.bytes)
         {
-            let record = &self.records[usize::from(stamp.record) % RECORDS];
-            let key = (record.of == Some((client, stamp))).then(|| record.key.clone());
+            let key = (behaviour.is_some() && record.has_key).then(|| record.key.clone());
             let command = command_name(stamp.command);
             rank(
                 replies,
@@ -164,7 +212,12 @@ impl Sampler {
         for reply in &self.current.replies {
             rank(&mut large_replies, reply.clone());
         }
+        let mut slow_replies = self.previous.slow_replies.clone();
+        for reply in &self.current.slow_replies {
+            rank_slow(&mut slow_replies, reply.clone());
+        }
         Samples {
+            slow_replies,
             hot_keys: (counts.into_iter().take(LISTED))
                 .map(|(key, count)| HotKey {
                     key: key.into(),
@@ -219,6 +272,17 @@ fn rank(replies: &mut Vec<LargeReply>, new: LargeReply) {
     replies.truncate(LISTED);
 }
 
+/// Keeps the worst reply of each client.
+fn rank_slow(replies: &mut Vec<SlowReply>, new: SlowReply) {
+    match replies.iter_mut().find(|it| it.client == new.client) {
+        Some(known) if known.rank() >= new.rank() => {}
+        Some(known) => *known = new,
+        None => replies.push(new),
+    }
+    replies.sort_by_key(|it| std::cmp::Reverse(it.rank()));
+    replies.truncate(LISTED);
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -253,6 +317,7 @@ mod tests {
         let Samples {
             hot_keys,
             large_replies,
+            ..
         } = tally.samples(at(1));
         assert_eq!(hot_keys[0].key, b"hot");
         assert!(

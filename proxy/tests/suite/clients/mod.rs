@@ -3,6 +3,7 @@
 
 mod frameworks;
 mod prometheus;
+mod switch_over;
 mod tls;
 
 use std::path::PathBuf;

@@ -8,7 +8,8 @@ use serde_json::Value;
 
 use super::folder;
 use crate::operations::{METRICS, get, metrics_address};
-use crate::rig::{Chain, served};
+use crate::rig::{Chain, proxy, served};
+use crate::tls::Pki;
 
 const DEPLOY: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../deploy");
 
@@ -65,8 +66,15 @@ fn each_alert_fires_when_it_should() {
 #[test]
 #[ignore = "needs lab/clients"]
 fn each_query_of_the_dashboard_returns_data() {
-    let (chain, work) = (Chain::new(&METRICS), tempfile::tempdir().unwrap());
-    let target = metrics_address(&chain.proxy);
+    let (chain, work, pki) = (
+        Chain::new(&METRICS),
+        tempfile::tempdir().unwrap(),
+        Pki::new(),
+    );
+    let (_server, url) = pki.redis(&pki.own, &[]);
+    let encrypted = proxy(&url, &[&METRICS[..], &pki.upstream_flags()].concat());
+    let targets = [&chain.proxy, &encrypted].map(metrics_address);
+    let target = targets.join("', '");
     let job = format!(
         "{{job_name: rdmux, scrape_interval: 200ms, static_configs: [targets: ['{target}']]}}"
     );
@@ -98,7 +106,7 @@ fn each_query_of_the_dashboard_returns_data() {
         let query = query["expr"]
             .as_str()
             .unwrap()
-            .replace("$instance", &target)
+            .replace("$instance", &targets.join("|"))
             .replace("$__rate_interval", "1m");
         eventually(&query, || {
             client.call("SET k v; GET k; LPOP k; PING");

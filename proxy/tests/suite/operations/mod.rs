@@ -5,6 +5,7 @@ mod doctor;
 pub(crate) mod fallback;
 mod login_files;
 mod metrics;
+pub(crate) mod pause;
 pub(crate) mod reload;
 mod restart;
 mod soak;

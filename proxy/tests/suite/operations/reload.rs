@@ -44,14 +44,18 @@ impl Configured {
         self.folder.path().join(name)
     }
 
+    pub(crate) fn ask_for_reload(&self, settings: &str) {
+        fs::write(self.path("rdmux.toml"), Self::text(settings)).unwrap();
+        self.proxy.process.hang_up();
+    }
+
     /// Returns what was logged meanwhile.
     pub(crate) fn reload(&self, settings: &str) -> String {
         let (count, logged) = (
             metric(&self.proxy, "reloads_total"),
             self.proxy.process.output().len(),
         );
-        fs::write(self.path("rdmux.toml"), Self::text(settings)).unwrap();
-        self.proxy.process.hang_up();
+        self.ask_for_reload(settings);
         eventually("it has reloaded", || {
             metric(&self.proxy, "reloads_total") > count
         });

@@ -152,3 +152,51 @@ fn status_knows_a_subscribers_name_and_user() {
         assert_eq!(shown(), r#""second" "ann" 4"#);
     }
 }
+
+#[test]
+fn top_names_the_client_that_runs_slow_scripts_and_not_those_that_it_delays() {
+    const SLOW: &[u8] =
+        b"local function now() local t = redis.call('TIME') return t[1] * 1e6 + t[2] end \
+        local start = now() while now() < start + 50000 do end return 1";
+    each_proxy(|proxy| {
+        let (mut culprit, mut victim) = (served(proxy), served(proxy));
+        assert_eq!(culprit.call("CLIENT SETNAME culprit"), OK);
+        let flags = ["top", &proxy.url, "--interval", "100ms"];
+        let (text, json) = (
+            Process::spawn(&mut rdmux(&flags)),
+            Process::spawn(rdmux(&flags).arg("--json")),
+        );
+        eventually("both forms name it", || {
+            culprit.write(&encode(&[&b"EVAL"[..], SLOW, b"1", b"k"]));
+            assert_eq!(
+                (victim.call("EXISTS k"), culprit.text()),
+                (":0\r\n".into(), ":1\r\n".into())
+            );
+            let is_named = |line: &str| {
+                let frame: Value = serde_json::from_str(line).unwrap_or_default();
+                let (first, mut commands) = (
+                    &frame["slow_clients"][0],
+                    frame["commands"].as_array().into_iter().flatten(),
+                );
+                first["name"] == "culprit"
+                    && first["slowest_reply"]["micros"].as_u64() >= Some(45_000)
+                    && commands.any(|it| it["command"] == "eval")
+            };
+            let row = first_row(&text.output(), "Slowest client");
+            row.contains(" eval ")
+                && row.ends_with("culprit")
+                && json.output().lines().any(is_named)
+        });
+    });
+}
+
+#[test]
+fn the_refusal_of_a_librarys_offers_is_a_kind_of_error_apart() {
+    each_proxy(|proxy| {
+        let replies =
+            served(proxy).call("CLIENT MAINT_NOTIFICATIONS ON; CLIENT SETINFO LIB-NAME; GET");
+        assert_eq!(replies.matches("-ERR").count(), 3, "{replies}");
+        let count = |kind| metric(proxy, &format!("error_replies_total{{kind=\"{kind}\"}}"));
+        assert_eq!([count("handshake"), count("ERR")], [2.0, 1.0]);
+    });
+}

@@ -1,0 +1,53 @@
+//! Copying the scripts out of the requests that a relay passes on, for a server that may take over.
+
+use crate::driver::scripts::Verb;
+use crate::resp::command;
+
+/// A longer script is not kept.
+const LONGEST: usize = 1 << 20;
+
+#[derive(Debug, Default)]
+pub(super) struct ScriptTap {
+    /// The start of a request whose script has yet to end.
+    arriving: Option<Vec<u8>>,
+    /// Requests that end with their scripts.
+    found: Vec<Vec<u8>>,
+}
+
+impl ScriptTap {
+    /// Takes the start of a request that has a script.
+    pub(super) fn handle_start(&mut self, start: &[u8]) {
+        self.arriving = (!self.find_in(start)).then(Vec::new);
+    }
+
+    pub(super) fn handle_piece(&mut self, piece: &[u8]) {
+        if let Some(mut start) = self.arriving.take() {
+            start.extend_from_slice(piece);
+            self.arriving = (!self.find_in(&start) && start.len() < LONGEST).then_some(start);
+        }
+    }
+
+    pub(super) fn handle_end(&mut self) {
+        self.arriving = None;
+    }
+
+    /// Whether it must see the next bytes, which therefore cannot be spliced.
+    pub(super) fn is_copying(&self) -> bool {
+        self.arriving.is_some()
+    }
+
+    pub(super) fn poll(&mut self) -> Option<Vec<u8>> {
+        self.found.pop()
+    }
+
+    fn find_in(&mut self, start: &[u8]) -> bool {
+        let (verb, mut rest) = Verb::of(start);
+        let request = rest.next().map(|text| match verb {
+            Verb::Load => command(&[b"SCRIPT", b"LOAD", text]),
+            _ => command(&[b"EVAL", text]),
+        });
+        let is_found = request.is_some();
+        self.found.extend(request);
+        is_found
+    }
+}
