@@ -1,6 +1,6 @@
 BUILT = $(or $(CARGO_TARGET_DIR),target)/release
 
-.PHONY: help build install deb demo demo-rdma test test-all lint simulate soak outages image packaging bench bench-rdma
+.PHONY: help build install deb dist demo demo-rdma test test-all lint simulate soak outages image packaging bench bench-rdma
 
 help:
 	@echo 'make demo       Redis behind the proxy and the gateway, over shared memory'
@@ -8,6 +8,7 @@ help:
 	@echo 'make build      the programs, in target/release'
 	@echo 'make install    those, the unit, sample configs, completions and man pages, under PREFIX=/usr/local'
 	@echo 'make deb        the same as a Debian package'
+	@echo 'make dist       tarballs, Debian packages and wheels for glibc 2.28, in dist/; ARGS=x86_64 builds for that alone'
 	@echo 'make test       the lints, the tests on this host and the software card, and the main job on Soft-RoCE'
 	@echo 'make test-all   those, every test on Soft-RoCE, and the check for aarch64 and the oldest Rust'
 	@echo 'make lint       the lints alone'
@@ -39,6 +40,10 @@ install: $(if $(shell command -v cargo),build)
 deb: build
 	@lab/packages deb
 	deploy/deb $(BUILT)
+
+dist:
+	@lab/packages build verbs deb python
+	deploy/dist $(ARGS)
 
 test: lint
 	lab/test host clients conformance+card main-job python

@@ -68,6 +68,7 @@ tests:
     input_series:
       - {series: 'rdmux_error_replies_total{instance="a",kind="OOM"}', values: 0 0 0+100x20}
       - {series: 'rdmux_error_replies_total{instance="a",kind="NOSCRIPT"}', values: 0+500x22}
+      - {series: 'rdmux_error_replies_total{instance="a",kind="handshake"}', values: 0+77x22}
       - {series: 'rdmux_requests_total{instance="a"}', values: 0+1000x22}
     alert_rule_test:
       - {alertname: RdmuxManyErrors, eval_time: 6m, exp_alerts: []}
@@ -173,3 +174,40 @@ tests:
             exp_annotations:
               summary: Valkey has no room for some RDMA links of b, which go by TCP or fail.
               description: Give Valkey LimitMEMLOCK=infinity, and rdmux --valkey-memlock unlimited. rdmux status has the details.
+  - interval: 1m
+    input_series:
+      - {series: 'rdmux_upstream_certificate_expiry_timestamp_seconds{instance="a",upstream="x"}', values: 1209900x22}
+    alert_rule_test:
+      - {alertname: RdmuxUpstreamCertificateExpiring, eval_time: 6m, exp_alerts: []}
+      - alertname: RdmuxUpstreamCertificateExpiring
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {instance: a, severity: warning, upstream: x}
+            exp_annotations:
+              summary: The certificate of x expires within 14 days.
+              description: Renew it on the server. Once it has expired, rdmux can open no new link.
+  - interval: 1m
+    input_series:
+      - {series: 'rdmux_connect_failures_total{instance="a",upstream="x"}', values: 0 0 1x4 2x4 3x4 4x4}
+      - {series: 'rdmux_connect_failures_total{instance="a",upstream="restarted"}', values: 0 0 30x20}
+    alert_rule_test:
+      - {alertname: RdmuxCannotConnect, eval_time: 6m, exp_alerts: []}
+      - alertname: RdmuxCannotConnect
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {instance: a, severity: warning, upstream: x}
+            exp_annotations:
+              summary: rdmux on a keeps failing to connect to x.
+              description: Links that are open may still work. Run rdmux status for the last error.
+  - interval: 1m
+    input_series:
+      - {series: 'rdmux_paused{instance="a"}', values: 0 0 1x20}
+    alert_rule_test:
+      - {alertname: RdmuxPaused, eval_time: 2m, exp_alerts: []}
+      - alertname: RdmuxPaused
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {instance: a, severity: critical}
+            exp_annotations:
+              summary: rdmux on a has held every request for a minute.
+              description: Finish the switch-over, and run rdmux resume.

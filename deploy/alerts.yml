@@ -45,7 +45,7 @@ groups:
           summary: "rdmux on {{ $labels.instance }} keeps losing links to the server."
           description: Clients with a command in flight are closed each time. The log gives the causes.
       - alert: RdmuxManyErrors
-        expr: sum without (kind) (rate(rdmux_error_replies_total{kind!~"NOSCRIPT|BUSYGROUP"}[5m])) > 0.05 * rate(rdmux_requests_total[5m])
+        expr: sum without (kind) (rate(rdmux_error_replies_total{kind!~"NOSCRIPT|BUSYGROUP|handshake"}[5m])) > 0.05 * rate(rdmux_requests_total[5m])
         for: 5m
         labels: {severity: warning}
         annotations:
@@ -93,3 +93,24 @@ groups:
         annotations:
           summary: "A certificate of rdmux on {{ $labels.instance }} expires within 14 days."
           description: Renew it, and reload.
+      - alert: RdmuxUpstreamCertificateExpiring
+        expr: rdmux_upstream_certificate_expiry_timestamp_seconds - time() < 14 * 86400
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "The certificate of {{ $labels.upstream }} expires within 14 days."
+          description: Renew it on the server. Once it has expired, rdmux can open no new link.
+      - alert: RdmuxCannotConnect
+        expr: increase(rdmux_connect_failures_total[6m]) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "rdmux on {{ $labels.instance }} keeps failing to connect to {{ $labels.upstream }}."
+          description: Links that are open may still work. Run rdmux status for the last error.
+      - alert: RdmuxPaused
+        expr: rdmux_paused == 1
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "rdmux on {{ $labels.instance }} has held every request for a minute."
+          description: Finish the switch-over, and run rdmux resume.

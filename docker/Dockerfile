@@ -14,7 +14,7 @@ RUN cargo build --release --locked -p rdmux
 
 FROM ${RUN_IMAGE}
 # A named volume that is mounted on /run/rdmux takes this folder's owner.
-RUN apt-get update && apt-get install -y --no-install-recommends ibverbs-providers librdmacm1 \
+RUN apt-get update && apt-get install -y --no-install-recommends ca-certificates ibverbs-providers librdmacm1 \
     && rm -rf /var/lib/apt/lists/* /var/cache/apt/* \
     && useradd --uid 10001 --no-create-home --shell /usr/sbin/nologin rdmux \
     && install -d -o rdmux -g rdmux /run/rdmux

@@ -18,12 +18,15 @@ spec:
     spec:
       initContainers:
         - name: rdmux
-          image: rdmux:0.1.0
+          image: rdmux:0.2.0
           restartPolicy: Always
           args: ["proxy"]
           env:
             - {name: RDMUX_UPSTREAM, value: "rdma://192.0.2.1:6379"}
-            - {name: RDMUX_METRICS, value: "0.0.0.0:8379"}
+            # The probes come to the pod's own address, which may be IPv6. The brackets suit both kinds.
+            - name: POD_IP
+              valueFrom: {fieldRef: {fieldPath: status.podIP}}
+            - {name: RDMUX_METRICS, value: "[$(POD_IP)]:8379"}
             - {name: RDMUX_LOG_FORMAT, value: json}
           ports:
             - {name: metrics, containerPort: 8379}
@@ -39,7 +42,8 @@ spec:
             requests: {cpu: 500m, memory: 64Mi}
             limits:
               memory: 3Gi # The default --max-total-buffer fits this.
-              example.com/rdma_vf: 1 # As your device plugin names it.
+              # As your device plugin names it. Keep it here, since the SR-IOV resource injector skips init containers.
+              example.com/rdma_vf: 1
           securityContext:
             runAsNonRoot: true
             readOnlyRootFilesystem: true

@@ -1,7 +1,7 @@
 //! The URLs that name a listener or a server.
 
 use std::fmt;
-use std::net::{IpAddr, Ipv6Addr, SocketAddr, ToSocketAddrs};
+use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
 use std::path::PathBuf;
 use std::str::FromStr;
 
@@ -136,10 +136,8 @@ fn parse_host_port(text: &str) -> Result<HostPort, AddressError> {
     }
     let (host, port) = if let Some(bracketed) = text.strip_prefix('[') {
         match bracketed.split_once(']') {
-            Some((host, "")) if is_ipv6(host) => (host, None),
-            Some((host, rest)) if is_ipv6(host) && rest.starts_with(':') => {
-                (host, Some(&rest[1..]))
-            }
+            Some((host, "")) if is_ip(host) => (host, None),
+            Some((host, rest)) if is_ip(host) && rest.starts_with(':') => (host, Some(&rest[1..])),
             _ => return invalid("write an IPv6 address as in [::1]:6379"),
         }
     } else {
@@ -165,8 +163,9 @@ fn parse_host_port(text: &str) -> Result<HostPort, AddressError> {
     Ok(HostPort { host, port })
 }
 
-fn is_ipv6(host: &str) -> bool {
-    without_zone(host).parse::<Ipv6Addr>().is_ok()
+/// An IPv4 address may be in brackets too, so that one template serves both kinds.
+fn is_ip(host: &str) -> bool {
+    without_zone(host).parse::<IpAddr>().is_ok()
 }
 
 /// Drops the `%eth0` that may follow an IPv6 address.
