@@ -469,6 +469,10 @@ impl Binding {
         self.stamp.get_or_insert_with(|| make(self.client));
     }
 
+    pub(crate) fn has_begun_request(&self) -> bool {
+        self.stamp.is_some()
+    }
+
     pub(crate) fn stamp(&self) -> Stamp {
         self.stamp.unwrap_or_default()
     }

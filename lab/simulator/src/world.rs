@@ -294,10 +294,13 @@ impl World {
             (self.servers).strike(change, self.engine.streams_mut(), self.now, &mut self.rng);
         self.refresh = strike.succession.map(|it| (self.now, it));
         self.pauses.extend(strike.until + Duration::from_millis(10));
+        let can_log_in = !self.scenario.faults.contains(&Fault::Rotate);
         let is_dedicated = self.scenario.settings.mode == Mode::Dedicated;
         for (number, (client, id)) in self.clients.iter().enumerate() {
             let state = self.engine.clients().find(|it| Some(it.id) == *id);
-            match state.map(|it| it.pinned_for.is_none() && client.is_stateless(is_dedicated)) {
+            match state.map(|it| {
+                it.pinned_for.is_none() && client.is_stateless(is_dedicated) && can_log_in
+            }) {
                 Some(true) => self.tally.moves += 1,
                 Some(false) => {
                     self.troubles

@@ -475,12 +475,13 @@ impl Dispatcher {
             let limit = self.unread_limit(cx);
             (self.paused_links).resume_drained(limit, self.binding.replies(), cx);
         }
-        if self.check_anchor(cx).is_err() {
-            return;
-        }
         if self.wait == Wait::Resume {
             self.wait = self.login.admit(&self.binding, cx).unwrap_or(Wait::Turn);
         }
+        if self.check_anchor(cx).is_err() {
+            return;
+        }
+
         if self.wait == Wait::Answer && self.binding.bypass_barrier(cx) {
             self.wait = Wait::Turn;
         }

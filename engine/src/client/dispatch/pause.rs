@@ -14,6 +14,7 @@ impl Dispatcher {
     pub(super) fn must_hold(&self, input: Input<'_>) -> bool {
         // Only the server that has a client's writes can say how far they have been copied.
         let is_about_writes = self.binding.has_written()
+            && self.binding.anchor().has_used_server()
             && matches!(input, Input::Whole(request, _) if matches!(Behaviour::of(request), Behaviour::Wait | Behaviour::WaitAof));
         !self.is_midway() && !is_about_writes
     }
@@ -22,10 +23,11 @@ impl Dispatcher {
     fn is_midway(&self) -> bool {
         use Wait::*;
         self.head != Head::New
-            || !matches!(
-                self.wait,
-                Request | Turn | Replies | Reader | Memory | Resume
-            )
+            || self.binding.has_begun_request()
+                && !matches!(
+                    self.wait,
+                    Request | Turn | Replies | Reader | Memory | Resume
+                )
             || !self.login.is_idle()
             || self.binding.is_visiting()
             || self.binding.session().is_in_multi()

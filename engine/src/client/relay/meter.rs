@@ -64,7 +64,7 @@ pub(super) struct Meter {
     scripts: ScriptTap,
     /// How many of the owed replies come up to and include that of the last request that changes the session.
     unsettled: usize,
-    /// One of those has been an error, so the session may not be what is assumed.
+    /// One of those has been an error, so the session may not be what is assumed. Or the server has ended it.
     is_session_doubtful: bool,
 }
 
@@ -72,6 +72,17 @@ pub(super) struct Meter {
 fn is_refusal(reply: &[u8]) -> bool {
     let kinds: [&[u8]; 4] = [b"-NOAUTH", b"-NOPERM", b"-MOVED", b"-BUSY"];
     kinds.iter().any(|kind| reply.starts_with(kind))
+}
+
+/// Whether it is an error after which a server or a gateway closes the connection.
+fn is_farewell(error: &[u8]) -> bool {
+    let kinds: [&[u8]; 4] = [
+        b"-ERR Protocol error",
+        b"-ERR max number",
+        b"-DENIED",
+        b"-ERR rdmux",
+    ];
+    kinds.iter().any(|kind| error.starts_with(kind))
 }
 
 impl Meter {
@@ -229,10 +240,12 @@ impl Meter {
                     (_, 0) => 0,
                     _ => self.unconfirmed,
                 };
+                self.is_session_doubtful |= start[0] == b'-'
+                    && (self.unsettled > 0 || self.owed == 0 || is_farewell(start));
                 self.owed_earlier = self.owed_earlier.map(|it| it.saturating_sub(answers));
                 self.owed = self.owed.saturating_sub(answers);
                 self.blocked = self.blocked.saturating_sub(answers);
-                self.is_session_doubtful |= self.unsettled > 0 && start[0] == b'-';
+
                 self.unsettled = self.unsettled.saturating_sub(answers);
                 self.reply_start.clear();
                 self.suspension
