@@ -1,4 +1,4 @@
-"""Compares `rdmux.connect` with redis-py and hiredis over TCP, against one Valkey. They take turns.
+"""Compares `rdmux.connect` with redis-py and hiredis over TCP, on one server or a cluster. They take turns.
 
     bench.py URL TCP_URL
 
@@ -6,86 +6,125 @@ It overwrites the keys `rdmux-bench:N`.
 """
 
 import argparse
+import asyncio
 import os
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import rdmux
 import redis
 from redis.utils import HIREDIS_AVAILABLE
 
-Job = Callable[[int], object]
+# How many of its threads share the keys, when redis-py is not pipelining them.
+THREADS = 8
 
 
-def rate(job: Job, threads: int, size: int, seconds: float) -> float:
-    """Runs `job` over and over on each thread. Returns GB a second."""
-    start = time.perf_counter()
-
-    def repeat(number: int) -> int:
-        count = 0
-        while time.perf_counter() < start + seconds:
-            job(number)
-            count += 1
-        return count
-
-    with ThreadPoolExecutor(threads) as pool:
-        total = sum(pool.map(repeat, range(threads)))
-    return total * size / (time.perf_counter() - start) / 1e9
+def rate(job: Callable[[], object], seconds: float) -> float:
+    """Runs `job` over and over. Returns how many times a second."""
+    start, count = time.perf_counter(), 0
+    while time.perf_counter() < start + seconds:
+        job()
+        count += 1
+    return count / (time.perf_counter() - start)
 
 
-def compare(arguments: argparse.Namespace, size: int) -> None:
-    keys = [f"rdmux-bench:{number}" for number in range(arguments.threads)]
-    value = os.urandom(size)
-    buffers = [bytearray(size) for _ in keys]
+async def async_rate(
+    job: Callable[[], Awaitable[object]], seconds: float, stalls: list[float]
+) -> float:
+    """Like `rate`. Meanwhile, it notes how late a timer of 1 ms fires."""
+
+    async def tick() -> None:
+        while True:
+            before = time.perf_counter()
+            await asyncio.sleep(0.001)
+            stalls.append(time.perf_counter() - before - 0.001)
+
+    ticking = asyncio.create_task(tick())
+    start, count = time.perf_counter(), 0
+    while time.perf_counter() < start + seconds:
+        await job()
+        count += 1
+    ticking.cancel()
+    return count / (time.perf_counter() - start)
+
+
+def compare(arguments: argparse.Namespace, theirs: Any, size: int) -> None:
+    keys = [f"rdmux-bench:{number}" for number in range(arguments.keys)]
+    values, buffers = [os.urandom(size)] * len(keys), [bytearray(size) for _ in keys]
+
+    def pipelined(command: str, *columns: Any) -> None:
+        pipeline = theirs.pipeline(transaction=False)
+        for row in zip(*columns):
+            getattr(pipeline, command)(*row)
+        pipeline.execute()
+
+    def measure(command: str, method: str, columns: Any, memory: Any) -> None:
+        stalls: list[float] = []
+        jobs: list[Callable[[], object]] = [
+            lambda: pipelined(command, *columns),
+            lambda: [*threads.map(getattr(theirs, command), *columns)],
+            lambda: getattr(ours, method)(keys, memory),
+        ]
+        rounds = [
+            [
+                *(rate(job, arguments.seconds) for job in jobs),
+                runner.run(
+                    async_rate(
+                        lambda: getattr(on_loop, method)(keys, memory),
+                        arguments.seconds,
+                        stalls,
+                    )
+                ),
+            ]
+            for _ in range(arguments.rounds)
+        ]
+        *peers, own, own_async = (
+            statistics.median(rates) * len(keys) * size / 1e9 for rates in zip(*rounds)
+        )
+        print(
+            f"{command} {size >> 20:2} MiB: redis-py {peers[0]:.2f} GB/s pipelined and {peers[1]:.2f} by threads; "
+            f"rdmux {own:.2f} ({own / max(peers):.2f}x the better); asyncio {own_async / own:.2f}x that, with its loop "
+            f"late by {statistics.quantiles(stalls, n=100)[-1] * 1e3:.1f} ms at p99 and {max(stalls) * 1e3:.1f} at most",
+            flush=True,
+        )
+
     with (
         rdmux.connect(arguments.url) as ours,
-        redis.Redis.from_url(arguments.tcp_url, socket_timeout=None) as theirs,
+        ThreadPoolExecutor(THREADS) as threads,
+        asyncio.Runner() as runner,
     ):
-        jobs: dict[str, tuple[Job, Job]] = {
-            "set": (
-                lambda at: theirs.set(keys[at], value),
-                lambda at: ours.set_from(keys[at], value),
-            ),
-            "get": (
-                lambda at: theirs.get(keys[at]),
-                lambda at: ours.get_into(keys[at], buffers[at]),
-            ),
-        }
-        for name, pair in jobs.items():
-            rounds = [
-                [rate(job, len(keys), size, arguments.seconds) for job in pair]
-                for _ in range(arguments.rounds)
-            ]
-            peer, own = (statistics.median(rates) for rates in zip(*rounds))
-            print(
-                f"{name} {size >> 20:3} MiB: redis-py {peer:.2f} GB/s, rdmux {own:.2f} GB/s ({own / peer:.2f}x)",
-                flush=True,
-            )
-        if any(buffer != value for buffer in buffers):
-            raise SystemExit("error: a value came back wrong")
-        theirs.delete(*keys)
+        on_loop = runner.run(rdmux.async_connect(arguments.url))
+        measure("set", "batch_set_from", [keys, values], values)
+        measure("get", "batch_get_into", [keys], buffers)
+    if buffers != values:
+        raise SystemExit("error: a value came back wrong")
+    theirs.delete(*keys)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("url")
     parser.add_argument("tcp_url")
-    parser.add_argument("--threads", type=int, default=8)
+    parser.add_argument("--keys", type=int, default=24, help="in each batch")
     parser.add_argument("--mib", type=int, nargs="+", default=[4, 32])
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--seconds", type=float, default=1.5)
+    parser.add_argument("--seconds", type=float, default=1)
     arguments = parser.parse_args()
     if not HIREDIS_AVAILABLE:
         parser.error(
             "redis-py would be slower than it can be. Run: pip install hiredis"
         )
+    theirs: Any = redis.Redis.from_url(arguments.tcp_url, socket_timeout=None)
+    if theirs.info("cluster")["cluster_enabled"]:
+        theirs = redis.RedisCluster.from_url(arguments.tcp_url, socket_timeout=None)
     print(
-        f"{arguments.threads} threads; redis-py by TCP, and rdmux by {arguments.url.partition(':')[0]}"
+        f"{type(theirs).__name__} by TCP, and rdmux by {arguments.url.partition(':')[0]}"
     )
     for mib in arguments.mib:
-        compare(arguments, mib << 20)
+        compare(arguments, theirs, mib << 20)
 
 
 if __name__ == "__main__":

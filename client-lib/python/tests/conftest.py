@@ -89,10 +89,22 @@ class Lab(Processes):
             pytest.skip("a cluster's nodes have hosts and ports")
         buses = [free_port() for _ in range(primaries + replicas)]
         flags = ["--cluster-enabled", "yes", "--cluster-announce-ip", HOST]
-        flags += ["--cluster-require-full-coverage", "no", "--repl-diskless-sync-delay", 0]
-        flags += ["--cluster-node-timeout", PATIENCE * 1000, "--dbfilename", f"{buses[0]}.rdb"]
+        flags += [
+            "--cluster-require-full-coverage",
+            "no",
+            "--repl-diskless-sync-delay",
+            0,
+        ]
+        flags += [
+            "--cluster-node-timeout",
+            PATIENCE * 1000,
+            "--dbfilename",
+            f"{buses[0]}.rdb",
+        ]
         nodes = [
-            self.route(transport, *flags, "--cluster-port", bus, "--cluster-config-file", bus)
+            self.route(
+                transport, *flags, "--cluster-port", bus, "--cluster-config-file", bus
+            )
             for bus in buses
         ]
         for at, node in enumerate(nodes):

@@ -78,13 +78,21 @@ def test_no_value_is_lost_while_slots_move(make_cluster, connect):
             await_a_whole_round()
             for tag in tags:
                 slot = key_slot(tag.encode())
-                target.direct.execute_command("CLUSTER SETSLOT", slot, "IMPORTING", source.id())
-                source.direct.execute_command("CLUSTER SETSLOT", slot, "MIGRATING", target.id())
+                target.direct.execute_command(
+                    "CLUSTER SETSLOT", slot, "IMPORTING", source.id()
+                )
+                source.direct.execute_command(
+                    "CLUSTER SETSLOT", slot, "MIGRATING", target.id()
+                )
                 for number in range(2):
-                    source.direct.migrate(HOST, target.port, f"{{{tag}}}{number}", 0, PATIENCE * 1000)
+                    source.direct.migrate(
+                        HOST, target.port, f"{{{tag}}}{number}", 0, PATIENCE * 1000
+                    )
                     await_a_whole_round()
                 for node in [target, source]:
-                    node.direct.execute_command("CLUSTER SETSLOT", slot, "NODE", target.id())
+                    node.direct.execute_command(
+                        "CLUSTER SETSLOT", slot, "NODE", target.id()
+                    )
             await_a_whole_round()
         finally:
             has_moved.set()
@@ -94,7 +102,9 @@ def test_no_value_is_lost_while_slots_move(make_cluster, connect):
 
 
 @pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP])
-def test_a_dead_node_fails_only_its_own_keys_until_it_is_replaced(make_cluster, connect, fault):
+def test_a_dead_node_fails_only_its_own_keys_until_it_is_replaced(
+    make_cluster, connect, fault
+):
     dead, *_, replica = make_cluster(3, 1)
     values = [*map(value_of, KEYS)]
     timeout = 3 if fault == signal.SIGSTOP else None
@@ -112,7 +122,9 @@ def test_a_dead_node_fails_only_its_own_keys_until_it_is_replaced(make_cluster, 
         assert replica.direct.get(KEYS[0]) == b"new"
 
 
-def test_a_call_with_no_timeout_leaves_a_silent_node_that_has_been_replaced(make_cluster, connect):
+def test_a_call_with_no_timeout_leaves_a_silent_node_that_has_been_replaced(
+    make_cluster, connect
+):
     silent, _, replica = make_cluster(2, 1)
     with connect(silent.url) as connection, ThreadPoolExecutor(1) as thread:
         connection.set_from("b", b"v")

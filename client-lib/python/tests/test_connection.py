@@ -117,10 +117,18 @@ def test_each_key_of_a_batch_has_its_own_outcome(route, connection):
     route.direct.rpush("list", "x")
     buffers = [bytearray(len(value)) for _ in range(5)]
     keys = ["long", "fits", "list", "none", "fits"]
-    long, fits, wrong, none, again = connection.batch_get_into(keys, buffers, raise_on_error=False)
+    long, fits, wrong, none, again = connection.batch_get_into(
+        keys, buffers, raise_on_error=False
+    )
     assert (long.size, fits, none, again) == (300_001, 300_000, None, 300_000)
     assert isinstance(wrong, redis.ResponseError)
-    assert [it == value if any(it) else None for it in buffers] == [None, True, None, None, True]
+    assert [it == value if any(it) else None for it in buffers] == [
+        None,
+        True,
+        None,
+        None,
+        True,
+    ]
     # A buffer that is still borrowed cannot be resized.
     buffers[1].clear()
 
@@ -180,7 +188,9 @@ def test_a_cancelled_call_never_touches_its_buffers(route):
 
 def test_a_crowd_of_tasks_needs_few_descriptors(route):
     async def main():
-        async with await rdmux.async_connect(route.url, connect_timeout=PATIENCE) as connection:
+        async with await rdmux.async_connect(
+            route.url, connect_timeout=PATIENCE
+        ) as connection:
             before = len(os.listdir("/proc/self/fd"))
             calls = asyncio.gather(*(connection.exists("k") for _ in range(2000)))
             await asyncio.sleep(0)

@@ -35,7 +35,9 @@ class ChunkStore(Engine):
         self.ex = ex
         self._url = url
         self._client_options = {
-            name: value for name, value in options.items() if name not in ("links", "connect_timeout")
+            name: value
+            for name, value in options.items()
+            if name not in ("links", "connect_timeout")
         } | {"socket_timeout": timeout}
 
     def scan(self, pattern: str) -> Iterator[bytes]:

@@ -62,18 +62,29 @@ class Connection:
         return bool(settle(self._engine.run(call("delete", [key])))[0])
 
     def batch_get_into(
-        self, keys: Iterable[Key], buffers: Iterable[Buffer], *, raise_on_error: bool = True
+        self,
+        keys: Iterable[Key],
+        buffers: Iterable[Buffer],
+        *,
+        raise_on_error: bool = True,
     ) -> list[Any]:
         """Does `get_into` for each key."""
         return settle(self._engine.run(call("get", keys, buffers)), raise_on_error)
 
     def batch_set_from(
-        self, keys: Iterable[Key], buffers: Iterable[Buffer], *, ex: int | None = None, raise_on_error: bool = True
+        self,
+        keys: Iterable[Key],
+        buffers: Iterable[Buffer],
+        *,
+        ex: int | None = None,
+        raise_on_error: bool = True,
     ) -> list[Any]:
         """Does `set_from` for each key, in any order, and returns True for each. Of one key's values, the last is stored."""
         return settle(self._engine.run(call("set", keys, buffers, ex)), raise_on_error)
 
-    def batch_exists(self, keys: Iterable[Key], *, raise_on_error: bool = True) -> list[Any]:
+    def batch_exists(
+        self, keys: Iterable[Key], *, raise_on_error: bool = True
+    ) -> list[Any]:
         """Does `exists` for each key."""
         return settle(self._engine.run(call("exists", keys)), raise_on_error)
 
@@ -102,7 +113,9 @@ class AsyncConnection:
         size: int | None = (await self.batch_get_into([key], [buffer]))[0]
         return size
 
-    async def set_from(self, key: Key, buffer: Buffer, *, ex: int | None = None) -> None:
+    async def set_from(
+        self, key: Key, buffer: Buffer, *, ex: int | None = None
+    ) -> None:
         """Stores a buffer's bytes, for `ex` seconds if that is given."""
         await self.batch_set_from([key], [buffer], ex=ex)
 
@@ -115,20 +128,37 @@ class AsyncConnection:
         return bool(settle(await self._engine.run_async(call("delete", [key])))[0])
 
     async def batch_get_into(
-        self, keys: Iterable[Key], buffers: Iterable[Buffer], *, raise_on_error: bool = True
+        self,
+        keys: Iterable[Key],
+        buffers: Iterable[Buffer],
+        *,
+        raise_on_error: bool = True,
     ) -> list[Any]:
         """Does `get_into` for each key."""
-        return settle(await self._engine.run_async(call("get", keys, buffers)), raise_on_error)
+        return settle(
+            await self._engine.run_async(call("get", keys, buffers)), raise_on_error
+        )
 
     async def batch_set_from(
-        self, keys: Iterable[Key], buffers: Iterable[Buffer], *, ex: int | None = None, raise_on_error: bool = True
+        self,
+        keys: Iterable[Key],
+        buffers: Iterable[Buffer],
+        *,
+        ex: int | None = None,
+        raise_on_error: bool = True,
     ) -> list[Any]:
         """Does `set_from` for each key, in any order, and returns True for each. Of one key's values, the last is stored."""
-        return settle(await self._engine.run_async(call("set", keys, buffers, ex)), raise_on_error)
+        return settle(
+            await self._engine.run_async(call("set", keys, buffers, ex)), raise_on_error
+        )
 
-    async def batch_exists(self, keys: Iterable[Key], *, raise_on_error: bool = True) -> list[Any]:
+    async def batch_exists(
+        self, keys: Iterable[Key], *, raise_on_error: bool = True
+    ) -> list[Any]:
         """Does `exists` for each key."""
-        return settle(await self._engine.run_async(call("exists", keys)), raise_on_error)
+        return settle(
+            await self._engine.run_async(call("exists", keys)), raise_on_error
+        )
 
     async def close(self) -> None:
         """Closes the links, once the calls that are running have ended."""

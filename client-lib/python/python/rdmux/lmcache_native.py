@@ -36,7 +36,11 @@ class Connector:
     def drain_completions(self) -> list[tuple[int, bool, str, list[bool]]]:
         """For each batch that has ended: its number, whether it succeeded, its first error, and each key's result."""
         with self._lock:
-            ended = [self._running.pop(it) for it in self._doorbell.take() if it in self._running]
+            ended = [
+                self._running.pop(it)
+                for it in self._doorbell.take()
+                if it in self._running
+            ]
         completions = []
         for request, batch in ended:
             outcomes = batch.outcomes()

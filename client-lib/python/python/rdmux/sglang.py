@@ -19,11 +19,37 @@ from ._chunks import ChunkStore, as_misses, leading_hits
 from ._engine import Buffer, Call, Kind, settle
 
 # SGLang's own settings are in the same table as ours, and new ones keep appearing.
-_OUR_SETTINGS = ("url", "ex", "links", "timeout", "connect_timeout", "ring_size", "source", "tos", "valkey_memlock", "side_address")
+_OUR_SETTINGS = (
+    "url",
+    "ex",
+    "links",
+    "timeout",
+    "connect_timeout",
+    "ring_size",
+    "source",
+    "tos",
+    "valkey_memlock",
+    "side_address",
+)
 
 # What decides the meaning of a page's bytes, besides the model.
-_POOL_TRAITS = ("layout", "page_size", "dtype", "size_per_token", "start_layer", "end_layer", "storage_format_tag")
-_RANK_TRAITS = ("pp_rank", "pp_size", "attn_cp_rank", "attn_cp_size", "dcp_rank", "dcp_size")
+_POOL_TRAITS = (
+    "layout",
+    "page_size",
+    "dtype",
+    "size_per_token",
+    "start_layer",
+    "end_layer",
+    "storage_format_tag",
+)
+_RANK_TRAITS = (
+    "pp_rank",
+    "pp_size",
+    "attn_cp_rank",
+    "attn_cp_size",
+    "dcp_rank",
+    "dcp_size",
+)
 
 
 class Storage(HiCacheStorage):
@@ -34,7 +60,9 @@ class Storage(HiCacheStorage):
 
     def __init__(self, config: HiCacheStorageConfig, _: Any = None) -> None:
         if not config.model_name:
-            raise ValueError("rdmux needs the model's name, to keep models apart. Give --served-model-name")
+            raise ValueError(
+                "rdmux needs the model's name, to keep models apart. Give --served-model-name"
+            )
         extra = config.extra_config
         # SGLang reads this once it has made the backend. Without it, every page would be copied.
         extra["interface_v1"] = 1
@@ -42,12 +70,18 @@ class Storage(HiCacheStorage):
         self._prefix = f"sglang:{_digest(config.model_name)}:"
         self._pools: dict[str, Any] = {}
         self._store = ChunkStore(
-            **{name: value for name, value in extra.items() if name in _OUR_SETTINGS or name.startswith("ssl_")}
+            **{
+                name: value
+                for name, value in extra.items()
+                if name in _OUR_SETTINGS or name.startswith("ssl_")
+            }
         )
 
     def register_mem_pool_host(self, mem_pool_host: Any) -> None:
         if hasattr(mem_pool_host, "owned_storage_pages"):
-            raise ValueError("rdmux cannot store a KV cache that is sharded by page. Leave out --enable-kv-cache-sharding")
+            raise ValueError(
+                "rdmux cannot store a KV cache that is sharded by page. Leave out --enable-kv-cache-sharding"
+            )
         super().register_mem_pool_host(mem_pool_host)
         self._pools[str(PoolName.KV)] = mem_pool_host
 
@@ -61,14 +95,21 @@ class Storage(HiCacheStorage):
     def batch_exists(self, keys: list[str], extra_info: Any = None) -> int:
         return leading_hits(self._find(PoolName.KV, keys))
 
-    def batch_get_v1(self, keys: list[str], host_indices: Any, extra_info: Any = None) -> list[bool]:
+    def batch_get_v1(
+        self, keys: list[str], host_indices: Any, extra_info: Any = None
+    ) -> list[bool]:
         return self._move("fill", PoolName.KV, keys, host_indices)
 
-    def batch_set_v1(self, keys: list[str], host_indices: Any, extra_info: Any = None) -> list[bool]:
+    def batch_set_v1(
+        self, keys: list[str], host_indices: Any, extra_info: Any = None
+    ) -> list[bool]:
         return self._move("set", PoolName.KV, keys, host_indices)
 
     def batch_exists_v2(
-        self, keys: list[str], pool_transfers: list[PoolTransfer] | None = None, extra_info: Any = None
+        self,
+        keys: list[str],
+        pool_transfers: list[PoolTransfer] | None = None,
+        extra_info: Any = None,
     ) -> PoolTransferResult:
         """Finds the lengths of prefix for which every pool has the pages that its policy asks for."""
         keys = keys[: self.batch_exists(keys)]
@@ -83,33 +124,65 @@ class Storage(HiCacheStorage):
                 # Such a pool is optional, and counts as a miss.
                 continue
             found = self._find(transfer.name, keys)
-            own = {end for end in range(1, len(keys) + 1) if all(found[max(0, end - window) : end])}
+            own = {
+                end
+                for end in range(1, len(keys) + 1)
+                if all(found[max(0, end - window) : end])
+            }
             hits[transfer.name] = max(own, default=0)
             lengths = [it for it in lengths if it in own]
         hits = {name: count for name, count in hits.items() if count}
         return PoolTransferResult(max(lengths, default=0), hits, lengths)
 
-    def batch_get_v2(self, transfers: list[PoolTransfer], extra_info: Any = None) -> dict[str, list[bool]]:
+    def batch_get_v2(
+        self, transfers: list[PoolTransfer], extra_info: Any = None
+    ) -> dict[str, list[bool]]:
         return self._move_pools("fill", transfers)
 
-    def batch_set_v2(self, transfers: list[PoolTransfer], extra_info: Any = None) -> dict[str, list[bool]]:
+    def batch_set_v2(
+        self, transfers: list[PoolTransfer], extra_info: Any = None
+    ) -> dict[str, list[bool]]:
         return self._move_pools("set", transfers)
 
     # SGLang requires these four, which take tensors, and does not call them when `interface_v1` is set.
 
-    def get(self, key: str, target_location: Any = None, target_sizes: Any = None) -> Any:
+    def get(
+        self, key: str, target_location: Any = None, target_sizes: Any = None
+    ) -> Any:
         return self.batch_get([key], [target_location])[0]
 
-    def batch_get(self, keys: list[str], target_locations: Any = None, target_sizes: Any = None) -> list[Any]:
-        hits = self._run("fill", self._keys(PoolName.KV, keys), [[_view_of(it)] for it in target_locations])
+    def batch_get(
+        self, keys: list[str], target_locations: Any = None, target_sizes: Any = None
+    ) -> list[Any]:
+        hits = self._run(
+            "fill",
+            self._keys(PoolName.KV, keys),
+            [[_view_of(it)] for it in target_locations],
+        )
         return [tensor if hit else None for tensor, hit in zip(target_locations, hits)]
 
-    def set(self, key: str, value: Any = None, target_location: Any = None, target_sizes: Any = None) -> bool:
+    def set(
+        self,
+        key: str,
+        value: Any = None,
+        target_location: Any = None,
+        target_sizes: Any = None,
+    ) -> bool:
         return self.batch_set([key], [value])
 
-    def batch_set(self, keys: list[str], values: Any = None, target_locations: Any = None, target_sizes: Any = None) -> bool:
+    def batch_set(
+        self,
+        keys: list[str],
+        values: Any = None,
+        target_locations: Any = None,
+        target_sizes: Any = None,
+    ) -> bool:
         tensors = [it.contiguous() for it in values]
-        return all(self._run("set", self._keys(PoolName.KV, keys), [[_view_of(it)] for it in tensors]))
+        return all(
+            self._run(
+                "set", self._keys(PoolName.KV, keys), [[_view_of(it)] for it in tensors]
+            )
+        )
 
     def clear(self) -> None:
         """Removes this model's pages, for all ranks."""
@@ -120,10 +193,14 @@ class Storage(HiCacheStorage):
     def close(self) -> None:
         self._store.close()
 
-    def _move_pools(self, kind: Kind, transfers: list[PoolTransfer]) -> dict[str, list[bool]]:
+    def _move_pools(
+        self, kind: Kind, transfers: list[PoolTransfer]
+    ) -> dict[str, list[bool]]:
         results: dict[str, list[bool]] = {}
         for it in transfers:
-            results.setdefault(it.name, []).extend(self._move(kind, it.name, it.keys or [], it.host_indices))
+            results.setdefault(it.name, []).extend(
+                self._move(kind, it.name, it.keys or [], it.host_indices)
+            )
         return results
 
     def _move(self, kind: Kind, pool: str, keys: list[str], indices: Any) -> list[bool]:
@@ -134,14 +211,18 @@ class Storage(HiCacheStorage):
         pieces = [_view(*piece) for piece in zip(addresses, sizes, strict=True)]
         each, odd = divmod(len(pieces), len(keys))
         if odd:
-            raise ValueError(f"the pool {pool} has {len(pieces)} pieces for {len(keys)} pages")
+            raise ValueError(
+                f"the pool {pool} has {len(pieces)} pieces for {len(keys)} pages"
+            )
         values = [pieces[at * each : (at + 1) * each] for at in range(len(keys))]
         return self._run(kind, self._keys(pool, keys), values)
 
     def _find(self, pool: str, keys: list[str]) -> list[bool]:
         return self._run("exists", self._keys(pool, keys), [])
 
-    def _run(self, kind: Kind, keys: list[bytes], values: list[list[Buffer]]) -> list[bool]:
+    def _run(
+        self, kind: Kind, keys: list[bytes], values: list[list[Buffer]]
+    ) -> list[bool]:
         return as_misses(self._store.run(Call(kind, keys, values, self._store.ex)))
 
     def _keys(self, name: str, hashes: list[str]) -> list[bytes]:
