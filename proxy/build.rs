@@ -6,11 +6,13 @@ use std::{env, fs};
 
 use elf::ElfBytes;
 use elf::abi::{
-    DT_NEEDED, DT_VERNEED, DT_VERNEEDNUM, DT_VERSYM, SHT_DYNAMIC, SHT_DYNSYM, STB_WEAK,
+    DT_NEEDED, DT_SONAME, DT_VERNEED, DT_VERNEEDNUM, DT_VERSYM, SHT_DYNAMIC, SHT_DYNSYM, STB_WEAK,
 };
 use elf::dynamic::Dyn;
-use elf::endian::AnyEndian;
+use elf::endian::{AnyEndian, EndianParse};
 use elf::file::Class;
+
+const DT_AUXILIARY: i64 = 0x7fff_fffd;
 
 fn main() {
     let variable = |name| env::var(name).expect("cargo sets it");
@@ -29,8 +31,9 @@ fn main() {
         ])
         .args(["--target", &target, "--target-dir"])
         .arg(&folder)
-        // Before 2.34, glibc has `dlsym` in a library of its own.
-        .args(["--", "-Clink-arg=-Wl,--auxiliary=libdl.so.2"])
+        // Before 2.34, glibc has `dlsym` in a library of its own, which is to be loaded if it exists. Not every linker
+        // has `--auxiliary`, so the name goes in as the soname, and `loosen` changes the entry's tag.
+        .args(["--", "-Clink-arg=-Wl,-soname,libdl.so.2"])
         // Under clippy the library is linted as a member of the workspace. The outer build holds its folder's lock.
         .env_remove("RUSTC_WORKSPACE_WRAPPER")
         .env("CARGO_BUILD_BUILD_DIR", &folder)
@@ -85,10 +88,17 @@ fn loosen(built: &[u8]) -> Option<Vec<u8>> {
         DT_NEEDED => !matches!(names.get(it.d_val() as usize), Ok("libc.so.6")),
         tag => [DT_VERNEED, DT_VERNEEDNUM, DT_VERSYM].contains(&tag),
     };
+    let mut auxiliary = DT_AUXILIARY.to_le_bytes()[..size / 2].to_vec();
+    if elf.ehdr.endianness.is_big() {
+        auxiliary.reverse();
+    }
     let entries = elf.dynamic().ok()??.into_iter();
     let mut kept: Vec<u8> = (entries.zip(built[dynamic.clone()].chunks(size)))
         .filter(|(parsed, _)| !is_demand(parsed))
-        .flat_map(|(_, entry)| entry.iter().copied())
+        .flat_map(|(parsed, entry)| match parsed.d_tag {
+            DT_SONAME => [&auxiliary, &entry[size / 2..]].concat(),
+            _ => entry.to_vec(),
+        })
         .collect();
     // An entry of zeroes ends the list.
     kept.resize(dynamic.len(), 0);

@@ -132,7 +132,7 @@ fn a_mistake_gets_its_line_and_a_suggestion() {
 #[test]
 fn the_example_is_valid_and_has_every_setting() {
     assert!(check(EXAMPLE, &[], &[]).0);
-    let help = outcome(&mut rdmux(&["proxy", "-h"])).1;
+    let help = outcome(&mut rdmux(&["proxy", "--help"])).1;
     let flags = help
         .lines()
         .filter_map(|line| line.strip_prefix("      --")?.split(' ').next());
