@@ -290,8 +290,10 @@ impl Dispatcher {
             };
             return (Err(wait.into()), behaviour);
         }
-        if cx.io.is_paused && self.must_hold(input) {
-            return (Err(Wait::Resume.into()), Behaviour::Unknown);
+        if cx.io.is_paused
+            && let Some(wait) = self.wait_in_pause(input)
+        {
+            return (Err(wait.into()), Behaviour::Unknown);
         }
         if self.connection().unread() >= backlog_limit(cx) {
             return (Err(Wait::Reader.into()), Behaviour::Unknown);

@@ -10,17 +10,26 @@ use crate::context::Context;
 use crate::io::{BLOCKED_AFTER, Io, Wait};
 
 impl Dispatcher {
+    /// What its next request waits for in a pause, if anything.
     #[cold]
-    pub(super) fn must_hold(&self, input: Input<'_>) -> bool {
+    pub(super) fn wait_in_pause(&self, input: Input<'_>) -> Option<Wait> {
+        // The session shows whether a transaction is open only when its `MULTI` or `EXEC` has been answered.
+        if !self.is_amid_request() && !self.replies().is_empty() {
+            return Some(Wait::Replies);
+        }
         // Only the server that has a client's writes can say how far they have been copied.
         let is_about_writes = self.binding.has_written()
             && self.binding.anchor().has_used_server()
             && matches!(input, Input::Whole(request, _) if matches!(Behaviour::of(request), Behaviour::Wait | Behaviour::WaitAof));
-        !self.is_midway() && !is_about_writes
+        (!self.is_midway() && !is_about_writes).then_some(Wait::Resume)
     }
 
     /// Whether a request or a transaction is under way, apart from the replies that are awaited.
     fn is_midway(&self) -> bool {
+        self.is_amid_request() || self.binding.session().is_in_multi()
+    }
+
+    fn is_amid_request(&self) -> bool {
         use Wait::*;
         self.head != Head::New
             || self.binding.has_begun_request()
@@ -30,7 +39,6 @@ impl Dispatcher {
                 )
             || !self.login.is_idle()
             || self.binding.is_visiting()
-            || self.binding.session().is_in_multi()
     }
 
     /// Whether a pause has yet to bring it to rest. One request that has blocked does not count, since it may never end.

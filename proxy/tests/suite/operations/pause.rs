@@ -124,7 +124,7 @@ fn clients_carry_on_at_the_new_server_unless_they_have_state_at_the_old() {
             "+OK\r\n$5\r\nafter\r\n"
         );
         stateful.iter_mut().for_each(|it| assert_eq!(it.rest(), ""));
-        assert!(blocked.rest().starts_with("-UNBLOCKED"));
+        assert!(blocked.text().starts_with("-UNBLOCKED"));
     }
 }
 
