@@ -4,7 +4,7 @@
 //! simulator, supplies [`Streams`], tells it the [`Time`] and the [`Topology`], and reports which
 //! streams are ready. [`Engine`] gives the order of those calls.
 //!
-//! docs/architecture.md defines the kinds of link (lane, lease, spare, pin, feed and checker), and
+//! docs/architecture.md defines the kinds of link (lane, lease, pin, feed and checker), and
 //! says where each kind of change goes. These words are used throughout as well:
 //!
 //! - The *home node* is the one server, or the primary of a cluster that takes what has no key.

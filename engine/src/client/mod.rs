@@ -2,6 +2,51 @@
 //!
 //! What is done with its requests depends on its [`Mode`]. Its [`Connection`], which holds its life and its output,
 //! passes from one mode to the next.
+//!
+//! A client has a *mode*, a *life* and, while it shares links, a *wait*.
+//!
+//! ```text
+//! mode     --mode shared ────▶ Shared ───── it is pinned ─────▶ Relayed ────▶ Detached
+//!          --mode dedicated ─▶ Opening ──── its link opens ───────▲           (from any, on closing)
+//!
+//! life     Open ──── SIGTERM ────▶ Draining ──── it ends its input ────▶ InputEnded
+//!            │                        │ idle, and in no transaction         │ all is answered
+//!            └─ QUIT, a lost link, ───┴──────────────▶ Closing ◀────────────┘
+//!               a refusal or a limit                     │ its output has been written
+//!                                                      closed
+//!
+//! wait     Request ── a whole request has come ──▶ dispatch ── sent or answered ──▶ Request
+//!                                                   │    ▲
+//!                                        cannot go  ▼    │  woken by
+//!                                        Turn            its turn among the clients that are ready
+//!                                        Replies         a reply to an earlier request
+//!                                        Link            a link that has opened, failed or made room
+//!                                        Reader          the client's reading of its replies
+//!                                        Memory          its turn at the buffers
+//!                                        LoginCheck      the checker's answer
+//!                                        Answer          the reply to SELECT, COMMAND INFO or a barrier
+//!                                        Confirmation    a feed's confirmation
+//!                                        Cache           the end of a round on a cache lane
+//!                                        Delay           a deadline, as between two redirects
+//!                                        Resume          the end of a pause
+//! ```
+//!
+//! While it shares links:
+//!
+//! - Replies are scanned for their ends and passed on byte for byte. The middle of a value is *spliced* if 32 KiB of it
+//!   are still to come and the client keeps up: it passes from one stream to the other, and the engine never holds it.
+//!   That takes no copy between two sockets, and one to or from a ring. Requests over 960 KiB, and a relay's values in
+//!   both directions, are spliced too. Replies that the proxy must look at, or that come before their turn, are copied.
+//! - The password is part of an identity. A module may take it for a token that chooses the user, and a client with an
+//!   old password must not ride on a link opened with the new.
+//! - A link that was opened before a password was set keeps its rights. So each new client waits for a `RESET` and
+//!   `PING` on the checker, sent after it connected. Clients that wait together share one.
+//! - A client with 32 MiB of unread replies has no more requests sent. It is still read, since many libraries write a
+//!   whole pipeline first. So is a client in a blocking command, whose close comes behind its input.
+//! - Buffers are reused. After a burst of 1 MiB or more, their memory goes back to the system.
+//! - When a link dies, clients with a command or state on it are closed, and so are those whose anchor it was, unless
+//!   rdmux moves to another route. A lane is reopened with a jittered back-off from 10 ms to 1 s, and a request is
+//!   refused only if an attempt fails after it came.
 
 mod dispatch;
 mod login;

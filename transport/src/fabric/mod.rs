@@ -3,6 +3,10 @@
 //! A fabric connects, registers memory, posts SEND and WRITE_WITH_IMM, and reports completions.
 //! It makes no decision of the ring's. To add one, implement [`Fabric`], and give it a [`Kind`] and
 //! a line in each method of [`Fabrics`].
+//!
+//! A peer can announce any length and rewrite ring bytes at any time. Lengths are checked by the ring. No reference is
+//! formed to memory that a peer can write: bytes are copied out, and the copy is used. Shared memory must be sealed
+//! against shrinking, or a peer could make us fault.
 
 mod blocking_pool;
 mod shape;

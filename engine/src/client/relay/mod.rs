@@ -1,5 +1,13 @@
 //! Passing bytes unchanged between a client and a link of its own: a pinned client's, and every
 //! client's in dedicated mode.
+//!
+//! Requests and replies are only counted, so that a stopping process knows when it may close. When one side stops
+//! taking bytes, at most one read of 512 KiB waits in the proxy and the other side is no longer read.
+//!
+//! Valkey is the exception: it spins while it has output and no window. So up to 32 MiB of a client's replies are
+//! drained from it, and a client that then moves nothing for `--stall-timeout` is closed.
+//!
+//! When a client ends its input, what it wrote is still delivered, and its replies still come.
 
 mod guard;
 mod meter;

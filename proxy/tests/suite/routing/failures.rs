@@ -24,7 +24,7 @@ pub(super) fn check_recovery(replica: &Server, mut write: impl FnMut() -> bool) 
         std::thread::current().name().unwrap_or_default(),
         promoted_at.elapsed()
     );
-    // docs/cluster.md has the figure. This only shows that no slow timer is involved.
+    // This only shows that no slow timer is involved.
     assert!(promoted_at.elapsed() < Duration::from_secs(10));
 }
 

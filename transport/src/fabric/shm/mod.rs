@@ -1,7 +1,21 @@
 //! The ring over shared memory.
 //!
-//! Each end makes a sealed memfd that holds its receive ring and its inbox, and passes it over a
-//! Unix socket. After that the socket carries only wake-ups, and its closing tells of a dead peer.
+//! The client connects to a Unix stream socket and sends the line `RDMUX-SHM 1\r\n` with one memfd. The listener
+//! answers in kind. Each memfd must be sealed against shrinking, and holds a 4 KiB header and then its owner's receive
+//! ring. Words are u32, in the host's order.
+//!
+//! | Offset | Written by | Contents |
+//! |---|---|---|
+//! | 0 | Peer | Entries added |
+//! | 128 | Owner | Entries taken |
+//! | 256 | Both | What the owner sleeps for: bit 0, an entry; bit 1, room in the peer's inbox |
+//! | 512 | Peer | 64 entries of 40 bytes: kind (1 SEND, 2 WRITE_WITH_IMM), length, control message |
+//!
+//! A grant's address is an offset into the ring, and its key is 0. An end that finds the peer asleep for what it has
+//! just done clears that word and sends one byte on the socket. While both are awake the link makes no system call. The
+//! socket's closing is the disconnect, so there are no keepalives.
+//!
+//! The send ring is the peer's receive ring itself, so a write is one copy, and only granted windows can be filled.
 
 mod channel;
 pub(crate) mod handshake;

@@ -1,4 +1,4 @@
-//! The parts of liburma's interface that are used, for 64-bit Linux. docs/urma.md names the release that
+//! The parts of liburma's interface that are used, for 64-bit Linux. lab/README.md names the release that
 //! they were checked against.
 //!
 //! The library owns the objects that end in `Head`, which are longer than is shown and differ between

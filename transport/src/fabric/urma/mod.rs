@@ -1,6 +1,24 @@
 //! The ring over URMA, the verbs of UnifiedBus machines. It has never run on hardware.
 //!
 //! Each link has a TCP connection, on which the ends describe their Jetties, and whose close ends it.
+//!
+//! A link is a reliable-connected Jetty with a JFR, a JFC and a JFCE of its own. Its receive ring is a Segment that the
+//! peer imports once. The Jetty and the Segment each have a random token. Control messages are SENDs and data goes by
+//! WRITE_IMM, as in docs/protocol.md, but the immediate is in the host's order and a grant's key is 0.
+//!
+//! 1. The client connects by TCP, and sends a greeting.
+//! 2. The listener makes rings no larger than the client's, imports, binds, and sends its own greeting.
+//! 3. The client imports, binds, and sends the byte `R`. Neither sends on its Jetty before the other is bound.
+//! 4. The TCP connection stays open and silent. Its close is the disconnect.
+//!
+//! | A greeting | |
+//! |---|---|
+//! | `RDMUX-URMA 1\r\n` | The version |
+//! | Five u32, big-endian | The ring's size, the Jetty's token, the Segment's token, and the lengths of the two descriptors |
+//! | The descriptors | As `urma_get_rjetty` and `urma_get_seg_ctx` make them. Each must be 48 bytes. |
+//!
+//! Binding a Jetty and deleting one can take half a minute, so they run on up to 16 threads beside each worker. Every
+//! request is signalled, fenced and strongly ordered, because the guides disagree on whether less will do.
 
 mod abi;
 mod context;

@@ -1,4 +1,19 @@
 //! The ring over InfiniBand, RoCE and iWARP, as Valkey speaks it.
+//!
+//! - rdma_cm resolves and connects, but the queue pair is ours and we move it through its states, which is the only way
+//!   to override the retry count that Valkey asks for.
+//! - Each reactor opens the device for itself, so its locks, doorbells and asynchronous events are its own.
+//! - Links share completion queues. Each reserves its full depth, since one overrun would ruin the queue for all, and a
+//!   queue is added when they are full. A `wr_id` carries a generation, by which a closed link's late completions are
+//!   dropped.
+//! - Receives are reposted in chains of 16. Sends of up to 220 bytes go inline, except on Broadcom's cards
+//!   (`--inline-sends`).
+//! - Memory is registered with relaxed ordering where the card has it. That is safe, since bytes are read only after
+//!   their completion.
+//! - On a card, making or destroying a link takes about ten firmware calls and 2 to 3 ms. Those calls run on other
+//!   threads, at a low priority, for eight links at a time (`verbs/builder.rs`).
+//!
+//! A link locks the memory of its two rings, and up to 36 KiB of message slots. A card locks its queues besides.
 
 mod builder;
 mod cm;
