@@ -156,7 +156,10 @@ after_long_help = format!("{ADDRESSES}\n\n{WORDS}\n\nExamples:{GATEWAY}"),
         #[arg(long)]
         json: bool,
     },
-    /// Has a running proxy or gateway hold new requests, and returns when nothing is in flight
+    /// Has a running proxy hold new requests, and returns when nothing is in flight
+    ///
+    /// A gateway can be paused too, for programs that reach it directly. Proxies in front of it would take that for an
+    /// outage, so pause those in its place.
     #[command(after_help = format!("Example:{SWITCH_OVER}"))]
     Pause {
         /// Where it listens [default: the only one on this host]

@@ -3,6 +3,8 @@
 //! It changes no byte. It is how a relay knows that it can be closed without cutting a reply or a
 //! transaction short.
 
+use std::collections::VecDeque;
+
 use rdmux_protocol::command::{Behaviour, Command, Table};
 use rdmux_protocol::resp::{Arguments, Boundary, ReplyScanner, RequestStream};
 use rdmux_protocol::session::{Change, Session};
@@ -62,11 +64,17 @@ pub(super) struct Meter {
     is_lost: bool,
     suspension: Option<Suspension>,
     scripts: ScriptTap,
-    /// How many of the owed replies come up to and include that of the last request that changes the session.
-    unsettled: usize,
-    /// One of those has been an error, so the session may not be what is assumed. Or the server has ended it.
+    answered: usize,
+    /// For each unanswered request that changes the session, its reply's number and whether it is an `AUTH`.
+    changes: VecDeque<(usize, bool)>,
+    /// The last `AUTH` was refused, so the login is not what is assumed.
+    is_login_doubtful: bool,
+    /// Another change was refused, or the server has ended the session.
     is_session_doubtful: bool,
 }
+
+/// How many changes to the session may await their replies, and still be followed.
+const MAX_CHANGES: usize = 4096;
 
 /// Whether the start of a reply could be that of the error for a subscription.
 fn is_refusal(reply: &[u8]) -> bool {
@@ -109,7 +117,9 @@ impl Meter {
             is_lost: false,
             suspension: None,
             scripts: ScriptTap::default(),
-            unsettled: 0,
+            answered: 0,
+            changes: VecDeque::new(),
+            is_login_doubtful: false,
             is_session_doubtful: false,
         }
     }
@@ -180,11 +190,23 @@ impl Meter {
         let Some(change) = Change::of(request) else {
             return true;
         };
+        // One that is queued takes effect only if `EXEC` runs it.
+        self.is_session_doubtful |= self.session.is_in_multi()
+            && matches!(
+                change,
+                Change::Select(_)
+                    | Change::Auth(_)
+                    | Change::Hello { .. }
+                    | Change::Mode
+                    | Change::Subscription(_)
+            );
         self.session.assume_success(&change);
-        if !matches!(change, Change::Exec) {
-            self.unsettled = self.owed + 1;
-        }
         let is_subscription = matches!(change, Change::Subscription(_));
+        self.is_session_doubtful |= self.changes.len() == MAX_CHANGES;
+        if !(self.is_session_doubtful || is_subscription || matches!(change, Change::Exec)) {
+            let is_auth = matches!(change, Change::Auth(_));
+            self.changes.push_back((self.answered + self.owed, is_auth));
+        }
         if is_subscription {
             self.owed_earlier[usize::from(self.unconfirmed > 0)..].fill(self.owed);
             self.unconfirmed += Arguments::new(request).remaining().saturating_sub(1).max(1);
@@ -240,13 +262,22 @@ impl Meter {
                     (_, 0) => 0,
                     _ => self.unconfirmed,
                 };
-                self.is_session_doubtful |= start[0] == b'-'
-                    && (self.unsettled > 0 || self.owed == 0 || is_farewell(start));
+                let is_error = start[0] == b'-';
+                self.is_session_doubtful |=
+                    is_error && (is_doubtful || self.owed == 0 || is_farewell(start));
+                self.answered += answers;
+                if let Some(&(number, is_auth)) = self.changes.front()
+                    && number < self.answered
+                {
+                    self.changes.pop_front();
+                    match is_auth {
+                        true => self.is_login_doubtful = is_error,
+                        false => self.is_session_doubtful |= is_error,
+                    }
+                }
                 self.owed_earlier = self.owed_earlier.map(|it| it.saturating_sub(answers));
                 self.owed = self.owed.saturating_sub(answers);
                 self.blocked = self.blocked.saturating_sub(answers);
-
-                self.unsettled = self.unsettled.saturating_sub(answers);
                 self.reply_start.clear();
                 self.suspension
                     .take_if(|_| self.owed == 0 && !self.session.is_in_multi());
@@ -298,6 +329,7 @@ impl Meter {
         self.is_settled()
             && self.is_recyclable()
             && !self.session.has_state()
+            && !self.is_login_doubtful
             && !(self.is_session_doubtful || self.is_uncounted || self.is_miscounted)
     }
 

@@ -12,6 +12,7 @@
 mod guard;
 mod meter;
 mod opening;
+mod peek;
 mod replay;
 mod scripts;
 mod stats;
@@ -23,6 +24,7 @@ use rdmux_protocol::session::Session;
 use guard::Guard;
 use meter::Meter;
 pub(crate) use opening::Opening;
+use peek::Peek;
 use replay::Successor;
 use stats::Stats;
 
@@ -49,6 +51,7 @@ pub(crate) struct Relay {
     /// For the replies.
     splicer: Splicer,
     guard: Option<Box<Guard>>,
+    peek: Peek,
     forwarded_at: Time,
     /// When the oldest reply that is owed passes `--request-timeout`.
     reply_deadline: Option<Time>,
@@ -101,6 +104,7 @@ impl Relay {
             meter: Meter::new(from.session, scanner, owed, stats),
             splicer: Splicer::default(),
             guard: needs_guard.then(|| Box::new(Guard::new(client, from.cover, from.is_remote))),
+            peek: Peek::default(),
             forwarded_at: cx.io.now,
             reply_deadline: None,
             stall_deadline: None,
@@ -200,6 +204,7 @@ impl Relay {
             admission: self.admission.filter(|_| is_free)?,
             identity: self.meter.session().identity().clone(),
             name: self.meter.name().into(),
+            peek: self.peek.clone(),
         })
     }
 
@@ -231,9 +236,18 @@ impl Relay {
             if self.connection.life() >= Life::InputEnded
                 || cx.links[self.link].backlog() > 0
                 || self.is_held_up()
-                || cx.io.is_paused && !self.is_midway()
+                || cx.io.is_paused
+                    && !self.is_midway()
+                    && !self.peek.finds_wait(&mut self.connection, &mut cx.io)
             {
                 return;
+            }
+            if !self.peek.is_empty() {
+                let start = self.peek.take();
+                if !is_discarding {
+                    self.forward(&start, cx);
+                }
+                continue;
             }
             let rest = self.meter.rest_of_request();
             // A pause must not take the start of the next request, so outside a value it reads byte by byte.

@@ -6,6 +6,7 @@ use rdmux_protocol::command::Behaviour;
 use rdmux_protocol::resp::{Limits, Request, RequestScanner, encode_inline};
 use rdmux_protocol::session::{Change, Login, Session};
 
+use super::peek::Peek;
 use super::replay::{Replay, Successor};
 use super::{Handover, Relay};
 use crate::binding::Cover;
@@ -88,11 +89,14 @@ impl Opening {
             is_remote: self.admission != Admission::Local,
             admission: Some(self.admission),
         };
+        let mut peek = Peek::default();
         if let Some(successor) = self.successor {
+            peek = successor.peek;
             (handover.session, handover.name) = (Session::new(successor.identity), successor.name);
             handover.cover = Cover::Neither;
         }
         let mut relay = Relay::new(self.connection, None, handover, cx);
+        relay.peek = peek;
         relay.forward(&self.input, cx);
         relay
     }

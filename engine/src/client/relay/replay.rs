@@ -5,6 +5,7 @@ use std::io::ErrorKind;
 use rdmux_protocol::resp::ReplyScanner;
 use rdmux_protocol::session::{Identity, Login};
 
+use super::peek::Peek;
 use crate::context::Context;
 use crate::driver::{Admission, ClientId, LinkId, Stream, Time};
 use crate::resp::command;
@@ -15,6 +16,7 @@ pub(crate) struct Successor {
     pub(super) admission: Admission,
     pub(super) identity: Identity,
     pub(super) name: Vec<u8>,
+    pub(super) peek: Peek,
 }
 
 /// The replies that a new link owes, and when to give up on them.

@@ -123,8 +123,9 @@ impl Scripts {
     /// Those that a server which had been sent them all would still have.
     pub(crate) fn sent(&self) -> Vec<SentScript> {
         let caches = self.caches();
-        let latest = caches.evaluated.order.iter().rev().take(MAX_EVALUATED);
-        let evaluated = latest.filter_map(|it| caches.evaluated.loads.get_key_value(it));
+        let mut evaluated: Vec<_> = caches.evaluated.loads.iter().collect();
+        evaluated.sort_by_key(|it| std::cmp::Reverse(it.1.version));
+        evaluated.truncate(MAX_EVALUATED);
         let mut sent = Vec::new();
         for (&digest, script) in caches.named.loads.iter().chain(evaluated) {
             let text = Arguments::new(&script.load).nth(2).unwrap_or_default();

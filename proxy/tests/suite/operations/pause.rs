@@ -107,7 +107,13 @@ fn clients_carry_on_at_the_new_server_unless_they_have_state_at_the_old() {
             .concat(),
         );
         assert_eq!([(); 3].map(|()| plain.text())[2], "*1\r\n:1\r\n");
-        let mut stateful = ["WATCH k", "SUBSCRIBE news", "HELLO 3; CLIENT TRACKING ON"].map(client);
+        let mut stateful = [
+            "WATCH k",
+            "SUBSCRIBE news",
+            "HELLO 3; CLIENT TRACKING ON",
+            "MULTI; SELECT 1; EXEC",
+        ]
+        .map(client);
         let mut blocked = client("PING");
         blocked.send("BLPOP jobs 0");
         eventually("it is blocked", || {
@@ -171,6 +177,29 @@ fn a_pause_waits_for_an_open_transaction_and_a_large_request_and_holds_what_foll
                 .call("MULTI; SET w 1; EXEC")
                 .ends_with("*1\r\n+OK\r\n")
         );
+    }
+}
+
+#[test]
+fn a_wait_passes_and_earlier_errors_or_one_off_scripts_spoil_nothing() {
+    for mode in MODES {
+        let (pair, mode) = (Pair::start(), format!("mode = '{mode}'"));
+        let it = Configured::new(&upstream(&pair.old, &mode));
+        let mut client = it.proxy.client();
+        client.call("AUTH app wrong; AUTH app secret; GET; SELECT 1; MULTI; SET a; DISCARD");
+        for number in 0..600 {
+            client.call_with(&[b"EVAL", format!("return {}", number + 2).as_bytes(), b"0"]);
+            client.call_with(&[b"EVAL", b"return 1", b"0"]);
+        }
+        assert_eq!(client.call("SET k v"), OK);
+        pause(&it.proxy);
+        assert_eq!(client.call_with(&[b"wait", b"1", b"0"]), b":1\r\n");
+        // It starts as a WAIT does.
+        client.write(&encode(&["INCR", "n", "more"]));
+        client.send(&format!("GET k; EVALSHA {ONE} 0"));
+        pair.switch_over(&[&it], &mode);
+        assert!(client.text().contains("'incr'"));
+        assert_eq!([client.text(), client.text()], ["$1\r\nv\r\n", ":1\r\n"]);
     }
 }
 
