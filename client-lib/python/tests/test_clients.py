@@ -147,6 +147,7 @@ def test_a_server_that_is_down_and_a_bad_url_are_explained():
         ("shm://", "no path"),
         ("rediss://db?ssl_cert_reqs=maybe", "must be"),
         ("rediss://db?ssl_password=secret", "passphrase"),
+        ("redis://:se/cret@db", "^the URL has a bad host"),
         ("redis://db?ssl=true", "scheme turns TLS on"),
     ]:
         with pytest.raises(ValueError, match=message):

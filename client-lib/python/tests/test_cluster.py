@@ -134,3 +134,14 @@ def test_a_call_with_no_timeout_leaves_a_silent_node_that_has_been_replaced(
         replica.direct.execute_command("CLUSTER FAILOVER TAKEOVER")
         assert isinstance(waiting.exception(PATIENCE), redis.ConnectionError)
         assert connection.exists("b")
+
+
+def test_a_short_timeout_does_not_hide_a_failover(make_cluster, connect):
+    silent, _, replica = make_cluster(2, 1)
+    silent.direct.set("b", value_of("b"))
+    eventually(lambda: replica.direct.dbsize() == 1)
+    with connect(silent.url, timeout=0.8, connect_timeout=PATIENCE) as connection:
+        eventually(lambda: read(connection, ["b"]) == [value_of("b")])
+        silent.server.send_signal(signal.SIGSTOP)
+        replica.direct.execute_command("CLUSTER FAILOVER TAKEOVER")
+        eventually(lambda: read(connection, ["b"]) == [value_of("b")])

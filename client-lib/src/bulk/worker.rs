@@ -64,8 +64,15 @@ impl Worker {
             self.serve(run, &mut finished);
             // The caller hears only now, so that its next batch finds this worker and its link free.
             self.node.note_free_worker();
+            let mut has_failed = false;
             for (task, outcome) in finished {
+                has_failed |= matches!(outcome, Err(Error::Lost(_) | Error::Timeout(_)));
                 task.finish(self.node.address(), outcome);
+            }
+            // A node that has been replaced may still take connections, as through a gateway.
+            if has_failed {
+                self.router
+                    .survey(self.node.address(), URGENT_SURVEY_INTERVAL);
             }
         }
     }

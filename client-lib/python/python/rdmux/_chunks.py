@@ -2,8 +2,10 @@
 
 import logging
 import os
+import re
 from collections.abc import Iterator
 from typing import Any
+from urllib.parse import quote
 
 from ._clients import redis_cluster_from_url, redis_from_url
 from ._engine import Call, Engine, settle
@@ -33,7 +35,7 @@ class ChunkStore(Engine):
         super().__init__(url, timeout=timeout, **options)
         settle(self.run(Call("probe")))
         self.ex = ex
-        self._url = url
+        self._url = _as_redis_py_reads(url)
         self._client_options = {
             name: value
             for name, value in options.items()
@@ -48,6 +50,16 @@ class ChunkStore(Engine):
                 return
         with redis_cluster_from_url(self._url, **self._client_options) as cluster:
             yield from cluster.scan_iter(pattern, 1000)
+
+
+def _as_redis_py_reads(url: str) -> str:
+    """The engine takes a login with no escapes, and a lone word for a password. redis-py takes neither."""
+
+    def escape(found: re.Match[str]) -> str:
+        login = quote(found[1], safe="%:")
+        return f"://{login}@" if ":" in login else f"://:{login}@"
+
+    return re.sub(r"://([^/?][^?]*)@", escape, url, count=1)
 
 
 def as_misses(outcomes: list[Any], miss: Any = False) -> list[Any]:

@@ -84,7 +84,13 @@ def parse(url: str, options: dict[str, Any]) -> tuple[Dialer, dict[str, Any]]:
             "the URL must start with rdma://, shm://, redis:// or unix://, or for TLS with rdma+tls:// or rediss://"
         )
     stand_in = "unix" if _SCHEMES[scheme] else "redis"
-    options = options | parse_url(f"{stand_in}://{rest}")  # type: ignore[no-untyped-call]
+    try:
+        options = options | parse_url(f"{stand_in}://{rest}")  # type: ignore[no-untyped-call]
+    except ValueError:
+        # redis-py's message can quote a part of the password.
+        raise ValueError(
+            "the URL has a bad host, port or option. In a password, write / ? # [ and ] as %2F %3F %23 %5B and %5D"
+        ) from None
     options.pop("connection_class", None)
     path = options.pop("path", None)
     if _SCHEMES[scheme] and path is None:

@@ -37,7 +37,11 @@ class Connector(RemoteConnector):
                 "the rdmux plugin needs use_layerwise: false and remote_serde: naive"
             )
         self._memory = local_cpu_backend
-        self._store = ChunkStore(**{"timeout": config.blocking_timeout_secs} | settings)
+        self._saves_unfull_chunks = config.save_unfull_chunk
+        # LMCache drops a whole batch at its own timeout, so a silent node's keys must fail before that.
+        patience = config.blocking_timeout_secs / 4
+        timeouts = {"timeout": patience, "connect_timeout": patience}
+        self._store = ChunkStore(**timeouts | settings)
 
     async def exists(self, key: CacheEngineKey) -> bool:
         return await self.batched_async_contains("", [key]) == 1
@@ -79,8 +83,14 @@ class Connector(RemoteConnector):
             request = _call("get", [keys[it] for it in chunks], [*chunks.values()])
             sizes = as_misses(await self._store.run_async(request), None)
             for index, size in zip([*chunks], sizes):
-                # A prompt's last chunk may have fewer tokens.
-                if size and size % self.single_token_size == 0:
+                # Only a prompt's last chunk may have fewer tokens.
+                may_be_short = self._saves_unfull_chunks and index == len(keys) - 1
+                unit = (
+                    self.single_token_size
+                    if may_be_short
+                    else self.full_chunk_size_bytes
+                )
+                if size and size % unit == 0:
                     hits[index] = self.reshape_partial_chunk(chunks.pop(index), size)
         finally:
             for chunk in chunks.values():

@@ -67,7 +67,8 @@ class Storage(HiCacheStorage):
         # SGLang reads this once it has made the backend. Without it, every page would be copied.
         extra["interface_v1"] = 1
         self._config = config
-        self._prefix = f"sglang:{_digest(config.model_name)}:"
+        deployment = repr((config.model_name, extra.get("extra_backend_tag")))
+        self._prefix = f"sglang:{_digest(deployment)}:"
         self._pools: dict[str, Any] = {}
         self._store = ChunkStore(
             **{
@@ -123,12 +124,11 @@ class Storage(HiCacheStorage):
             else:
                 # Such a pool is optional, and counts as a miss.
                 continue
-            found = self._find(transfer.name, keys)
-            own = {
-                end
-                for end in range(1, len(keys) + 1)
-                if all(found[max(0, end - window) : end])
-            }
+            own, run = set(), 0
+            for end, is_found in enumerate(self._find(transfer.name, keys), 1):
+                run = run + 1 if is_found else 0
+                if run >= min(window, end):
+                    own.add(end)
             hits[transfer.name] = max(own, default=0)
             lengths = [it for it in lengths if it in own]
         hits = {name: count for name, count in hits.items() if count}
@@ -208,6 +208,9 @@ class Storage(HiCacheStorage):
             return []
         # A pool that only marks pages has no memory, and its values are empty.
         addresses, sizes = self._pools[pool].get_page_buffer_meta(indices) or ([], [])
+        # Some pools give each of a page's objects as a list of pieces.
+        if addresses and isinstance(addresses[0], list):
+            addresses, sizes = ([*itertools.chain(*it)] for it in (addresses, sizes))
         pieces = [_view(*piece) for piece in zip(addresses, sizes, strict=True)]
         each, odd = divmod(len(pieces), len(keys))
         if odd:

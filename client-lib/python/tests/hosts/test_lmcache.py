@@ -84,6 +84,7 @@ def test_in_process_mode(make_cluster, mib):
     }
     engine_config = LMCacheEngineConfig.from_defaults(
         local_cpu=False,
+        save_unfull_chunk=True,
         max_local_cpu_size=0.5,
         remote_storage_plugins=["rdmux"],
         extra_config={
@@ -112,8 +113,10 @@ def test_in_process_mode(make_cluster, mib):
     )
     rdmux.connect(nodes[0].url).set_from(keys[4].to_string(), b"odd")
 
-    loaded = remote.batched_get_blocking(keys)
-    assert [it and bytes(it.byte_array) for it in loaded] == [*values, None, None]
+    assert remote.batched_get_blocking(keys[3:]) == [None] * 3
+    assert remote.batched_get_blocking(keys[4:5]) == [None]
+    loaded = remote.batched_get_blocking(keys[:4])
+    assert [bytes(it.byte_array) for it in loaded] == values
     listed = asyncio.run_coroutine_threadsafe(remote.connection.list(), loop).result()
     assert sorted(listed) == sorted(it.to_string() for it in keys[:5])
     for chunk in [*chunks, *loaded[:4]]:
