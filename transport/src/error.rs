@@ -22,7 +22,7 @@ pub enum Error {
 
     /// rdma-core's libraries are missing, or too old. The text is the loader's.
     #[error(
-        "rdma:// needs rdma-core 35 or later, which cannot be loaded: {0}. Install it with \
+        "rdma:// needs rdma-core 28 or later, which cannot be loaded: {0}. Install it with \
          `apt-get install librdmacm1 ibverbs-providers` or `dnf install librdmacm libibverbs`"
     )]
     NoVerbsLibrary(String),
