@@ -210,7 +210,8 @@ class Storage(HiCacheStorage):
         addresses, sizes = self._pools[pool].get_page_buffer_meta(indices) or ([], [])
         # Some pools give each of a page's objects as a list of pieces.
         if addresses and isinstance(addresses[0], list):
-            addresses, sizes = ([*itertools.chain(*it)] for it in (addresses, sizes))
+            addresses = [*itertools.chain(*addresses)]
+            sizes = [*itertools.chain(*sizes)]
         pieces = [_view(*piece) for piece in zip(addresses, sizes, strict=True)]
         each, odd = divmod(len(pieces), len(keys))
         if odd:
