@@ -114,7 +114,7 @@ impl Routes {
                     "new requests go to {new}, and no longer to {old}. Both reach the same server, so no client is closed"
                 ),
                 false => format!(
-                    "the server is now {new}, and no longer {old}. Nothing shows that they are the same, so the clients of the old one are closed, except those that a pause holds"
+                    "the server is now {new}, and no longer {old}. Clients that a pause holds carry on there. Any others are closed, since it may have other data"
                 ),
             };
             state.destination.replacements += u64::from(!is_same);
