@@ -38,7 +38,7 @@ pub(super) fn handle_replacement(
     let what =
         format!("has restarted or been replaced. Closing the {count} clients that were using it");
     report(&what, cx);
-    cx.checker.relocate(&mut cx.links, &mut cx.io);
+    cx.checker.retire(&mut cx.links, &mut cx.io);
 }
 
 /// A server that says `READONLY` may have been demoted, and its address may now lead to the new

@@ -22,7 +22,7 @@ pub(super) fn follow(
     let old = std::mem::replace(&mut cx.io.topology, new);
     let home = cx.io.topology.home();
     if succession == Succession::Replaced {
-        cx.server = Default::default();
+        cx.server.forget();
         let kept: Vec<_> = cx.io.topology.nodes().map(|it| it.id).collect();
         leave_server(|_| true, |it| !kept.contains(&it.node()), clients, cx);
     }

@@ -73,6 +73,8 @@ pub(crate) struct Checker {
     silence: Option<Silence>,
     /// The checker was lost, and has answered nothing since.
     is_retrying: bool,
+    /// The checker may reach a server that has been left, and gets no further question.
+    is_stale: bool,
     /// Before 6.2, Redis has no `RESET`, and only a new link has no login.
     lacks_reset: bool,
     /// Whether a new link is logged in by its TLS certificate, if that is known. `RESET` would log it out.
@@ -178,7 +180,9 @@ impl Checker {
         }
         let needs_new_link =
             login.is_none() && (self.lacks_reset || self.has_certificate_user != Some(false));
-        let is_unfit = |&mut id: &mut LinkId| links[id].node() != node || needs_new_link;
+        let is_stale = mem::take(&mut self.is_stale);
+        let is_unfit =
+            |&mut id: &mut LinkId| links[id].node() != node || needs_new_link || is_stale;
         if let Some(old) = self.link.take_if(is_unfit) {
             links.recycle(old, io);
         }
@@ -357,6 +361,14 @@ impl Checker {
         self.has_certificate_user.take_if(|it| !*it);
         self.reset_backoff();
         self.withdraw(None);
+    }
+
+    /// Has further questions go on a new link. A client's own request that is on this one is answered first.
+    pub(crate) fn retire(&mut self, links: &mut Links, io: &mut Io) {
+        match self.inquiry.as_ref().is_some_and(Inquiry::is_unrepeatable) {
+            true => self.is_stale = true,
+            false => self.relocate(links, io),
+        }
     }
 
     /// Ends the back-off, since the failures were another route's.

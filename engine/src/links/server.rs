@@ -25,6 +25,14 @@ pub(crate) struct Server {
 }
 
 impl Server {
+    /// For a change of server. The pools outlive that, and do not ask again whether their users are blind.
+    pub(crate) fn forget(&mut self) {
+        *self = Self {
+            has_blind_users: self.has_blind_users,
+            ..Self::default()
+        };
+    }
+
     pub(crate) fn signatures(&mut self) -> &mut Signatures {
         &mut self.signatures
     }

@@ -294,6 +294,13 @@ impl World {
             (self.servers).strike(change, self.engine.streams_mut(), self.now, &mut self.rng);
         self.refresh = strike.succession.map(|it| (self.now, it));
         self.pauses.extend(strike.until + Duration::from_millis(10));
+        // Nobody tells the engine of a restart. If no link shows it in time, it is found later like any other.
+        if let (Fault::Restart, Some(end)) = (change, self.pauses.ends_at()) {
+            for scope in self.scopes_of(change, &strike) {
+                self.troubles.add(scope, strike.links.clone(), end);
+            }
+            return;
+        }
         let can_log_in = !self.scenario.faults.contains(&Fault::Rotate);
         let is_dedicated = self.scenario.settings.mode == Mode::Dedicated;
         for (number, (client, id)) in self.clients.iter().enumerate() {

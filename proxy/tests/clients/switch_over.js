@@ -1,7 +1,7 @@
 // Writes, directly and by scripts, until a line comes. See suite/clients/switch_over.rs.
-const assert = require('node:assert');
-const Redis = require('ioredis');
-const { Queue } = require('bullmq');
+import assert from 'node:assert';
+import Redis from 'ioredis';
+import { Queue } from 'bullmq';
 
 const [port, library, name] = process.argv.slice(2);
 const options = { host: '127.0.0.1', port, username: 'app', password: 'secret', maxRetriesPerRequest: null };
