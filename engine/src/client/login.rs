@@ -37,6 +37,10 @@ pub(super) struct Login {
     /// It is admitted only because the server demands a password, and has yet to give one. The first probe may
     /// have been answered by the server's TCP port or from memory, so every later one is a test of that too.
     is_on_trial: bool,
+    /// It may use a server only if that demands a password.
+    needs_password: bool,
+    /// It is such a client, and a pause has taken it to a server that has yet to show that.
+    must_be_readmitted: bool,
     /// One of its requests has been turned down for want of a login that works.
     has_been_refused: bool,
     /// Its user has changed with no lane to compare with the server that it had used.
@@ -51,6 +55,8 @@ enum Stage {
     Postponed,
     /// The probe for a new client.
     Admitting,
+    /// The same, for one that a pause has moved.
+    Readmitting,
     /// The probe for a `RESET`.
     Resetting,
     /// The probe for a request from a client that is not authenticated. If a password is still
@@ -95,6 +101,8 @@ impl Login {
             is_authenticated: false,
             has_refused_watch: false,
             is_on_trial: admission == Admission::IfPasswordIsDemanded,
+            needs_password: admission == Admission::IfPasswordIsDemanded,
+            must_be_readmitted: false,
             has_been_refused: false,
             is_adrift: false,
             stage: Stage::Postponed,
@@ -124,6 +132,16 @@ impl Login {
 
     pub(super) fn forget_server(&mut self) {
         self.is_adrift = false;
+        self.must_be_readmitted = self.needs_password && !self.is_on_trial;
+    }
+
+    /// Succeeds unless a pause has moved the client to a server that might not let it in.
+    #[inline]
+    pub(super) fn readmit(&mut self, binding: &Binding, cx: &mut Context) -> Result<(), Stop> {
+        match self.must_be_readmitted {
+            true => self.ask(Question::Probe, Stage::Readmitting, binding, cx),
+            false => Ok(()),
+        }
     }
 
     pub(super) fn is_authenticated(&self) -> bool {
@@ -390,6 +408,8 @@ impl Login {
             {
                 return Verdict::Close(Some(error_line(refuse_remote_client())));
             }
+            Stage::Readmitting if is_demanded => self.must_be_readmitted = false,
+            Stage::Readmitting => return Verdict::Close(Some(error_line(refuse_remote_client()))),
             Stage::Retrying(Some(request)) if is_demanded => {
                 let client = binding.client();
                 cx.checker.ask(client, Question::Anonymous(client, request));

@@ -295,6 +295,9 @@ impl Dispatcher {
         {
             return (Err(wait.into()), Behaviour::Unknown);
         }
+        if let Err(stop) = self.login.readmit(&self.binding, cx) {
+            return (Err(stop), Behaviour::Unknown);
+        }
         if self.connection().unread() >= backlog_limit(cx) {
             return (Err(Wait::Reader.into()), Behaviour::Unknown);
         }
