@@ -108,7 +108,8 @@ impl Anchor {
                 cx.server.has_scarce_links()
                     && !self.signature.as_ref().is_some_and(|it| it.has_run_id())
                     && !is_standing(last, client, &cx.links)
-                    && (cx.links.lane(pool, node, main_lane(client, &cx.io))).is_none()
+                    && (cx.links.lane(pool, node, main_lane(client, &cx.io)))
+                        .is_none_or(|it| !cx.links[it].is_set_up())
                     && lost.node() == node
                     && topology.is_vital(node)
             }

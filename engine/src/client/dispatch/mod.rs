@@ -457,6 +457,9 @@ impl Dispatcher {
             (Refusal::Revoked, None | Some(Change::Mode | Change::Subscription(_))) => {
                 matches!(input, Input::Whole(..))
             }
+            (Refusal::Revoked, Some(Change::Unwatch)) => {
+                !self.binding.session().is_in_transaction()
+            }
             (Refusal::Revoked, Some(Change::Watch)) => {
                 self.login.note_refused_watch();
                 true
