@@ -12,6 +12,7 @@ import statistics
 import time
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any
 
 import rdmux
@@ -31,16 +32,24 @@ def rate(job: Callable[[], object], seconds: float) -> float:
     return count / (time.perf_counter() - start)
 
 
+def queued_seconds() -> float:
+    """How long this thread has waited for a processor so far."""
+    return int(Path("/proc/thread-self/schedstat").read_text().split()[1]) / 1e9
+
+
 async def async_rate(
-    job: Callable[[], Awaitable[object]], seconds: float, stalls: list[float]
+    job: Callable[[], Awaitable[object]],
+    seconds: float,
+    stalls: list[tuple[float, float]],
 ) -> float:
-    """Like `rate`. Meanwhile, it notes how late a timer of 1 ms fires."""
+    """Like `rate`. Meanwhile, it notes how late a timer of 1 ms fires, with and without waits for a processor."""
 
     async def tick() -> None:
         while True:
-            before = time.perf_counter()
+            queued, before = queued_seconds(), time.perf_counter()
             await asyncio.sleep(0.001)
-            stalls.append(time.perf_counter() - before - 0.001)
+            late = time.perf_counter() - before - 0.001
+            stalls.append((late, late - queued_seconds() + queued))
 
     ticking = asyncio.create_task(tick())
     start, count = time.perf_counter(), 0
@@ -62,7 +71,7 @@ def compare(arguments: argparse.Namespace, theirs: Any, size: int) -> None:
         pipeline.execute()
 
     def measure(command: str, method: str, columns: Any, memory: Any) -> None:
-        stalls: list[float] = []
+        stalls: list[tuple[float, float]] = []
         jobs: list[Callable[[], object]] = [
             lambda: pipelined(command, *columns),
             lambda: [*threads.map(getattr(theirs, command), *columns)],
@@ -84,10 +93,12 @@ def compare(arguments: argparse.Namespace, theirs: Any, size: int) -> None:
         *peers, own, own_async = (
             statistics.median(rates) * len(keys) * size / 1e9 for rates in zip(*rounds)
         )
+        late, own_doing = zip(*stalls)
         print(
             f"{command} {size >> 20:2} MiB: redis-py {peers[0]:.2f} GB/s pipelined and {peers[1]:.2f} by threads; "
             f"rdmux {own:.2f} ({own / max(peers):.2f}x the better); asyncio {own_async / own:.2f}x that, with its loop "
-            f"late by {statistics.quantiles(stalls, n=100)[-1] * 1e3:.1f} ms at p99 and {max(stalls) * 1e3:.1f} at most",
+            f"late by {statistics.quantiles(late, n=100)[-1] * 1e3:.1f} ms at p99 and {max(late) * 1e3:.1f} at most, "
+            f"or {max(own_doing) * 1e3:.1f} apart from waits for a processor",
             flush=True,
         )
 

@@ -387,6 +387,7 @@ impl Oracle {
             (_, [b'-', ..], [b'-', ..]) if self.is_cluster && kind(frame) == kind(&due) => Ok(()),
             (_, b"+QUEUED\r\n", [b'-', ..]) if self.is_cluster => Ok(()),
             ("EXEC", b"*-1\r\n" | b"_\r\n", [b'-', ..]) if self.is_cluster => Ok(()),
+            ("EXEC", ..) if without_ids(frame) == without_ids(&due) => Ok(()),
             ("HELLO", [b'*' | b'%', ..], _) if frame[..2] == due[..2] => {
                 self.id = frame
                     .rsplit(|&byte| byte == b':')
@@ -646,4 +647,13 @@ fn mismatch(request: &Request, got: &[u8], due: &[u8]) -> String {
         show(got),
         show(due)
     )
+}
+
+/// Leaves out the connection's id in each reply to `HELLO`.
+fn without_ids(frame: &[u8]) -> String {
+    let text = String::from_utf8_lossy(frame);
+    let parts = text.split("\nid\r\n:");
+    parts
+        .map(|it| it.trim_start_matches(char::is_numeric))
+        .collect()
 }

@@ -379,6 +379,12 @@ impl World {
         (self.strikes_left, self.tally.faults) = (self.strikes_left - 1, self.tally.faults + 1);
         let network = self.engine.streams_mut();
         let strike = self.servers.strike(fault, network, self.now, &mut self.rng);
+        // Where RDMA links are scarce, a user may be left with no link that a kill could end.
+        let is_users =
+            |it: LinkState| it.usage != LinkUse::Checker && strike.links.contains(&it.id);
+        if self.engine.streams_mut().ports().is_some() && !self.engine.links().any(is_users) {
+            (self.clients.iter_mut()).for_each(|it| it.0.oracle().forget_kill());
+        }
         for scope in self.scopes_of(fault, &strike) {
             event!("the fault's scope is {scope:?}");
             self.troubles.add(scope, strike.links.clone(), strike.until);
