@@ -105,7 +105,10 @@ impl<'a> Transfer<'a> {
                 return Ok(false);
             }
         }
-        match self.sent == self.framing.len() {
+        // The server closes the link after such an error, even if the socket has taken the whole request.
+        let is_fatal =
+            |it: &Reply| matches!(it, Reply::Other(it) if it.starts_with(b"-ERR Protocol error"));
+        match self.sent == self.framing.len() && !self.replies.iter().any(is_fatal) {
             true => Ok(true),
             false => Err(Error::Lost(
                 "the server refused a request before its end".into(),
