@@ -215,7 +215,7 @@ impl Binding {
     }
 
     /// The link for an ordinary request: the lease if that must be used, or else a lane.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn ordinary_link(
         &mut self,
         traffic: Traffic,

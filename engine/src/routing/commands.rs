@@ -31,7 +31,7 @@ pub(crate) struct Commands {
 impl Commands {
     /// A request's entry and its behaviour. That is `Unknown` or `UnknownClient` only if the server
     /// has yet to be asked.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn classify<'a>(
         &'a self,
         request: &[u8],
@@ -51,6 +51,7 @@ impl Commands {
         }
     }
 
+    #[inline(never)]
     fn classify_unknown<'a>(
         &'a self,
         request: &[u8],

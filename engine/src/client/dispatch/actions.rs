@@ -113,7 +113,7 @@ impl Dispatcher {
     }
 
     /// The link for a request or a whole transaction, which must then be sent on it.
-    #[inline]
+    #[inline(always)]
     fn ordinary_link(
         &mut self,
         size: usize,

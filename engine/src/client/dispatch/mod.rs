@@ -255,7 +255,7 @@ impl Dispatcher {
         Progress::Wait
     }
 
-    #[inline]
+    #[inline(always)]
     fn end_request(&mut self, cx: &mut Context) {
         self.binding.end_request(&mut cx.io);
         self.head = Head::New;
@@ -280,15 +280,7 @@ impl Dispatcher {
     fn decide(&mut self, input: Input<'_>, cx: &mut Context) -> (Outcome, Behaviour) {
         if let Err(wait) = self.check_anchor(cx) {
             // This wait can time out, and what may follow the refusal depends on the request.
-            let behaviour = match input {
-                Input::Whole(request, _) => {
-                    (cx.commands)
-                        .classify(request, &cx.io.settings, &cx.io.topology)
-                        .1
-                }
-                Input::Large(_) | Input::Ambiguous => Behaviour::Unknown,
-            };
-            return (Err(wait.into()), behaviour);
+            return (Err(wait.into()), behaviour_of(input, cx));
         }
         if cx.io.is_paused
             && let Some(wait) = self.wait_in_pause(input)
@@ -571,5 +563,17 @@ impl Dispatcher {
             admission: None,
         });
         (connection, handover)
+    }
+}
+
+#[cold]
+fn behaviour_of(input: Input<'_>, cx: &Context) -> Behaviour {
+    match input {
+        Input::Whole(request, _) => {
+            cx.commands
+                .classify(request, &cx.io.settings, &cx.io.topology)
+                .1
+        }
+        Input::Large(_) | Input::Ambiguous => Behaviour::Unknown,
     }
 }
