@@ -32,7 +32,10 @@ impl Buffer {
     /// A buffer that takes no more memory than its bytes.
     pub(crate) fn exact(mut bytes: Vec<u8>, account: &Account) -> Self {
         let mut buffer = Self::new(account);
-        bytes.shrink_to_fit();
+        // Shrinking it in place would leave a hole that the next one of this size cannot use.
+        if bytes.capacity() > bytes.len() {
+            bytes = bytes.to_vec();
+        }
         buffer.charge.raise(bytes.len());
         buffer.memory = bytes;
         buffer

@@ -31,7 +31,7 @@ pub(crate) struct Commands {
 impl Commands {
     /// A request's entry and its behaviour. That is `Unknown` or `UnknownClient` only if the server
     /// has yet to be asked.
-    #[inline(always)]
+    #[inline(always)] // Left to itself, the compiler makes every request pay for the call.
     pub(crate) fn classify<'a>(
         &'a self,
         request: &[u8],

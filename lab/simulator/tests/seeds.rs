@@ -35,10 +35,14 @@ fn the_invariants_hold_in_rare_cases_and_each_is_met() {
     assert_eq!(missed, []);
 }
 
-/// A client that resets and becomes a blind user, and a `WATCH` that times out while its client is held after a loss.
+/// Each needs several faults to meet, as when a pause moves a client that has queued a `SELECT`, or an `EXEC` times out
+/// while its client is held after a loss.
 #[test]
 fn seeds_that_reach_rare_orders_of_events_pass() {
-    for seed in [638_558, 813_618, 935_190] {
+    for seed in [
+        638_558, 813_618, 935_190, 133_543, 238_318, 324_422, 476_098, 550_993, 715_300, 1_014_056,
+        1_087_277,
+    ] {
         run(seed).unwrap_or_else(|failure| panic!("{failure}"));
     }
 }

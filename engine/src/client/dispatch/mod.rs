@@ -434,6 +434,8 @@ impl Dispatcher {
             (Refusal::Unverifiable, _) => false,
             // The rest of a large request cannot be skipped.
             _ if matches!(input, Input::Large(_)) => false,
+            // The client would take its transaction to have ended, and go on queueing unawares.
+            (Refusal::NoLink(_), Some(Change::Exec | Change::Discard)) => false,
             // A transaction that lacks one of its commands must not commit.
             _ if self.binding.session().is_in_multi() => match &mut self.router {
                 Some(router) => {

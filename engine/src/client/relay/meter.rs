@@ -187,6 +187,7 @@ impl Meter {
             }
         }
         self.has_lasting_state |= Change::may_outlast_reset(command.behaviour(), request);
+        self.is_session_doubtful |= command.behaviour() == SetName && self.session.is_in_multi();
         let Some(change) = Change::of(request) else {
             return true;
         };
