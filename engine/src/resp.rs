@@ -10,9 +10,6 @@ pub(crate) const MULTI: &[u8] = b"*1\r\n$5\r\nMULTI\r\n";
 pub(crate) const PING: &[u8] = b"*1\r\n$4\r\nPING\r\n";
 pub(crate) const EXEC: &[u8] = b"*1\r\n$4\r\nEXEC\r\n";
 
-/// The channel of the invalidations that `CLIENT TRACKING` redirects to a subscriber.
-pub(crate) const INVALIDATIONS: &[u8] = b"__redis__:invalidate";
-
 pub(crate) fn command(arguments: &[&[u8]]) -> Vec<u8> {
     let mut bytes = Vec::new();
     encode_command(arguments, &mut bytes);

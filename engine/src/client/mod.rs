@@ -272,13 +272,13 @@ impl Client {
 
     fn detach(&mut self, cx: &mut Context) {
         self.join = None;
-        cx.aliases.resolve(self.id, None, &mut cx.io);
         self.mode = Mode::Detached(match self.take_mode(cx) {
             Mode::Shared(shared) => shared.close(cx),
             Mode::Opening(opening) => opening.close(cx),
             Mode::Relayed(relay) => relay.close(cx),
             Mode::Detached(connection) => connection,
         });
+        cx.aliases.resolve(self.id, None, &mut cx.io);
     }
 
     /// The bytes that are held for it.

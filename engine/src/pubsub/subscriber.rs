@@ -10,6 +10,8 @@
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
+use rdmux_protocol::session::INVALIDATIONS;
+
 use super::request::Request;
 use super::with_feed;
 use crate::binding::Binding;
@@ -17,7 +19,7 @@ use crate::context::Context;
 use crate::driver::{ClientId, LinkId, NodeId, slot_of};
 use crate::io::{Outcome, Refusal, Step, Stop, Wait, unsupported};
 use crate::links::feed::{Answer, Filter, Kind, Topic, Verb};
-use crate::resp::{INVALIDATIONS, PING, error_line, printable_name};
+use crate::resp::{PING, error_line, printable_name};
 use crate::routing::{Redirect, Redirects, endless_redirects, learn_from};
 
 const ALLOWED: &str =

@@ -28,8 +28,11 @@ pub(crate) struct Aliases {
 #[derive(Clone, Copy, Debug)]
 enum Owner {
     Sharing(ClientId),
-    /// Its link has this id.
-    Pinned(i64),
+    Pinned {
+        link_id: i64,
+        /// A request has been sent with that id.
+        is_named: bool,
+    },
 }
 
 /// What to send for a request.
@@ -63,11 +66,15 @@ impl Aliases {
     }
 
     pub(crate) fn is_named_in(&self, request: &[u8]) -> bool {
-        takes_ids(request) && Arguments::new(request).any(|word| self.owner(word).is_some())
+        let is_alias = |word| parse_integer(word).is_some_and(|it| self.owners.contains_key(&it));
+        takes_ids(request) && Arguments::new(request).any(is_alias)
     }
 
-    fn owner(&self, word: &[u8]) -> Option<Owner> {
-        self.owners.get(&parse_integer(word)?).copied()
+    /// Whether the server has been given the id of this client's link. It may still hold that, as the target of a
+    /// `REDIRECT`, so the link must not pass to another client.
+    pub(crate) fn has_been_named(&self, client: ClientId) -> bool {
+        let owner = self.by_client.get(&client).map(|alias| self.owners[alias]);
+        matches!(owner, Some(Owner::Pinned { is_named: true, .. }))
     }
 
     pub(crate) fn translate(
@@ -81,10 +88,14 @@ impl Aliases {
         }
         let mut words = Vec::new();
         for word in Arguments::new(request) {
-            words.push(match self.owner(word) {
+            let owner = parse_integer(word).and_then(|alias| self.owners.get_mut(&alias));
+            words.push(match owner {
                 None => word.into(),
-                Some(Owner::Pinned(id)) => id.to_string().into_bytes(),
-                Some(Owner::Sharing(owner)) => {
+                Some(Owner::Pinned { link_id, is_named }) => {
+                    *is_named = true;
+                    link_id.to_string().into_bytes()
+                }
+                Some(&mut Owner::Sharing(owner)) => {
                     let callers = self.callers.entry(owner).or_default();
                     if !callers.contains(&caller) {
                         callers.push(caller);
@@ -109,7 +120,11 @@ impl Aliases {
     pub(crate) fn resolve(&mut self, client: ClientId, id: Option<i64>, io: &mut Io) {
         match (self.by_client.get(&client), id) {
             (None, _) => return,
-            (Some(&alias), Some(id)) => drop(self.owners.insert(alias, Owner::Pinned(id))),
+            (Some(&alias), Some(link_id)) => {
+                let is_named = false;
+                self.owners
+                    .insert(alias, Owner::Pinned { link_id, is_named });
+            }
             (Some(alias), None) => {
                 self.owners.remove(alias);
                 self.by_client.remove(&client);

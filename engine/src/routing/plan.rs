@@ -2,10 +2,10 @@
 
 use rdmux_protocol::command::{Behaviour, Command, Merge, Routing};
 use rdmux_protocol::resp::{Arguments, parse_integer};
-use rdmux_protocol::session::{Change, Session};
+use rdmux_protocol::session::{Change, INVALIDATIONS, Session};
 
 use crate::driver::{SLOTS, Topology, slot_of};
-use crate::resp::{INVALIDATIONS, is_any_of, is_named};
+use crate::resp::{is_any_of, is_named};
 
 pub(crate) const NEEDS_PIN: &str = "it needs one connection to one server";
 

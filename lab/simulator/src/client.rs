@@ -163,6 +163,7 @@ impl Client {
                 "SELECT 9",
                 "NOSUCH",
                 "CLIENT ID",
+                "CLIENT UNBLOCK",
                 "queue 0",
                 "\"",
             ]

@@ -6,6 +6,9 @@ use std::sync::Arc;
 use crate::command::{Behaviour, Table};
 use crate::resp::{Arguments, encode_command, parse_integer};
 
+/// The channel of the invalidations that `CLIENT TRACKING` redirects to a subscriber.
+pub const INVALIDATIONS: &[u8] = b"__redis__:invalidate";
+
 /// The change that a request makes to its connection, if the server accepts it.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Change {
@@ -50,11 +53,14 @@ impl Change {
     }
 
     /// Whether `RESET` may fail to make a connection as good as new after this request, or its start.
-    /// Some modes outlast it, and others have told the client an id by which the connection can be named.
+    /// Some modes outlast it, and others show that the connection's id is known, by which it can be named.
     #[inline]
     pub fn may_outlast_reset(behaviour: Behaviour, request: &[u8]) -> bool {
         match behaviour {
-            Behaviour::Pin => Subscription::of(request).is_none(),
+            Behaviour::Pin => {
+                Subscription::of(request).is_none()
+                    || Arguments::new(request).any(|it| it == INVALIDATIONS)
+            }
             Behaviour::Unknown => !Table::is_shareable_module_command(request),
             // Recent libraries send this on every connection, and Valkey refuses it.
             Behaviour::UnknownClient => !(Arguments::new(request).nth(1))

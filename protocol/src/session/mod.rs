@@ -2,7 +2,7 @@
 
 mod change;
 
-pub use change::{Change, Login, Subscription, SubscriptionKind};
+pub use change::{Change, INVALIDATIONS, Login, Subscription, SubscriptionKind};
 
 use crate::resp::{Arguments, parse_integer};
 

@@ -146,9 +146,9 @@ impl Relay {
 
         // Valkey's RDMA link cannot be used again once our half has ended. So if nothing can hold the last replies
         // up, they are simply waited for.
+        let is_recyclable = cx.io.streams.must_drain(self.link) && self.is_recyclable(cx);
         let link = &mut cx.links[self.link];
-        let is_kept = cx.io.streams.must_drain(self.link)
-            && self.is_recyclable()
+        let is_kept = is_recyclable
             && !self.meter.awaits_confirmation()
             && !self.meter.is_miscounted()
             && !link.is_shut_down();
@@ -373,15 +373,15 @@ impl Relay {
 
     pub(crate) fn close(self, cx: &mut Context) -> Connection {
         cx.checker.forget(self.connection.id());
-        match self.is_recyclable() {
+        match self.is_recyclable(cx) {
             true => cx.links.recycle(self.link, &mut cx.io),
             false => cx.links.close(self.link, &mut cx.io),
         };
         self.connection
     }
 
-    /// Whether `RESET` would make the link as good as new. Others may know the id of one that was pinned for that.
-    fn is_recyclable(&self) -> bool {
-        self.meter.is_recyclable() && self.pin_reason != Some(PinReason::ClientId)
+    /// Whether `RESET` would make the link as good as new.
+    fn is_recyclable(&self, cx: &Context) -> bool {
+        self.meter.is_recyclable() && !cx.aliases.has_been_named(self.connection.id())
     }
 }

@@ -4,7 +4,9 @@ use std::sync::Arc;
 
 use rdmux_protocol::resp::Arguments;
 
-use crate::resp::{INVALIDATIONS, command};
+use rdmux_protocol::session::INVALIDATIONS;
+
+use crate::resp::command;
 
 /// How the channels of *events* start. A node of a cluster publishes an event to its own subscribers
 /// only, while what clients publish reaches every node.

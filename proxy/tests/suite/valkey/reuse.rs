@@ -101,6 +101,43 @@ fn a_reused_link_has_nothing_of_its_last_client() {
 
 #[test]
 #[ignore = "needs an RDMA device"]
+fn a_link_that_was_sent_anothers_invalidations_is_not_reused() {
+    const LISTENS: &str = "HELLO 3; SUBSCRIBE __redis__:invalidate";
+    for (flags, greeting) in [
+        (&[][..], "HELLO 3"),
+        (&[], "HELLO 3; SUBSCRIBE news"),
+        (&[], LISTENS),
+        (DEDICATED, LISTENS),
+    ] {
+        let valkey = Server::valkey_unlimited(&[]);
+        let proxy = proxy(&valkey.rdma_url(), &[flags, UNLIMITED].concat());
+        let (mut listener, mut reader) = (proxy.client(), proxy.client());
+        let hello = listener.call(greeting);
+        let id = hello
+            .split_once("id\r\n:")
+            .unwrap()
+            .1
+            .lines()
+            .next()
+            .unwrap();
+        let replies = reader.call(&format!("HELLO 3; CLIENT TRACKING ON REDIRECT {id}; GET k"));
+        assert!(replies.ends_with("+OK\r\n_\r\n"), "{replies}");
+        let target = reader.call("CLIENT GETREDIR");
+        let list = format!("CLIENT LIST ID {}", target[1..].trim());
+        drop(listener);
+        eventually("its link ends", || {
+            !valkey.client().call(&list).contains("id=")
+        });
+        valkey.client().call("SET k v");
+        assert!(
+            reader.text().contains("tracking-redir-broken"),
+            "{greeting}"
+        );
+    }
+}
+
+#[test]
+#[ignore = "needs an RDMA device"]
 fn a_link_to_a_named_host_is_reset_before_it_is_reused() {
     let valkey = valkey_without_tcp(&[]);
     // The resolver takes an address in this form, but rdmux must ask it, as for a name.
