@@ -1,6 +1,7 @@
 //! A queue pair as the device knows it: making it, and moving it through its states. Any thread may do that.
 
 use std::ffi::c_int;
+use std::mem::MaybeUninit;
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
 use std::time::Duration;
@@ -211,23 +212,27 @@ fn create(
     shape: Shape,
     inline_size: u32,
 ) -> io::Result<(NonNull<ibv_qp>, u32)> {
-    let mut attributes = ibv_qp_init_attr {
-        qp_context: ptr::without_provenance_mut(link.tag()),
-        send_cq: completions.as_ptr(),
-        recv_cq: completions.as_ptr(),
-        srq: ptr::null_mut(),
-        cap: ibv_qp_cap {
-            max_send_wr: shape.sends,
-            max_recv_wr: shape.receives,
-            max_send_sge: 1,
-            max_recv_sge: 1,
-            max_inline_data: inline_size,
-        },
-        qp_type: ibv_qp_type::IBV_QPT_RC,
-        sq_sig_all: 0,
+    // rdma-core 30 to 37 read this structure's padding as flags. So it is filled in where it lies, since a move or a
+    // literal would leave the padding undefined.
+    let mut storage = MaybeUninit::<ibv_qp_init_attr>::uninit();
+    // SAFETY: The write covers one structure of pointers and integers, for which zeros are valid.
+    let attributes = unsafe {
+        storage.as_mut_ptr().write_bytes(0, 1);
+        storage.assume_init_mut()
+    };
+    attributes.qp_context = ptr::without_provenance_mut(link.tag());
+    attributes.qp_type = ibv_qp_type::IBV_QPT_RC;
+    attributes.send_cq = completions.as_ptr();
+    attributes.recv_cq = completions.as_ptr();
+    attributes.cap = ibv_qp_cap {
+        max_send_wr: shape.sends,
+        max_recv_wr: shape.receives,
+        max_send_sge: 1,
+        max_recv_sge: 1,
+        max_inline_data: inline_size,
     };
     // SAFETY: The domain and the queue are alive, and the caller keeps them so.
-    let raw = created(unsafe { ibv_create_qp(domain.as_ptr(), &mut attributes) })?;
+    let raw = created(unsafe { ibv_create_qp(domain.as_ptr(), attributes) })?;
     Ok((raw, attributes.cap.max_inline_data))
 }
 
