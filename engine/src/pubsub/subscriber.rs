@@ -55,6 +55,14 @@ impl Subscriber {
         !self.topics.is_empty()
     }
 
+    /// Whether any of its feeds is logged in as its client is. A shared feed keeps the login that subscribed.
+    pub(crate) fn has_feed_of_its_login(&self, binding: &Binding, cx: &Context) -> bool {
+        let login = &binding.session().identity().login;
+        let feeds = self.topics.values().flatten();
+        let mut pools = feeds.filter_map(|&id| cx.links.get(id)?.role().pool());
+        pools.any(|pool| cx.links.identity(pool).login == *login)
+    }
+
     /// Whether it would miss events from a node that has become a primary.
     pub(crate) fn follows_events(&self) -> bool {
         let asked = self.requests.iter().flat_map(Request::topics);

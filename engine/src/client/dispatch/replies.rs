@@ -203,9 +203,11 @@ impl Dispatcher {
     }
 
     /// Takes the news that the server, or the way to it, has ended a link. The end of its feeds is what
-    /// closes a subscriber.
+    /// closes a subscriber, if a kill of its user would end one.
     pub(crate) fn handle_loss(&mut self, lost: &Link, cx: &mut Context) {
-        if !self.is_subscribed() && !self.binding.is_pinned() {
+        let has_feed = (self.subscriber.as_ref())
+            .is_some_and(|it| it.has_feed_of_its_login(&self.binding, cx));
+        if !has_feed && !self.binding.is_pinned() {
             self.let_go_if_paused(&cx.io);
             self.binding.handle_loss(lost, cx);
         }

@@ -291,6 +291,20 @@ fn the_server_judges_each_subscribers_login() {
 }
 
 #[test]
+fn a_subscriber_that_has_changed_its_login_ends_with_its_new_user() {
+    let chain = Chain::new(SHARE);
+    let mut direct = chain.server.client();
+    assert_eq!(direct.call("ACL SETUSER app on >pw +@all"), OK);
+    let mut stays = subscriber(&chain.proxy, "HELLO 3; SUBSCRIBE news");
+    let mut changes = subscriber(&chain.proxy, "HELLO 3; SUBSCRIBE news");
+    assert_eq!(changes.call("AUTH app pw"), OK);
+    direct.call("ACL DELUSER app");
+    assert_eq!(changes.rest(), "");
+    direct.call("PUBLISH news 1");
+    assert_eq!(stays.reply(), message('>', "news", b"1"));
+}
+
+#[test]
 fn a_slow_subscriber_is_closed_alone() {
     let mut chain = Chain::new(SHARE);
     let [mut slow, mut quick] = [(); 2].map(|()| subscriber(&chain.proxy, "SUBSCRIBE news"));
