@@ -136,6 +136,23 @@ def test_a_call_with_no_timeout_leaves_a_silent_node_that_has_been_replaced(
         assert connection.exists("b")
 
 
+def test_a_call_with_no_timeout_leaves_a_silent_importer_that_has_been_replaced(
+    make_cluster, connect
+):
+    silent, source, replica = make_cluster(2, 1)
+    slot = key_slot(b"a")
+    with connect(source.url) as connection, ThreadPoolExecutor(1) as thread:
+        connection.set_from("b", b"v")
+        eventually(lambda: replica.direct.dbsize() == 1)
+        silent.direct.execute_command("CLUSTER SETSLOT", slot, "IMPORTING", source.id())
+        source.direct.execute_command("CLUSTER SETSLOT", slot, "MIGRATING", silent.id())
+        silent.server.send_signal(signal.SIGSTOP)
+        waiting = thread.submit(connection.exists, "a")
+        eventually(lambda: refusals([source], "ASK"))
+        replica.direct.execute_command("CLUSTER FAILOVER TAKEOVER")
+        assert isinstance(waiting.exception(PATIENCE), redis.ConnectionError)
+
+
 def test_a_short_timeout_does_not_hide_a_failover(make_cluster, connect):
     silent, _, replica = make_cluster(2, 1)
     silent.direct.set("b", value_of("b"))

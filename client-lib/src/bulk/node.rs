@@ -21,6 +21,8 @@ pub(super) struct Node {
     address: Address,
     links: Pool,
     max_workers: usize,
+    /// It had slots when it was first used. One that imports its first slot has none.
+    was_primary: bool,
     state: Mutex<State>,
     has_work: Condvar,
 }
@@ -37,8 +39,9 @@ struct State {
 }
 
 impl Node {
-    pub(super) fn new(config: Config) -> Self {
+    pub(super) fn new(config: Config, was_primary: bool) -> Self {
         Self {
+            was_primary,
             address: config.address.clone(),
             max_workers: config.max_links.max(1),
             links: Pool::new(config),
@@ -49,6 +52,10 @@ impl Node {
 
     pub(super) fn address(&self) -> &Address {
         &self.address
+    }
+
+    pub(super) fn was_primary(&self) -> bool {
+        self.was_primary
     }
 
     pub(super) fn links(&self) -> &Pool {

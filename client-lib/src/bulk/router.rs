@@ -65,7 +65,15 @@ impl Router {
             match groups.iter_mut().find(|it| it.0.address() == address) {
                 Some((_, group)) => group.push(task),
                 None => {
-                    let new = || Arc::new(Node::new(self.node_config(address, map.as_ref())));
+                    let new = || {
+                        let is_primary = map
+                            .as_ref()
+                            .is_some_and(|it| it.primaries.contains(address));
+                        Arc::new(Node::new(
+                            self.node_config(address, map.as_ref()),
+                            is_primary,
+                        ))
+                    };
                     let node = nodes.entry(address.clone()).or_insert_with(new);
                     groups.push((Arc::clone(node), vec![task]));
                 }
@@ -85,7 +93,10 @@ impl Router {
     /// Whether this task's node has lost all its slots to others.
     pub(super) fn has_replaced(&self, task: &Task, node: &Node) -> bool {
         node.is_retired()
-            && self.address_for(task, lock(&self.table).map.as_ref()) != node.address()
+            && match task.importer() {
+                Some(_) => node.was_primary(),
+                None => self.address_for(task, lock(&self.table).map.as_ref()) != node.address(),
+            }
     }
 
     /// A slot with no known owner goes to the first server, which knows better.
