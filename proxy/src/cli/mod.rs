@@ -52,6 +52,21 @@ const PROXY: &str = "
 const GATEWAY: &str = "
   rdmux gateway --listen rdma://192.0.2.1 --upstream :6379 --allow 192.0.2.0/24";
 
+const STATUS: &str = "\
+A link is a connection from rdmux to the server, which is called the upstream. Its use is one of:
+  shared      many clients use it at once
+  leased      one client has it for now, as while it blocks or watches
+  spare       it waits to be leased again
+  pinned      one client has it for good, for the reason in that client's row
+  dedicated   one client has it, in dedicated mode
+  checker     rdmux checks logins on it
+
+An RDMA or shared-memory link shows four counts of bytes, and an RDMA link its number on the card (queue pair):
+  tx.offset, tx.posted   written, and sent. A lasting gap means that the peer is slow
+  rx.offset, rx.pos      received, and read. A lasting gap means that a client is slow
+
+A client is `upgraded` if it uses shared memory under `rdmux run`.";
+
 const SWITCH_OVER: &str = "
   rdmux pause
   # Promote the replica, name it as upstream in the config file, and send rdmux SIGHUP.
@@ -133,6 +148,7 @@ after_long_help = format!("{ADDRESSES}\n\n{WORDS}\n\nExamples:{GATEWAY}"),
         serve: Serve,
     },
     /// Lists a running proxy's or gateway's clients and links
+    #[command(after_help = STATUS)]
     Status {
         /// Where it listens [default: every one on this host]
         #[arg(value_parser = urls::ADDRESS)]
