@@ -28,7 +28,7 @@ fn texts(value: &toml::Value) -> Vec<String> {
 fn each_setting_is_a_key_a_flag_and_a_variable() {
     // A test may be kept off the processor that a file names.
     let cpus = ["--cpus".into(), rustix::thread::sched_getcpu().to_string()];
-    for name in ["server", "cluster", "sentinel"] {
+    for name in ["server", "cluster", "sentinel", "server-0.2", "cluster-0.2"] {
         let path = data(&format!("settings/{name}.toml"));
         let table: toml::Table = fs::read_to_string(&path).unwrap().parse().unwrap();
         let (mut flags, mut variables) = (Vec::new(), Vec::new());
