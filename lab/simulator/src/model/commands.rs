@@ -76,7 +76,7 @@ impl Model {
                 self.write(connection, &words[2], &words[4], true);
                 return [b"+", &connection.fieldset[..], b"\r\n"].concat();
             }
-            "blpop" if session.transaction.is_some() => return session.nil('*'),
+            "blpop" | "m.follow" if session.transaction.is_some() => return session.nil('*'),
             "blpop" => {
                 connection.blocked = Some((Some(words[1].clone()), words[2] != b"0"));
                 self.unblock(connection);
