@@ -41,7 +41,7 @@ fn the_invariants_hold_in_rare_cases_and_each_is_met() {
 fn seeds_that_reach_rare_orders_of_events_pass() {
     for seed in [
         638_558, 813_618, 935_190, 133_543, 238_318, 324_422, 476_098, 550_993, 715_300, 1_014_056,
-        1_087_277, 1_125_135, 1_180_173,
+        1_087_277, 1_125_135, 1_180_173, 1_365_071, 1_374_728, 1_409_323,
     ] {
         run(seed).unwrap_or_else(|failure| panic!("{failure}"));
     }

@@ -1,9 +1,13 @@
 //! Following requests that pass by in pieces of any size, without holding them.
 
 use super::{Limits, Request, RequestScanner, encode_inline};
+use crate::command::Behaviour;
 
 /// This much of an array shows what it is, and is kept until the rest of it has come.
 const START: usize = 64;
+
+/// A request that changes its connection is kept up to this size, since each of its words counts.
+const WHOLE: usize = 32 << 10;
 
 const JOINED: usize = 4096;
 
@@ -21,7 +25,8 @@ pub struct RequestStream {
 /// A point in a [`RequestStream`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Boundary<'a> {
-    /// A request starts with these bytes of an array, which are enough to name its command.
+    /// A request starts with these bytes of an array, which are enough to name its command. One that logs in,
+    /// chooses a protocol or a database, or sets a name is whole, unless it is over 32 KiB.
     Start(&'a [u8]),
     /// The next bytes of a request that has not come in one piece, from its first on.
     Piece(&'a [u8]),
@@ -72,7 +77,7 @@ impl RequestStream {
                 }
                 Ok(Some(Request::Empty(length))) => length,
                 Ok(None) => {
-                    if self.is_under_way || rest.len() >= START && rest[0] == b'*' {
+                    if self.is_under_way || rest[0] == b'*' && shows_enough(rest) {
                         if !std::mem::replace(&mut self.is_under_way, true) {
                             report(Boundary::Start(rest));
                         }
@@ -116,4 +121,10 @@ impl RequestStream {
     pub fn is_lost(&self) -> bool {
         self.is_lost
     }
+}
+
+fn shows_enough(start: &[u8]) -> bool {
+    use Behaviour::*;
+    start.len() >= WHOLE
+        || start.len() >= START && !matches!(Behaviour::of(start), Auth | Hello | Select | SetName)
 }

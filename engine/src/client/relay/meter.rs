@@ -13,6 +13,7 @@ use super::scripts::ScriptTap;
 use super::stats::Stats;
 use crate::driver::unreported::Suspension;
 use crate::driver::{Commons, Time};
+use crate::links::MAX_LABEL;
 use crate::metrics::Tally;
 
 /// This much of a reply shows what it is, and is kept until the rest of it has come.
@@ -187,7 +188,13 @@ impl Meter {
             }
         }
         self.has_lasting_state |= Change::may_outlast_reset(command.behaviour(), request);
-        self.is_session_doubtful |= command.behaviour() == SetName && self.session.is_in_multi();
+        let words = Arguments::new(request);
+        let is_cut_short = words.remaining() != words.count();
+        self.is_session_doubtful |= match command.behaviour() {
+            SetName => is_cut_short || self.session.is_in_multi(),
+            Auth | Hello | Select => is_cut_short,
+            _ => false,
+        };
         let Some(change) = Change::of(request) else {
             return true;
         };
@@ -331,6 +338,7 @@ impl Meter {
             && self.is_recyclable()
             && !self.session.has_state()
             && !self.is_login_doubtful
+            && self.name().len() <= MAX_LABEL
             && !(self.is_session_doubtful || self.is_uncounted || self.is_miscounted)
     }
 
@@ -443,6 +451,37 @@ mod tests {
             ];
             meter.handle_replies(&replies.concat(), tally, now);
             assert!(meter.is_settled(), "{word}");
+        }
+    }
+
+    #[test]
+    fn a_login_is_followed_however_it_is_split_or_else_is_known_not_to_be() {
+        for (length, is_followed) in [(2, true), (3000, true), (40_000, false)] {
+            let password = vec![b'p'; length];
+            let hello = [
+                &b"HELLO"[..],
+                b"3",
+                b"AUTH",
+                b"app",
+                &password,
+                b"SETNAME",
+                b"worker",
+            ];
+            for size in [1, 70, 5000] {
+                let (mut meter, tally, now) = (meter(), &mut Tally::default(), Time::default());
+                for part in command(&hello).chunks(size) {
+                    meter.handle_requests(part, &Commons::default(), tally, now);
+                }
+                meter.handle_replies(b"%0\r\n", tally, now);
+                assert_eq!(meter.is_replaceable(), is_followed, "{length} by {size}");
+                if is_followed {
+                    let login = meter.session().identity().login.as_ref().unwrap();
+                    assert_eq!(
+                        (login.password(), meter.name()),
+                        (&password[..], &b"worker"[..])
+                    );
+                }
+            }
         }
     }
 

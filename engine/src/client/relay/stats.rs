@@ -17,7 +17,7 @@ pub(super) struct Stats {
     client: ClientId,
     /// The requests that await their replies.
     groups: VecDeque<Group>,
-    /// What the client has called itself. The server is assumed to have agreed.
+    /// What the client has called itself. The server is assumed to have agreed. It is cut off just past [`MAX_LABEL`].
     name: Vec<u8>,
 }
 
@@ -82,8 +82,8 @@ impl Stats {
             Behaviour::Hello => name_in_hello(words),
             _ => None,
         };
-        if let Some(name) = name.filter(|it| it.len() <= MAX_LABEL) {
-            self.name = name.into();
+        if let Some(name) = name {
+            self.name = name[..name.len().min(MAX_LABEL + 1)].into();
         }
     }
 
