@@ -26,7 +26,7 @@ pub struct RequestStream {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Boundary<'a> {
     /// A request starts with these bytes of an array, which are enough to name its command. One that logs in,
-    /// chooses a protocol or a database, or sets a name is whole, unless it is over 32 KiB.
+    /// subscribes, or sets a protocol, database, name or mode is whole, unless it is over 32 KiB.
     Start(&'a [u8]),
     /// The next bytes of a request that has not come in one piece, from its first on.
     Piece(&'a [u8]),
@@ -126,5 +126,6 @@ impl RequestStream {
 fn shows_enough(start: &[u8]) -> bool {
     use Behaviour::*;
     start.len() >= WHOLE
-        || start.len() >= START && !matches!(Behaviour::of(start), Auth | Hello | Select | SetName)
+        || start.len() >= START
+            && !matches!(Behaviour::of(start), Auth | Hello | Select | SetName | Pin)
 }
