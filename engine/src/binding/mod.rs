@@ -15,7 +15,7 @@ use barrier::Barrier;
 use feeds::OwnFeeds;
 use timeouts::Timeouts;
 use window::Window;
-pub(crate) use writes::{Counts, Cover, Writes};
+pub(crate) use writes::{Counts, Cover, LEFT_BEHIND, Writes};
 
 use crate::context::Context;
 use crate::driver::{ClientId, LinkId, LinkKind, NodeId, PoolId};
@@ -186,6 +186,9 @@ impl Binding {
             let identity = self.session.identity().clone();
             self.membership.switch(identity, &mut cx.links, &mut cx.io);
             self.feeds.switch(&before, self.session.identity(), cx);
+            if change.has_login() {
+                cx.io.note_login(&self.session);
+            }
         }
     }
 

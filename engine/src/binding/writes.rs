@@ -10,6 +10,9 @@ use crate::context::Context;
 use crate::driver::{LinkId, NodeId};
 use crate::links::{Lane, Link, Links, Role};
 
+/// Why a `WAIT` is refused if a pause has moved its client since that last wrote. The new server may lack the write.
+pub(crate) const LEFT_BEHIND: &str = "rdmux cannot wait for writes made before the server changed";
+
 /// Which of `WAIT` and `WAITAOF`, if sent on a link, would wait for all of a client's writes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Cover {
@@ -41,6 +44,8 @@ pub(crate) struct Counts {
 #[derive(Debug, Default)]
 pub(crate) struct Writes {
     shards: Vec<Shard>,
+    /// There were writes on a server that the client has left.
+    has_left: bool,
 }
 
 /// A client's writes on one shard.
@@ -112,6 +117,16 @@ impl Writes {
 
     pub(crate) fn shards(&self) -> &[Shard] {
         &self.shards
+    }
+
+    /// Forgets them, since the one server may be replaced.
+    pub(crate) fn leave(&mut self) {
+        self.has_left |= !std::mem::take(&mut self.shards).is_empty();
+    }
+
+    /// Whether the last write went to a server that the client has left.
+    pub(crate) fn is_left_behind(&self) -> bool {
+        self.has_left && self.shards.is_empty()
     }
 
     pub(crate) fn retain(&mut self, is_kept: impl FnMut(&Shard) -> bool) {

@@ -84,8 +84,19 @@ impl Io {
             session.identity().login.as_ref(),
             self.settings.thresholds.shared_request,
         );
-        if self.seen_scripts.borrow_mut().is_new(request, login) {
+        if self
+            .seen_scripts
+            .borrow_mut()
+            .is_new(request, login, &self.settings.commons.scripts)
+        {
             self.settings.commons.scripts.learn(request, longest, login);
+        }
+    }
+
+    /// Notes that the server has accepted a session's login, with which the scripts of its user can then be loaded.
+    pub(crate) fn note_login(&self, session: &Session) {
+        if let Some(login) = &session.identity().login {
+            self.settings.commons.scripts.note_login(login);
         }
     }
 

@@ -52,6 +52,11 @@ impl Change {
         }
     }
 
+    /// Whether it logs in.
+    pub fn has_login(&self) -> bool {
+        matches!(self, Self::Auth(_) | Self::Hello { login: Some(_), .. })
+    }
+
     /// Whether `RESET` may fail to make a connection as good as new after this request, or its start.
     /// Some modes outlast it, and others show that the connection's id is known, by which it can be named.
     #[inline]

@@ -7,7 +7,7 @@ use rdmux_protocol::resp::{Arguments, parse_integer};
 use rdmux_protocol::session::{Change, Identity};
 
 use super::{Dispatcher, Head, Progress};
-use crate::binding::{Cover, Traffic};
+use crate::binding::{Cover, LEFT_BEHIND, Traffic};
 use crate::client::lookahead::Lookahead;
 use crate::client::naming;
 use crate::context::Context;
@@ -52,12 +52,16 @@ impl Dispatcher {
                 // No barrier can be made inside a transaction.
                 match binding.current_lease().is_some_and(|it| {
                     binding.writes().cover_of(it, cx) >= Cover::needed_by(behaviour)
+                        && !binding.writes().is_left_behind()
                 }) {
                     true => self.send_on_lease(behaviour, request, cx),
                     false => Ok(Step::Pin),
                 }
             }
             Action::Wait => {
+                if binding.writes().is_left_behind() {
+                    return Err(Refusal::Unsupported(format!("ERR {LEFT_BEHIND}").into()).into());
+                }
                 let (needed, server) = (Cover::needed_by(behaviour), cx.io.topology.home());
                 binding.covered_lease(needed, server, cx)?;
                 self.send_on_lease(behaviour, request, cx)

@@ -555,12 +555,14 @@ impl Dispatcher {
         self.leave_feeds(cx);
         let (lease, name) = (self.binding.take_lease(), self.binding.name().into());
         let lease = lease.map(|it| (it, self.binding.writes().cover_of(it, cx)));
+        let is_write_left_behind = self.binding.writes().is_left_behind();
         let (connection, session) = self.binding.into_parts(cx);
         let handover = lease.map(|(link, cover)| Handover {
             link,
             session,
             name,
             cover,
+            is_write_left_behind,
             is_remote: self.is_remote,
             admission: None,
         });

@@ -60,6 +60,10 @@ impl Dispatcher {
         {
             self.binding.forget_server();
             self.login.forget_server();
+            // A cluster follows the fate of each shard's writes.
+            if self.has_one_server {
+                self.binding.writes().leave();
+            }
         }
     }
 }

@@ -1,7 +1,7 @@
 //! The requests that a relayed client's link must not get as they are.
 //!
 //! - A request that names an [alias](crate::routing::aliases) waits until that can be replaced by a real id.
-//! - A `WAIT` must not vouch for writes that went on other links.
+//! - A `WAIT` must not vouch for writes that went on other links, or to another server.
 //! - A remote client must not run what the server [keeps for local ones](crate::routing::restriction).
 //!
 //! Replies on a relayed link cannot be counted, so the proxy can add none. To refuse a request, it sends in its
@@ -14,7 +14,9 @@ use rdmux_protocol::command::Behaviour;
 use rdmux_protocol::resp::{Arguments, Limits, Request, RequestScanner, encode_inline};
 use rdmux_protocol::session::Session;
 
-use crate::binding::Cover;
+use super::Handover;
+use super::meter::may_write;
+use crate::binding::{Cover, LEFT_BEHIND};
 use crate::buffers::Unused;
 use crate::context::Context;
 use crate::driver::{ClientId, LinkId};
@@ -36,6 +38,8 @@ const BAD_LINE: &[u8] = b"\"\r\n";
 pub(super) struct Guard {
     client: ClientId,
     cover: Cover,
+    /// Until the client's next write.
+    is_write_left_behind: bool,
     rights: Rights,
     held: Unused,
     scanner: RequestScanner,
@@ -72,18 +76,36 @@ enum State {
 }
 
 impl Guard {
-    pub(super) fn new(client: ClientId, cover: Cover, is_remote: bool) -> Self {
+    /// One that only replaces aliases.
+    pub(super) fn new(client: ClientId) -> Self {
         Self {
             client,
-            cover,
-            rights: match is_remote {
-                true => Rights::Unknown,
-                false => Rights::All,
-            },
+            cover: Cover::WaitAndWaitAof,
+            is_write_left_behind: false,
+            rights: Rights::All,
             held: Unused::default(),
             scanner: RequestScanner::default(),
             state: State::Scanning,
         }
+    }
+
+    /// A local client whose writes are covered needs none.
+    pub(super) fn if_needed(client: ClientId, from: &Handover) -> Option<Self> {
+        let is_needed =
+            from.cover < Cover::WaitAndWaitAof || from.is_write_left_behind || from.is_remote;
+        is_needed.then(|| Self {
+            cover: from.cover,
+            is_write_left_behind: from.is_write_left_behind,
+            rights: match from.is_remote {
+                true => Rights::Unknown,
+                false => Rights::All,
+            },
+            ..Self::new(client)
+        })
+    }
+
+    pub(super) fn is_write_left_behind(&self) -> bool {
+        self.is_write_left_behind
     }
 
     pub(super) fn held(&self) -> usize {
@@ -162,7 +184,7 @@ impl Guard {
                     Err(_) => Translation::Unchanged,
                 },
                 (_, None) if !rest.starts_with(b"*") => break,
-                (_, None) if is_harmless(rest) => Translation::Unchanged,
+                (_, None) if is_harmless(rest) => self.translate(rest, session, cx),
                 (_, None) if rest.len() > MAX_HELD => self.restrict(rest, session, cx),
                 (_, None) => break,
             };
@@ -201,6 +223,13 @@ impl Guard {
 
     #[inline]
     fn translate(&mut self, request: &[u8], session: &Session, cx: &mut Context) -> Translation {
+        if self.is_write_left_behind && !request.is_empty() {
+            let behaviour = Behaviour::of(request);
+            if Cover::needed_by(behaviour) > Cover::Neither {
+                return Translation::Changed(command(&[LEFT_BEHIND.as_bytes()]));
+            }
+            self.is_write_left_behind = !may_write(behaviour);
+        }
         if request.is_empty() || is_harmless(request) {
             return Translation::Unchanged;
         } else if Cover::needed_by(Behaviour::of(request)) > self.cover {

@@ -65,6 +65,10 @@ pub(super) struct Meter {
     is_lost: bool,
     suspension: Option<Suspension>,
     scripts: ScriptTap,
+    has_written: bool,
+    has_new_login: bool,
+    /// Some request has been served that needs a login, if the server demands one.
+    has_been_served: bool,
     answered: usize,
     /// For each unanswered request that changes the session, its reply's number and whether it is an `AUTH`.
     changes: VecDeque<(usize, bool)>,
@@ -94,6 +98,11 @@ fn is_farewell(error: &[u8]) -> bool {
     kinds.iter().any(|kind| error.starts_with(kind))
 }
 
+pub(super) fn may_write(behaviour: Behaviour) -> bool {
+    use Behaviour::*;
+    matches!(behaviour, Write | Script | Block | Unknown)
+}
+
 impl Meter {
     /// For a link that is between two requests.
     pub(super) fn new(session: Session, replies: ReplyScanner, owed: usize, stats: Stats) -> Self {
@@ -118,6 +127,9 @@ impl Meter {
             is_lost: false,
             suspension: None,
             scripts: ScriptTap::default(),
+            has_written: false,
+            has_new_login: false,
+            has_been_served: false,
             answered: 0,
             changes: VecDeque::new(),
             is_login_doubtful: false,
@@ -178,12 +190,18 @@ impl Meter {
     #[inline]
     fn follow(&mut self, command: &Command, request: &[u8]) -> bool {
         use Behaviour::*;
+        self.has_written |= may_write(command.behaviour());
         match command.behaviour() {
             Read | Write => return true,
             Unknown if Table::is_shareable_module_command(request) => return true,
             Block | Apart | Urgent | Wait | WaitAof | Unknown => self.blocked = self.owed + 1,
             _ => {
-                self.is_uncounted |= command.breaks_reply_order()
+                let turns_replies_on = || {
+                    Arguments::new(request)
+                        .nth(2)
+                        .is_some_and(|it| it.eq_ignore_ascii_case(b"on"))
+                };
+                self.is_uncounted |= command.breaks_reply_order() && !turns_replies_on()
                     || request.contains(&0) && command.behaviour() == Pin
             }
         }
@@ -209,6 +227,7 @@ impl Meter {
                     | Change::Subscription(_)
             );
         self.session.assume_success(&change);
+        self.has_new_login |= change.has_login();
         let is_subscription = matches!(change, Change::Subscription(_));
         self.is_session_doubtful |= self.changes.len() == MAX_CHANGES;
         if !(self.is_session_doubtful || is_subscription || matches!(change, Change::Exec)) {
@@ -273,6 +292,7 @@ impl Meter {
                 let is_error = start[0] == b'-';
                 self.is_session_doubtful |=
                     is_error && (is_doubtful || self.owed == 0 || is_farewell(start));
+                self.has_been_served |= !is_error && start != b"+RESET\r\n";
                 self.answered += answers;
                 if let Some(&(number, is_auth)) = self.changes.front()
                     && number < self.answered
@@ -325,10 +345,11 @@ impl Meter {
         !self.requests.is_between_requests() && !self.is_lost
     }
 
-    /// Whether a reply is known to be owed, other than that of one request which has blocked on a link that `is_silent`.
+    /// Whether a reply is owed. Once the link `is_silent`, that of one request which has blocked does not count, nor do
+    /// those that may have been turned off.
     pub(super) fn awaits_prompt_reply(&self, is_silent: bool) -> bool {
         self.owed > usize::from(self.blocked > 0 && is_silent)
-            && !self.is_uncounted
+            && !(self.is_uncounted && is_silent)
             && !self.is_lost
     }
 
@@ -342,9 +363,25 @@ impl Meter {
             && !(self.is_session_doubtful || self.is_uncounted || self.is_miscounted)
     }
 
-    /// The next request with a script that has passed, cut off after that.
+    /// The next request with a script that has passed, cut off after that. It comes only once the server has accepted
+    /// the session's login, so that no stranger can displace others' scripts.
     pub(super) fn poll_script(&mut self) -> Option<Vec<u8>> {
-        self.scripts.poll()
+        self.is_login_accepted().then(|| self.scripts.poll())?
+    }
+
+    /// Whether the server has accepted a new login since the last call.
+    pub(super) fn poll_login(&mut self) -> bool {
+        self.is_login_accepted() && std::mem::take(&mut self.has_new_login)
+    }
+
+    fn is_login_accepted(&self) -> bool {
+        self.has_been_served
+            && self.changes.is_empty()
+            && !(self.is_login_doubtful || self.is_session_doubtful)
+    }
+
+    pub(super) fn has_written(&self) -> bool {
+        self.has_written
     }
 
     pub(super) fn owed(&self) -> usize {

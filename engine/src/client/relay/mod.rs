@@ -31,13 +31,16 @@ use stats::Stats;
 use crate::binding::Cover;
 use crate::context::Context;
 use crate::driver::{Admission, LinkId, Spliced, Stream, Time};
-use crate::io::{BLOCKED_AFTER, Splicer, TIMED_OUT};
+use crate::io::{BLOCKED_AFTER, Io, Splicer, TIMED_OUT};
 use crate::links::checker::Answer;
 use crate::metrics::{ClientState, PinReason};
 use crate::replies::{Connection, Life, is_reset};
 
 /// How many reads one direction gets before other clients have their turn.
 const READS_PER_TURN: usize = 4;
+
+/// How much a pause reads at a time outside a value, and so may have to hold.
+const READ_IN_PAUSE: usize = 4096;
 
 /// Each side is read only while the other has taken all that came before, so a relay holds at most
 /// one read in each direction. The exception is a server that spins while it waits to send.
@@ -66,6 +69,8 @@ pub(crate) struct Handover {
     pub(crate) session: Session,
     pub(crate) name: Vec<u8>,
     pub(crate) cover: Cover,
+    /// The client's last write went to a server that it has left.
+    pub(crate) is_write_left_behind: bool,
     pub(crate) is_remote: bool,
     /// How it was let in, if its link is dedicated. It must be let in again for another.
     pub(crate) admission: Option<Admission>,
@@ -93,8 +98,8 @@ impl Relay {
     ) -> Self {
         let (client, link) = (connection.id(), &mut cx.links[from.link]);
         let (scanner, owed) = (link.incoming().scanner(), link.forget_replies());
+        let guard = Guard::if_needed(client, &from).map(Box::new);
         let stats = Stats::new(client, from.name, owed, cx.io.now);
-        let needs_guard = from.cover < Cover::WaitAndWaitAof || from.is_remote;
         cx.io.streams.requeue(Stream::Link(from.link));
         Self {
             connection,
@@ -103,7 +108,7 @@ impl Relay {
             admission: from.admission,
             meter: Meter::new(from.session, scanner, owed, stats),
             splicer: Splicer::default(),
-            guard: needs_guard.then(|| Box::new(Guard::new(client, from.cover, from.is_remote))),
+            guard,
             peek: Peek::default(),
             forwarded_at: cx.io.now,
             reply_deadline: None,
@@ -204,6 +209,11 @@ impl Relay {
             admission: self.admission.filter(|_| is_free)?,
             identity: self.meter.session().identity().clone(),
             name: self.meter.name().into(),
+            has_written: self.meter.has_written()
+                || self
+                    .guard
+                    .as_ref()
+                    .is_some_and(|it| it.is_write_left_behind()),
             peek: self.peek.clone(),
         })
     }
@@ -243,18 +253,16 @@ impl Relay {
                 return;
             }
             if !self.peek.is_empty() {
-                let start = self.peek.take();
+                let bytes = self.peek.take();
                 if !is_discarding {
-                    self.forward(&start, cx);
+                    self.forward_until_pause(&bytes, cx);
                 }
                 continue;
             }
             let rest = self.meter.rest_of_request();
-            // A pause must not take the start of the next request, so outside a value it reads byte by byte.
-            let room = if cx.io.is_paused {
-                rest.clamp(1, scratch.len())
-            } else {
-                scratch.len()
+            let room = match cx.io.is_paused {
+                true => rest.max(READ_IN_PAUSE).min(scratch.len()),
+                false => scratch.len(),
             };
             let scratch = &mut scratch[..room];
             let may_splice = rest >= cx.io.settings.thresholds.splice
@@ -269,29 +277,63 @@ impl Relay {
                 Some(Spliced { sent, kept }) => {
                     self.meter.skip(sent, 0);
                     self.guard.iter_mut().for_each(|it| it.skip(sent));
-                    self.forward(&scratch[..kept], cx);
+                    self.forward_until_pause(&scratch[..kept], cx);
                 }
             }
         }
         cx.io.streams.requeue(Stream::Client(self.connection.id()));
     }
 
+    /// Sends bytes of the client's. In a pause, holds those that follow the request or transaction which is under way.
+    fn forward_until_pause(&mut self, bytes: &[u8], cx: &mut Context) {
+        if !cx.io.is_paused {
+            return self.forward(bytes, cx);
+        }
+        self.add_guard_for_aliases(cx);
+        let mut rest = bytes;
+        while !rest.is_empty() && (rest.len() == bytes.len() || self.is_midway()) {
+            let piece;
+            (piece, rest) = rest.split_at(self.meter.rest_of_request().clamp(1, rest.len()));
+            self.count(piece, cx);
+        }
+        self.peek.hold(rest);
+        self.send(&bytes[..bytes.len() - rest.len()], cx);
+    }
+
     /// Sends bytes of the client's.
     pub(crate) fn forward(&mut self, bytes: &[u8], cx: &mut Context) {
-        // A request can name an alias only once one has been given out. Until then, a local client whose
-        // writes are covered needs no guard.
+        self.add_guard_for_aliases(cx);
+        self.count(bytes, cx);
+        self.send(bytes, cx);
+    }
+
+    /// A request can name an alias only once one has been given out.
+    fn add_guard_for_aliases(&mut self, cx: &Context) {
         if self.guard.is_none() && !cx.aliases.is_empty() && self.meter.is_between_requests() {
-            let guard = Guard::new(self.connection.id(), Cover::WaitAndWaitAof, false);
-            self.guard = Some(Box::new(guard));
+            self.guard = Some(Box::new(Guard::new(self.connection.id())));
         }
-        self.forwarded_at = cx.io.now;
-        let (link, io) = (&mut cx.links[self.link], &mut cx.io);
+    }
+
+    fn count(&mut self, bytes: &[u8], cx: &mut Context) {
+        let io = &mut cx.io;
         io.counters.requests +=
-            self.meter
-                .handle_requests(bytes, &io.settings.commons, &mut io.tally, io.now);
+            (self.meter).handle_requests(bytes, &io.settings.commons, &mut io.tally, io.now);
+    }
+
+    /// Keeps what a server that takes over will need.
+    fn note_scripts(&mut self, io: &Io) {
+        if self.meter.poll_login() {
+            io.note_login(self.meter.session());
+        }
         while let Some(script) = self.meter.poll_script() {
             io.note_script(&script, self.meter.session());
         }
+    }
+
+    fn send(&mut self, bytes: &[u8], cx: &mut Context) {
+        self.forwarded_at = cx.io.now;
+        self.note_scripts(&cx.io);
+        let (link, io) = (&mut cx.links[self.link], &mut cx.io);
         let Some(guard) = &mut self.guard else {
             // A link that cannot be written to is about to end, which its next read reports.
             return drop(link.write_now(bytes, io));
@@ -338,6 +380,7 @@ impl Relay {
                     self.meter.skip(0, sent);
                     self.meter
                         .handle_replies(&scratch[..kept], &mut io.tally, io.now);
+                    self.note_scripts(io);
                     self.reply_deadline = None;
                     cx.links[self.link].note_activity(io.now);
                 }

@@ -86,6 +86,7 @@ impl Opening {
             session: Session::default(),
             name: Vec::new(),
             cover: Cover::WaitAndWaitAof,
+            is_write_left_behind: false,
             is_remote: self.admission != Admission::Local,
             admission: Some(self.admission),
         };
@@ -93,7 +94,7 @@ impl Opening {
         if let Some(successor) = self.successor {
             peek = successor.peek;
             (handover.session, handover.name) = (Session::new(successor.identity), successor.name);
-            handover.cover = Cover::Neither;
+            handover.is_write_left_behind = successor.has_written;
         }
         let mut relay = Relay::new(self.connection, None, handover, cx);
         relay.peek = peek;

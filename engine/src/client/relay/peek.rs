@@ -5,7 +5,7 @@ use crate::replies::Connection;
 
 const WAITS: [&[u8]; 2] = [b"*3\r\n$4\r\nWAIT\r\n", b"*4\r\n$7\r\nWAITAOF\r\n"];
 
-/// The first bytes of a client's next request, which have been read and not sent.
+/// The bytes from the start of a client's next request on, which have been read and not sent.
 #[derive(Clone, Debug, Default)]
 pub(super) struct Peek(Vec<u8>);
 
@@ -14,12 +14,14 @@ impl Peek {
     pub(super) fn finds_wait(&mut self, connection: &mut Connection, io: &mut Io) -> bool {
         loop {
             let could_be = |it: &&[u8]| {
-                (it.get(..self.0.len())).is_some_and(|start| start.eq_ignore_ascii_case(&self.0))
+                it.iter()
+                    .zip(&self.0)
+                    .all(|(a, b)| a.eq_ignore_ascii_case(b))
             };
             let Some(wait) = WAITS.into_iter().find(could_be) else {
                 return false;
             };
-            if wait.len() == self.0.len() {
+            if wait.len() <= self.0.len() {
                 return true;
             }
             let mut byte = [0];
@@ -28,6 +30,10 @@ impl Peek {
                 None => return false,
             }
         }
+    }
+
+    pub(super) fn hold(&mut self, bytes: &[u8]) {
+        self.0.extend(bytes);
     }
 
     pub(super) fn is_empty(&self) -> bool {

@@ -16,6 +16,7 @@ pub(crate) struct Successor {
     pub(super) admission: Admission,
     pub(super) identity: Identity,
     pub(super) name: Vec<u8>,
+    pub(super) has_written: bool,
     pub(super) peek: Peek,
 }
 

@@ -3,7 +3,7 @@
 use crate::driver::scripts::Verb;
 use crate::resp::command;
 
-/// A longer script is not kept.
+/// A longer script is not kept, nor are further ones while this much awaits [`ScriptTap::poll`].
 const LONGEST: usize = 1 << 20;
 
 #[derive(Debug, Default)]
@@ -12,6 +12,7 @@ pub(super) struct ScriptTap {
     arriving: Option<Vec<u8>>,
     /// Requests that end with their scripts.
     found: Vec<Vec<u8>>,
+    found_bytes: usize,
 }
 
 impl ScriptTap {
@@ -37,7 +38,7 @@ impl ScriptTap {
     }
 
     pub(super) fn poll(&mut self) -> Option<Vec<u8>> {
-        self.found.pop()
+        self.found.pop().inspect(|it| self.found_bytes -= it.len())
     }
 
     fn find_in(&mut self, start: &[u8]) -> bool {
@@ -47,7 +48,10 @@ impl ScriptTap {
             _ => command(&[b"EVAL", text]),
         });
         let is_found = request.is_some();
-        self.found.extend(request);
+        if let Some(request) = request.filter(|_| self.found_bytes < LONGEST) {
+            self.found_bytes += request.len();
+            self.found.push(request);
+        }
         is_found
     }
 }

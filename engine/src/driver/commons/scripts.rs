@@ -4,6 +4,7 @@
 
 use std::collections::VecDeque;
 use std::hash::BuildHasher;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use rdmux_protocol::resp::{Arguments, Elements};
@@ -23,13 +24,18 @@ const MAX_LOADED: usize = 1024;
 const MAX_EVALUATED: usize = 500;
 /// How many of a script's senders are remembered.
 const MAX_SENDERS: usize = 4;
+/// How many users' latest logins are remembered.
+const MAX_USERS: usize = 1024;
 
 /// A script's name: its SHA-1 digest, in lower-case hexadecimal.
 type Digest = [u8; 40];
 
 /// The scripts that clients have sent. Clones share them, so that a script sent to one worker is known to all.
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Scripts(Arc<Mutex<Caches>>);
+pub(crate) struct Scripts {
+    caches: Arc<Mutex<Caches>>,
+    latest_version: Arc<AtomicU64>,
+}
 
 /// There are two, so that a program that makes up a new script for each `EVAL` does not push out the scripts
 /// that others call by name.
@@ -37,7 +43,8 @@ pub(crate) struct Scripts(Arc<Mutex<Caches>>);
 struct Caches {
     evaluated: Cache,
     named: Cache,
-    latest_version: u64,
+    /// For each user who has sent a script, the login that the server accepted last. Its password may be newer.
+    logins: FxHashMap<Vec<u8>, Login>,
 }
 
 #[derive(Clone, Debug)]
@@ -58,8 +65,10 @@ pub struct SentScript {
     pub digest: Digest,
     /// Its text.
     pub text: Vec<u8>,
-    /// The login of that client. The server has not judged the script, so it must be loaded with no other.
+    /// The login of that client. The server has not judged the script, so it must be loaded with no other user's.
     pub login: Option<Login>,
+    /// The last login of the same user that the server has accepted, in case the password has been changed.
+    pub latest_login: Option<Login>,
 }
 
 /// Some scripts. The oldest make room for new ones.
@@ -99,8 +108,15 @@ impl Scripts {
         let digest = sha1_smol::Sha1::from(text).digest().to_string();
         let digest = parse_digest(digest.as_bytes()).expect("a digest has 40 digits");
         let caches = &mut *self.caches();
-        caches.latest_version += 1;
-        let version = caches.latest_version;
+        let version = self.latest_version.fetch_add(1, Relaxed) + 1;
+        if let Some(login) = login
+            && caches.logins.len() < MAX_USERS
+        {
+            caches
+                .logins
+                .entry(user_of(login).into())
+                .or_insert_with(|| login.clone());
+        }
 
         let cache = match verb {
             Verb::Load => &mut caches.named,
@@ -120,6 +136,13 @@ impl Scripts {
         }
     }
 
+    /// Takes a login that the server has accepted.
+    pub(crate) fn note_login(&self, login: &Login) {
+        if let Some(latest) = self.caches().logins.get_mut(user_of(login)) {
+            latest.clone_from(login);
+        }
+    }
+
     /// Those that a server which had been sent them all would still have.
     pub(crate) fn sent(&self) -> Vec<SentScript> {
         let caches = self.caches();
@@ -129,10 +152,12 @@ impl Scripts {
         let mut sent = Vec::new();
         for (&digest, script) in caches.named.loads.iter().chain(evaluated) {
             let text = Arguments::new(&script.load).nth(2).unwrap_or_default();
+            let latest = |login: &Login| caches.logins.get(user_of(login)).cloned();
             sent.extend(script.senders.iter().map(|login| SentScript {
                 digest,
                 text: text.into(),
                 login: login.clone(),
+                latest_login: login.as_ref().and_then(latest),
             }));
         }
         sent
@@ -154,21 +179,33 @@ impl Scripts {
     }
 
     fn caches(&self) -> MutexGuard<'_, Caches> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        self.caches.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
 /// What one engine has lately passed on to [`Scripts`]. A script that comes again then takes no digest and no lock.
 #[derive(Debug, Default)]
-pub(crate) struct Seen(FxHashSet<u64>);
+pub(crate) struct Seen {
+    hashes: FxHashSet<u64>,
+    /// The latest version of any script when it was last emptied.
+    since: u64,
+}
 
 impl Seen {
-    pub(crate) fn is_new(&mut self, request: &[u8], login: Option<&Login>) -> bool {
-        if self.0.len() >= MAX_EVALUATED {
-            self.0.clear();
+    pub(crate) fn is_new(
+        &mut self,
+        request: &[u8],
+        login: Option<&Login>,
+        scripts: &Scripts,
+    ) -> bool {
+        // A script that is in use is passed on again before others' scripts, from any engine, can displace it.
+        let version = scripts.latest_version.load(Relaxed);
+        if version - self.since >= MAX_EVALUATED as u64 / 2 || self.hashes.len() >= MAX_EVALUATED {
+            self.hashes.clear();
+            self.since = version;
         }
         let (verb, mut rest) = Verb::of(request);
-        (self.0).insert(FxBuildHasher.hash_one((verb == Verb::Load, rest.next(), login)))
+        (self.hashes).insert(FxBuildHasher.hash_one((verb == Verb::Load, rest.next(), login)))
     }
 }
 
@@ -258,6 +295,10 @@ fn named_in(request: &[u8]) -> impl Iterator<Item = Digest> {
     rest.take(count).filter_map(parse_digest)
 }
 
+fn user_of(login: &Login) -> &[u8] {
+    login.user().unwrap_or(b"default")
+}
+
 fn parse_digest(word: &[u8]) -> Option<Digest> {
     let digest = Digest::try_from(word).ok()?;
     Some(digest.map(|it| it.to_ascii_lowercase()))
@@ -287,6 +328,18 @@ mod tests {
             loaded.forget();
             assert!(loaded.missing(&calls, &scripts).is_empty());
         }
+    }
+
+    #[test]
+    fn a_script_in_use_outlasts_another_engines_one_off_scripts() {
+        let (scripts, mut seen) = (Scripts::default(), Seen::default());
+        for number in 0..2 * MAX_EVALUATED {
+            if seen.is_new(&command(&[b"EVAL", b"return 1", b"0"]), None, &scripts) {
+                eval(&scripts, b"return 1");
+            }
+            eval(&scripts, format!("return '{number}'").as_bytes());
+        }
+        assert!(scripts.sent().iter().any(|it| it.text == b"return 1"));
     }
 
     #[test]

@@ -228,6 +228,67 @@ fn clients_outlast_a_restart_of_the_server_in_a_pause() {
 }
 
 #[test]
+fn a_wait_vouches_for_no_write_that_went_to_the_old_server() {
+    for mode in MODES {
+        let mut server = Server::redis(&[]);
+        let proxy = proxy(&server.url(), &["--mode", mode]);
+        let (mut writer, mut reader) = (served(&proxy), served(&proxy));
+        assert_eq!(writer.call("SET k v"), OK);
+        pause(&proxy);
+        server.restart();
+        resume(&proxy);
+        assert_eq!(reader.call("WAIT 0 0"), ":0\r\n");
+        let replies = writer.call("GET k; WAIT 0 0");
+        assert!(
+            replies.starts_with("$-1\r\n-ERR") && replies.contains("before the server changed"),
+            "{replies}"
+        );
+        assert_eq!(writer.call("SET k v; WAIT 0 0"), "+OK\r\n:0\r\n");
+    }
+}
+
+#[test]
+fn a_pause_waits_for_a_client_that_has_turned_replies_on() {
+    let server = Server::redis(&[]);
+    let (proxy, mut direct) = (proxy(&server.url(), &["--metrics", ":0"]), server.client());
+    let mut client = served(&proxy);
+    assert_eq!(client.call("CLIENT REPLY ON"), OK);
+    assert_eq!(direct.call("CLIENT PAUSE 600000 WRITE"), OK);
+    client.send("INCR n");
+    eventually("it is held", || direct.info("blocked_clients") == 1);
+    assert!(!outcome(&mut rdmux(&["pause", &proxy.url, "--timeout", "1s"])).0);
+    direct.call("CLIENT UNPAUSE");
+    assert_eq!(client.text(), ":1\r\n");
+}
+
+#[test]
+fn a_script_outlasts_its_senders_password_and_strangers_who_send_it_too() {
+    for mode in MODES {
+        let (pair, mode) = (Pair::start(), format!("mode = '{mode}'"));
+        let it = Configured::new(&upstream(&pair.old, &mode));
+        let (mut client, load) = (it.proxy.client(), encode(&["SCRIPT", "LOAD", "return 1"]));
+        assert_eq!(client.call("AUTH app secret"), OK);
+        client.write(&load);
+        assert_eq!(client.reply(), bulk(ONE));
+        for server in [&pair.old, &pair.new] {
+            assert_eq!(admin(server).call("ACL SETUSER app resetpass >newer"), OK);
+        }
+        assert_eq!(client.call("HELLO 2 AUTH app newer").as_bytes()[0], b'*');
+        for number in 0..10 {
+            let mut stranger = it.proxy.client();
+            stranger.write(&[encode(&["AUTH", "app", &number.to_string()]), load.clone()].concat());
+            assert!(
+                [stranger.text(), stranger.text()]
+                    .iter()
+                    .all(|it| it.starts_with('-'))
+            );
+        }
+        pair.switch_over(&[&it], &mode);
+        assert_eq!(client.call(&format!("EVALSHA {ONE} 0")), ":1\r\n");
+    }
+}
+
+#[test]
 fn a_script_is_loaded_only_with_the_rights_of_its_sender() {
     let mut server = Server::redis(&["--user", "plain", "on", "nopass", "+@all", "-@scripting"]);
     let proxy = proxy(&server.url(), &[]);
