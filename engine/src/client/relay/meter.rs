@@ -3,12 +3,11 @@
 //! It changes no byte. It is how a relay knows that it can be closed without cutting a reply or a
 //! transaction short.
 
-use std::collections::VecDeque;
-
 use rdmux_protocol::command::{Behaviour, Command, Table};
 use rdmux_protocol::resp::{Arguments, Boundary, ReplyScanner, RequestStream};
-use rdmux_protocol::session::{Change, Session};
+use rdmux_protocol::session::Session;
 
+use super::assumed::Assumed;
 use super::scripts::ScriptTap;
 use super::stats::Stats;
 use crate::driver::unreported::Suspension;
@@ -30,8 +29,7 @@ const CONFIRMATIONS: [&[u8]; 6] = [
 
 #[derive(Debug)]
 pub(super) struct Meter {
-    /// Replies cannot always be matched to requests here, so each request is assumed to succeed.
-    session: Session,
+    assumed: Assumed,
     /// The last confirmation came as an array, so messages do too. Only the replies can show that, since the server may
     /// have refused a `HELLO`.
     has_array_pushes: bool,
@@ -45,8 +43,6 @@ pub(super) struct Meter {
     /// How many replies are due before the first and the last of those. Any further one is a refusal, or comes behind
     /// them all.
     owed_earlier: [usize; 2],
-    /// A request may have left state that `RESET` does not clear.
-    has_lasting_state: bool,
     /// More replies may be owed than `owed` says.
     is_miscounted: bool,
     replies: ReplyScanner,
@@ -66,36 +62,12 @@ pub(super) struct Meter {
     suspension: Option<Suspension>,
     scripts: ScriptTap,
     has_written: bool,
-    has_new_login: bool,
-    /// Some request has been served that needs a login, if the server demands one.
-    has_been_served: bool,
-    answered: usize,
-    /// For each unanswered request that changes the session, its reply's number and whether it is an `AUTH`.
-    changes: VecDeque<(usize, bool)>,
-    /// The last `AUTH` was refused, so the login is not what is assumed.
-    is_login_doubtful: bool,
-    /// Another change was refused, or the server has ended the session.
-    is_session_doubtful: bool,
 }
-
-/// How many changes to the session may await their replies, and still be followed.
-const MAX_CHANGES: usize = 4096;
 
 /// Whether the start of a reply could be that of the error for a subscription.
 fn is_refusal(reply: &[u8]) -> bool {
     let kinds: [&[u8]; 4] = [b"-NOAUTH", b"-NOPERM", b"-MOVED", b"-BUSY"];
     kinds.iter().any(|kind| reply.starts_with(kind))
-}
-
-/// Whether it is an error after which a server or a gateway closes the connection.
-fn is_farewell(error: &[u8]) -> bool {
-    let kinds: [&[u8]; 4] = [
-        b"-ERR Protocol error",
-        b"-ERR max number",
-        b"-DENIED",
-        b"-ERR rdmux",
-    ];
-    kinds.iter().any(|kind| error.starts_with(kind))
 }
 
 pub(super) fn may_write(behaviour: Behaviour) -> bool {
@@ -107,14 +79,13 @@ impl Meter {
     /// For a link that is between two requests.
     pub(super) fn new(session: Session, replies: ReplyScanner, owed: usize, stats: Stats) -> Self {
         Self {
-            session,
+            assumed: Assumed::new(session),
             has_array_pushes: false,
             is_subscribed: [false; 2],
             requests: RequestStream::default(),
             has_one_reply: false,
             unconfirmed: 0,
             owed_earlier: [0; 2],
-            has_lasting_state: false,
             is_miscounted: false,
             replies,
             reply_start: Vec::new(),
@@ -128,12 +99,6 @@ impl Meter {
             suspension: None,
             scripts: ScriptTap::default(),
             has_written: false,
-            has_new_login: false,
-            has_been_served: false,
-            answered: 0,
-            changes: VecDeque::new(),
-            is_login_doubtful: false,
-            is_session_doubtful: false,
         }
     }
 
@@ -205,35 +170,8 @@ impl Meter {
                     || request.contains(&0) && command.behaviour() == Pin
             }
         }
-        self.has_lasting_state |= Change::may_outlast_reset(command.behaviour(), request);
-        let words = Arguments::new(request);
-        let is_cut_short = words.remaining() != words.count();
-        self.is_session_doubtful |= match command.behaviour() {
-            SetName => is_cut_short || self.session.is_in_multi(),
-            Auth | Hello | Select => is_cut_short,
-            _ => false,
-        };
-        let Some(change) = Change::of(request) else {
-            return true;
-        };
-        // One that is queued takes effect only if `EXEC` runs it.
-        self.is_session_doubtful |= self.session.is_in_multi()
-            && matches!(
-                change,
-                Change::Select(_)
-                    | Change::Auth(_)
-                    | Change::Hello { .. }
-                    | Change::Mode
-                    | Change::Subscription(_)
-            );
-        self.session.assume_success(&change);
-        self.has_new_login |= change.has_login();
-        let is_subscription = matches!(change, Change::Subscription(_));
-        self.is_session_doubtful |= self.changes.len() == MAX_CHANGES;
-        if !(self.is_session_doubtful || is_subscription || matches!(change, Change::Exec)) {
-            let is_auth = matches!(change, Change::Auth(_));
-            self.changes.push_back((self.answered + self.owed, is_auth));
-        }
+        let is_subscription =
+            (self.assumed).handle_request(command.behaviour(), request, self.owed);
         if is_subscription {
             self.owed_earlier[usize::from(self.unconfirmed > 0)..].fill(self.owed);
             self.unconfirmed += Arguments::new(request).remaining().saturating_sub(1).max(1);
@@ -289,26 +227,15 @@ impl Meter {
                     (_, 0) => 0,
                     _ => self.unconfirmed,
                 };
-                let is_error = start[0] == b'-';
-                self.is_session_doubtful |=
-                    is_error && (is_doubtful || self.owed == 0 || is_farewell(start));
-                self.has_been_served |= !is_error && start != b"+RESET\r\n";
-                self.answered += answers;
-                if let Some(&(number, is_auth)) = self.changes.front()
-                    && number < self.answered
-                {
-                    self.changes.pop_front();
-                    match is_auth {
-                        true => self.is_login_doubtful = is_error,
-                        false => self.is_session_doubtful |= is_error,
-                    }
+                if answers > 0 {
+                    (self.assumed).handle_reply(start, !is_doubtful && self.owed > 0);
                 }
                 self.owed_earlier = self.owed_earlier.map(|it| it.saturating_sub(answers));
                 self.owed = self.owed.saturating_sub(answers);
                 self.blocked = self.blocked.saturating_sub(answers);
                 self.reply_start.clear();
                 self.suspension
-                    .take_if(|_| self.owed == 0 && !self.session.is_in_multi());
+                    .take_if(|_| self.owed == 0 && !self.assumed.session().is_in_multi());
             }
         }
     }
@@ -357,27 +284,23 @@ impl Meter {
     pub(super) fn is_replaceable(&self) -> bool {
         self.is_settled()
             && self.is_recyclable()
-            && !self.session.has_state()
-            && !self.is_login_doubtful
+            && !self.session().has_state()
+            && self.assumed.is_certain()
             && self.name().len() <= MAX_LABEL
-            && !(self.is_session_doubtful || self.is_uncounted || self.is_miscounted)
+            && !(self.is_uncounted || self.is_miscounted)
     }
 
     /// The next request with a script that has passed, cut off after that. It comes only once the server has accepted
     /// the session's login, so that no stranger can displace others' scripts.
     pub(super) fn poll_script(&mut self) -> Option<Vec<u8>> {
-        self.is_login_accepted().then(|| self.scripts.poll())?
+        self.assumed
+            .is_login_accepted()
+            .then(|| self.scripts.poll())?
     }
 
     /// Whether the server has accepted a new login since the last call.
     pub(super) fn poll_login(&mut self) -> bool {
-        self.is_login_accepted() && std::mem::take(&mut self.has_new_login)
-    }
-
-    fn is_login_accepted(&self) -> bool {
-        self.has_been_served
-            && self.changes.is_empty()
-            && !(self.is_login_doubtful || self.is_session_doubtful)
+        self.assumed.poll_login()
     }
 
     pub(super) fn has_written(&self) -> bool {
@@ -402,7 +325,7 @@ impl Meter {
     }
 
     pub(super) fn session(&self) -> &Session {
-        &self.session
+        self.assumed.session()
     }
 
     /// Whether every whole request is known to have had its whole reply, and no transaction is open.
@@ -410,7 +333,7 @@ impl Meter {
         self.owed == 0
             && self.replies.is_between_replies()
             && !self.is_lost
-            && !self.session.is_in_transaction()
+            && !self.session().is_in_transaction()
     }
 
     /// Whether every whole request that gets one reply has had it.
@@ -428,7 +351,7 @@ impl Meter {
 
     /// Whether a `RESET` that was sent now would run promptly, and make the link as good as new.
     pub(super) fn is_recyclable(&self) -> bool {
-        self.is_between_requests() && self.blocked == 0 && !self.has_lasting_state
+        self.is_between_requests() && self.blocked == 0 && !self.assumed.has_lasting_state()
     }
 }
 

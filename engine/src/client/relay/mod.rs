@@ -9,6 +9,7 @@
 //!
 //! When a client ends its input, what it wrote is still delivered, and its replies still come.
 
+mod assumed;
 mod guard;
 mod meter;
 mod opening;
