@@ -11,7 +11,8 @@ use crate::driver::{LinkId, NodeId};
 use crate::links::{Lane, Link, Links, Role};
 
 /// Why a `WAIT` is refused if a pause has moved its client since that last wrote. The new server may lack the write.
-pub(crate) const LEFT_BEHIND: &str = "rdmux cannot wait for writes made before the server changed";
+pub(crate) const LEFT_BEHIND: &str =
+    "rdmux cannot wait for writes made before it reconnected. They may have been lost";
 
 /// Which of `WAIT` and `WAITAOF`, if sent on a link, would wait for all of a client's writes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]

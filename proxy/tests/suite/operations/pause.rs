@@ -240,7 +240,7 @@ fn a_wait_vouches_for_no_write_that_went_to_the_old_server() {
         assert_eq!(reader.call("WAIT 0 0"), ":0\r\n");
         let replies = writer.call("GET k; WAIT 0 0");
         assert!(
-            replies.starts_with("$-1\r\n-ERR") && replies.contains("before the server changed"),
+            replies.starts_with("$-1\r\n-ERR") && replies.contains("may have been lost"),
             "{replies}"
         );
         assert_eq!(writer.call("SET k v; WAIT 0 0"), "+OK\r\n:0\r\n");
