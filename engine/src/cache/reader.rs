@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use super::{Proof, Round};
 use crate::driver::Time;
+use crate::io::Io;
 
 #[derive(Debug, Default)]
 pub(crate) struct Reader {
@@ -11,6 +12,8 @@ pub(crate) struct Reader {
     floor: Option<Round>,
     ticket: Option<Ticket>,
     head: Head,
+    /// When its input was last read, if staleness is allowed. That can be long after the turn began, as on a busy host.
+    read_at: Time,
 }
 
 /// Stands for requests that had all arrived before a round was sent.
@@ -34,7 +37,10 @@ enum Head {
 impl Reader {
     /// Notes that more of the client's input has been read.
     #[inline]
-    pub(crate) fn note_input(&mut self, bytes: usize) {
+    pub(crate) fn note_input(&mut self, bytes: usize, io: &Io) {
+        if bytes > 0 && !io.settings.cache_staleness.is_zero() {
+            self.read_at = io.now + io.streams.elapsed(io.now);
+        }
         if let Some(ticket) = &mut self.ticket {
             ticket.beyond += bytes;
         }
@@ -85,6 +91,7 @@ impl Reader {
 
     /// Whether a round that was sent before the head request arrived is recent enough for it.
     pub(super) fn tolerates(&self, proof: Proof, staleness: Duration, now: Time) -> bool {
-        self.floor.is_some_and(|it| proof.round >= it) && now < proof.at + staleness
+        self.floor.is_some_and(|it| proof.round >= it)
+            && now.max(self.read_at) < proof.at + staleness
     }
 }

@@ -148,7 +148,7 @@ impl Shared {
     }
 
     fn take_input(&mut self, fresh: &[u8], cx: &mut Context) -> Result<(), MustPin> {
-        self.dispatcher.note_input(fresh.len());
+        self.dispatcher.note_input(fresh.len(), &cx.io);
         let mut input = mem::take(&mut self.input);
         let (used, progress) = self.dispatch_all(input.followed_by(fresh), cx);
         input.keep_rest(fresh, used, cx.io.budget.account());

@@ -1,10 +1,11 @@
 //! The trait through which all of the engine's I/O goes, and what else the engine asks of its driver.
 
 use std::io::{self, IoSlice};
+use std::time::Duration;
 
 use rdmux_protocol::session::Login;
 
-use super::{ClientId, LinkId, NodeId};
+use super::{ClientId, LinkId, NodeId, Time};
 
 /// One of the engine's byte streams.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -104,6 +105,9 @@ pub trait Streams {
     /// Gives a link up that `RESET` would make as good as new, so that the driver may keep it for a later
     /// [`connect`](Self::connect). It has been given only whole requests, and none of them is blocking.
     fn recycle(&mut self, link: LinkId);
+
+    /// How long ago this time was, by the clock as it is now, and not as it was when the turn began.
+    fn elapsed(&self, since: Time) -> Duration;
 
     /// The address that an open link goes to, which may be another than its node's.
     fn route(&self, link: LinkId) -> String;

@@ -2,9 +2,10 @@
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::io::{self, ErrorKind, IoSlice};
+use std::time::Duration;
 
 use fastrand::Rng;
-use rdmux_engine::{ClientId, LinkId, LinkKind, NodeId, Spliced, Stream, Streams};
+use rdmux_engine::{ClientId, LinkId, LinkKind, NodeId, Spliced, Stream, Streams, Time};
 use rdmux_protocol::session::Login;
 
 use crate::trace::{event, show};
@@ -342,6 +343,11 @@ impl Streams for Network {
         );
         wire.is_recycled = true;
         self.close(Stream::Link(link));
+    }
+
+    /// No time passes within a turn.
+    fn elapsed(&self, _: Time) -> Duration {
+        Duration::ZERO
     }
 
     fn route(&self, link: LinkId) -> String {

@@ -4,7 +4,6 @@ use std::io;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{Receiver, Sender};
-use std::time::Instant;
 
 use rdmux_channel::Offer;
 use rdmux_engine::{self as engine, Admission, Engine, LinkId, OpenFailure, Stream, Time};
@@ -36,7 +35,6 @@ pub(super) struct Worker {
     questions: Vec<(Detail, Sender<Report>)>,
     events: Vec<Event>,
     /// Where the engine's time starts.
-    started_at: Instant,
     /// Set once the process is stopping.
     is_drained: Option<Arc<AtomicBool>>,
 }
@@ -69,7 +67,7 @@ impl Worker {
         let (settings, destination) = (routes.settings(), routes.current());
         reactor.set_polling(settings.polling);
         routes.subscribe(reactor.waker());
-        let (waker, started_at) = (reactor.waker(), reactor.now());
+        let waker = reactor.waker();
         let topology = destination.to_topology();
         let streams = ReactorStreams::new(reactor, Arc::clone(&settings), number, destination);
         let routes = Arc::clone(routes);
@@ -89,7 +87,6 @@ impl Worker {
             messages,
             questions: Vec::new(),
             events: Vec::new(),
-            started_at,
             is_drained: None,
         };
         Ok((make, waker))
@@ -134,7 +131,7 @@ impl Worker {
     }
 
     fn now(&mut self) -> Time {
-        Time::default() + (self.reactor().now() - self.started_at)
+        self.engine.streams_mut().now()
     }
 
     /// Tells the engine of a change of route, of settings or of the control login, if there has been one.

@@ -3,9 +3,9 @@
 use std::io::{self, IoSlice, Read, Write};
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use rdmux_engine::{ClientId, LinkId, LinkKind, NodeId, Spliced, Stream, Streams};
+use rdmux_engine::{ClientId, LinkId, LinkKind, NodeId, Spliced, Stream, Streams, Time};
 use rdmux_protocol::session::Login;
 use rdmux_transport::{
     Address, Event, HostPort, Options, Reactor, RingSize, StreamId, Usage, valkey_budgets,
@@ -28,6 +28,8 @@ pub(super) struct ClientInfo {
 #[derive(Debug)]
 pub(super) struct ReactorStreams {
     reactor: Reactor,
+    /// The engine's time starts here.
+    started_at: Instant,
     settings: Arc<Settings>,
     /// Which worker this is.
     number: usize,
@@ -86,6 +88,7 @@ impl ReactorStreams {
         destination: Destination,
     ) -> Self {
         Self {
+            started_at: reactor.now(),
             reactor,
             settings,
             number,
@@ -93,6 +96,11 @@ impl ReactorStreams {
             clients: Vec::new(),
             links: Vec::new(),
         }
+    }
+
+    /// The time as of the last poll or flush.
+    pub(super) fn now(&self) -> Time {
+        Time::default() + (self.reactor.now() - self.started_at)
     }
 
     pub(super) fn reactor(&mut self) -> &mut Reactor {
@@ -276,6 +284,10 @@ impl Streams for ReactorStreams {
     fn recycle(&mut self, link: LinkId) {
         self.reactor.recycle(self.link(link).stream);
         self.links[link.index()] = None;
+    }
+
+    fn elapsed(&self, since: Time) -> Duration {
+        (Time::default() + self.started_at.elapsed()).since(since)
     }
 
     fn route(&self, link: LinkId) -> String {

@@ -185,8 +185,8 @@ impl Dispatcher {
     }
 
     #[inline]
-    pub(super) fn note_input(&mut self, bytes: usize) {
-        self.reader.note_input(bytes);
+    pub(super) fn note_input(&mut self, bytes: usize, io: &Io) {
+        self.reader.note_input(bytes, io);
     }
 
     pub(super) fn flush(&mut self, io: &mut Io) {
